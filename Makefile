@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: demo test lint requirements
+
+demo: .venv/product
+	@$(BIN)/handfast demo
+
+test: .venv/tools
+	$(BIN)/pytest -n 3 $(ARGS)
+
+lint: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins the newest versions that fit pyproject.toml. Needs uv.
+requirements:
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade \
+		--all-extras --group dev pyproject.toml -o requirements-dev.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/product: pyproject.toml requirements-dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	@touch $@
+
+.venv/tools: .venv/product
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	@touch $@

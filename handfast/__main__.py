@@ -1,0 +1,3 @@
+from handfast.cli.main import main
+
+main()

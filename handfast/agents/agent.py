@@ -1,0 +1,138 @@
+"""The `@agent` decorator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack
+
+from handfast.agents.context import Context
+from handfast.contracts.contract import Contract, ErrorSpec, JoinSpec
+from handfast.contracts.declaring import Duration, Site, is_agent_name, seconds, whole_number
+from handfast.contracts.errors import AgentError
+from handfast.contracts.events import Event
+from handfast.contracts.exceptions import suggestion
+from handfast.contracts.signature import Signature, distinct, read_signature, spec_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+DEFAULT_CONCURRENCY = 16
+
+
+class Options(TypedDict, total=False):
+    name: str
+    """The agent's name in the mesh. By default, the function's."""
+    concurrency: int
+    """How many steps one replica runs at once."""
+    timeout: Duration | None
+    """How long one attempt may take. By default there is no limit."""
+    errors: Iterable[type[AgentError]]
+    """The errors that the handler may raise."""
+    emits: Sequence[type[Event]]
+    """The events that the handler may send with `ctx.emit`."""
+    subscribe: bool
+    """With False, events of the input type do not start the agent."""
+
+
+class Agent(Generic[P, R]):
+    """A handler and its contract. Calling it calls the handler, with no mesh involved."""
+
+    def __init__(
+        self, handler: Callable[P, R], signature: Signature, owner: str, options: Options, join: JoinSpec | None = None
+    ) -> None:
+        site = Site.here()
+        functools.update_wrapper(self, handler)
+        self.handler, self.signature, self.site = handler, signature, str(site)
+        self.is_async = inspect.iscoroutinefunction(inspect.unwrap(handler)) or inspect.iscoroutinefunction(handler)
+        self.name = _name(options.get("name", handler.__name__), site)
+        self._declared_by = site.frame.f_code
+        self._refuse_a_twin(site)
+        self.concurrency = whole_number(options.get("concurrency", DEFAULT_CONCURRENCY), "concurrency")
+        self.emits = distinct(_listed(options.get("emits", ()), "emits", site), f"emits= of {self.name}", site)
+        timeout = options.get("timeout")
+        self.contract = Contract(
+            name=self.name,
+            owner=owner,
+            description=inspect.getdoc(handler) or "",
+            input=spec_of(signature.inputs[0].model, site),
+            subscribes=options.get("subscribe", True),
+            outputs=tuple(spec_of(model, site) for model in signature.outputs),
+            may_return_none=signature.may_return_none,
+            emits=tuple(spec_of(model, site) for model in self.emits),
+            errors=_errors(options.get("errors", ()), site),
+            timeout=None if timeout is None else seconds(timeout, "timeout"),
+            join=join,
+        )
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.handler(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<agent {self.name} of {self.contract.owner}>"
+
+    def _refuse_a_twin(self, site: Site) -> None:
+        for other in list(site.frame.f_locals.values()):
+            # One left over from an earlier run of the module, as in a notebook, is not a twin.
+            if type(other) is not Agent or other._declared_by is not self._declared_by or other.site == self.site:
+                continue
+            if other.name == self.name or other.handler.__name__ == self.handler.__name__ != "_":
+                twice = self.name if other.name == self.name else self.handler.__name__
+                raise site.mistake(
+                    f"duplicate name {twice!r}: it is already declared at {other.site}. Rename one of the two."
+                )
+
+
+def agent(_: None = None, /, *, owner: str = "", **options: Unpack[Options]) -> Callable[[Callable[P, R]], Agent[P, R]]:
+    """Declare a function from an event to an event as an agent of the team `owner`."""
+    check_options(owner, options)
+
+    def declare(handler: Callable[P, R]) -> Agent[P, R]:
+        site = Site.here()
+        signature = read_signature(handler, Context, site)
+        if len(signature.inputs) > 1:
+            raise site.mistake(
+                f"{handler.__name__} takes more than one event. An agent takes one; to gather several, use @join."
+            )
+        return Agent(handler, signature, owner, options)
+
+    return declare
+
+
+def check_options(owner: object, options: Options) -> None:
+    site = Site.here()
+    if not isinstance(owner, str) or not owner.strip() or not owner.isprintable():
+        raise site.mistake('the decorator needs the name of the team that runs this, like owner="legal".')
+    known = Options.__annotations__.keys()
+    for option in options.keys() - known:
+        raise site.mistake(f"there is no option {option}=.{suggestion(option, known) or f' Use: {sorted(known)}.'}")
+    if not isinstance(options.get("subscribe", True), bool):
+        raise site.mistake("subscribe= must be True or False.")
+
+
+def _name(name: str, site: Site) -> str:
+    if not is_agent_name(name):
+        raise site.mistake(
+            f'{name!r} cannot name an agent. Give name= up to 64 ASCII letters, digits, "_" and "-", a letter first.'
+        )
+    return name
+
+
+def _listed(value: Any, option: str, site: Site) -> list[Any]:
+    if isinstance(value, type | str) or not isinstance(value, Iterable):
+        raise site.mistake(f"{option}= takes a list. Write {option}=[{getattr(value, '__name__', '...')}].")
+    return list(value)
+
+
+def _errors(declared: Iterable[type[AgentError]], site: Site) -> tuple[ErrorSpec, ...]:
+    specs: dict[str, ErrorSpec] = {}
+    for error in _listed(declared, "errors", site):
+        if not (isinstance(error, type) and issubclass(error, AgentError) and error.__error_code__):
+            label = getattr(error, "__name__", repr(error))
+            raise site.mistake(f'errors= holds {label}. Declare it as `class Mine(AgentError, code="MINE")`.')
+        code = error.__error_code__
+        if code in specs:
+            raise site.mistake(f"errors= holds the code {code} twice. Give each error a code of its own.")
+        specs[code] = ErrorSpec(code=code, detail=error.__detail_model__.model_json_schema(mode="serialization"))
+    return tuple(specs[code] for code in sorted(specs))

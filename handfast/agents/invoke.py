@@ -1,0 +1,112 @@
+"""Calls a handler once, and turns whatever it does into a result or a failure with a code."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import logging
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from handfast.agents.agent import Agent
+from handfast.agents.context import Context, checked
+from handfast.contracts.declaring import spoken
+from handfast.contracts.errors import (
+    BUILT_IN,
+    AgentError,
+    Failure,
+    Timeout,
+    UndeclaredError,
+    UnhandledException,
+)
+from handfast.contracts.events import EventType
+
+logger = logging.getLogger("handfast")
+
+_TIME_TO_CLEAN_UP = 1.0
+_abandoned: set[asyncio.Task[Any]] = set()
+
+
+class Result(NamedTuple):
+    output: tuple[EventType, bytes] | None
+    emitted: list[tuple[EventType, bytes]]
+
+
+async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
+    # A task of its own, so that a handler that ignores or raises a cancellation cannot take the runner with it.
+    task = asyncio.create_task(_attempt(agent, arguments, context))
+    timeout = agent.contract.timeout
+    try:
+        await asyncio.wait([task], timeout=timeout)
+        if task.done():
+            return task.result()
+        return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
+    finally:
+        if not task.done():
+            context.stopped.set()
+            task.cancel()
+            _abandoned.add(task)
+            task.add_done_callback(_abandoned.discard)
+            await asyncio.wait([task], timeout=_TIME_TO_CLEAN_UP)
+
+
+async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
+    signature = agent.signature
+    named = arguments | ({signature.context: context} if signature.context else {})
+    call = partial(agent.handler, *[named.pop(name) for name in signature.positional], **named)
+    try:
+        returned = call() if agent.is_async else await _in_thread(call, agent.name)
+        if inspect.isawaitable(returned):
+            returned = await returned
+        if returned is None and signature.may_return_none:
+            return Result(None, context._emitted)
+        return Result(checked(returned, signature.outputs, "returned", "its signature"), context._emitted)
+    except BaseException as error:  # A handler's sys.exit() ends its step, not the service.
+        if context.stopped.is_set():
+            return Failure.of(Timeout())
+        return _failure(agent, error, context.run_id)
+
+
+def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failure:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    if isinstance(error, AgentError):
+        with contextlib.suppress(AttributeError, ValueError):  # Its detail is broken: a fault like any other.
+            failure = Failure.of(error)
+            if failure.code in BUILT_IN or any(failure.code == declared.code for declared in agent.contract.errors):
+                return failure
+            name = type(error).__name__
+            undeclared = UndeclaredError(
+                f"{failure.code or name} is not in the contract; add {name} to errors=. It said: {failure.reason}"
+            )
+            return Failure.of(undeclared).model_copy(update={"detail": {"code": failure.code, **failure.detail}})
+    # The traceback may show secrets, and every team can read the log: it goes to this service's own output.
+    logger.error("%s raised an exception in run %.200r", agent.name, run_id, exc_info=error)
+    frame = traceback.extract_tb(error.__traceback__)[-1:]
+    place = "".join(f" (at {Path(last.filename).name}:{last.lineno})" for last in frame)
+    return Failure.of(UnhandledException("".join(traceback.format_exception_only(error)).strip() + place))
+
+
+async def _in_thread(call: Callable[[], Any], name: str) -> Any:
+    """A thread for each call, not a pool: one that never returns must block neither the next step nor the exit."""
+    future: Future[tuple[Any, BaseException | None]] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result((call(), None))
+        except BaseException as error:  # Passed as a value, since a future cannot hold StopIteration.
+            future.set_result((None, error))
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], name=name, daemon=True).start()
+    returned, error = await asyncio.wrap_future(future)
+    if error:
+        raise error
+    return returned

@@ -1,0 +1,56 @@
+"""Turns stored facts into the models that a reader declares, or says why it cannot."""
+
+from __future__ import annotations
+
+from handfast.bus.facts import LATER, OUT, ROOT, Fact, matching
+from handfast.bus.log import Log
+from handfast.contracts.errors import InvalidInput, NoConverter
+from handfast.contracts.events import E, decode, type_of
+from handfast.contracts.exceptions import InvalidEvent
+from handfast.registry.store import Registry
+
+
+class Reader:
+    def __init__(self, log: Log, registry: Registry) -> None:
+        self.log, self._registry = log, registry
+
+    async def event(self, fact: Fact, model: type[E]) -> E:
+        """Raises InvalidInput or NoConverter."""
+        wanted, author = type_of(model), fact.address.agent
+        origin = f"{wanted.name} from {'a publisher' if author in (ROOT, LATER) else author}"
+        if fact.address.label != wanted.name:
+            raise InvalidInput(f"this step is for {fact.address.label}, and the agent now takes {wanted.name}")
+        if defect := fact.defect or await self._not_in_contract(author, wanted.name):
+            raise InvalidInput(f"{origin} cannot be read: {defect}")
+        if (version := fact.number("dataversion")) != wanted.version:
+            raise NoConverter(f"{origin} is v{version}, and nothing converts it to v{wanted.version}")
+        try:
+            return decode(model, await self.log.data(fact))
+        except InvalidEvent as error:
+            raise InvalidInput(f"{origin} cannot be read: {error}") from None
+
+    async def _not_in_contract(self, author: str, event_type: str) -> str | None:
+        if author in (ROOT, LATER) or self._registry.catalog.may_write(author, event_type):
+            return None
+        if (await self._registry.refresh()).may_write(author, event_type):
+            return None
+        return f"no contract of {author} has that output"
+
+
+class StepReader:
+    """The reads of a `Context`: one run, as seen from the event that started one step."""
+
+    def __init__(self, reader: Reader, cause: Fact) -> None:
+        self._reader, self._cause = reader, cause
+
+    async def nearest(self, model: type[E]) -> E | None:
+        name, cause = type_of(model).name, self._cause
+        ancestor = cause.address.step if cause.address.label == name else cause.lineage.get(name)
+        facts = await self._facts(name, ancestor or "*")
+        return await self._reader.event(facts[-1], model) if facts else None
+
+    async def every(self, model: type[E]) -> list[E]:
+        return [await self._reader.event(fact, model) for fact in await self._facts(type_of(model).name, "*")]
+
+    async def _facts(self, name: str, step: str) -> list[Fact]:
+        return (await self._reader.log.read(matching(self._cause.address.run, OUT, step=step, label=name))).facts

@@ -1,0 +1,71 @@
+"""The object store, for whatever is too big for one message."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import hashlib
+import json
+import uuid
+
+import nats.errors
+import nats.js.errors
+from nats.js.api import ObjectMeta, ObjectMetaOptions
+from nats.js.object_store import ObjectStore
+
+from handfast.bus.connection import Connection, classify
+from handfast.bus.stream import Stream
+from handfast.contracts.exceptions import BusUnavailable, InvalidEvent
+
+# Small enough that a full pull of such messages stays well below what the server will queue for one client.
+_LARGEST_BODY = 128 * 1024
+
+
+class Blobs:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._bucket = connection, f"{connection.settings.namespace}_blobs"
+        self.stream = Stream(
+            connection,
+            f"OBJ_{self._bucket}",
+            subjects=[f"$O.{self._bucket}.C.>", f"$O.{self._bucket}.M.>"],
+            allow_rollup_hdrs=True,
+        )
+
+    @property
+    def largest_body(self) -> int:
+        """Half the server's limit is left for headers: nats-py does not count them, and the server hangs up."""
+        return min(_LARGEST_BODY, self._connection.client.max_payload // 2)
+
+    async def put(self, folder: str, data: bytes) -> str:
+        async def attempt() -> str:
+            # A new name each time, because two puts of one name leak chunks.
+            name = f"{folder}/{uuid.uuid4().hex}"
+            meta = ObjectMeta(name=name, options=ObjectMetaOptions(max_chunk_size=self.largest_body))
+            try:
+                await self._store().put(name, data, meta)
+            except nats.js.errors.APIError as error:
+                raise classify(error.err_code or 0, error.code or 503, error.description or "") from None
+            except nats.errors.Error as error:
+                raise BusUnavailable(str(error)) from None
+            return name
+
+        return await self._connection.retry(attempt)
+
+    async def get(self, name: str) -> bytes:
+        """Read chunk by chunk from the leader. nats-py's get takes quadratic time, and can hang after a reconnect."""
+        meta = f"$O.{self._bucket}.M.{base64.urlsafe_b64encode(name[:200].encode(errors='replace')).decode()}"
+        if found := await self.stream.get(last_by_subj=meta):
+            info = nats.js.api.ObjectInfo.from_response(json.loads(found.data))
+            chunks = self.stream.walk(f"$O.{self._bucket}.C.{info.nuid}", end=found.seq)
+            data = b"".join([chunk.data async for chunk in chunks])
+            if info.digest == f"SHA-256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode()}":
+                return data
+        raise InvalidEvent(f"its data, {name} in the object store {self._bucket}, is missing or damaged")
+
+    async def discard(self, name: str) -> None:
+        """Remove a blob that no fact refers to. If that fails, it only takes up room."""
+        with contextlib.suppress(nats.errors.Error):
+            await self._store().delete(name)
+
+    def _store(self) -> ObjectStore:
+        return ObjectStore(self._bucket, self.stream.name, self._connection.client.jetstream())

@@ -1,0 +1,34 @@
+"""Everything that a process reaches through its one connection."""
+
+from __future__ import annotations
+
+from handfast.bus.blobs import Blobs
+from handfast.bus.connection import Connection
+from handfast.bus.ledger import Ledger
+from handfast.bus.log import Log
+from handfast.bus.presence import Presence
+from handfast.bus.settings import Settings
+
+
+class Bus:
+    def __init__(self, settings: Settings, *, patient: bool = False) -> None:
+        self.settings = settings
+        self.connection = Connection(settings, patient=patient)
+        blobs = Blobs(self.connection)
+        self.log = Log(self.connection, blobs)
+        self.ledger = Ledger(self.connection, blobs)
+        self.presence = Presence(self.connection)
+        self._streams = [self.log.stream, self.ledger.stream, blobs.stream, self.presence.stream]
+
+    async def open(self) -> None:
+        """Connect, and create the streams if the server is empty."""
+        try:
+            await self.connection.open()
+            for stream in self._streams:
+                await stream.ensure()
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        await self.connection.close()

@@ -1,0 +1,306 @@
+"""One connection to NATS that outlives the server's restarts, and requests that are retried until they are answered."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+import re
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import nats.errors
+import pydantic_core
+import tenacity
+from nats.aio.client import Client, RawCredentials
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from handfast.bus.settings import Settings
+from handfast.contracts.exceptions import BusError, BusUnavailable, StoreFull, UsageError
+
+logger = logging.getLogger("handfast")
+T = TypeVar("T")
+
+OLDEST_SERVER = (2, 12)
+REQUEST_TIMEOUT = 5.0
+_RECONNECT_WAIT = 0.25
+
+_WRITE_IN_FLIGHT = 10164
+_NO_JETSTREAM = (10039, 10076)
+_NO_ROOM = (10002, 10023, 10047)
+_STORE_FAILED = 10077
+
+
+class Refused(BusError):
+    """JetStream answered, and the answer is an error."""
+
+    def __init__(self, code: int, description: str) -> None:
+        super().__init__(f"NATS refused the request: {description} (error {code})")
+        self.code = code
+
+
+class Listener:
+    """A subscription that is made again if the client has to be replaced."""
+
+    def __init__(self, connection: Connection, subject: str, callback: Callable[[Msg], None]) -> None:
+        self._connection, self.subject, self._callback = connection, subject, callback
+        self._subscription: Subscription | None = None
+
+    async def attach(self) -> None:
+        with contextlib.suppress(nats.errors.ConnectionClosedError):
+            self._subscription = await self._connection.client.subscribe(self.subject, cb=self._receive)
+
+    async def _receive(self, message: Msg) -> None:
+        self._callback(message)
+
+    async def stop(self, *, drain: bool = False) -> None:
+        """Stop listening; with `drain`, only after what the server has already sent has been received."""
+        self._connection.listeners.discard(self)
+        with contextlib.suppress(nats.errors.Error, TimeoutError):
+            if self._subscription and drain and self._connection.client.is_connected:
+                await asyncio.wait_for(self._subscription.drain(), 1)  # type: ignore[no-untyped-call]
+            elif self._subscription:
+                await self._subscription.unsubscribe()
+
+
+class Connection:
+    """With `patient`, requests are retried for ever, as a service wants; otherwise for `bus_timeout`."""
+
+    def __init__(self, settings: Settings, *, patient: bool = False) -> None:
+        self.settings, self.patient = settings, patient
+        self.client = Client()
+        self.listeners: set[Listener] = set()
+        self.epoch = 0
+        """Goes up whenever the link drops or comes back: whatever was only listened for may have been missed."""
+        self._inbox = self.client.new_inbox()
+        self._numbers = itertools.count()
+        self._asked: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
+        self._last_error: Exception | None = None
+        self._closing = False
+        self._replacing: asyncio.Task[None] | None = None
+        self.on_reconnect: list[Callable[[], None]] = []
+
+    async def open(self) -> None:
+        if self.patient:
+            await self.retry(self._connect)
+        else:
+            await self._connect()
+        await self.listen(f"{self._inbox}.*", self._answered)
+
+    async def close(self) -> None:
+        self._closing = True
+        if self._replacing:
+            self._replacing.cancel()
+        if self.client.is_connected:
+            with contextlib.suppress(nats.errors.Error):
+                await self.client.flush(2)
+        if self.client.options:
+            with contextlib.suppress(nats.errors.Error, OSError, RuntimeError):
+                await self.client.close()
+
+    async def listen(self, subject: str, callback: Callable[[Msg], None]) -> Listener:
+        listener = Listener(self, subject, callback)
+        self.listeners.add(listener)
+        await listener.attach()
+        return listener
+
+    async def send(self, subject: str, data: bytes = b"", reply: str = "") -> None:
+        """Publish something whose loss does no harm."""
+        with contextlib.suppress(nats.errors.Error):
+            await self.client.publish(subject, data, reply)
+
+    async def request(
+        self, subject: str, data: bytes = b"", headers: dict[str, str] | None = None, timeout: float = REQUEST_TIMEOUT
+    ) -> bytes:
+        """Ask once. Unlike nats-py's own request, this gives up at once if the link drops or permission is refused."""
+        if self._closing:
+            raise BusError("the connection to NATS is closed")
+        if not self.client.is_connected:
+            raise BusUnavailable("not connected")
+        loop, reply = asyncio.get_running_loop(), f"{self._inbox}.{next(self._numbers)}"
+        answer: asyncio.Future[Msg] = loop.create_future()
+        self._asked[reply] = subject, answer
+        timer = loop.call_later(timeout, _fail, answer, BusUnavailable, "no answer in time")
+        try:
+            await self.client.publish(subject, data, reply, headers)
+            message = await answer
+        finally:
+            timer.cancel()
+            del self._asked[reply]
+        if message.headers and message.headers.get("Status") == "503":
+            raise BusUnavailable("nothing answers on the server")
+        return message.data
+
+    async def api(self, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
+        return await self.jetstream(f"$JS.API.{operation}", json.dumps(request).encode() if request else b"")
+
+    async def jetstream(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> dict[str, Any]:
+        """Send a write or an API call until JetStream gives a definite answer."""
+
+        async def once() -> dict[str, Any]:
+            answer: dict[str, Any] = pydantic_core.from_json(await self.request(subject, data, headers))
+            if "error" in answer:
+                raise classify(
+                    answer["error"].get("err_code", 0), answer["error"]["code"], answer["error"]["description"]
+                )
+            return answer
+
+        try:
+            return await once()  # Setting tenacity up costs as much as the request, so it starts at the second try.
+        except (BusUnavailable, StoreFull):
+            return await self.retry(once)
+
+    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type((BusUnavailable, StoreFull) if self.patient else BusUnavailable),
+            wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
+            stop=tenacity.stop_never if self.patient else tenacity.stop_after_delay(self.settings.bus_timeout),
+            before_sleep=self._report_trouble,
+        )
+        try:
+            return await retrying(attempt)
+        except tenacity.RetryError as error:
+            raise BusUnavailable(
+                f"NATS at {self.settings.address} did not answer within {self.settings.bus_timeout:g} s "
+                f"({error.last_attempt.exception()}). Check that the server is running."
+            ) from None
+
+    def _report_trouble(self, state: tenacity.RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
+        never_connected = not self.listeners
+        if (never_connected or isinstance(error, StoreFull)) and state.attempt_number % 100 == 1:
+            logger.warning("waiting: %s", error)
+
+    async def _connect(self) -> None:
+        settings, client = self.settings, Client()
+        try:
+            await client.connect(
+                settings.servers,
+                name="handfast",
+                user=settings.nats_user,
+                password=settings.nats_password.get_secret_value() if settings.nats_password else None,
+                token=settings.nats_token.get_secret_value() if settings.nats_token else None,
+                user_credentials=_credentials(settings),
+                nkeys_seed_str=settings.nats_nkey.read_text("utf-8-sig") if settings.nats_nkey else None,
+                tls=settings.tls(),
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                ping_interval=2,
+                max_outstanding_pings=3,
+                error_cb=self._errored,
+                disconnected_cb=self._disconnected,
+                reconnected_cb=self._reconnected,
+                closed_cb=self._closed,
+            )
+            self._check_version(client)
+        except Exception as error:
+            client._closed_cb = client._disconnected_cb = None
+            with contextlib.suppress(Exception):
+                await client.close()
+            raise self._cannot_connect(error) from None
+        # Given to connect(), these would make the first attempt endless and hide a wrong password.
+        client.options.update(allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=_RECONNECT_WAIT)
+        self.client = client
+
+    def _cannot_connect(self, error: Exception) -> Exception:
+        if isinstance(error, BusError | UsageError):
+            return error
+        cause = self._last_error if isinstance(error, nats.errors.NoServersError) else error
+        start = f"cannot connect to NATS at {self.settings.address}: {str(cause) or 'no answer in time'}."
+        if isinstance(cause, ssl.SSLError | nats.errors.SecureConnWantedError):
+            return BusError(f"{start} Check HANDFAST_TLS_CA, HANDFAST_TLS_CERT and HANDFAST_TLS_KEY.")
+        if "authoriz" in str(cause).lower() or not isinstance(cause, OSError | nats.errors.Error):
+            return BusError(f"{start} Check HANDFAST_NATS_USER and _PASSWORD, or _TOKEN, _CREDS or _NKEY.")
+        return BusUnavailable(f"{start} Start a server with `handfast dev`, or set HANDFAST_URL.")
+
+    def _check_version(self, client: Client) -> None:
+        version = client.connected_server_version
+        if (version.major, version.minor) < OLDEST_SERVER:
+            raise BusError(
+                f"the server at {self.settings.address} is nats-server {version.major}.{version.minor}. Upgrade it to "
+                "2.12 or newer: older ones ignore the guard that gives a step one outcome, and would store two."
+            )
+
+    def _answered(self, message: Msg) -> None:
+        if (asked := self._asked.get(message.subject)) and not asked[1].done():
+            asked[1].set_result(message)
+
+    async def _errored(self, error: Exception) -> None:
+        self._last_error = error
+        denied = re.search(r'permissions violation for (\w+) to "(.*?)"', str(error))
+        if not denied:
+            logger.log(logging.WARNING if self.client.is_connected else logging.DEBUG, "NATS: %r", error)
+            return
+        message = f"this NATS user has no permission for {denied[1]} to {denied[2]}. Ask for it to be granted."
+        refused = [answer for subject, answer in self._asked.values() if subject.lower() == denied[2]]
+        for answer in refused:
+            _fail(answer, BusError, message)
+        if not refused:
+            logger.error(message)
+
+    async def _disconnected(self) -> None:
+        self.epoch += 1
+        if self.patient and not self._closing:
+            logger.warning("lost the connection to NATS at %s; reconnecting", self.settings.address)
+        for _, answer in self._asked.values():
+            _fail(answer, BusUnavailable, "the connection dropped")
+
+    async def _reconnected(self) -> None:
+        try:
+            self._check_version(self.client)
+        except BusError:
+            self._replacing = asyncio.create_task(self.client.close())
+            return
+        self.epoch += 1
+        if self.patient:
+            logger.info("reconnected to NATS")
+        for callback in self.on_reconnect:
+            callback()
+
+    async def _closed(self) -> None:
+        if not self._closing:
+            self._replacing = asyncio.create_task(self._replace_client())
+
+    async def _replace_client(self) -> None:
+        """nats-py gives up for good on most errors that a server sends, such as a revoked user."""
+        while True:
+            try:
+                await self._connect()
+                break
+            except (BusError, UsageError) as error:
+                logger.warning("waiting: %s", error)
+                await asyncio.sleep(2)
+        for listener in list(self.listeners):
+            await listener.attach()
+        await self._reconnected()
+
+
+def classify(code: int, status: int, description: str) -> BusError:
+    """Sort JetStream's errors into definite refusals and the ones after which a request must be tried again."""
+    if code in _NO_ROOM or (code == _STORE_FAILED and "maximum" in description):
+        return StoreFull(f"the NATS store is full ({description}). Give JetStream more room; nothing stored is lost.")
+    if code in _NO_JETSTREAM:
+        return BusError(f"NATS says: {description}. Start nats-server with JetStream on (-js), for this account.")
+    if code == _WRITE_IN_FLIGHT or status == 503:
+        return BusUnavailable(description)
+    return Refused(code, description)
+
+
+def _credentials(settings: Settings) -> RawCredentials | None:
+    """Read here, because nats-py misreads a file with CRLF, and loops for ever on one with no JWT in it."""
+    if not settings.nats_creds:
+        return None
+    text = settings.nats_creds.read_text("utf-8-sig")
+    if "BEGIN NATS USER JWT" not in text or "BEGIN USER NKEY SEED" not in text:
+        raise UsageError(f"HANDFAST_NATS_CREDS: {settings.nats_creds} does not hold a user's JWT and seed.")
+    return RawCredentials(text)
+
+
+def _fail(answer: asyncio.Future[Msg], kind: type[BusError], message: str) -> None:
+    if not answer.done():
+        answer.set_exception(kind(message))

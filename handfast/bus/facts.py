@@ -1,0 +1,182 @@
+"""Facts: the write-once entries of a run's log. This module names and describes them, and does no I/O.
+
+A fact lives at `<namespace>.run.<run>.<kind>.<agent>.<step>.<label>`. All the facts of one step form its journal,
+and each is written on condition that the one it answers is still the journal's last. So a step's history is one
+line, whoever races, and it ends in one outcome.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+FORMAT = "1"
+
+# Kinds.
+OUT = "out"
+"""A step's outcome, or an event that it emitted. The label is the event's type, NONE or FAILED."""
+TO = "to"
+"""A message that gives a step its next turn."""
+
+# Labels that are not event types.
+NONE = "_none"
+FAILED = "_failed"
+CLOSED = "_closed"
+
+# Authors that are not agents.
+ROOT = "_root"
+LATER = "_later"
+
+# Attributes that every fact of a run copies from its cause. The ones ending in "ref" name a blob.
+INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref")
+
+_PLAIN_RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_NEEDS_ESCAPE = re.compile(r"[^!#$&-~]")
+_UNESCAPED = "".join(chr(code) for code in range(128) if not _NEEDS_ESCAPE.match(chr(code)))
+
+
+def digest(*parts: str) -> str:
+    return hashlib.blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=12).hexdigest()
+
+
+def run_token(run_id: str) -> str:
+    """A run's place in subjects, which cannot hold dots, spaces, wildcards or much text."""
+    return run_id if _PLAIN_RUN_ID.fullmatch(run_id) else f"={digest(run_id)}"
+
+
+def step_id(cause_id: str, agent: str) -> str:
+    return digest(cause_id, agent)
+
+
+def label_token(label: str) -> str:
+    return label.replace(".", "~")
+
+
+class Address(NamedTuple):
+    run: str
+    kind: str
+    agent: str
+    step: str
+    label: str
+
+    @classmethod
+    def parse(cls, subject: str) -> Address | None:
+        tokens = subject.split(".")
+        if len(tokens) != 7:
+            return None
+        return cls(tokens[2], tokens[3], tokens[4], tokens[5], tokens[6].replace("~", "."))
+
+    def subject(self, prefix: str) -> str:
+        return f"{prefix}.{self.run}.{self.kind}.{self.agent}.{self.step}.{label_token(self.label)}"
+
+    @property
+    def is_event(self) -> bool:
+        return self.kind == OUT and not self.label.startswith("_")
+
+    @property
+    def id(self) -> str:
+        return self.step if self.kind == OUT else f"{self.step}.{self.label}"
+
+
+def matching(run: str = "*", kind: str = "*", agent: str = "*", step: str = "*", label: str = "*") -> Address:
+    """An address with wildcards."""
+    return Address(run, kind, agent, step, label)
+
+
+@dataclass(eq=False)
+class Fact:
+    address: Address
+    attributes: dict[str, str]
+    """The CloudEvents attributes, decoded."""
+    data: bytes | None = field(default=None, repr=False)
+    """The message's body, or None if only its headers are at hand. `Log.data` always has the whole."""
+    seq: int = 0
+    at: float = 0.0
+    """When the server stored it, by the server's clock."""
+
+    def number(self, attribute: str) -> int:
+        text = self.attributes.get(attribute, "")
+        return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else 0
+
+    @property
+    def cause(self) -> str | None:
+        """The id of the event that this fact's step answers."""
+        return self.attributes.get("causationid")
+
+    @property
+    def cause_type(self) -> str:
+        return next((name for name, ancestor in self.lineage.items() if ancestor == self.cause), "")
+
+    @cached_property
+    def lineage(self) -> dict[str, str]:
+        """The id of the nearest ancestor of each event type."""
+        pairs = (pair.partition("=") for pair in self.attributes.get("lineage", "").split(",") if pair)
+        return {name: ancestor for name, _, ancestor in pairs}
+
+    @property
+    def defect(self) -> str | None:
+        """Why this message, which sits where an event should, cannot be taken for one."""
+        attributes = self.attributes
+        if attributes.get("specversion") != "1.0" or "format" not in attributes:
+            return "it is not a handfast CloudEvent"
+        if attributes["format"] != FORMAT:
+            return f"it is in format {attributes['format']!r}, and this release reads {FORMAT}: upgrade handfast"
+        if attributes.get("type") != self.address.label:
+            return f"its ce-type is {attributes.get('type')!r}"
+        return None
+
+    def heritage(self) -> dict[str, str]:
+        """The attributes of any fact that this event causes."""
+        lineage = {**self.lineage, self.address.label: self.address.step}
+        return {
+            **{name: self.attributes[name] for name in INHERITED if name in self.attributes},
+            "causationid": self.address.step,
+            "causationagent": self.address.agent,
+            "causationseq": str(self.seq),
+            "lineage": ",".join(f"{name}={ancestor}" for name, ancestor in lineage.items()),
+            "hops": str(self.number("hops") + 1),
+        }
+
+
+def draft(address: Address, data: bytes, attributes: dict[str, str]) -> Fact:
+    """A fact that is yet to be stored."""
+    label = address.label
+    envelope = {
+        "specversion": "1.0",
+        "id": address.id,
+        "source": f"/agents/{address.agent}",
+        "type": f"handfast.{label[1:].partition('-')[0]}" if label.startswith("_") else label,
+        "time": datetime.now(UTC).isoformat(),
+        "datacontenttype": "application/json",
+        "format": FORMAT,
+        "datasha256": hashlib.sha256(data).hexdigest(),
+    }
+    return Fact(address, attributes | envelope, data)
+
+
+def escape(value: str) -> str:
+    return quote(value, _UNESCAPED, errors="surrogatepass") if _NEEDS_ESCAPE.search(value) else value
+
+
+def to_headers(attributes: dict[str, str]) -> dict[str, str]:
+    return {f"ce-{name}": escape(value) for name, value in attributes.items()}
+
+
+def from_headers(headers: dict[str, str] | None) -> dict[str, str]:
+    return {
+        name[3:].lower(): _unescape(value) if "%" in value else value
+        for name, value in (headers or {}).items()
+        if name[:3].lower() == "ce-"
+    }
+
+
+def _unescape(value: str) -> str:
+    try:
+        return unquote(value, errors="surrogatepass")
+    except UnicodeDecodeError:  # Not ours; a foreign message must still be readable enough to be refused.
+        return value

@@ -1,0 +1,53 @@
+"""An append-only list of records in which every writer has seen every earlier record. The registry is kept in one."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from handfast.bus.blobs import Blobs
+from handfast.bus.connection import Connection, Listener
+from handfast.bus.stream import Stream
+
+_READS_AT_ONCE = 32
+_BLOB = "Handfast-Blob"
+
+
+class Ledger:
+    def __init__(self, connection: Connection, blobs: Blobs) -> None:
+        namespace = connection.settings.namespace
+        self._connection, self._blobs = connection, blobs
+        self._prefix, self._echo = f"{namespace}.registry", f"{namespace}.registered"
+        self.stream = Stream(
+            connection,
+            f"{namespace}_registry",
+            subjects=[f"{self._prefix}.>"],
+            deny_delete=True,
+            deny_purge=True,
+            republish={"src": f"{self._prefix}.>", "dest": f"{self._echo}.>", "headers_only": True},
+        )
+
+    async def append(self, key: str, record: bytes, after: int) -> bool:
+        """Add a record if `after` is still the last one."""
+        headers = {}
+        if len(record) > self._blobs.largest_body:
+            headers[_BLOB], record = await self._blobs.put("_registry.", record), b""
+        seq = await self.stream.write(f"{self._prefix}.{key}", record, headers, guard=f"{self._prefix}.>", after=after)
+        return seq is not None
+
+    async def since(self, revision: int) -> list[tuple[int, bytes]]:
+        """Every record after `revision`, with its own revision."""
+        _, last = await self.stream.bounds()
+        records: list[tuple[int, bytes]] = []
+        for start in range(revision + 1, last + 1, _READS_AT_ONCE):
+            records += await asyncio.gather(*map(self._record, range(start, min(start + _READS_AT_ONCE, last + 1))))
+        return records
+
+    async def watch(self, callback: Callable[[], None]) -> Listener:
+        return await self._connection.listen(f"{self._echo}.>", lambda _: callback())
+
+    async def _record(self, revision: int) -> tuple[int, bytes]:
+        message = await self.stream.get(seq=revision)
+        if message and _BLOB in message.headers:
+            return revision, await self._blobs.get(message.headers[_BLOB])
+        return revision, message.data if message else b""

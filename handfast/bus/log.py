@@ -1,0 +1,185 @@
+"""The fact log: every run's facts, in one stream that never drops a message."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterable
+from typing import NamedTuple
+
+from cachetools import TTLCache
+from nats.aio.msg import Msg
+
+from handfast.bus.blobs import Blobs
+from handfast.bus.connection import Connection, Listener
+from handfast.bus.facts import OUT, Address, Fact, escape, from_headers, matching, to_headers
+from handfast.bus.settings import MEGABYTE
+from handfast.bus.stream import Message, Stream, timestamp
+from handfast.contracts.exceptions import InvalidEvent
+
+_LONGEST_ATTRIBUTE = 4096
+_READS_AT_ONCE = 32
+_CACHE_BYTES = 24 * MEGABYTE
+_CACHE_SECONDS = 60
+_FACT_OVERHEAD = 3000
+
+
+class Snapshot(NamedTuple):
+    facts: list[Fact]
+    """In the order in which they were stored."""
+    now: float
+    """The server's time when the snapshot was whole."""
+
+
+class Written(NamedTuple):
+    fact: Fact
+    """What stands in the log."""
+    ours: bool
+
+
+class Log:
+    def __init__(self, connection: Connection, blobs: Blobs) -> None:
+        namespace = connection.settings.namespace
+        self._connection, self._blobs = connection, blobs
+        self.prefix, self._echo = f"{namespace}.run", f"{namespace}.stored"
+        self.stream = Stream(
+            connection,
+            f"{namespace}_log",
+            subjects=[f"{self.prefix}.>"],
+            deny_delete=True,
+            republish={"src": f"{self.prefix}.>", "dest": f"{self._echo}.>", "headers_only": True},
+        )
+        # Facts never change, so one that was seen can be kept. That one is missing is never kept.
+        self._seen: TTLCache[Address, Fact] = TTLCache(
+            _CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda fact: _FACT_OVERHEAD + len(fact.data or b"")
+        )
+
+    def check_size(self, size: int) -> None:
+        limit = self._connection.settings.max_event_bytes
+        if size > limit:
+            raise InvalidEvent(
+                f"the event is over the limit of {limit:,} bytes. "
+                "Send a reference to the data instead, or raise HANDFAST_MAX_EVENT_BYTES."
+            )
+
+    async def append(self, fact: Fact, after: int = 0) -> Written:
+        """Add a draft to its step's journal, if that still ends at sequence `after` (0: if it is empty)."""
+        address = fact.address
+        if len(fact.data or b"") > self._blobs.largest_body:
+            fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
+            fact.data = b""
+        journal = matching(address.run, agent=address.agent, step=address.step)
+        seq = await self.stream.write(
+            address.subject(self.prefix),
+            fact.data or b"",
+            to_headers(fact.attributes),
+            guard=journal.subject(self.prefix),
+            after=after,
+        )
+        if seq is not None:
+            fact.seq, fact.at = seq, self.stream.now()
+            return Written(fact, True)
+        standing = next(found for found in (await self.read(journal)).facts if found.seq > after)
+        # It is ours if an earlier try was stored and only its answer was lost.
+        ours = standing.attributes == fact.attributes
+        if not ours and "dataref" in fact.attributes:
+            await self._blobs.discard(fact.attributes["dataref"])
+        return Written(standing, ours)
+
+    async def read(self, pattern: Address, known: Iterable[Fact] = ()) -> Snapshot:
+        """All the facts of one run that match. Those that are `known` are not fetched again."""
+        listing = await self.stream.list(pattern.subject(self.prefix))
+        have = {fact.address: fact for fact in known}
+        facts, missing = [], []
+        for address in filter(None, map(Address.parse, listing.subjects)):
+            if fact := have.get(address) or self._seen.get(address):
+                facts.append(fact)
+            else:
+                missing.append(address)
+        for start in range(0, len(missing), _READS_AT_ONCE):
+            facts += filter(None, await asyncio.gather(*map(self.get, missing[start : start + _READS_AT_ONCE])))
+        return Snapshot(sorted(facts, key=lambda fact: fact.seq), listing.now)
+
+    async def get(self, address: Address, seq: int = 0) -> Fact | None:
+        """The fact at an address. Knowing its sequence makes that quicker."""
+        if fact := self._seen.get(address):
+            return fact
+        message = await (
+            self.stream.get(seq=seq) if seq else self.stream.get(last_by_subj=address.subject(self.prefix))
+        )
+        fact = self._decode(message) if message else None
+        return self.remember(fact) if fact and fact.address == address else None
+
+    async def at(self, run: str, seq: int) -> Fact | None:
+        """The fact at a sequence, if it is this run's."""
+        message = await self.stream.get(seq=seq) if seq else None
+        fact = self._decode(message) if message else None
+        return fact if fact and fact.address.run == run else None
+
+    async def cause_of(self, fact: Fact) -> Fact | None:
+        """The event that a fact's step answers."""
+        agent, seq = fact.attributes.get("causationagent", ""), fact.number("causationseq")
+        return (
+            await self.get(Address(fact.address.run, OUT, agent, fact.cause or "", fact.cause_type), seq)
+            if seq
+            else None
+        )
+
+    async def walk(self, pattern: Address, start: int = 1, end: int | None = None) -> AsyncGenerator[Fact]:
+        async for message in self.stream.walk(pattern.subject(self.prefix), start, end):
+            if fact := self._decode(message):
+                yield fact
+
+    async def count(self, run: str) -> int:
+        return await self.stream.count(matching(run).subject(self.prefix))
+
+    def remember(self, fact: Fact) -> Fact:
+        if len(fact.data or b"") <= self._blobs.largest_body:
+            self._seen[fact.address] = fact
+        return fact
+
+    async def data(self, fact: Fact) -> bytes:
+        if "dataref" in fact.attributes:
+            return await self._blob(fact, "dataref")
+        whole = fact if fact.data is not None else await self.at(fact.address.run, fact.seq)
+        if whole is None or whole.data is None or whole.address != fact.address:
+            raise InvalidEvent("it is not in the log")
+        return whole.data
+
+    async def attribute(self, fact: Fact, name: str) -> str | None:
+        """An attribute that was stored through `stash`."""
+        if f"{name}ref" in fact.attributes:
+            return (await self._blob(fact, f"{name}ref")).decode(errors="surrogatepass")
+        return fact.attributes.get(name)
+
+    async def stash(self, run: str, name: str, value: str) -> dict[str, str]:
+        """The attribute that carries a value of any length: a long one goes through the object store."""
+        longest = min(_LONGEST_ATTRIBUTE, self._blobs.largest_body // 8)
+        if len(value) <= longest and len(escape(value)) <= longest:
+            return {name: value}
+        return {f"{name}ref": await self._blobs.put(run, value.encode(errors="surrogatepass"))}
+
+    async def run_id(self, fact: Fact) -> str:
+        run_id = await self.attribute(fact, "correlationid")
+        return fact.address.run if run_id is None else run_id
+
+    async def watch(self, pattern: Address, callback: Callable[[Fact], None]) -> Listener:
+        """Hear of facts, without their data, once they are stored. Some may be missed, so read the log as well."""
+
+        def heard(message: Msg) -> None:
+            headers = message.headers or {}
+            if (address := Address.parse(message.subject)) and "Nats-Sequence" in headers:
+                seq, at = int(headers["Nats-Sequence"]), timestamp(headers["Nats-Time-Stamp"])
+                callback(Fact(address, from_headers(headers), None, seq, at))
+
+        return await self._connection.listen(pattern.subject(self._echo), heard)
+
+    async def _blob(self, fact: Fact, attribute: str) -> bytes:
+        name = fact.attributes[attribute]
+        if not name.startswith(f"{fact.address.run}/"):
+            raise InvalidEvent("it refers to data outside its own run")
+        return await self._blobs.get(name)
+
+    @staticmethod
+    def _decode(message: Message) -> Fact | None:
+        address = Address.parse(message.subject)
+        return address and Fact(address, from_headers(message.headers), message.data, message.seq, message.at)

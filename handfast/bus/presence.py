@@ -1,0 +1,65 @@
+"""Which replicas are alive. Each announces itself every second, and answers a ping, so that a death shows at once."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import NamedTuple
+
+from handfast.bus.connection import Connection, Refused
+from handfast.bus.stream import NO_STREAM, Stream
+from handfast.contracts.exceptions import BusUnavailable
+
+_REMEMBERED_NANOSECONDS = 10 * 10**9
+_PING_TIMEOUT = 2.0
+
+
+class Replica(NamedTuple):
+    agent: str
+    contract: str
+    """The digest of the contract that it runs."""
+    process: str
+
+
+class Presence:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._namespace = connection, connection.settings.namespace
+        self.stream = Stream(
+            connection,
+            f"{self._namespace}_presence",
+            subjects=[f"{self._namespace}.alive.>"],
+            storage="memory",
+            discard="old",
+            max_msgs_per_subject=1,
+            max_age=_REMEMBERED_NANOSECONDS,
+        )
+
+    async def answer_pings(self, process: str) -> None:
+        connection, replies = self._connection, set[asyncio.Task[None]]()
+
+        def answer(reply: str) -> None:
+            replies.add(task := asyncio.create_task(connection.send(reply)))
+            task.add_done_callback(replies.discard)
+
+        await connection.listen(f"{self._namespace}.ping.{process}", lambda ping: answer(ping.reply))
+
+    async def announce(self, replica: Replica) -> None:
+        await self._connection.send(".".join([self._namespace, "alive", *replica]))
+
+    async def alive(self, agent: str = "*") -> list[Replica]:
+        try:
+            listing = await self.stream.list(f"{self._namespace}.alive.{agent}.*.*")
+        except Refused as error:
+            if error.code == NO_STREAM:  # The server has restarted, and no replica is back yet.
+                return []
+            raise
+        announced = [Replica(*subject.split(".")[2:]) for subject in listing.subjects]
+        processes = list({replica.process for replica in announced})
+        answers = dict(zip(processes, await asyncio.gather(*map(self._answers, processes)), strict=True))
+        return [replica for replica in announced if answers[replica.process]]
+
+    async def _answers(self, process: str) -> bool:
+        try:
+            await self._connection.request(f"{self._namespace}.ping.{process}", timeout=_PING_TIMEOUT)
+        except BusUnavailable:
+            return False
+        return True

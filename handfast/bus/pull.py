@@ -1,0 +1,189 @@
+"""The pull loop: asks for as many facts as there are free slots, and starts each as it arrives."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nats.aio.msg import Msg
+
+from handfast.bus.connection import Listener
+from handfast.bus.consumer import Consumer
+from handfast.bus.facts import Address, Fact, from_headers
+from handfast.bus.heartbeat import Heartbeat, Hold
+from handfast.contracts.exceptions import BusError, HandfastError
+
+logger = logging.getLogger("handfast")
+
+_LARGEST_PULL = 128
+_PAUSE_AFTER_TROUBLE = 0.25
+_PULL_EXPIRED = "408"
+
+
+class Delivery(NamedTuple):
+    fact: Fact
+    again: bool
+    """The server has delivered it before."""
+    old: bool
+    """It was stored before this loop last connected, so it may have been handled whatever the server says."""
+
+
+class Later(NamedTuple):
+    """A handler's answer if the fact is to be delivered again. With None instead, it is acknowledged."""
+
+    delay: float
+    rest: float = 0
+    """How long to take nothing else from this consumer."""
+
+
+Handler = Callable[[Delivery], Awaitable[Later | None]]
+
+
+@dataclass
+class Slots:
+    """Bounds how many facts one or more pull loops ask for."""
+
+    limit: int
+    patience: float | None = None
+    busy: set[asyncio.Task[None]] = field(default_factory=set)
+    freed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def release(self, task: asyncio.Task[None]) -> None:
+        self.busy.discard(task)
+        self.freed.set()
+
+    async def finish(self, timeout: float) -> None:
+        """Let the work in hand finish. What takes longer is stopped, and goes back to the server."""
+        if self.busy:
+            await asyncio.wait(self.busy, timeout=timeout)
+        if unfinished := self.busy.copy():
+            for task in unfinished:
+                task.cancel()
+            await asyncio.wait(unfinished, timeout=2)
+
+
+class Puller:
+    def __init__(self, consumer: Consumer, start: int, slots: Slots, heartbeat: Heartbeat, handler: Handler) -> None:
+        self._consumer, self._start, self._slots, self._heartbeat = consumer, start, slots, heartbeat
+        self._handler = handler
+        self._connection = consumer.log.stream.connection
+        self._held: dict[int, Hold] = {}
+        self._credit = 0
+        self._spent = asyncio.Event()
+        self._trust_until = 0.0
+        self._rest_until = 0.0
+        self._old_through = 0
+        self._must_attach = True
+        self._inbox: Listener | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._stopping = False
+
+    async def start(self) -> None:
+        await self._attach()
+        self._connection.on_reconnect.append(self._start_over)
+        self._task = asyncio.create_task(self._run())
+
+    async def stop(self) -> None:
+        """Ask for no more. The work in hand goes on."""
+        self._stopping = True
+        if self._task:
+            self._connection.on_reconnect.remove(self._start_over)
+            self._task.cancel()
+        if self._inbox:
+            await self._inbox.stop(drain=True)
+
+    async def _run(self) -> None:
+        while not self._stopping:
+            try:
+                if self._must_attach:
+                    await asyncio.sleep(_PAUSE_AFTER_TROUBLE)
+                    await self._attach()
+                if (rest := self._rest_until - time.monotonic()) > 0:
+                    await asyncio.sleep(rest)
+                while len(self._slots.busy) >= self._slots.limit:
+                    self._slots.freed.clear()
+                    await self._slots.freed.wait()
+                if not self._must_attach:
+                    await self._pull(min(self._slots.limit - len(self._slots.busy), _LARGEST_PULL))
+            except BusError as error:
+                logger.error("%s cannot take work: %s", self._consumer.name, error)
+                await asyncio.sleep(self._connection.settings.ack_wait)
+
+    async def _attach(self) -> None:
+        """Start from a new inbox, so that nothing that answers an abandoned pull is taken for fresh."""
+        if self._inbox:
+            await self._inbox.stop()
+        await self._consumer.ensure(self._start)
+        _, self._old_through = await self._consumer.log.stream.bounds()
+        self._inbox = await self._connection.listen(self._connection.client.new_inbox(), self._arrived)
+        self._must_attach = False
+
+    async def _pull(self, batch: int) -> None:
+        assert self._inbox
+        ack_wait = self._connection.settings.ack_wait
+        expires = min(2.0, ack_wait * 0.3)
+        self._credit, self._trust_until = batch, time.monotonic() + ack_wait * 0.7
+        self._spent.clear()
+        request = b'{"batch":%d,"expires":%d}' % (batch, expires * 1e9)
+        await self._connection.send(f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer.path}", request, self._inbox.subject)
+        silence = asyncio.get_running_loop().call_later(ack_wait * 0.7, self._start_over)
+        try:
+            await self._spent.wait()
+        finally:
+            silence.cancel()
+
+    def _start_over(self) -> None:
+        self._must_attach = True
+        self._spent.set()
+
+    def _arrived(self, message: Msg) -> None:
+        if not message.reply:
+            if (message.headers or {}).get("Status") != _PULL_EXPIRED:
+                self._must_attach = True
+            self._spent.set()
+            return
+        now = time.monotonic()
+        if now > self._trust_until:
+            # This process was frozen or blocked, and the server may since have given the fact to another replica.
+            self._start_over()
+            return
+        self._credit -= 1
+        if self._credit <= 0:
+            self._spent.set()
+        tokens = message.reply.split(".")
+        deliveries, seq, _, nanoseconds = map(int, tokens[4:8] if len(tokens) == 9 else tokens[6:10])
+        if seq in self._held:
+            self._held[seq].reply = message.reply
+            return
+        address = Address.parse(message.subject)
+        assert address, "the consumer's filter has the shape of an address"
+        hold = self._held[seq] = Hold(message.reply, self._slots.patience, now)
+        self._heartbeat.holds.add(hold)
+        fact = Fact(address, from_headers(message.headers), message.data, seq, nanoseconds / 1e9)
+        task = asyncio.create_task(self._handle(Delivery(fact, deliveries > 1, seq <= self._old_through), hold))
+        self._slots.busy.add(task)
+        task.add_done_callback(self._slots.release)
+
+    async def _handle(self, delivery: Delivery, hold: Hold) -> None:
+        later: Later | None = Later(0)
+        try:
+            if not self._stopping:
+                later = await self._handler(delivery)
+        except Exception as error:
+            later = Later(self._connection.settings.ack_wait)
+            where = (self._consumer.name, delivery.fact.address.run, error)
+            logger.error("%s will try run %s again: %s", *where, exc_info=not isinstance(error, HandfastError))
+        finally:
+            self._heartbeat.holds.discard(hold)
+            del self._held[delivery.fact.seq]
+            if later and later.rest:
+                self._rest_until = time.monotonic() + later.rest
+            await self._connection.send(hold.reply, b"+ACK" if later is None else _nak(later.delay))
+
+
+def _nak(delay: float) -> bytes:
+    return b'-NAK {"delay":%d}' % (delay * 1e9) if delay > 0 else b"-NAK"

@@ -1,0 +1,139 @@
+"""One JetStream stream, read from its leader: a replica's answer can be stale."""
+
+from __future__ import annotations
+
+import base64
+import time
+from collections.abc import AsyncIterator
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from handfast.bus.connection import Connection, Refused
+from handfast.bus.facts import FORMAT
+from handfast.contracts.exceptions import BusError
+
+_NO_MESSAGE = 10037
+_NAME_IN_USE = 10058
+NO_STREAM = 10059
+_WRONG_LAST_SEQUENCE = 10071
+_NOT_A_CLUSTER = 10074
+_PAST_EVERY_SUBJECT = 2**31 - 1
+
+
+class Message(NamedTuple):
+    subject: str
+    headers: dict[str, str]
+    data: bytes
+    seq: int
+    at: float
+
+
+class Listing(NamedTuple):
+    subjects: list[str]
+    last_seq: int
+    now: float
+    """The server's time when it answered."""
+
+
+def timestamp(text: str) -> float:
+    return datetime.fromisoformat(text).timestamp()
+
+
+class Stream:
+    def __init__(self, connection: Connection, name: str, **config: Any) -> None:
+        self.connection, self.name = connection, name
+        self._config = {"name": name, "storage": "file", "discard": "new", "metadata": {"format": FORMAT}, **config}
+        self._clock_ahead = 0.0
+
+    async def ensure(self) -> None:
+        """Create the stream unless it exists. An existing one keeps the limits that its operator gave it."""
+        try:
+            info = await self.connection.api(f"STREAM.INFO.{self.name}")
+        except Refused as error:
+            if error.code != NO_STREAM:
+                raise
+            await self._create(self.connection.settings.replicas or 3)
+            return
+        found = info["config"].get("metadata", {}).get("format")
+        if found != FORMAT:
+            raise BusError(
+                f"the stream {self.name} is in format {found}, and this release reads format {FORMAT}. "
+                "Upgrade handfast, or set HANDFAST_NAMESPACE to use streams of your own."
+            )
+
+    async def _create(self, replicas: int) -> None:
+        try:
+            await self.connection.api(f"STREAM.CREATE.{self.name}", {**self._config, "num_replicas": replicas})
+        except Refused as error:
+            if error.code == _NOT_A_CLUSTER and not self.connection.settings.replicas:
+                await self._create(1)
+            elif error.code != _NAME_IN_USE:
+                raise BusError(f"cannot create {self.name} with HANDFAST_REPLICAS={replicas}. {error}") from None
+
+    async def write(self, subject: str, data: bytes, headers: dict[str, str], *, guard: str, after: int) -> int | None:
+        """Store a message if the last one matching `guard` is `after` (0: if there is none). None if another stands.
+
+        No Nats-Msg-Id: a cluster without quorum has called a message a duplicate that it never stored.
+        """
+        headers["Nats-Expected-Last-Subject-Sequence"] = str(after)
+        headers["Nats-Expected-Last-Subject-Sequence-Subject"] = guard
+        try:
+            seq: int = (await self.connection.jetstream(subject, data, headers))["seq"]
+        except Refused as error:
+            if error.code == _WRONG_LAST_SEQUENCE:
+                return None
+            raise
+        return seq
+
+    async def get(self, **request: str | int) -> Message | None:
+        """One message, by `seq`, `last_by_subj`, or `next_by_subj` from `seq` on."""
+        try:
+            found = (await self.connection.api(f"STREAM.MSG.GET.{self.name}", request))["message"]
+        except Refused as error:
+            if error.code == _NO_MESSAGE:
+                return None
+            raise
+        lines = base64.b64decode(found.get("hdrs", "")).decode(errors="replace").split("\r\n")[1:]
+        headers = {name: value.strip() for name, _, value in (line.partition(":") for line in lines if line)}
+        data = base64.b64decode(found.get("data", ""))
+        return Message(found["subject"], headers, data, found["seq"], timestamp(found["time"]))
+
+    async def walk(self, pattern: str, start: int = 1, end: int | None = None) -> AsyncIterator[Message]:
+        """The messages that match, in order, from sequence `start` up to and including `end`."""
+        while end is None or start <= end:
+            message = await self.get(next_by_subj=pattern, seq=start)
+            if message is None or (end is not None and message.seq > end):
+                return
+            yield message
+            start = message.seq + 1
+
+    async def list(self, pattern: str) -> Listing:
+        """The subjects that match and hold a message. Quick at any age, unlike a get with a wildcard."""
+        subjects: dict[str, int] = {}
+        while True:
+            info = await self._info({"subjects_filter": pattern, "offset": len(subjects)})
+            page = info["state"].get("subjects", {})
+            subjects |= page
+            if not page or len(subjects) >= info["total"]:
+                return Listing([*subjects], info["state"]["last_seq"], timestamp(info["ts"]))
+
+    async def count(self, pattern: str) -> int:
+        total: int = (await self._info({"subjects_filter": pattern, "offset": _PAST_EVERY_SUBJECT}))["total"]
+        return total
+
+    async def bounds(self) -> tuple[int, int]:
+        """The first and the last sequence."""
+        state = (await self._info(None))["state"]
+        return state["first_seq"], state["last_seq"]
+
+    def now(self) -> float:
+        """The server's time, as well as it is known here. Deadlines use this clock, so that replicas agree."""
+        return time.time() + self._clock_ahead
+
+    async def _info(self, request: dict[str, Any] | None) -> dict[str, Any]:
+        asked = time.time()
+        info = await self.connection.api(f"STREAM.INFO.{self.name}", request)
+        # The server read its clock at some time between the question and the answer.
+        server = timestamp(info["ts"])
+        self._clock_ahead = min(max(self._clock_ahead, server - time.time()), server - asked)
+        return info

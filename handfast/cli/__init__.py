@@ -1,0 +1,1 @@
+"""The `handfast` command. It parses, calls `Mesh` or `Service`, and prints."""

@@ -1,0 +1,64 @@
+"""`handfast demo`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import subprocess
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+
+from handfast.bus import child
+from handfast.bus.settings import Settings
+from handfast.cli.drawing import draw, live_view
+from handfast.cli.local import embedded_server, exit_on_signals, start_service, without_settings
+from handfast.cli.output import print_json, show
+from handfast.contracts.exceptions import HandfastError
+from handfast.coordinator.mesh import Mesh
+
+TEAMS = ("sales", "finance", "legal", "support", "renewals")
+_PATIENCE = 120
+
+
+def demo(*, data: Path | None = None) -> None:
+    """Run five teams' agents on a server of their own, renew one customer's contract, and exit.
+
+    Args:
+        data: Keep the server's data in this folder. By default it is thrown away.
+    """
+    exit_on_signals(143)
+    with contextlib.ExitStack() as stack:
+        folder = data or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="handfast-demo-")))
+        server = stack.enter_context(embedded_server(folder))
+        services: dict[str, subprocess.Popen[bytes]] = {}
+        stack.callback(lambda: child.stop(*services.values()))
+        show(f"Five teams, one process each, on a NATS server at {server.url}:")
+        environment = without_settings() | {"HANDFAST_URL": server.url}
+        for team in TEAMS:
+            log = stack.enter_context((folder / f"{team}.log").open("wb"))
+            services[team] = start_service([f"handfast.demo.{team}.agents"], environment, stdout=log, stderr=log)
+            show(f"  {team:<9} process {services[team].pid}")
+        asyncio.run(_renew(Mesh(settings=Settings(url=server.url)), services, folder))
+
+
+async def _renew(mesh: Mesh, services: dict[str, subprocess.Popen[bytes]], folder: Path) -> None:
+    async with mesh:
+        await _until_serving(services, folder)
+        request = (files("handfast.demo") / "request.json").read_bytes()
+        run = await mesh.publish_json("renewal.requested", request)
+        async with live_view(run):
+            package = await run.result_json("renewal.packaged", _PATIENCE)
+        show("")
+        show(draw(await run.show(data=False)))
+        show("\nThe renewal package:")
+        print_json(package)
+
+
+async def _until_serving(services: dict[str, subprocess.Popen[bytes]], folder: Path) -> None:
+    for team, process in services.items():
+        log = folder / f"{team}.log"
+        while "serving" not in log.read_text(errors="replace"):
+            if process.poll() is not None:
+                raise HandfastError(f"the {team} team's service stopped: {log.read_text(errors='replace')[-2000:]}")
+            await asyncio.sleep(0.05)

@@ -1,0 +1,99 @@
+"""Draws a run as a tree."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+
+from rich.live import Live
+from rich.text import Text
+
+from handfast.cli.output import COLOURS, err, local_time, one_line, plural
+from handfast.contracts.declaring import spoken
+from handfast.contracts.exceptions import HandfastError
+from handfast.coordinator.run import Run
+from handfast.coordinator.views import EventView, RunView, StepView
+
+_MARKS = {"completed": "✓", "waiting": "…", "failed": "✗"}
+_DEEPEST_INDENT = 60
+_SECONDS_BETWEEN_FRAMES = 0.25
+
+
+def draw(run: RunView) -> Text:
+    heading = Text("  ").join(
+        [
+            Text.assemble("run ", one_line(run.run_id, "bold")),
+            Text(run.status, COLOURS[run.status]),
+            Text(f"{spoken(run.duration)}, started {local_time(run.started)}", "dim"),
+        ]
+    )
+    lines = [heading, *_tree(run)]
+    if run.status == "unhandled":
+        lines.append(one_line(f"No agent was subscribed to {run.type}."))
+    alive = {step.agent: step.replicas or 0 for step in run.steps if step.status == "waiting"}
+    if run.waiting_on:
+        whom = Text(", ").join(Text.assemble(one_line(name), " (", _life(alive[name]), ")") for name in run.waiting_on)
+        lines.append(Text.assemble("Waiting on ", whom))
+    return Text("\n").join(lines)
+
+
+def _tree(run: RunView) -> Iterator[Text]:
+    """Without recursion, since a run can be as deep as its hop limit."""
+    events = {event.id: event for event in run.events}
+    steps_for = defaultdict(list)
+    for step in run.steps:
+        steps_for[step.input].append(step)
+    made = {event_id for step in run.steps for event_id in step.events}
+    todo: list[tuple[EventView | StepView, str, str]] = [(e, "", "") for e in reversed(run.events) if e.id not in made]
+    while todo:
+        node, branch, indent = todo.pop()
+        children: list[EventView | StepView]
+        if isinstance(node, EventView):
+            label, children = one_line(node.type, "cyan"), [*steps_for[node.id]]
+        else:
+            returned, emitted = (node.events[:1], node.events[1:]) if node.output else ([], node.events)
+            label, children = _step(node), [step for event_id in returned for step in steps_for[event_id]]
+            children += [events[event_id] for event_id in emitted]
+        yield Text.assemble((branch, "dim"), label)
+        indent = indent[-_DEEPEST_INDENT:]
+        for position, child in enumerate(reversed(children)):
+            todo.append((child, indent + ("├─ " if position else "└─ "), indent + ("│  " if position else "   ")))
+
+
+def _step(step: StepView) -> Text:
+    line = Text.assemble((f"{_MARKS[step.status]} ", COLOURS[step.status]), one_line(step.agent, "bold"), " ")
+    if step.status == "completed":
+        line += Text.assemble("→ ", one_line(step.output, "cyan") if step.output else "nothing")
+    elif step.status == "failed":
+        line += Text.assemble(one_line(step.code, "red"), ": ", one_line(step.reason))
+        line += " (a join did without it)" if step.absorbed else ""
+    else:
+        line += one_line(f"waits for {', '.join(step.waits_for)}" if step.waits_for else "waiting")
+        line += f" until {local_time(step.deadline)}" if step.deadline else ""
+        line += Text.assemble(", ", _life(step.replicas or 0))
+    return line + Text(f"  {spoken(step.duration)}", "dim")
+
+
+def _life(replicas: int) -> Text:
+    return Text(f"{plural(replicas, 'replica')} alive") if replicas else Text("no replica alive", "red")
+
+
+@contextlib.asynccontextmanager
+async def live_view(run: Run) -> AsyncIterator[None]:
+    """At a terminal, keep the run's tree on the screen while the block waits."""
+
+    async def refresh() -> None:
+        with Live(console=err, transient=True, auto_refresh=False) as live, contextlib.suppress(HandfastError):
+            while True:
+                live.update(draw(await run.show(data=False)), refresh=True)
+                await asyncio.sleep(_SECONDS_BETWEEN_FRAMES)
+
+    task = asyncio.create_task(refresh()) if err.is_terminal else None
+    try:
+        yield
+    finally:
+        if task:
+            task.cancel()
+            await asyncio.wait([task])

@@ -1,0 +1,32 @@
+"""Reads the JSON files that people hand to commands."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from handfast.contracts.exceptions import UsageError
+
+File = Annotated[str, Parameter(allow_leading_hyphen=True)]
+
+
+def read_json(path: str, limit: int) -> bytes:
+    """A file's JSON, or with `-` standard input's, as UTF-8."""
+    name = "standard input" if path == "-" else path
+    try:
+        with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise UsageError(f"{name} is over the limit of {limit:,} bytes. Raise HANDFAST_MAX_EVENT_BYTES to send it.")
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        hint = " To give JSON itself, pipe it in and write - for the file." if path.lstrip().startswith("{") else ""
+        raise UsageError(f"cannot read {name}: {error.strerror}.{hint}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{name} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+    if not text.strip():
+        raise UsageError(f"{name} is empty. It must hold the data as a JSON object.")
+    return text.encode()

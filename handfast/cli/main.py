@@ -1,0 +1,66 @@
+"""The command's entry point, and what its exit status means."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from handfast.cli import demo, dev, init, inspecting, publish, serve
+from handfast.cli.output import complain
+from handfast.contracts.exceptions import HandfastError, Refusal, StoreFull
+
+ANSWER_IS_NO = 1
+WRONG_USE = 2
+INTERRUPTED = 130
+
+app = App(
+    name="handfast",
+    help="A mesh of agents on NATS. The server is HANDFAST_URL, by default nats://127.0.0.1:4222.",
+    version=lambda: version("handfast"),
+    version_flags=["--version"],
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+COMMANDS: tuple[Callable[..., object], ...] = (
+    demo.demo,
+    init.init,
+    dev.dev,
+    serve.serve,
+    publish.publish,
+    inspecting.agents,
+    inspecting.retire,
+    inspecting.runs,
+    inspecting.show,
+)
+for position, command in enumerate(COMMANDS):
+    app.command(command, sort_key=position, version_flags=[])
+
+
+def main() -> None:
+    sys.exit(_run())
+
+
+def _run() -> int:
+    logging.getLogger("handfast").addHandler(logging.NullHandler())
+    try:
+        app(exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        complain(f"{error} See `handfast {' '.join([*(error.command_chain or ()), '--help'])}`.")
+        return WRONG_USE
+    except (Refusal, StoreFull, TimeoutError) as error:
+        complain(str(error))
+        return ANSWER_IS_NO
+    except HandfastError as error:
+        complain(str(error))
+        return WRONG_USE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

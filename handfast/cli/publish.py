@@ -1,0 +1,57 @@
+"""`handfast publish`."""
+
+from __future__ import annotations
+
+from handfast.cli.drawing import draw, live_view
+from handfast.cli.files import File, read_json
+from handfast.cli.output import AsJson, complain, err, print_json, printable, say
+from handfast.contracts.exceptions import RunFailed, UsageError
+from handfast.coordinator.mesh import Mesh
+
+
+async def publish(
+    type: str,
+    file: File,
+    /,
+    *,
+    run_id: str | None = None,
+    wait: str | None = None,
+    timeout: float | None = None,
+    version: int | None = None,
+    json: AsJson = False,
+) -> None:
+    """Publish an event, after checking it against the registry, and print its run's id.
+
+    Args:
+        type: The event's type.
+        file: Its data, as JSON. - is standard input.
+        run_id: The run's id. Publishing the same event with the same id again starts nothing new.
+        wait: Wait for an event of this type, and print its data instead.
+        timeout: How many seconds to wait. By default, for as long as the event can still come.
+        version: The event's version. By default, the highest in the registry.
+    """
+    if timeout is not None and not (wait and timeout >= 0):
+        raise UsageError("--timeout takes seconds, zero or more, and goes with --wait TYPE.")
+    mesh = Mesh()
+    data = read_json(file, mesh.settings.max_event_bytes)
+    async with mesh:
+        if wait:
+            await mesh.versions(wait)
+        run = await mesh.publish_json(type, data, version=version, run_id=run_id)
+        for remark in await mesh.publisher.unknown_fields(type, data):
+            complain(remark, "warning")
+        if not wait:
+            if run.unhandled:
+                complain(f"the event is stored but unhandled: no agent is subscribed to {type}.", "warning")
+            return print_json({"run_id": run.id, "unhandled": run.unhandled}) if json else print(printable(run.id))
+        if run_id is None and not err.is_terminal:
+            say(f"run {run.id}")
+        try:
+            async with live_view(run):
+                result = await run.result_json(wait, timeout)
+        except (RunFailed, TimeoutError):
+            err.print(draw(await run.show(data=False)), soft_wrap=True)
+            raise
+        if err.is_terminal:
+            err.print(draw(await run.show(data=False)))
+    return print_json(result)

@@ -1,0 +1,98 @@
+"""`handfast serve`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from handfast.agents.agent import Agent
+from handfast.cli.output import printable
+from handfast.cli.targets import load, or_default
+from handfast.contracts.exceptions import NotFound
+from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.service import Service
+
+if sys.platform == "win32":
+    run_loop = asyncio.run
+else:
+    from uvloop import run as run_loop
+
+logger = logging.getLogger("handfast")
+
+_SECONDS_TO_EXIT = 3.0
+
+
+def serve(
+    *targets: str, backfill: bool = False, remember: Annotated[Path | None, Parameter(show=False)] = None
+) -> None:
+    """Run agents and joins as a service, until SIGTERM or Ctrl-C drains it.
+
+    Args:
+        targets: Files or modules, each with :name to pick one agent. By default, the project's.
+        backfill: Let an agent that is new to the mesh also handle the events that are already stored.
+    """
+    agents = load(or_default(targets))
+    _log_to_stderr()
+    with contextlib.suppress(asyncio.CancelledError):
+        run_loop(_serve(Service(*agents, backfill=backfill), agents, remember))
+
+
+async def _serve(service: Service, agents: list[Agent[..., Any]], remember: Path | None) -> None:
+    _cancel_on_signals()
+    names = [agent.name for agent in agents]
+    try:
+        async with service:
+            if remember:
+                await _retire_what_was_removed(remember, names)
+            logger.info("serving %s on %s", ", ".join(names), service.settings.address)
+            try:
+                await asyncio.Future()
+            finally:
+                logger.info("stopping: finishing the work in hand, for up to %g s", service.settings.drain_timeout)
+    except asyncio.CancelledError:
+        # A handler that ignores its cancellation, or a thread that it left running, must not keep the process.
+        last_resort = threading.Timer(_SECONDS_TO_EXIT, os._exit, [0])
+        last_resort.daemon = True
+        last_resort.start()
+        raise
+
+
+def _cancel_on_signals() -> None:
+    """The first signal starts the drain, and a second cuts it short."""
+    task, loop = asyncio.current_task(), asyncio.get_running_loop()
+    assert task
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
+
+
+async def _retire_what_was_removed(memory: Path, names: list[str]) -> None:
+    """For `dev`: an agent that was renamed or deleted in the editor would otherwise be waited for ever after."""
+    removed = set(memory.read_text().split()) - set(names) if memory.exists() else set()
+    async with Mesh() as mesh:
+        for name in sorted(removed - set(await mesh.replicas())):
+            with contextlib.suppress(NotFound):
+                await mesh.retire(name, abandon=True)
+                logger.info("retired %s, which is no longer in the code", name)
+    memory.write_text("\n".join(names))
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _log_to_stderr() -> None:
+    """Unless the agents' own code has set logging up."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    logger.setLevel(logger.level or logging.INFO)

@@ -1,0 +1,85 @@
+"""JSON that people supply, checked against stored schemas when the model's code is not at hand."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import date, datetime, time, timedelta
+from typing import Any
+from uuid import UUID
+
+import jsonschema_rs
+import pydantic_core
+from pydantic import AnyUrl, TypeAdapter, ValidationError
+
+from handfast.contracts.contract import Schema
+from handfast.contracts.exceptions import InvalidEvent, field_path
+
+_LONGEST_MESSAGE = 200
+_FORMATS = {"date-time": datetime, "date": date, "time": time, "duration": timedelta, "uuid": UUID, "uri": AnyUrl}
+
+
+def parse(data: bytes) -> Any:
+    """Read JSON as an agent will, and refuse a repeated key, of which one value would be lost."""
+    try:
+        pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidEvent(f"not valid JSON: {error}") from None
+    return json.loads(data, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidEvent(f"the key {key!r} appears twice in one object. Remove one of them.")
+    return value
+
+
+def same_json(one: bytes, other: bytes) -> bool:
+    """Whether two documents differ in nothing but layout and the order of keys."""
+    return one == other or len({json.dumps(json.loads(data), sort_keys=True) for data in (one, other)}) == 1
+
+
+def top_level(schema: Schema) -> Schema:
+    """A recursive model's schema is only a reference to its definition."""
+    definition: Schema = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
+    return definition
+
+
+def problems(schema: Schema, value: Any) -> list[str]:
+    """One line for each field of `value` that the schema refuses."""
+    formats = {name: _as_pydantic_reads(kind) for name, kind in _FORMATS.items()}
+    validator = jsonschema_rs.validator_for(schema, formats=formats, validate_formats=True, offline=True)
+    return list(dict.fromkeys(line for error in validator.iter_errors(value) for line in _describe(error)))
+
+
+def _as_pydantic_reads(kind: type) -> Callable[[str], bool]:
+    """The standard's formats are narrower than Pydantic's: they have no naive datetime, for one."""
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+
+    def accepts(text: str) -> bool:
+        try:
+            adapter.validate_python(text)
+        except ValidationError:
+            return False
+        return True
+
+    return accepts
+
+
+def _describe(error: jsonschema_rs.ValidationError) -> Iterator[str]:
+    kind, path = error.kind, error.instance_path
+    if isinstance(kind, jsonschema_rs.ValidationErrorKind.Required):
+        yield f"{field_path([*path, kind.property])}: is required"
+    elif isinstance(kind, jsonschema_rs.ValidationErrorKind.AnyOf | jsonschema_rs.ValidationErrorKind.OneOfNotValid):
+        # Of a union's members, the one that got deepest with the fewest complaints is the one that was meant.
+        meant = min(kind.context, key=lambda errors: (-max(len(e.instance_path) for e in errors), len(errors)))
+        for inner in meant:
+            yield from _describe(inner)
+    else:
+        message = error.message
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[:60]}…{message[-120:]}"
+        yield f"{field_path(path)}: {message}"

@@ -1,0 +1,151 @@
+"""Error codes: the ones that agents declare, and the ones that handfast itself ends a step with."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_origin, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
+
+from handfast.contracts.declaring import Site
+from handfast.contracts.exceptions import explain
+
+LONGEST_REASON = 2000
+
+
+def _positional(*, default: Any, kw_only: bool) -> Any:
+    """Only tells type checkers that the message may be given without a keyword."""
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(_positional,))
+class _TakesFields(Exception):
+    """Makes type checkers derive each subclass's constructor from its annotations."""
+
+
+class AgentError(_TakesFields):
+    """A failure with a code: `class Declined(AgentError, code="DECLINED")`.
+
+    Annotated attributes are its typed detail: `raise Declined("the bank said no", score=0.9)`.
+    """
+
+    if TYPE_CHECKING:
+        _message: str = _positional(default="", kw_only=False)
+
+    # Under private names, so that the detail may have fields called code, detail or message.
+    __error_code__: ClassVar[str] = ""
+    __detail_model__: ClassVar[type[BaseModel]] = create_model("AgentError")
+
+    def __init_subclass__(cls, *, code: str | None = None) -> None:
+        super().__init_subclass__()
+        site = Site.here()
+        if code is not None:
+            if not isinstance(code, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]{0,63}", code):
+                raise site.mistake(
+                    f'{cls.__name__} has code={code!r}. A code is up to 64 letters, digits and "_", like "DECLINED".'
+                )
+            if code in BUILT_IN:
+                raise site.mistake(f"{code} is one of handfast's own codes. Give {cls.__name__} another.")
+            cls.__error_code__ = code
+        cls.__detail_model__ = _detail_model(cls, site)
+        if "code" not in cls.__detail_model__.model_fields:
+            cls.code = cls.__error_code__  # type: ignore[attr-defined]
+
+    def _build(self, message: object = "", /, **detail: Any) -> None:
+        Exception.__init__(self, *([str(message)] if message else []))
+        try:
+            self.__detail__ = self.__detail_model__(**detail)
+        except ValidationError as error:
+            raise TypeError(f"{type(self).__name__} was given a wrong detail: {explain(error)}") from None
+        vars(self).update(self.__detail__)
+
+    if not TYPE_CHECKING:
+        __init__ = _build
+
+    def __str__(self) -> str:
+        detail = ", ".join(f"{name}={value!r}" for name, value in self.__detail__)
+        message = self.args[0] if self.args else (type(self).__doc__ or "").strip().partition("\n")[0]
+        return f"{message} ({detail})" if message and detail else message or detail or self.__error_code__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).__new__, (type(self), *self.args), vars(self)
+
+
+def _detail_model(error: type[AgentError], site: Site) -> type[BaseModel]:
+    own = type("Own", (), {"__annotations__": error.__annotations__, "__module__": error.__module__})
+    try:
+        hints = get_type_hints(own, site.frame.f_globals, site.frame.f_locals, include_extras=True)
+        fields: dict[str, Any] = {
+            name: (hint, vars(error).get(name, ...)) for name, hint in hints.items() if get_origin(hint) is not ClassVar
+        }
+        if "args" in fields:
+            raise site.mistake(f"{error.__name__}.args would hide the exception's own args. Rename the field.")
+        config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
+        return create_model(error.__name__, __base__=error.__detail_model__, __cls_kwargs__=dict(config), **fields)
+    except (NameError, PydanticUserError) as cause:
+        problem = str(cause).partition("\n")[0]
+        raise site.mistake(f"the detail of {error.__name__} needs types that JSON can carry: {problem}") from None
+
+
+class Failure(BaseModel, frozen=True):
+    """Why a step failed, as the log keeps it."""
+
+    code: str
+    reason: str
+    detail: dict[str, Any] = {}
+
+    @field_validator("reason", mode="before")
+    @classmethod
+    def _storable(cls, reason: object) -> str:
+        text = str(reason)[: LONGEST_REASON + 1].encode(errors="backslashreplace").decode()
+        return text if len(text) <= LONGEST_REASON else text[: LONGEST_REASON - 1] + "…"
+
+    @classmethod
+    def of(cls, error: AgentError) -> Self:
+        detail = error.__detail__.model_dump(mode="json", by_alias=True)
+        return cls(code=error.__error_code__, reason=str(error), detail=detail)
+
+
+BUILT_IN: dict[str, type[AgentError]] = {}
+
+
+class Timeout(AgentError, code="TIMEOUT"):
+    """The handler ran past the agent's timeout."""
+
+
+class UnhandledException(AgentError, code="UNHANDLED_EXCEPTION"):
+    """The handler raised something other than an AgentError."""
+
+
+class UndeclaredError(AgentError, code="UNDECLARED_ERROR"):
+    """The handler raised an AgentError that its contract does not declare."""
+
+
+class InvalidInput(AgentError, code="INVALID_INPUT"):
+    """An input is not valid for the model that the handler declares."""
+
+
+class InvalidOutput(AgentError, code="INVALID_OUTPUT"):
+    """The handler returned or emitted something that its contract does not allow."""
+
+
+class NoConverter(AgentError, code="NO_CONVERTER"):
+    """An input has a version that cannot be turned into the one that the handler declares."""
+
+
+class HopLimit(AgentError, code="HOP_LIMIT"):
+    """Agents kept triggering each other."""
+
+
+class Retired(AgentError, code="RETIRED"):
+    """The agent was retired, and its backlog abandoned."""
+
+
+class InputFailed(AgentError, code="INPUT_FAILED"):
+    """A join's required input can no longer come."""
+
+
+class DeadlineExceeded(AgentError, code="DEADLINE_EXCEEDED"):
+    """A join's required input had not come by its deadline."""
+
+
+BUILT_IN.update({error.__error_code__: error for error in AgentError.__subclasses__()})

@@ -1,0 +1,94 @@
+"""Events: named, versioned Pydantic models, and their JSON."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from handfast.contracts.declaring import LONGEST_EVENT_NAME, Site, is_event_name, whole_number
+from handfast.contracts.exceptions import InvalidEvent, explain
+from handfast.contracts.roundtrip import losses
+
+
+class EventType(NamedTuple):
+    name: str
+    version: int
+
+    def __str__(self) -> str:
+        return f"{self.name} v{self.version}"
+
+
+class Event(BaseModel):
+    """A business event: `class Paid(Event, name="invoice.paid", version=1)`.
+
+    A subclass without a name is a base for other events, and cannot itself be sent or received.
+    """
+
+    # Pydantic would otherwise send NaN and infinity as null.
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    # Kept off the fields, so that an event may have fields called name, version, id or type.
+    __event__: ClassVar[EventType | None] = None
+
+    def __init_subclass__(cls, *, name: str | None = None, version: int | None = None, **options: Any) -> None:
+        if options:
+            raise Site.here().mistake(f"{cls.__name__} has the unknown option {min(options)}=. Use name= and version=.")
+        super().__init_subclass__()
+        cls.__event__ = None
+        if name is None and version is None:
+            return
+        if name is None or not is_event_name(name):
+            raise Site.here().mistake(
+                f"{cls.__name__} has name={name!r}. An event's name starts with a letter and is up to "
+                f'{LONGEST_EVENT_NAME} letters, digits, "_" and "-", in parts joined by dots, like "invoice.paid".'
+            )
+        cls.__event__ = EventType(name, 1 if version is None else whole_number(version, "version"))
+
+    @classmethod
+    def __pydantic_on_complete__(cls) -> None:
+        if cls.__event__ and (lost := losses(cls)):
+            raise Site.here().mistake(f"{cls.__name__} would lose data on its way. {' '.join(lost)}")
+
+
+E = TypeVar("E", bound=Event)
+
+
+def why_not_an_event(candidate: object) -> str | None:
+    """Say why this cannot stand where an event type is wanted, with the fix."""
+    if isinstance(candidate, type) and issubclass(candidate, Event) and candidate.__event__:
+        return None
+    if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+        label = candidate.__name__
+        return f'{label} is not a named event. Declare it as `class {label}(Event, name="...", version=1)`.'
+    label = candidate.__name__ if isinstance(candidate, type) else repr(candidate)
+    return f'{label} is not an event type. Declare one with `class Mine(Event, name="...", version=1)` and use that.'
+
+
+def type_of(model: type[Event]) -> EventType:
+    declared = getattr(model, "__event__", None)
+    if not isinstance(declared, EventType) or not isinstance(model, type):
+        raise InvalidEvent(why_not_an_event(model))
+    return declared
+
+
+def decode(model: type[E], data: bytes) -> E:
+    try:
+        return model.model_validate_json(data)
+    except ValidationError as error:
+        problem = explain(error)
+    except Exception as error:  # Pydantic lets through whatever else a user's validator raises.
+        problem = f"a validator raised {error!r}"
+    raise InvalidEvent(f"not a valid {type_of(model)}: {problem}")
+
+
+def encode(event: Event, model: type[Event] | None = None) -> bytes:
+    """The event's JSON, checked by reading it back: assignment and `model_construct` skip validation."""
+    model = model or type(event)
+    declared = type_of(model)
+    try:
+        data = event.__pydantic_serializer__.to_json(event, by_alias=True, warnings=False)
+    except ValueError as error:
+        raise InvalidEvent(f"this {declared} cannot be written as JSON: {error}") from None
+    decode(model, data)
+    return data

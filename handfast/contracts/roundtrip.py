@@ -1,0 +1,61 @@
+"""Finds the fields of a model that do not survive being written as JSON and read back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+_NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "expected", "members"})
+
+
+def losses(model: type[BaseModel]) -> list[str]:
+    """One sentence, with its fix, for each field whose value would be masked or would not be found again."""
+    return list(dict.fromkeys(_walk(model.__pydantic_core_schema__, model.__name__, {})))
+
+
+def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
+    if isinstance(node, list | tuple):
+        for item in node:
+            yield from _walk(item, place, config)
+    if not isinstance(node, dict):
+        return
+    if _masks(node):
+        yield f"{place} is a secret, which is sent as asterisks. Send a reference to the secret instead."
+        return
+    if node.get("type") in ("model", "dataclass", "typed-dict") and "cls" in node:
+        place, config = node["cls"].__name__, node.get("config", config)
+    for key, value in node.items():
+        if key == "fields":
+            fields = value.items() if isinstance(value, dict) else [(field["name"], field) for field in value]
+            for name, field in fields:
+                yield from _field(name, field, f"{place}.{name}", config)
+        elif key not in _NOT_SCHEMAS or "type" not in node:
+            yield from _walk(value, place, config)
+
+
+def _field(name: str, field: dict[str, Any], place: str, config: Mapping[str, Any]) -> Iterator[str]:
+    if field.get("serialization_exclude"):
+        if field["schema"]["type"] != "default" and field.get("required", True):
+            yield f"{place} is required but excluded from the JSON. Give it a default, or drop exclude=True."
+        return
+    written = field.get("serialization_alias") or name
+    if [written] not in paths_read(name, field, config):
+        yield f"{place} is written as {written!r} but not read from there. Use alias=, which works both ways."
+    yield from _walk(field["schema"], place, config)
+
+
+def paths_read(name: str, field: Mapping[str, Any], config: Mapping[str, Any]) -> list[list[str | int]]:
+    """Where Pydantic looks for a field of a core schema, in order."""
+    alias = field.get("validation_alias")
+    if alias is None or not config.get("validate_by_alias", True):
+        return [[name]]
+    paths: Any = [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+    return [*paths, [name]] if config.get("validate_by_name") else list(paths)
+
+
+def _masks(node: Mapping[str, Any]) -> bool:
+    serialization = node.get("serialization")
+    function = serialization.get("function") if isinstance(serialization, dict) else None
+    return getattr(function, "__name__", "") in ("_serialize_secret", "_serialize_secret_field")

@@ -1,0 +1,186 @@
+"""One replica of one join: watches its inputs and its deadline, writes `_closed`, and runs the step that follows."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachetools import LRUCache, TTLCache
+from pydantic import ValidationError
+
+from handfast.agents.agent import Agent
+from handfast.agents.outcomes import Turn
+from handfast.agents.queues import TIMERS_HELD, deadline_consumer, input_consumer, mail_consumer, watch_consumer
+from handfast.agents.worker import Worker
+from handfast.bus.client import Bus
+from handfast.bus.facts import CLOSED, FAILED, NONE, OUT, TO, Address, Fact, matching
+from handfast.bus.heartbeat import Heartbeat
+from handfast.bus.pull import Delivery, Later, Slots
+from handfast.contracts.errors import BUILT_IN, InputFailed, InvalidInput
+from handfast.coordinator.gather import Closing, decide, due, gather
+from handfast.coordinator.tree import Step, Tree
+from handfast.registry.store import Registry
+
+_WAKES_AT_ONCE = 256
+_LONGEST_SLEEP = 30.0
+_FACTS_REMEMBERED = 20_000
+_MOST_FACTS_FOR_A_GUESS = 32
+
+
+@dataclass
+class _Look:
+    """One read of a run, which serves every wake that came before it began."""
+
+    triggers: dict[str, int] = field(default_factory=dict)
+    """Each trigger to look at, with the log sequence of its latest wake."""
+    task: asyncio.Task[None] | None = None
+
+
+class Matcher(Worker):
+    def __init__(self, agent: Agent[..., Any], bus: Bus, registry: Registry, heartbeat: Heartbeat) -> None:
+        super().__init__(agent, bus, registry, heartbeat)
+        assert agent.contract.join
+        self._spec, self._trigger = agent.contract.join, agent.contract.input.name
+        self._wakes = Slots(_WAKES_AT_ONCE)
+        self._heard: LRUCache[str, list[Fact]] = LRUCache(_FACTS_REMEMBERED, getsizeof=len)
+        self._closed: TTLCache[str, int] = TTLCache(_FACTS_REMEMBERED, 60)
+        """For a trigger, a log sequence at which it was closed: no earlier fact needs a look."""
+        self._next_look: dict[str, _Look] = {}
+        self._last_look: dict[str, asyncio.Task[None]] = {}
+        self._watched: set[str] = set()
+
+    async def follow_registry(self) -> None:
+        if (since := self.since) is None:
+            return
+        name, log = self.agent.name, self.log
+        timers = deadline_consumer(log, name, self._trigger)
+        await self.pull(timers, since, Slots(TIMERS_HELD), self._on_timer)
+        await self.pull(mail_consumer(log, name), since, self.slots, self._on_mail)
+        await self.pull(input_consumer(log, name, self._trigger), since, self._wakes, self._on_trigger)
+        # A step on the way to an input can settle it with any outcome at all, so each of those wakes the join.
+        labels = {FAILED, NONE, *self._spec.types, *self.registry.catalog.on_the_way(self._trigger, self._spec.types)}
+        if new := labels - self._watched - {self._trigger}:
+            progress = await timers.progress()
+            start = progress.done_through + 1 if progress else since  # Every trigger before this is closed.
+            for label in sorted(new):
+                await self.pull(watch_consumer(log, name, label), start, self._wakes, self._on_outcome)
+            self._watched |= new
+
+    async def _on_trigger(self, delivery: Delivery) -> Later | None:
+        trigger = delivery.fact
+        if self._trigger in trigger.lineage:  # In a loop, it is also the end of a branch of the trigger before.
+            await self._look(trigger, trigger.lineage[self._trigger])
+        if not await self.owes(trigger):
+            return self.pass_over(trigger)
+        # While other steps are awaited, there is no need to read the run: their outcomes will wake the join.
+        if await self._guess(trigger, trigger.address.step) or delivery.again:
+            await self._look(trigger, trigger.address.step)
+        return None
+
+    async def _on_outcome(self, delivery: Delivery) -> None:
+        fact = delivery.fact
+        if trigger := fact.lineage.get(self._trigger) or self._trigger_of_a_stray(fact):
+            await self._guess(fact, trigger)
+            await self._look(fact, trigger)
+
+    @staticmethod
+    def _trigger_of_a_stray(fact: Fact) -> str | None:
+        """A message that is not ours has no lineage, yet it ends a step: look at every trigger in its run."""
+        return "*" if "format" not in fact.attributes else None
+
+    async def _on_timer(self, delivery: Delivery) -> Later | None:
+        trigger = delivery.fact
+        if not await self.owes(trigger):
+            return self.pass_over(trigger)
+        remaining = trigger.at + self._spec.deadline - self.log.stream.now()
+        if delivery.again or remaining <= 0:
+            await self._look(trigger, trigger.address.step)
+        if trigger.address.step in self._closed:
+            return None
+        # Waking early lets a deploy shorten the deadline, and notices an input that a retirement has settled.
+        return Later(min(max(remaining, 0.02), _LONGEST_SLEEP))
+
+    async def _guess(self, fact: Fact, trigger: str) -> bool:
+        """Close from the facts that this replica has heard, if no other fact could change the choice.
+
+        A fact that it has not heard shows as an open step. Returns whether the whole run needs reading now.
+        """
+        self.log.remember(fact)
+        run, header = fact.address.run, Fact(fact.address, fact.attributes, None, fact.seq, fact.at)
+        heard = self._heard[run] = [*self._heard.get(run, [])[-_MOST_FACTS_FOR_A_GUESS:], header]
+        tree = Tree(heard, self.registry.catalog)
+        if trigger in self._closed or not (step := tree.step(trigger, self.agent.name)):
+            return False
+        gathered = gather(self._spec, step, tree)
+        closing = decide(self._spec, gathered, overdue=False)
+        if closing and all(len(one.chosen) == one.enough and not one.awaited for one in gathered):
+            await self._close(step, closing)
+            self._heard.pop(run, None)
+        return closing is not None
+
+    async def _look(self, wake: Fact, trigger: str) -> None:
+        """Read the run and close the trigger if it can be. One read of a run goes on at a time."""
+        if self._closed.get(trigger, 0) > wake.seq:
+            return
+        run = wake.address.run
+        look = self._next_look.setdefault(run, _Look())
+        look.triggers[trigger] = max(wake.seq, look.triggers.get(trigger, 0))
+        if look.task is None:
+            look.task = asyncio.create_task(self._read_and_close(run, look, self._last_look.get(run)))
+            self._last_look[run] = look.task
+        await asyncio.shield(look.task)
+
+    async def _read_and_close(self, run: str, look: _Look, previous: asyncio.Task[None] | None) -> None:
+        try:
+            if previous:
+                await asyncio.wait([previous])
+            del self._next_look[run]
+            if triggers := {trigger for trigger, seq in look.triggers.items() if self._closed.get(trigger, 0) <= seq}:
+                facts, now = await self.log.read(matching(run))
+                if self._closings(facts, now, triggers):
+                    await self.registry.refresh()  # "Nothing more can come" must not rest on a stale catalog.
+                    await asyncio.gather(*(self._close(*pair) for pair in self._closings(facts, now, triggers)))
+        finally:
+            if self._last_look[run] is look.task:
+                del self._last_look[run]
+
+    def _closings(self, facts: list[Fact], now: float, triggers: set[str]) -> list[tuple[Step, Closing]]:
+        tree, closings = Tree(facts, self.registry.catalog), []
+        for trigger in tree.events if "*" in triggers else triggers:
+            if not (step := tree.step(trigger, self.agent.name)):
+                continue
+            if step.journal:
+                self._closed[trigger] = step.journal[-1].seq
+            elif closing := decide(self._spec, gather(self._spec, step, tree), overdue=now >= due(self._spec, step)):
+                closings.append((step, closing))
+        return closings
+
+    async def _close(self, step: Step, closing: Closing) -> None:
+        turn = Turn(step.agent, step.cause, step.id)
+        written = await self.log.append(turn.draft(TO, CLOSED, closing.model_dump_json(exclude_defaults=True).encode()))
+        self._closed[step.cause.address.step] = written.fact.seq
+
+    async def _on_mail(self, delivery: Delivery) -> None:
+        mail = delivery.fact
+        if cause := await self.log.cause_of(mail):
+            await self.take(Turn(self.agent.name, cause, mail.address.step, after=mail.seq), delivery)
+
+    async def arguments(self, turn: Turn, prompt: Fact) -> dict[str, Any]:
+        try:
+            closing = Closing.model_validate_json(await self.log.data(prompt))
+        except ValidationError:
+            raise InvalidInput("the join's stored choice of inputs cannot be read") from None
+        if closing.failure:
+            raise BUILT_IN.get(closing.failure.code, InputFailed)(closing.failure.reason)
+        arguments = await super().arguments(turn, prompt)
+        for parameter, wanted in zip(self.agent.signature.inputs[1:], self._spec.inputs, strict=True):
+            name, events = wanted.event.name, []
+            for agent, step, seq in closing.inputs.get(name, []):
+                if not (fact := await self.log.get(Address(turn.run, OUT, agent, step, name), seq)):
+                    raise InvalidInput(f"{name} from {agent} is not in the log")
+                events.append(await self.reader.event(fact, parameter.model))
+            if parameter.need == "required" and not events:
+                raise InputFailed(f"an earlier contract of this join closed it without {name}")
+            arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
+        return arguments

@@ -1,0 +1,132 @@
+"""Puts events from outside into the log, once each."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from handfast.bus.facts import OUT, ROOT, Address, Fact, digest, draft, run_token
+from handfast.bus.log import Log
+from handfast.contracts import documents
+from handfast.contracts.contract import EventSpec
+from handfast.contracts.events import Event, EventType, decode, encode, type_of
+from handfast.contracts.exceptions import (
+    MOST_PROBLEMS_SHOWN,
+    InvalidEvent,
+    NotFound,
+    RunConflict,
+    UsageError,
+    listed,
+    suggestion,
+)
+from handfast.registry.catalog import Catalog
+from handfast.registry.store import Registry
+
+LARGEST_METADATA = 64 * 1024
+
+
+class Publisher:
+    def __init__(self, log: Log, registry: Registry) -> None:
+        self._log, self._registry = log, registry
+        self._registered: set[type[Event]] = set()
+
+    async def encode(self, event: Event) -> tuple[EventType, bytes]:
+        """Check an event, and register its model the first time."""
+        model = type(event)
+        if not isinstance(event, Event):
+            raise InvalidEvent(f"only an instance of an Event can be published, and this is a {model.__name__}.")
+        data = encode(event)
+        self._log.check_size(len(data))
+        if model not in self._registered:
+            await self._registry.add_publisher(EventSpec.of(model))
+            self._registered.add(model)
+        return type_of(model), data
+
+    async def check_json(self, event_type: str, data: bytes, version: int | None) -> EventType:
+        """Check JSON against the registry: the models of those who read the type, or else of those who write it."""
+        self._log.check_size(len(data))
+        catalog = await self._registry.refresh()
+        versions = versions_of(catalog, event_type)
+        sent = EventType(event_type, versions[-1] if version is None else version)
+        if sent.version not in versions:
+            raise NotFound(f"nobody reads or writes {sent}. The registry has versions {versions}.")
+        models = [spec for _, spec in catalog.readers(event_type) if spec.type == sent]
+        models = models or [spec for spec in catalog.models() if spec.type == sent][-1:]
+        value = documents.parse(data)
+        if found := list(dict.fromkeys(line for spec in models for line in documents.problems(spec.accepts, value))):
+            lines = listed(found, "\n  ")
+            raise InvalidEvent(f"not a valid {sent}:\n  {lines}")
+        return sent
+
+    async def unknown_fields(self, event_type: str, data: bytes) -> list[str]:
+        """A remark for each top-level key that no registered model has: allowed, but probably misspelt."""
+        models = [spec for spec in (await self._registry.current()).models() if spec.name == event_type]
+        known = {name for spec in models for name in documents.top_level(spec.accepts).get("properties", ())}
+        value = json.loads(data)
+        unknown = [key for key in value if key not in known] if isinstance(value, dict) else []
+        return [
+            f"no agent reads the field {key!r:.80}.{suggestion(key, known)}" for key in unknown[:MOST_PROBLEMS_SHOWN]
+        ]
+
+    async def start_run(
+        self, run_id: str, sent: EventType, data: bytes, metadata: Mapping[str, Any] | None, model: type[Event] | None
+    ) -> Fact:
+        if not isinstance(run_id, str):
+            raise UsageError(f"run_id={run_id!r} must be text. Pass it through str().")
+        token = run_token(run_id)
+        attributes = await self._log.stash(token, "metadata", _metadata_json(metadata)) if metadata else {}
+        attributes |= await self._log.stash(token, "correlationid", run_id)
+        address = Address(token, OUT, ROOT, digest(token, ROOT), sent.name)
+        return await self.store(address, sent, data, attributes, f"the run id {run_id!r:.200}", model)
+
+    async def store(
+        self,
+        address: Address,
+        sent: EventType,
+        data: bytes,
+        attributes: dict[str, str],
+        subject: str,
+        model: type[Event] | None,
+    ) -> Fact:
+        """Store an event, or find the same one stored. `subject` names what must be unique, for the error."""
+        standing, ours = await self._log.append(draft(address, data, attributes | {"dataversion": str(sent.version)}))
+        if ours:
+            return standing
+        stored = EventType(standing.address.label, standing.number("dataversion"))
+        if stored != sent:
+            raise RunConflict(f"{subject} was already used for a {stored}. Use another for this {sent}.")
+        if not _same(await self._log.data(standing), data, model):
+            raise RunConflict(f"{subject} was already used for a {sent} with other data. Use another for this one.")
+        return standing
+
+
+def versions_of(catalog: Catalog, event_type: str) -> list[int]:
+    """The registered versions of a type, lowest first."""
+    models = catalog.models()
+    if versions := sorted({spec.version for spec in models if spec.name == event_type}):
+        return versions
+    names = sorted({spec.name for spec in models})
+    known = (
+        f" It has: {listed(names, ', ')}." if names else " It is empty: start agents with `handfast dev` or `serve`."
+    )
+    raise NotFound(f"the registry has no event type {event_type!r:.200}.{suggestion(event_type, names) or known}")
+
+
+def _same(stored: bytes, data: bytes, model: type[Event] | None) -> bool:
+    with contextlib.suppress(ValueError):
+        # Comparing models as well allows for sets, which each process writes in an order of its own.
+        return documents.same_json(stored, data) or (model is not None and decode(model, stored) == decode(model, data))
+    return False
+
+
+def _metadata_json(metadata: Mapping[str, Any]) -> str:
+    try:
+        text = json.dumps({**metadata}, allow_nan=False, separators=(",", ":"))
+        documents.parse(text.encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"metadata must be a mapping that JSON can carry: {error}") from None
+    if len(text) > LARGEST_METADATA:
+        raise UsageError(f"metadata is over the limit of {LARGEST_METADATA:,} bytes. Put large data in the event.")
+    return text

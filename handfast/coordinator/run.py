@@ -1,0 +1,148 @@
+"""A handle on one run: wait for its result, add to it, read it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from handfast.agents.outcomes import failure_of
+from handfast.bus.facts import LATER, OUT, Address, Fact, digest, matching, run_token
+from handfast.contracts.declaring import Duration, as_seconds, spoken
+from handfast.contracts.errors import AgentError, Failure
+from handfast.contracts.events import E, Event, type_of
+from handfast.contracts.exceptions import NotFound, RunFailed, UsageError
+from handfast.coordinator.tree import Tree
+from handfast.coordinator.views import RunView, describe
+
+if TYPE_CHECKING:
+    from handfast.coordinator.mesh import Mesh
+
+_LONGEST_QUIET = 2.0
+
+
+class Run:
+    def __init__(self, mesh: Mesh, run_id: str, root: Fact | None = None, *, unhandled: bool = False) -> None:
+        self.id = run_id
+        self.unhandled = unhandled
+        """Whether `publish` found that no agent is subscribed to the event."""
+        self._mesh, self._log, self._token = mesh, mesh.bus.log, run_token(run_id)
+        self._root = root
+
+    @property
+    def run_id(self) -> str:
+        return self.id
+
+    def __repr__(self) -> str:
+        return f"<run {self.id!r}>"
+
+    async def result(self, model: type[E], timeout: Duration | None = None) -> E:
+        """The run's first event of this type.
+
+        Raises RunFailed as soon as it can no longer come, and TimeoutError at the timeout. The run goes on regardless.
+        """
+        fact = await self._first(type_of(model).name, timeout)
+        try:
+            return await self._mesh.reader.event(fact, model)
+        except AgentError as error:
+            failure = Failure.of(error)
+            raise RunFailed(self.id, failure.code, failure.reason) from None
+
+    async def result_json(self, event_type: str, timeout: Duration | None = None) -> Any:
+        """Like `result`, for callers that have no model: the data as its producer wrote it."""
+        return json.loads(await self._log.data(await self._first(event_type, timeout)))
+
+    async def publish(self, event: Event, *, key: str) -> None:
+        """Add a later business event to the run, once for each key. Raises RunConflict if the key was another's."""
+        if not isinstance(key, str):
+            raise UsageError(f"key={key!r} must be text.")
+        root = self._root or (await self.tree())[0].root
+        assert root
+        sent, data = await self._mesh.publisher.encode(event)
+        address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
+        await self._mesh.publisher.store(address, sent, data, root.heritage(), f"the key {key!r:.200}", type(event))
+
+    async def show(self, *, data: bool = True) -> RunView:
+        """Its status, steps and events. With `data=False`, the events' data is not fetched."""
+        tree, now = await self.tree()
+        waiting = tree.status == "waiting"
+        alive = await self._mesh.replicas() if waiting else Counter[str]()
+        return await describe(self._log, tree, now, alive, data=data)
+
+    async def tree(self) -> tuple[Tree, float]:
+        facts, now = await self._log.read(matching(self._token))
+        tree = Tree(facts, await self._mesh.registry.refresh())
+        if tree.root is None:
+            raise self._not_found()
+        return tree, now
+
+    def _not_found(self) -> NotFound:
+        return NotFound(f"there is no run {self.id!r:.200}. `handfast runs` lists them.")
+
+    async def _first(self, event_type: str, timeout: Duration | None) -> Fact:
+        limit = None if timeout is None else as_seconds(timeout)
+        try:
+            async with asyncio.timeout(limit):
+                return await self._await_first(event_type)
+        except TimeoutError:
+            pass
+        # A result that is already there is returned however short the timeout was.
+        facts: list[Fact] = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                facts = (await self._log.read(matching(self._token, OUT, label=event_type))).facts
+        if facts:
+            return facts[0]
+        raise TimeoutError(f"run {self.id!r:.200} has no {event_type} after {spoken(limit or 0)}, and goes on")
+
+    async def _await_first(self, event_type: str) -> Fact:
+        """Notices say when to look, and spare fetching headers. Only what is read from the log decides."""
+        known = {self._root.address: self._root} if self._root else {}
+        news = asyncio.Event()
+
+        def hear(fact: Fact) -> None:
+            known.setdefault(fact.address, fact)
+            if fact.address.label == event_type or self._may_cut_the_way(fact, event_type):
+                news.set()
+
+        listener = await self._log.watch(matching(self._token, OUT), hear)
+        try:
+            while True:
+                news.clear()
+                facts = (await self._log.read(matching(self._token, OUT), known.values())).facts
+                known.update((fact.address, fact) for fact in facts)
+                if found := [fact for fact in facts if fact.address.label == event_type]:
+                    return found[0]
+                if not facts:
+                    raise self._not_found()
+                if not Tree(facts, await self._mesh.registry.current()).can_still_come(event_type):
+                    await self._raise_if_lost(Tree(facts, await self._mesh.registry.refresh()), event_type)
+                timer = asyncio.get_running_loop().call_later(_LONGEST_QUIET, news.set)
+                await news.wait()
+                timer.cancel()
+        finally:
+            await listener.stop()
+
+    def _may_cut_the_way(self, outcome: Fact, event_type: str) -> bool:
+        """Whether an outcome leads nowhere near the result, though its step might have been the last hope."""
+        catalog, address = self._mesh.registry.catalog, outcome.address
+        if event_type in catalog.reach(frozenset([address.label])):
+            return False
+        if event_type in catalog.reach(catalog.produces(address.agent, outcome.cause_type)):
+            return True
+        return self._root is None or event_type not in catalog.reach(frozenset([self._root.address.label]))
+
+    async def _raise_if_lost(self, tree: Tree, event_type: str) -> None:
+        if tree.can_still_come(event_type):
+            return
+        if tree.status == "unhandled" and tree.root:
+            raise RunFailed(self.id, "UNHANDLED", f"no agent was subscribed to {tree.root.address.label}")
+        # The failure nearest to the result explains it best.
+        blocking = [step for step in tree.steps if step.failed and event_type in tree.leads_to(step)] or tree.failures
+        if not blocking:
+            raise RunFailed(self.id, "NO_RESULT", f"no step that is still open can lead to {event_type}")
+        outcome = max((step.journal[-1] for step in blocking), key=lambda fact: fact.seq)
+        failure = await failure_of(self._log, outcome)
+        raise RunFailed(self.id, failure.code, failure.reason, outcome.address.agent)

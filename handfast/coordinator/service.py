@@ -1,0 +1,108 @@
+"""A service: hosts agents and joins in this process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterable
+from typing import Any, Self
+
+from handfast.agents.agent import Agent
+from handfast.agents.worker import Worker
+from handfast.bus.client import Bus
+from handfast.bus.heartbeat import Heartbeat
+from handfast.bus.presence import Replica
+from handfast.bus.settings import Settings
+from handfast.contracts.exceptions import DeclarationError, HandfastError, UsageError
+from handfast.coordinator.matcher import Matcher
+from handfast.registry.store import Registry
+
+logger = logging.getLogger("handfast")
+
+_REGISTRY_CHECK_SECONDS = 2.0
+# Longer than replicas take to announce themselves again after the server restarts.
+_SECONDS_TO_TAKE_OVER = 3.0
+
+
+class Service:
+    """`async with Service(agent, ...):` registers the agents and serves them; leaving the block drains them.
+
+    With `backfill`, an agent that is new to the mesh also handles the events that are already stored.
+    Other keywords override settings.
+    """
+
+    def __init__(self, *agents: Agent[..., Any], backfill: bool = False, **settings: Any) -> None:
+        self.settings = Settings.load(**settings)
+        self._backfill = backfill
+        self._bus = Bus(self.settings, patient=True)
+        self._registry = Registry(self._bus)
+        self._heartbeat = Heartbeat(self.settings)
+        self._workers = [
+            (Matcher if agent.contract.join else Worker)(agent, self._bus, self._registry, self._heartbeat)
+            for agent in _distinct(agents)
+        ]
+        self._heartbeat.replicas = [
+            Replica(worker.agent.name, worker.contract.digest, self._heartbeat.process) for worker in self._workers
+        ]
+        self._newest_since: dict[str, float] = {}
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as cleanup:
+            await self._bus.open()
+            cleanup.push_async_callback(self._bus.close)
+            cleanup.push_async_callback(self._heartbeat.stop)
+            await self._heartbeat.start()
+            await self._registry.watch()
+            for worker in self._workers:
+                await self._registry.deploy(worker.contract, backfill=self._backfill)
+            cleanup.push_async_callback(self._drain)
+            for worker in self._workers:
+                await worker.follow_registry()
+            cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cleanup.aclose()
+
+    async def _drain(self) -> None:
+        await asyncio.gather(*(worker.drain(self.settings.drain_timeout) for worker in self._workers))
+
+    async def _follow_registry(self) -> None:
+        """A notice of a change can be missed, so the registry is also read every few seconds."""
+        while True:
+            try:
+                await self._registry.refresh()
+                for worker in self._workers:
+                    await self._take_over_if_newest(worker)
+                    await worker.follow_registry()
+            except HandfastError as error:
+                logger.error("cannot follow the registry: %s", error)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REGISTRY_CHECK_SECONDS):
+                    await self._registry.changed.wait()
+
+    async def _take_over_if_newest(self, worker: Worker) -> None:
+        """Complete a rollback: once no newer contract has a live replica, this one becomes current."""
+        contract = worker.contract
+        known = self._registry.catalog.agents[contract.name]
+        if known.retired or known.contract.digest == contract.digest or await self._registry.superseded(contract):
+            self._newest_since.pop(contract.name, None)
+        elif time.monotonic() - self._newest_since.setdefault(contract.name, time.monotonic()) > _SECONDS_TO_TAKE_OVER:
+            await self._registry.deploy(contract)
+
+
+def _distinct(agents: Iterable[Agent[..., Any]]) -> list[Agent[..., Any]]:
+    by_name: dict[str, Agent[..., Any]] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            raise UsageError(f"{agent!r} is not an agent. Decorate it with @agent or @join.")
+        if (other := by_name.setdefault(agent.name, agent)) is not agent:
+            raise DeclarationError(
+                f"{agent.site}: duplicate name {agent.name!r}: it is already declared at {other.site}. "
+                "Rename one of the two."
+            )
+    return list(by_name.values())

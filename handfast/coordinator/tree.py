@@ -1,0 +1,143 @@
+"""A run as a tree of events and steps: a pure function of its facts and the catalog."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from handfast.bus.facts import FAILED, LATER, OUT, ROOT, Fact, step_id
+from handfast.contracts.contract import JoinSpec
+from handfast.registry.catalog import Catalog
+
+Status = Literal["waiting", "failed", "completed", "unhandled"]
+FOREVER = float("inf")
+
+
+@dataclass(eq=False)
+class Step:
+    """What one agent did, or still owes, for one event."""
+
+    agent: str
+    cause: Fact
+    id: str
+    journal: list[Fact] = field(default_factory=list)
+    emitted: list[Fact] = field(default_factory=list)
+
+    @property
+    def outcome(self) -> Fact | None:
+        return self.journal[-1] if self.journal and self.journal[-1].address.kind == OUT else None
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome is not None and self.outcome.address.label == FAILED
+
+    @property
+    def events(self) -> list[Fact]:
+        return [fact for fact in (self.outcome, *self.emitted) if fact and fact.address.is_event]
+
+    def is_open(self, at: float = FOREVER) -> bool:
+        """Whether more could come of it at that time: it had no outcome, or had events yet to relay."""
+        outcome = self.outcome
+        if outcome is None or outcome.at > at:
+            return True
+        return sum(fact.at <= at for fact in self.emitted) < outcome.number("emitcount")
+
+
+class Tree:
+    """The order of the facts, and any repeats among them, make no difference."""
+
+    def __init__(self, facts: Iterable[Fact], catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.facts = sorted({fact.address: fact for fact in facts}.values(), key=lambda fact: fact.seq)
+        self.events = {fact.address.step: fact for fact in self.facts if fact.address.is_event}
+        self.root = next((fact for fact in self.facts if fact.address.agent == ROOT), None)
+        self._steps: defaultdict[str, dict[str, Step]] = defaultdict(dict)
+        self._later = [fact for fact in self.events.values() if fact.address.agent == LATER]
+        for event_id, event in self.events.items():
+            for agent in catalog.owing(event.address.label, event.seq):
+                self._steps[event_id][agent] = Step(agent, event, step_id(event_id, agent))
+        self._place_facts()
+
+    def _place_facts(self) -> None:
+        by_id = {(step.agent, step.id): step for step in self._all_steps()}
+        for fact in self.facts:
+            agent, (base, _, emit) = fact.address.agent, fact.address.step.partition("-e")
+            step = by_id.get((agent, base))
+            if (
+                step is None
+                and (cause := self.events.get(fact.cause or ""))
+                and base == step_id(cause.address.step, agent)
+            ):
+                # Not owed, yet taken: the agent had not yet heard that it was retired.
+                step = by_id[agent, base] = self._steps[cause.address.step][agent] = Step(agent, cause, base)
+            if step:
+                (step.emitted if emit else step.journal).append(fact)
+
+    def _all_steps(self) -> Iterator[Step]:
+        return (step for steps in self._steps.values() for step in steps.values())
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return sorted(self._all_steps(), key=lambda step: (step.cause.seq, self.join_of(step) is not None, step.agent))
+
+    def step(self, event_id: str, agent: str) -> Step | None:
+        return self._steps.get(event_id, {}).get(agent)
+
+    def join_of(self, step: Step) -> JoinSpec | None:
+        """The step's inputs and deadline, if its agent is a join."""
+        agent = self.catalog.agents.get(step.agent)
+        contracts = [agent.contract, *reversed(agent.history.values())] if agent else []
+        return next((known.join for known in contracts if known.input.name == step.cause.address.label), None)
+
+    def leads_to(self, step: Step, barrier: str | None = None) -> frozenset[str]:
+        """The event types that can come of a step, however many hops away."""
+        return self.catalog.reach(self.catalog.produces(step.agent, step.cause.address.label), barrier)
+
+    def scope(self, join: Step, at: float = FOREVER) -> tuple[list[Fact], list[Step]]:
+        """The events and steps whose nearest trigger is this join's, among the facts stored by that time."""
+        trigger = join.cause
+        events: list[Fact] = []
+        steps: list[Step] = []
+        found, causes = self._later if trigger is self.root else [], [trigger]
+        while True:
+            inside = [event for event in found if event.at <= at and event.address.label != trigger.address.label]
+            events += inside
+            causes += inside
+            if not causes:
+                return sorted(events, key=lambda event: event.seq), steps
+            answering = [step for step in self._steps.get(causes.pop().address.step, {}).values() if step is not join]
+            steps += answering
+            found = [event for step in answering for event in step.events]
+
+    def feeding(self, join: Step) -> list[Step]:
+        """The steps that can, or could have, led to one of a join's inputs."""
+        spec, barrier = self.join_of(join), join.cause.address.label
+        return [step for step in self.scope(join)[1] if self.leads_to(step, barrier) & spec.types] if spec else []
+
+    @cached_property
+    def absorbed(self) -> set[Step]:
+        """Failed steps that a join has done without."""
+        if not any(step.failed for step in self.steps):
+            return set()
+        succeeded = [step for step in self.steps if step.outcome and not step.failed]
+        return {step for join in succeeded for step in self.feeding(join) if step.failed}
+
+    @property
+    def failures(self) -> list[Step]:
+        """The failed steps that count against the run, in the order in which they failed."""
+        failed = [step for step in self.steps if step.failed and step not in self.absorbed]
+        return sorted(failed, key=lambda step: step.journal[-1].seq)
+
+    @property
+    def status(self) -> Status:
+        if any(step.is_open() for step in self.steps):
+            return "waiting"
+        return "failed" if self.failures else "completed" if self.steps else "unhandled"
+
+    def can_still_come(self, event_type: str) -> bool:
+        """False once no open step leads to this type, and either the way to it is cut or the run is over."""
+        on_the_way = [step for step in self.steps if event_type in self.leads_to(step)]
+        return any(step.is_open() for step in on_the_way or self.steps)

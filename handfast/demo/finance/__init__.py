@@ -1,0 +1,1 @@
+"""Finance decides what discount a proposal gets."""

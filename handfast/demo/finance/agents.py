@@ -1,0 +1,24 @@
+from handfast import Event, agent
+
+# The least contract value for each tier, and its discount in percent.
+TIERS = {"platinum": (250_000, 15), "gold": (100_000, 10), "silver": (25_000, 5), "standard": (0, 0)}
+PERCENT_PER_EXTRA_YEAR = 2
+LARGEST_PERCENT = 20
+
+
+class Proposal(Event, name="proposal.generated", version=1):
+    amount: int
+    term_years: int
+
+
+class Discount(Event, name="discount.approved", version=1):
+    tier: str
+    percent: int
+
+
+@agent(owner="finance")
+def finance(proposal: Proposal) -> Discount:
+    """Grants a discount by contract value and length."""
+    tier = next((name for name, (least, _) in TIERS.items() if proposal.amount >= least), "standard")
+    percent = TIERS[tier][1] + PERCENT_PER_EXTRA_YEAR * (proposal.term_years - 1)
+    return Discount(tier=tier, percent=min(percent, LARGEST_PERCENT))

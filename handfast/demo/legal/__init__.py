@@ -1,0 +1,1 @@
+"""Legal rates the risk in the clauses that a customer asks for."""

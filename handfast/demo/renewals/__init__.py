@@ -1,0 +1,1 @@
+"""Renewals joins the other teams' answers into one package."""

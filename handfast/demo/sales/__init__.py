@@ -1,0 +1,1 @@
+"""Sales turns a renewal request into a proposal."""

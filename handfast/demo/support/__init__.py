@@ -1,0 +1,1 @@
+"""Support says what to raise with the customer."""

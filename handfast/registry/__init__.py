@@ -1,0 +1,1 @@
+"""Who exists: contracts, their owners and their subscriptions."""

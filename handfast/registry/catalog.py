@@ -1,0 +1,147 @@
+"""What the registry's records add up to: who owes a step for which event, and what can lead to what. No I/O."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from handfast.contracts.contract import Contract, EventSpec
+from handfast.contracts.exceptions import NotFound, suggestion
+from handfast.registry.records import Deployed, Published, Record, Retirement
+
+
+class Subscription(NamedTuple):
+    """An agent owes a step for each event of this type from log sequence `since` up to and including `until`."""
+
+    type: str
+    since: int
+    until: int | None = None
+
+    def covers(self, seq: int) -> bool:
+        return self.since <= seq and (self.until is None or seq <= self.until)
+
+
+@dataclass
+class Registered:
+    contract: Contract
+    """The current one."""
+    history: dict[str, Contract] = field(default_factory=dict)
+    """Every contract that it has had, by digest, oldest first."""
+    subscriptions: list[Subscription] = field(default_factory=list)
+    retired: bool = False
+
+    def subscriptions_to(self, event_type: str) -> list[Subscription]:
+        return [subscription for subscription in self.subscriptions if subscription.type == event_type]
+
+    def owes(self, event_type: str, seq: int) -> bool:
+        return any(subscription.covers(seq) for subscription in self.subscriptions_to(event_type))
+
+    def end_subscriptions(self, until: int, keep: str | None = None) -> None:
+        self.subscriptions = [
+            old._replace(until=until) if old.until is None and old.type != keep else old for old in self.subscriptions
+        ]
+
+
+class Catalog:
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.agents: dict[str, Registered] = {}
+        self.publishers: dict[str, EventSpec] = {}
+        """Models that were published from outside any agent, by digest."""
+        self._subscribers: defaultdict[str, dict[str, Registered]] = defaultdict(dict)
+        self._produces: defaultdict[tuple[str, str], frozenset[str]] = defaultdict(frozenset)
+        self._written: set[tuple[str, str]] = set()
+        self._reach: dict[tuple[frozenset[str], str | None], frozenset[str]] = {}
+        for record in records:
+            self.apply(record)
+
+    def apply(self, record: Record) -> None:
+        self._reach.clear()
+        match record:
+            case Deployed():
+                self._deploy(record)
+            case Retirement() if record.agent in self.agents:
+                self.agents[record.agent].retired = True
+                self.agents[record.agent].end_subscriptions(record.at)
+            case Published():
+                self.publishers[record.event.digest] = record.event
+
+    def _deploy(self, record: Deployed) -> None:
+        contract, event_type = record.contract, record.contract.input.name
+        agent = self.agents.setdefault(contract.name, Registered(contract))
+        agent.contract, agent.retired = contract, False
+        agent.history.setdefault(contract.digest, contract)
+        # An older replica may still be running, so a step can produce what any of the agent's contracts could.
+        self._produces[contract.name, event_type] |= {spec.name for spec in contract.writes}
+        self._written |= {(contract.name, spec.name) for spec in contract.writes}
+        agent.end_subscriptions(record.at, keep=event_type if contract.subscribes else None)
+        earlier = agent.subscriptions_to(event_type)
+        if contract.subscribes and all(subscription.until is not None for subscription in earlier):
+            agent.subscriptions.append(
+                Subscription(event_type, 1 if record.backfill and not earlier else record.at + 1)
+            )
+            self._subscribers[event_type][contract.name] = agent
+
+    def agent(self, name: str) -> Registered:
+        if name not in self.agents:
+            hint = suggestion(name, self.agents) or " `handfast agents` lists them."
+            raise NotFound(f"no agent is registered as {name!r}.{hint}")
+        return self.agents[name]
+
+    def owing(self, event_type: str, seq: int) -> list[str]:
+        """The agents that owe a step for the event of this type at this log sequence."""
+        return [name for name, agent in self._subscribers.get(event_type, {}).items() if agent.owes(event_type, seq)]
+
+    def subscribed(self, event_type: str) -> list[str]:
+        """The agents that will owe a step for the next event of this type."""
+        return self.owing(event_type, 2**63)
+
+    def produces(self, agent: str, input_type: str) -> frozenset[str]:
+        return self._produces.get((agent, input_type), frozenset())
+
+    def may_write(self, agent: str, event_type: str) -> bool:
+        return (agent, event_type) in self._written
+
+    def reach(self, types: frozenset[str], barrier: str | None = None) -> frozenset[str]:
+        """These types and all that can follow from them, without going through events of the type `barrier`."""
+        if (types, barrier) not in self._reach:
+            found = {name for name in types if name != barrier}
+            todo = list(found)
+            while todo:
+                cause = todo.pop()
+                for agent in self.subscribed(cause):
+                    new = self.produces(agent, cause) - found - {barrier}
+                    found |= new
+                    todo += new
+            self._reach[types, barrier] = frozenset(found)
+        return self._reach[types, barrier]
+
+    def on_the_way(self, trigger: str, inputs: frozenset[str]) -> frozenset[str]:
+        """The types that any step between a trigger and these inputs may produce, as far back as the registry goes."""
+        causes_of, effects_of = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+        for (_, cause), effects in self._produces.items():
+            effects_of[cause] |= effects
+            for effect in effects - {trigger}:
+                causes_of[effect].add(cause)
+        after, before = _closure({trigger}, effects_of), _closure(set(inputs), causes_of)
+        steps = (effects for (_, cause), effects in self._produces.items() if cause in after)
+        return frozenset(name for effects in steps if effects & before - {trigger} for name in effects)
+
+    def readers(self, event_type: str) -> list[tuple[Contract, EventSpec]]:
+        contracts = (agent.contract for agent in self.agents.values() if not agent.retired)
+        return [(contract, spec) for contract in contracts for spec in contract.reads if spec.name == event_type]
+
+    def models(self) -> list[EventSpec]:
+        """Every model that anybody reads or writes now."""
+        current = [spec for agent in self.agents.values() for spec in agent.contract.reads + agent.contract.writes]
+        return [*self.publishers.values(), *current]
+
+
+def _closure(start: set[str], edges: dict[str, set[str]]) -> set[str]:
+    found, todo = set(start), list(start)
+    while todo:
+        new = edges.get(todo.pop(), set()) - found
+        found |= new
+        todo += new
+    return found
