@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -32,8 +31,8 @@ class Context:
     """The same each time this step runs, and different for every other step. Give it to services that you call."""
     metadata: Mapping[str, Any]
     """What the run was published with."""
-    stopped: threading.Event = field(default_factory=threading.Event, repr=False)
-    """Set once the result is no longer wanted. An async handler is cancelled then; a plain def can check this."""
+    stopped: bool = False
+    """True once the result is no longer wanted. An async handler is cancelled then; a plain def can check this."""
 
     _reader: RunReader = field(repr=False)
     _may_emit: Sequence[type[Event]] = field(repr=False)

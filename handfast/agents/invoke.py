@@ -50,7 +50,7 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Con
         return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
     finally:
         if not task.done():
-            context.stopped.set()
+            context.stopped = True
             task.cancel()
             _abandoned.add(task)
             task.add_done_callback(_abandoned.discard)
@@ -69,7 +69,7 @@ async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: C
             return Result(None, context._emitted)
         return Result(checked(returned, signature.outputs, "returned", "its signature"), context._emitted)
     except BaseException as error:  # A handler's sys.exit() ends its step, not the service.
-        if context.stopped.is_set():
+        if context.stopped:
             return Failure.of(Timeout())
         return _failure(agent, error, context.run_id)
 

@@ -33,6 +33,8 @@ class Turn:
         return self.cause.address.run
 
     def draft(self, kind: str, label: str, data: bytes, **attributes: str) -> Fact:
+        if kind != OUT:  # Whoever takes the next turn needs to find the cause.
+            attributes |= {"causationagent": self.cause.address.agent, "causationseq": str(self.cause.seq)}
         return draft(Address(self.run, kind, self.agent, self.step, label), data, self.cause.heritage() | attributes)
 
 

@@ -30,9 +30,9 @@ class Reader:
             raise InvalidInput(f"{origin} cannot be read: {error}") from None
 
     async def _not_in_contract(self, author: str, event_type: str) -> str | None:
-        if author in (ROOT, LATER) or self._registry.catalog.may_write(author, event_type):
+        if author in (ROOT, LATER) or event_type in self._registry.catalog.writes(author):
             return None
-        if (await self._registry.refresh()).may_write(author, event_type):
+        if event_type in (await self._registry.refresh()).writes(author):
             return None
         return f"no contract of {author} has that output"
 

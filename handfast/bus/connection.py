@@ -20,6 +20,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from handfast.bus.settings import Settings
+from handfast.bus.wire import WireClient, outgoing
 from handfast.contracts.exceptions import BusError, BusUnavailable, StoreFull, UsageError
 
 logger = logging.getLogger("handfast")
@@ -114,7 +115,7 @@ class Connection:
             await self.client.publish(subject, data, reply)
 
     async def request(
-        self, subject: str, data: bytes = b"", headers: dict[str, str] | None = None, timeout: float = REQUEST_TIMEOUT
+        self, subject: str, data: bytes = b"", headers: str = "", timeout: float = REQUEST_TIMEOUT
     ) -> bytes:
         """Ask once. Unlike nats-py's own request, this gives up at once if the link drops or permission is refused."""
         if self._closing:
@@ -126,7 +127,7 @@ class Connection:
         self._asked[reply] = subject, answer
         timer = loop.call_later(timeout, _fail, answer, BusUnavailable, "no answer in time")
         try:
-            await self.client.publish(subject, data, reply, headers)
+            await self.client.publish(subject, data, reply, outgoing(headers))
             message = await answer
         finally:
             timer.cancel()
@@ -138,7 +139,7 @@ class Connection:
     async def api(self, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
         return await self.jetstream(f"$JS.API.{operation}", json.dumps(request).encode() if request else b"")
 
-    async def jetstream(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> dict[str, Any]:
+    async def jetstream(self, subject: str, data: bytes, headers: str = "") -> dict[str, Any]:
         """Send a write or an API call until JetStream gives a definite answer."""
 
         async def once() -> dict[str, Any]:
@@ -176,7 +177,7 @@ class Connection:
             logger.warning("waiting: %s", error)
 
     async def _connect(self) -> None:
-        settings, client = self.settings, Client()
+        settings, client = self.settings, WireClient()
         try:
             await client.connect(
                 settings.servers,

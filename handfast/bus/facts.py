@@ -11,9 +11,7 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import NamedTuple
-from urllib.parse import quote, unquote
 
 FORMAT = "1"
 
@@ -35,9 +33,8 @@ LATER = "_later"
 # Attributes that every fact of a run copies from its cause. The ones ending in "ref" name a blob.
 INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref")
 
+_ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
 _PLAIN_RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_NEEDS_ESCAPE = re.compile(r"[^!#$&-~]")
-_UNESCAPED = "".join(chr(code) for code in range(128) if not _NEEDS_ESCAPE.match(chr(code)))
 
 
 def digest(*parts: str) -> str:
@@ -88,7 +85,7 @@ def matching(run: str = "*", kind: str = "*", agent: str = "*", step: str = "*",
     return Address(run, kind, agent, step, label)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Fact:
     address: Address
     attributes: dict[str, str]
@@ -112,11 +109,10 @@ class Fact:
     def cause_type(self) -> str:
         return next((name for name, ancestor in self.lineage.items() if ancestor == self.cause), "")
 
-    @cached_property
+    @property
     def lineage(self) -> dict[str, str]:
         """The id of the nearest ancestor of each event type."""
-        pairs = (pair.partition("=") for pair in self.attributes.get("lineage", "").split(",") if pair)
-        return {name: ancestor for name, _, ancestor in pairs}
+        return dict(_ANCESTOR.findall(self.attributes.get("lineage", "")))
 
     @property
     def defect(self) -> str | None:
@@ -136,8 +132,6 @@ class Fact:
         return {
             **{name: self.attributes[name] for name in INHERITED if name in self.attributes},
             "causationid": self.address.step,
-            "causationagent": self.address.agent,
-            "causationseq": str(self.seq),
             "lineage": ",".join(f"{name}={ancestor}" for name, ancestor in lineage.items()),
             "hops": str(self.number("hops") + 1),
         }
@@ -157,26 +151,3 @@ def draft(address: Address, data: bytes, attributes: dict[str, str]) -> Fact:
         "datasha256": hashlib.sha256(data).hexdigest(),
     }
     return Fact(address, attributes | envelope, data)
-
-
-def escape(value: str) -> str:
-    return quote(value, _UNESCAPED, errors="surrogatepass") if _NEEDS_ESCAPE.search(value) else value
-
-
-def to_headers(attributes: dict[str, str]) -> dict[str, str]:
-    return {f"ce-{name}": escape(value) for name, value in attributes.items()}
-
-
-def from_headers(headers: dict[str, str] | None) -> dict[str, str]:
-    return {
-        name[3:].lower(): _unescape(value) if "%" in value else value
-        for name, value in (headers or {}).items()
-        if name[:3].lower() == "ce-"
-    }
-
-
-def _unescape(value: str) -> str:
-    try:
-        return unquote(value, errors="surrogatepass")
-    except UnicodeDecodeError:  # Not ours; a foreign message must still be readable enough to be refused.
-        return value

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
 from handfast.bus.stream import Stream
+from handfast.bus.wire import header
 
 _READS_AT_ONCE = 32
 _BLOB = "Handfast-Blob"
@@ -29,9 +30,9 @@ class Ledger:
 
     async def append(self, key: str, record: bytes, after: int) -> bool:
         """Add a record if `after` is still the last one."""
-        headers = {}
+        headers = ""
         if len(record) > self._blobs.largest_body:
-            headers[_BLOB], record = await self._blobs.put("_registry.", record), b""
+            headers, record = f"{_BLOB}: {await self._blobs.put('_registry.', record)}\r\n", b""
         seq = await self.stream.write(f"{self._prefix}.{key}", record, headers, guard=f"{self._prefix}.>", after=after)
         return seq is not None
 
@@ -48,6 +49,6 @@ class Ledger:
 
     async def _record(self, revision: int) -> tuple[int, bytes]:
         message = await self.stream.get(seq=revision)
-        if message and _BLOB in message.headers:
-            return revision, await self._blobs.get(message.headers[_BLOB])
+        if message and (blob := header(message.headers, _BLOB)):
+            return revision, await self._blobs.get(blob)
         return revision, message.data if message else b""

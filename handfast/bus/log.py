@@ -11,9 +11,10 @@ from nats.aio.msg import Msg
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
-from handfast.bus.facts import OUT, Address, Fact, escape, from_headers, matching, to_headers
+from handfast.bus.facts import OUT, Address, Fact, matching
 from handfast.bus.settings import MEGABYTE
-from handfast.bus.stream import Message, Stream, timestamp
+from handfast.bus.stream import Message, Stream
+from handfast.bus.wire import block_of, escape, from_block, header, to_block
 from handfast.contracts.exceptions import InvalidEvent
 
 _LONGEST_ATTRIBUTE = 4096
@@ -28,6 +29,15 @@ class Snapshot(NamedTuple):
     """In the order in which they were stored."""
     now: float
     """The server's time when the snapshot was whole."""
+
+
+class Notice(NamedTuple):
+    address: Address
+    headers: str
+
+    @property
+    def seq(self) -> int:
+        return int(header(self.headers, "Nats-Sequence") or 0)
 
 
 class Written(NamedTuple):
@@ -71,7 +81,7 @@ class Log:
         seq = await self.stream.write(
             address.subject(self.prefix),
             fact.data or b"",
-            to_headers(fact.attributes),
+            to_block(fact.attributes),
             guard=journal.subject(self.prefix),
             after=after,
         )
@@ -162,14 +172,12 @@ class Log:
         run_id = await self.attribute(fact, "correlationid")
         return fact.address.run if run_id is None else run_id
 
-    async def watch(self, pattern: Address, callback: Callable[[Fact], None]) -> Listener:
-        """Hear of facts, without their data, once they are stored. Some may be missed, so read the log as well."""
+    async def watch(self, pattern: Address, callback: Callable[[Notice], None]) -> Listener:
+        """Hear of facts once they are stored. Some may be missed, so read the log as well."""
 
         def heard(message: Msg) -> None:
-            headers = message.headers or {}
-            if (address := Address.parse(message.subject)) and "Nats-Sequence" in headers:
-                seq, at = int(headers["Nats-Sequence"]), timestamp(headers["Nats-Time-Stamp"])
-                callback(Fact(address, from_headers(headers), None, seq, at))
+            if address := Address.parse(message.subject):
+                callback(Notice(address, block_of(message)))
 
         return await self._connection.listen(pattern.subject(self._echo), heard)
 
@@ -182,4 +190,4 @@ class Log:
     @staticmethod
     def _decode(message: Message) -> Fact | None:
         address = Address.parse(message.subject)
-        return address and Fact(address, from_headers(message.headers), message.data, message.seq, message.at)
+        return address and Fact(address, from_block(message.headers), message.data, message.seq, message.at)

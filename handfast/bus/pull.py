@@ -13,13 +13,15 @@ from nats.aio.msg import Msg
 
 from handfast.bus.connection import Listener
 from handfast.bus.consumer import Consumer
-from handfast.bus.facts import Address, Fact, from_headers
+from handfast.bus.facts import Address, Fact
 from handfast.bus.heartbeat import Heartbeat, Hold
+from handfast.bus.wire import block_of, from_block
 from handfast.contracts.exceptions import BusError, HandfastError
 
 logger = logging.getLogger("handfast")
 
 _LARGEST_PULL = 128
+_IN_A_ROW_WHEN_ALONE = 16
 _PAUSE_AFTER_TROUBLE = 0.25
 _PULL_EXPIRED = "408"
 
@@ -30,6 +32,8 @@ class Delivery(NamedTuple):
     """The server has delivered it before."""
     old: bool
     """It was stored before this loop last connected, so it may have been handled whatever the server says."""
+    alone: bool
+    """No other replica has taken anything from this consumer lately."""
 
 
 class Later(NamedTuple):
@@ -77,6 +81,7 @@ class Puller:
         self._trust_until = 0.0
         self._rest_until = 0.0
         self._old_through = 0
+        self._last_number = self._in_a_row = 0
         self._must_attach = True
         self._inbox: Listener | None = None
         self._task: asyncio.Task[None] | None = None
@@ -155,7 +160,9 @@ class Puller:
         if self._credit <= 0:
             self._spent.set()
         tokens = message.reply.split(".")
-        deliveries, seq, _, nanoseconds = map(int, tokens[4:8] if len(tokens) == 9 else tokens[6:10])
+        deliveries, seq, number, nanoseconds = map(int, tokens[4:8] if len(tokens) == 9 else tokens[6:10])
+        self._in_a_row = self._in_a_row + 1 if number == self._last_number + 1 else 0
+        self._last_number = number
         if seq in self._held:
             self._held[seq].reply = message.reply
             return
@@ -163,8 +170,9 @@ class Puller:
         assert address, "the consumer's filter has the shape of an address"
         hold = self._held[seq] = Hold(message.reply, self._slots.patience, now)
         self._heartbeat.holds.add(hold)
-        fact = Fact(address, from_headers(message.headers), message.data, seq, nanoseconds / 1e9)
-        task = asyncio.create_task(self._handle(Delivery(fact, deliveries > 1, seq <= self._old_through), hold))
+        fact = Fact(address, from_block(block_of(message)), message.data, seq, nanoseconds / 1e9)
+        delivery = Delivery(fact, deliveries > 1, seq <= self._old_through, self._in_a_row >= _IN_A_ROW_WHEN_ALONE)
+        task = asyncio.create_task(self._handle(delivery, hold))
         self._slots.busy.add(task)
         task.add_done_callback(self._slots.release)
 

@@ -17,12 +17,13 @@ _NAME_IN_USE = 10058
 NO_STREAM = 10059
 _WRONG_LAST_SEQUENCE = 10071
 _NOT_A_CLUSTER = 10074
+_EXPECTED = "Nats-Expected-Last-Subject-Sequence"
 _PAST_EVERY_SUBJECT = 2**31 - 1
 
 
 class Message(NamedTuple):
     subject: str
-    headers: dict[str, str]
+    headers: str
     data: bytes
     seq: int
     at: float
@@ -70,13 +71,12 @@ class Stream:
             elif error.code != _NAME_IN_USE:
                 raise BusError(f"cannot create {self.name} with HANDFAST_REPLICAS={replicas}. {error}") from None
 
-    async def write(self, subject: str, data: bytes, headers: dict[str, str], *, guard: str, after: int) -> int | None:
+    async def write(self, subject: str, data: bytes, headers: str, *, guard: str, after: int) -> int | None:
         """Store a message if the last one matching `guard` is `after` (0: if there is none). None if another stands.
 
         No Nats-Msg-Id: a cluster without quorum has called a message a duplicate that it never stored.
         """
-        headers["Nats-Expected-Last-Subject-Sequence"] = str(after)
-        headers["Nats-Expected-Last-Subject-Sequence-Subject"] = guard
+        headers += f"{_EXPECTED}: {after}\r\n{_EXPECTED}-Subject: {guard}\r\n"
         try:
             seq: int = (await self.connection.jetstream(subject, data, headers))["seq"]
         except Refused as error:
@@ -93,8 +93,7 @@ class Stream:
             if error.code == _NO_MESSAGE:
                 return None
             raise
-        lines = base64.b64decode(found.get("hdrs", "")).decode(errors="replace").split("\r\n")[1:]
-        headers = {name: value.strip() for name, _, value in (line.partition(":") for line in lines if line)}
+        headers = base64.b64decode(found.get("hdrs", "")).decode(errors="replace")
         data = base64.b64decode(found.get("data", ""))
         return Message(found["subject"], headers, data, found["seq"], timestamp(found["time"]))
 

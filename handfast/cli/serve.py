@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -42,6 +43,7 @@ def serve(
     """
     agents = load(or_default(targets))
     _log_to_stderr()
+    gc.freeze()  # What was imported stays, so the collector need not walk it again and again.
     with contextlib.suppress(asyncio.CancelledError):
         run_loop(_serve(Service(*agents, backfill=backfill), agents, remember))
 

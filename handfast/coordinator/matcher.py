@@ -24,6 +24,7 @@ from handfast.registry.store import Registry
 
 _WAKES_AT_ONCE = 256
 _LONGEST_SLEEP = 30.0
+_LINGER_SECONDS = 0.2
 _FACTS_REMEMBERED = 20_000
 _MOST_FACTS_FOR_A_GUESS = 32
 
@@ -48,6 +49,7 @@ class Matcher(Worker):
         """For a trigger, a log sequence at which it was closed: no earlier fact needs a look."""
         self._next_look: dict[str, _Look] = {}
         self._last_look: dict[str, asyncio.Task[None]] = {}
+        self._lingering: dict[str, asyncio.Event] = {}
         self._watched: set[str] = set()
 
     async def follow_registry(self) -> None:
@@ -73,21 +75,35 @@ class Matcher(Worker):
             await self._look(trigger, trigger.lineage[self._trigger])
         if not await self.owes(trigger):
             return self.pass_over(trigger)
-        # While other steps are awaited, there is no need to read the run: their outcomes will wake the join.
-        if await self._guess(trigger, trigger.address.step) or delivery.again:
+        await self._guess(trigger, trigger.address.step)
+        if delivery.again or not self._will_be_woken(trigger):
             await self._look(trigger, trigger.address.step)
         return None
 
+    def _will_be_woken(self, trigger: Fact) -> bool:
+        """Whether every input has a step on the way to it, so that nothing is settled until one has an outcome."""
+        catalog = self.registry.catalog
+        others = [agent for agent in catalog.owing(self._trigger, trigger.seq) if agent != self.agent.name]
+        produced = frozenset(name for agent in others for name in catalog.produces(agent, self._trigger))
+        return self._spec.types <= catalog.reach(produced, self._trigger)
+
     async def _on_outcome(self, delivery: Delivery) -> None:
         fact = delivery.fact
-        if trigger := fact.lineage.get(self._trigger) or self._trigger_of_a_stray(fact):
-            await self._guess(fact, trigger)
+        if "format" not in fact.attributes:  # A foreign message has no lineage, yet it may end a step.
+            await self._look(fact, "*")
+        elif trigger := fact.lineage.get(self._trigger):
+            if not await self._guess(fact, trigger) and delivery.alone:
+                await self._linger(trigger)
             await self._look(fact, trigger)
 
-    @staticmethod
-    def _trigger_of_a_stray(fact: Fact) -> str | None:
-        """A message that is not ours has no lineage, yet it ends a step: look at every trigger in its run."""
-        return "*" if "format" not in fact.attributes else None
+    async def _linger(self, trigger: str) -> None:
+        """The only replica will hear the other inputs too. If they come soon, the run need not be read at all."""
+        if trigger not in self._closed:
+            closed = self._lingering.setdefault(trigger, asyncio.Event())
+            timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, closed.set)
+            await closed.wait()
+            timer.cancel()
+            self._lingering.pop(trigger, None)
 
     async def _on_timer(self, delivery: Delivery) -> Later | None:
         trigger = delivery.fact
@@ -104,11 +120,13 @@ class Matcher(Worker):
     async def _guess(self, fact: Fact, trigger: str) -> bool:
         """Close from the facts that this replica has heard, if no other fact could change the choice.
 
-        A fact that it has not heard shows as an open step. Returns whether the whole run needs reading now.
+        A fact that it has not heard shows as an open step. Returns whether the heard facts call for closing.
         """
         self.log.remember(fact)
         run, header = fact.address.run, Fact(fact.address, fact.attributes, None, fact.seq, fact.at)
         heard = self._heard[run] = [*self._heard.get(run, [])[-_MOST_FACTS_FOR_A_GUESS:], header]
+        if {other.address.label for other in heard} < self._spec.types | {self._trigger}:
+            return False
         tree = Tree(heard, self.registry.catalog)
         if trigger in self._closed or not (step := tree.step(trigger, self.agent.name)):
             return False
@@ -160,6 +178,8 @@ class Matcher(Worker):
         turn = Turn(step.agent, step.cause, step.id)
         written = await self.log.append(turn.draft(TO, CLOSED, closing.model_dump_json(exclude_defaults=True).encode()))
         self._closed[step.cause.address.step] = written.fact.seq
+        if lingering := self._lingering.get(step.cause.address.step):
+            lingering.set()
 
     async def _on_mail(self, delivery: Delivery) -> None:
         mail = delivery.fact

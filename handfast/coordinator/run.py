@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from handfast.agents.outcomes import failure_of
 from handfast.bus.facts import LATER, OUT, Address, Fact, digest, matching, run_token
+from handfast.bus.log import Notice
 from handfast.contracts.declaring import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure
 from handfast.contracts.events import E, Event, type_of
@@ -98,21 +99,23 @@ class Run:
         raise TimeoutError(f"run {self.id!r:.200} has no {event_type} after {spoken(limit or 0)}, and goes on")
 
     async def _await_first(self, event_type: str) -> Fact:
-        """Notices say when to look, and spare fetching headers. Only what is read from the log decides."""
-        known = {self._root.address: self._root} if self._root else {}
-        news = asyncio.Event()
+        """Notices only say when to look. What is read from the log decides."""
+        facts = [self._root] if self._root else []
+        results: list[Notice] = []
+        news, connection = asyncio.Event(), self._mesh.bus.connection
 
-        def hear(fact: Fact) -> None:
-            known.setdefault(fact.address, fact)
-            if fact.address.label == event_type or self._may_cut_the_way(fact, event_type):
+        def hear(notice: Notice) -> None:
+            if notice.address.label == event_type:
+                results.append(notice)
+            if results or self._may_cut_the_way(notice.address, event_type):
                 news.set()
 
         listener = await self._log.watch(matching(self._token, OUT), hear)
         try:
             while True:
                 news.clear()
-                facts = (await self._log.read(matching(self._token, OUT), known.values())).facts
-                known.update((fact.address, fact) for fact in facts)
+                epoch = connection.epoch
+                facts = (await self._log.read(matching(self._token, OUT), facts)).facts
                 if found := [fact for fact in facts if fact.address.label == event_type]:
                     return found[0]
                 if not facts:
@@ -122,15 +125,19 @@ class Run:
                 timer = asyncio.get_running_loop().call_later(_LONGEST_QUIET, news.set)
                 await news.wait()
                 timer.cancel()
+                # Unless the link dropped, no notice was missed, and the first result heard of is the first.
+                first = results[0] if results and epoch == connection.epoch else None
+                if first and (stored := await self._log.get(first.address, first.seq)):
+                    return stored
         finally:
             await listener.stop()
 
-    def _may_cut_the_way(self, outcome: Fact, event_type: str) -> bool:
+    def _may_cut_the_way(self, outcome: Address, event_type: str) -> bool:
         """Whether an outcome leads nowhere near the result, though its step might have been the last hope."""
-        catalog, address = self._mesh.registry.catalog, outcome.address
-        if event_type in catalog.reach(frozenset([address.label])):
+        catalog = self._mesh.registry.catalog
+        if event_type in catalog.reach(frozenset([outcome.label])):
             return False
-        if event_type in catalog.reach(catalog.produces(address.agent, outcome.cause_type)):
+        if event_type in catalog.reach(catalog.writes(outcome.agent)):
             return True
         return self._root is None or event_type not in catalog.reach(frozenset([self._root.address.label]))
 

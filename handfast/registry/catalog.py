@@ -36,7 +36,7 @@ class Registered:
         return [subscription for subscription in self.subscriptions if subscription.type == event_type]
 
     def owes(self, event_type: str, seq: int) -> bool:
-        return any(subscription.covers(seq) for subscription in self.subscriptions_to(event_type))
+        return any(known.type == event_type and known.covers(seq) for known in self.subscriptions)
 
     def end_subscriptions(self, until: int, keep: str | None = None) -> None:
         self.subscriptions = [
@@ -51,7 +51,7 @@ class Catalog:
         """Models that were published from outside any agent, by digest."""
         self._subscribers: defaultdict[str, dict[str, Registered]] = defaultdict(dict)
         self._produces: defaultdict[tuple[str, str], frozenset[str]] = defaultdict(frozenset)
-        self._written: set[tuple[str, str]] = set()
+        self._writes: defaultdict[str, frozenset[str]] = defaultdict(frozenset)
         self._reach: dict[tuple[frozenset[str], str | None], frozenset[str]] = {}
         for record in records:
             self.apply(record)
@@ -74,7 +74,7 @@ class Catalog:
         agent.history.setdefault(contract.digest, contract)
         # An older replica may still be running, so a step can produce what any of the agent's contracts could.
         self._produces[contract.name, event_type] |= {spec.name for spec in contract.writes}
-        self._written |= {(contract.name, spec.name) for spec in contract.writes}
+        self._writes[contract.name] |= {spec.name for spec in contract.writes}
         agent.end_subscriptions(record.at, keep=event_type if contract.subscribes else None)
         earlier = agent.subscriptions_to(event_type)
         if contract.subscribes and all(subscription.until is not None for subscription in earlier):
@@ -100,8 +100,9 @@ class Catalog:
     def produces(self, agent: str, input_type: str) -> frozenset[str]:
         return self._produces.get((agent, input_type), frozenset())
 
-    def may_write(self, agent: str, event_type: str) -> bool:
-        return (agent, event_type) in self._written
+    def writes(self, agent: str) -> frozenset[str]:
+        """The types that the agent may produce, from any input."""
+        return self._writes.get(agent, frozenset())
 
     def reach(self, types: frozenset[str], barrier: str | None = None) -> frozenset[str]:
         """These types and all that can follow from them, without going through events of the type `barrier`."""
