@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
@@ -53,7 +54,7 @@ class AgentError(_TakesFields):
     def _build(self, message: object = "", /, **detail: Any) -> None:
         Exception.__init__(self, *([str(message)] if message else []))
         try:
-            self.__detail__ = self.__detail_model__(**detail)
+            self.__detail__ = self.__detail_model__.model_validate(detail, by_name=True)
         except ValidationError as error:
             raise TypeError(f"{type(self).__name__} was given a wrong detail: {explain(error)}") from None
         vars(self).update(self.__detail__)
@@ -67,7 +68,7 @@ class AgentError(_TakesFields):
         return f"{message} ({detail})" if message and detail else message or detail or self.__error_code__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).__new__, (type(self), *self.args), vars(self)
+        return partial(type(self), **dict(self.__detail__)), self.args
 
 
 def _detail_model(error: type[AgentError], site: Site) -> type[BaseModel]:

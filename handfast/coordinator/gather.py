@@ -44,6 +44,11 @@ class Gathered(NamedTuple):
         return len(self.chosen) == self.enough or not self.awaited
 
     @property
+    def certain(self) -> bool:
+        """It is complete, and would be the same whatever facts are missing from the tree."""
+        return len(self.chosen) == self.enough and not self.awaited
+
+    @property
     def short(self) -> bool:
         return self.wanted.need != "optional" and len(self.chosen) < (self.enough or 0)
 

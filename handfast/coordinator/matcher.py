@@ -132,7 +132,7 @@ class Matcher(Worker):
             return False
         gathered = gather(self._spec, step, tree)
         closing = decide(self._spec, gathered, overdue=False)
-        if closing and all(len(one.chosen) == one.enough and not one.awaited for one in gathered):
+        if closing and all(one.certain for one in gathered):
             await self._close(step, closing)
             self._heard.pop(run, None)
         return closing is not None

@@ -1,0 +1,66 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from handfast.bus.binary import RELEASE, find_server
+from handfast.bus.embedded import EmbeddedServer
+
+from support import Stack
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nats-in-docker", action="store_true", help="start the shared server with testcontainers")
+
+
+@pytest.fixture(scope="session")
+def nats_program():
+    return find_server(os.environ.get("HANDFAST_NATS_SERVER"), print)
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("HANDFAST_") and name != "HANDFAST_NATS_SERVER":
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def shared_url(request, tmp_path_factory):
+    if request.config.getoption("--nats-in-docker"):
+        from testcontainers.nats import NatsContainer
+
+        with NatsContainer(f"nats:{RELEASE.removeprefix('v')}").with_command("--jetstream") as container:
+            yield container.nats_uri()
+    else:
+        with EmbeddedServer(request.getfixturevalue("nats_program"), tmp_path_factory.mktemp("nats")) as server:
+            yield server.url
+
+
+@pytest.fixture
+async def stack(shared_url, tmp_path):
+    """A namespace of its own on the shared server."""
+    async with Stack(tmp_path, url=shared_url, namespace=f"t{uuid.uuid4().hex[:10]}") as stack:
+        yield stack
+
+
+@pytest.fixture
+def mesh(stack):
+    return stack.mesh
+
+
+@pytest.fixture
+def server(nats_program, tmp_path):
+    """A server for one test alone, which it may kill."""
+    with EmbeddedServer(nats_program, tmp_path / "nats") as server:
+        yield server
+
+
+@pytest.fixture
+async def own_stack(server, tmp_path):
+    async with Stack(tmp_path, url=server.url) as stack:
+        yield stack
