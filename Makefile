@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint requirements
+.PHONY: demo test chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
 
 test: .venv/tools
 	$(BIN)/pytest -n 3 $(ARGS)
+
+chaos: .venv/tools
+	cd tests && ../$(BIN)/python -m chaos $(ARGS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -3,8 +3,10 @@
 from handfast.agents.agent import Agent, agent
 from handfast.agents.context import Context
 from handfast.contracts.errors import AgentError
+from handfast.contracts.escalated import Escalated
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import HandfastError, RunConflict, RunFailed
+from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry
 from handfast.coordinator.join import join
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
@@ -13,10 +15,16 @@ from handfast.coordinator.service import Service
 __all__ = [
     "Agent",
     "AgentError",
+    "Breaker",
     "Context",
+    "Escalate",
+    "Escalated",
     "Event",
+    "Fallback",
     "HandfastError",
     "Mesh",
+    "RateLimit",
+    "Retry",
     "Run",
     "RunConflict",
     "RunFailed",

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
 from handfast.agents.context import Context
-from handfast.contracts.contract import Contract, ErrorSpec, JoinSpec
+from handfast.agents.errors_option import Errors, read_errors
+from handfast.contracts.contract import Contract, JoinSpec
 from handfast.contracts.declaring import Duration, Site, is_agent_name, seconds, whole_number
-from handfast.contracts.errors import AgentError
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import suggestion
+from handfast.contracts.policies import Breaker, RateLimit
 from handfast.contracts.signature import Signature, distinct, read_signature, spec_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
+L = TypeVar("L", Breaker, RateLimit)
 
 DEFAULT_CONCURRENCY = 16
 
@@ -28,8 +30,10 @@ class Options(TypedDict, total=False):
     """How many steps one replica runs at once."""
     timeout: Duration | None
     """How long one attempt may take. By default there is no limit."""
-    errors: Iterable[type[AgentError]]
-    """The errors that the handler may raise."""
+    errors: Errors
+    """The errors that the handler may raise, each with its policy: one rung, or a list that is climbed in order."""
+    breaker: Breaker | None
+    rate_limit: RateLimit | None
     emits: Sequence[type[Event]]
     """The events that the handler may send with `ctx.emit`."""
     subscribe: bool
@@ -61,7 +65,9 @@ class Agent(Generic[P, R]):
             outputs=tuple(spec_of(model, site) for model in signature.outputs),
             may_return_none=signature.may_return_none,
             emits=tuple(spec_of(model, site) for model in self.emits),
-            errors=_errors(options.get("errors", ()), site),
+            errors=read_errors(options.get("errors", ()), self.name, site),
+            breaker=_limit(options, "breaker", Breaker, site),
+            rate_limit=_limit(options, "rate_limit", RateLimit, site),
             timeout=None if timeout is None else seconds(timeout, "timeout"),
             join=join,
         )
@@ -125,14 +131,8 @@ def _listed(value: Any, option: str, site: Site) -> list[Any]:
     return list(value)
 
 
-def _errors(declared: Iterable[type[AgentError]], site: Site) -> tuple[ErrorSpec, ...]:
-    specs: dict[str, ErrorSpec] = {}
-    for error in _listed(declared, "errors", site):
-        if not (isinstance(error, type) and issubclass(error, AgentError) and error.__error_code__):
-            label = getattr(error, "__name__", repr(error))
-            raise site.mistake(f'errors= holds {label}. Declare it as `class Mine(AgentError, code="MINE")`.')
-        code = error.__error_code__
-        if code in specs:
-            raise site.mistake(f"errors= holds the code {code} twice. Give each error a code of its own.")
-        specs[code] = ErrorSpec(code=code, detail=error.__detail_model__.model_json_schema(mode="serialization"))
-    return tuple(specs[code] for code in sorted(specs))
+def _limit(options: Options, option: Literal["breaker", "rate_limit"], kind: type[L], site: Site) -> L | None:
+    limit = options.get(option)
+    if limit is not None and not isinstance(limit, kind):
+        raise site.mistake(f"{option}={limit!r} is not a {kind.__name__}. Write {option}={kind.__name__}(...).")
+    return limit

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import inspect
 import logging
-import threading
 import traceback
-from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from handfast.agents.agent import Agent
 from handfast.agents.context import Context, checked
+from handfast.agents.threads import in_thread
 from handfast.contracts.declaring import spoken
 from handfast.contracts.errors import (
     BUILT_IN,
@@ -62,7 +59,7 @@ async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: C
     named = arguments | ({signature.context: context} if signature.context else {})
     call = partial(agent.handler, *[named.pop(name) for name in signature.positional], **named)
     try:
-        returned = call() if agent.is_async else await _in_thread(call, agent.name)
+        returned = call() if agent.is_async else await in_thread(call, agent.name)
         if inspect.isawaitable(returned):
             returned = await returned
         if returned is None and signature.may_return_none:
@@ -78,7 +75,9 @@ def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failu
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     if isinstance(error, AgentError):
-        with contextlib.suppress(AttributeError, ValueError):  # Its detail is broken: a fault like any other.
+        with contextlib.suppress(
+            AttributeError, TypeError, ValueError
+        ):  # Its detail is broken: a fault like any other.
             failure = Failure.of(error)
             if failure.code in BUILT_IN or any(failure.code == declared.code for declared in agent.contract.errors):
                 return failure
@@ -92,21 +91,3 @@ def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failu
     frame = traceback.extract_tb(error.__traceback__)[-1:]
     place = "".join(f" (at {Path(last.filename).name}:{last.lineno})" for last in frame)
     return Failure.of(UnhandledException("".join(traceback.format_exception_only(error)).strip() + place))
-
-
-async def _in_thread(call: Callable[[], Any], name: str) -> Any:
-    """A thread for each call, not a pool: one that never returns must block neither the next step nor the exit."""
-    future: Future[tuple[Any, BaseException | None]] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result((call(), None))
-        except BaseException as error:  # Passed as a value, since a future cannot hold StopIteration.
-            future.set_result((None, error))
-
-    threading.Thread(target=contextvars.copy_context().run, args=[run], name=name, daemon=True).start()
-    returned, error = await asyncio.wrap_future(future)
-    if error:
-        raise error
-    return returned

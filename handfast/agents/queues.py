@@ -1,12 +1,12 @@
 """The durable consumers that the replicas of one agent share.
 
-Each has a single filter that never changes, because a consumer whose filter is widened skips what it has passed.
+No filter ever changes, because a consumer whose filter is widened skips what it has passed.
 """
 
 from __future__ import annotations
 
 from handfast.bus.consumer import Consumer
-from handfast.bus.facts import OUT, TO, matching
+from handfast.bus.facts import ANSWER, OUT, PARKED, TO, WAIT, matching
 from handfast.bus.log import Log
 
 TIMERS_HELD = 256
@@ -18,8 +18,18 @@ def input_consumer(log: Log, agent: str, event_type: str) -> Consumer:
 
 
 def mail_consumer(log: Log, agent: str) -> Consumer:
-    """The messages that give a step its next turn."""
+    """The facts that call for the handler to run: a retry that is due, a join's inputs, a call, a redrive."""
     return Consumer(log, agent, "mail", matching(kind=TO, agent=agent))
+
+
+def soon_consumer(log: Log, agent: str) -> Consumer:
+    """Short waits, as timers, and the answers that need no handler."""
+    return Consumer(log, agent, "soon", matching(kind=WAIT, agent=agent), matching(kind=ANSWER, agent=agent))
+
+
+def parked_consumer(log: Log, agent: str) -> Consumer:
+    """Long waits, as timers."""
+    return Consumer(log, agent, "parked", matching(kind=PARKED, agent=agent))
 
 
 def watch_consumer(log: Log, join: str, label: str) -> Consumer:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from handfast.bus.facts import LATER, OUT, ROOT, Fact, matching
+from handfast.agents.journal import Turn
+from handfast.bus.facts import LATER, NOTE, OUT, ROOT, Address, Fact, StepToken, digest, draft, matching
 from handfast.bus.log import Log
 from handfast.contracts.errors import InvalidInput, NoConverter
-from handfast.contracts.events import E, decode, type_of
+from handfast.contracts.escalated import ESCALATED
+from handfast.contracts.events import E, EventType, decode, type_of
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.registry.store import Registry
 
@@ -22,26 +24,49 @@ class Reader:
             raise InvalidInput(f"this step is for {fact.address.label}, and the agent now takes {wanted.name}")
         if defect := fact.defect or await self._not_in_contract(author, wanted.name):
             raise InvalidInput(f"{origin} cannot be read: {defect}")
-        if (version := fact.number("dataversion")) != wanted.version:
-            raise NoConverter(f"{origin} is v{version}, and nothing converts it to v{wanted.version}")
         try:
-            return decode(model, await self.log.data(fact))
+            data = await self.log.data(fact)
         except InvalidEvent as error:
             raise InvalidInput(f"{origin} cannot be read: {error}") from None
+        return await self.convert(data, EventType(wanted.name, fact.number("dataversion")), model, origin)
+
+    async def convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
+        wanted = type_of(model)
+        if sent != wanted:
+            raise NoConverter(f"{origin} is v{sent.version}, and nothing converts it to v{wanted.version}")
+        try:
+            return decode(model, data)
+        except InvalidEvent as error:
+            raise InvalidInput(f"{origin} is {error}") from None
 
     async def _not_in_contract(self, author: str, event_type: str) -> str | None:
-        if author in (ROOT, LATER) or event_type in self._registry.catalog.writes(author):
+        if author in (ROOT, LATER) or event_type == ESCALATED or event_type in self._registry.catalog.writes(author):
             return None
         if event_type in (await self._registry.refresh()).writes(author):
             return None
         return f"no contract of {author} has that output"
 
 
-class StepReader:
-    """The reads of a `Context`: one run, as seen from the event that started one step."""
+class StepStore:
+    """What a `Context` reads and keeps: one run, as seen from one step."""
 
-    def __init__(self, reader: Reader, cause: Fact) -> None:
-        self._reader, self._cause = reader, cause
+    def __init__(self, reader: Reader, turn: Turn) -> None:
+        self._reader, self._turn, self._cause = reader, turn, turn.cause
+
+    async def recall(self, key: str) -> bytes | None:
+        log = self._reader.log
+        found = (await log.read(self._memo(key))).facts
+        return await log.data(found[0]) if found else None
+
+    async def keep(self, key: str, value: bytes) -> bytes:
+        log = self._reader.log
+        log.check_size(len(value))
+        return await log.data((await log.append(draft(self._memo(key), value, self._cause.heritage()))).fact)
+
+    def _memo(self, key: str) -> Address:
+        """Outside the journal, and the same in every generation of the step."""
+        turn = self._turn
+        return Address(turn.run, NOTE, turn.agent, f"{StepToken.parse(turn.step).id}-o{digest(key)}", "_once")
 
     async def nearest(self, model: type[E]) -> E | None:
         name, cause = type_of(model).name, self._cause

@@ -1,45 +1,31 @@
-"""One replica of one agent: takes what the agent owes from the log, and brings each step to its outcome."""
+"""One replica of one agent: takes inputs, mail and timers from the log, and hands each turn to the runner."""
 
 from __future__ import annotations
 
 import asyncio
-import json
-import logging
-from types import MappingProxyType
-from typing import Any
 
-from cachetools import TTLCache
-
-from handfast.agents.agent import Agent
-from handfast.agents.context import Context
-from handfast.agents.invoke import Result, invoke
-from handfast.agents.outcomes import Turn, conclude, relay
-from handfast.agents.queues import input_consumer
-from handfast.agents.reading import Reader, StepReader
-from handfast.bus.client import Bus
+from handfast.agents.attempt import Overtaken
+from handfast.agents.journal import CANCELLED, CLOSED, DUE, RETRY, Order, Turn, answer, due_of
+from handfast.agents.queues import input_consumer, mail_consumer, parked_consumer, soon_consumer
+from handfast.agents.runner import Runner
+from handfast.agents.stopping import stop_step
 from handfast.bus.consumer import Consumer
-from handfast.bus.facts import Fact, digest, matching
+from handfast.bus.facts import ANSWER, ROOT, STOP, TO, Fact, matching
 from handfast.bus.heartbeat import Heartbeat
-from handfast.bus.pull import Delivery, Handler, Later, Puller, Slots
-from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidInput
-from handfast.registry.store import Registry
+from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Slots
 
-logger = logging.getLogger("handfast")
-
-_HOPS_BEFORE_COUNTING = 6
 _REST_WHILE_RETIRED = 2.0
+_LONGEST_REST = 1.0
+_LONGEST_DELAY_FOR_MAIL = 30.0
+_CHORES_AT_ONCE = 64
 
 
 class Worker:
-    def __init__(self, agent: Agent[..., Any], bus: Bus, registry: Registry, heartbeat: Heartbeat) -> None:
-        self.agent, self.contract = agent, agent.contract
-        self.log, self.registry = bus.log, registry
-        self.reader = Reader(bus.log, registry)
-        self._settings, self._heartbeat = bus.settings, heartbeat
-        self.slots = Slots(agent.concurrency, agent.contract.timeout)
-        self._running = asyncio.Semaphore(agent.concurrency)
+    def __init__(self, runner: Runner, heartbeat: Heartbeat) -> None:
+        self.runner, self.agent, self.contract = runner, runner.agent, runner.contract
+        self.log, self.registry, self._heartbeat = runner.log, runner.registry, heartbeat
+        self._slots = Slots(self.agent.concurrency, self.contract.timeout)
         self._pullers: dict[str, tuple[Puller, Slots]] = {}
-        self._run_sizes: TTLCache[str, asyncio.Task[int]] = TTLCache(1000, 0.2)
 
     @property
     def since(self) -> int | None:
@@ -47,11 +33,21 @@ class Worker:
         subscriptions = self.registry.catalog.agents[self.agent.name].subscriptions_to(self.contract.input.name)
         return subscriptions[0].since if subscriptions else None
 
+    async def start(self) -> None:
+        log, name = self.log, self.agent.name
+        first = self.registry.catalog.agents[name].first_seq
+        await self.runner.stops.listen()
+        await self.pull(mail_consumer(log, name), first, self._slots, self._on_mail)
+        # With slots of their own, so that a decision or a time limit does not wait behind long handlers.
+        await self.pull(soon_consumer(log, name), first, Slots(_CHORES_AT_ONCE), self._on_soon)
+        await self.pull(parked_consumer(log, name), first, Slots(_CHORES_AT_ONCE), self.on_wait)
+        await self.follow_registry()
+
     async def follow_registry(self) -> None:
         """Start whichever pull loops the registry now calls for."""
         if self.since is not None:
             consumer = input_consumer(self.log, self.agent.name, self.contract.input.name)
-            await self.pull(consumer, self.since, self.slots, self._on_input)
+            await self.pull(consumer, self.since, self._slots, self._on_input)
 
     async def pull(self, consumer: Consumer, start: int, slots: Slots, handler: Handler) -> None:
         if consumer.name not in self._pullers:
@@ -61,7 +57,8 @@ class Worker:
 
     async def drain(self, timeout: float) -> None:
         await asyncio.gather(*(puller.stop() for puller, _ in self._pullers.values()))
-        await asyncio.gather(*(slots.finish(timeout) for _, slots in self._pullers.values()))
+        shared = {id(slots): slots for _, slots in self._pullers.values()}
+        await asyncio.gather(*(slots.finish(timeout) for slots in shared.values()))
 
     async def owes(self, event: Fact) -> bool:
         name, event_type = self.agent.name, event.address.label
@@ -74,62 +71,57 @@ class Worker:
         last = self.registry.catalog.agents[self.agent.name].subscriptions_to(event.address.label)[-1]
         return None if event.seq < last.since else Later(0, rest=_REST_WHILE_RETIRED)
 
+    async def stop_if_cancelled(self, turn: Turn) -> None:
+        """A backfill reaches runs that were cancelled before this agent owed them anything."""
+        if self.since == 1 and not turn.journal and (await self.log.read(matching(turn.run, STOP, ROOT))).facts:
+            await stop_step(self.runner.bus, turn, Order(by=turn.agent, reason=f"the run was {CANCELLED}"))
+
     async def _on_input(self, delivery: Delivery) -> Later | None:
         if not await self.owes(delivery.fact):
             return self.pass_over(delivery.fact)
-        await self.take(Turn.first(self.agent.name, delivery.fact), delivery)
+        turn = Turn.first(self.agent.name, delivery.fact)
+        if delivery.again or delivery.old or self.runner.stops.may_be_stopped(turn):
+            await self.runner.read_journal(turn)
+            await self.stop_if_cancelled(turn)
+        later = await self._take(turn, delivery)
+        # What has to wait goes back to the head of the queue, and the rest of the queue stays behind it.
+        return later if later is None or later is LET_GO else Later(0, rest=min(later.delay, _LONGEST_REST))
+
+    async def _on_mail(self, delivery: Delivery) -> Later | None:
+        mail = delivery.fact
+        if (cause := await self.log.cause_of(mail)) is None:
+            return None
+        turn = Turn(self.agent.name, cause, mail.address.step, mail, [mail])
+        fresh = not (delivery.again or delivery.old or self.runner.stops.may_be_stopped(turn))
+        if not (fresh and mail.address.verb == CLOSED and mail.address.position == 0):
+            await self.runner.read_journal(turn)
+        later = await self._take(turn, delivery)
+        if later is None or later is LET_GO:
+            return later
+        # The longer it has waited, the less often it looks.
+        waited = self.log.stream.now() - mail.at
+        return Later(min(later.delay, max(_LONGEST_REST, waited / 4), _LONGEST_DELAY_FOR_MAIL))
+
+    async def _take(self, turn: Turn, delivery: Delivery) -> Later | None:
+        try:
+            denied = await self.runner.take(turn, again=delivery.again)
+        except Overtaken:
+            return LET_GO
+        return Later(denied.wait) if denied else None
+
+    async def _on_soon(self, delivery: Delivery) -> Later | None:
+        return await (self._on_mail if delivery.fact.address.kind == ANSWER else self.on_wait)(delivery)
+
+    async def on_wait(self, delivery: Delivery) -> Later | None:
+        """A wait is its own timer: the server holds it back until it is due."""
+        wait = delivery.fact
+        if (due := due_of(wait)) is None:
+            return None
+        if (remaining := due - self.log.stream.now()) > 0:
+            return Later(remaining)
+        await self.log.append(time_up(wait), wait.seq)
         return None
 
-    async def take(self, turn: Turn, delivery: Delivery) -> None:
-        """Take a turn, unless the log shows that it has been taken. The prompt is acknowledged only after this."""
-        standing = None
-        if delivery.again or delivery.old:
-            journal = (await self.log.read(matching(turn.run, agent=turn.agent, step=turn.step))).facts
-            standing = next((fact for fact in journal if fact.seq > turn.after), None)
-        if standing is None:
-            async with self._running:
-                ending = await self._attempt(turn, delivery.fact)
-            if isinstance(ending, Failure):
-                logger.warning("%s failed in run %s with %s: %r", turn.agent, turn.run, ending.code, ending.reason)
-            standing = await conclude(self.log, turn, ending, contract=self.contract.digest)
-        await relay(self.log, turn.cause, standing)
 
-    async def arguments(self, turn: Turn, prompt: Fact) -> dict[str, Any]:
-        """The handler's inputs. Raises an AgentError if there are none to give."""
-        first = self.agent.signature.inputs[0]
-        return {first.name: await self.reader.event(turn.cause, first.model)}
-
-    async def _attempt(self, turn: Turn, prompt: Fact) -> Result | Failure:
-        try:
-            await self._refuse_a_runaway(turn.cause)
-            arguments, context = await self.arguments(turn, prompt), await self._context(turn)
-        except AgentError as error:
-            return Failure.of(error)
-        return await invoke(self.agent, arguments, context)
-
-    async def _context(self, turn: Turn) -> Context:
-        try:
-            run_id = await self.log.run_id(turn.cause)
-            metadata = MappingProxyType(json.loads(await self.log.attribute(turn.cause, "metadata") or "{}"))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InvalidInput(f"the run's id or metadata cannot be read: {error}") from None
-        return Context(
-            run_id=run_id,
-            attempt=1,
-            idempotency_key=digest(self._settings.namespace, turn.step),
-            metadata=metadata,
-            _reader=StepReader(self.reader, turn.cause),
-            _may_emit=self.agent.emits,
-        )
-
-    async def _refuse_a_runaway(self, cause: Fact) -> None:
-        hops, settings, run = cause.number("hops"), self._settings, cause.address.run
-        advice = "Look for agents that trigger each other, or raise"
-        if hops >= settings.max_hops:
-            raise HopLimit(f"{hops} steps in a row led to this one. {advice} HANDFAST_MAX_HOPS.")
-        # A loop that branches doubles with each hop, and would fill the store long before the hop limit.
-        if hops >= _HOPS_BEFORE_COUNTING and cause.address.label in cause.lineage:
-            if (counting := self._run_sizes.get(run)) is None:
-                counting = self._run_sizes[run] = asyncio.create_task(self.log.count(run))
-            if (size := await asyncio.shield(counting)) > settings.max_loop_facts:
-                raise HopLimit(f"this run loops, and has {size:,} facts. {advice} HANDFAST_MAX_LOOP_FACTS.")
+def time_up(wait: Fact) -> Fact:
+    return answer(wait, TO if wait.address.verb == RETRY else ANSWER, DUE)

@@ -8,6 +8,7 @@ from handfast.bus.ledger import Ledger
 from handfast.bus.log import Log
 from handfast.bus.presence import Presence
 from handfast.bus.settings import Settings
+from handfast.bus.table import Table
 
 
 class Bus:
@@ -18,7 +19,8 @@ class Bus:
         self.log = Log(self.connection, blobs)
         self.ledger = Ledger(self.connection, blobs)
         self.presence = Presence(self.connection)
-        self._streams = [self.log.stream, self.ledger.stream, blobs.stream, self.presence.stream]
+        self.table = Table(self.connection)
+        self._streams = [self.log.stream, self.ledger.stream, self.table.stream, blobs.stream, self.presence.stream]
 
     async def open(self) -> None:
         """Connect, and create the streams if the server is empty."""
@@ -29,6 +31,11 @@ class Bus:
         except BaseException:
             await self.close()
             raise
+
+    async def delete_streams(self) -> None:
+        """Remove the whole mesh. Only for the throw-away ones of tests."""
+        for stream in self._streams:
+            await self.connection.api(f"STREAM.DELETE.{stream.name}")
 
     async def close(self) -> None:
         await self.connection.close()

@@ -19,9 +19,9 @@ class Progress(NamedTuple):
 
 
 class Consumer:
-    def __init__(self, log: Log, agent: str, purpose: str, pattern: Address, *, window: int = -1) -> None:
+    def __init__(self, log: Log, agent: str, purpose: str, pattern: Address, *more: Address, window: int = -1) -> None:
         """`window` is how many facts may be unacknowledged at once; -1 is no limit."""
-        self.log, self.pattern, self._window = log, pattern, window
+        self.log, self.patterns, self._window = log, [pattern, *more], window
         self.name = f"{agent}~{purpose}" + ("" if pattern.label == "*" else f"~{label_token(pattern.label)}")
         self.path = f"{log.stream.name}.{self.name}"
 
@@ -34,7 +34,7 @@ class Consumer:
             return
         config = {
             "durable_name": self.name,
-            "filter_subject": self.pattern.subject(self.log.prefix),
+            "filter_subjects": [pattern.subject(self.log.prefix) for pattern in self.patterns],
             "deliver_policy": "by_start_sequence",
             "opt_start_seq": info["config"]["opt_start_seq"] if info else max(start, 1),
             "ack_policy": "explicit",

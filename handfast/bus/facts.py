@@ -18,13 +18,20 @@ FORMAT = "1"
 # Kinds.
 OUT = "out"
 """A step's outcome, or an event that it emitted. The label is the event's type, NONE or FAILED."""
-TO = "to"
-"""A message that gives a step its next turn."""
+REPLY = "reply"
+"""The outcome of a step that is taken as a fallback. Subscribers and joins never see it."""
+WAIT, PARKED = "wait", "parked"
+"""A short and a long wait: for a retry, a fallback, a person, or a join's inputs."""
+TO, ANSWER = "to", "answer"
+"""What gives a step its next turn, with and without a call of the handler."""
+NOTE = "note"
+"""Changes nothing by itself: that an attempt has begun, or a result of `ctx.once`."""
+STOP = "stop"
+"""Ends a step that has no outcome, or cancels a run."""
 
-# Labels that are not event types.
+# Outcomes that are not events. Any other label that begins with "_" is `_<verb>-<position in the journal>`.
 NONE = "_none"
 FAILED = "_failed"
-CLOSED = "_closed"
 
 # Authors that are not agents.
 ROOT = "_root"
@@ -34,6 +41,7 @@ LATER = "_later"
 INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref")
 
 _ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
+_STEP_TOKEN = re.compile(r"(\w+)(?:-g([0-9]{1,9}))?(?:-([eno])\w+)?")
 _PLAIN_RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -44,6 +52,10 @@ def digest(*parts: str) -> str:
 def run_token(run_id: str) -> str:
     """A run's place in subjects, which cannot hold dots, spaces, wildcards or much text."""
     return run_id if _PLAIN_RUN_ID.fullmatch(run_id) else f"={digest(run_id)}"
+
+
+def is_run_token(text: str) -> bool:
+    return _PLAIN_RUN_ID.fullmatch(text.removeprefix("=")) is not None
 
 
 def step_id(cause_id: str, agent: str) -> str:
@@ -76,8 +88,35 @@ class Address(NamedTuple):
         return self.kind == OUT and not self.label.startswith("_")
 
     @property
+    def verb(self) -> str:
+        return self.label[1:].partition("-")[0] if self.label.startswith("_") else ""
+
+    @property
+    def position(self) -> int:
+        digits = self.label.rpartition("-")[2]
+        return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 10 else 0
+
+    @property
     def id(self) -> str:
         return self.step if self.kind == OUT else f"{self.step}.{self.label}"
+
+
+class StepToken(NamedTuple):
+    """The step's part of an address: `<id>[-g<generation>][-<aside><which>]`."""
+
+    id: str
+    generation: int
+    """Each redrive opens the next."""
+    aside: str
+    """For a fact beside the journal: "e" for an emitted event, "n" for a notice, "o" for a result of `ctx.once`."""
+
+    @classmethod
+    def parse(cls, token: str) -> StepToken:
+        found = _STEP_TOKEN.fullmatch(token)
+        return cls(found[1], int(found[2] or 0), found[3] or "") if found else cls(token, 0, "")
+
+    def __str__(self) -> str:
+        return f"{self.id}-g{self.generation}" if self.generation else self.id
 
 
 def matching(run: str = "*", kind: str = "*", agent: str = "*", step: str = "*", label: str = "*") -> Address:
@@ -126,6 +165,11 @@ class Fact:
             return f"its ce-type is {attributes.get('type')!r}"
         return None
 
+    def siblings_heritage(self) -> dict[str, str]:
+        """The attributes of any other fact in the same journal."""
+        shared = (*INHERITED, "causationid", "causationagent", "causationseq", "lineage", "hops")
+        return {name: self.attributes[name] for name in shared if name in self.attributes}
+
     def heritage(self) -> dict[str, str]:
         """The attributes of any fact that this event causes."""
         lineage = {**self.lineage, self.address.label: self.address.step}
@@ -139,12 +183,11 @@ class Fact:
 
 def draft(address: Address, data: bytes, attributes: dict[str, str]) -> Fact:
     """A fact that is yet to be stored."""
-    label = address.label
     envelope = {
         "specversion": "1.0",
         "id": address.id,
         "source": f"/agents/{address.agent}",
-        "type": f"handfast.{label[1:].partition('-')[0]}" if label.startswith("_") else label,
+        "type": f"handfast.{address.verb}" if address.verb else address.label,
         "time": datetime.now(UTC).isoformat(),
         "datacontenttype": "application/json",
         "format": FORMAT,

@@ -109,6 +109,10 @@ class Log:
             facts += filter(None, await asyncio.gather(*map(self.get, missing[start : start + _READS_AT_ONCE])))
         return Snapshot(sorted(facts, key=lambda fact: fact.seq), listing.now)
 
+    async def addresses(self, pattern: Address) -> list[Address]:
+        listing = await self.stream.list(pattern.subject(self.prefix))
+        return list(filter(None, map(Address.parse, listing.subjects)))
+
     async def get(self, address: Address, seq: int = 0) -> Fact | None:
         """The fact at an address. Knowing its sequence makes that quicker."""
         if fact := self._seen.get(address):
@@ -136,6 +140,11 @@ class Log:
 
     async def walk(self, pattern: Address, start: int = 1, end: int | None = None) -> AsyncGenerator[Fact]:
         async for message in self.stream.walk(pattern.subject(self.prefix), start, end):
+            if fact := self._decode(message):
+                yield fact
+
+    async def walk_back(self, pattern: Address, before: int | None = None) -> AsyncGenerator[Fact]:
+        async for message in self.stream.walk_back(pattern.subject(self.prefix), before):
             if fact := self._decode(message):
                 yield fact
 

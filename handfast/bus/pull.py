@@ -44,6 +44,9 @@ class Later(NamedTuple):
     """How long to take nothing else from this consumer."""
 
 
+LET_GO = Later(-1)
+"""Say nothing to the server: another replica holds the fact now, and an answer from here would be taken for its."""
+
 Handler = Callable[[Delivery], Awaitable[Later | None]]
 
 
@@ -190,7 +193,8 @@ class Puller:
             del self._held[delivery.fact.seq]
             if later and later.rest:
                 self._rest_until = time.monotonic() + later.rest
-            await self._connection.send(hold.reply, b"+ACK" if later is None else _nak(later.delay))
+            if later is not LET_GO:
+                await self._connection.send(hold.reply, b"+ACK" if later is None else _nak(later.delay))
 
 
 def _nak(delay: float) -> bytes:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ NO_STREAM = 10059
 _WRONG_LAST_SEQUENCE = 10071
 _NOT_A_CLUSTER = 10074
 _EXPECTED = "Nats-Expected-Last-Subject-Sequence"
+_MOST_IN_A_WINDOW = 128
 _PAST_EVERY_SUBJECT = 2**31 - 1
 
 
@@ -97,7 +99,7 @@ class Stream:
         data = base64.b64decode(found.get("data", ""))
         return Message(found["subject"], headers, data, found["seq"], timestamp(found["time"]))
 
-    async def walk(self, pattern: str, start: int = 1, end: int | None = None) -> AsyncIterator[Message]:
+    async def walk(self, pattern: str, start: int = 1, end: int | None = None) -> AsyncGenerator[Message]:
         """The messages that match, in order, from sequence `start` up to and including `end`."""
         while end is None or start <= end:
             message = await self.get(next_by_subj=pattern, seq=start)
@@ -105,6 +107,23 @@ class Stream:
                 return
             yield message
             start = message.seq + 1
+
+    async def walk_back(self, pattern: str, before: int | None = None) -> AsyncGenerator[Message]:
+        """The messages that match, newest first, window by window: a stream can only be walked forwards."""
+        first, last = await self.bounds()
+        end, width = last if before is None else before - 1, _MOST_IN_A_WINDOW
+        while end >= max(first, 1):
+            start, found = max(end - width + 1, first, 1), []
+            async with aclosing(self.walk(pattern, start, end)) as window:
+                async for message in window:
+                    found.append(message)
+                    if len(found) > _MOST_IN_A_WINDOW:
+                        width //= 2
+                        break
+                else:
+                    for message in reversed(found):
+                        yield message
+                    end, width = start - 1, width * 2 if len(found) < _MOST_IN_A_WINDOW // 2 else width
 
     async def list(self, pattern: str) -> Listing:
         """The subjects that match and hold a message. Quick at any age, unlike a get with a wildcard."""

@@ -46,7 +46,14 @@ async def _renew(mesh: Mesh, services: dict[str, subprocess.Popen[bytes]], folde
     async with mesh:
         await _until_serving(services, folder)
         request = (files("handfast.demo") / "request.json").read_bytes()
-        run = await mesh.publish_json("renewal.requested", request)
+        show("\nAcme asks to renew. For this run, legal's clause store is down.")
+        run = await mesh.publish_json("renewal.requested", request, metadata={"outage": "clause store"})
+        async with asyncio.timeout(_PATIENCE):
+            while not (waiting := await mesh.inbox(run_id=run.id)):
+                await asyncio.sleep(0.05)
+        show(f"Finance asks a person: {waiting[0].reason}")
+        show("A person would answer with `handfast decide`. Here the answer is scripted: approve it.")
+        await mesh.decide(waiting[0].id, result=waiting[0].detail, by="the demo script", reason="a two-year term")
         async with live_view(run):
             package = await run.result_json("renewal.packaged", _PATIENCE)
         show("")

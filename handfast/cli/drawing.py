@@ -14,10 +14,19 @@ from handfast.cli.output import COLOURS, err, local_time, one_line, plural
 from handfast.contracts.declaring import spoken
 from handfast.contracts.exceptions import HandfastError
 from handfast.coordinator.run import Run
-from handfast.coordinator.views import EventView, RunView, StepView
+from handfast.coordinator.views import EventView, Moment, RunView, StepView
 
-_MARKS = {"completed": "✓", "waiting": "…", "failed": "✗"}
+_MARKS = {"completed": "✓", "waiting": "…", "failed": "✗", "cancelled": "-"}
+_WAITS = {
+    "": "waiting",
+    "inputs": "waits for {}",
+    "retry": "waits to retry",
+    "fallback": "waits for its fallback {}",
+    "escalation": "waits for a person in {}",
+    "breaker": "waits for its open breaker",
+}
 _DEEPEST_INDENT = 60
+_MOST_HISTORY = 12
 _SECONDS_BETWEEN_FRAMES = 0.25
 
 
@@ -58,6 +67,8 @@ def _tree(run: RunView) -> Iterator[Text]:
             children += [events[event_id] for event_id in emitted]
         yield Text.assemble((branch, "dim"), label)
         indent = indent[-_DEEPEST_INDENT:]
+        for line in _history(node.history) if isinstance(node, StepView) else ():
+            yield Text.assemble((indent + ("│ " if children else "  "), "dim"), one_line(line, "dim"))
         for position, child in enumerate(reversed(children)):
             todo.append((child, indent + ("├─ " if position else "└─ "), indent + ("│  " if position else "   ")))
 
@@ -66,14 +77,43 @@ def _step(step: StepView) -> Text:
     line = Text.assemble((f"{_MARKS[step.status]} ", COLOURS[step.status]), one_line(step.agent, "bold"), " ")
     if step.status == "completed":
         line += Text.assemble("→ ", one_line(step.output, "cyan") if step.output else "nothing")
+        line += one_line(f", answered by {step.answered_by}" if step.answered_by else "")
     elif step.status == "failed":
         line += Text.assemble(one_line(step.code, "red"), ": ", one_line(step.reason))
         line += " (a join did without it)" if step.absorbed else ""
+    elif step.status == "cancelled":
+        line += "cancelled"
     else:
-        line += one_line(f"waits for {', '.join(step.waits_for)}" if step.waits_for else "waiting")
+        whom = ", ".join(step.waits_for)
+        line += one_line(_WAITS[step.wait or ""].format(whom) if whom or step.wait != "inputs" else "waiting")
         line += f" until {local_time(step.deadline)}" if step.deadline else ""
         line += Text.assemble(", ", _life(step.replicas or 0))
     return line + Text(f"  {spoken(step.duration)}", "dim")
+
+
+def _history(moments: list[Moment]) -> Iterator[str]:
+    if len(moments) > _MOST_HISTORY:
+        yield f"({len(moments) - _MOST_HISTORY} earlier entries are in --json)"
+    for moment in moments[-_MOST_HISTORY:]:
+        why = moment.note or f"{moment.code}: {moment.reason}"
+        match moment.what:
+            case "retry":
+                yield f"{why} → retry"
+            case "fallback":
+                yield f"{why} → fallback to {moment.to}"
+            case "escalation":
+                yield f"{why} → escalated to {moment.to} as {moment.escalation}"
+            case "failed":
+                yield f"{why} → failed"
+            case "decision" | "redrive" | "stopped":
+                did = (
+                    f"decided on {moment.action}"
+                    if moment.action
+                    else {"redrive": "redrove it"}.get(moment.what, "stopped it")
+                )
+                yield f"{moment.by} {did} at {local_time(moment.time)}" + (
+                    f": {moment.reason}" if moment.reason else ""
+                )
 
 
 def _life(replicas: int) -> Text:

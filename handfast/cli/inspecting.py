@@ -23,7 +23,7 @@ async def agents(*, retired: bool = False, json: AsJson = False) -> None:
         return print_json(found)
     rows = [
         [
-            agent.name + (" (retired)" if agent.retired else ""),
+            agent.name + (" (retired)" if agent.retired else " (breaker open)" if agent.breaker == "open" else ""),
             agent.owner,
             Text(str(agent.replicas), "green" if agent.replicas else "red"),
             agent.backlog,
@@ -55,15 +55,16 @@ async def retire(agent: str, /, *, abandon: bool = False) -> None:
         )
 
 
-async def runs(*, limit: int = 50, before: str | None = None, json: AsJson = False) -> None:
+async def runs(*, limit: int = 50, before: str | None = None, failed: bool = False, json: AsJson = False) -> None:
     """List runs, newest first.
 
     Args:
         limit: How many to list.
         before: List the runs that are older than this one.
+        failed: List only the runs that have a failure to redrive.
     """
     async with Mesh() as mesh:
-        found = await mesh.runs(limit, before=before)
+        found = await mesh.runs(limit, before=before, failed=failed)
     if json:
         return print_json(found)
     rows = [
@@ -73,7 +74,7 @@ async def runs(*, limit: int = 50, before: str | None = None, json: AsJson = Fal
             Text(run.status, COLOURS[run.status]),
             local_time(run.started),
             spoken(run.duration),
-            ", ".join(run.waiting_on or run.codes) or "-",
+            ", ".join(run.codes + run.waiting_on) or "-",
         ]
         for run in found
     ]

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from handfast.cli import demo, dev, init, inspecting, publish, serve
+from handfast.cli import deciding, demo, dev, init, inspecting, publish, serve
 from handfast.cli.output import complain
 from handfast.contracts.exceptions import HandfastError, Refusal, StoreFull
 
@@ -36,6 +36,10 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     inspecting.retire,
     inspecting.runs,
     inspecting.show,
+    deciding.inbox,
+    deciding.decide,
+    deciding.redrive,
+    deciding.cancel,
 )
 for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position, version_flags=[])

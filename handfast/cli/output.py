@@ -18,7 +18,7 @@ from rich.text import Text
 
 AsJson = Annotated[bool, Parameter(name="--json", help="Print only JSON.")]
 
-COLOURS = {"completed": "green", "waiting": "yellow", "failed": "red", "unhandled": "magenta"}
+COLOURS = {"completed": "green", "waiting": "yellow", "failed": "red", "unhandled": "magenta", "cancelled": "blue"}
 
 # Control codes, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

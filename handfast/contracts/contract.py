@@ -5,14 +5,22 @@ from __future__ import annotations
 import hashlib
 import json
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
 from handfast.contracts.declaring import AGENT_NAME, EVENT_NAME
+from handfast.contracts.errors import BUILT_IN, FAULTS, CircuitOpen, Timeout, UnhandledException, WorkerCrashed
 from handfast.contracts.events import Event, EventType, type_of
+from handfast.contracts.policies import Breaker, Fallback, RateLimit, Retry, Rung
+from handfast.contracts.schemas import Schema, schema_of
 
-Schema = dict[str, Any]
+# A crash or a timeout is often transient, and so is an exception from a client library. The rest would only repeat.
+DEFAULT_LADDERS: dict[str, tuple[Rung, ...]] = {
+    Timeout.__error_code__: (Retry(attempts=3),),
+    UnhandledException.__error_code__: (Retry(attempts=3),),
+    WorkerCrashed.__error_code__: (Retry(attempts=4, delay=0.5, backoff=1, jitter=1),),
+}
 
 
 class Stored(BaseModel, frozen=True):
@@ -38,8 +46,9 @@ class EventSpec(Stored, frozen=True):
     @classmethod
     def of(cls, model: type[Event]) -> Self:
         name, version = type_of(model)
-        accepts, emits = (model.model_json_schema(mode=mode) for mode in ("validation", "serialization"))
-        return cls(name=name, version=version, accepts=accepts, emits=emits)
+        return cls(
+            name=name, version=version, accepts=schema_of(model, "validation"), emits=schema_of(model, "serialization")
+        )
 
     @property
     def type(self) -> EventType:
@@ -48,7 +57,8 @@ class EventSpec(Stored, frozen=True):
 
 class ErrorSpec(BaseModel, frozen=True):
     code: str
-    detail: Schema
+    detail: Schema = {}
+    ladder: tuple[Rung, ...] = ()
 
 
 class JoinInput(BaseModel, frozen=True):
@@ -78,7 +88,32 @@ class Contract(Stored, frozen=True):
     emits: tuple[EventSpec, ...] = ()
     errors: tuple[ErrorSpec, ...] = ()
     timeout: float | None = None
+    breaker: Breaker | None = None
+    rate_limit: RateLimit | None = None
     join: JoinSpec | None = None
+
+    def error(self, code: str) -> ErrorSpec:
+        """A code as the contract declares it, or else with its default ladder."""
+        declared = next((error for error in self.errors if error.code == code), None)
+        return declared or ErrorSpec(code=code, ladder=DEFAULT_LADDERS.get(code, ()))
+
+    def trips_breaker(self, code: str) -> bool:
+        if self.breaker and self.breaker.on is not None:
+            return code in self.breaker.on
+        if code in BUILT_IN:  # A crash may be an outage of the bus, which looks the same from the log.
+            return code in FAULTS
+        return any(isinstance(rung, Retry) for rung in self.error(code).ladder)
+
+    def while_open(self, opened_by: str) -> ErrorSpec:
+        """The ladder for work that meets an open breaker: its own, or the fallbacks of the code that opened it."""
+        code = CircuitOpen.__error_code__
+        fallbacks = (rung for rung in self.error(opened_by).ladder if isinstance(rung, Fallback) and not rung.when)
+        declared = any(error.code == code for error in self.errors)
+        return self.error(code) if declared else ErrorSpec(code=code, ladder=tuple(fallbacks))
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return sorted({rung.agent for error in self.errors for rung in error.ladder if isinstance(rung, Fallback)})
 
     @property
     def reads(self) -> tuple[EventSpec, ...]:

@@ -13,8 +13,8 @@ import jsonschema_rs
 import pydantic_core
 from pydantic import AnyUrl, TypeAdapter, ValidationError
 
-from handfast.contracts.contract import Schema
-from handfast.contracts.exceptions import InvalidEvent, field_path
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, InvalidEvent, field_path, suggestion
+from handfast.contracts.schemas import Schema, resolve
 
 _LONGEST_MESSAGE = 200
 _FORMATS = {"date-time": datetime, "date": date, "time": time, "duration": timedelta, "uuid": UUID, "uri": AnyUrl}
@@ -42,10 +42,15 @@ def same_json(one: bytes, other: bytes) -> bool:
     return one == other or len({json.dumps(json.loads(data), sort_keys=True) for data in (one, other)}) == 1
 
 
-def top_level(schema: Schema) -> Schema:
-    """A recursive model's schema is only a reference to its definition."""
-    definition: Schema = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
-    return definition
+def unknown_keys(value: Any, schemas: list[Schema]) -> list[tuple[str, str]]:
+    """The top-level keys that none of the schemas has a place for, each with a suggestion."""
+    tops = [resolve(schema, schema) for schema in schemas]
+    if not isinstance(value, dict) or any(top.get("additionalProperties") for top in tops):
+        return []
+    known = {name for top in tops for name in top.get("properties", ())}
+    return [
+        (key[:80], suggestion(key, known)) for key in [key for key in value if key not in known][:MOST_PROBLEMS_SHOWN]
+    ]
 
 
 def problems(schema: Schema, value: Any) -> list[str]:

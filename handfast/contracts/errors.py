@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
 
-from handfast.contracts.declaring import Site
+from handfast.contracts.declaring import Duration, Site, as_seconds
 from handfast.contracts.exceptions import explain
 
 LONGEST_REASON = 2000
@@ -27,10 +28,12 @@ class AgentError(_TakesFields):
     """A failure with a code: `class Declined(AgentError, code="DECLINED")`.
 
     Annotated attributes are its typed detail: `raise Declined("the bank said no", score=0.9)`.
+    Any error also takes `retry_after`, the least time that a Retry is to wait.
     """
 
     if TYPE_CHECKING:
         _message: str = _positional(default="", kw_only=False)
+        retry_after: Duration | None = None
 
     # Under private names, so that the detail may have fields called code, detail or message.
     __error_code__: ClassVar[str] = ""
@@ -53,6 +56,8 @@ class AgentError(_TakesFields):
 
     def _build(self, message: object = "", /, **detail: Any) -> None:
         Exception.__init__(self, *([str(message)] if message else []))
+        if "retry_after" not in self.__detail_model__.model_fields:
+            self.retry_after = detail.pop("retry_after", None)
         try:
             self.__detail__ = self.__detail_model__.model_validate(detail, by_name=True)
         except ValidationError as error:
@@ -68,7 +73,7 @@ class AgentError(_TakesFields):
         return f"{message} ({detail})" if message and detail else message or detail or self.__error_code__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **dict(self.__detail__)), self.args
+        return partial(type(self), **dict(self.__detail__)), self.args, {"retry_after": self.retry_after}
 
 
 def _detail_model(error: type[AgentError], site: Site) -> type[BaseModel]:
@@ -87,23 +92,39 @@ def _detail_model(error: type[AgentError], site: Site) -> type[BaseModel]:
         raise site.mistake(f"the detail of {error.__name__} needs types that JSON can carry: {problem}") from None
 
 
+def storable(text: str, longest: int = LONGEST_REASON) -> str:
+    """Text that JSON can carry, cut to a length."""
+    text = text[: longest + 1].encode(errors="backslashreplace").decode()
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
 class Failure(BaseModel, frozen=True):
     """Why a step failed, as the log keeps it."""
 
     code: str
     reason: str
     detail: dict[str, Any] = {}
+    retry_after: float | None = None
 
     @field_validator("reason", mode="before")
     @classmethod
     def _storable(cls, reason: object) -> str:
-        text = str(reason)[: LONGEST_REASON + 1].encode(errors="backslashreplace").decode()
-        return text if len(text) <= LONGEST_REASON else text[: LONGEST_REASON - 1] + "…"
+        return storable(str(reason))
 
     @classmethod
     def of(cls, error: AgentError) -> Self:
         detail = error.__detail__.model_dump(mode="json", by_alias=True)
-        return cls(code=error.__error_code__, reason=str(error), detail=detail)
+        wait = None if error.retry_after is None else float(as_seconds(error.retry_after))
+        usable = None if wait is None or not math.isfinite(wait) else max(wait, 0)
+        return cls(code=error.__error_code__, reason=str(error), detail=detail, retry_after=usable)
+
+
+def code_of(error: object, option: str) -> str:
+    """Check that an option names an error with a code."""
+    if not (isinstance(error, type) and issubclass(error, AgentError) and error.__error_code__):
+        label = getattr(error, "__name__", repr(error))
+        raise Site.here().mistake(f'{option} holds {label}. Declare it as `class Mine(AgentError, code="MINE")`.')
+    return error.__error_code__
 
 
 BUILT_IN: dict[str, type[AgentError]] = {}
@@ -141,6 +162,18 @@ class Retired(AgentError, code="RETIRED"):
     """The agent was retired, and its backlog abandoned."""
 
 
+class WorkerCrashed(AgentError, code="WORKER_CRASHED"):
+    """The replica died, or lost touch with the server, while it ran this step."""
+
+
+class CircuitOpen(AgentError, code="CIRCUIT_OPEN"):
+    """The agent's breaker is open. If this has no ladder or the ladder is spent, the step waits."""
+
+
+class Rejected(AgentError, code="REJECTED"):
+    """A person rejected an escalation."""
+
+
 class InputFailed(AgentError, code="INPUT_FAILED"):
     """A join's required input can no longer come."""
 
@@ -150,3 +183,9 @@ class DeadlineExceeded(AgentError, code="DEADLINE_EXCEEDED"):
 
 
 BUILT_IN.update({error.__error_code__: error for error in AgentError.__subclasses__()})
+
+FINAL = frozenset(error.__error_code__ for error in (HopLimit, Retired, Rejected))
+"""The codes that take no policy."""
+FAULTS = frozenset(error.__error_code__ for error in (Timeout, UnhandledException, UndeclaredError, InvalidOutput))
+"""The codes that show a handler to be broken."""
+BEFORE_THE_HANDLER = frozenset(error.__error_code__ for error in (InvalidInput, NoConverter, HopLimit, InputFailed))

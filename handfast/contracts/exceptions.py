@@ -50,6 +50,10 @@ class RunConflict(Refusal):
     """A run id or key was used before, for a different event."""
 
 
+class AlreadyAnswered(Refusal):
+    """An escalation was answered by somebody else, has expired, or belongs to a step that was stopped."""
+
+
 class ContractRefused(Refusal):
     """The registry will not take a contract."""
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from handfast.bus.facts import Fact
+from handfast.agents.journal import CLOSED, due_of
+from handfast.bus.facts import TO, Fact
 from handfast.contracts.contract import JoinInput, JoinSpec
 from handfast.contracts.declaring import spoken
 from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed
@@ -54,7 +55,13 @@ class Gathered(NamedTuple):
 
 
 def due(spec: JoinSpec, join: Step) -> float:
-    return join.cause.at + spec.deadline
+    afresh = due_of(join.journal[-1]) if join.journal and join.gathering else None
+    return afresh or join.cause.at + spec.deadline
+
+
+def closed(join: Step, closing: Closing) -> Fact:
+    """A draft of the fact that closes a join."""
+    return join.turn().entry(TO, CLOSED, closing)
 
 
 def gather(spec: JoinSpec, join: Step, tree: Tree) -> list[Gathered]:
@@ -66,8 +73,10 @@ def gather(spec: JoinSpec, join: Step, tree: Tree) -> list[Gathered]:
         arrived = [event for event in events if event.address.label == name]
         sources = [step for step in steps if name in tree.leads_to(step, barrier)]
         chosen = arrived[: wanted.quorum if wanted.need == "list" else 1]
-        awaited = [step for step in sources if step.is_open(deadline)]
-        gathered.append(Gathered(wanted, chosen, awaited, [step for step in sources if not step.is_open(deadline)]))
+        # A step that was stopped settles nothing: the run is being cancelled, and the join is about to be stopped too.
+        awaited = [step for step in sources if step.stopped or step.is_open(deadline)]
+        ended = [step for step in sources if not (step.stopped or step.is_open(deadline))]
+        gathered.append(Gathered(wanted, chosen, awaited, ended))
     return gathered
 
 
@@ -90,7 +99,7 @@ def decide(spec: JoinSpec, gathered: list[Gathered], *, overdue: bool) -> Closin
 
 def _why_lost(one: Gathered) -> str:
     if failed := [step for step in one.ended if step.failed]:
-        codes = {f"{step.agent} failed with {step.journal[-1].attributes.get('code')}" for step in failed}
+        codes = {f"{step.agent} failed with {step.code}" for step in failed}
         why = listed(sorted(codes), ", ")
     else:
         why = f"{_agents(one.ended)} finished without it" if one.ended else "no agent produces it from this trigger"

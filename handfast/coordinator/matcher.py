@@ -1,26 +1,21 @@
-"""One replica of one join: watches its inputs and its deadline, writes `_closed`, and runs the step that follows."""
+"""One replica of one join: watches its inputs and its deadline, and writes the fact that closes it."""
 
 from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import Any
 
 from cachetools import LRUCache, TTLCache
-from pydantic import ValidationError
 
-from handfast.agents.agent import Agent
-from handfast.agents.outcomes import Turn
-from handfast.agents.queues import TIMERS_HELD, deadline_consumer, input_consumer, mail_consumer, watch_consumer
+from handfast.agents.journal import GATHER, Turn, due_of
+from handfast.agents.queues import TIMERS_HELD, deadline_consumer, input_consumer, watch_consumer
 from handfast.agents.worker import Worker
-from handfast.bus.client import Bus
-from handfast.bus.facts import CLOSED, FAILED, NONE, OUT, TO, Address, Fact, matching
+from handfast.bus.facts import FAILED, NONE, Fact, matching
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import Delivery, Later, Slots
-from handfast.contracts.errors import BUILT_IN, InputFailed, InvalidInput
-from handfast.coordinator.gather import Closing, decide, due, gather
+from handfast.coordinator.gather import Closing, closed, decide, due, gather
+from handfast.coordinator.join_runner import JoinRunner
 from handfast.coordinator.tree import Step, Tree
-from handfast.registry.store import Registry
 
 _WAKES_AT_ONCE = 256
 _LONGEST_SLEEP = 30.0
@@ -39,10 +34,10 @@ class _Look:
 
 
 class Matcher(Worker):
-    def __init__(self, agent: Agent[..., Any], bus: Bus, registry: Registry, heartbeat: Heartbeat) -> None:
-        super().__init__(agent, bus, registry, heartbeat)
-        assert agent.contract.join
-        self._spec, self._trigger = agent.contract.join, agent.contract.input.name
+    def __init__(self, runner: JoinRunner, heartbeat: Heartbeat) -> None:
+        super().__init__(runner, heartbeat)
+        assert self.contract.join
+        self._spec, self._trigger = self.contract.join, self.contract.input.name
         self._wakes = Slots(_WAKES_AT_ONCE)
         self._heard: LRUCache[str, list[Fact]] = LRUCache(_FACTS_REMEMBERED, getsizeof=len)
         self._closed: TTLCache[str, int] = TTLCache(_FACTS_REMEMBERED, 60)
@@ -58,7 +53,6 @@ class Matcher(Worker):
         name, log = self.agent.name, self.log
         timers = deadline_consumer(log, name, self._trigger)
         await self.pull(timers, since, Slots(TIMERS_HELD), self._on_timer)
-        await self.pull(mail_consumer(log, name), since, self.slots, self._on_mail)
         await self.pull(input_consumer(log, name, self._trigger), since, self._wakes, self._on_trigger)
         # A step on the way to an input can settle it with any outcome at all, so each of those wakes the join.
         labels = {FAILED, NONE, *self._spec.types, *self.registry.catalog.on_the_way(self._trigger, self._spec.types)}
@@ -75,6 +69,8 @@ class Matcher(Worker):
             await self._look(trigger, trigger.lineage[self._trigger])
         if not await self.owes(trigger):
             return self.pass_over(trigger)
+        if delivery.old:
+            await self.stop_if_cancelled(Turn.first(self.agent.name, trigger))
         await self._guess(trigger, trigger.address.step)
         if delivery.again or not self._will_be_woken(trigger):
             await self._look(trigger, trigger.address.step)
@@ -109,13 +105,22 @@ class Matcher(Worker):
         trigger = delivery.fact
         if not await self.owes(trigger):
             return self.pass_over(trigger)
-        remaining = trigger.at + self._spec.deadline - self.log.stream.now()
+        return await self._keep_deadline(delivery, trigger.address.step, trigger.at + self._spec.deadline)
+
+    async def on_wait(self, delivery: Delivery) -> Later | None:
+        wait = delivery.fact
+        if wait.address.verb != GATHER:
+            return await super().on_wait(delivery)
+        return await self._keep_deadline(delivery._replace(again=True), wait.cause or "", due_of(wait) or 0)
+
+    async def _keep_deadline(self, delivery: Delivery, trigger: str, deadline: float) -> Later | None:
+        remaining = deadline - self.log.stream.now()
         if delivery.again or remaining <= 0:
-            await self._look(trigger, trigger.address.step)
-        if trigger.address.step in self._closed:
+            await self._look(delivery.fact, trigger)
+        if self._closed.get(trigger, 0) > delivery.fact.seq:
             return None
         # Waking early lets a deploy shorten the deadline, and notices an input that a retirement has settled.
-        return Later(min(max(remaining, 0.02), _LONGEST_SLEEP))
+        return Later(min(max(abs(remaining), 0.02), _LONGEST_SLEEP))
 
     async def _guess(self, fact: Fact, trigger: str) -> bool:
         """Close from the facts that this replica has heard, if no other fact could change the choice.
@@ -168,39 +173,16 @@ class Matcher(Worker):
         for trigger in tree.events if "*" in triggers else triggers:
             if not (step := tree.step(trigger, self.agent.name)):
                 continue
-            if step.journal:
-                self._closed[trigger] = step.journal[-1].seq
-            elif closing := decide(self._spec, gather(self._spec, step, tree), overdue=now >= due(self._spec, step)):
+            if done := [f.seq for journal in step.generations.values() for f in journal if f.address.verb != GATHER]:
+                self._closed[trigger] = max(done)
+            if step.gathering and (
+                closing := decide(self._spec, gather(self._spec, step, tree), overdue=now >= due(self._spec, step))
+            ):
                 closings.append((step, closing))
         return closings
 
     async def _close(self, step: Step, closing: Closing) -> None:
-        turn = Turn(step.agent, step.cause, step.id)
-        written = await self.log.append(turn.draft(TO, CLOSED, closing.model_dump_json(exclude_defaults=True).encode()))
+        written = await self.log.append(closed(step, closing), step.turn().after)
         self._closed[step.cause.address.step] = written.fact.seq
         if lingering := self._lingering.get(step.cause.address.step):
             lingering.set()
-
-    async def _on_mail(self, delivery: Delivery) -> None:
-        mail = delivery.fact
-        if cause := await self.log.cause_of(mail):
-            await self.take(Turn(self.agent.name, cause, mail.address.step, after=mail.seq), delivery)
-
-    async def arguments(self, turn: Turn, prompt: Fact) -> dict[str, Any]:
-        try:
-            closing = Closing.model_validate_json(await self.log.data(prompt))
-        except ValidationError:
-            raise InvalidInput("the join's stored choice of inputs cannot be read") from None
-        if closing.failure:
-            raise BUILT_IN.get(closing.failure.code, InputFailed)(closing.failure.reason)
-        arguments = await super().arguments(turn, prompt)
-        for parameter, wanted in zip(self.agent.signature.inputs[1:], self._spec.inputs, strict=True):
-            name, events = wanted.event.name, []
-            for agent, step, seq in closing.inputs.get(name, []):
-                if not (fact := await self.log.get(Address(turn.run, OUT, agent, step, name), seq)):
-                    raise InvalidInput(f"{name} from {agent} is not in the log")
-                events.append(await self.reader.event(fact, parameter.model))
-            if parameter.need == "required" and not events:
-                raise InputFailed(f"an earlier contract of this join closed it without {name}")
-            arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
-        return arguments

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-import asyncio
+import getpass
 import logging
 import uuid
 from collections import Counter
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
+import pydantic_core
+
+from handfast.agents.journal import Decision, Order
 from handfast.agents.reading import Reader
 from handfast.bus.client import Bus
-from handfast.bus.facts import Fact, matching
+from handfast.bus.facts import OUT, ROOT, Fact, matching
 from handfast.bus.settings import Settings
+from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType
 from handfast.contracts.exceptions import BusUnavailable, UsageError
-from handfast.coordinator import roster
-from handfast.coordinator.listing import newest_roots
+from handfast.coordinator.describing import Description
+from handfast.coordinator.inbox import Escalation, Inbox
+from handfast.coordinator.paging import checked_in_batches
 from handfast.coordinator.publisher import Publisher, versions_of
+from handfast.coordinator.recovery import Recovery
+from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
 from handfast.coordinator.tree import Tree
-from handfast.coordinator.views import AgentView, RunSummary, summarise
+from handfast.coordinator.views import AgentView, Reopened, RunSummary
 from handfast.registry.store import Registry
 
 logger = logging.getLogger("handfast")
-
-_RUNS_AT_ONCE = 16
 
 
 class Retirement(NamedTuple):
@@ -43,6 +49,7 @@ class Mesh:
         self.registry = Registry(self.bus)
         self.reader = Reader(self.bus.log, self.registry)
         self.publisher = Publisher(self.bus.log, self.registry)
+        self._inbox, self._recovery = Inbox(self.bus, self.registry), Recovery(self.bus, self.registry)
         self._said_unhandled: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -101,26 +108,29 @@ class Mesh:
         """A handle on a run that was published earlier."""
         return Run(self, run_id)
 
-    async def runs(self, limit: int = 50, *, before: str | None = None) -> list[RunSummary]:
-        """The newest runs. `before` is the id of the last run of the previous page."""
-        if limit < 1:
-            raise UsageError(f"the limit is {limit}, and must be 1 or more.")
-        previous = None if before is None else (await self.run(before).tree())[0].root
-        roots = await newest_roots(self.bus.log, limit, previous.seq if previous else None)
-        await self.registry.refresh()
-        alive, summaries = await self.replicas(), []
-        for start in range(0, len(roots), _RUNS_AT_ONCE):
-            summaries += await asyncio.gather(*(self._summary(r, alive) for r in roots[start : start + _RUNS_AT_ONCE]))
-        return summaries
+    async def runs(self, limit: int = 50, *, before: str | None = None, failed: bool = False) -> list[RunSummary]:
+        """The newest runs. `before` is the id of the last run of the previous page.
 
-    async def _summary(self, root: Fact, alive: Counter[str]) -> RunSummary:
-        facts, now = await self.bus.log.read(matching(root.address.run), [root])
-        return await summarise(self.bus.log, Tree(facts, self.registry.catalog), now, alive)
+        With `failed`, the runs that have a failure to redrive, latest failure first.
+        """
+        if failed and before is not None:
+            raise UsageError("failed runs are not paged. Raise the limit instead.")
+        previous = None if before is None else (await self.run(before).tree()).root
+        catalog, alive = await self.registry.refresh(), await self.replicas()
+
+        async def summary(found: Fact | Tree) -> RunSummary | None:
+            if isinstance(found, Fact):
+                found = Tree((await self.bus.log.read(matching(found.address.run), [found])).facts, catalog)
+            return await Description(self.bus, found, alive).summary() if found.root else None
+
+        if failed:
+            return await checked_in_batches(self._recovery.failed_runs(), summary, limit)
+        roots = self.bus.log.walk_back(matching(kind=OUT, agent=ROOT), previous.seq if previous else None)
+        return await checked_in_batches(roots, summary, limit)
 
     async def agents(self, *, retired: bool = False) -> list[AgentView]:
         """Who is registered. With `retired`, also the retired agents that owe nothing."""
-        catalog = await self.registry.refresh()
-        return await roster.roster(self.bus.log, catalog, await self.replicas(), retired=retired)
+        return await Roster(self.bus, await self.registry.refresh()).agents(await self.replicas(), retired=retired)
 
     async def replicas(self) -> Counter[str]:
         """How many replicas of each agent are alive."""
@@ -133,6 +143,83 @@ class Mesh:
     async def retire(self, agent: str, *, abandon: bool = False) -> Retirement:
         """End an agent's subscription. It still owes steps for earlier events, unless `abandon` fails those."""
         await self.registry.retire(agent)
-        registered = self.registry.catalog.agent(agent)
-        abandoned = await roster.abandon(self.bus.log, registered) if abandon else 0
-        return Retirement(await roster.backlog(self.bus.log, registered), abandoned)
+        roster, registered = Roster(self.bus, self.registry.catalog), self.registry.catalog.agent(agent)
+        abandoned = await roster.abandon(registered) if abandon else 0
+        return Retirement(await roster.backlog(registered), abandoned)
+
+    async def inbox(
+        self, limit: int = 100, *, to: str | None = None, run_id: str | None = None, agent: str | None = None
+    ) -> list[Escalation]:
+        """The open escalations, oldest first."""
+        return await self._inbox.list(limit, topic=to, run=run_id, agent=agent)
+
+    async def inbox_size(self, *, to: str | None = None, run_id: str | None = None, agent: str | None = None) -> int:
+        """About how many there are: one that was answered in the last second or two still counts."""
+        return await self._inbox.count(topic=to, run=run_id, agent=agent)
+
+    async def escalation(self, escalation_id: str) -> Escalation:
+        """One open escalation in full, with the schemas of the results that it takes."""
+        return await self._inbox.get(escalation_id)
+
+    async def decide(
+        self,
+        escalation_id: str,
+        *,
+        result: Event | Mapping[str, Any] | bytes | EllipsisType | None = ...,
+        retry: bool = False,
+        reject: str | None = None,
+        event_type: str | None = None,
+        reason: str = "",
+        by: str | None = None,
+    ) -> bool:
+        """Answer an escalation with a result, a retry or a rejection. Returns whether the agent has taken it up yet.
+
+        A result that the agent's contract does not allow raises InvalidEvent, and the escalation stays open.
+        If another answer or the time limit came first, this raises AlreadyAnswered.
+        """
+        if [result is not ..., retry, reject is not None].count(True) != 1:
+            raise UsageError("give exactly one of result=, retry=True and reject=.")
+        if reject is not None and not reject.strip():
+            raise UsageError("a rejection needs a reason.")
+        fields: dict[str, Any] = {"action": "retry" if retry else "reject"}
+        if not isinstance(result, EllipsisType):
+            data = pydantic_core.to_json(dict(result)) if isinstance(result, Mapping) else result
+            fields = {"action": "result", **await self._inbox.with_result(escalation_id, data, event_type)}
+        order = _order(by, "; ".join(filter(None, [reject, reason])))
+        return await self._inbox.decide(escalation_id, Decision(**fields, **dict(order)))
+
+    async def redrive(
+        self,
+        run_id: str | None = None,
+        *,
+        agent: str | None = None,
+        code: str | None = None,
+        reason: str = "",
+        by: str | None = None,
+    ) -> list[Reopened]:
+        """Reopen the failed steps of a run, or of every run, that match, and the joins that failed for want of them."""
+        if run_id is None and agent is None and code is None:
+            raise UsageError("say what to redrive: a run, an agent or a code.")
+        if agent is not None:
+            (await self.registry.refresh()).agent(agent)
+
+        async def reopen(tree: Tree) -> list[Reopened]:
+            steps = await self._recovery.redrive(tree, _order(by, reason), agent=agent, code=code, bulk=run_id is None)
+            return [Reopened(run_id=await self.bus.log.run_id(s.cause), agent=s.agent, code=s.code) for s in steps]
+
+        if run_id is not None:
+            return await reopen(await self.run(run_id).tree())
+        by_run = await checked_in_batches(self._recovery.failed_runs(agent=agent, code=code), reopen)
+        return [step for steps in by_run for step in steps]
+
+    async def cancel(self, run_id: str, *, reason: str = "", by: str | None = None) -> int:
+        """Stop a run's open steps, running or waiting, and return how many there were."""
+        return await self._recovery.cancel(await self.run(run_id).tree(), _order(by, reason))
+
+
+def _order(by: str | None, reason: str) -> Order:
+    try:
+        who = by or getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        who = "somebody"
+    return Order(by=storable(who, 200), reason=storable(reason))

@@ -13,7 +13,6 @@ from handfast.contracts import documents
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.events import Event, EventType, decode, encode, type_of
 from handfast.contracts.exceptions import (
-    MOST_PROBLEMS_SHOWN,
     InvalidEvent,
     NotFound,
     RunConflict,
@@ -63,12 +62,8 @@ class Publisher:
     async def unknown_fields(self, event_type: str, data: bytes) -> list[str]:
         """A remark for each top-level key that no registered model has: allowed, but probably misspelt."""
         models = [spec for spec in (await self._registry.current()).models() if spec.name == event_type]
-        known = {name for spec in models for name in documents.top_level(spec.accepts).get("properties", ())}
-        value = json.loads(data)
-        unknown = [key for key in value if key not in known] if isinstance(value, dict) else []
-        return [
-            f"no agent reads the field {key!r:.80}.{suggestion(key, known)}" for key in unknown[:MOST_PROBLEMS_SHOWN]
-        ]
+        unknown = documents.unknown_keys(json.loads(data), [spec.accepts for spec in models])
+        return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
 
     async def start_run(
         self, run_id: str, sent: EventType, data: bytes, metadata: Mapping[str, Any] | None, model: type[Event] | None

@@ -2,97 +2,110 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 
-from handfast.agents.outcomes import Turn, conclude
-from handfast.agents.queues import deadline_consumer, input_consumer, mail_consumer
+from handfast.agents import index
+from handfast.agents.admission import circuit_of
+from handfast.agents.journal import Order, is_wait
+from handfast.agents.outcomes import outcome, write
+from handfast.agents.queues import deadline_consumer, input_consumer, mail_consumer, parked_consumer, soon_consumer
+from handfast.agents.stopping import withdraw
+from handfast.bus.client import Bus
 from handfast.bus.consumer import Consumer
 from handfast.bus.facts import OUT, matching
-from handfast.bus.log import Log
 from handfast.contracts.errors import Failure, Retired
-from handfast.coordinator.views import AgentView
+from handfast.coordinator.paging import checked_in_batches
+from handfast.coordinator.tree import Step, Tree
+from handfast.coordinator.views import AgentView, moment
 from handfast.registry.catalog import Catalog, Registered
 
-_AGENTS_AT_ONCE = 16
+
+class Roster:
+    def __init__(self, bus: Bus, catalog: Catalog) -> None:
+        self._bus, self._log, self._catalog = bus, bus.log, catalog
+
+    async def agents(self, alive: Counter[str], *, retired: bool) -> list[AgentView]:
+        """A retired agent is listed for as long as it still owes steps, or if asked for."""
+
+        async def everybody() -> AsyncGenerator[Registered]:
+            for name in sorted(self._catalog.agents):
+                yield self._catalog.agents[name]
+
+        views = await checked_in_batches(everybody(), lambda agent: self._view(agent, alive))
+        return [view for view in views if retired or view.backlog or not view.retired]
+
+    async def _view(self, agent: Registered, alive: Counter[str]) -> AgentView:
+        contract = agent.contract
+        open_until = (await circuit_of(self._bus.table, contract.name).read()).open_until if contract.breaker else None
+        return AgentView(
+            name=contract.name,
+            owner=contract.owner,
+            kind="join" if contract.join else "agent",
+            description=contract.description,
+            contract=contract.digest,
+            input=contract.input.name,
+            gathers=[wanted.event.name for wanted in contract.join.inputs] if contract.join else [],
+            outputs=[spec.name for spec in contract.writes],
+            errors=[error.code for error in contract.errors],
+            subscribed=contract.subscribes and not agent.retired,
+            retired=agent.retired,
+            replicas=alive[contract.name],
+            backlog=await self.backlog(agent),
+            breaker=None if contract.breaker is None else "open" if open_until else "closed",
+            next_trial=moment(open_until) if open_until else None,
+        )
+
+    async def backlog(self, agent: Registered) -> int:
+        name = agent.contract.name
+        # A consumer's own count goes on past the end of a subscription, so what is left of those is counted in the log.
+        count = sum([1 async for _ in self._left_over(agent)])
+        if not agent.retired:
+            current = [input_consumer(self._log, name, one.type) for one in agent.subscriptions if one.until is None]
+            for consumer in [*current, mail_consumer(self._log, name)]:
+                count += progress.backlog if (progress := await consumer.progress()) else 0
+        return count
+
+    async def abandon(self, agent: Registered) -> int:
+        """Fail each step that is still owed under a subscription that has ended, and say how many there were."""
+        failure = Failure.of(Retired(f"{agent.contract.name} was retired before it handled this"))
+        count = 0
+        async for step in self._left_over(agent):
+            turn = step.turn()
+            if step.outcome is None and (await write(self._bus, turn, await outcome(self._log, turn, failure))).ours:
+                count += 1
+                for wait in filter(is_wait, step.journal[-1:]):
+                    await withdraw(self._bus, step.cause, wait, Order(by=step.agent, reason=failure.reason))
+        return count
+
+    async def _left_over(self, agent: Registered) -> AsyncGenerator[Step]:
+        name, seen = agent.contract.name, set()
+        current = {subscription.type for subscription in agent.subscriptions if subscription.until is None}
+        async for run in self._runs_with_leftovers(agent, current):
+            if run not in seen:
+                seen.add(run)
+                for step in Tree((await self._log.read(matching(run))).facts, self._catalog).steps:
+                    if step.agent == name and step.is_open() and step.cause.address.label not in current:
+                        yield step
+
+    async def _runs_with_leftovers(self, agent: Registered, current: set[str]) -> AsyncGenerator[str]:
+        """An open step always has an unacknowledged fact on one of the agent's consumers, or is in the inbox."""
+        log, name = self._log, agent.contract.name
+        for ended in (subscription for subscription in agent.subscriptions if subscription.type not in current):
+            was_join = any(known.join for known in agent.history.values() if known.input.name == ended.type)
+            entry = (deadline_consumer if was_join else input_consumer)(log, name, ended.type)
+            start = max(await _first_unacknowledged(entry), ended.since)
+            async for event in log.walk(matching(kind=OUT, label=ended.type), start, ended.until):
+                yield event.address.run
+        if agent.retired:
+            for consumer in (mail_consumer(log, name), soon_consumer(log, name), parked_consumer(log, name)):
+                for pattern in consumer.patterns:
+                    async for fact in log.walk(pattern, await _first_unacknowledged(consumer)):
+                        yield fact.address.run
+            async for row in self._bus.table.rows(index.pattern(index.INBOX, agent=name)):
+                yield index.address_of(row).run
 
 
-async def roster(log: Log, catalog: Catalog, alive: Counter[str], *, retired: bool) -> list[AgentView]:
-    """A retired agent is listed for as long as it still owes steps, or if asked for."""
-    agents, views = [catalog.agents[name] for name in sorted(catalog.agents)], []
-    for start in range(0, len(agents), _AGENTS_AT_ONCE):
-        views += await asyncio.gather(*(_view(log, agent, alive) for agent in agents[start : start + _AGENTS_AT_ONCE]))
-    return [view for view in views if retired or view.backlog or not view.retired]
-
-
-async def _view(log: Log, agent: Registered, alive: Counter[str]) -> AgentView:
-    contract = agent.contract
-    return AgentView(
-        name=contract.name,
-        owner=contract.owner,
-        kind="join" if contract.join else "agent",
-        description=contract.description,
-        contract=contract.digest,
-        input=contract.input.name,
-        gathers=[spec.name for spec in contract.reads[1:]],
-        outputs=[spec.name for spec in contract.writes],
-        errors=[error.code for error in contract.errors],
-        subscribed=contract.subscribes and not agent.retired,
-        retired=agent.retired,
-        replicas=alive[contract.name],
-        backlog=await backlog(log, agent),
-    )
-
-
-async def backlog(log: Log, agent: Registered) -> int:
-    name = agent.contract.name
-    # A consumer's own count goes on past the end of a subscription, so what is left of those is counted in the log.
-    count = sum([1 async for _ in _left_over(log, agent)])
-    for subscription in agent.subscriptions:
-        if subscription.until is None:
-            count += await _unacknowledged(input_consumer(log, name, subscription.type))
-            count += await _unacknowledged(mail_consumer(log, name))
-    return count
-
-
-async def abandon(log: Log, agent: Registered) -> int:
-    """Fail each step that is still owed under a subscription that has ended, and say how many there were."""
-    failure = Failure.of(Retired(f"{agent.contract.name} was retired before it handled this"))
-    count = 0
-    async for turn in _left_over(log, agent):
-        count += (await conclude(log, turn, failure)).attributes.get("code") == failure.code
-    return count
-
-
-async def _unacknowledged(consumer: Consumer) -> int:
+async def _first_unacknowledged(consumer: Consumer) -> int:
     progress = await consumer.progress()
-    return progress.backlog if progress else 0
-
-
-async def _left_over(log: Log, agent: Registered) -> AsyncIterator[Turn]:
-    name = agent.contract.name
-    current = {subscription.type for subscription in agent.subscriptions if subscription.until is None}
-    for subscription in agent.subscriptions:
-        if subscription.type in current:
-            continue
-        start = await _first_unfinished(log, agent, subscription.type)
-        pattern = matching(kind=OUT, label=subscription.type)
-        async for event in log.walk(pattern, max(start, subscription.since), subscription.until):
-            turn = Turn.first(name, event)
-            journal = (await log.read(matching(turn.run, agent=name, step=turn.step))).facts
-            if not journal or journal[-1].address.kind != OUT:
-                turn.after = journal[-1].seq if journal else 0
-                yield turn
-
-
-async def _first_unfinished(log: Log, agent: Registered, event_type: str) -> int:
-    """A log sequence before which the agent has finished with every event of this type."""
-    name = agent.contract.name
-    was_join = any(known.join for known in agent.history.values() if known.input.name == event_type)
-    entry = await (deadline_consumer if was_join else input_consumer)(log, name, event_type).progress()
-    start = entry.done_through + 1 if entry else 1
-    if mail := await mail_consumer(log, name).progress():
-        async for fact in log.walk(mail_consumer(log, name).pattern, mail.done_through + 1):
-            start = min(start, fact.number("causationseq"))
-    return start
+    return progress.done_through + 1 if progress else 1

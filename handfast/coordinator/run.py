@@ -8,15 +8,17 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from handfast.agents.outcomes import failure_of
-from handfast.bus.facts import LATER, OUT, Address, Fact, digest, matching, run_token
+from handfast.agents.journal import Order
+from handfast.agents.outcomes import body, failure_of
+from handfast.bus.facts import LATER, OUT, ROOT, STOP, Address, Fact, digest, matching, run_token
 from handfast.bus.log import Notice
 from handfast.contracts.declaring import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure
 from handfast.contracts.events import E, Event, type_of
-from handfast.contracts.exceptions import NotFound, RunFailed, UsageError
+from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
+from handfast.coordinator.describing import Description
 from handfast.coordinator.tree import Tree
-from handfast.coordinator.views import RunView, describe
+from handfast.coordinator.views import RunView
 
 if TYPE_CHECKING:
     from handfast.coordinator.mesh import Mesh
@@ -59,25 +61,26 @@ class Run:
         """Add a later business event to the run, once for each key. Raises RunConflict if the key was another's."""
         if not isinstance(key, str):
             raise UsageError(f"key={key!r} must be text.")
-        root = self._root or (await self.tree())[0].root
+        root = self._root or (await self.tree()).root
         assert root
+        if await self._log.addresses(matching(self._token, STOP, ROOT)):
+            raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
         sent, data = await self._mesh.publisher.encode(event)
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
         await self._mesh.publisher.store(address, sent, data, root.heritage(), f"the key {key!r:.200}", type(event))
 
     async def show(self, *, data: bool = True) -> RunView:
         """Its status, steps and events. With `data=False`, the events' data is not fetched."""
-        tree, now = await self.tree()
-        waiting = tree.status == "waiting"
-        alive = await self._mesh.replicas() if waiting else Counter[str]()
-        return await describe(self._log, tree, now, alive, data=data)
+        tree = await self.tree()
+        alive = await self._mesh.replicas() if tree.status == "waiting" else Counter[str]()
+        return await Description(self._mesh.bus, tree, alive).whole(data=data)
 
-    async def tree(self) -> tuple[Tree, float]:
-        facts, now = await self._log.read(matching(self._token))
+    async def tree(self) -> Tree:
+        facts, _ = await self._log.read(matching(self._token))
         tree = Tree(facts, await self._mesh.registry.refresh())
         if tree.root is None:
             raise self._not_found()
-        return tree, now
+        return tree
 
     def _not_found(self) -> NotFound:
         return NotFound(f"there is no run {self.id!r:.200}. `handfast runs` lists them.")
@@ -105,18 +108,19 @@ class Run:
         news, connection = asyncio.Event(), self._mesh.bus.connection
 
         def hear(notice: Notice) -> None:
-            if notice.address.label == event_type:
+            address = notice.address
+            if (address.kind, address.label) == (OUT, event_type):
                 results.append(notice)
-            if results or self._may_cut_the_way(notice.address, event_type):
+            if results or address.kind == STOP or (address.kind == OUT and self._may_cut_the_way(address, event_type)):
                 news.set()
 
-        listener = await self._log.watch(matching(self._token, OUT), hear)
+        listener = await self._log.watch(matching(self._token), hear)
         try:
             while True:
                 news.clear()
                 epoch = connection.epoch
-                facts = (await self._log.read(matching(self._token, OUT), facts)).facts
-                if found := [fact for fact in facts if fact.address.label == event_type]:
+                facts = (await self._log.read(matching(self._token), facts)).facts
+                if found := [fact for fact in facts if fact.address.is_event and fact.address.label == event_type]:
                     return found[0]
                 if not facts:
                     raise self._not_found()
@@ -144,6 +148,11 @@ class Run:
     async def _raise_if_lost(self, tree: Tree, event_type: str) -> None:
         if tree.can_still_come(event_type):
             return
+        if tree.cancellation:
+            order = await body(self._log, tree.cancellation, Order)
+            raise RunFailed(
+                self.id, "CANCELLED", f"{order.by} cancelled it" + (f": {order.reason}" if order.reason else "")
+            )
         if tree.status == "unhandled" and tree.root:
             raise RunFailed(self.id, "UNHANDLED", f"no agent was subscribed to {tree.root.address.label}")
         # The failure nearest to the result explains it best.

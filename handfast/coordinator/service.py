@@ -10,12 +10,14 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from handfast.agents.agent import Agent
+from handfast.agents.runner import Runner
 from handfast.agents.worker import Worker
 from handfast.bus.client import Bus
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
 from handfast.bus.settings import Settings
 from handfast.contracts.exceptions import DeclarationError, HandfastError, UsageError
+from handfast.coordinator.join_runner import JoinRunner
 from handfast.coordinator.matcher import Matcher
 from handfast.registry.store import Registry
 
@@ -33,14 +35,18 @@ class Service:
     Other keywords override settings.
     """
 
-    def __init__(self, *agents: Agent[..., Any], backfill: bool = False, **settings: Any) -> None:
-        self.settings = Settings.load(**settings)
+    def __init__(
+        self, *agents: Agent[..., Any], backfill: bool = False, settings: Settings | None = None, **overrides: Any
+    ) -> None:
+        self.settings = settings or Settings.load(**overrides)
         self._backfill = backfill
         self._bus = Bus(self.settings, patient=True)
         self._registry = Registry(self._bus)
         self._heartbeat = Heartbeat(self.settings)
         self._workers = [
-            (Matcher if agent.contract.join else Worker)(agent, self._bus, self._registry, self._heartbeat)
+            Matcher(JoinRunner(agent, self._bus, self._registry), self._heartbeat)
+            if agent.contract.join
+            else Worker(Runner(agent, self._bus, self._registry), self._heartbeat)
             for agent in _distinct(agents)
         ]
         self._heartbeat.replicas = [
@@ -60,7 +66,7 @@ class Service:
                 await self._registry.deploy(worker.contract, backfill=self._backfill)
             cleanup.push_async_callback(self._drain)
             for worker in self._workers:
-                await worker.follow_registry()
+                await worker.start()
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
             self._cleanup = cleanup.pop_all()
         return self

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from handfast.bus.facts import FAILED, LATER, OUT, ROOT, Fact, step_id
+from handfast.agents.journal import CALL, GATHER, Turn, call_id
+from handfast.bus.facts import FAILED, LATER, OUT, REPLY, ROOT, STOP, Fact, StepToken, step_id
 from handfast.contracts.contract import JoinSpec
 from handfast.registry.catalog import Catalog
 
-Status = Literal["waiting", "failed", "completed", "unhandled"]
+Status = Literal["waiting", "failed", "completed", "unhandled", "cancelled"]
 FOREVER = float("inf")
 
 
@@ -23,27 +24,60 @@ class Step:
     agent: str
     cause: Fact
     id: str
-    journal: list[Fact] = field(default_factory=list)
+    generations: dict[int, list[Fact]] = field(default_factory=dict)
+    """A journal for each: a failure is final, and a redrive begins the next."""
+    generation: int = 0
     emitted: list[Fact] = field(default_factory=list)
+    asides: list[Fact] = field(default_factory=list)
+    """Other events that came of it: notices of its escalations, and what its fallbacks emitted."""
+
+    @property
+    def journal(self) -> list[Fact]:
+        return self.generations.get(self.generation, [])
+
+    @property
+    def token(self) -> str:
+        return str(StepToken(self.id, self.generation, ""))
+
+    def turn(self) -> Turn:
+        """For adding to the journal from outside the agent."""
+        return Turn(self.agent, self.cause, self.token, journal=list(self.journal))
+
+    def _last(self, *kinds: str) -> Fact | None:
+        journal = self.journal
+        return journal[-1] if journal and journal[-1].address.kind in kinds else None
 
     @property
     def outcome(self) -> Fact | None:
-        return self.journal[-1] if self.journal and self.journal[-1].address.kind == OUT else None
+        return self._last(OUT, REPLY)
+
+    @property
+    def stopped(self) -> bool:
+        return self._last(STOP) is not None
 
     @property
     def failed(self) -> bool:
         return self.outcome is not None and self.outcome.address.label == FAILED
 
     @property
+    def code(self) -> str | None:
+        return self.journal[-1].attributes.get("code") if self.failed else None
+
+    @property
+    def gathering(self) -> bool:
+        """For a join: it has yet to choose its inputs, or is to choose them afresh."""
+        return not self.journal or self.journal[-1].address.verb == GATHER
+
+    @property
     def events(self) -> list[Fact]:
-        return [fact for fact in (self.outcome, *self.emitted) if fact and fact.address.is_event]
+        return [fact for fact in (self.outcome, *self.emitted, *self.asides) if fact and fact.address.is_event]
 
     def is_open(self, at: float = FOREVER) -> bool:
-        """Whether more could come of it at that time: it had no outcome, or had events yet to relay."""
-        outcome = self.outcome
-        if outcome is None or outcome.at > at:
+        """Whether more could come of it at that time: it had not ended, or had events yet to relay."""
+        end = self._last(OUT, REPLY, STOP)
+        if end is None or end.at > at:
             return True
-        return sum(fact.at <= at for fact in self.emitted) < outcome.number("emitcount")
+        return sum(fact.at <= at for fact in self.emitted) < end.number("emitcount")
 
 
 class Tree:
@@ -53,7 +87,10 @@ class Tree:
         self.catalog = catalog
         self.facts = sorted({fact.address: fact for fact in facts}.values(), key=lambda fact: fact.seq)
         self.events = {fact.address.step: fact for fact in self.facts if fact.address.is_event}
-        self.root = next((fact for fact in self.facts if fact.address.agent == ROOT), None)
+        of_the_run = {fact.address.kind: fact for fact in reversed(self.facts) if fact.address.agent == ROOT}
+        self.root, self.cancellation = of_the_run.get(OUT), of_the_run.get(STOP)
+        self.calls: dict[str, Step] = {}
+        """The steps that are taken as fallbacks. They are not owed: it is the caller's step that is open."""
         self._steps: defaultdict[str, dict[str, Step]] = defaultdict(dict)
         self._later = [fact for fact in self.events.values() if fact.address.agent == LATER]
         for event_id, event in self.events.items():
@@ -63,18 +100,33 @@ class Tree:
 
     def _place_facts(self) -> None:
         by_id = {(step.agent, step.id): step for step in self._all_steps()}
+        callers: dict[str, Step] = {}
         for fact in self.facts:
-            agent, (base, _, emit) = fact.address.agent, fact.address.step.partition("-e")
-            step = by_id.get((agent, base))
-            if (
-                step is None
-                and (cause := self.events.get(fact.cause or ""))
-                and base == step_id(cause.address.step, agent)
-            ):
-                # Not owed, yet taken: the agent had not yet heard that it was retired.
-                step = by_id[agent, base] = self._steps[cause.address.step][agent] = Step(agent, cause, base)
-            if step:
-                (step.emitted if emit else step.journal).append(fact)
+            token = StepToken.parse(fact.address.step)
+            step = by_id.get((fact.address.agent, token.id)) or self._unowed(fact, token)
+            if step is None:
+                continue
+            by_id[step.agent, step.id] = step
+            owed = callers.get(step.id, step)
+            if not token.aside:
+                step.generations.setdefault(token.generation, []).append(fact)
+                step.generation = max(step.generation, token.generation)
+            elif token.aside == "e":
+                step.emitted.append(fact)
+            if token.aside == "n" or (token.aside == "e" and owed is not step):
+                owed.asides.append(fact)
+            if "fallback" in fact.attributes:
+                callers[call_id(fact.address)] = owed
+
+    def _unowed(self, fact: Fact, token: StepToken) -> Step | None:
+        if (cause := self.events.get(fact.cause or "")) is None:
+            return None
+        step = Step(fact.address.agent, cause, token.id)
+        if fact.address.verb == CALL:
+            return self.calls.setdefault(step.id, step)
+        if step.id == step_id(cause.address.step, step.agent):  # The agent had not yet heard that it was retired.
+            return self._steps[cause.address.step].setdefault(step.agent, step)
+        return None
 
     def _all_steps(self) -> Iterator[Step]:
         return (step for steps in self._steps.values() for step in steps.values())
@@ -128,13 +180,15 @@ class Tree:
     @property
     def failures(self) -> list[Step]:
         """The failed steps that count against the run, in the order in which they failed."""
-        failed = [step for step in self.steps if step.failed and step not in self.absorbed]
+        failed = [step for step in self.steps if step.failed and step not in self.absorbed and not self.cancellation]
         return sorted(failed, key=lambda step: step.journal[-1].seq)
 
     @property
     def status(self) -> Status:
         if any(step.is_open() for step in self.steps):
             return "waiting"
+        if self.cancellation:
+            return "cancelled"
         return "failed" if self.failures else "completed" if self.steps else "unhandled"
 
     def can_still_come(self, event_type: str) -> bool:

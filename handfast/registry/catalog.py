@@ -27,6 +27,8 @@ class Subscription(NamedTuple):
 class Registered:
     contract: Contract
     """The current one."""
+    first_seq: int
+    """No fact before this log sequence is addressed to it."""
     history: dict[str, Contract] = field(default_factory=dict)
     """Every contract that it has had, by digest, oldest first."""
     subscriptions: list[Subscription] = field(default_factory=list)
@@ -69,7 +71,7 @@ class Catalog:
 
     def _deploy(self, record: Deployed) -> None:
         contract, event_type = record.contract, record.contract.input.name
-        agent = self.agents.setdefault(contract.name, Registered(contract))
+        agent = self.agents.setdefault(contract.name, Registered(contract, record.at + 1))
         agent.contract, agent.retired = contract, False
         agent.history.setdefault(contract.digest, contract)
         # An older replica may still be running, so a step can produce what any of the agent's contracts could.
@@ -129,8 +131,11 @@ class Catalog:
         steps = (effects for (_, cause), effects in self._produces.items() if cause in after)
         return frozenset(name for effects in steps if effects & before - {trigger} for name in effects)
 
+    def current(self) -> dict[str, Contract]:
+        return {name: agent.contract for name, agent in self.agents.items() if not agent.retired}
+
     def readers(self, event_type: str) -> list[tuple[Contract, EventSpec]]:
-        contracts = (agent.contract for agent in self.agents.values() if not agent.retired)
+        contracts = self.current().values()
         return [(contract, spec) for contract in contracts for spec in contract.reads if spec.name == event_type]
 
     def models(self) -> list[EventSpec]:

@@ -12,6 +12,7 @@ from handfast.bus.client import Bus
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.exceptions import BusError, ContractRefused
 from handfast.registry.catalog import Catalog
+from handfast.registry.fallbacks import fallback_problems
 from handfast.registry.records import FORMAT, RECORD, Deployed, Published, Record, Retirement
 
 logger = logging.getLogger("handfast")
@@ -64,6 +65,8 @@ class Registry:
                         f"the name {contract.name!r} belongs to an agent of {known.contract.owner}. Choose another "
                         f"with name=, or hand it over to {contract.owner} with `handfast retire {contract.name}`."
                     )
+            if problems := list(fallback_problems(contract, self.catalog.current())):
+                raise ContractRefused(" ".join(problems))
             return Deployed(at=at, contract=contract, backfill=backfill)
 
         await self._change(change)

@@ -6,7 +6,6 @@ import re
 import pytest
 
 from handfast import AgentError, Context, Event, RunFailed, agent, join
-from handfast.bus.facts import CLOSED
 
 from support import settled, step_when, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -139,7 +138,7 @@ async def test_at_the_deadline_an_optional_input_is_none_and_its_late_result_cha
     await stack.serve(bidder("slow"))
     view = await settled(run)
     assert [event.type for event in view.events] == ["test.ask", "test.left", "test.answer", "test.right"]
-    assert (view.status, len(await stack.facts(label=CLOSED))) == ("completed", 1)
+    assert (view.status, len(await stack.facts(kind="to"))) == ("completed", 1)
 
 
 async def test_at_the_deadline_a_required_input_fails_the_join(stack, mesh):

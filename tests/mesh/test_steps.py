@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 
 from handfast import AgentError, Context, Event, RunFailed, agent
+from handfast.contracts.errors import Timeout, UnhandledException
 
 from support import settled, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -61,7 +62,9 @@ async def test_each_way_of_failing_has_a_code_and_a_reason(stack, mesh, kind, ca
     def plain(ask: Ask) -> Answer:
         return ENDINGS[ask.text][0]()
 
-    handler = agent(owner="a", name="worker", errors=[Declined])(awaited if kind == "async" else plain)
+    handler = agent(owner="a", name="worker", errors=[Declined, UnhandledException])(
+        awaited if kind == "async" else plain
+    )
     await stack.serve(handler, max_event_bytes=4096)
     for ending, (_, code, reason) in ENDINGS.items():
         run = await mesh.publish(Ask(text=ending), run_id=ending)
@@ -92,7 +95,7 @@ async def test_a_timeout_ends_the_step_and_frees_its_slot(stack, mesh, kind):
         release.wait(60 if ask.text else 0)
         return Answer()
 
-    declare = agent(owner="a", concurrency=1, timeout=timedelta(milliseconds=500))
+    declare = agent(owner="a", concurrency=1, errors=[Timeout], timeout=timedelta(milliseconds=500))
     await stack.serve(declare(plain if kind == "plain" else awaited))
     try:
         with pytest.raises(RunFailed, match="TIMEOUT: .*500 ms"):

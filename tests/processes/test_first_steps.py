@@ -29,6 +29,8 @@ def check_demo(done):
     assert not any(map(psutil.pid_exists, pids))
     package = json.loads(done.out.rpartition("The renewal package:")[2])
     assert (package["price"], package["risk"], len(package["talking_points"])) == (158_400, "high", 2)
+    for shown in ("→ retry", "answered by legal_basic", "the answer is scripted", "answered by the demo script"):
+        assert shown in done.out
 
 
 async def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path, nats_program):

@@ -38,3 +38,8 @@ def held(ask: Ask, ctx: Context) -> Answer:
         time.sleep(0.02)
     note("ended", ctx)
     return Answer(text=str(os.getpid()))
+
+
+@agent(owner="test")
+async def echo(ask: Ask) -> Answer:
+    return Answer(text=ask.text)

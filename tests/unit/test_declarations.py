@@ -19,6 +19,8 @@ from handfast import *
 from support.events import *
 """
 
+ERROR = 'class Mine(AgentError, code="MINE"):\n  score: int\n'
+
 MISTAKES = {
     "Write `ask: MyEvent`": '@agent(owner="a")  # here\ndef f(ask) -> Answer: ...',
     "Write `ctx: Context`": '@agent(owner="a")  # here\ndef f(ask: Ask, ctx) -> Answer: ...',
@@ -48,6 +50,20 @@ MISTAKES = {
         '@agent(owner="a")\ndef f(ask: Ask) -> None: ...\n'
         '@agent(owner="a", name="f")  # here\ndef g(ask: Left) -> None: ...'
     ),
+    "or [] for none": ERROR + '@agent(owner="a", errors={Mine: Retry})  # here\ndef f(ask: Ask) -> None: ...',
+    "its own fallback": ERROR + '@agent(owner="a", errors={Mine: Fallback("f")})  # here\ndef f(a: Ask) -> None: ...',
+    "Give it within=": (
+        ERROR + '@agent(owner="a", errors={Mine: [Escalate("x"), Retry()]})  # here\ndef f(a: Ask) -> None: ...'
+    ),
+    "Did you mean 'score'": (
+        ERROR + '@agent(owner="a", errors={Mine: Retry(when="scor > 1")})  # here\ndef f(a: Ask) -> None: ...'
+    ),
+    "Write CEL": 'Escalate("x", when="score >")  # here',
+    "so it is text": 'Escalate("x", when=lambda error: True)  # here',
+    "over the limit of 1000": 'Retry(when="1" + "+1" * 20_000)  # here',
+    "attempts=0": "Retry(attempts=0)  # here",
+    "less than delay=": "Retry(delay=5, max_delay=1)  # here",
+    "Write breaker=Breaker(...)": '@agent(owner="a", breaker=5)  # here\ndef f(ask: Ask) -> None: ...',
     "Add deadline=": '@join(owner="a")  # here\ndef f(ask: Ask, left: Left) -> None: ...',
     "nothing to gather": '@join(owner="a", deadline=1)  # here\ndef f(ask: Ask) -> None: ...',
     "test.left appears twice": '@join(owner="a", deadline=1)  # here\ndef f(a: Ask, b: Left, c: Left) -> None: ...',

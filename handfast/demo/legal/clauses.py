@@ -10,9 +10,11 @@ CONCERNS = {
 }
 
 
-def concerns(clause: str) -> list[str]:
-    found = [concern for pattern, concern in CONCERNS.items() if re.search(pattern, clause, re.IGNORECASE)]
+def red_flags(clause: str) -> list[str]:
+    return [concern for pattern, concern in CONCERNS.items() if re.search(pattern, clause, re.IGNORECASE)]
+
+
+def payment_terms(clause: str) -> list[str]:
     days = re.search(r"payment\D{0,80}(\d{1,4}) days", clause, re.IGNORECASE)
-    if days and int(days[1]) > LONGEST_PAYMENT_DAYS:
-        found.append(f"payment in {days[1]} days is beyond our {LONGEST_PAYMENT_DAYS}")
-    return found
+    too_long = days and int(days[1]) > LONGEST_PAYMENT_DAYS
+    return [f"payment in {days[1]} days is beyond our {LONGEST_PAYMENT_DAYS}"] if days and too_long else []

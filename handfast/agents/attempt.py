@@ -1,0 +1,119 @@
+"""One attempt at a step: a slot, the breaker and the rate limit, the inputs, and then the handler."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import uuid
+from collections.abc import Awaitable, Callable
+from types import MappingProxyType
+from typing import Any
+
+from cachetools import TTLCache
+
+from handfast.agents.admission import Admission, Denied
+from handfast.agents.agent import Agent
+from handfast.agents.context import Context
+from handfast.agents.invoke import Result, invoke
+from handfast.agents.journal import RELEASED, STARTED, Turn, attempts_made
+from handfast.agents.outcomes import within_limit, write
+from handfast.agents.reading import Reader, StepStore
+from handfast.agents.stopping import Stops
+from handfast.bus.client import Bus
+from handfast.bus.facts import NOTE, Fact, StepToken, digest
+from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidInput, WorkerCrashed
+from handfast.contracts.exceptions import BusError
+
+_HOPS_BEFORE_COUNTING = 6
+_CRASHES_BEFORE_RUNNING_APART = 2
+_TIME_TO_LET_GO = 0.8
+
+Arguments = Callable[[Turn], Awaitable[dict[str, Any]]]
+
+
+class Overtaken(Exception):
+    """Another replica has added to the step's journal."""
+
+
+class Attempts:
+    def __init__(self, agent: Agent[..., Any], bus: Bus, reader: Reader, stops: Stops, arguments: Arguments) -> None:
+        self._agent, self._bus, self._reader, self._stops, self._arguments = agent, bus, reader, stops, arguments
+        self._admission = Admission(agent.contract, bus)
+        self._slots = asyncio.Semaphore(agent.concurrency)
+        self._suspects = asyncio.Lock()
+        self._run_sizes: TTLCache[str, asyncio.Task[int]] = TTLCache(1000, 0.2)
+        self._counts_every_crash = any(error.code == WorkerCrashed.__error_code__ for error in agent.contract.errors)
+
+    async def make(self, turn: Turn, *, again: bool) -> Result | Failure | Denied:
+        """`again`: the prompt was delivered before, so this step may be what killed its last replica."""
+        crashes = sum(fact.attributes.get("code") == WorkerCrashed.__error_code__ for fact in turn.journal)
+        # Steps that only shared a process with a fatal one are cleared by not running beside it again.
+        apart = self._suspects if crashes >= _CRASHES_BEFORE_RUNNING_APART else contextlib.nullcontext()
+        with self._stops.running(turn):
+            async with apart, self._slots:
+                if denied := await self._admission.enter(turn.step):
+                    return denied
+                try:
+                    return await self._admitted(turn, noted=again or crashes > 0 or self._counts_every_crash)
+                except asyncio.CancelledError:
+                    await self._let_go(turn)
+                    raise
+
+    async def _admitted(self, turn: Turn, *, noted: bool) -> Result | Failure:
+        # A note that no later fact follows is the evidence of a crash. It costs a write, so most steps have none.
+        if noted and not (await write(self._bus, turn, turn.entry(NOTE, STARTED, nonce=uuid.uuid4().hex))).ours:
+            raise Overtaken
+        connection = self._bus.connection
+        epoch = connection.epoch
+        try:
+            await self._refuse_a_runaway(turn.cause)
+            ending = await invoke(self._agent, await self._arguments(turn), await self._context(turn))
+        except AgentError as error:
+            ending = Failure.of(error)
+        if isinstance(ending, Result):
+            ending = within_limit(self._bus.log, ending)
+        code = ending.code if isinstance(ending, Failure) else None
+        if code and (epoch != connection.epoch or not connection.client.is_connected):
+            await self._admission.withdraw(turn.step)  # The outage may be to blame.
+        else:
+            await self._admission.leave(turn.step, code)
+        return ending
+
+    async def _let_go(self, turn: Turn) -> None:
+        """The service is stopping or the step was cancelled, and neither is the agent's fault."""
+        with contextlib.suppress(TimeoutError, BusError):
+            async with asyncio.timeout(_TIME_TO_LET_GO):
+                if turn.journal and turn.journal[-1].address.verb == STARTED:
+                    await write(self._bus, turn, turn.entry(NOTE, RELEASED))
+                await self._admission.withdraw(turn.step)
+
+    async def _context(self, turn: Turn) -> Context:
+        log = self._bus.log
+        try:
+            run_id = await log.run_id(turn.cause)
+            metadata = MappingProxyType(json.loads(await log.attribute(turn.cause, "metadata") or "{}"))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InvalidInput(f"the run's id or metadata cannot be read: {error}") from None
+        return Context(
+            run_id=run_id,
+            attempt=attempts_made(turn.journal) + 1,
+            idempotency_key=digest(self._bus.settings.namespace, StepToken.parse(turn.step).id),
+            metadata=metadata,
+            _store=StepStore(self._reader, turn),
+            _may_emit=self._agent.emits,
+            _in_a_thread=not self._agent.is_async,
+            _loop=asyncio.get_running_loop(),
+        )
+
+    async def _refuse_a_runaway(self, cause: Fact) -> None:
+        hops, settings, run = cause.number("hops"), self._bus.settings, cause.address.run
+        advice = "Look for agents that trigger each other, or raise"
+        if hops >= settings.max_hops:
+            raise HopLimit(f"{hops} steps in a row led to this one. {advice} HANDFAST_MAX_HOPS.")
+        # A loop that branches doubles with each hop, and would fill the store long before the hop limit.
+        if hops >= _HOPS_BEFORE_COUNTING and cause.address.label in cause.lineage:
+            if (counting := self._run_sizes.get(run)) is None:
+                counting = self._run_sizes[run] = asyncio.create_task(self._bus.log.count(run))
+            if (size := await asyncio.shield(counting)) > settings.max_loop_facts:
+                raise HopLimit(f"this run loops, and has {size:,} facts. {advice} HANDFAST_MAX_LOOP_FACTS.")

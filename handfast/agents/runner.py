@@ -1,0 +1,234 @@
+"""Takes one turn of a step: decides the journal's next fact, writes it, and does what must follow from it."""
+
+from __future__ import annotations
+
+import logging
+from datetime import UTC, datetime
+from typing import Any
+
+from handfast.agents.admission import Denied
+from handfast.agents.agent import Agent
+from handfast.agents.attempt import Attempts, Overtaken
+from handfast.agents.context import checked
+from handfast.agents.invoke import Result
+from handfast.agents.journal import (
+    CALL,
+    DECISION,
+    DUE,
+    ESCALATION,
+    FALLBACK,
+    REPLIED,
+    RETRY,
+    STARTED,
+    Call,
+    Decision,
+    Order,
+    Reply,
+    Turn,
+    Wait,
+    answer,
+    attempts_made,
+    call_id,
+    due_of,
+)
+from handfast.agents.ladder import Climb, climb
+from handfast.agents.outcomes import body, failure_of, outcome, relay, write
+from handfast.agents.reading import Reader
+from handfast.agents.stopping import Stops, withdraw
+from handfast.bus.client import Bus
+from handfast.bus.facts import ANSWER, FAILED, NONE, OUT, REPLY, TO, Fact, digest, draft, matching
+from handfast.contracts.errors import AgentError, CircuitOpen, Failure, InvalidOutput, Rejected, WorkerCrashed
+from handfast.contracts.escalated import ESCALATED, Escalated
+from handfast.contracts.events import Event, EventType, encode, type_of
+from handfast.contracts.policies import Escalate, Fallback
+from handfast.registry.store import Registry
+
+logger = logging.getLogger("handfast")
+
+
+class Runner:
+    def __init__(self, agent: Agent[..., Any], bus: Bus, registry: Registry) -> None:
+        self.agent, self.contract = agent, agent.contract
+        self.bus, self.log, self.registry = bus, bus.log, registry
+        self.reader, self.stops = Reader(bus.log, registry), Stops(bus, agent.name)
+        self._attempts = Attempts(agent, bus, self.reader, self.stops, self.arguments)
+
+    async def take(self, turn: Turn, *, again: bool) -> Denied | None:
+        """None once the prompt may be acknowledged. Raises Overtaken if the turn is now another replica's."""
+        if turn.taken is None:
+            try:
+                move = await self._move(turn, again)
+                if isinstance(move, Denied):
+                    return move
+                if not (await write(self.bus, turn, move)).ours:
+                    raise Overtaken
+            except Overtaken:
+                await self.read_journal(turn)
+        if (taken := turn.taken) is None:
+            raise Overtaken
+        await self.follow_up(turn, taken)
+        return None
+
+    async def read_journal(self, turn: Turn) -> None:
+        turn.journal = (await self.log.read(matching(turn.run, agent=turn.agent, step=turn.step), turn.journal)).facts
+
+    async def arguments(self, turn: Turn) -> dict[str, Any]:
+        """The handler's inputs. Raises an AgentError if there are none to give."""
+        first = self.agent.signature.inputs[0]
+        return {first.name: await self.reader.event(turn.cause, first.model)}
+
+    async def _move(self, turn: Turn, again: bool) -> Fact | Denied:
+        """The draft of the fact that this turn ends in."""
+        wait, verb = turn.answered, turn.prompt.address.verb if turn.prompt else None
+        try:
+            if turn.journal and turn.journal[-1].address.verb == STARTED:
+                return await self.failed(turn, Failure.of(WorkerCrashed()), attempted=True)
+            if wait and turn.prompt and verb == DECISION:
+                return await self._decided(turn, wait, await body(self.log, turn.prompt, Decision), again)
+            if wait and turn.prompt and verb == REPLIED:
+                return await self._replied(turn, wait, await body(self.log, turn.prompt, Reply), again)
+            if wait and wait.address.verb != RETRY:
+                asked = await body(self.log, wait, Wait)
+                silence = wait.attributes.get("unusable") or f"{asked.target} did not answer in time"
+                return await self._climb_on(turn, wait, silence, again)
+        except AgentError as error:  # The journal holds something that is not ours.
+            return await self._finish(turn, Failure.of(error))
+        return await self.attempt(turn, again)
+
+    async def attempt(self, turn: Turn, again: bool) -> Fact | Denied:
+        ending = await self._attempts.make(turn, again=again)
+        if isinstance(ending, Result):
+            return await self._finish(turn, ending, attempted=True)
+        if isinstance(ending, Failure):
+            return await self.failed(turn, ending, attempted=True)
+        if ending.opened_by is not None:
+            failure = Failure.of(CircuitOpen(f"the breaker is open after {ending.opened_by} failures in a row"))
+            if rung := climb(self.contract.while_open(ending.opened_by), failure, turn.journal, turn.step):
+                return await self._wait(turn, rung, failure, None, {})
+        return ending
+
+    async def failed(self, turn: Turn, failure: Failure, *, attempted: bool = False, note: str | None = None) -> Fact:
+        rung = climb(self.contract.error(failure.code), failure, turn.journal, turn.step)
+        if rung is None:
+            final = failure.model_copy(update={"reason": f"{failure.reason}; then {note}"}) if note else failure
+            return await self._finish(turn, final, attempted=attempted)
+        return await self._wait(turn, rung, failure, note, _counted(turn, attempted))
+
+    async def _climb_on(self, turn: Turn, wait: Fact, note: str, again: bool) -> Fact | Denied:
+        failure = (await body(self.log, wait, Wait)).failure
+        if failure.code == CircuitOpen.__error_code__:  # An open breaker never fails a step.
+            return await self.attempt(turn, again)
+        return await self.failed(turn, failure, note=note)
+
+    async def _finish(self, turn: Turn, ending: Result | Failure, *, attempted: bool = False, **more: str) -> Fact:
+        if isinstance(ending, Failure):
+            logger.warning("%s failed in run %s with %s: %r", turn.agent, turn.run, ending.code, ending.reason)
+        return await outcome(self.log, turn, ending, contract=self.contract.digest, **_counted(turn, attempted), **more)
+
+    async def _wait(self, turn: Turn, climbed: Climb, failure: Failure, note: str | None, more: dict[str, str]) -> Fact:
+        rung, key, delay = climbed
+        verb, target = RETRY, None
+        if isinstance(rung, Escalate):
+            verb, target = ESCALATION, rung.to
+            more |= {"group": rung.to, "escalation": f"{digest(turn.step, str(len(turn.journal)))[:10]}@{turn.run}"}
+        elif isinstance(rung, Fallback):
+            verb, target = FALLBACK, rung.agent
+            unusable = await self._why_unusable(turn, rung.agent)
+            more |= {"unusable": unusable} if unusable else {"fallback": rung.agent}
+            delay = 0 if unusable else delay
+        logger.info("%s met %s in run %s: %s", turn.agent, failure.code, turn.run, f"{verb} {target or ''}".strip())
+        now = self.log.stream.now()
+        data, due = Wait(failure=failure, target=target, note=note), None if delay is None else now + delay
+        return turn.wait(verb, data, due, now, code=failure.code, rung=key, **more)
+
+    async def _callers(self, turn: Turn) -> tuple[str, ...]:
+        return (*((await body(self.log, turn.call, Call)).callers if turn.call else ()), turn.agent)
+
+    async def _why_unusable(self, turn: Turn, fallback: str) -> str | None:
+        known = (await self.registry.refresh()).agents.get(fallback)
+        if known is None or known.retired:
+            return f"the fallback {fallback} is {'retired' if known else 'not registered'}"
+        return f"the fallback {fallback} would be a cycle" if fallback in await self._callers(turn) else None
+
+    async def _replied(self, turn: Turn, wait: Fact, reply: Reply, again: bool) -> Fact | Denied:
+        fallback = reply.answer.agent
+        try:
+            fact = await self.log.get(reply.answer._replace(run=turn.run), reply.seq)
+            if fact is None:
+                raise InvalidOutput("it is not in the log")
+            if fact.address.label != FAILED:
+                model = self._output(None if fact.address.label == NONE else fact.address.label)
+                result = self._result(await self.reader.event(fact, model) if model else None)
+                return await self._finish(turn, result, answeredby=fact.attributes.get("answeredby", fallback))
+            failure = await failure_of(self.log, fact)
+            note = f"{fallback} failed with {failure.code}: {failure.reason}"
+        except AgentError as error:
+            note = f"the answer of {fallback} was refused: {error}"
+        return await self._climb_on(turn, wait, note, again)
+
+    async def _decided(self, turn: Turn, wait: Fact, decision: Decision, again: bool) -> Fact | Denied:
+        asked = await body(self.log, wait, Wait)
+        if decision.action == "retry":
+            return await self.attempt(turn, again)
+        if decision.action == "reject":
+            rejected = Rejected(f"{decision.by} rejected it after {asked.failure.code}: {decision.reason}")
+            return await self._finish(turn, Failure.of(rejected))
+        try:
+            event = None
+            if model := self._output(decision.type):
+                sent = EventType(type_of(model).name, decision.version or 1)
+                event = await self.reader.convert((decision.result or "").encode(), sent, model, "the answer")
+            return await self._finish(turn, self._result(event), answeredby=decision.by)
+        except AgentError as error:  # Only the model's own validators can tell, so the escalation opens again.
+            kept = {name: wait.attributes.get(name, "") for name in ("code", "rung", "group", "escalation")}
+            asked = asked.model_copy(update={"note": str(error)})
+            return turn.wait(ESCALATION, asked, due_of(wait), self.log.stream.now(), **kept)
+
+    def _output(self, event_type: str | None) -> type[Event] | None:
+        signature = self.agent.signature
+        model = next((model for model in signature.outputs if type_of(model).name == event_type), None)
+        if model is None and not (event_type is None and signature.may_return_none):
+            raise InvalidOutput(f"{self.agent.name} may not return {event_type}")
+        return model
+
+    def _result(self, event: Event | None) -> Result:
+        return Result(checked(event, self.agent.signature.outputs, "returned", "it") if event else None, [])
+
+    async def follow_up(self, turn: Turn, taken: Fact) -> None:
+        """Whatever must not be lost if this replica dies now. All of it is safe to do twice."""
+        await relay(self.log, turn.cause, taken)
+        if taken.address.kind == REPLY and turn.call:
+            await self._reply(turn.call, taken)
+        elif taken.address.verb == FALLBACK and "fallback" in taken.attributes:
+            call = Call(wait=taken.address, wait_seq=taken.seq, callers=await self._callers(turn))
+            await self.log.append(
+                Turn(taken.attributes["fallback"], turn.cause, call_id(taken.address)).entry(TO, CALL, call)
+            )
+        elif taken.address.verb == ESCALATION:
+            await self._announce(turn, taken)
+        if (wait := turn.answered) and turn.prompt and turn.prompt.address.verb in (DUE, DECISION):
+            await withdraw(self.bus, turn.cause, wait, Order(by=turn.agent, reason="the time limit passed"))
+
+    async def _reply(self, call: Fact, taken: Fact) -> None:
+        asked = await body(self.log, call, Call)
+        if wait := await self.log.get(asked.wait._replace(run=call.address.run), asked.wait_seq):
+            await self.log.append(answer(wait, ANSWER, REPLIED, Reply(answer=taken.address, seq=taken.seq)), wait.seq)
+
+    async def _announce(self, turn: Turn, wait: Fact) -> None:
+        if turn.cause.address.label == ESCALATED:  # A notifier that escalates would be told of that, and so on.
+            return
+        asked, due, escalation = await body(self.log, wait, Wait), due_of(wait), wait.attributes["escalation"]
+        event = Escalated(
+            id=escalation,
+            run_id=(await self.log.run_id(turn.cause)).encode(errors="replace").decode(),
+            agent=turn.agent,
+            to=asked.target or "",
+            expires=None if due is None else datetime.fromtimestamp(due, UTC),
+            **asked.failure.model_dump(include={"code", "reason", "detail"}),
+        )
+        address = wait.address._replace(kind=OUT, step=f"{turn.step}-n{escalation.partition('@')[0]}", label=ESCALATED)
+        await self.log.append(draft(address, encode(event), turn.cause.heritage() | {"dataversion": "1"}))
+
+
+def _counted(turn: Turn, attempted: bool) -> dict[str, str]:
+    return {"attempt": str(attempts_made(turn.journal) + 1)} if attempted else {}

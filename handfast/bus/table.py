@@ -1,0 +1,60 @@
+"""A small key-value table: the index of escalations and failures, and the state of breakers and rate limits."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+from handfast.bus.connection import Connection
+from handfast.bus.stream import Message, Stream
+from handfast.contracts.exceptions import StoreFull
+
+
+class Row(NamedTuple):
+    key: str
+    value: bytes
+    revision: int
+
+
+class Table:
+    """Keys are subject tokens joined by dots, and patterns may have wildcards."""
+
+    def __init__(self, connection: Connection) -> None:
+        namespace = connection.settings.namespace
+        self._connection, self._prefix = connection, f"{namespace}.table."
+        self.stream = Stream(
+            connection, f"{namespace}_table", subjects=[f"{self._prefix}>"], max_msgs_per_subject=1, allow_msg_ttl=True
+        )
+
+    async def get(self, key: str) -> Row:
+        """A row that is not there has an empty value."""
+        message = await self.stream.get(last_by_subj=self._prefix + key)
+        return self._row(message) if message else Row(key, b"", 0)
+
+    async def put(self, key: str, value: bytes) -> None:
+        await self._connection.jetstream(self._prefix + key, value)
+
+    async def replace(self, row: Row, value: bytes) -> Row | None:
+        """None if the row has changed since it was read."""
+        subject = self._prefix + row.key
+        revision = await self.stream.write(subject, value, "", guard=subject, after=row.revision)
+        return None if revision is None else Row(row.key, value, revision)
+
+    async def remove(self, key: str) -> None:
+        """By an empty value that soon expires: that needs no more permission than writing the row did."""
+        with contextlib.suppress(StoreFull):  # Readers check each row against the log, and will try again.
+            await self._connection.jetstream(self._prefix + key, b"", "Nats-TTL: 1s\r\n")
+
+    async def count(self, pattern: str) -> int:
+        """May include rows that were removed a moment ago."""
+        return await self.stream.count(self._prefix + pattern)
+
+    async def rows(self, pattern: str, *, newest_first: bool = False) -> AsyncGenerator[Row]:
+        pattern = self._prefix + pattern
+        async for message in self.stream.walk_back(pattern) if newest_first else self.stream.walk(pattern):
+            if message.data:
+                yield self._row(message)
+
+    def _row(self, message: Message) -> Row:
+        return Row(message.subject.removeprefix(self._prefix), message.data, message.seq)

@@ -1,0 +1,104 @@
+"""Turns a run's tree into the views that readers are given."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from handfast.agents.admission import circuit_of
+from handfast.agents.journal import ESCALATION, FALLBACK, RETRY, attempts_made, due_of
+from handfast.agents.outcomes import failure_of
+from handfast.bus.client import Bus
+from handfast.bus.facts import LATER, ROOT, Fact
+from handfast.coordinator.gather import due, gather
+from handfast.coordinator.history import history
+from handfast.coordinator.tree import Step, Tree
+from handfast.coordinator.views import EventView, RunSummary, RunView, StepView, moment, parsed
+
+
+@dataclass
+class Description:
+    bus: Bus
+    tree: Tree
+    alive: Counter[str]
+
+    async def summary(self) -> RunSummary:
+        tree, root = self.tree, self.tree.root
+        assert root
+        open_steps = [step for step in tree.steps if step.is_open()]
+        # A live join that waits for others is not itself what the run is waiting on.
+        waiting_on = {step.agent for step in open_steps if not (self.alive[step.agent] and self._awaited(step))}
+        return RunSummary(
+            run_id=await self.bus.log.run_id(root),
+            type=root.address.label,
+            status=tree.status,
+            started=moment(root.at),
+            duration=round((self.bus.log.stream.now() if open_steps else tree.facts[-1].at) - root.at, 6),
+            waiting_on=sorted(waiting_on or {step.agent for step in open_steps}),
+            codes=list(dict.fromkeys(step.code or "?" for step in tree.failures)),
+        )
+
+    async def whole(self, *, data: bool) -> RunView:
+        assert self.tree.root
+        metadata = parsed((await self.bus.log.attribute(self.tree.root, "metadata") or "{}").encode())
+        return RunView(
+            **dict(await self.summary()),
+            metadata=metadata if isinstance(metadata, dict) else {},
+            steps=[await self._step(step) for step in self.tree.steps],
+            events=[await self._event(fact, data) for fact in self.tree.events.values()],
+        )
+
+    def _awaited(self, step: Step) -> list[str]:
+        spec = self.tree.join_of(step)
+        if spec is None or not step.gathering:
+            return []
+        unsettled = [one for one in gather(spec, step, self.tree) if not one.settled]
+        return sorted({other.agent for one in unsettled for other in one.awaited})
+
+    async def _step(self, step: Step) -> StepView:
+        log, outcome, is_open = self.bus.log, step.outcome, step.is_open()
+        view = StepView(
+            id=step.id,
+            agent=step.agent,
+            status="waiting" if is_open else "cancelled" if step.stopped else "failed" if step.failed else "completed",
+            input=step.cause.address.step,
+            output=outcome.address.label if outcome and outcome.address.is_event else None,
+            events=[event.address.step for event in step.events],
+            duration=round((log.stream.now() if is_open else step.journal[-1].at) - step.cause.at, 6),
+            attempts=attempts_made(step.journal),
+            answered_by=outcome.attributes.get("answeredby") if outcome else None,
+            history=await history(log, step),
+        )
+        if is_open:
+            view.replicas = self.alive[step.agent]
+            await self._say_what_it_waits_for(step, view)
+        elif outcome and step.failed:
+            failure = await failure_of(log, outcome)
+            view.code, view.reason, view.detail = failure.code, failure.reason, failure.detail
+            view.absorbed = step in self.tree.absorbed
+        return view
+
+    async def _say_what_it_waits_for(self, step: Step, view: StepView) -> None:
+        last, known = step.journal[-1] if step.journal else None, self.tree.catalog.agents.get(step.agent)
+        until = None
+        if (spec := self.tree.join_of(step)) and step.gathering:
+            view.wait, view.waits_for, until = "inputs", self._awaited(step), due(spec, step)
+        elif last and last.address.verb in (RETRY, FALLBACK, ESCALATION):
+            view.wait, until = last.address.verb, due_of(last)
+            view.waits_for = [last.attributes[name] for name in ("fallback", "group") if name in last.attributes]
+        elif known and known.contract.breaker:
+            circuit = await circuit_of(self.bus.table, step.agent).read()
+            if circuit.open_until and circuit.trial != step.token:
+                view.wait, until = "breaker", circuit.open_until
+        view.deadline = None if until is None else moment(until)
+
+    async def _event(self, fact: Fact, with_data: bool) -> EventView:
+        address = fact.address
+        return EventView(
+            id=address.step,
+            type=address.label,
+            version=fact.number("dataversion"),
+            agent=None if address.agent in (ROOT, LATER) else address.agent,
+            time=moment(fact.at),
+            data=parsed(await self.bus.log.data(fact)) if with_data else None,
+        )

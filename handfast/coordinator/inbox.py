@@ -1,0 +1,172 @@
+"""The inbox: steps that wait for a person, and the answers that people give."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from handfast.agents import index
+from handfast.agents.journal import DECISION, DUE, ESCALATION, Decision, Wait, answer, due_of
+from handfast.agents.outcomes import body
+from handfast.bus.client import Bus
+from handfast.bus.facts import ANSWER, TO, Fact, is_run_token, matching
+from handfast.bus.table import Row
+from handfast.contracts import documents
+from handfast.contracts.contract import Contract
+from handfast.contracts.events import Event, encode, type_of
+from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError, listed, suggestion
+from handfast.contracts.schemas import Schema
+from handfast.coordinator.paging import checked_in_batches
+from handfast.coordinator.views import moment, parsed
+from handfast.registry.store import Registry
+
+_SECONDS_TO_HEAR_BACK = 5
+
+
+class Escalation(BaseModel):
+    id: str
+    run_id: str
+    agent: str
+    to: str
+    code: str
+    reason: str
+    detail: dict[str, Any]
+    note: str | None
+    """Why what was tried before did not help."""
+    input_type: str
+    input: Any
+    """In a list, None if it is too big for one message."""
+    outputs: dict[str, Schema]
+    """The JSON Schema of each event type that may be given as the result. Empty in a list."""
+    since: datetime
+    expires: datetime | None
+
+
+class Inbox:
+    def __init__(self, bus: Bus, registry: Registry) -> None:
+        self._bus, self._log, self._registry = bus, bus.log, registry
+
+    async def list(self, limit: int, **filters: str | None) -> list[Escalation]:
+        return await checked_in_batches(self._bus.table.rows(index.pattern(index.INBOX, **filters)), self._open, limit)
+
+    async def count(self, **filters: str | None) -> int:
+        return await self._bus.table.count(index.pattern(index.INBOX, **filters))
+
+    async def get(self, escalation: str) -> Escalation:
+        wait = await self._find_open(escalation)
+        view = await self._view(wait, whole=True)
+        view.outputs = {spec.name: spec.accepts for spec in (await self._contract(wait)).outputs}
+        return view
+
+    async def with_result(
+        self, escalation: str, result: Event | bytes | None, event_type: str | None
+    ) -> dict[str, Any]:
+        """The fields of a decision that gives this result, which is checked against the agent's contract."""
+        contract = await self._contract(await self._find_open(escalation))
+        if isinstance(result, Event):
+            event_type, result = type_of(type(result)).name, encode(result)
+        self._log.check_size(len(result or b""))
+        value = None if result is None else documents.parse(result)
+        if value is None and contract.may_return_none:
+            return {}
+        outputs = {spec.name: spec for spec in contract.outputs}
+        if not outputs:
+            raise InvalidEvent(f"{contract.name} returns nothing, so the only result that it takes is null.")
+        if event_type is None and len(outputs) > 1:
+            raise UsageError(f"{contract.name} returns one of {', '.join(outputs)}. Say which this is, with --type.")
+        if (spec := outputs.get(event_type or next(iter(outputs)))) is None:
+            hint = suggestion(event_type or "", outputs) or f" It returns {', '.join(outputs)}."
+            raise InvalidEvent(f"{contract.name} does not return {event_type}.{hint}")
+        # A misspelt field would silently leave the right one at its default.
+        problems = [
+            f"{key}: is not a field.{hint}" for key, hint in documents.unknown_keys(value, [spec.accepts, spec.emits])
+        ]
+        if problems := problems + documents.problems(spec.accepts, value):
+            lines = listed(problems, "\n  ")
+            raise InvalidEvent(f"the escalation stays open, since that is not a valid {spec.type}:\n  {lines}")
+        return {"type": spec.name, "version": spec.version, "result": (result or b"").decode()}
+
+    async def decide(self, escalation: str, decision: Decision) -> bool:
+        """Returns whether the agent has taken the decision up yet. It is stored either way."""
+        wait = await self._find_open(escalation)
+        fact = answer(wait, TO if decision.action == "retry" else ANSWER, DECISION, decision)
+        standing, ours = await self._log.append(fact, wait.seq)
+        await self._bus.table.remove(index.key_of(wait))
+        if not ours:
+            raise await self._too_late(escalation, standing)
+        if not await self._bus.presence.alive(wait.address.agent):
+            return False
+        if decision.action == "retry":
+            return True
+        following = await self._following(standing)
+        if following and following.attributes.get("escalation") == escalation:
+            raise InvalidEvent(f"the escalation stays open, since {(await body(self._log, following, Wait)).note}")
+        return following is not None
+
+    async def _following(self, fact: Fact) -> Fact | None:
+        """The agent's answer to a decision. Its model's validators may refuse what its schema allowed."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_HEAR_BACK):
+                while not (later := [other for other in await self._journal(fact) if other.seq > fact.seq]):
+                    await asyncio.sleep(0.02)
+                return later[0]
+        return None
+
+    async def _journal(self, fact: Fact) -> Sequence[Fact]:
+        return (await self._log.read(fact.address._replace(kind="*", label="*"), [fact])).facts
+
+    async def _contract(self, wait: Fact) -> Contract:
+        return (await self._registry.refresh()).agent(wait.address.agent).contract
+
+    async def _find_open(self, escalation: str) -> Fact:
+        run = escalation.partition("@")[2]
+        facts = (await self._log.read(matching(run))).facts if is_run_token(run) else []
+        waits = [fact for fact in facts if fact.attributes.get("escalation") == escalation]
+        if not waits:
+            raise NotFound(f"there is no escalation {escalation!r:.200}. `handfast inbox` lists them.")
+        wait = waits[-1]
+        for later in facts:
+            if later.seq > wait.seq and (later.address.agent, later.address.step) == wait.address[2:4]:
+                raise await self._too_late(escalation, later)
+        return wait
+
+    async def _too_late(self, escalation: str, winner: Fact) -> AlreadyAnswered:
+        when = moment(winner.at).strftime("%Y-%m-%d %H:%M:%S UTC")
+        if winner.address.verb == DECISION:
+            decision = await body(self._log, winner, Decision)
+            return AlreadyAnswered(f"{escalation} was already decided by {decision.by} at {when} ({decision.action}).")
+        ended = "expired" if winner.address.verb == DUE else "was withdrawn, as its step was stopped,"
+        return AlreadyAnswered(f"{escalation} {ended} at {when}.")
+
+    async def _open(self, row: Row) -> Escalation | None:
+        """Check a row of the index against the log, and drop it if it can never be right again."""
+        address = index.address_of(row)
+        journal = await self._log.addresses(address._replace(kind="*", label="*"))
+        if address in journal and len(journal) == address.position + 1:
+            wait = await self._log.get(address)
+            return await self._view(wait, whole=False) if wait and wait.address.verb == ESCALATION else None
+        if len(journal) > address.position:
+            await self._bus.table.remove(row.key)
+        return None
+
+    async def _view(self, wait: Fact, *, whole: bool) -> Escalation:
+        asked, cause, due = await body(self._log, wait, Wait), await self._log.cause_of(wait), due_of(wait)
+        shown = cause and (whole or "dataref" not in cause.attributes)
+        return Escalation(
+            id=wait.attributes["escalation"],
+            run_id=await self._log.run_id(wait),
+            agent=wait.address.agent,
+            to=asked.target or "",
+            **asked.failure.model_dump(include={"code", "reason", "detail"}),
+            note=asked.note,
+            input_type=wait.cause_type,
+            input=parsed(await self._log.data(cause)) if cause and shown else None,
+            outputs={},
+            since=moment(wait.at),
+            expires=None if due is None else moment(due),
+        )

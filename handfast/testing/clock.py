@@ -1,0 +1,139 @@
+"""Skips waits by ending them early, as their timers would have. The agents under test run unchanged."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from handfast.agents.admission import circuit_of, pace_of
+from handfast.agents.journal import FALLBACK, call_id, due_of, is_wait
+from handfast.agents.ladder import climb
+from handfast.agents.worker import time_up
+from handfast.bus.facts import Fact, matching
+from handfast.contracts.errors import CircuitOpen, Failure
+from handfast.contracts.escalated import ESCALATED
+from handfast.coordinator.gather import closed, decide, due, gather
+from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.tree import Step, Tree
+
+_LONGEST_SETTLING = 60
+
+
+class _Timer(NamedTuple):
+    remaining: float
+    step: Step | None = None
+    tree: Tree | None = None
+
+
+class Clock:
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._log = mesh, mesh.bus.log
+        self._facts: defaultdict[str, list[Fact]] = defaultdict(list)
+        self._read_through = 0
+        self._skips: list[tuple[int, float]] = []
+        """Each skip's length, with the log's last sequence at the time."""
+
+    async def skip(self, seconds: float) -> None:
+        while (
+            first := min(await self.settle(), key=lambda timer: timer.remaining, default=None)
+        ) and first.remaining <= seconds:
+            await self._advance(first.remaining)
+            seconds -= max(first.remaining, 0)
+            if first.step and first.tree:
+                await self._fire(first.step, first.tree)
+        await self._advance(seconds)
+
+    async def settle(self) -> list[_Timer]:
+        """Wait until nothing more will happen without time passing, a person, or an agent that is not running."""
+        busy: list[str] = []
+        try:
+            async with asyncio.timeout(_LONGEST_SETTLING):
+                while True:
+                    before = await self._read()
+                    timers, busy = await self._survey()
+                    if not busy and before == await self._read():
+                        return timers
+                    await asyncio.sleep(0.002)
+        except TimeoutError:
+            raise TimeoutError(f"still running after {_LONGEST_SETTLING} s: {', '.join(sorted(set(busy)))}") from None
+
+    async def _read(self) -> int:
+        async for fact in self._log.walk(matching(), self._read_through + 1):
+            self._facts[fact.address.run].append(fact)
+            self._read_through = fact.seq
+        return self._read_through
+
+    async def _survey(self) -> tuple[list[_Timer], list[str]]:
+        catalog, alive = await self._mesh.registry.refresh(), await self._mesh.replicas()
+        timers, busy = [], []
+        for tree in (Tree(facts, catalog) for facts in self._facts.values()):
+            for step in _open_steps(tree):
+                timer = await self._timer(step, tree) if alive[step.agent] else _Timer(float("inf"))
+                timers += [timer] if timer else []
+                busy += [] if timer else [step.agent]
+        return [timer for timer in timers if timer.remaining < float("inf")], busy
+
+    async def _timer(self, step: Step, tree: Tree) -> _Timer | None:
+        """None if the step's agent has something to do for it now."""
+        last = step.journal[-1] if step.journal else step.cause
+        if (spec := tree.join_of(step)) and step.gathering:
+            undecided = decide(spec, gather(spec, step, tree), overdue=False) is None
+            return _Timer(self._remaining(due(spec, step), last), step, tree) if undecided else None
+        if is_wait(last):
+            return (
+                _Timer(self._remaining(due_of(last) or float("inf"), last), step, tree)
+                if _has_asked(step, tree)
+                else None
+            )
+        contract, now, table = tree.catalog.agents[step.agent].contract, self._log.stream.now(), self._mesh.bus.table
+        circuit = await circuit_of(table, step.agent).read()
+        if not circuit.admits(step.token, now) and not circuit.trial:
+            ladder = contract.while_open(circuit.code or "")
+            if not climb(ladder, Failure.of(CircuitOpen()), step.journal, step.token):
+                return _Timer((circuit.open_until or 0) - now)
+        if (
+            contract.rate_limit
+            and (wait := (await pace_of(table, step.agent).read()).wait(contract.rate_limit, now)) > 2
+        ):
+            await asyncio.sleep(0.05)  # The attempt that took the last start may be this step's, and still running.
+            return _Timer(wait)
+        return None
+
+    def _remaining(self, due_at: float, since: Fact) -> float:
+        return due_at - self._log.stream.now() - sum(length for seq, length in self._skips if seq >= since.seq)
+
+    async def _advance(self, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        self._skips.append((self._read_through, seconds))
+        for name in self._mesh.registry.catalog.agents:
+            await circuit_of(self._mesh.bus.table, name).change(
+                lambda old: old.model_copy(update={"open_until": old.open_until - seconds}) if old.open_until else old
+            )
+            await pace_of(self._mesh.bus.table, name).change(
+                lambda old: old.model_copy(update={"booked_until": max(old.booked_until - seconds, 0)})
+            )
+
+    async def _fire(self, step: Step, tree: Tree) -> None:
+        if (spec := tree.join_of(step)) and step.gathering:
+            closing = decide(spec, gather(spec, step, tree), overdue=True)
+            assert closing
+            await self._log.append(closed(step, closing), step.turn().after)
+        else:
+            await self._log.append(time_up(step.journal[-1]), step.journal[-1].seq)
+
+
+def _open_steps(tree: Tree) -> Iterator[Step]:
+    return (step for step in (*tree.steps, *tree.calls.values()) if step.is_open())
+
+
+def _has_asked(step: Step, tree: Tree) -> bool:
+    """Whether what follows from a wait has been done, and no answer is on its way."""
+    wait = step.journal[-1]
+    if wait.address.verb == FALLBACK and "fallback" in wait.attributes:
+        call = tree.calls.get(call_id(wait.address))
+        return call is not None and call.is_open()
+    notice = f"{step.token}-n{wait.attributes.get('escalation', '').partition('@')[0]}"
+    return "escalation" not in wait.attributes or notice in tree.events or step.cause.address.label == ESCALATED

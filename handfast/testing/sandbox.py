@@ -1,0 +1,97 @@
+"""A throw-away mesh on a real server."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from handfast.agents.agent import Agent, agent
+from handfast.bus.settings import Settings
+from handfast.contracts.declaring import Duration, as_seconds
+from handfast.contracts.errors import BUILT_IN, AgentError
+from handfast.contracts.events import Event
+from handfast.contracts.exceptions import UsageError
+from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.service import Service
+from handfast.testing.clock import Clock
+
+
+@dataclass
+class StandIn:
+    answer: Event | AgentError | Callable[[Any], Any] | None
+    """What it does next. A test may change it."""
+    calls: list[Any] = field(default_factory=list)
+    """The events that it was given."""
+
+
+class Sandbox(Mesh):
+    """A `Mesh` in a new namespace, with these agents served in this process. It ignores the environment's settings."""
+
+    def __init__(self, *agents: Agent[..., Any], url: str, **settings: Any) -> None:
+        chosen = {"url": url, "namespace": f"test-{uuid.uuid4().hex[:12]}", "drain_timeout": 0, **settings}
+        super().__init__(settings=Settings.model_validate(chosen))
+        self._agents, self._clock = agents, Clock(self)
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        try:
+            await self.serve(*self._agents)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cleanup.aclose()
+        await self.bus.delete_streams()
+        await super().__aexit__()
+
+    async def serve(self, *agents: Agent[..., Any]) -> None:
+        await self._cleanup.enter_async_context(Service(*agents, settings=self.settings))
+
+    async def absent(self, *agents: Agent[..., Any]) -> None:
+        """Register agents that have no replica running, like a team that is down."""
+        async with Service(*agents, settings=self.settings):
+            pass
+
+    async def stand_in(
+        self,
+        name: str,
+        takes: type[Event],
+        answer: Event | AgentError | Callable[[Any], Any] | None,
+        *,
+        returns: Any = None,
+        subscribe: bool = True,
+    ) -> StandIn:
+        """Play another team's agent, which returns an event or None, raises an error, or calls a function.
+
+        `returns` is its output type, and may be left out if the answer is an event.
+        """
+        if returns is None and not isinstance(answer, Event):
+            raise UsageError(f"say which event type {name} can return, with returns=.")
+        double = StandIn(answer)
+
+        async def handler(event: Event) -> Any:
+            double.calls.append(event)
+            if isinstance(double.answer, AgentError):
+                raise double.answer
+            result = double.answer(event) if callable(double.answer) else double.answer
+            return await result if inspect.isawaitable(result) else result
+
+        handler.__annotations__ = {"event": takes, "return": (returns or type(answer)) | None}
+        errors = [type(answer)] if isinstance(answer, AgentError) and answer.__error_code__ not in BUILT_IN else []
+        await self.serve(agent(owner="stand-in", name=name, errors=errors, subscribe=subscribe)(handler))
+        return double
+
+    async def settle(self) -> None:
+        """Wait until every step is over, or waits for time, a person, or an agent that is not running."""
+        await self._clock.settle()
+
+    async def skip(self, duration: Duration) -> None:
+        """Let this much time pass at once: retries, time limits, deadlines and breakers fall due in their order."""
+        await self._clock.skip(as_seconds(duration))
