@@ -79,11 +79,12 @@ class Agent(Generic[P, R]):
         return f"<agent {self.name} of {self.contract.owner}>"
 
     def _refuse_a_twin(self, site: Site) -> None:
-        for other in list(site.frame.f_locals.values()):
+        for variable, other in list(site.frame.f_locals.items()):
             # One left over from an earlier run of the module, as in a notebook, is not a twin.
             if type(other) is not Agent or other._declared_by is not self._declared_by or other.site == self.site:
                 continue
-            if other.name == self.name or other.handler.__name__ == self.handler.__name__ != "_":
+            replaces_it = variable == self.handler.__name__ != "_" and other.handler is not self.handler
+            if other.name == self.name or replaces_it:
                 twice = self.name if other.name == self.name else self.handler.__name__
                 raise site.mistake(
                     f"duplicate name {twice!r}: it is already declared at {other.site}. Rename one of the two."

@@ -25,7 +25,6 @@ from handfast.bus.facts import NOTE, Fact, StepToken, digest
 from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidInput, WorkerCrashed
 from handfast.contracts.exceptions import BusError
 
-_HOPS_BEFORE_COUNTING = 6
 _CRASHES_BEFORE_RUNNING_APART = 2
 _TIME_TO_LET_GO = 0.8
 
@@ -112,7 +111,7 @@ class Attempts:
         if hops >= settings.max_hops:
             raise HopLimit(f"{hops} steps in a row led to this one. {advice} HANDFAST_MAX_HOPS.")
         # A loop that branches doubles with each hop, and would fill the store long before the hop limit.
-        if hops >= _HOPS_BEFORE_COUNTING and cause.address.label in cause.lineage:
+        if cause.address.label in cause.lineage:
             if (counting := self._run_sizes.get(run)) is None:
                 counting = self._run_sizes[run] = asyncio.create_task(self._bus.log.count(run))
             if (size := await asyncio.shield(counting)) > settings.max_loop_facts:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import inspect
 import logging
+import time
 import traceback
 from functools import partial
 from pathlib import Path
@@ -39,10 +40,10 @@ class Result(NamedTuple):
 async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
     # A task of its own, so that a handler that ignores or raises a cancellation cannot take the runner with it.
     task = asyncio.create_task(_attempt(agent, arguments, context))
-    timeout = agent.contract.timeout
+    timeout, began = agent.contract.timeout, time.monotonic()
     try:
         await asyncio.wait([task], timeout=timeout)
-        if task.done():
+        if task.done() and (timeout is None or time.monotonic() - began <= timeout):  # It may have blocked the loop.
             return task.result()
         return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
     finally:
@@ -75,10 +76,9 @@ def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failu
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     if isinstance(error, AgentError):
-        with contextlib.suppress(
-            AttributeError, TypeError, ValueError
-        ):  # Its detail is broken: a fault like any other.
+        with contextlib.suppress(Exception):  # Its message or detail cannot be stored: a fault like any other.
             failure = Failure.of(error)
+            failure.model_dump_json()
             if failure.code in BUILT_IN or any(failure.code == declared.code for declared in agent.contract.errors):
                 return failure
             name = type(error).__name__

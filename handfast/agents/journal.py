@@ -22,7 +22,8 @@ from handfast.contracts.errors import Failure
 # Waits.
 RETRY, FALLBACK, ESCALATION, GATHER = "retry", "fallback", "escalation", "gather"
 # What gives a step its next turn.
-CLOSED, CALL, REDRIVE, DUE, REPLIED, DECISION = "closed", "call", "redrive", "due", "reply", "decision"
+CLOSED, CALL, REDRIVE, RESUME = "closed", "call", "redrive", "resume"
+DUE, REPLIED, DECISION = "due", "reply", "decision"
 # Notes.
 STARTED, RELEASED = "started", "released"
 # The end of a step that has no outcome, and of a run.

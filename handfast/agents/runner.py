@@ -87,7 +87,7 @@ class Runner:
                 return await self._decided(turn, wait, await body(self.log, turn.prompt, Decision), again)
             if wait and turn.prompt and verb == REPLIED:
                 return await self._replied(turn, wait, await body(self.log, turn.prompt, Reply), again)
-            if wait and wait.address.verb != RETRY:
+            if wait and wait.address.verb in (FALLBACK, ESCALATION):
                 asked = await body(self.log, wait, Wait)
                 silence = wait.attributes.get("unusable") or f"{asked.target} did not answer in time"
                 return await self._climb_on(turn, wait, silence, again)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from handfast.agents.attempt import Overtaken
-from handfast.agents.journal import CANCELLED, CLOSED, DUE, RETRY, Order, Turn, answer, due_of
+from handfast.agents.journal import CANCELLED, CLOSED, DUE, ESCALATION, FALLBACK, Order, Turn, answer, due_of
 from handfast.agents.queues import input_consumer, mail_consumer, parked_consumer, soon_consumer
 from handfast.agents.runner import Runner
 from handfast.agents.stopping import stop_step
@@ -124,4 +124,4 @@ class Worker:
 
 
 def time_up(wait: Fact) -> Fact:
-    return answer(wait, TO if wait.address.verb == RETRY else ANSWER, DUE)
+    return answer(wait, ANSWER if wait.address.verb in (FALLBACK, ESCALATION) else TO, DUE)

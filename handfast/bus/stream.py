@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import time
+import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from handfast.bus.connection import Connection, Refused
 from handfast.bus.facts import FORMAT
-from handfast.contracts.exceptions import BusError
+from handfast.contracts.exceptions import BusError, StoreReplaced
 
 _NO_MESSAGE = 10037
 _NAME_IN_USE = 10058
@@ -45,7 +46,8 @@ def timestamp(text: str) -> float:
 class Stream:
     def __init__(self, connection: Connection, name: str, **config: Any) -> None:
         self.connection, self.name = connection, name
-        self._config = {"name": name, "storage": "file", "discard": "new", "metadata": {"format": FORMAT}, **config}
+        self._config = {"name": name, "storage": "file", "discard": "new", **config}
+        self._identity: str | None = None
         self._clock_ahead = 0.0
 
     async def ensure(self) -> None:
@@ -56,8 +58,9 @@ class Stream:
             if error.code != NO_STREAM:
                 raise
             await self._create(self.connection.settings.replicas or 3)
-            return
-        found = info["config"].get("metadata", {}).get("format")
+            info = await self.connection.api(f"STREAM.INFO.{self.name}")
+        metadata = info["config"].get("metadata", {})
+        found, self._identity = metadata.get("format"), metadata.get("identity")
         if found != FORMAT:
             raise BusError(
                 f"the stream {self.name} is in format {found}, and this release reads format {FORMAT}. "
@@ -65,8 +68,11 @@ class Stream:
             )
 
     async def _create(self, replicas: int) -> None:
+        lasting = self._config["storage"] == "file"
+        metadata = {"format": FORMAT, **({"identity": uuid.uuid4().hex} if lasting else {})}
         try:
-            await self.connection.api(f"STREAM.CREATE.{self.name}", {**self._config, "num_replicas": replicas})
+            config = {**self._config, "num_replicas": replicas, "metadata": metadata}
+            await self.connection.api(f"STREAM.CREATE.{self.name}", config)
         except Refused as error:
             if error.code == _NOT_A_CLUSTER and not self.connection.settings.replicas:
                 await self._create(1)
@@ -150,7 +156,14 @@ class Stream:
 
     async def _info(self, request: dict[str, Any] | None) -> dict[str, Any]:
         asked = time.time()
-        info = await self.connection.api(f"STREAM.INFO.{self.name}", request)
+        try:
+            info = await self.connection.api(f"STREAM.INFO.{self.name}", request)
+        except Refused as error:
+            if error.code == NO_STREAM and self._identity:
+                raise BusError(f"the stream {self.name} is gone. If it was deleted, restart this process.") from None
+            raise
+        if self._identity and info["config"].get("metadata", {}).get("identity") != self._identity:
+            raise StoreReplaced(f"the stream {self.name} was deleted and made anew. Restart this process.")
         # The server read its clock at some time between the question and the answer.
         server = timestamp(info["ts"])
         self._clock_ahead = min(max(self._clock_ahead, server - time.time()), server - asked)

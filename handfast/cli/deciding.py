@@ -57,8 +57,8 @@ def _show_one(escalation: Escalation) -> None:
     show(one_line(f"{escalation.code}: {escalation.reason}", "red"))
     if escalation.note:
         show(one_line(f"Then {escalation.note}"))
-    sections = {"Detail": escalation.detail, f"Input, a {escalation.input_type}": escalation.input}
-    sections |= {f"The schema of a result, a {name}": schema for name, schema in escalation.outputs.items()}
+    sections = {"Detail": escalation.detail, f"Input ({escalation.input_type})": escalation.input}
+    sections |= {f"The schema of a result ({name})": schema for name, schema in escalation.outputs.items()}
     for title, value in sections.items():
         if value:
             show("")

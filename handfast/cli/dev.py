@@ -12,7 +12,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from handfast.bus import child
-from handfast.bus.facts import digest
 from handfast.bus.settings import Settings
 from handfast.cli.local import embedded_server, exit_on_signals, start_service
 from handfast.cli.output import say
@@ -40,7 +39,7 @@ def dev(*targets: str, data: Path = Path(".handfast")) -> None:
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
     exit_on_signals(0)
     with contextlib.suppress(KeyboardInterrupt), _server(data):
-        commands = [[target, f"--remember={data / 'served' / digest(target)}"] for target in chosen]
+        commands = [[target, f"--remember={data / 'served'}"] for target in chosen]
         services: list[subprocess.Popen[bytes]] = []
         try:
             changes = watchfiles.watch(
@@ -78,7 +77,10 @@ def _server(data: Path) -> Iterator[None]:
         else:
             server = stack.enter_context(embedded_server(data, "::1" if host == "::1" else "127.0.0.1", port))
             say(f"NATS is at {server.url}, with its data in {data}. Ctrl-C stops it.")
-        (data / "served").mkdir(parents=True, exist_ok=True)
+        try:
+            (data / "served").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot keep data in {data}: {error.strerror}. Choose another with --data.") from None
         yield
 
 

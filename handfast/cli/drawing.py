@@ -25,6 +25,13 @@ _WAITS = {
     "escalation": "waits for a person in {}",
     "breaker": "waits for its open breaker",
 }
+_DEEDS = {
+    "result": "gave the result",
+    "retry": "asked for a retry",
+    "reject": "rejected it",
+    "redrive": "redrove it",
+    "stopped": "stopped it",
+}
 _DEEPEST_INDENT = 60
 _MOST_HISTORY = 12
 _SECONDS_BETWEEN_FRAMES = 0.25
@@ -106,11 +113,7 @@ def _history(moments: list[Moment]) -> Iterator[str]:
             case "failed":
                 yield f"{why} → failed"
             case "decision" | "redrive" | "stopped":
-                did = (
-                    f"decided on {moment.action}"
-                    if moment.action
-                    else {"redrive": "redrove it"}.get(moment.what, "stopped it")
-                )
+                did = _DEEDS[moment.action or moment.what]
                 yield f"{moment.by} {did} at {local_time(moment.time)}" + (
                     f": {moment.reason}" if moment.reason else ""
                 )

@@ -16,10 +16,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from handfast.agents.agent import Agent
+from handfast.cli import forgetting
 from handfast.cli.output import printable
 from handfast.cli.targets import load, or_default
-from handfast.contracts.exceptions import NotFound
-from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
 
 if sys.platform == "win32":
@@ -41,23 +40,24 @@ def serve(
         targets: Files or modules, each with :name to pick one agent. By default, the project's.
         backfill: Let an agent that is new to the mesh also handle the events that are already stored.
     """
-    agents = load(or_default(targets))
+    agents = load(or_default(targets), may_be_empty=remember is not None)
+    if remember:
+        asyncio.run(forgetting.remember(remember, targets[0], {agent.name: agent.contract.owner for agent in agents}))
+        agents = agents or load(targets)
     _log_to_stderr()
     gc.freeze()  # What was imported stays, so the collector need not walk it again and again.
     with contextlib.suppress(asyncio.CancelledError):
-        run_loop(_serve(Service(*agents, backfill=backfill), agents, remember))
+        run_loop(_serve(Service(*agents, backfill=backfill), agents))
 
 
-async def _serve(service: Service, agents: list[Agent[..., Any]], remember: Path | None) -> None:
+async def _serve(service: Service, agents: list[Agent[..., Any]]) -> None:
     _cancel_on_signals()
     names = [agent.name for agent in agents]
     try:
         async with service:
-            if remember:
-                await _retire_what_was_removed(remember, names)
             logger.info("serving %s on %s", ", ".join(names), service.settings.address)
             try:
-                await asyncio.Future()
+                await service.forever()
             finally:
                 logger.info("stopping: finishing the work in hand, for up to %g s", service.settings.drain_timeout)
     except asyncio.CancelledError:
@@ -74,17 +74,6 @@ def _cancel_on_signals() -> None:
     assert task
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
-
-
-async def _retire_what_was_removed(memory: Path, names: list[str]) -> None:
-    """For `dev`: an agent that was renamed or deleted in the editor would otherwise be waited for ever after."""
-    removed = set(memory.read_text().split()) - set(names) if memory.exists() else set()
-    async with Mesh() as mesh:
-        for name in sorted(removed - set(await mesh.replicas())):
-            with contextlib.suppress(NotFound):
-                await mesh.retire(name, abandon=True)
-                logger.info("retired %s, which is no longer in the code", name)
-    memory.write_text("\n".join(names))
 
 
 class _Formatter(logging.Formatter):

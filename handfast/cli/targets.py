@@ -37,11 +37,14 @@ def project_settings() -> dict[str, Any]:
     """The `[tool.handfast]` table of the project in the current folder."""
     path = Path("pyproject.toml")
     try:
-        settings: dict[str, Any] = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {}).get("handfast", {})
+        tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {})
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
+    settings = tools.get("handfast", {}) if isinstance(tools, dict) else {}
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path}: tool.handfast must be a table. Write [tool.handfast] on a line of its own.")
     return settings
 
 
@@ -55,7 +58,7 @@ def or_default(targets: Sequence[str]) -> list[str]:
     return chosen
 
 
-def load(targets: Sequence[str]) -> list[Agent[..., Any]]:
+def load(targets: Sequence[str], *, may_be_empty: bool = False) -> list[Agent[..., Any]]:
     modules: dict[Path | str, ModuleType] = {}
     folders: list[Path] = []
     agents: list[Agent[..., Any]] = []
@@ -63,18 +66,18 @@ def load(targets: Sequence[str]) -> list[Agent[..., Any]]:
         key = target.path or target.source
         if key not in modules:
             modules[key] = _import(target, folders)
-        agents += _pick(modules[key], target)
+        agents += _pick(modules[key], target, may_be_empty)
     return list(dict.fromkeys(agents))
 
 
-def _pick(module: ModuleType, target: Target) -> list[Agent[..., Any]]:
+def _pick(module: ModuleType, target: Target, may_be_empty: bool) -> list[Agent[..., Any]]:
     found = {variable: value for variable, value in vars(module).items() if isinstance(value, Agent)}
-    if not found:
+    if not found and not may_be_empty:
         raise UsageError(f"{target.source} declares no agent. Put @agent(owner=...) on a function in it.")
     if target.name is None:
         return list(found.values())
     picked = [agent for variable, agent in found.items() if target.name in (variable, agent.name)]
-    if not picked:
+    if not picked and not may_be_empty:
         names = sorted({agent.name for agent in found.values()})
         hint = suggestion(target.name, names) or f" It has: {', '.join(names)}."
         raise UsageError(f"{target.source} has no agent {target.name!r}.{hint}")

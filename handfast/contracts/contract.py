@@ -72,6 +72,10 @@ class JoinSpec(BaseModel, frozen=True):
     deadline: float
 
     @cached_property
+    def needs(self) -> str:
+        return ",".join(sorted(f"{one.event.name}={one.quorum or one.need}" for one in self.inputs))
+
+    @cached_property
     def types(self) -> frozenset[str]:
         return frozenset(wanted.event.name for wanted in self.inputs)
 

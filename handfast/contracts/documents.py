@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, time, timedelta
@@ -26,7 +27,13 @@ def parse(data: bytes) -> Any:
         pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidEvent(f"not valid JSON: {error}") from None
-    return json.loads(data, object_pairs_hook=_without_repeats)
+    return json.loads(data, object_pairs_hook=_without_repeats, parse_float=_finite)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise InvalidEvent(f"the number {text[:40]} is too large for a float. Send it as text.")
+    return number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -159,7 +159,7 @@ class HopLimit(AgentError, code="HOP_LIMIT"):
 
 
 class Retired(AgentError, code="RETIRED"):
-    """The agent was retired, and its backlog abandoned."""
+    """The agent was retired and its backlog abandoned, or it no longer takes this type."""
 
 
 class WorkerCrashed(AgentError, code="WORKER_CRASHED"):

@@ -42,6 +42,10 @@ class StoreFull(BusError):
     """The server has no room for another message."""
 
 
+class StoreReplaced(BusError):
+    """The streams that this process was using have been deleted, and what it remembers of them is wrong."""
+
+
 class Refusal(HandfastError):
     """The request was understood, and the answer is no."""
 

@@ -24,6 +24,9 @@ class Closing(BaseModel, frozen=True):
     inputs: dict[str, list[tuple[str, str, int]]] = {}
     """For each input type, the agent, step and log sequence of the events chosen."""
     failure: Failure | None = None
+    needs: str = ""
+    """What the closing replica's contract asks for. In a rolling deploy, the one that runs the step may differ."""
+    due: float = 0
 
 
 class Gathered(NamedTuple):
@@ -59,9 +62,9 @@ def due(spec: JoinSpec, join: Step) -> float:
     return afresh or join.cause.at + spec.deadline
 
 
-def closed(join: Step, closing: Closing) -> Fact:
+def closed(spec: JoinSpec, join: Step, closing: Closing) -> Fact:
     """A draft of the fact that closes a join."""
-    return join.turn().entry(TO, CLOSED, closing)
+    return join.turn().entry(TO, CLOSED, closing.model_copy(update={"needs": spec.needs, "due": due(spec, join)}))
 
 
 def gather(spec: JoinSpec, join: Step, tree: Tree) -> list[Gathered]:

@@ -9,7 +9,7 @@ from handfast.agents.journal import CLOSED, GATHER, Turn
 from handfast.agents.outcomes import body
 from handfast.agents.runner import Runner
 from handfast.bus.facts import OUT, Address, Fact
-from handfast.contracts.errors import Failure, InputFailed, InvalidInput
+from handfast.contracts.errors import Failure, InvalidInput
 from handfast.coordinator.gather import Closing
 
 
@@ -20,12 +20,17 @@ class JoinRunner(Runner):
             closing = await self._closing(turn)
         except InvalidInput as error:
             return await self.failed(turn, Failure.of(error))
+        now = self.log.stream.now()
+        fresh = closing and turn.prompt and turn.prompt.address.verb == CLOSED
+        if closing and closing.needs != self.contract.join.needs and (fresh or not closing.failure):
+            return turn.wait(
+                GATHER, None, closing.due, now
+            )  # Chosen for another contract: choose again, by the same time.
         if closing and not closing.failure:
             return await super().attempt(turn, again)
-        if closing and closing.failure and turn.prompt and turn.prompt.address.verb == CLOSED:
+        if closing and closing.failure and fresh:
             return await self.failed(turn, closing.failure, attempted=True)
         # A retry after the inputs failed, or a redrive: gather afresh, with a new deadline.
-        now = self.log.stream.now()
         return turn.wait(GATHER, None, now + self.contract.join.deadline, now)
 
     async def _closing(self, turn: Turn) -> Closing | None:
@@ -42,7 +47,5 @@ class JoinRunner(Runner):
                 if not (fact := await self.log.get(Address(turn.run, OUT, agent, step, name), seq)):
                     raise InvalidInput(f"{name} from {agent} is not in the log")
                 events.append(await self.reader.event(fact, parameter.model))
-            if parameter.need == "required" and not events:
-                raise InputFailed(f"an earlier contract of this join closed it without {name}")
             arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
         return arguments

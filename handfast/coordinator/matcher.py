@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 
 from cachetools import LRUCache, TTLCache
@@ -10,7 +11,7 @@ from cachetools import LRUCache, TTLCache
 from handfast.agents.journal import GATHER, Turn, due_of
 from handfast.agents.queues import TIMERS_HELD, deadline_consumer, input_consumer, watch_consumer
 from handfast.agents.worker import Worker
-from handfast.bus.facts import FAILED, NONE, Fact, matching
+from handfast.bus.facts import FAILED, NONE, OUT, Address, Fact, matching
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import Delivery, Later, Slots
 from handfast.coordinator.gather import Closing, closed, decide, due, gather
@@ -19,6 +20,7 @@ from handfast.coordinator.tree import Step, Tree
 
 _WAKES_AT_ONCE = 256
 _LONGEST_SLEEP = 30.0
+_COSTLY_LOOK = 0.005
 _LINGER_SECONDS = 0.2
 _FACTS_REMEMBERED = 20_000
 _MOST_FACTS_FOR_A_GUESS = 32
@@ -45,6 +47,9 @@ class Matcher(Worker):
         self._next_look: dict[str, _Look] = {}
         self._last_look: dict[str, asyncio.Task[None]] = {}
         self._lingering: dict[str, asyncio.Event] = {}
+        self._open_lists = {one.event.name for one in self._spec.inputs if one.need == "list" and not one.quorum}
+        self._awaited: TTLCache[str, Address] = TTLCache(_FACTS_REMEMBERED, 600)
+        """For a trigger, a fact that must be stored before its lists are whole."""
         self._watched: set[str] = set()
 
     async def follow_registry(self) -> None:
@@ -88,9 +93,19 @@ class Matcher(Worker):
         if "format" not in fact.attributes:  # A foreign message has no lineage, yet it may end a step.
             await self._look(fact, "*")
         elif trigger := fact.lineage.get(self._trigger):
+            if await self._list_is_still_open(fact, trigger):
+                return
             if not await self._guess(fact, trigger) and delivery.alone:
                 await self._linger(trigger)
             await self._look(fact, trigger)
+
+    async def _list_is_still_open(self, fact: Fact, trigger: str) -> bool:
+        """Spares reading a long run for each item: one step that is still awaited shows that the list goes on."""
+        if (awaited := self._awaited.get(trigger)) is None:
+            return False
+        catalog = self.registry.catalog
+        feeds = catalog.reach(catalog.writes(fact.address.agent), self._trigger) & self._spec.types
+        return feeds <= self._open_lists and not await self.log.addresses(awaited)
 
     async def _linger(self, trigger: str) -> None:
         """The only replica will hear the other inputs too. If they come soon, the run need not be read at all."""
@@ -161,9 +176,13 @@ class Matcher(Worker):
             del self._next_look[run]
             if triggers := {trigger for trigger, seq in look.triggers.items() if self._closed.get(trigger, 0) <= seq}:
                 facts, now = await self.log.read(matching(run))
-                if self._closings(facts, now, triggers):
+                began = time.process_time()
+                closings, cost = self._closings(facts, now, triggers), time.process_time() - began
+                if closings:
                     await self.registry.refresh()  # "Nothing more can come" must not rest on a stale catalog.
                     await asyncio.gather(*(self._close(*pair) for pair in self._closings(facts, now, triggers)))
+                if cost > _COSTLY_LOOK and run in self._next_look:
+                    await asyncio.sleep(cost * 2)  # Lets more wakes share the next read of a long run.
         finally:
             if self._last_look[run] is look.task:
                 del self._last_look[run]
@@ -175,14 +194,26 @@ class Matcher(Worker):
                 continue
             if done := [f.seq for journal in step.generations.values() for f in journal if f.address.verb != GATHER]:
                 self._closed[trigger] = max(done)
-            if step.gathering and (
-                closing := decide(self._spec, gather(self._spec, step, tree), overdue=now >= due(self._spec, step))
-            ):
+            if not step.gathering:
+                continue
+            gathered = gather(self._spec, step, tree)
+            self._awaited.pop(trigger, None)
+            if closing := decide(self._spec, gathered, overdue=now >= due(self._spec, step)):
                 closings.append((step, closing))
+            elif awaited := [other for one in gathered if one.enough is None for other in one.awaited]:
+                self._awaited[trigger] = _last_fact_of(
+                    max(awaited, key=lambda other: (bool(other.outcome), other.cause.seq))
+                )
         return closings
 
     async def _close(self, step: Step, closing: Closing) -> None:
-        written = await self.log.append(closed(step, closing), step.turn().after)
+        written = await self.log.append(closed(self._spec, step, closing), step.turn().after)
         self._closed[step.cause.address.step] = written.fact.seq
         if lingering := self._lingering.get(step.cause.address.step):
             lingering.set()
+
+
+def _last_fact_of(step: Step) -> Address:
+    """Where an open step's outcome will be or, if it has one, the last event that it has yet to relay."""
+    last = f"{step.token}-e{step.outcome.number('emitcount') - 1}" if step.outcome else step.token
+    return matching(step.cause.address.run, OUT, step.agent, last)

@@ -144,7 +144,7 @@ class Mesh:
         """End an agent's subscription. It still owes steps for earlier events, unless `abandon` fails those."""
         await self.registry.retire(agent)
         roster, registered = Roster(self.bus, self.registry.catalog), self.registry.catalog.agent(agent)
-        abandoned = await roster.abandon(registered) if abandon else 0
+        abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this") if abandon else 0
         return Retirement(await roster.backlog(registered), abandoned)
 
     async def inbox(

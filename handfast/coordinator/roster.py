@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from handfast.agents import index
 from handfast.agents.admission import circuit_of
 from handfast.agents.journal import Order, is_wait
-from handfast.agents.outcomes import outcome, write
+from handfast.agents.outcomes import outcome, relay, write
 from handfast.agents.queues import deadline_consumer, input_consumer, mail_consumer, parked_consumer, soon_consumer
 from handfast.agents.stopping import withdraw
 from handfast.bus.client import Bus
@@ -66,16 +66,19 @@ class Roster:
                 count += progress.backlog if (progress := await consumer.progress()) else 0
         return count
 
-    async def abandon(self, agent: Registered) -> int:
+    async def abandon(self, agent: Registered, reason: str, *, sparing: str | None = None) -> int:
         """Fail each step that is still owed under a subscription that has ended, and say how many there were."""
-        failure = Failure.of(Retired(f"{agent.contract.name} was retired before it handled this"))
-        count = 0
+        failure, count = Failure.of(Retired(reason)), 0
         async for step in self._left_over(agent):
             turn = step.turn()
-            if step.outcome is None and (await write(self._bus, turn, await outcome(self._log, turn, failure))).ours:
+            if step.cause.address.label == sparing:
+                continue
+            if step.outcome:  # Its replica died while relaying what it emitted.
+                await relay(self._log, step.cause, step.outcome)
+            elif (await write(self._bus, turn, await outcome(self._log, turn, failure))).ours:
                 count += 1
                 for wait in filter(is_wait, step.journal[-1:]):
-                    await withdraw(self._bus, step.cause, wait, Order(by=step.agent, reason=failure.reason))
+                    await withdraw(self._bus, step.cause, wait, Order(by=step.agent, reason=reason))
         return count
 
     async def _left_over(self, agent: Registered) -> AsyncGenerator[Step]:

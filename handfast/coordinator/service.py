@@ -7,7 +7,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from handfast.agents.agent import Agent
 from handfast.agents.runner import Runner
@@ -16,9 +16,10 @@ from handfast.bus.client import Bus
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
 from handfast.bus.settings import Settings
-from handfast.contracts.exceptions import DeclarationError, HandfastError, UsageError
+from handfast.contracts.exceptions import DeclarationError, HandfastError, StoreReplaced, UsageError
 from handfast.coordinator.join_runner import JoinRunner
 from handfast.coordinator.matcher import Matcher
+from handfast.coordinator.succession import Succession
 from handfast.registry.store import Registry
 
 logger = logging.getLogger("handfast")
@@ -53,11 +54,16 @@ class Service:
             Replica(worker.agent.name, worker.contract.digest, self._heartbeat.process) for worker in self._workers
         ]
         self._newest_since: dict[str, float] = {}
+        self._successions = {worker.agent.name: Succession(self._bus, worker.agent.name) for worker in self._workers}
+        self._connected_at = 0.0
+        self._bus.connection.on_reconnect.append(self._note_reconnect)
         self._cleanup = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
+        self._lost: asyncio.Future[StoreReplaced] = asyncio.Future()
         async with contextlib.AsyncExitStack() as cleanup:
             await self._bus.open()
+            self._note_reconnect()
             cleanup.push_async_callback(self._bus.close)
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
@@ -74,6 +80,10 @@ class Service:
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
 
+    async def forever(self) -> NoReturn:
+        """Wait until cancelled. Raises if the mesh's store is deleted or replaced, since that needs a new start."""
+        raise await asyncio.shield(self._lost)
+
     async def _drain(self) -> None:
         await asyncio.gather(*(worker.drain(self.settings.drain_timeout) for worker in self._workers))
 
@@ -85,11 +95,24 @@ class Service:
                 for worker in self._workers:
                     await self._take_over_if_newest(worker)
                     await worker.follow_registry()
+                    await self._settle_succession(worker)
+            except StoreReplaced as error:
+                self._lost.set_result(error)
+                return
             except HandfastError as error:
                 logger.error("cannot follow the registry: %s", error)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_REGISTRY_CHECK_SECONDS):
                     await self._registry.changed.wait()
+
+    async def _settle_succession(self, worker: Worker) -> None:
+        known = self._registry.catalog.agents[worker.agent.name]
+        steady = time.monotonic() - self._connected_at > _SECONDS_TO_TAKE_OVER
+        if steady and not known.retired and known.contract.digest == worker.contract.digest:
+            await self._successions[worker.agent.name].settle(self._registry.catalog)
+
+    def _note_reconnect(self) -> None:
+        self._connected_at = time.monotonic()
 
     async def _take_over_if_newest(self, worker: Worker) -> None:
         """Complete a rollback: once no newer contract has a live replica, this one becomes current."""

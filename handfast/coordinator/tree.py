@@ -11,7 +11,7 @@ from typing import Literal
 from handfast.agents.journal import CALL, GATHER, Turn, call_id
 from handfast.bus.facts import FAILED, LATER, OUT, REPLY, ROOT, STOP, Fact, StepToken, step_id
 from handfast.contracts.contract import JoinSpec
-from handfast.registry.catalog import Catalog
+from handfast.registry.catalog import NEXT, Catalog
 
 Status = Literal["waiting", "failed", "completed", "unhandled", "cancelled"]
 FOREVER = float("inf")
@@ -141,12 +141,14 @@ class Tree:
     def join_of(self, step: Step) -> JoinSpec | None:
         """The step's inputs and deadline, if its agent is a join."""
         agent = self.catalog.agents.get(step.agent)
+        if agent and step.outcome and (ran := agent.history.get(step.outcome.attributes.get("contract", ""))):
+            return ran.join
         contracts = [agent.contract, *reversed(agent.history.values())] if agent else []
         return next((known.join for known in contracts if known.input.name == step.cause.address.label), None)
 
-    def leads_to(self, step: Step, barrier: str | None = None) -> frozenset[str]:
+    def leads_to(self, step: Step, barrier: str | None = None, at: int = NEXT) -> frozenset[str]:
         """The event types that can come of a step, however many hops away."""
-        return self.catalog.reach(self.catalog.produces(step.agent, step.cause.address.label), barrier)
+        return self.catalog.reach(self.catalog.produces(step.agent, step.cause.address.label), barrier, at)
 
     def scope(self, join: Step, at: float = FOREVER) -> tuple[list[Fact], list[Step]]:
         """The events and steps whose nearest trigger is this join's, among the facts stored by that time."""
@@ -167,7 +169,8 @@ class Tree:
     def feeding(self, join: Step) -> list[Step]:
         """The steps that can, or could have, led to one of a join's inputs."""
         spec, barrier = self.join_of(join), join.cause.address.label
-        return [step for step in self.scope(join)[1] if self.leads_to(step, barrier) & spec.types] if spec else []
+        at = join.outcome.seq if join.outcome else NEXT  # So that a later deploy does not change a finished run.
+        return [step for step in self.scope(join)[1] if self.leads_to(step, barrier, at) & spec.types] if spec else []
 
     @cached_property
     def absorbed(self) -> set[Step]:

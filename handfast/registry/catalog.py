@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,6 +11,9 @@ from typing import NamedTuple
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.exceptions import NotFound, suggestion
 from handfast.registry.records import Deployed, Published, Record, Retirement
+
+NEXT = 2**63
+"""As a log sequence: whatever event comes next."""
 
 
 class Subscription(NamedTuple):
@@ -54,12 +58,14 @@ class Catalog:
         self._subscribers: defaultdict[str, dict[str, Registered]] = defaultdict(dict)
         self._produces: defaultdict[tuple[str, str], frozenset[str]] = defaultdict(frozenset)
         self._writes: defaultdict[str, frozenset[str]] = defaultdict(frozenset)
-        self._reach: dict[tuple[frozenset[str], str | None], frozenset[str]] = {}
+        self._reach: dict[tuple[frozenset[str], str | None, int], frozenset[str]] = {}
+        self._changes: list[int] = []
         for record in records:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
         self._reach.clear()
+        bisect.insort(self._changes, record.at)
         match record:
             case Deployed():
                 self._deploy(record)
@@ -97,7 +103,7 @@ class Catalog:
 
     def subscribed(self, event_type: str) -> list[str]:
         """The agents that will owe a step for the next event of this type."""
-        return self.owing(event_type, 2**63)
+        return self.owing(event_type, NEXT)
 
     def produces(self, agent: str, input_type: str) -> frozenset[str]:
         return self._produces.get((agent, input_type), frozenset())
@@ -106,19 +112,23 @@ class Catalog:
         """The types that the agent may produce, from any input."""
         return self._writes.get(agent, frozenset())
 
-    def reach(self, types: frozenset[str], barrier: str | None = None) -> frozenset[str]:
-        """These types and all that can follow from them, without going through events of the type `barrier`."""
-        if (types, barrier) not in self._reach:
+    def reach(self, types: frozenset[str], barrier: str | None = None, at: int = NEXT) -> frozenset[str]:
+        """These types and all that can follow from them, without going through events of the type `barrier`.
+
+        `at` is the log sequence whose subscriptions count.
+        """
+        key = (types, barrier, bisect.bisect_left(self._changes, at))
+        if key not in self._reach:
             found = {name for name in types if name != barrier}
             todo = list(found)
             while todo:
                 cause = todo.pop()
-                for agent in self.subscribed(cause):
+                for agent in self.owing(cause, at):
                     new = self.produces(agent, cause) - found - {barrier}
                     found |= new
                     todo += new
-            self._reach[types, barrier] = frozenset(found)
-        return self._reach[types, barrier]
+            self._reach[key] = frozenset(found)
+        return self._reach[key]
 
     def on_the_way(self, trigger: str, inputs: frozenset[str]) -> frozenset[str]:
         """The types that any step between a trigger and these inputs may produce, as far back as the registry goes."""

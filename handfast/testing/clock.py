@@ -120,7 +120,7 @@ class Clock:
         if (spec := tree.join_of(step)) and step.gathering:
             closing = decide(spec, gather(spec, step, tree), overdue=True)
             assert closing
-            await self._log.append(closed(step, closing), step.turn().after)
+            await self._log.append(closed(spec, step, closing), step.turn().after)
         else:
             await self._log.append(time_up(step.journal[-1]), step.journal[-1].seq)
 

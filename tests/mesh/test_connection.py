@@ -172,7 +172,7 @@ async def test_a_service_comes_back_after_the_server_has_thrown_it_out(nats_prog
         async with Stack(tmp_path, url=server.url, nats_token="one") as stack:
             client = (await stack.serve(echo))._bus.connection.client
             set_token('"one"', '"two"')
-            await until(lambda: client.is_closed)
+            await until(lambda: not client.is_connected)
             set_token('"two"', '"one"')
             assert await (await stack.mesh.publish(Ask())).result(Answer, timeout=30) == Answer()
 

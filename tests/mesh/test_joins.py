@@ -232,3 +232,38 @@ async def test_show_says_whom_a_join_waits_for(stack, mesh):
     assert view.waiting_on == ["gone"]
     assert (view.steps[-1].waits_for, view.steps[-1].replicas) == (["gone"], 1)
     assert (view.steps[-1].deadline - view.started).total_seconds() == pytest.approx(3600, abs=1)
+
+
+async def test_replicas_with_different_inputs_each_run_with_what_their_own_contract_needs(stack, mesh):
+    @join(owner="c", name="both", deadline=3600)
+    def old(ask: Ask, one: Left) -> Answer:
+        return Answer(text="old")
+
+    await stack.serve(left, bidder("one"), old)
+    await stack.serve(joining(Right | None))
+    assert set(await asyncio.gather(*(answer(mesh, "x") for _ in range(60)))) <= {"old", "x x one"}
+
+
+async def test_a_later_retirement_does_not_change_a_finished_run(stack, mesh):
+    await stack.serve(left, first_half, second_half, joining(Right | None))
+    run = await mesh.publish(Ask(text="fail early"))
+    assert (await settled(run)).status == "completed"
+    await mesh.retire("second_half")
+    assert (await run.show()).status == "completed"
+
+
+async def test_a_long_list_is_whole_and_its_run_is_not_read_for_each_item(stack, mesh, monkeypatch):
+    @agent(owner="d", emits=[Middle])
+    async def split(ask: Ask, ctx: Context) -> None:
+        for number in range(400):
+            ctx.emit(Middle(text=str(number)))
+
+    @agent(owner="d", concurrency=1)
+    async def each(middle: Middle) -> Right:
+        return Right(text=middle.text)
+
+    await stack.serve(left, split, each)
+    log, reads = (await stack.serve(joining(list[Right])))._bus.log, []
+    monkeypatch.setattr(log, "read", lambda *given, read=log.read: reads.append(given) or read(*given))
+    assert await answer(mesh) == f"  {[str(number) for number in range(400)]}"
+    assert len(reads) < 40

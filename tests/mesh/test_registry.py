@@ -126,7 +126,7 @@ async def test_retiring_a_misspelt_agent_suggests_the_name(stack, mesh):
         await mesh.retire("ecko")
 
 
-async def test_an_agent_that_changes_its_input_leaves_the_old_backlog_visible(stack, mesh):
+async def test_when_an_agent_changes_its_input_the_old_backlog_fails_with_a_code(stack, mesh):
     @agent(owner="a", name="echo")
     async def changed(left: Left) -> Right:
         return Right()
@@ -136,8 +136,31 @@ async def test_an_agent_that_changes_its_input_leaves_the_old_backlog_visible(st
     await stack.serve(changed)
     assert await (await mesh.publish(Left())).result(Right, timeout=20) == Right()
     assert (await mesh.publish(Ask())).unhandled
-    assert (await before.show()).waiting_on == ["echo"]
-    assert (await stack.agent("echo")).backlog >= 1
+    with pytest.raises(RunFailed, match="RETIRED: echo now takes test.left"):
+        await before.result(Answer, timeout=30)
+
+
+async def test_a_join_that_becomes_an_agent_takes_its_open_triggers(stack, mesh):
+    @join(owner="a", name="echo", deadline=3600)
+    def gather(ask: Ask, left: Left) -> Answer: ...
+
+    @agent(owner="b")
+    def gone(ask: Ask) -> Left: ...
+
+    await stack.register(gone)
+    async with stack.service(gather):
+        run = await mesh.publish(Ask(text="kept"))
+        await stack.caught_up("echo")
+    await stack.serve(echo())
+    assert (await run.result(Answer, timeout=30)).text == "kept"
+
+
+async def test_a_service_whose_store_was_replaced_says_so_and_stops(stack, mesh):
+    service = await stack.spawn("teams.slow:echo")
+    await mesh.bus.delete_streams()
+    assert (await stack.cli("agents", "--json")).json == []
+    await until(lambda: service.poll() is not None)
+    assert (service.returncode, "was deleted and made anew" in service.log.read_text()) == (2, True)
 
 
 async def test_a_contract_too_big_for_one_message_is_stored_whole(stack, mesh):

@@ -21,6 +21,10 @@ class Declined(AgentError, code="DECLINED"):
 class Surprise(AgentError, code="SURPRISE"): ...
 
 
+class Named(AgentError, code="NAMED"):
+    name: str
+
+
 def raising(error):
     def handler():
         raise error
@@ -44,6 +48,7 @@ ENDINGS = {
     "cancelled": (raising(asyncio.CancelledError()), "UNHANDLED_EXCEPTION", "CancelledError"),
     "stop iteration": (lambda: next(iter([])), "UNHANDLED_EXCEPTION", "StopIteration"),
     "huge message": (raising(ValueError("\ud800" * 2_000_000)), "UNHANDLED_EXCEPTION", "\\ud800"),
+    "unstorable": (raising(Named(name="caf\udce9")), "UNHANDLED_EXCEPTION", "Named"),
     "none": (lambda: None, "INVALID_OUTPUT", "returned None, but its signature declares test.answer v1"),
     "dict": (lambda: {"text": ""}, "INVALID_OUTPUT", "returned a dict"),
     "other event": (Left, "INVALID_OUTPUT", "returned test.left v1"),
@@ -62,7 +67,7 @@ async def test_each_way_of_failing_has_a_code_and_a_reason(stack, mesh, kind, ca
     def plain(ask: Ask) -> Answer:
         return ENDINGS[ask.text][0]()
 
-    handler = agent(owner="a", name="worker", errors=[Declined, UnhandledException])(
+    handler = agent(owner="a", name="worker", errors=[Declined, Named, UnhandledException])(
         awaited if kind == "async" else plain
     )
     await stack.serve(handler, max_event_bytes=4096)
@@ -76,12 +81,15 @@ async def test_each_way_of_failing_has_a_code_and_a_reason(stack, mesh, kind, ca
     assert (await mesh.run("declared").show()).steps[0].detail == {"score": 0.9}
 
 
-@pytest.mark.parametrize("kind", ["async", "stubborn", "plain"])
+@pytest.mark.parametrize("kind", ["async", "stubborn", "blocking", "plain"])
 async def test_a_timeout_ends_the_step_and_frees_its_slot(stack, mesh, kind):
     release, contexts = threading.Event(), []
 
     async def awaited(ask: Ask, ctx: Context) -> Answer:
         contexts.append(ctx)
+        if kind == "blocking":
+            release.wait(0.6 if ask.text else 0)
+            return Answer()
         while ask.text and not release.is_set():
             try:
                 await asyncio.sleep(0.05)
@@ -100,7 +108,7 @@ async def test_a_timeout_ends_the_step_and_frees_its_slot(stack, mesh, kind):
     try:
         with pytest.raises(RunFailed, match="TIMEOUT: .*500 ms"):
             await (await mesh.publish(Ask(text="hang"))).result(Answer, timeout=30)
-        assert contexts[0].stopped
+        assert contexts[0].stopped or kind == "blocking"
         assert await (await mesh.publish(Ask())).result(Answer, timeout=30) == Answer()
     finally:
         release.set()
@@ -219,12 +227,13 @@ async def test_agents_that_trigger_each_other_stop_at_the_hop_limit(stack, mesh)
     assert len((await run.show()).steps) == 101
 
 
-async def test_a_loop_that_doubles_with_each_hop_stops_too(stack, mesh):
-    async def again(left: Left) -> Left:
-        return left
+async def test_a_loop_that_branches_stops_long_before_the_hop_limit(stack, mesh):
+    @agent(owner="a", emits=[Left], concurrency=2)
+    async def again(left: Left, ctx: Context) -> None:
+        for _ in range(20):
+            ctx.emit(left)
 
-    await stack.serve(*(agent(owner="a", name=name)(again) for name in ("one", "two")), max_loop_facts=200)
-    run = await mesh.publish(Left())
-    await until(lambda: stack.facts(label="_failed"))
-    view = await settled(run)
+    await stack.serve(again, max_loop_facts=50)
+    view = await settled(await mesh.publish(Left()))
     assert (view.status, view.codes) == ("failed", ["HOP_LIMIT"])
+    assert len(view.events) < 20**3

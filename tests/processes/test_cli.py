@@ -10,9 +10,9 @@ from datetime import datetime
 import pytest
 from pydantic import BaseModel, Field
 
-from handfast import AgentError, Event, agent
+from handfast import AgentError, Escalate, Event, agent
 
-from support import HANDFAST, settled
+from support import HANDFAST, settled, until
 from support.events import Answer, Ask, Left
 
 
@@ -79,6 +79,7 @@ BAD_INPUT = [
     (["order.placed", "-"], b'{"customer": "A", "customer": "B"}', ["'customer' appears twice"]),
     (["order.placed", "-"], b"[" * 100_000, ["recursion limit"]),
     (["order.placed", "-"], b'{"customer": "\xe9"}', ["Save it as UTF-8"]),
+    (["order.placed", "-"], b'{"customer": 1e400}', ["too large"]),
     (["order.placed", "-"], b"\n", ["is empty"]),
     (["order.placed", "none.json"], b"", ["cannot read none.json"]),
     (["order.placed", "-", "--timeout", "5"], b"{}", ["goes with --wait"]),
@@ -170,6 +171,7 @@ AGENT = 'from handfast import agent\nfrom support.events import *\n@agent(owner=
         ({"a.py": ""}, ["a.py"], "declares no agent"),
         ({"app.py": ""}, ["ap.py"], "Did you mean 'app.py'"),
         ({}, ["no.such"], "there is no module"),
+        ({"pyproject.toml": "[tool]\nhandfast = 3"}, [], "must be a table"),
         ({}, [], "name a file or module"),
         ({"a.py": AGENT.format("legal", ": Ask")}, ["a.py:lgal"], "Did you mean 'legal'"),
         (dict.fromkeys(["x/a.py", "y/a.py"], AGENT.format("one", ": Ask")), ["x/a.py", "y/a.py"], "duplicate name"),
@@ -193,3 +195,38 @@ async def test_serve_says_what_is_wrong_with_a_target(stack, files, targets, exp
     assert done.status == 2
     assert re.search(expected, done.err), done.err
     assert await stack.mesh.agents() == []
+
+
+@agent(owner="shop", errors={Sour: Escalate("staff", within=3600)})
+async def doubt(left: Left) -> Order:
+    raise Sour("is \x1b[31mthis fine?")
+
+
+async def test_a_person_finds_and_answers_an_escalation(shop):
+    await shop.serve(doubt)
+    runs = [await shop.mesh.publish(Left(text="case"), run_id=name) for name in ("-a b", "second", "third")]
+    await until(lambda: shop.mesh.inbox(run_id="third"))
+    cases = {case["run_id"]: case for case in (await shop.cli("inbox", "--json")).json}
+    case = cases["-a b"]
+    assert (case["agent"], case["code"], case["input"]) == ("doubt", "SOUR", {"text": "case"})
+    listed, one, shown = await asyncio.gather(
+        shop.cli("inbox", "--limit", "2"), shop.cli("inbox", case["id"]), shop.cli("show", "second")
+    )
+    assert (len(listed.out.splitlines()), "oldest 2 of 3" in listed.err) == (3, True)
+    assert all(part in one.out for part in ['"text": "case"', "\\u001b[31mthis fine?", "(order.placed)"])
+    assert "doubt waits for a person in staff until" in shown.out
+    wrong = await shop.cli("decide", case["id"], "--result", "-", stdin=b'{"customer": 5}')
+    assert (wrong.status, "customer: 5 is not of type" in wrong.err) == (2, True)
+    assert (await shop.cli("decide", case["id"], "--retry", "--reject", "no")).status == 2
+    answer = '\ufeff{"customer": "A"}\r\n'.encode()
+    assert (await shop.cli("decide", case["id"], "--result", "-", "--by", "reviewer", stdin=answer)).status == 0
+    assert (await runs[0].result(Answer, timeout=20)).text == "A"
+    late = await shop.cli("decide", case["id"], "--retry")
+    assert (late.status, "already decided by reviewer" in late.err) == (1, True)
+
+    await shop.cli("decide", cases["second"]["id"], "--reject", "not ours")
+    assert [run["codes"] for run in (await shop.cli("runs", "--failed", "--json")).json] == [["REJECTED"]]
+    assert (await shop.cli("redrive", "second")).out == "Reopened 1 step in 1 run.\n"
+    assert [(await shop.cli(*command)).status for command in (["redrive", "third"], ["redrive"])] == [1, 2]
+    assert "1 open step stopped" in (await shop.cli("cancel", "third")).out
+    assert [case["run_id"] for case in (await shop.cli("inbox", "--json")).json] == ["second"]

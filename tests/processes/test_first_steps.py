@@ -75,6 +75,7 @@ async def test_init_then_dev_then_publish(tmp_path, nats_program):
         assert json.loads((project / ".handfast/nats.conf").read_text())["jetstream"]["sync_interval"] == "always"
         await edit("(order: OrderPlaced)", "(order)", "has no annotation")
         await edit("quote(order)", "price(order: OrderPlaced)", "serving price")
+        await edit('owner="my-shop"', 'owner="other"', "serving price")
         await edit("3900", "4000", "serving price")
         assert (await stack.cli(*command, cwd=project)).json["total_cents"] == 8000
         children = psutil.Process(dev.pid).children()
@@ -84,8 +85,10 @@ async def test_init_then_dev_then_publish(tmp_path, nats_program):
         dev = await start_dev()
         assert [run["status"] for run in (await stack.cli("runs", "--json")).json] == ["completed"] * 2
         assert [(one["name"], one["owner"]) for one in (await stack.cli("agents", "--json")).json] == [
-            ("price", "my-shop")
+            ("price", "other")
         ]
+        await edit("@agent(", "# @agent(", "declares no agent")
+        assert (await stack.cli("agents", "--json")).json == []
     finally:
         await stack.__aexit__()
 

@@ -29,8 +29,8 @@ async def test_the_examples_on_a_page(stack, page):
             path.parent.mkdir(exist_ok=True)
             path.write_text(text)
         for command, expected in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text * (language == "console"), re.MULTILINE):
-            if command.endswith("&"):
-                log = stack.start(*shlex.split(command)[1:-1], cwd=stack.folder).log
+            if command.endswith("# leave this running"):
+                log = stack.start(*shlex.split(command, comments=True)[1:], cwd=stack.folder).log
                 await until(lambda log=log: "serving" in log.read_text())
                 continue
             done = await run_command("bash", "-c", f"exec 2>&1; {command}", env=environment, cwd=stack.folder)

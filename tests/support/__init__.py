@@ -85,7 +85,8 @@ class Stack:
         for process in self.processes:
             process.kill()
             process.wait()
-            print(process.log.read_text()[-3000:])
+            if "PYTEST_CURRENT_TEST" in os.environ:  # Shown if the test has failed.
+                print(process.log.read_text()[-3000:])
         await self._cleanup.aclose()
 
     def environment(self, **settings):

@@ -4,7 +4,8 @@ import asyncio
 import os
 import time
 
-from handfast import Context, agent
+from handfast import Context, Escalate, agent
+from handfast.contracts.errors import WorkerCrashed
 
 from support.events import Answer, Ask
 from teams import note, released
@@ -43,3 +44,6 @@ def held(ask: Ask, ctx: Context) -> Answer:
 @agent(owner="test")
 async def echo(ask: Ask) -> Answer:
     return Answer(text=ask.text)
+
+
+held_or_escalated = agent(owner="test", name="careful", errors={WorkerCrashed: Escalate("people")})(held.handler)

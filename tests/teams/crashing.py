@@ -1,0 +1,112 @@
+"""Serves one run's worth of every kind of step, and dies once at each boundary that it comes to.
+
+Run as a program. It forks its service afresh after each death, as a supervisor would.
+"""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+from handfast import AgentError, Context, Escalate, Escalated, Fallback, Retry, Service, agent, join
+from handfast.agents import attempt
+from handfast.bus.connection import Connection
+from handfast.bus.pull import Puller
+from handfast.bus.stream import Stream
+from handfast.contracts.errors import WorkerCrashed
+
+from support.events import Answer, Ask, Left, Middle, Right
+from teams import note
+
+
+class Down(AgentError, code="DOWN"): ...
+
+
+PATIENT = {WorkerCrashed: Retry(attempts=99, delay=0)}
+
+
+@agent(owner="a", emits=[Middle], errors=PATIENT)
+async def emitter(ask: Ask, ctx: Context) -> Left:
+    await ctx.once("effect", lambda: note("effect", ctx))
+    ctx.emit(Middle(text="emitted"))
+    return Left(text="left")
+
+
+@agent(owner="a", errors=PATIENT | {Down: [Retry(2, delay=0.1), Fallback("backup", within=600)]})
+async def climber(middle: Middle) -> Right:
+    raise Down
+
+
+@agent(owner="b", subscribe=False, errors=PATIENT | {Down: [Escalate("nobody", within=0.1), Escalate("people")]})
+async def backup(middle: Middle) -> Right:
+    raise Down
+
+
+@agent(owner="c", errors=PATIENT)
+async def notifier(escalation: Escalated) -> None: ...
+
+
+@join(owner="d", deadline=600, errors=PATIENT)
+async def gather(ask: Ask, left: Left, middle: Middle, right: Right) -> Answer:
+    return Answer(text=f"{left.text} {middle.text} {right.text}")
+
+
+def boundary(*names):
+    marker = Path(os.environ["TEST_FOLDER"], "crashed", " ".join(names))
+    if not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def place(subject):
+    """Who writes what, without the ids and positions that differ from one try to the next."""
+    *_, kind, author, _, label = subject.split(".")
+    return author, kind, label.partition("-")[0]
+
+
+def inject():
+    write, handle, invoke, send = Stream.write, Puller._handle, attempt.invoke, Connection.send
+
+    async def writing(self, subject, *given, **options):
+        if ".run." in subject:
+            boundary("before storing", *place(subject))
+        seq = await write(self, subject, *given, **options)
+        if ".run." in subject:
+            boundary("after storing", *place(subject))
+        return seq
+
+    async def handling(self, delivery, hold):
+        boundary("received", self._consumer.name, delivery.fact.address.verb)
+        await handle(self, delivery, hold)
+
+    async def invoking(agent, *given):
+        ending = await invoke(agent, *given)
+        boundary("handler done", agent.name)
+        return ending
+
+    async def sending(self, subject, data=b"", reply=""):
+        answer = {b"+ACK": "acknowledg", b"-NAK": "timer arm"}.get(data[:4])
+        if answer:
+            boundary(f"{answer}ing", subject.split(".")[3])
+        await send(self, subject, data, reply)
+        if answer:
+            await self.client.flush()
+            boundary(f"{answer}ed", subject.split(".")[3])
+
+    Stream.write, Puller._handle, attempt.invoke, Connection.send = writing, handling, invoking, sending
+
+
+async def serve():
+    async with Service(emitter, climber, backup, notifier, gather) as service:
+        await service.forever()
+
+
+if __name__ == "__main__":
+    from handfast.bus.child import _die_with_us
+
+    inject()
+    while True:
+        if os.fork() == 0:
+            _die_with_us()()
+            asyncio.run(serve())
+        assert os.wait()[1] == signal.SIGKILL
