@@ -67,21 +67,26 @@ class Admission:
     def __init__(self, contract: Contract, bus: Bus) -> None:
         self._contract, self._now = contract, bus.log.stream.now
         self._circuit, self._pace = circuit_of(bus.table, contract.name), pace_of(bus.table, contract.name)
+        self._trials: set[str] = set()
 
     async def enter(self, step: str) -> Denied | None:
         """None: the handler may be called now. Call `leave` or `withdraw` afterwards."""
         breaker = self._contract.breaker
-        if breaker and not (circuit := await self._circuit.read()).admits(step, self._now()):
+        if breaker and not (circuit := (await self._circuit.read()).under(breaker)).admits(step, self._now()):
             return self._denied(circuit)
         if wait := await self._keep_pace():
             return Denied(wait)
         if breaker:
             longest = max(self._contract.timeout or 0, breaker.reset)
             _, circuit = await self._circuit.change(
-                lambda old: old.entered(step, self._now(), longest) if old.admits(step, self._now()) else old
+                lambda old: (
+                    old.entered(step, self._now(), longest) if old.under(breaker).admits(step, self._now()) else old
+                )
             )
             if circuit.open_until is not None and circuit.trial != step:
-                return self._denied(circuit)
+                return self._denied(circuit.under(breaker))
+            if circuit.trial == step:
+                self._trials.add(step)
         return None
 
     async def leave(self, step: str, code: str | None) -> None:
@@ -91,7 +96,9 @@ class Admission:
         if code in BEFORE_THE_HANDLER:
             return await self.withdraw(step)
         counted = code if code and self._contract.trips_breaker(code) else None
-        old, new = await self._circuit.change(lambda old: old.left(breaker, step, self._now(), counted))
+        was_trial = step in self._trials  # Even if it took so long that another has begun.
+        self._trials.discard(step)
+        old, new = await self._circuit.change(lambda old: old.left(breaker, self._now(), counted, was_trial=was_trial))
         if new.open_until and new != old:
             logger.warning("%s: the breaker is open for %s, after %s", self._contract.name, spoken(breaker.reset), code)
         elif old.open_until and not new.open_until:
@@ -99,6 +106,7 @@ class Admission:
         return None
 
     async def withdraw(self, step: str) -> None:
+        self._trials.discard(step)
         if self._contract.breaker:
             await self._circuit.change(lambda old: old.withdrawn(step, self._now()))
 

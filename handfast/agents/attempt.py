@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 from types import MappingProxyType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from cachetools import TTLCache
 
@@ -21,12 +22,15 @@ from handfast.agents.outcomes import within_limit, write
 from handfast.agents.reading import Reader, StepStore
 from handfast.agents.stopping import Stops
 from handfast.bus.client import Bus
-from handfast.bus.facts import NOTE, Fact, StepToken, digest
+from handfast.bus.facts import NOTE, Fact, digest
 from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidInput, WorkerCrashed
 from handfast.contracts.exceptions import BusError
 
 _CRASHES_BEFORE_RUNNING_APART = 2
 _TIME_TO_LET_GO = 0.8
+
+# One for each service, not each agent: a crash takes all the agents in its process with it.
+_SUSPECTS: WeakKeyDictionary[Bus, asyncio.Lock] = WeakKeyDictionary()
 
 Arguments = Callable[[Turn], Awaitable[dict[str, Any]]]
 
@@ -40,7 +44,7 @@ class Attempts:
         self._agent, self._bus, self._reader, self._stops, self._arguments = agent, bus, reader, stops, arguments
         self._admission = Admission(agent.contract, bus)
         self._slots = asyncio.Semaphore(agent.concurrency)
-        self._suspects = asyncio.Lock()
+        self._suspects = _SUSPECTS.setdefault(bus, asyncio.Lock())
         self._run_sizes: TTLCache[str, asyncio.Task[int]] = TTLCache(1000, 0.2)
         self._counts_every_crash = any(error.code == WorkerCrashed.__error_code__ for error in agent.contract.errors)
 
@@ -97,7 +101,7 @@ class Attempts:
         return Context(
             run_id=run_id,
             attempt=attempts_made(turn.journal) + 1,
-            idempotency_key=digest(self._bus.settings.namespace, StepToken.parse(turn.step).id),
+            idempotency_key=digest(self._bus.settings.namespace, turn.identity),
             metadata=metadata,
             _store=StepStore(self._reader, turn),
             _may_emit=self._agent.emits,

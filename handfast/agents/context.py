@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -27,6 +26,8 @@ class Store(Protocol):
     async def nearest(self, model: type[E]) -> E | None: ...
 
     async def every(self, model: type[E]) -> list[E]: ...
+
+    def lock(self, key: str) -> asyncio.Lock: ...
 
     async def recall(self, key: str) -> bytes | None: ...
 
@@ -51,7 +52,6 @@ class Context:
     _emitted: list[tuple[EventType, bytes]] = field(default_factory=list, repr=False)
     _loop: asyncio.AbstractEventLoop | None = field(default=None, repr=False)
     _in_a_thread: bool = field(default=False, repr=False)
-    _keys: defaultdict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock), repr=False)
 
     async def get(self, model: type[E]) -> E | None:
         """The event of this type that led to this step, else the run's latest one, else None."""
@@ -82,7 +82,7 @@ class Context:
         if not isinstance(key, str) or not callable(function):
             raise UsageError('ctx.once takes a key and a function: ctx.once("charge", lambda: charge(order)).')
         memo = Memo(key, function, returns)
-        async with self._keys[key]:
+        async with self._store.lock(key):
             if (stored := await self._store.recall(key)) is None:
                 if self.stopped:
                     raise asyncio.CancelledError

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from handfast.agents.ladder import holds
 from handfast.contracts import cel
 from handfast.contracts.contract import ErrorSpec
 from handfast.contracts.declaring import Site
 from handfast.contracts.errors import FINAL, AgentError, code_of
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.policies import Escalate, Fallback, Retry, Rung
+from handfast.contracts.samples import samples
 from handfast.contracts.schemas import schema_of
+
+_TRIALS = 8
 
 Errors = Mapping[type[AgentError], Rung | Sequence[Rung]] | Iterable[type[AgentError]]
 
@@ -29,6 +34,8 @@ def read_errors(declared: Errors, agent: str, site: Site) -> tuple[ErrorSpec, ..
         ladder = tuple(given) if isinstance(given, list | tuple) else (given,)
         _check_ladder(ladder, error, agent, site)
         specs[code] = ErrorSpec(code=code, detail=schema_of(error.__detail_model__, "serialization"), ladder=ladder)
+        for condition in filter(None, (rung.when for rung in specs[code].ladder)):
+            _try_condition(condition, specs[code], site)
     return tuple(specs[code] for code in sorted(specs))
 
 
@@ -45,3 +52,18 @@ def _check_ladder(ladder: tuple[object, ...], error: type[AgentError], agent: st
         for name in sorted(cel.variables(rung.when) - fields.keys()) if rung.when else ():
             hint = suggestion(name, fields) or f" Its detail has: {', '.join(fields) or 'nothing'}."
             raise site.mistake(f"{place} depends on {name!r}, which the error does not have.{hint}")
+
+
+def _try_condition(condition: str, error: ErrorSpec, site: Site) -> None:
+    """CEL finds a wrong type or an unknown function only when it runs, so it is run on some made-up details."""
+    fields = {name: samples(node, error.detail) for name, node in error.detail.get("properties", {}).items()}
+    filled = {name: [value for value in values if value is not None] or values for name, values in fields.items()}
+    problems = []
+    for turn in range(_TRIALS):
+        try:
+            holds(condition, error, {name: values[turn % len(values)] for name, values in filled.items()})
+        except cel.ExpressionError as problem:
+            problems.append(problem)
+    # A key or an index that only these made-up details lack is no mistake.
+    if len(problems) == _TRIALS and not re.match("KeyError|IndexError|.*(No such key|out of bounds)", str(problems[0])):
+        raise site.mistake(f"when={condition!r} cannot be worked out for {error.code}. {problems[0]}")

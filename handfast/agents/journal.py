@@ -16,7 +16,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from handfast.bus.facts import NOTE, OUT, PARKED, WAIT, Address, Fact, digest, draft, step_id
+from handfast.bus.facts import NOTE, OUT, PARKED, WAIT, Address, Fact, StepToken, digest, draft, step_id
 from handfast.contracts.errors import Failure
 
 # Waits.
@@ -115,6 +115,11 @@ class Turn:
         """What began the step, if it is taken as another agent's fallback."""
         return self.journal[0] if self.journal and self.journal[0].address.verb == CALL else None
 
+    @property
+    def identity(self) -> str:
+        """The same in every generation of the step and, for a fallback, each time that one step calls it."""
+        return self.call.attributes.get("identity", self.step) if self.call else StepToken.parse(self.step).id
+
     def draft(self, kind: str, label: str, data: bytes, **attributes: str) -> Fact:
         if kind != OUT:  # Whoever takes the next turn needs to find the cause.
             attributes |= {"causationagent": self.cause.address.agent, "causationseq": str(self.cause.seq)}
@@ -153,6 +158,11 @@ def due_of(wait: Fact) -> float | None:
 def call_id(wait: Address) -> str:
     """The id of the step in which a fallback answers this wait."""
     return digest(wait.step, wait.label)
+
+
+def escalation_id(run: str, step: str, position: int) -> str:
+    """Short enough to type, and enough to find the step by."""
+    return f"{digest(step, str(position))[:10]}@{run}"
 
 
 def attempts_made(journal: list[Fact]) -> int:

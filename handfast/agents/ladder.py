@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from handfast.agents.journal import DUE, ESCALATION, is_wait
 from handfast.bus.facts import Fact, digest
@@ -22,6 +22,8 @@ class Climb(NamedTuple):
     key: str
     """Names the rung in the journal by its kind, so that counts survive a deploy that adds another kind of rung."""
     wait: float | None
+    doubt: str | None
+    """Why its condition had no answer. It then applies: better to ask a person needlessly than to skip one."""
 
 
 def climb(error: ErrorSpec, failure: Failure, journal: Sequence[Fact], step: str) -> Climb | None:
@@ -38,24 +40,25 @@ def climb(error: ErrorSpec, failure: Failure, journal: Sequence[Fact], step: str
     for rung in error.ladder:
         ordinals[rung.rung] += 1
         key = f"{rung.rung}{ordinals[rung.rung]}"
-        if not _applies(rung, error, failure):
-            continue
+        doubt = None
+        try:
+            if rung.when and not holds(rung.when, error, failure.detail):
+                continue
+        except cel.ExpressionError as problem:
+            doubt = f"when={rung.when!r} has no answer ({problem})"
         if isinstance(rung, Retry):
             if uses[key] < rung.attempts - 1:
-                return Climb(rung, key, _backoff(rung, uses[key], failure, _chance(step, len(journal))))
+                return Climb(rung, key, _backoff(rung, uses[key], failure, _chance(step, len(journal))), doubt)
         elif key not in (expired if isinstance(rung, Escalate) else uses):
-            return Climb(rung, key, rung.within)
+            return Climb(rung, key, rung.within, doubt)
     return None
 
 
-def _applies(rung: Rung, error: ErrorSpec, failure: Failure) -> bool:
-    """A condition that has no answer counts as true: better to ask a person needlessly than to skip one."""
-    if rung.when is None:
-        return True
-    try:
-        return cel.evaluate(rung.when, with_numbers(failure.detail, error.detail, error.detail)) is not False
-    except cel.ExpressionError:
-        return True
+def holds(condition: str, error: ErrorSpec, detail: dict[str, Any]) -> bool:
+    answer = cel.evaluate(condition, with_numbers(detail, error.detail, error.detail))
+    if not isinstance(answer, bool):
+        raise cel.ExpressionError("it is neither true nor false")
+    return answer
 
 
 def _backoff(rung: Retry, retries_made: int, failure: Failure, chance: float) -> float:

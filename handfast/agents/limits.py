@@ -17,6 +17,16 @@ class Circuit(BaseModel, frozen=True):
     """When the next trial may begin. None while the breaker is closed."""
     trial: str | None = None
     """The step that is being tried."""
+    reset: float = 0
+    """The pause that `open_until` was worked out with."""
+
+    def under(self, breaker: Breaker) -> Circuit:
+        """A deploy that shortens the pause shortens the present one too."""
+        if self.open_until is None or self.trial or breaker.reset >= self.reset:
+            return self
+        return self.model_copy(
+            update={"open_until": self.open_until - self.reset + breaker.reset, "reset": breaker.reset}
+        )
 
     def admits(self, step: str, now: float) -> bool:
         """The trial's own step is let in again, since its replica may have died."""
@@ -27,14 +37,18 @@ class Circuit(BaseModel, frozen=True):
             return self
         return self.model_copy(update={"trial": step, "open_until": now + longest_trial})
 
-    def left(self, breaker: Breaker, step: str, now: float, code: str | None) -> Circuit:
+    def left(self, breaker: Breaker, now: float, code: str | None, *, was_trial: bool) -> Circuit:
         """After an attempt. `code` is None unless it failed in a way that counts."""
-        if self.open_until is not None and self.trial != step:
+        if self.open_until is not None and not was_trial:
             return self  # It began before the breaker opened, and says nothing about now.
         if code is None:
             return Circuit()
         trips = self.open_until is not None or self.failures + 1 >= breaker.failures
-        return Circuit(failures=self.failures + 1, code=code, open_until=now + breaker.reset if trips else None)
+        until = now + breaker.reset if trips else None
+        return Circuit(failures=self.failures + 1, code=code, open_until=until, reset=breaker.reset)
+
+    def due_for_a_trial(self, now: float) -> Circuit:
+        return self.model_copy(update={"open_until": now}) if self.open_until and not self.trial else self
 
     def withdrawn(self, step: str, now: float) -> Circuit:
         """After an attempt that showed nothing either way."""
@@ -44,9 +58,23 @@ class Circuit(BaseModel, frozen=True):
 class Pace(BaseModel, frozen=True):
     format: int = 1
     booked_until: float = 0.0
+    interval: float = 0.0
+    """Of the limit that the booking was made under."""
+    ahead: float = 0.0
+    """How far ahead it reached when it was made."""
 
     def wait(self, limit: RateLimit, now: float) -> float:
-        return max(self.booked_until - (limit.burst - 1) * limit.per / limit.calls - now, 0)
+        return max(self._until(limit) - (limit.burst - 1) * limit.per / limit.calls - now, 0)
 
     def booked(self, limit: RateLimit, now: float) -> Pace:
-        return Pace(booked_until=max(self.booked_until, now) + limit.per / limit.calls)
+        until = max(self._until(limit), now) + limit.per / limit.calls
+        return Pace(booked_until=until, interval=limit.per / limit.calls, ahead=until - now)
+
+    def _until(self, limit: RateLimit) -> float:
+        """A deploy that raises the limit shortens what is booked to match."""
+        interval = limit.per / limit.calls
+        return (
+            self.booked_until - self.ahead * (1 - interval / self.interval)
+            if interval < self.interval
+            else self.booked_until
+        )

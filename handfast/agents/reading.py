@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
+from weakref import WeakValueDictionary
+
 from handfast.agents.journal import Turn
-from handfast.bus.facts import LATER, NOTE, OUT, ROOT, Address, Fact, StepToken, digest, draft, matching
+from handfast.agents.once import LOST
+from handfast.bus.facts import LATER, NOTE, OUT, ROOT, Address, Fact, digest, draft, matching
 from handfast.bus.log import Log
 from handfast.contracts.errors import InvalidInput, NoConverter
 from handfast.contracts.escalated import ESCALATED
@@ -15,6 +19,7 @@ from handfast.registry.store import Registry
 class Reader:
     def __init__(self, log: Log, registry: Registry) -> None:
         self.log, self._registry = log, registry
+        self.once_locks: WeakValueDictionary[Address, asyncio.Lock] = WeakValueDictionary()
 
     async def event(self, fact: Fact, model: type[E]) -> E:
         """Raises InvalidInput or NoConverter."""
@@ -53,6 +58,10 @@ class StepStore:
     def __init__(self, reader: Reader, turn: Turn) -> None:
         self._reader, self._turn, self._cause = reader, turn, turn.cause
 
+    def lock(self, key: str) -> asyncio.Lock:
+        """Shared by the step's attempts in this process: a thread that timed out may still be at it."""
+        return self._reader.once_locks.setdefault(self._memo(key), asyncio.Lock())
+
     async def recall(self, key: str) -> bytes | None:
         log = self._reader.log
         found = (await log.read(self._memo(key))).facts
@@ -60,13 +69,16 @@ class StepStore:
 
     async def keep(self, key: str, value: bytes) -> bytes:
         log = self._reader.log
-        log.check_size(len(value))
+        try:
+            log.check_size(len(value))
+        except InvalidEvent:
+            value = LOST
         return await log.data((await log.append(draft(self._memo(key), value, self._cause.heritage()))).fact)
 
     def _memo(self, key: str) -> Address:
         """Outside the journal, and the same in every generation of the step."""
         turn = self._turn
-        return Address(turn.run, NOTE, turn.agent, f"{StepToken.parse(turn.step).id}-o{digest(key)}", "_once")
+        return Address(turn.run, NOTE, turn.agent, f"{turn.identity}-o{digest(key)}", "_once")
 
     async def nearest(self, model: type[E]) -> E | None:
         name, cause = type_of(model).name, self._cause

@@ -30,6 +30,7 @@ from handfast.agents.journal import (
     attempts_made,
     call_id,
     due_of,
+    escalation_id,
 )
 from handfast.agents.ladder import Climb, climb
 from handfast.agents.outcomes import body, failure_of, outcome, relay, write
@@ -86,11 +87,11 @@ class Runner:
             if wait and turn.prompt and verb == DECISION:
                 return await self._decided(turn, wait, await body(self.log, turn.prompt, Decision), again)
             if wait and turn.prompt and verb == REPLIED:
-                return await self._replied(turn, wait, await body(self.log, turn.prompt, Reply), again)
+                return await self._replied(turn, wait, await body(self.log, turn.prompt, Reply))
             if wait and wait.address.verb in (FALLBACK, ESCALATION):
                 asked = await body(self.log, wait, Wait)
                 silence = wait.attributes.get("unusable") or f"{asked.target} did not answer in time"
-                return await self._climb_on(turn, wait, silence, again)
+                return await self._climb_on(turn, wait, silence)
         except AgentError as error:  # The journal holds something that is not ours.
             return await self._finish(turn, Failure.of(error))
         return await self.attempt(turn, again)
@@ -114,11 +115,13 @@ class Runner:
             return await self._finish(turn, final, attempted=attempted)
         return await self._wait(turn, rung, failure, note, _counted(turn, attempted))
 
-    async def _climb_on(self, turn: Turn, wait: Fact, note: str, again: bool) -> Fact | Denied:
+    async def _climb_on(self, turn: Turn, wait: Fact, note: str) -> Fact:
         failure = (await body(self.log, wait, Wait)).failure
-        if failure.code == CircuitOpen.__error_code__:  # An open breaker never fails a step.
-            return await self.attempt(turn, again)
-        return await self.failed(turn, failure, note=note)
+        if failure.code != CircuitOpen.__error_code__:
+            return await self.failed(turn, failure, note=note)
+        # An open breaker never fails a step. It goes back among those that wait for the handler.
+        now = self.log.stream.now()
+        return turn.wait(RETRY, Wait(failure=failure, note=note), now, now, code=failure.code)
 
     async def _finish(self, turn: Turn, ending: Result | Failure, *, attempted: bool = False, **more: str) -> Fact:
         if isinstance(ending, Failure):
@@ -126,11 +129,14 @@ class Runner:
         return await outcome(self.log, turn, ending, contract=self.contract.digest, **_counted(turn, attempted), **more)
 
     async def _wait(self, turn: Turn, climbed: Climb, failure: Failure, note: str | None, more: dict[str, str]) -> Fact:
-        rung, key, delay = climbed
+        rung, key, delay, doubt = climbed
+        if doubt:
+            logger.warning("%s: %s", turn.agent, doubt)
+            note = f"{note}; {doubt}" if note else f"{failure.code}: {failure.reason}; {doubt}"
         verb, target = RETRY, None
         if isinstance(rung, Escalate):
             verb, target = ESCALATION, rung.to
-            more |= {"group": rung.to, "escalation": f"{digest(turn.step, str(len(turn.journal)))[:10]}@{turn.run}"}
+            more |= {"group": rung.to, "escalation": escalation_id(turn.run, turn.step, len(turn.journal))}
         elif isinstance(rung, Fallback):
             verb, target = FALLBACK, rung.agent
             unusable = await self._why_unusable(turn, rung.agent)
@@ -150,7 +156,7 @@ class Runner:
             return f"the fallback {fallback} is {'retired' if known else 'not registered'}"
         return f"the fallback {fallback} would be a cycle" if fallback in await self._callers(turn) else None
 
-    async def _replied(self, turn: Turn, wait: Fact, reply: Reply, again: bool) -> Fact | Denied:
+    async def _replied(self, turn: Turn, wait: Fact, reply: Reply) -> Fact:
         fallback = reply.answer.agent
         try:
             fact = await self.log.get(reply.answer._replace(run=turn.run), reply.seq)
@@ -164,7 +170,7 @@ class Runner:
             note = f"{fallback} failed with {failure.code}: {failure.reason}"
         except AgentError as error:
             note = f"the answer of {fallback} was refused: {error}"
-        return await self._climb_on(turn, wait, note, again)
+        return await self._climb_on(turn, wait, note)
 
     async def _decided(self, turn: Turn, wait: Fact, decision: Decision, again: bool) -> Fact | Denied:
         asked = await body(self.log, wait, Wait)
@@ -192,7 +198,7 @@ class Runner:
         return model
 
     def _result(self, event: Event | None) -> Result:
-        return Result(checked(event, self.agent.signature.outputs, "returned", "it") if event else None, [])
+        return Result(None if event is None else checked(event, self.agent.signature.outputs, "returned", "it"), [])
 
     async def follow_up(self, turn: Turn, taken: Fact) -> None:
         """Whatever must not be lost if this replica dies now. All of it is safe to do twice."""
@@ -201,9 +207,8 @@ class Runner:
             await self._reply(turn.call, taken)
         elif taken.address.verb == FALLBACK and "fallback" in taken.attributes:
             call = Call(wait=taken.address, wait_seq=taken.seq, callers=await self._callers(turn))
-            await self.log.append(
-                Turn(taken.attributes["fallback"], turn.cause, call_id(taken.address)).entry(TO, CALL, call)
-            )
+            theirs = Turn(taken.attributes["fallback"], turn.cause, call_id(taken.address))
+            await self.log.append(theirs.entry(TO, CALL, call, identity=digest(turn.identity, theirs.agent)))
         elif taken.address.verb == ESCALATION:
             await self._announce(turn, taken)
         if (wait := turn.answered) and turn.prompt and turn.prompt.address.verb in (DUE, DECISION):

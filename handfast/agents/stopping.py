@@ -22,7 +22,7 @@ async def stop_step(bus: Bus, turn: Turn, order: Order) -> bool:
         turn.journal.append((await bus.log.append(turn.entry(STOP, STOPPED, order), turn.after)).fact)
     if turn.journal[-1].address.kind != STOP:
         return False
-    for wait in filter(is_wait, turn.journal[-2:]):
+    for wait in list(filter(is_wait, turn.journal))[-1:]:
         await withdraw(bus, turn.cause, wait, order)
     return True
 
@@ -48,6 +48,10 @@ class Stops:
     async def listen(self) -> None:
         await self._bus.log.watch(matching(kind=STOP, agent=self._agent), self._hear)
         self._bus.connection.on_reconnect.append(self._check_all)
+
+    @property
+    def attempts_under_way(self) -> int:
+        return len(self._running)
 
     def may_be_stopped(self, turn: Turn) -> bool:
         return turn.step in self._heard or turn.cause.seq <= self._forgotten_through

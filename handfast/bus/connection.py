@@ -235,7 +235,11 @@ class Connection:
         self._last_error = error
         denied = re.search(r'permissions violation for (\w+) to "(.*?)"', str(error))
         if not denied:
-            logger.log(logging.WARNING if self.client.is_connected else logging.DEBUG, "NATS: %r", error)
+            logger.log(
+                logging.WARNING if isinstance(error, nats.errors.SlowConsumerError) else logging.DEBUG,
+                "NATS: %r",
+                error,
+            )
             return
         message = f"this NATS user has no permission for {denied[1]} to {denied[2]}. Ask for it to be granted."
         refused = [answer for subject, answer in self._asked.values() if subject.lower() == denied[2]]

@@ -58,6 +58,7 @@ def _show_one(escalation: Escalation) -> None:
     if escalation.note:
         show(one_line(f"Then {escalation.note}"))
     sections = {"Detail": escalation.detail, f"Input ({escalation.input_type})": escalation.input}
+    sections |= {f"Gathered ({name})": events for name, events in escalation.gathered.items()}
     sections |= {f"The schema of a result ({name})": schema for name, schema in escalation.outputs.items()}
     for title, value in sections.items():
         if value:

@@ -23,6 +23,7 @@ _WAITS = {
     "retry": "waits to retry",
     "fallback": "waits for its fallback {}",
     "escalation": "waits for a person in {}",
+    "rate_limit": "waiting, and its agent is at its rate limit",
     "breaker": "waits for its open breaker",
 }
 _DEEDS = {

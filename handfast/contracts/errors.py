@@ -23,6 +23,9 @@ def _positional(*, default: Any, kw_only: bool) -> Any:
 class _TakesFields(Exception):
     """Makes type checkers derive each subclass's constructor from its annotations."""
 
+    if TYPE_CHECKING:
+        code: Any
+
 
 class AgentError(_TakesFields):
     """A failure with a code: `class Declined(AgentError, code="DECLINED")`.
@@ -52,7 +55,7 @@ class AgentError(_TakesFields):
             cls.__error_code__ = code
         cls.__detail_model__ = _detail_model(cls, site)
         if "code" not in cls.__detail_model__.model_fields:
-            cls.code = cls.__error_code__  # type: ignore[attr-defined]
+            cls.code = cls.__error_code__
 
     def _build(self, message: object = "", /, **detail: Any) -> None:
         Exception.__init__(self, *([str(message)] if message else []))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from handfast.agents.admission import circuit_of
+from handfast.agents.admission import circuit_of, pace_of
 from handfast.agents.journal import ESCALATION, FALLBACK, RETRY, attempts_made, due_of
 from handfast.agents.outcomes import failure_of
 from handfast.bus.client import Bus
 from handfast.bus.facts import LATER, ROOT, Fact
+from handfast.contracts.contract import Contract
 from handfast.coordinator.gather import due, gather
 from handfast.coordinator.history import history
 from handfast.coordinator.tree import Step, Tree
@@ -86,11 +87,19 @@ class Description:
         elif last and last.address.verb in (RETRY, FALLBACK, ESCALATION):
             view.wait, until = last.address.verb, due_of(last)
             view.waits_for = [last.attributes[name] for name in ("fallback", "group") if name in last.attributes]
-        elif known and known.contract.breaker:
-            circuit = await circuit_of(self.bus.table, step.agent).read()
-            if circuit.open_until and circuit.trial != step.token:
-                view.wait, until = "breaker", circuit.open_until
+        elif known:
+            view.wait, until = await self._held_back(known.contract, step)
         view.deadline = None if until is None else moment(until)
+
+    async def _held_back(self, contract: Contract, step: Step) -> tuple[str | None, float | None]:
+        if contract.breaker:
+            circuit = (await circuit_of(self.bus.table, step.agent).read()).under(contract.breaker)
+            if circuit.open_until and circuit.trial != step.token:
+                return "breaker", circuit.open_until
+        now, limit = self.bus.log.stream.now(), contract.rate_limit
+        if limit and (await pace_of(self.bus.table, step.agent).read()).wait(limit, now):
+            return "rate_limit", None
+        return None, None
 
     async def _event(self, fact: Fact, with_data: bool) -> EventView:
         address = fact.address

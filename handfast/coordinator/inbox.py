@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from handfast.agents import index
-from handfast.agents.journal import DECISION, DUE, ESCALATION, Decision, Wait, answer, due_of
+from handfast.agents.journal import CLOSED, DECISION, DUE, ESCALATION, Decision, Wait, answer, due_of, escalation_id
 from handfast.agents.outcomes import body
 from handfast.bus.client import Bus
 from handfast.bus.facts import ANSWER, TO, Fact, is_run_token, matching
@@ -21,6 +21,7 @@ from handfast.contracts.contract import Contract
 from handfast.contracts.events import Event, encode, type_of
 from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError, listed, suggestion
 from handfast.contracts.schemas import Schema
+from handfast.coordinator.gather import Closing
 from handfast.coordinator.paging import checked_in_batches
 from handfast.coordinator.views import moment, parsed
 from handfast.registry.store import Registry
@@ -41,6 +42,8 @@ class Escalation(BaseModel):
     input_type: str
     input: Any
     """In a list, None if it is too big for one message."""
+    gathered: dict[str, list[Any]] = {}
+    """For a join, the inputs that it chose besides its trigger, by type. Empty in a list."""
     outputs: dict[str, Schema]
     """The JSON Schema of each event type that may be given as the result. Empty in a list."""
     since: datetime
@@ -61,6 +64,10 @@ class Inbox:
         wait = await self._find_open(escalation)
         view = await self._view(wait, whole=True)
         view.outputs = {spec.name: spec.accepts for spec in (await self._contract(wait)).outputs}
+        for closed in [fact for fact in await self._journal(wait) if fact.address.verb == CLOSED][-1:]:
+            for name, chosen in (await body(self._log, closed, Closing)).inputs.items():
+                facts = [await self._log.at(wait.address.run, seq) for _, _, seq in chosen]
+                view.gathered[name] = [parsed(await self._log.data(fact)) for fact in facts if fact]
         return view
 
     async def with_result(
@@ -125,15 +132,19 @@ class Inbox:
 
     async def _find_open(self, escalation: str) -> Fact:
         run = escalation.partition("@")[2]
-        facts = (await self._log.read(matching(run))).facts if is_run_token(run) else []
+        addresses = await self._log.addresses(matching(run)) if is_run_token(run) else []
+        first = [
+            one
+            for one in addresses
+            if one.verb == ESCALATION and escalation_id(run, one.step, one.position) == escalation
+        ]
+        facts = (await self._log.read(first[0]._replace(kind="*", label="*"))).facts if first else []
         waits = [fact for fact in facts if fact.attributes.get("escalation") == escalation]
         if not waits:
             raise NotFound(f"there is no escalation {escalation!r:.200}. `handfast inbox` lists them.")
-        wait = waits[-1]
-        for later in facts:
-            if later.seq > wait.seq and (later.address.agent, later.address.step) == wait.address[2:4]:
-                raise await self._too_late(escalation, later)
-        return wait
+        if later := [fact for fact in facts if fact.seq > waits[-1].seq]:
+            raise await self._too_late(escalation, later[0])
+        return waits[-1]
 
     async def _too_late(self, escalation: str, winner: Fact) -> AlreadyAnswered:
         when = moment(winner.at).strftime("%Y-%m-%d %H:%M:%S UTC")

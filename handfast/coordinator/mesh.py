@@ -151,6 +151,8 @@ class Mesh:
         self, limit: int = 100, *, to: str | None = None, run_id: str | None = None, agent: str | None = None
     ) -> list[Escalation]:
         """The open escalations, oldest first."""
+        if agent is not None:
+            (await self.registry.refresh()).agent(agent)
         return await self._inbox.list(limit, topic=to, run=run_id, agent=agent)
 
     async def inbox_size(self, *, to: str | None = None, run_id: str | None = None, agent: str | None = None) -> int:
@@ -183,7 +185,10 @@ class Mesh:
             raise UsageError("a rejection needs a reason.")
         fields: dict[str, Any] = {"action": "retry" if retry else "reject"}
         if not isinstance(result, EllipsisType):
-            data = pydantic_core.to_json(dict(result)) if isinstance(result, Mapping) else result
+            try:
+                data = result if isinstance(result, Event | bytes | None) else pydantic_core.to_json(dict(result))
+            except (TypeError, ValueError):
+                raise UsageError("result= takes an event, a mapping that JSON can carry, or None.") from None
             fields = {"action": "result", **await self._inbox.with_result(escalation_id, data, event_type)}
         order = _order(by, "; ".join(filter(None, [reject, reason])))
         return await self._inbox.decide(escalation_id, Decision(**fields, **dict(order)))

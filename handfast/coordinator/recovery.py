@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable
 
 from handfast.agents import index
+from handfast.agents.admission import circuit_of
 from handfast.agents.journal import CANCELLED, REDRIVE, Order, Turn
 from handfast.agents.stopping import stop_step
 from handfast.bus.client import Bus
@@ -69,6 +70,10 @@ class Recovery:
         reopened = []
         for step in to_redrive(tree, wanted):
             turn = Turn(step.agent, step.cause, str(StepToken(step.id, step.generation + 1, "")))
+            if tree.catalog.agents[step.agent].contract.breaker:  # Whoever redrives takes the cause for mended.
+                await circuit_of(self._bus.table, step.agent).change(
+                    lambda old: old.due_for_a_trial(self._log.stream.now())
+                )
             if (await self._log.append(turn.entry(TO, REDRIVE, order))).ours:
                 reopened.append(step)
             await self._bus.table.remove(index.key_of(step.journal[-1]))

@@ -80,6 +80,10 @@ class Service:
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
 
+    @property
+    def attempts_under_way(self) -> int:
+        return sum(worker.runner.stops.attempts_under_way for worker in self._workers)
+
     async def forever(self) -> NoReturn:
         """Wait until cancelled. Raises if the mesh's store is deleted or replaced, since that needs a new start."""
         raise await asyncio.shield(self._lost)

@@ -89,7 +89,8 @@ class StepView(BaseModel):
     replicas: int | None = None
     """For a waiting step, how many replicas of its agent are alive."""
     wait: str | None = None
-    """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation or breaker."""
+    """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation, breaker, or
+    rate_limit, which says only that its agent is at its limit."""
     waits_for: list[str] = []
     """The agents that can still bring a join an input, or the fallback, or the group that was asked."""
     deadline: datetime | None = None

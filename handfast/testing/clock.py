@@ -16,6 +16,7 @@ from handfast.contracts.errors import CircuitOpen, Failure
 from handfast.contracts.escalated import ESCALATED
 from handfast.coordinator.gather import closed, decide, due, gather
 from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.service import Service
 from handfast.coordinator.tree import Step, Tree
 
 _LONGEST_SETTLING = 60
@@ -28,7 +29,8 @@ class _Timer(NamedTuple):
 
 
 class Clock:
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, services: list[Service]) -> None:
+        self._services = services
         self._mesh, self._log = mesh, mesh.bus.log
         self._facts: defaultdict[str, list[Fact]] = defaultdict(list)
         self._read_through = 0
@@ -53,11 +55,17 @@ class Clock:
                 while True:
                     before = await self._read()
                     timers, busy = await self._survey()
-                    if not busy and before == await self._read():
+                    if not busy and await self._stays_idle(before):
                         return timers
                     await asyncio.sleep(0.002)
         except TimeoutError:
             raise TimeoutError(f"still running after {_LONGEST_SETTLING} s: {', '.join(sorted(set(busy)))}") from None
+
+    async def _stays_idle(self, through: int) -> bool:
+        """The log does not show a handler that a limit has just let in. Its outcome is stored just after it ends."""
+        if any(service.attempts_under_way for service in self._services):
+            return False
+        return through == await self._read()
 
     async def _read(self) -> int:
         async for fact in self._log.walk(matching(), self._read_through + 1):
@@ -93,13 +101,9 @@ class Clock:
             ladder = contract.while_open(circuit.code or "")
             if not climb(ladder, Failure.of(CircuitOpen()), step.journal, step.token):
                 return _Timer((circuit.open_until or 0) - now)
-        if (
-            contract.rate_limit
-            and (wait := (await pace_of(table, step.agent).read()).wait(contract.rate_limit, now)) > 2
-        ):
-            await asyncio.sleep(0.05)  # The attempt that took the last start may be this step's, and still running.
-            return _Timer(wait)
-        return None
+        limit = contract.rate_limit
+        wait = (await pace_of(table, step.agent).read()).wait(limit, now) if limit else 0
+        return _Timer(wait) if wait else None
 
     def _remaining(self, due_at: float, since: Fact) -> float:
         return due_at - self._log.stream.now() - sum(length for seq, length in self._skips if seq >= since.seq)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from handfast.contracts.events import E, Event, decode, encode, type_of
 @dataclass
 class _Memory:
     events: Sequence[Event]
+    locks: dict[str, asyncio.Lock] = field(default_factory=dict)
     kept: dict[str, bytes] = field(default_factory=dict)
 
     async def every(self, model: type[E]) -> list[E]:
@@ -22,6 +24,9 @@ class _Memory:
 
     async def nearest(self, model: type[E]) -> E | None:
         return next(reversed(await self.every(model)), None)
+
+    def lock(self, key: str) -> asyncio.Lock:
+        return self.locks.setdefault(key, asyncio.Lock())
 
     async def recall(self, key: str) -> bytes | None:
         return self.kept.get(key)

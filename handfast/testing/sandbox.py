@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from handfast.agents.agent import Agent, agent
 from handfast.bus.settings import Settings
-from handfast.contracts.declaring import Duration, as_seconds
+from handfast.contracts.declaring import Duration, seconds
 from handfast.contracts.errors import BUILT_IN, AgentError
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import UsageError
@@ -34,7 +34,8 @@ class Sandbox(Mesh):
     def __init__(self, *agents: Agent[..., Any], url: str, **settings: Any) -> None:
         chosen = {"url": url, "namespace": f"test-{uuid.uuid4().hex[:12]}", "drain_timeout": 0, **settings}
         super().__init__(settings=Settings.model_validate(chosen))
-        self._agents, self._clock = agents, Clock(self)
+        self._services: list[Service] = []
+        self._agents, self._clock = agents, Clock(self, self._services)
         self._cleanup = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -52,7 +53,7 @@ class Sandbox(Mesh):
         await super().__aexit__()
 
     async def serve(self, *agents: Agent[..., Any]) -> None:
-        await self._cleanup.enter_async_context(Service(*agents, settings=self.settings))
+        self._services.append(await self._cleanup.enter_async_context(Service(*agents, settings=self.settings)))
 
     async def absent(self, *agents: Agent[..., Any]) -> None:
         """Register agents that have no replica running, like a team that is down."""
@@ -66,11 +67,13 @@ class Sandbox(Mesh):
         answer: Event | AgentError | Callable[[Any], Any] | None,
         *,
         returns: Any = None,
+        raises: Iterable[type[AgentError]] = (),
         subscribe: bool = True,
     ) -> StandIn:
         """Play another team's agent, which returns an event or None, raises an error, or calls a function.
 
-        `returns` is its output type, and may be left out if the answer is an event.
+        `returns` is its output type, and may be left out if the answer is an event. `raises` are the errors that
+        it may raise later.
         """
         if returns is None and not isinstance(answer, Event):
             raise UsageError(f"say which event type {name} can return, with returns=.")
@@ -84,7 +87,8 @@ class Sandbox(Mesh):
             return await result if inspect.isawaitable(result) else result
 
         handler.__annotations__ = {"event": takes, "return": (returns or type(answer)) | None}
-        errors = [type(answer)] if isinstance(answer, AgentError) and answer.__error_code__ not in BUILT_IN else []
+        given = [*raises, *([type(answer)] if isinstance(answer, AgentError) else [])]
+        errors = {error for error in given if error.__error_code__ not in BUILT_IN}
         await self.serve(agent(owner="stand-in", name=name, errors=errors, subscribe=subscribe)(handler))
         return double
 
@@ -94,4 +98,4 @@ class Sandbox(Mesh):
 
     async def skip(self, duration: Duration) -> None:
         """Let this much time pass at once: retries, time limits, deadlines and breakers fall due in their order."""
-        await self._clock.skip(as_seconds(duration))
+        await self._clock.skip(seconds(duration, "duration", zero=True))

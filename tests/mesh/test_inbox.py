@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 from pydantic import field_validator
 
-from handfast import AgentError, Context, Escalate, Escalated, Event, Fallback, RunFailed, agent
+from handfast import AgentError, Context, Escalate, Escalated, Event, Fallback, RunFailed, agent, join
 from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError
 
 from support import ROOT, settled, until
@@ -223,3 +223,14 @@ async def test_the_webhook_example_posts_each_escalation(stack, mesh, monkeypatc
         await until(lambda: len(posts) == 2)
         chat.shutdown()
     assert posts[1] == {"text": f"judge needs somebody from &lt;legal&gt;: UNSURE, score=0.7\nhandfast inbox {case.id}"}
+
+
+async def test_a_joins_escalation_shows_what_it_gathered(handfast_mesh):
+    @join(owner="a", deadline=60, errors={Unsure: Escalate("a")})
+    def gather(ask: Ask, left: Left) -> Verdict:
+        raise Unsure(score=0)
+
+    async with handfast_mesh(gather) as mesh:
+        await mesh.stand_in("left", Ask, Left(text="seen"))
+        _, case = await escalate(mesh)
+        assert (await mesh.escalation(case.id)).gathered == {"test.left": [{"text": "seen"}]}

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from handfast import AgentError, Breaker, Context, Escalate, Event, Fallback, RateLimit, Retry, RunFailed, agent, join
-from handfast.contracts.errors import CircuitOpen, DeadlineExceeded, InputFailed
+from handfast.contracts.errors import CircuitOpen, DeadlineExceeded, InputFailed, Timeout
 from handfast.contracts.exceptions import ContractRefused
 from handfast.testing import context
 
@@ -261,8 +261,8 @@ async def test_a_slow_rate_limit_leaves_the_rest_queued(handfast_mesh):
     worker = flaky([], rate_limit=RateLimit(1, per=HOUR, burst=2))
     worker.error = None
     async with handfast_mesh(worker) as mesh:
-        await publish_and_settle(mesh, 4)
-        assert len(worker.calls) == 2
+        runs = await publish_and_settle(mesh, 4)
+        assert (len(worker.calls), (await only_step(runs[-1])).wait) == (2, "rate_limit")
         await mesh.skip(1.1 * HOUR)
         assert len(worker.calls) == 3
 
@@ -325,3 +325,85 @@ def test_an_agent_can_be_called_with_a_test_context():
 
     ctx = context(Left(text="old"), Left(text="new"), run_id="!", metadata={"user": "u"})
     assert (relay(Ask(), ctx), ctx.emitted) == (Answer(text="new!"), [Right(text="u")])
+
+
+async def test_a_trial_that_outlasts_the_pause_still_closes_the_breaker(handfast_mesh):
+    releases = []
+
+    @agent(owner="a", breaker=Breaker(1, reset=0.2, on=[Down]), errors=[Down])
+    async def slow(ask: Ask) -> Answer:
+        if ask.text:
+            raise Down
+        releases.append(asyncio.Event())
+        await releases[-1].wait()
+        return Answer()
+
+    async with handfast_mesh(slow) as mesh:
+        await settled(await mesh.publish(Ask(text="fail")))
+        runs = [await mesh.publish(Ask()) for _ in range(2)]
+        await until(lambda: len(releases) == 2)
+        releases[0].set()
+        await asyncio.wait([asyncio.create_task(settled(run)) for run in runs], return_when=asyncio.FIRST_COMPLETED)
+        assert (await mesh.agents())[0].breaker == "closed"
+        releases[1].set()
+        await mesh.settle()
+
+
+async def test_a_fallback_that_runs_out_of_time_behind_an_open_breaker_is_called_off(handfast_mesh):
+    worker = flaky([], errors={CircuitOpen: Fallback("backup", within=60)}, breaker=Breaker(1, reset=HOUR, on=[Down]))
+    async with handfast_mesh(worker, flaky(Escalate("people"), "backup", subscribe=False)) as mesh:
+        failed, waiting = await publish_and_settle(mesh, 2)
+        assert len(await mesh.inbox()) == 1
+        await mesh.skip(61)
+        assert (await mesh.inbox(), (await only_step(waiting)).wait) == ([], "breaker")
+        worker.error = None
+        await mesh.redrive(failed.id)
+        assert all([await run.result(Answer, timeout=40) for run in (failed, waiting)])
+
+
+async def test_a_fallback_keeps_its_key_and_its_effects_across_a_redrive(handfast_mesh):
+    effects = []
+
+    @agent(owner="b", subscribe=False, errors=[Down])
+    async def backup(ask: Ask, ctx: Context) -> Answer:
+        effects.append((ctx.idempotency_key, await ctx.once("charge", lambda: len(effects))))
+        raise Down
+
+    async with handfast_mesh(flaky(Fallback("backup")), backup) as mesh:
+        [run] = await publish_and_settle(mesh)
+        await mesh.redrive(run.id)
+        await mesh.settle()
+    assert effects == [effects[0]] * 2
+
+
+async def test_a_retry_waits_for_the_effect_that_a_timed_out_thread_is_still_making(handfast_mesh):
+    effects, attempts = [], []
+
+    def charge() -> bytes:
+        effects.append(1)
+        while len(attempts) < 2:
+            time.sleep(0.01)
+        return b"\xff"
+
+    @agent(owner="a", timeout=1, errors={Timeout: Retry(delay=0)})
+    def slow(ask: Ask, ctx: Context) -> Answer:
+        attempts.append(ctx.attempt)
+        return Answer(text=ctx.wait(ctx.once("charge", charge)).hex())
+
+    async with handfast_mesh(slow) as mesh:
+        assert ((await (await mesh.publish(Ask())).result(Answer, timeout=30)).text, effects) == ("ff", [1])
+
+
+@pytest.mark.parametrize("result", [object(), "x" * 5000])
+async def test_a_result_that_cannot_be_stored_fails_the_step_and_repeats_nothing(handfast_mesh, result):
+    effects = []
+
+    @agent(owner="a")
+    async def careless(ask: Ask, ctx: Context) -> None:
+        await ctx.once("charge", lambda: effects.append(1) or result, returns=str | None)
+
+    async with handfast_mesh(careless, max_event_bytes=2000) as mesh:
+        [run] = await publish_and_settle(mesh)
+        await mesh.redrive(run.id)
+        await mesh.settle()
+        assert ((await only_step(run)).code, effects) == ("INVALID_OUTPUT", [1])

@@ -76,13 +76,13 @@ async def test_a_fallback_and_an_open_breaker_survive_the_death_of_both_services
     assert len(stack.notes("primary")) == 1
 
 
-async def supervise(stack, target, done):
+async def supervise(stack, done, *targets):
     """Start the service again whenever it dies, until the condition holds. Returns how many times it died."""
-    services = [await stack.spawn(target, ack_wait=1)]
+    services = [stack.start("serve", *targets, ack_wait=1)]
 
     async def check():
         if services[-1].poll() is not None:
-            services.append(stack.start("serve", target, ack_wait=1))
+            services.append(stack.start("serve", *targets, ack_wait=1))
         return await done()
 
     await until(check, timeout=120)
@@ -90,7 +90,7 @@ async def supervise(stack, target, done):
 
 
 async def test_a_message_that_kills_its_worker_is_set_aside_and_blocks_nothing(stack, mesh):
-    await stack.register(ladders.by_default)
+    await stack.register(ladders.by_default, ladders.neighbour)
     poison = await mesh.publish(Ask(text="poison"), run_id="poison")
     for _ in range(20):
         await mesh.publish(Ask())
@@ -98,17 +98,18 @@ async def test_a_message_that_kills_its_worker_is_set_aside_and_blocks_nothing(s
     async def all_over():
         return all(run.status != "waiting" for run in await mesh.runs())
 
-    assert await supervise(stack, "teams.ladders:by_default", all_over) >= 5
+    assert await supervise(stack, all_over, "teams.ladders:by_default", "teams.ladders:neighbour") >= 5
     assert sum(note["run"] == "poison" for note in stack.notes()) <= 5
     assert Counter(run.status for run in await mesh.runs()) == {"completed": 20, "failed": 1}
     view = await poison.show()
     assert (view.codes, view.events[0].data) == (["WORKER_CRASHED"], {"text": "poison"})
+    assert {step.agent: step.status for step in view.steps} == {"by_default": "failed", "neighbour": "completed"}
 
 
 async def test_a_policy_for_crashes_applies_from_the_first(stack, mesh):
     await stack.register(ladders.at_most_once)
     await mesh.publish(Ask(text="poison"))
-    assert await supervise(stack, "teams.ladders:at_most_once", mesh.inbox) == 1
+    assert await supervise(stack, mesh.inbox, "teams.ladders:at_most_once") == 1
     assert ([case.code for case in await mesh.inbox()], len(stack.notes())) == (["WORKER_CRASHED"], 1)
 
 

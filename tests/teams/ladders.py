@@ -76,3 +76,9 @@ async def deadly(ask: Ask, ctx: Context) -> Answer:
 
 by_default = agent(owner="a", name="by_default")(deadly)
 at_most_once = agent(owner="a", name="at_most_once", errors={errors.WorkerCrashed: Escalate("people")})(deadly)
+
+
+@agent(owner="a")
+async def neighbour(ask: Ask) -> Left:
+    await asyncio.sleep(1.5 if ask.text == "poison" else 0)
+    return Left()

@@ -58,6 +58,9 @@ MISTAKES = {
     "Did you mean 'score'": (
         ERROR + '@agent(owner="a", errors={Mine: Retry(when="scor > 1")})  # here\ndef f(a: Ask) -> None: ...'
     ),
+    "cannot be worked out for MINE": (
+        ERROR + '@agent(owner="a", errors={Mine: Retry(when="score * 0.5 > 1")})  # here\ndef f(a: Ask) -> None: ...'
+    ),
     "Write CEL": 'Escalate("x", when="score >")  # here',
     "so it is text": 'Escalate("x", when=lambda error: True)  # here',
     "over the limit of 1000": 'Retry(when="1" + "+1" * 20_000)  # here',

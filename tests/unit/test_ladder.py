@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -116,15 +117,16 @@ def test_the_breaker_against_a_plain_count(calls):
         if circuit.admits(str(number), now):
             circuit = circuit.entered(str(number), now, 10)
             assert circuit.admits("another", now) == (opened is None)
-            circuit = circuit.left(breaker, str(number), now, "X" if fails else None)
+            circuit = circuit.left(breaker, now, "X" if fails else None, was_trial=opened is not None)
             in_a_row = in_a_row + 1 if fails else 0
             opened = now if in_a_row >= 3 else None
 
 
 def test_only_the_trial_closes_the_breaker_and_a_lost_trial_is_replaced():
     breaker = Breaker(1, reset=10)
-    opened = Circuit().left(breaker, "a", 0, "X")
-    assert opened.left(breaker, "began earlier", 1, None) == opened
+    opened = Circuit().left(breaker, 0, "X", was_trial=False)
+    assert opened.left(breaker, 1, None, was_trial=False) == opened
+    assert opened.under(Breaker(1, reset=2)).admits("after a deploy", 2)
     trying = opened.entered("trial", 10, 30)
     assert [trying.admits(*asking) for asking in [("trial", 11), ("other", 39), ("other", 40)]] == [True, False, True]
     assert trying.withdrawn("trial", 12).admits("other", 12)
@@ -138,3 +140,7 @@ def test_no_period_holds_more_starts_than_the_limit_and_its_burst(burst, pauses)
         starts.append(now + pace.wait(limit, now))
         pace = pace.booked(limit, now)
     assert all(sum(start <= other < start + 1.999 for other in starts) <= 4 + burst - 1 for start in starts)
+
+
+def test_raising_a_rate_limit_shortens_the_wait_under_the_old_one():
+    assert Pace().booked(RateLimit(1, per=3600), 0).wait(RateLimit(10), 0) == pytest.approx(0.1)
