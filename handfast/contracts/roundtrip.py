@@ -21,11 +21,17 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
             yield from _walk(item, place, config)
     if not isinstance(node, dict):
         return
-    if _masks(node):
+    if masks(node):
         yield f"{place} is a secret, which is sent as asterisks. Send a reference to the secret instead."
         return
     if node.get("type") in ("model", "dataclass", "typed-dict") and "cls" in node:
         place, config = node["cls"].__name__, node.get("config", config)
+    if (node.get("extra_behavior") or config.get("extra_fields_behavior")) == "forbid" and "type" in node:
+        for field in node.get("computed_fields", ()):
+            yield (
+                f"{place}.{field['property_name']} is computed and written, and then refused as an unknown key. "
+                'Drop extra="forbid", or make it a plain property.'
+            )
     for key, value in node.items():
         if key == "fields":
             fields = value.items() if isinstance(value, dict) else [(field["name"], field) for field in value]
@@ -55,7 +61,7 @@ def paths_read(name: str, field: Mapping[str, Any], config: Mapping[str, Any]) -
     return [*paths, [name]] if config.get("validate_by_name") else list(paths)
 
 
-def _masks(node: Mapping[str, Any]) -> bool:
+def masks(node: Mapping[str, Any]) -> bool:
     serialization = node.get("serialization")
     function = serialization.get("function") if isinstance(serialization, dict) else None
     return getattr(function, "__name__", "") in ("_serialize_secret", "_serialize_secret_field")

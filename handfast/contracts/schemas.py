@@ -5,20 +5,16 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from pydantic import BaseModel
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
-from pydantic_core import core_schema
+
+from handfast.contracts.compat.stored import schemas_of
 
 Schema = dict[str, Any]
 
 
-class _Generator(GenerateJsonSchema):
-    def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
-        """A Decimal travels as text, and would otherwise look like any other."""
-        return {**super().decimal_schema(schema), "format": "decimal"}
-
-
 def schema_of(model: type[BaseModel], mode: Literal["validation", "serialization"]) -> Schema:
-    return model.model_json_schema(mode=mode, schema_generator=_Generator)
+    """What a model reads or writes, with the `x-` keywords that `compare_stored` needs."""
+    emits, accepts = schemas_of(model)
+    return accepts if mode == "validation" else emits
 
 
 def resolve(node: Schema, root: Schema) -> Schema:

@@ -1,0 +1,122 @@
+"""A schema's nodes in one dialect, with their references resolved."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from handfast.contracts.compat.leaves import Json
+
+_SINCE = {
+    6: ("const", "contains", "propertyNames"),
+    7: ("if", "then", "else"),
+    2019: ("dependentRequired", "dependentSchemas", "minContains", "maxContains"),
+    2020: ("prefixItems",),
+}
+
+
+class Document:
+    def __init__(self, schema: Json | bool, *, stored: bool = False, writer: bool = False) -> None:
+        self.schema = schema
+        top = schema if isinstance(schema, dict) else {}
+        self.closed = stored and writer
+        """Objects send only the keys that they list."""
+        self.pydantic = stored and "x-pydantic" in top
+        dialect = re.search(r"draft-0(\d)|(2019)-09", str(top.get("$schema")))
+        self.draft = int(dialect[1] or dialect[2]) if dialect else 2020
+        self._nodes: dict[int, Node] = {}
+        self.root = self.node(schema)
+
+    def node(self, raw: Any) -> Node:
+        if id(raw) not in self._nodes:
+            self._nodes[id(raw)] = Node(raw, self)
+        return self._nodes[id(raw)]
+
+    def find(self, reference: str) -> Node | None:
+        """None for a reference that leaves the document, or whose base is not the document's."""
+        if not reference.startswith("#") or (not self.pydantic and self._has_inner_bases):
+            return None
+        if reference[1:2] not in ("", "/"):
+            names = (("$anchor", reference[1:]), ("$id", reference), ("id", reference))
+            found = (raw for raw in _objects(self.schema) if any(raw.get(key) == name for key, name in names))
+            return next(map(self.node, found), None)
+        raw: Any = self.schema
+        try:
+            for step in unquote(reference).split("/")[1:]:
+                raw = raw[int(step) if isinstance(raw, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return self.node(raw)
+
+    @cached_property
+    def _has_inner_bases(self) -> bool:
+        ids = (raw.get("id" if self.draft == 4 else "$id") for raw in _objects(self.schema) if raw is not self.schema)
+        return any(isinstance(name, str) and not name.startswith("#") for name in ids)
+
+
+class Node:
+    """Compared and hashed by identity."""
+
+    def __init__(self, raw: Any, document: Document) -> None:
+        self.raw, self.document = raw, document
+        self.keys: Json = {"type": []} if raw is False else {} if raw is True else _modern(raw, document.draft)
+
+    def child(self, keyword: str) -> Node | None:
+        return self.document.node(self.keys[keyword]) if keyword in self.keys else None
+
+    def children(self, keyword: str) -> list[Node]:
+        return [self.document.node(raw) for raw in self.keys.get(keyword, ())]
+
+    def named(self, keyword: str) -> dict[str, Node]:
+        return {name: self.document.node(raw) for name, raw in self.keys.get(keyword, {}).items()}
+
+    @cached_property
+    def properties(self) -> dict[str, Node]:
+        return self.named("properties")
+
+    @cached_property
+    def target(self) -> Node | None:
+        return self.document.find(self.keys["$ref"]) if "$ref" in self.keys else None
+
+    @property
+    def validators(self) -> list[Json]:
+        return list(self.keys.get("x-validators", ())) if self.document.pydantic or self.document.closed else []
+
+
+Term = tuple[Node, ...]
+"""The values that fit all of these nodes."""
+
+
+def made(raw: Json | bool) -> Node:
+    return Document(raw).root
+
+
+def _objects(raw: Any) -> Iterator[Json]:
+    if isinstance(raw, dict):
+        yield raw
+    for inner in raw.values() if isinstance(raw, dict) else raw if isinstance(raw, list) else ():
+        yield from _objects(inner)
+
+
+def _modern(raw: Json, draft: int) -> Json:
+    if draft == 2020:
+        return raw
+    if draft <= 7 and "$ref" in raw:
+        return {"$ref": raw["$ref"]}
+    unknown = [keyword for since, keywords in _SINCE.items() if since > draft for keyword in keywords]
+    keys = {key: value for key, value in raw.items() if key not in unknown}
+    if isinstance(keys.get("items"), list):
+        keys["prefixItems"], keys["items"] = keys["items"], keys.get("additionalItems", True)
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(keys.get(exclusive), bool) and keys.pop(exclusive) and bound in keys:
+            keys[exclusive] = keys.pop(bound)
+    for name, needs in keys.pop("dependencies", {}).items() if draft <= 7 else ():
+        keys.setdefault("dependentRequired" if isinstance(needs, list) else "dependentSchemas", {})[name] = needs
+    return keys
+
+
+NOTHING = made(False)
+TEXT = made({"type": "string"})

@@ -1,0 +1,181 @@
+"""Proves that a reader takes every value of a writer, and returns what stands in the way if it cannot."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+
+from handfast.contracts.compat import leaves, scalars
+from handfast.contracts.compat.arrays import array_doubts
+from handfast.contracts.compat.mirrors import mirrors, shares_validators
+from handfast.contracts.compat.nodes import Node, Term
+from handfast.contracts.compat.objects import object_doubts
+from handfast.contracts.compat.results import Doubt, refuses
+from handfast.contracts.compat.samples import Sampler
+from handfast.contracts.compat.shapes import Shape, TooLarge, listed, outside, shapes_of
+from handfast.contracts.compat.unions import any_of_doubts, one_of_doubts, pieces
+
+_MOST_STEPS = 200_000
+_MOST_DOUBTS = 100
+_NOT_UNDERSTOOD = ("unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef")
+
+
+class Prover:
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+        self._steps = 0
+        self._answers: dict[tuple[Term, Node], list[Doubt]] = {}
+        self._assumed: set[tuple[Term, Node]] = set()
+        self._shapes: dict[Term, list[Shape]] = {}
+
+    def doubts(self, term: Term, reader: Node) -> list[Doubt]:
+        """A goal that is met again inside itself is taken as proved, which holds because every value is finite."""
+        goal = (term, reader)
+        if goal in self._answers:
+            self._assumed.add(goal)
+            return self._answers[goal]
+        if not reader.keys:
+            return list(_masked(self.shapes(term)))
+        mark = len(self._answers)
+        self._answers[goal] = []
+        found = self._answers[goal] = _distinct(self._term_doubts(term, reader))
+        if goal in self._assumed and refuses(found):
+            for later in list(islice(self._answers, mark + 1, None)):
+                if not refuses(self._answers[later]):
+                    del self._answers[later]
+        return found
+
+    def shapes(self, term: Term) -> list[Shape]:
+        """The shapes that are not known to be empty."""
+        if term not in self._shapes:
+            self._shapes[term] = shapes_of(term)
+            self._shapes[term] = self.possible(self._shapes[term])
+        return self._shapes[term]
+
+    def possible(self, shapes: list[Shape]) -> list[Shape]:
+        return [shape for shape in shapes if not self._is_empty(shape)]
+
+    def apart(self, shape: Shape, node: Node) -> bool:
+        return not self.possible(shapes_of((node,), [shape]))
+
+    def _term_doubts(self, term: Term, reader: Node) -> list[Doubt]:
+        shapes = self.shapes(term)
+        found = [doubt for shape in shapes for doubt in self.shape_doubts(shape, reader)]
+        if refuses(found) and any(_alike(node, reader) for node in term):
+            found = [doubt for doubt in found if doubt.lossy]
+        if any(node.validators for node in term):
+            found = [replace(doubt, guarded=True) if not doubt.path else doubt for doubt in found]
+        return [*found, *_masked(shapes)]
+
+    def shape_doubts(self, shape: Shape, reader: Node) -> list[Doubt]:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise TooLarge
+        found = [*self._own_doubts(shape, reader), *self._combined_doubts(shape, reader)]
+        if reader.validators and not any(shares_validators(part, reader) for part in shape.parts):
+            problem = "passes through a validator of the reader's that the writer does not run"
+            found.append(Doubt("validator", problem, partial(self.sampler.of, shape)))
+        if not refuses(found):
+            return found
+        if any(_alike(part, reader) for part in shape.parts):
+            return [doubt for doubt in found if doubt.lossy]
+        if (split := pieces(self, shape, reader)) and not any(refuses(self.shape_doubts(s, reader)) for s in split):
+            return [doubt for piece in split for doubt in self.shape_doubts(piece, reader)]
+        if any(part.validators or "x-serializer" in part.keys for part in shape.parts):
+            return [doubt if doubt.kind in ("missing", "extra") else replace(doubt, guarded=True) for doubt in found]
+        return found
+
+    def _own_doubts(self, shape: Shape, reader: Node) -> Iterator[Doubt]:
+        keys, pydantic = reader.keys, reader.document.pydantic
+        types = listed(keys.get("type", shape.kind))
+        refusal = partial(Doubt, suspects=partial(self.sampler.of, shape))
+        if shape.only:
+            value = shape.only[0]
+            if not (leaves.reads(keys, value) if pydantic and leaves.is_leaf(keys) else scalars.fits(value, keys)):
+                kind = "null" if value is None else "value"
+                yield refusal(kind, f"may be {scalars.noun(shape)}, which the reader refuses")
+        elif pydantic and "x-core" in keys:
+            yield from scalars.format_doubts(shape, reader, self.sampler)
+        elif shape.kind not in types and not (shape.kind == "number" and "integer" in types):
+            wanted = " or ".join(types) or "nothing"
+            yield refusal("type", f"may be {scalars.noun(shape)}, where the reader expects {wanted}")
+        elif "enum" in keys or "const" in keys:
+            if not self._is_listed(shape, reader):
+                yield refusal("value", "may be a value that the reader does not list")
+        elif shape.kind == "number":
+            yield from scalars.number_doubts(shape, reader, self.sampler)
+        elif shape.kind == "string":
+            yield from scalars.text_doubts(shape, reader, self.sampler)
+        else:
+            yield from (array_doubts if shape.kind == "array" else object_doubts)(self, shape, reader)
+
+    def _is_listed(self, shape: Shape, reader: Node) -> bool:
+        """Whether a list or an object is always one of the reader's constants."""
+        if shape.kind not in ("array", "object") or reader.keys.keys() - {"enum", "const", "type", "$schema"}:
+            return False
+        pins = [pinned.parts[-1] for pinned in shapes_of((reader,), [Shape(shape.kind)]) if len(pinned.parts) == 2]
+        return any(not self.shape_doubts(shape, pin) for pin in pins)
+
+    def _combined_doubts(self, shape: Shape, reader: Node) -> Iterator[Doubt]:
+        keys = reader.keys
+        for part in (*([reader.target] if reader.target else ()), *reader.children("allOf")):
+            yield from self.shape_doubts(shape, part)
+        if "anyOf" in keys and not (reader.document.pydantic and "x-core" in keys):
+            yield from any_of_doubts(self, shape, reader, reader.children("anyOf"))
+        if "oneOf" in keys:
+            yield from one_of_doubts(self, shape, reader)
+        if (negated := reader.child("not")) and not self.apart(shape, negated):
+            yield Doubt("value", "may be a value that the reader rules out", partial(self.overlap, shape, negated))
+        if condition := reader.child("if"):
+            for word, shapes in (("then", shapes_of((condition,), [shape])), ("else", outside([shape], condition))):
+                if branch := reader.child(word):
+                    yield from (doubt for part in self.possible(shapes) for doubt in self.shape_doubts(part, branch))
+        for word in (*_NOT_UNDERSTOOD, *([] if reader.target else ["$ref"])):
+            if keys.get(word, True) is not True:
+                yield Doubt("unsupported", f"depends on {word}, which is not followed", partial(self.sampler.of, shape))
+
+    def overlap(self, shape: Shape, *nodes: Node) -> Iterator[object]:
+        return chain.from_iterable(islice(self.sampler.of(both), 40) for both in shapes_of(nodes, [shape]))
+
+    def _is_empty(self, shape: Shape) -> bool:
+        if any(not refuses(self.shape_doubts(replace(shape, without=()), node)) for node in shape.without):
+            return True
+        if shape.only:
+            return any(scalars.fits(shape.only[0], part.keys) is False for part in shape.parts)
+        if shape.kind == "number":
+            (low, low_open), (high, high_open) = shape.low, shape.high
+            return bool(low > high or (low == high and (low_open or high_open)))
+        least, most = shape.size({"string": "Length", "array": "Items", "object": "Properties"}[shape.kind])
+        if least > most:
+            return True
+        if shape.kind == "array":
+            return any(not self.shapes(shape.item(index)) for index in range(min(least, shape.width + 1)))
+        return shape.kind == "object" and any(not self.shapes(shape.value(key)) for key in shape.required)
+
+
+def _alike(writer: Node, reader: Node) -> bool:
+    if reader.document.pydantic:
+        return bool(writer.validators or "x-revalidated" in writer.keys) and mirrors(writer, reader)
+    if writer.raw != reader.raw or writer.document.draft != reader.document.draft or writer.document.closed:
+        return False
+    text = json.dumps(reader.raw, sort_keys=True)
+    whole = writer is writer.document.root and reader is reader.document.root
+    return text == json.dumps(writer.raw, sort_keys=True) and (whole or not ('$ref"' in text or 'Ref"' in text))
+
+
+def _masked(shapes: list[Shape]) -> Iterator[Doubt]:
+    if any(part.keys.get("x-secret") and part.document.closed for shape in shapes for part in shape.parts):
+        yield Doubt("secret", "is a secret, which reaches the reader as asterisks", lossy=True)
+
+
+def _distinct(doubts: list[Doubt]) -> list[Doubt]:
+    """Shared definitions would otherwise repeat a doubt once for each of exponentially many paths."""
+    merged: dict[object, Doubt] = {}
+    for doubt in doubts:
+        key = (doubt.path, doubt.problem)
+        earlier = merged.get(key)
+        merged[key] = earlier.or_else(doubt) if earlier else doubt
+    return sorted(merged.values(), key=lambda doubt: doubt.lossy)[:_MOST_DOUBTS]

@@ -1,0 +1,74 @@
+"""What a comparison returns, and the doubts that it is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+Path = tuple[str, ...]
+ITEM, ANY_KEY = "[]", "*"
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: str
+    """Dotted keys as they are sent, such as `lines[].count`. Empty for the whole message."""
+    message: str
+    verdict: str
+    kind: str
+    other: str | None = None
+    """For `missing` and `renamed`, the writer's path that seems to hold the same value."""
+    example: Any = None
+    """For a break, a whole message that the writer can emit and the reader rejects."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
+class Comparison:
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def verdict(self) -> str:
+        """The worst of the findings: `breaking`, then `lossy`, then `unproven`. With none, `compatible`."""
+        found = {finding.verdict for finding in self.findings}
+        return next((verdict for verdict in ("breaking", "lossy", "unproven") if verdict in found), "compatible")
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Something that could not be proved. It is a break only once one of its suspects is verified."""
+
+    kind: str
+    problem: str
+    """The rest of a sentence whose subject is the path."""
+    suspects: Callable[[], Iterable[Any]] = tuple
+    path: Path = ()
+    other: Path | None = None
+    lossy: bool = False
+    guarded: bool = False
+    """The writer's own code may keep the suspects from being sent."""
+
+    def under(self, step: str, embed: Callable[[Any], Iterable[Any]]) -> Doubt:
+        """The same doubt, as seen from the array or object around it."""
+        return replace(
+            self,
+            suspects=lambda: (whole for suspect in self.suspects() for whole in embed(suspect)),
+            path=(step, *self.path),
+            other=self.other and (step, *self.other),
+        )
+
+    def or_else(self, other: Doubt) -> Doubt:
+        """The same doubt, with the other's suspects after its own."""
+        return replace(self, suspects=lambda: chain(islice(self.suspects(), 100), other.suspects()))
+
+
+def refuses(doubts: Iterable[Doubt]) -> bool:
+    return any(not doubt.lossy for doubt in doubts)
+
+
+def dotted(path: Path) -> str:
+    return "".join(step if step == ITEM or not index else f".{step}" for index, step in enumerate(path))
