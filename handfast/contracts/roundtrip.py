@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+_HAVE_FIELDS = ("model-fields", "dataclass-args", "typed-dict")
 _NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "expected", "members"})
 
 
@@ -33,7 +34,7 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
                 'Drop extra="forbid", or make it a plain property.'
             )
     for key, value in node.items():
-        if key == "fields":
+        if key == "fields" and node.get("type") in _HAVE_FIELDS:
             fields = value.items() if isinstance(value, dict) else [(field["name"], field) for field in value]
             for name, field in fields:
                 yield from _field(name, field, f"{place}.{name}", config)
@@ -42,7 +43,7 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _field(name: str, field: dict[str, Any], place: str, config: Mapping[str, Any]) -> Iterator[str]:
-    if field.get("serialization_exclude"):
+    if field.get("serialization_exclude") or field.get("init_only"):
         if field["schema"]["type"] != "default" and field.get("required", True):
             yield f"{place} is required but excluded from the JSON. Give it a default, or drop exclude=True."
         return

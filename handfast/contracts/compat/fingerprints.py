@@ -36,7 +36,10 @@ def digest(value: Any) -> str:
 def fingerprint(function: Any) -> str:
     """Covers the function's syntax tree, and the constants and helpers that it names."""
     walk = _Walk()
-    found = digest(walk.describe(function, ()))
+    try:
+        found = digest(walk.describe(function, ()))
+    except Exception:  # Looking into a user's objects can run their code, and a container can hold itself.
+        return UNSURE
     return UNSURE + found if walk.unsure else found
 
 
@@ -45,12 +48,13 @@ def from_library(thing: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
-def attributes_used(function: Any) -> set[str] | None:
-    """The attributes of its first argument that a function touches, or None if it hands that argument on."""
+def attributes_used(function: Any, position: int) -> set[str] | None:
+    """The attributes of one argument that a function touches, or None if it hands that argument on."""
+    function = getattr(function, "__func__", function)
     tree = _tree(function.__code__) if isinstance(function, FunctionType) else None
     if tree is None or not tree.args.args:
         return None
-    nodes, me = list(ast.walk(tree)), tree.args.args[0].arg
+    nodes, me = list(ast.walk(tree)), tree.args.args[position].arg
     mentions = [node for node in nodes if isinstance(node, ast.Name) and node.id == me]
     uses = [node for node in nodes if isinstance(node, ast.Attribute | ast.Return) and node.value in mentions]
     return {use.attr for use in uses if isinstance(use, ast.Attribute)} if len(uses) == len(mentions) else None
@@ -78,7 +82,7 @@ def _names(code: CodeType) -> Iterator[str]:
 class _Walk:
     def __init__(self) -> None:
         self.unsure = False
-        self.seen: list[Any] = []
+        self.seen: dict[tuple[int, tuple[str, ...]], Any] = {}
 
     def describe(self, thing: Any, names: tuple[str, ...]) -> Any:
         if isinstance(thing, Enum):
@@ -99,9 +103,9 @@ class _Walk:
         return self._code(thing, names)
 
     def _code(self, thing: Any, names: tuple[str, ...]) -> Any:
-        if (thing_with_names := (id(thing), names)) in self.seen:
+        if (id(thing), names) in self.seen:
             return "again"
-        self.seen.append(thing_with_names)
+        self.seen[id(thing), names] = thing  # Held, so that no other object takes its id.
         if isinstance(thing, FunctionType):
             return self._function(thing)
         if isinstance(thing, type | ModuleType):

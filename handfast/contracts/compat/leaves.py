@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -58,6 +59,8 @@ def text(core: Mapping[str, Any], config: Mapping[str, Any]) -> Json:
             node[keyword] = limit
     if core.get("strip_whitespace", config.get("str_strip_whitespace")):
         node["x-strip"] = True
+    if core.get("coerce_numbers_to_str", config.get("coerce_numbers_to_str")):
+        node["x-open"] = True
     for case in ("lower", "upper"):
         if core.get(f"to_{case}", config.get(f"str_to_{case}")):
             node["x-case"] = case
@@ -68,6 +71,8 @@ def text(core: Mapping[str, Any], config: Mapping[str, Any]) -> Json:
     elif pattern is not None:
         python = core.get("regex_engine", config.get("regex_engine")) == "python-re"
         node["x-python-pattern" if python else "pattern"] = pattern
+    if "x-python-pattern" in node and not node["x-python-pattern"].startswith("(?"):
+        node["pattern"] = node["x-python-pattern"]
     if core.get("ascii_only"):
         node["allOf"] = [{"type": "string", "pattern": "^[\\x00-\\x7f]*$"}]
     return node
@@ -119,16 +124,22 @@ def core_of(node: Mapping[str, Any]) -> Json:
         core = {key: limit_of(limits, key) if key in NUMBER_KEYWORDS else value for key, value in limits.items()}
         core.pop("encoding", None)
         return core | strict
+    if "x-enum" in node:
+        return _enum(node["enum"], node["x-enum"]) | strict
     if "enum" in node or "const" in node:
-        literal = {"type": "literal", "expected": node["enum"] if "enum" in node else [node["const"]]}
-        if node.get("x-enum") and node.get("type") in ("integer", "number"):
-            return {"type": "chain", "steps": [{"type": _PLAIN[node["type"]], **strict}, literal]}
-        return literal
+        return {"type": "literal", "expected": node["enum"] if "enum" in node else [node["const"]]}
     names = {**NUMBER_KEYWORDS, **LENGTHS, "pattern": "pattern", "strip_whitespace": "x-strip"}
     core = {"type": _PLAIN[node["type"]], **{name: node[key] for name, key in names.items() if key in node}}
     if "x-python-pattern" in node:
         core |= {"pattern": node["x-python-pattern"], "regex_engine": "python-re"}
     return core | strict | ({"allow_inf_nan": False} if node.get("x-finite") else {})
+
+
+def _enum(values: list[Any], base: str) -> Json:
+    make: Any = Enum
+    mixin = {"str": str, "int": int, "float": float}.get(base)
+    cls = make("Stored", {f"m{index}": value for index, value in enumerate(values)}, type=mixin)
+    return {"type": "enum", "cls": cls, "members": list(cls), **({"sub_type": base} if mixin else {})}
 
 
 def reads(node: Mapping[str, Any], value: Any) -> bool:

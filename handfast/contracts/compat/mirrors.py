@@ -13,7 +13,7 @@ _TYPE = ("type", "format", "x-set", "x-strip", "x-case", "x-enum", "x-open", "x-
 _SIZES = ("minItems", "maxItems", "minProperties", "maxProperties")
 _LIMITS = (*NUMBER_KEYWORDS.values(), *LENGTHS.values(), *_SIZES, "enum", "const", "pattern")
 _OWN_LIMITS = ("x-core", "x-strict", "x-finite", "x-python-pattern")
-_CHILDREN = ("items", "additionalProperties", "propertyNames", "x-keys")
+_CHILDREN = ("items", "additionalProperties", "propertyNames", "x-keys", "x-then")
 
 
 def mirrors(writer: Node, reader: Node) -> bool:

@@ -102,6 +102,9 @@ def _objects(raw: Any) -> Iterator[Json]:
 
 
 def _modern(raw: Json, draft: int) -> Json:
+    if "x-python-pattern" in raw:
+        # Its `pattern` is for other validators, to which the same expression means something slightly different.
+        return {key: value for key, value in raw.items() if key != "pattern"}
     if draft == 2020:
         return raw
     if draft <= 7 and "$ref" in raw:

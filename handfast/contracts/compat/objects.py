@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from handfast.contracts.compat.mirrors import same_siblings
+from handfast.contracts.compat.mirrors import mirrors, same_siblings
 from handfast.contracts.compat.nodes import NOTHING, TEXT, Node, Term, made
 from handfast.contracts.compat.patterns import Pattern, matches
 from handfast.contracts.compat.renames import Renames
@@ -60,7 +60,10 @@ class _Check:
         renames = Renames(self.prover, self.shape, self.reader, self.read, absent)
         for key, path in unsure:
             problem = "is required by the reader, and the writer may not send it"
-            where, other = tuple(map(str, path)), renames.source(key) if key in absent else None
+            where, other = (
+                tuple(step if isinstance(step, str) else ITEM for step in path),
+                renames.source(key) if key in absent else None,
+            )
             yield Doubt("missing", problem, partial(self.sampler.of, self.shape), where, other)
         if any(part.document.closed for part in self.shape.parts):
             yield from renames.losses()
@@ -170,10 +173,19 @@ class _Check:
             return
         terms: list[Term] = [(made({"const": key}),) for key in self.shape.keys if self.may_send(key)]
         if not self.shape.is_closed:
-            terms.append((typed and self.shape.term("x-keys")) or self.shape.names())
+            terms.append(self.shape.term("x-keys") if typed and self._keeps_its_type(typed) else self.shape.names())
         for doubt in (doubt for term in terms for doubt in self.prover.doubts(term, rule)):
             doubt = doubt.under(ANY_KEY, self._with_key)
             yield replace(doubt, kind="key", problem=f"has a key that {doubt.problem}", path=())
+
+    def _keeps_its_type(self, theirs: Node) -> bool:
+        """Every key travels as text, and only a reader of the same sort turns it back into what it was."""
+        ours, target = self.shape.term("x-keys"), theirs.target or theirs
+        is_literal = "x-enum" not in target.keys and ("enum" in target.keys or "const" in target.keys)
+        numeric = target.keys.get("type") in ("integer", "number") and not is_literal
+        if ours and numeric and all(key.kind == "number" for key in self.prover.shapes(ours)):
+            return True
+        return any(mirrors(node, theirs) for node in ours)
 
     def _with_key(self, key: Any) -> Iterator[Any]:
         return islice(self.sampler.varied(self.shape, as_key(key)), 1)

@@ -18,7 +18,7 @@ from handfast.contracts.compat.samples import Sampler
 from handfast.contracts.compat.shapes import Shape, TooLarge, listed, outside, shapes_of
 from handfast.contracts.compat.unions import any_of_doubts, one_of_doubts, pieces
 
-_MOST_STEPS = 200_000
+_MOST_STEPS = 50_000
 _MOST_DOUBTS = 100
 _NOT_UNDERSTOOD = ("unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef")
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 Path = tuple[str, ...]
@@ -54,16 +54,21 @@ class Doubt:
 
     def under(self, step: str, embed: Callable[[Any], Iterable[Any]]) -> Doubt:
         """The same doubt, as seen from the array or object around it."""
-        return replace(
-            self,
-            suspects=lambda: (whole for suspect in self.suspects() for whole in embed(suspect)),
-            path=(step, *self.path),
-            other=self.other and (step, *self.other),
-        )
+
+        def suspects() -> Iterator[Any]:
+            for suspect in self.suspects():
+                yield from embed(suspect)
+
+        return replace(self, suspects=suspects, path=(step, *self.path), other=self.other and (step, *self.other))
 
     def or_else(self, other: Doubt) -> Doubt:
         """The same doubt, with the other's suspects after its own."""
-        return replace(self, suspects=lambda: chain(islice(self.suspects(), 100), other.suspects()))
+
+        def suspects() -> Iterator[Any]:
+            yield from islice(self.suspects(), 100)
+            yield from other.suspects()
+
+        return replace(self, suspects=suspects)
 
 
 def refuses(doubts: Iterable[Doubt]) -> bool:

@@ -56,7 +56,10 @@ class Sampler:
     def of_term(self, term: Term, depth: int = 0) -> Iterator[Any]:
         if self.as_input:
             term = tuple(node.child("x-revalidated") or node for node in term)
-        return mingled(self.of(shape, depth) for shape in shapes_of(term))
+        shapes = shapes_of(term)
+        if depth >= 3:
+            shapes = sorted(shapes, key=lambda shape: shape.kind in ("object", "array"))
+        return mingled(self.of(shape, depth) for shape in shapes)
 
     def first(self, term: Term) -> Any:
         """The plainest value. A type that holds itself has one only by way of its other members."""

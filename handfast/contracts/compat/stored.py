@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from pydantic_core import SchemaValidator, to_jsonable_python
 
 from handfast.contracts.compat import leaves
-from handfast.contracts.compat.fingerprints import UNSURE, attributes_used, digest, fingerprint, from_library, names_in
+from handfast.contracts.compat.fingerprints import UNSURE, attributes_used, digest, fingerprint, from_library
 from handfast.contracts.compat.leaves import Json
 from handfast.contracts.roundtrip import losses, masks, paths_read
 
@@ -65,7 +65,7 @@ class _Describer:
     def node(self, core: Core, config: Core, writing: bool) -> Json:
         if "ref" not in core:
             return self._written(core, config, writing)
-        key = (core["ref"], writing)
+        key = (core["ref"] + _settings(core, config), writing)
         if key not in self.names:
             stem = name = re.sub(r"\W", "_", re.sub(r":\d+|[\w.<>]+\.", "", core["ref"]))
             while name in self.uses:
@@ -144,6 +144,8 @@ class _Describer:
             self.cores |= {definition["ref"]: definition for definition in core["definitions"]}
         if kind == "definition-ref":
             return self.node(self.cores[core["schema_ref"]], config, writing)
+        if kind == "default" and core.get("on_error", "raise") != "raise":
+            return {**self.node(core["schema"], config, writing), "x-open": True}
         if kind in ("definitions", "default", "custom-error", "missing-sentinel") and "schema" in core:
             return self.node(core["schema"], config, writing)
         if kind == "json-or-python":
@@ -168,13 +170,21 @@ class _Describer:
         if from_library(function) and inner["type"] in ("url", "multi-host-url"):
             return node
         entry: Json = {"mode": mode, "code": fingerprint(function)}
-        if core["function"]["type"] == "with-info" and "data" in names_in(function):
+        if core["function"]["type"] == "with-info" and _looks_around(function):
             entry["siblings"] = True
-        if mode == "after" and "properties" in node and (used := attributes_used(function)) is not None:
+        if mode == "after" and "properties" in node and (used := attributes_used(function, 0)) is not None:
             keys = {field.get("x-field", key): key for key, field in node["properties"].items()}
             if used <= keys.keys() and not any(node["properties"][keys[name]].get("x-computed") for name in used):
                 entry["fields"] = sorted(used)
-        return _with_validator(node, entry)
+        if core.get("json_schema_input_schema", {"type": "any"})["type"] == "any":
+            return _with_validator(node, entry)
+        # What the validator says it takes is what a person's JSON is checked against.
+        declared = {
+            **self.node(core["json_schema_input_schema"], config, False),
+            "x-then": self.node(inner, config, False),
+        }
+        reading = _with_validator(declared, entry)
+        return {**_with_validator(node, entry), "x-revalidated": reading} if writing else reading
 
     def _union(self, core: Core, config: Core, writing: bool) -> Json:
         if core["type"] == "nullable":
@@ -207,6 +217,8 @@ class _Describer:
             if items:
                 node["prefixItems"] = items
                 node["minItems"] = sum(writing or part["type"] != "default" for part in parts[: len(items)])
+        if core["type"] == "generator":
+            node["x-open"] = True
         if core["type"] in ("set", "frozenset"):
             node |= {"uniqueItems": True, "x-set": True}
         if "min_length" in core:
@@ -298,6 +310,21 @@ class _Describer:
         return key, node | {mark: value for mark, value in marks.items() if value}
 
 
+def _looks_around(function: Any) -> bool:
+    used = set() if from_library(function) else attributes_used(function, -1)
+    return used is None or not used.isdisjoint({"data", "field_name"})
+
+
+def _settings(core: Core, config: Core) -> str:
+    """The settings of the surrounding model that change what a shared definition means."""
+    while core["type"].startswith("function-") and "schema" in core:
+        core = core["schema"]
+    if core["type"] in _CLASSES:
+        return ""
+    words = ("strict",) if core["type"] == "enum" else ("strict", "str_", "allow_", "regex_", "ser_", "val_", "coerce_")
+    return str(sorted(item for item in config.items() if item[0].startswith(words)))
+
+
 def _with_validator(node: Json, entry: Json) -> Json:
     return {**node, "x-validators": [*node.get("x-validators", ()), entry]}
 
@@ -310,7 +337,7 @@ def _choices(core: Core) -> Json:
     if len(kinds := {type(value) for value in values}) == 1 and (name := names.get(kinds.pop())):
         node["type"] = name
     if core["type"] == "enum":
-        node |= {"title": core["cls"].__name__, "x-enum": True}
+        node |= {"title": core["cls"].__name__, "x-enum": core.get("sub_type", "object")}
         if not from_library(core["cls"]._missing_):
             node["x-open"] = True
         if issubclass(core["cls"], Flag):

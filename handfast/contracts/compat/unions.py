@@ -8,6 +8,7 @@ from functools import partial
 from itertools import combinations
 from typing import TYPE_CHECKING
 
+from handfast.contracts.compat.mirrors import mirrors
 from handfast.contracts.compat.nodes import Node, made
 from handfast.contracts.compat.results import Doubt, refuses
 from handfast.contracts.compat.samples import mingled
@@ -29,12 +30,23 @@ def any_of_doubts(prover: Prover, shape: Shape, reader: Node, members: list[Node
     for member in sorted(members, key=partial(_distance, prover, shape)):
         if not refuses(found := prover.shape_doubts(shape, member)):
             yield from found
+            yield from _crashes(prover, shape, reader, [other for other in members if other is not member])
             return
         failures.append(found)
     # The nearest member's complaints are the ones to show, but an example has to get past every member.
     nearest = min(failures, key=lambda found: any(not d.path and d.kind in ("type", "null") for d in found), default=[])
     rest = Doubt("", "", lambda: mingled([prover.sampler.of(shape), *(d.suspects() for f in failures for d in f)]))
     yield from (doubt.or_else(rest) for doubt in nearest or [replace(rest, kind="type", problem="has no valid value")])
+
+
+def _crashes(prover: Prover, shape: Shape, reader: Node, others: list[Node]) -> Iterator[Doubt]:
+    """A validator that is handed another member's raw value may raise a TypeError, which fails the whole union."""
+    if shape.kind == "null" or "x-tag" in reader.keys:
+        return
+    modes = {entry["mode"] for other in others for entry in (other.target or other).validators}
+    if modes - {"after"} and not any(mirrors(part, reader) for part in shape.parts):
+        problem = "is also tried on a validator of another member of the reader's union"
+        yield Doubt("validator", problem, partial(prover.sampler.of, shape))
 
 
 def _distance(prover: Prover, shape: Shape, member: Node) -> tuple[int, int]:
