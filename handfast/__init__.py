@@ -2,6 +2,8 @@
 
 from handfast.agents.agent import Agent, agent
 from handfast.agents.context import Context
+from handfast.contracts.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype
+from handfast.contracts.converters import converter
 from handfast.contracts.errors import AgentError
 from handfast.contracts.escalated import Escalated
 from handfast.contracts.events import Event
@@ -13,22 +15,30 @@ from handfast.coordinator.run import Run
 from handfast.coordinator.service import Service
 
 __all__ = [
+    "Add",
     "Agent",
     "AgentError",
     "Breaker",
+    "Compute",
     "Context",
     "Escalate",
     "Escalated",
     "Event",
     "Fallback",
     "HandfastError",
+    "MapValues",
     "Mesh",
+    "Move",
     "RateLimit",
+    "Remove",
+    "Rename",
     "Retry",
+    "Retype",
     "Run",
     "RunConflict",
     "RunFailed",
     "Service",
     "agent",
+    "converter",
     "join",
 ]

@@ -9,7 +9,8 @@ from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
 from handfast.agents.context import Context
 from handfast.agents.errors_option import Errors, read_errors
-from handfast.contracts.contract import Contract, JoinSpec
+from handfast.contracts.contract import Contract, EventSpec, JoinSpec
+from handfast.contracts.converters import ways_to
 from handfast.contracts.declaring import Duration, Site, is_agent_name, seconds, whole_number
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import suggestion
@@ -36,6 +37,8 @@ class Options(TypedDict, total=False):
     rate_limit: RateLimit | None
     emits: Sequence[type[Event]]
     """The events that the handler may send with `ctx.emit`."""
+    reads: Sequence[type[Event]]
+    """The events that the handler reads with `ctx.get` and `ctx.all`, so that the gate protects those reads too."""
     subscribe: bool
     """With False, events of the input type do not start the agent."""
 
@@ -55,8 +58,13 @@ class Agent(Generic[P, R]):
         self._refuse_a_twin(site)
         self.concurrency = whole_number(options.get("concurrency", DEFAULT_CONCURRENCY), "concurrency")
         self.emits = distinct(_listed(options.get("emits", ()), "emits", site), f"emits= of {self.name}", site)
+        reads = _listed(options.get("reads", ()), "reads", site)
+        self.models = distinct([*(one.model for one in signature.inputs), *reads], f"reads= of {self.name}", site)
+        """Every event model that it reads."""
         timeout = options.get("timeout")
-        self.contract = Contract(
+        self.timeout = None if timeout is None else seconds(timeout, "timeout")
+        self._converters: list[list[type[Event]]] = [[] for _ in self.models]
+        self._contract = Contract(
             name=self.name,
             owner=owner,
             description=inspect.getdoc(handler) or "",
@@ -65,12 +73,25 @@ class Agent(Generic[P, R]):
             outputs=tuple(spec_of(model, site) for model in signature.outputs),
             may_return_none=signature.may_return_none,
             emits=tuple(spec_of(model, site) for model in self.emits),
+            context=tuple(spec_of(model, site) for model in reads),
             errors=read_errors(options.get("errors", ()), self.name, site),
             breaker=_limit(options, "breaker", Breaker, site),
             rate_limit=_limit(options, "rate_limit", RateLimit, site),
-            timeout=None if timeout is None else seconds(timeout, "timeout"),
+            timeout=self.timeout,
             join=join,
         )
+
+    @property
+    def contract(self) -> Contract:
+        """With the Python converters that are known by now: one may be declared after the agent that it serves."""
+        converters = [[way.model for way in ways_to(model).values()][1:] for model in self.models]
+        if converters != self._converters:
+            specs = [
+                EventSpec.of(model).but(converts=tuple(map(EventSpec.of, sources)))
+                for model, sources in zip(self.models, converters, strict=True)
+            ]
+            self._converters, self._contract = converters, self._contract.reading(specs)
+        return self._contract
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.handler(*args, **kwargs)

@@ -40,7 +40,7 @@ class Result(NamedTuple):
 async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
     # A task of its own, so that a handler that ignores or raises a cancellation cannot take the runner with it.
     task = asyncio.create_task(_attempt(agent, arguments, context))
-    timeout, began = agent.contract.timeout, time.monotonic()
+    timeout, began = agent.timeout, time.monotonic()
     try:
         await asyncio.wait([task], timeout=timeout)
         if task.done() and (timeout is None or time.monotonic() - began <= timeout):  # It may have blocked the loop.

@@ -63,7 +63,8 @@ async def relay(log: Log, cause: Fact, outcome: Fact) -> None:
         return
     for position, (name, version, data) in enumerate(json.loads(await log.attribute(outcome, "emits") or "[]")):
         address = outcome.address._replace(kind=OUT, step=f"{outcome.address.step}-e{position}", label=name)
-        await log.append(draft(address, data.encode(), cause.heritage() | {"dataversion": str(version)}))
+        attributes = {"dataversion": str(version), "contract": outcome.attributes.get("contract", "")}
+        await log.append(draft(address, data.encode(), cause.heritage() | attributes))
 
 
 async def body(log: Log, fact: Fact, model: type[M]) -> M:

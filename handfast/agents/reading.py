@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from weakref import WeakValueDictionary
 
+from handfast.agents.conversions import Conversions
 from handfast.agents.journal import Turn
 from handfast.agents.once import LOST
 from handfast.bus.facts import LATER, NOTE, OUT, ROOT, Address, Fact, digest, draft, matching
@@ -13,12 +15,15 @@ from handfast.contracts.errors import InvalidInput, NoConverter
 from handfast.contracts.escalated import ESCALATED
 from handfast.contracts.events import E, EventType, decode, type_of
 from handfast.contracts.exceptions import InvalidEvent
+from handfast.registry.catalog import Catalog
 from handfast.registry.store import Registry
 
 
 class Reader:
-    def __init__(self, log: Log, registry: Registry) -> None:
+    def __init__(self, log: Log, registry: Registry, conversions: Conversions | None = None) -> None:
+        """With `conversions`, those are used instead of the registry's."""
         self.log, self._registry = log, registry
+        self._fixed, self._conversions = conversions, conversions
         self.once_locks: WeakValueDictionary[Address, asyncio.Lock] = WeakValueDictionary()
 
     async def event(self, fact: Fact, model: type[E]) -> E:
@@ -36,13 +41,22 @@ class Reader:
         return await self.convert(data, EventType(wanted.name, fact.number("dataversion")), model, origin)
 
     async def convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
-        wanted = type_of(model)
-        if sent != wanted:
-            raise NoConverter(f"{origin} is v{sent.version}, and nothing converts it to v{wanted.version}")
-        try:
-            return decode(model, data)
-        except InvalidEvent as error:
-            raise InvalidInput(f"{origin} is {error}") from None
+        if sent == type_of(model):
+            try:
+                return decode(model, data)
+            except InvalidEvent as error:
+                raise InvalidInput(f"{origin} is {error}") from None
+        conversions = self._for(await self._registry.current())
+        if any(party.spec.version == sent.version for party in conversions.lineages[sent.name].history):
+            with contextlib.suppress(NoConverter, InvalidInput):
+                return conversions.read(data, sent.version, model, origin)
+        # The writer may have registered a moment ago.
+        return self._for(await self._registry.refresh()).read(data, sent.version, model, origin)
+
+    def _for(self, catalog: Catalog) -> Conversions:
+        if self._conversions is None or not (self._fixed or self._conversions.lineages is catalog.lineages):
+            self._conversions = Conversions(catalog.lineages)
+        return self._conversions
 
     async def _not_in_contract(self, author: str, event_type: str) -> str | None:
         if author in (ROOT, LATER) or event_type == ESCALATED or event_type in self._registry.catalog.writes(author):

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, FilePath, SecretStr, ValidationError, field_validator, model_validator
 
+from handfast.contracts.declaring import AGENT_NAME
 from handfast.contracts.exceptions import UsageError
 
 MEGABYTE = 1024 * 1024
@@ -18,6 +19,7 @@ MEGABYTE = 1024 * 1024
 class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     url: str = Field(default="nats://127.0.0.1:4222", repr=False)
     namespace: str = Field(default="handfast", pattern=r"^[A-Za-z][A-Za-z0-9-]{0,31}$")
+    publisher: str = Field(default="publisher", pattern=f"^{AGENT_NAME}$")
     nats_user: str | None = None
     nats_password: SecretStr | None = None
     nats_token: SecretStr | None = None

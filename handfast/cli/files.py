@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -30,3 +31,17 @@ def read_json(path: str, limit: int) -> bytes:
     if not text.strip():
         raise UsageError(f"{name} is empty. It must hold the data as a JSON object.")
     return text.encode()
+
+
+def write_text(path: str, text: str, *, ours: str = '"whole_mesh"') -> None:
+    """Write to a file, or with `-` to standard output. A file that lacks the mark `ours` is not overwritten."""
+    if path == "-":
+        sys.stdout.buffer.write(text.encode())
+        return
+    target = Path(path)
+    try:
+        if target.exists() and target.stat().st_size and ours.encode() not in target.read_bytes():
+            raise UsageError(f"{path} exists, and this command did not write it. Choose another with --output.")
+        target.write_bytes(text.encode())
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}.") from None

@@ -16,9 +16,10 @@ _FILES = {
     "order.json": "order.json",
     "pyproject.toml.txt": "pyproject.toml",
     "README.md": "README.md",
+    "github.yml": ".github/workflows/contracts.yml",
     "gitignore": ".gitignore",
 }
-_KEPT_IF_PRESENT = {"README.md", ".gitignore"}
+_KEPT_IF_PRESENT = {"README.md", ".gitignore", ".github/workflows/contracts.yml"}
 
 
 def init(directory: Path, /) -> None:

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from handfast.cli import deciding, demo, dev, init, inspecting, publish, serve
+from handfast.cli import checking, deciding, demo, dev, init, inspecting, publish, pull, serve
 from handfast.cli.output import complain
 from handfast.contracts.exceptions import HandfastError, Refusal, StoreFull
 
@@ -40,6 +40,10 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     deciding.decide,
     deciding.redrive,
     deciding.cancel,
+    checking.check,
+    checking.export,
+    checking.versions,
+    pull.pull,
 )
 for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position, version_flags=[])
@@ -57,6 +61,8 @@ def _run() -> int:
     except CycloptsError as error:
         complain(f"{error} See `handfast {' '.join([*(error.command_chain or ()), '--help'])}`.")
         return WRONG_USE
+    except checking.Reported:
+        return ANSWER_IS_NO
     except (Refusal, StoreFull, TimeoutError) as error:
         complain(str(error))
         return ANSWER_IS_NO

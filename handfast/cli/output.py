@@ -43,7 +43,7 @@ def one_line(text: object, style: str = "") -> Text:
 def show(*things: RenderableType) -> None:
     """Rendered first and written by us, since Rich answers a closed pipe by exiting with status 1."""
     with out.capture() as captured:
-        out.print(*things)
+        out.print(*things, soft_wrap=not isinstance(things[0], Table))
     sys.stdout.write(captured.get())
     sys.stdout.flush()
 

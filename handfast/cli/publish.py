@@ -28,7 +28,7 @@ async def publish(
         run_id: The run's id. Publishing the same event with the same id again starts nothing new.
         wait: Wait for an event of this type, and print its data instead.
         timeout: How many seconds to wait. By default, for as long as the event can still come.
-        version: The event's version. By default, the highest in the registry.
+        version: The event's version. By default, the highest that is written now.
     """
     if timeout is not None and not (wait and timeout >= 0):
         raise UsageError("--timeout takes seconds, zero or more, and goes with --wait TYPE.")
@@ -36,7 +36,7 @@ async def publish(
     data = read_json(file, mesh.settings.max_event_bytes)
     async with mesh:
         if wait:
-            await mesh.versions(wait)
+            await mesh.model_of(wait)
         run = await mesh.publish_json(type, data, version=version, run_id=run_id)
         for remark in await mesh.publisher.unknown_fields(type, data):
             complain(remark, "warning")

@@ -18,6 +18,7 @@ from cyclopts import Parameter
 from handfast.agents.agent import Agent
 from handfast.cli import forgetting
 from handfast.cli.output import printable
+from handfast.cli.project import Project
 from handfast.cli.targets import load, or_default
 from handfast.coordinator.service import Service
 
@@ -47,7 +48,11 @@ def serve(
     _log_to_stderr()
     gc.freeze()  # What was imported stays, so the collector need not walk it again and again.
     with contextlib.suppress(asyncio.CancelledError):
-        run_loop(_serve(Service(*agents, backfill=backfill), agents))
+        run_loop(
+            _serve(
+                Service(*agents, backfill=backfill, accept=Project.load().accepted, enforce=remember is None), agents
+            )
+        )
 
 
 async def _serve(service: Service, agents: list[Agent[..., Any]]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-import tomllib
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from handfast.agents.agent import Agent
+from handfast.cli.project import Project
 from handfast.contracts.declaring import is_agent_name
 from handfast.contracts.exceptions import HandfastError, UsageError, suggestion
 
@@ -33,29 +33,54 @@ class Target(NamedTuple):
         return None if is_module else Path(self.source).resolve()
 
 
-def project_settings() -> dict[str, Any]:
-    """The `[tool.handfast]` table of the project in the current folder."""
-    path = Path("pyproject.toml")
-    try:
-        tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {})
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-    settings = tools.get("handfast", {}) if isinstance(tools, dict) else {}
-    if not isinstance(settings, dict):
-        raise UsageError(f"{path}: tool.handfast must be a table. Write [tool.handfast] on a line of its own.")
-    return settings
-
-
 def or_default(targets: Sequence[str]) -> list[str]:
-    chosen = list(targets) or project_settings().get("targets")
-    if not chosen or not isinstance(chosen, list) or not all(isinstance(target, str) for target in chosen):
-        raise UsageError(
-            'name a file or module that declares agents, or list them in pyproject.toml: targets = ["app.py"] '
-            "under [tool.handfast]. `handfast init DIR` makes a project."
-        )
-    return chosen
+    if chosen := list(targets) or Project.load().targets:
+        return chosen
+    raise UsageError(
+        'name a file or module that declares agents, or list them in pyproject.toml: targets = ["app.py"] '
+        "under [tool.handfast]. `handfast init DIR` makes a project."
+    )
+
+
+def file_of(target: Target) -> Path | None:
+    """Where a target's code is, without importing it. None if it is a module that cannot be found."""
+    if target.path:
+        return target.path / "__init__.py" if target.path.is_dir() else target.path
+    for folder in (Path.cwd(), *map(Path, sys.path)):
+        stem = folder.joinpath(*target.source.split("."))
+        for file in (stem / "__init__.py", stem.with_suffix(".py")):
+            if file.is_file():
+                return file.resolve()
+    return None
+
+
+def load_apart(
+    targets: Sequence[str], *, may_be_empty: bool = False, not_from: Path | None = None
+) -> dict[str, list[Agent[..., Any]]]:
+    """Agents by file name, for reading their contracts. Unlike `load`, each folder gets modules of its own.
+
+    Importing anything from the folder `not_from` is an error.
+    """
+    sources: dict[str, list[Agent[..., Any]]] = {}
+    by_root: dict[Path | None, list[str]] = {}
+    for text in targets:
+        target = Target.parse(text)
+        by_root.setdefault(_package_of(file)[0] if target.path and (file := file_of(target)) else None, []).append(text)
+    for root, texts in by_root.items():
+        before, search_path = set(sys.modules), sys.path.copy()
+        for text in texts:
+            name = (file_of(Target.parse(text)) or Path(text)).name
+            sources[name] = list(dict.fromkeys([*sources.get(name, ()), *load([text], may_be_empty=may_be_empty)]))
+        for name in set(sys.modules) - before:
+            origin = Path(getattr(sys.modules[name], "__file__", None) or "/")
+            if origin.is_relative_to(sys.prefix) or name.partition(".")[0] == "handfast":
+                continue
+            if not_from and origin.is_relative_to(not_from):
+                raise UsageError(f"{name} is imported from the checkout, not from the revision. Put it on PYTHONPATH.")
+            if root and origin.is_relative_to(root) and len(by_root) > 1:
+                del sys.modules[name]
+        sys.path[:] = search_path if len(by_root) > 1 else sys.path
+    return sources
 
 
 def load(targets: Sequence[str], *, may_be_empty: bool = False) -> list[Agent[..., Any]]:
@@ -103,9 +128,7 @@ def _import_file(path: Path, folders: list[Path]) -> ModuleType:
     if not file.is_file() or file.suffix != ".py":
         hint = suggestion(path.name, (sibling.name for sibling in path.parent.glob("*.py")))
         raise UsageError(f"{path} is not a Python file or package.{hint or ' Name the .py file with the agents.'}")
-    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
-    while (root / "__init__.py").exists():
-        root, parts = root.parent, [root.name, *parts]
+    root, parts = _package_of(file)
     _refuse_clashes(root, file, folders)
     _search_first(root)
     name = ".".join(parts)
@@ -122,9 +145,17 @@ def _import_file(path: Path, folders: list[Path]) -> ModuleType:
     return module
 
 
+def _package_of(file: Path) -> tuple[Path, list[str]]:
+    """The folder that a file is imported from, and the parts of its module's name."""
+    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (root / "__init__.py").exists():
+        root, parts = root.parent, [root.name, *parts]
+    return root, parts
+
+
 def _refuse_clashes(root: Path, file: Path, folders: list[Path]) -> None:
     """Two teams may each have an events.py, and Python would silently give the second team the first one's."""
-    for name, module in list(sys.modules.items()):
+    for name, module in list(sys.modules.items()) if set(folders) - {root} else ():
         origin = Path(getattr(module, "__file__", None) or "/")
         home = origin.parent.parent if origin.stem == "__init__" else origin.parent
         twin = root / origin.relative_to(home)

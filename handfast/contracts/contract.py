@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
+from datetime import date
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field
 
+from handfast.contracts.changes import Change
 from handfast.contracts.declaring import AGENT_NAME, EVENT_NAME
 from handfast.contracts.errors import BUILT_IN, FAULTS, CircuitOpen, Timeout, UnhandledException, WorkerCrashed
 from handfast.contracts.events import Event, EventType, type_of
@@ -43,16 +47,45 @@ class EventSpec(Stored, frozen=True):
     emits: Schema
     """The JSON Schema of what the model writes."""
 
-    @classmethod
-    def of(cls, model: type[Event]) -> Self:
-        name, version = type_of(model)
-        return cls(
-            name=name, version=version, accepts=schema_of(model, "validation"), emits=schema_of(model, "serialization")
-        )
+    changes: dict[int, tuple[Change, ...]] = {}
+    deprecated: dict[int, date] = {}
+    converts: tuple[EventSpec, ...] = ()
+    """For a reader, the models that its Python converters start from."""
+
+    @staticmethod
+    def of(model: type[Event]) -> EventSpec:
+        if (spec := _SPECS.get(model)) is None:
+            name, version = type_of(model)
+            spec = _SPECS[model] = EventSpec(
+                name=name,
+                version=version,
+                accepts=schema_of(model, "validation"),
+                emits=schema_of(model, "serialization"),
+                changes=model.__changes__,
+                deprecated=model.__sunsets__,
+            )
+        return spec
+
+    def but(self, **fields: Any) -> EventSpec:
+        """A copy with other fields, and so another digest."""
+        return EventSpec(**{name: getattr(self, name) for name in EventSpec.model_fields} | fields)
+
+    def as_writer(self) -> EventSpec:
+        """Whoever writes JSON for this model to read, and so may leave out what has a default."""
+
+        def loosened(written: Schema, read: Schema) -> Schema:
+            return {**written, "required": read.get("required", [])} if "properties" in written else written
+
+        read = self.accepts.get("$defs", {})
+        inner = {name: loosened(node, read.get(name, node)) for name, node in self.emits.get("$defs", {}).items()}
+        return self.but(emits=loosened(self.emits, self.accepts) | ({"$defs": inner} if inner else {}), converts=())
 
     @property
     def type(self) -> EventType:
         return EventType(self.name, self.version)
+
+
+_SPECS: WeakKeyDictionary[type[Event], EventSpec] = WeakKeyDictionary()
 
 
 class ErrorSpec(BaseModel, frozen=True):
@@ -90,6 +123,8 @@ class Contract(Stored, frozen=True):
     outputs: tuple[EventSpec, ...] = ()
     may_return_none: bool = False
     emits: tuple[EventSpec, ...] = ()
+    context: tuple[EventSpec, ...] = ()
+    """What it reads through `ctx.get` and `ctx.all`."""
     errors: tuple[ErrorSpec, ...] = ()
     timeout: float | None = None
     breaker: Breaker | None = None
@@ -121,7 +156,16 @@ class Contract(Stored, frozen=True):
 
     @property
     def reads(self) -> tuple[EventSpec, ...]:
-        return (self.input, *(wanted.event for wanted in (self.join.inputs if self.join else ())))
+        return (self.input, *(wanted.event for wanted in (self.join.inputs if self.join else ())), *self.context)
+
+    def reading(self, specs: Sequence[EventSpec]) -> Contract:
+        """A copy with these in place of `reads`."""
+        fields = {name: getattr(self, name) for name in Contract.model_fields}
+        gathered = self.join.inputs if self.join else ()
+        if self.join:
+            inputs = (one.model_copy(update={"event": spec}) for one, spec in zip(gathered, specs[1:], strict=False))
+            fields["join"] = JoinSpec(inputs=tuple(inputs), deadline=self.join.deadline)
+        return Contract.model_validate(fields | {"input": specs[0], "context": tuple(specs[1 + len(gathered) :])})
 
     @property
     def writes(self) -> tuple[EventSpec, ...]:

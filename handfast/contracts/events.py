@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from handfast.contracts.changes import Change, read_changes
 from handfast.contracts.declaring import LONGEST_EVENT_NAME, Site, is_event_name, whole_number
 from handfast.contracts.exceptions import InvalidEvent, explain
 from handfast.contracts.roundtrip import losses
@@ -31,12 +34,25 @@ class Event(BaseModel):
     # Kept off the fields, so that an event may have fields called name, version, id or type.
     __event__: ClassVar[EventType | None] = None
 
-    def __init_subclass__(cls, *, name: str | None = None, version: int | None = None, **options: Any) -> None:
+    __changes__: ClassVar[dict[int, tuple[Change, ...]]] = {}
+    __sunsets__: ClassVar[dict[int, date]] = {}
+    __converters__: ClassVar[dict[int, tuple[type[Event], Callable[[Any], Event]]]] = {}
+
+    def __init_subclass__(
+        cls,
+        *,
+        name: str | None = None,
+        version: int | None = None,
+        changes: Mapping[int, Change | Sequence[Change]] | None = None,
+        deprecated: Mapping[int, date] | None = None,
+        **options: Any,
+    ) -> None:
         if options:
-            raise Site.here().mistake(f"{cls.__name__} has the unknown option {min(options)}=. Use name= and version=.")
+            known = "Use name=, version=, changes= and deprecated=."
+            raise Site.here().mistake(f"{cls.__name__} has the unknown option {min(options)}=. {known}")
         super().__init_subclass__()
-        cls.__event__ = None
-        if name is None and version is None:
+        cls.__event__, cls.__converters__ = None, {}
+        if name is None and version is None and changes is None and deprecated is None:
             return
         if name is None or not is_event_name(name):
             raise Site.here().mistake(
@@ -44,11 +60,21 @@ class Event(BaseModel):
                 f'{LONGEST_EVENT_NAME} letters, digits, "_" and "-", in parts joined by dots, like "invoice.paid".'
             )
         cls.__event__ = EventType(name, 1 if version is None else whole_number(version, "version"))
+        cls.__changes__ = read_changes(changes or {}, cls.__event__.version, Site.here())
+        cls.__sunsets__ = _sunsets(deprecated or {}, cls.__event__.version)
 
     @classmethod
     def __pydantic_on_complete__(cls) -> None:
         if cls.__event__ and (lost := losses(cls)):
             raise Site.here().mistake(f"{cls.__name__} would lose data on its way. {' '.join(lost)}")
+
+
+def _sunsets(declared: object, version: int) -> dict[int, date]:
+    if not isinstance(declared, Mapping) or not all(
+        type(number) is int and 1 <= number <= version and type(day) is date for number, day in declared.items()
+    ):
+        raise Site.here().mistake("deprecated= gives versions their last day, like deprecated={1: date(2030, 6, 30)}.")
+    return dict(sorted(declared.items()))
 
 
 E = TypeVar("E", bound=Event)

@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from handfast.contracts import cel
+from handfast.contracts.data import Declared
 from handfast.contracts.declaring import Duration, Site, is_agent_name, seconds, whole_number
 from handfast.contracts.errors import AgentError, code_of
 
 
-class _Policy(BaseModel, frozen=True):
-    def _set(self, **fields: Any) -> None:
-        BaseModel.__init__(self, **fields)
-
-    @classmethod
-    def __pydantic_init_subclass__(cls, **_: Any) -> None:
-        # The constructors check a declaration. What the registry holds is validated without them.
-        cls.__pydantic_custom_init__ = False
-        cls.model_rebuild(force=True)
-
-
-class Retry(_Policy, frozen=True):
+class Retry(Declared, frozen=True):
     """Try again, `attempts` times in all.
 
     The first wait is `delay`, and each is `backoff` times the last, up to `max_delay`. Each is up to `jitter` longer,
@@ -63,7 +53,7 @@ class Retry(_Policy, frozen=True):
         )
 
 
-class Fallback(_Policy, frozen=True):
+class Fallback(Declared, frozen=True):
     """Give the step's input to another agent, and adopt its answer if that comes `within` the limit."""
 
     rung: Literal["fallback"]
@@ -77,7 +67,7 @@ class Fallback(_Policy, frozen=True):
         self._set(rung="fallback", agent=agent, within=seconds(within, "within"), when=_condition(when))
 
 
-class Escalate(_Policy, frozen=True):
+class Escalate(Declared, frozen=True):
     """Ask the people of the group `to`. With `within`, the next rung applies if nobody has answered by then."""
 
     rung: Literal["escalate"]
@@ -95,7 +85,7 @@ class Escalate(_Policy, frozen=True):
 Rung = Annotated[Retry | Fallback | Escalate, Field(discriminator="rung")]
 
 
-class Breaker(_Policy, frozen=True):
+class Breaker(Declared, frozen=True):
     """After `failures` in a row on any replicas, call the handler no more until one trial, `reset` later, succeeds.
 
     `on` lists the errors that count. By default those are the handler's faults, and its errors that have a Retry.
@@ -112,7 +102,7 @@ class Breaker(_Policy, frozen=True):
         self._set(failures=whole_number(failures, "failures"), reset=seconds(reset, "reset"), on=codes)
 
 
-class RateLimit(_Policy, frozen=True):
+class RateLimit(Declared, frozen=True):
     """Start at most `calls` attempts `per` period over all replicas, evenly spaced. `burst` may start at once."""
 
     calls: int

@@ -75,8 +75,10 @@ class Inbox:
     ) -> dict[str, Any]:
         """The fields of a decision that gives this result, which is checked against the agent's contract."""
         contract = await self._contract(await self._find_open(escalation))
+        sent = None
         if isinstance(result, Event):
-            event_type, result = type_of(type(result)).name, encode(result)
+            sent, result = type_of(type(result)), encode(result)
+            event_type = sent.name
         self._log.check_size(len(result or b""))
         value = None if result is None else documents.parse(result)
         if value is None and contract.may_return_none:
@@ -89,6 +91,8 @@ class Inbox:
         if (spec := outputs.get(event_type or next(iter(outputs)))) is None:
             hint = suggestion(event_type or "", outputs) or f" It returns {', '.join(outputs)}."
             raise InvalidEvent(f"{contract.name} does not return {event_type}.{hint}")
+        if sent and sent != spec.type:  # The agent converts it, and says if it cannot.
+            return {"type": sent.name, "version": sent.version, "result": (result or b"").decode()}
         # A misspelt field would silently leave the right one at its default.
         problems = [
             f"{key}: is not a field.{hint}" for key, hint in documents.unknown_keys(value, [spec.accepts, spec.emits])

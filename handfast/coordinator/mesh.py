@@ -17,18 +17,21 @@ from handfast.agents.reading import Reader
 from handfast.bus.client import Bus
 from handfast.bus.facts import OUT, ROOT, Fact, matching
 from handfast.bus.settings import Settings
+from handfast.contracts.contract import EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType
 from handfast.contracts.exceptions import BusUnavailable, UsageError
 from handfast.coordinator.describing import Description
 from handfast.coordinator.inbox import Escalation, Inbox
 from handfast.coordinator.paging import checked_in_batches
-from handfast.coordinator.publisher import Publisher, versions_of
+from handfast.coordinator.publisher import Publisher, model_of
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
 from handfast.coordinator.tree import Tree
+from handfast.coordinator.versions import VersionView, versions
 from handfast.coordinator.views import AgentView, Reopened, RunSummary
+from handfast.registry.lineage import Lineages
 from handfast.registry.store import Registry
 
 logger = logging.getLogger("handfast")
@@ -41,14 +44,24 @@ class Retirement(NamedTuple):
 
 
 class Mesh:
-    """`async with Mesh() as mesh:` connects to HANDFAST_URL. Keywords override settings."""
+    """`async with Mesh() as mesh:` connects to HANDFAST_URL.
 
-    def __init__(self, url: str | None = None, *, settings: Settings | None = None, **overrides: Any) -> None:
+    `accept` is as for `Service`. Other keywords override settings.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        accept: Mapping[str, str] | None = None,
+        settings: Settings | None = None,
+        **overrides: Any,
+    ) -> None:
         self.settings = settings or Settings.load(url=url, **overrides)
         self.bus = Bus(self.settings)
         self.registry = Registry(self.bus)
         self.reader = Reader(self.bus.log, self.registry)
-        self.publisher = Publisher(self.bus.log, self.registry)
+        self.publisher = Publisher(self.bus.log, self.registry, self.settings.publisher, accept or {})
         self._inbox, self._recovery = Inbox(self.bus, self.registry), Recovery(self.bus, self.registry)
         self._said_unhandled: set[str] = set()
 
@@ -136,13 +149,24 @@ class Mesh:
         """How many replicas of each agent are alive."""
         return Counter(replica.agent for replica in await self.bus.presence.alive())
 
-    async def versions(self, event_type: str) -> list[int]:
-        """The registered versions of an event type. Raises NotFound, with the nearest name, if there are none."""
-        return versions_of(await self.registry.refresh(), event_type)
+    async def model_of(self, event_type: str, version: int | None = None) -> EventSpec:
+        """An event type's registered model. Raises NotFound, with the nearest name, if there is none."""
+        return model_of(await self.registry.refresh(), event_type, version)
+
+    async def versions(self, event_type: str | None = None) -> list[VersionView]:
+        """Each version of an event type, or of every type."""
+        catalog = await self.registry.refresh()
+        names = [model_of(catalog, event_type).name] if event_type else catalog.lineages.names
+        running, history = await self.registry.running(), Lineages(catalog.history.values(), ())
+        return [
+            view for name in names for view in versions(name, catalog.lineages[name], history[name].history, running)
+        ]
 
     async def retire(self, agent: str, *, abandon: bool = False) -> Retirement:
         """End an agent's subscription. It still owes steps for earlier events, unless `abandon` fails those."""
         await self.registry.retire(agent)
+        if agent not in self.registry.catalog.agents:  # A publisher, which owes nothing.
+            return Retirement(0, 0)
         roster, registered = Roster(self.bus, self.registry.catalog), self.registry.catalog.agent(agent)
         abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this") if abandon else 0
         return Retirement(await roster.backlog(registered), abandoned)

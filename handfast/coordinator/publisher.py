@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from handfast.agents.conversions import Conversions
 from handfast.bus.facts import OUT, ROOT, Address, Fact, digest, draft, run_token
 from handfast.bus.log import Log
 from handfast.contracts import documents
@@ -21,14 +23,15 @@ from handfast.contracts.exceptions import (
     suggestion,
 )
 from handfast.registry.catalog import Catalog
+from handfast.registry.snapshot import Party
 from handfast.registry.store import Registry
 
 LARGEST_METADATA = 64 * 1024
 
 
 class Publisher:
-    def __init__(self, log: Log, registry: Registry) -> None:
-        self._log, self._registry = log, registry
+    def __init__(self, log: Log, registry: Registry, name: str, accepted: Mapping[str, str]) -> None:
+        self._log, self._registry, self._name, self._accepted = log, registry, name, accepted
         self._registered: set[type[Event]] = set()
 
     async def encode(self, event: Event) -> tuple[EventType, bytes]:
@@ -39,7 +42,7 @@ class Publisher:
         data = encode(event)
         self._log.check_size(len(data))
         if model not in self._registered:
-            await self._registry.add_publisher(EventSpec.of(model))
+            await self._registry.add_publisher(self._name, EventSpec.of(model), self._accepted)
             self._registered.add(model)
         return type_of(model), data
 
@@ -47,21 +50,21 @@ class Publisher:
         """Check JSON against the registry: the models of those who read the type, or else of those who write it."""
         self._log.check_size(len(data))
         catalog = await self._registry.refresh()
-        versions = versions_of(catalog, event_type)
-        sent = EventType(event_type, versions[-1] if version is None else version)
-        if sent.version not in versions:
-            raise NotFound(f"nobody reads or writes {sent}. The registry has versions {versions}.")
-        models = [spec for _, spec in catalog.readers(event_type) if spec.type == sent]
-        models = models or [spec for spec in catalog.models() if spec.type == sent][-1:]
-        value = documents.parse(data)
-        if found := list(dict.fromkeys(line for spec in models for line in documents.problems(spec.accepts, value))):
-            lines = listed(found, "\n  ")
-            raise InvalidEvent(f"not a valid {sent}:\n  {lines}")
-        return sent
+        spec = model_of(catalog, event_type, version)
+        readers = [reader for _, reader in catalog.readers(event_type)]
+        readers += [] if any(reader.version == spec.version for reader in readers) else [spec]
+        documents.parse(data)
+        conversions = Conversions(catalog.lineages)
+        own_version_first = sorted(readers, key=lambda reader: reader.version != spec.version)
+        for _, alike in itertools.groupby(own_version_first, key=lambda reader: reader.version != spec.version):
+            if found := dict.fromkeys(line for one in alike for line in conversions.problems(data, spec.version, one)):
+                lines = listed(list(found), "\n  ")
+                raise InvalidEvent(f"not a valid {spec.type}:\n  {lines}")
+        return spec.type
 
     async def unknown_fields(self, event_type: str, data: bytes) -> list[str]:
         """A remark for each top-level key that no registered model has: allowed, but probably misspelt."""
-        models = [spec for spec in (await self._registry.current()).models() if spec.name == event_type]
+        models = [party.spec for party in (await self._registry.current()).lineages[event_type].current]
         unknown = documents.unknown_keys(json.loads(data), [spec.accepts for spec in models])
         return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
 
@@ -86,6 +89,8 @@ class Publisher:
         model: type[Event] | None,
     ) -> Fact:
         """Store an event, or find the same one stored. `subject` names what must be unique, for the error."""
+        if model:
+            attributes = attributes | {"publisher": f"{self._name}/{EventSpec.of(model).digest}"}
         standing, ours = await self._log.append(draft(address, data, attributes | {"dataversion": str(sent.version)}))
         if ours:
             return standing
@@ -97,16 +102,32 @@ class Publisher:
         return standing
 
 
-def versions_of(catalog: Catalog, event_type: str) -> list[int]:
-    """The registered versions of a type, lowest first."""
-    models = catalog.models()
-    if versions := sorted({spec.version for spec in models if spec.name == event_type}):
-        return versions
-    names = sorted({spec.name for spec in models})
-    known = (
-        f" It has: {listed(names, ', ')}." if names else " It is empty: start agents with `handfast dev` or `serve`."
-    )
-    raise NotFound(f"the registry has no event type {event_type!r:.200}.{suggestion(event_type, names) or known}")
+def model_of(catalog: Catalog, event_type: str, version: int | None = None) -> EventSpec:
+    """The fullest model of a version, by default of the highest that is written now: its owner's, if it has one."""
+    lineage, names = catalog.lineages[event_type], catalog.lineages.names
+    if not lineage.history:
+        known = (
+            f" It has: {listed(names, ', ')}."
+            if names
+            else " It is empty: start agents with `handfast dev` or `serve`."
+        )
+        raise NotFound(f"the registry has no event type {event_type!r:.200}.{suggestion(event_type, names) or known}")
+
+    def standing(party: Party) -> tuple[bool, bool, int, bool]:
+        is_current = any(other.spec.digest == party.spec.digest for other in lineage.current)
+        by_owner = party.owner == lineage.owner
+        return (
+            is_current and party.role == "writes",
+            is_current or bool(version and party.role == "writes"),
+            party.spec.version,
+            by_owner,
+        )
+
+    parties = [party for party in reversed(lineage.history) if version in (None, party.spec.version)]
+    if not parties:
+        versions = sorted({party.spec.version for party in lineage.history})
+        raise NotFound(f"nobody reads or writes {event_type} v{version}. The registry has versions {versions}.")
+    return max(parties, key=standing).spec
 
 
 def _same(stored: bytes, data: bytes, model: type[Event] | None) -> bool:

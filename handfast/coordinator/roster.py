@@ -84,14 +84,18 @@ class Roster:
     async def _left_over(self, agent: Registered) -> AsyncGenerator[Step]:
         name, seen = agent.contract.name, set()
         current = {subscription.type for subscription in agent.subscriptions if subscription.until is None}
-        async for run in self._runs_with_leftovers(agent, current):
+        async for run in self._runs_with_leftovers(agent, current, waiting=agent.retired):
             if run not in seen:
                 seen.add(run)
                 for step in Tree((await self._log.read(matching(run))).facts, self._catalog).steps:
                     if step.agent == name and step.is_open() and step.cause.address.label not in current:
                         yield step
 
-    async def _runs_with_leftovers(self, agent: Registered, current: set[str]) -> AsyncGenerator[str]:
+    def runs_with_open_steps(self, agent: Registered) -> AsyncGenerator[str]:
+        """Every run in which the agent has an open step, and some others. A run may come more than once."""
+        return self._runs_with_leftovers(agent, set(), waiting=True)
+
+    async def _runs_with_leftovers(self, agent: Registered, current: set[str], *, waiting: bool) -> AsyncGenerator[str]:
         """An open step always has an unacknowledged fact on one of the agent's consumers, or is in the inbox."""
         log, name = self._log, agent.contract.name
         for ended in (subscription for subscription in agent.subscriptions if subscription.type not in current):
@@ -100,7 +104,7 @@ class Roster:
             start = max(await _first_unacknowledged(entry), ended.since)
             async for event in log.walk(matching(kind=OUT, label=ended.type), start, ended.until):
                 yield event.address.run
-        if agent.retired:
+        if waiting:
             for consumer in (mail_consumer(log, name), soon_consumer(log, name), parked_consumer(log, name)):
                 for pattern in consumer.patterns:
                     async for fact in log.walk(pattern, await _first_unacknowledged(consumer)):

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self
 
 from handfast.agents.agent import Agent
@@ -18,6 +18,7 @@ from handfast.bus.presence import Replica
 from handfast.bus.settings import Settings
 from handfast.contracts.exceptions import DeclarationError, HandfastError, StoreReplaced, UsageError
 from handfast.coordinator.join_runner import JoinRunner
+from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.matcher import Matcher
 from handfast.coordinator.succession import Succession
 from handfast.registry.store import Registry
@@ -33,14 +34,21 @@ class Service:
     """`async with Service(agent, ...):` registers the agents and serves them; leaving the block drains them.
 
     With `backfill`, an agent that is new to the mesh also handles the events that are already stored.
-    Other keywords override settings.
+    Contracts that would break the mesh raise ContractRefused, unless `accept` has a reason for each finding's id;
+    with `enforce=False`, as in `dev`, they are only logged. Other keywords override settings.
     """
 
     def __init__(
-        self, *agents: Agent[..., Any], backfill: bool = False, settings: Settings | None = None, **overrides: Any
+        self,
+        *agents: Agent[..., Any],
+        backfill: bool = False,
+        accept: Mapping[str, str] | None = None,
+        enforce: bool = True,
+        settings: Settings | None = None,
+        **overrides: Any,
     ) -> None:
         self.settings = settings or Settings.load(**overrides)
-        self._backfill = backfill
+        self._backfill, self._accepted, self._enforce = backfill, accept or {}, enforce
         self._bus = Bus(self.settings, patient=True)
         self._registry = Registry(self._bus)
         self._heartbeat = Heartbeat(self.settings)
@@ -48,7 +56,7 @@ class Service:
             Matcher(JoinRunner(agent, self._bus, self._registry), self._heartbeat)
             if agent.contract.join
             else Worker(Runner(agent, self._bus, self._registry), self._heartbeat)
-            for agent in _distinct(agents)
+            for agent in distinct(agents)
         ]
         self._heartbeat.replicas = [
             Replica(worker.agent.name, worker.contract.digest, self._heartbeat.process) for worker in self._workers
@@ -68,8 +76,12 @@ class Service:
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
             await self._registry.watch()
-            for worker in self._workers:
-                await self._registry.deploy(worker.contract, backfill=self._backfill)
+            gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
+            await self._registry.deploy(
+                [worker.contract for worker in self._workers],
+                backfill=self._backfill,
+                gate=lambda: gate.admit(self._accepted, enforce=self._enforce),
+            )
             cleanup.push_async_callback(self._drain)
             for worker in self._workers:
                 await worker.start()
@@ -125,10 +137,10 @@ class Service:
         if known.retired or known.contract.digest == contract.digest or await self._registry.superseded(contract):
             self._newest_since.pop(contract.name, None)
         elif time.monotonic() - self._newest_since.setdefault(contract.name, time.monotonic()) > _SECONDS_TO_TAKE_OVER:
-            await self._registry.deploy(contract)
+            await self._registry.deploy([contract])  # It passed the gate when it started.
 
 
-def _distinct(agents: Iterable[Agent[..., Any]]) -> list[Agent[..., Any]]:
+def distinct(agents: Iterable[Agent[..., Any]]) -> list[Agent[..., Any]]:
     by_name: dict[str, Agent[..., Any]] = {}
     for agent in agents:
         if not isinstance(agent, Agent):

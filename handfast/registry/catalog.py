@@ -6,11 +6,15 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+from handfast.bus.facts import Fact
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.exceptions import NotFound, suggestion
+from handfast.registry.lineage import Lineages
 from handfast.registry.records import Deployed, Published, Record, Retirement
+from handfast.registry.snapshot import Party, Snapshot, parties_in, readers_in
 
 NEXT = 2**63
 """As a log sequence: whatever event comes next."""
@@ -53,8 +57,12 @@ class Registered:
 class Catalog:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.agents: dict[str, Registered] = {}
-        self.publishers: dict[str, EventSpec] = {}
-        """Models that were published from outside any agent, by digest."""
+        self.publishers: dict[tuple[str, str], Party] = {}
+        """What is published from outside any agent, by publisher and event type."""
+        self.history: dict[tuple[str, str, str], Party] = {}
+        """Every model that was ever registered, oldest first, by name, role and digest."""
+        self._written_until: dict[tuple[str, str], int] = {}
+        self._sources: dict[str, str] = {}
         self._subscribers: defaultdict[str, dict[str, Registered]] = defaultdict(dict)
         self._produces: defaultdict[tuple[str, str], frozenset[str]] = defaultdict(frozenset)
         self._writes: defaultdict[str, frozenset[str]] = defaultdict(frozenset)
@@ -66,17 +74,42 @@ class Catalog:
     def apply(self, record: Record) -> None:
         self._reach.clear()
         bisect.insort(self._changes, record.at)
+        vars(self).pop("lineages", None)
         match record:
             case Deployed():
-                self._deploy(record)
-            case Retirement() if record.agent in self.agents:
-                self.agents[record.agent].retired = True
-                self.agents[record.agent].end_subscriptions(record.at)
+                self._sources |= dict.fromkeys(record.service, "+".join(sorted(record.service))[:200])
+                for contract in record.contracts:
+                    self._deploy(contract, record)
+            case Retirement():
+                self._end_writing(record.agent, record.at)
+                self.publishers = {key: party for key, party in self.publishers.items() if key[0] != record.agent}
+                if record.agent in self.agents:
+                    self.agents[record.agent].retired = True
+                    self.agents[record.agent].end_subscriptions(record.at)
             case Published():
-                self.publishers[record.event.digest] = record.event
+                party = Party(name=record.publisher, owner=None, spec=record.event)
+                if replaced := self.publishers.get((party.name, party.spec.name)):
+                    self._written_until[party.name, replaced.spec.digest] = record.at
+                self.publishers[party.name, party.spec.name] = party
+                self._remember([party], record)
 
-    def _deploy(self, record: Deployed) -> None:
-        contract, event_type = record.contract, record.contract.input.name
+    def _remember(self, parties: Iterable[Party], record: Record) -> None:
+        for party in parties if record.time else ():  # A record with no time is the gate's, which needs no history.
+            self._written_until.pop((party.name, party.spec.digest), None)
+            self.history.setdefault(
+                (party.name, party.role, party.spec.digest), party.model_copy(update={"since": record.time})
+            )
+
+    def _end_writing(self, name: str, at: int) -> None:
+        specs = [party.spec for (publisher, _), party in self.publishers.items() if publisher == name]
+        for spec in (*specs, *(self.agents[name].contract.writes if name in self.agents else ())):
+            self._written_until[name, spec.digest] = at
+
+    def _deploy(self, contract: Contract, record: Deployed) -> None:
+        event_type = contract.input.name
+        self._end_writing(contract.name, record.at)
+        returned = (Party(name=contract.name, owner=contract.owner, spec=spec) for spec in contract.writes)
+        self._remember([*returned, *readers_in(contract)], record)
         agent = self.agents.setdefault(contract.name, Registered(contract, record.at + 1))
         agent.contract, agent.retired = contract, False
         agent.history.setdefault(contract.digest, contract)
@@ -148,10 +181,32 @@ class Catalog:
         contracts = self.current().values()
         return [(contract, spec) for contract in contracts for spec in contract.reads if spec.name == event_type]
 
-    def models(self) -> list[EventSpec]:
-        """Every model that anybody reads or writes now."""
-        current = [spec for agent in self.agents.values() for spec in agent.contract.reads + agent.contract.writes]
-        return [*self.publishers.values(), *current]
+    @cached_property
+    def lineages(self) -> Lineages:
+        return Lineages(self.history.values(), [*self.publishers.values(), *parties_in(self.current().values())])
+
+    def snapshot(self) -> Snapshot:
+        current = self.current()
+        return Snapshot(
+            whole_mesh=True,
+            agents=tuple(current[name] for name in sorted(current)),
+            publishers=tuple(self.publishers[key] for key in sorted(self.publishers)),
+            history=tuple(party for party in self.history.values() if party.role == "writes" or party.spec.changes),
+            sources={name: self._sources.get(name, name) for name in sorted(current)},
+        )
+
+    def writer_of(self, fact: Fact) -> Party | None:
+        """The model that an event was written with. JSON from outside has none."""
+        author, attributes = self.agents.get(fact.address.agent), fact.attributes
+        if author and (contract := author.history.get(attributes.get("contract", ""))):
+            specs = (spec for spec in contract.writes if spec.name == fact.address.label)
+            return next((Party(name=contract.name, owner=contract.owner, spec=spec) for spec in specs), None)
+        publisher, _, digest = attributes.get("publisher", "").partition("/")
+        return self.history.get((publisher, "writes", digest))
+
+    def writers_since(self, event_type: str, seq: int) -> list[Party]:
+        writers = (party for party in self.lineages[event_type].history if party.role == "writes")
+        return [party for party in writers if self._written_until.get((party.name, party.spec.digest), NEXT) >= seq]
 
 
 def _closure(start: set[str], edges: dict[str, set[str]]) -> set[str]:

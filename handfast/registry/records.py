@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
@@ -15,23 +16,27 @@ class _Record(BaseModel, frozen=True):
     format: int = FORMAT
     at: int
     """The log's last sequence when the record was made. It takes effect from the next."""
+    time: datetime | None = None
 
 
 class Deployed(_Record, frozen=True):
-    """This is now the agent's current contract."""
+    """These are now their agents' current contracts. They passed the gate together, so they are stored together."""
 
     kind: Literal["deployed"] = "deployed"
-    contract: Contract
+    contracts: tuple[Contract, ...]
+    service: tuple[str, ...] = ()
+    """The names of all the agents in the service, also the unchanged ones."""
     backfill: bool = False
 
     @property
     def key(self) -> str:
-        return f"agent.{self.contract.name}"
+        return f"agent.{self.contracts[0].name}"
 
 
 class Retirement(_Record, frozen=True):
     kind: Literal["retired"] = "retired"
     agent: str
+    """An agent's name, or a publisher's."""
 
     @property
     def key(self) -> str:
@@ -39,14 +44,15 @@ class Retirement(_Record, frozen=True):
 
 
 class Published(_Record, frozen=True):
-    """A program that is not an agent publishes this model."""
+    """A program that is not an agent now publishes this model of an event type."""
 
     kind: Literal["published"] = "published"
+    publisher: str
     event: EventSpec
 
     @property
     def key(self) -> str:
-        return f"publisher.{self.event.name}"
+        return f"publisher.{self.publisher}"
 
 
 Record = Deployed | Retirement | Published

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
 
 import pydantic_core
 
@@ -12,8 +14,11 @@ from handfast.bus.client import Bus
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.exceptions import BusError, ContractRefused
 from handfast.registry.catalog import Catalog
-from handfast.registry.fallbacks import fallback_problems
+from handfast.registry.findings import Report
+from handfast.registry.gate import review
+from handfast.registry.proposal import Proposal
 from handfast.registry.records import FORMAT, RECORD, Deployed, Published, Record, Retirement
+from handfast.registry.snapshot import Party, parties_in
 
 logger = logging.getLogger("handfast")
 
@@ -23,6 +28,8 @@ class Registry:
         self.catalog = Catalog()
         """May lag a moment. Call `refresh` before concluding from it that something is absent."""
         self.revision = 0
+        self.unreadable: list[int] = []
+        """The messages in the registry's stream that are not records."""
         self.changed = asyncio.Event()
         """Set while the catalog is known to lag."""
         self.changed.set()
@@ -48,28 +55,57 @@ class Registry:
                 for revision, data in await self._bus.ledger.since(self.revision):
                     if record := _decode(revision, data):
                         self.catalog.apply(record)
+                    else:
+                        self.unreadable.append(revision)
                     self.revision = revision
                 self._last_whole_read = self._reads_begun
         return self.catalog
 
-    async def deploy(self, contract: Contract, *, backfill: bool = False) -> None:
-        """Make a contract current, unless a newer one of the same agent has a live replica."""
+    async def deploy(
+        self,
+        contracts: Sequence[Contract],
+        *,
+        backfill: bool = False,
+        gate: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Make contracts current, except where a newer one of the same agent has a live replica.
 
-        async def change(at: int) -> Record | None:
-            known = self.catalog.agents.get(contract.name)
-            if known and not known.retired:
-                if known.contract.digest == contract.digest or await self.superseded(contract):
-                    return None
-                if known.contract.owner != contract.owner:
+        `gate` may refuse. It is asked again if the registry changes meanwhile, so two deploys cannot both pass it.
+        """
+
+        async def change(stamp: dict[str, Any]) -> Record | None:
+            current = self.catalog.current()
+            changed = [one for one in contracts if one.name not in current or current[one.name].digest != one.digest]
+            new = [one for one in changed if one.name not in current or not await self.superseded(one)]
+            for contract in new:
+                if (owner := current.get(contract.name, contract).owner) != contract.owner:
                     raise ContractRefused(
-                        f"the name {contract.name!r} belongs to an agent of {known.contract.owner}. Choose another "
-                        f"with name=, or hand it over to {contract.owner} with `handfast retire {contract.name}`."
+                        f"the name {contract.name!r} belongs to an agent of {owner}. Choose another with name=, "
+                        f"or hand it over to {contract.owner} with `handfast retire {contract.name}`."
                     )
-            if problems := list(fallback_problems(contract, self.catalog.current())):
-                raise ContractRefused(" ".join(problems))
-            return Deployed(at=at, contract=contract, backfill=backfill)
+            if changed and gate:
+                await gate()
+            service = tuple(contract.name for contract in contracts) if gate else ()
+            return Deployed(contracts=tuple(new), service=service, backfill=backfill, **stamp) if new else None
 
         await self._change(change)
+
+    async def running(self) -> list[Party]:
+        """The models of live replicas whose contract is not their agent's current one."""
+        agents, current = self.catalog.agents, self.catalog.current()
+        replicas = {(one.agent, one.contract) for one in await self._bus.presence.alive() if one.agent in agents}
+        contracts = (agents[name].history.get(digest) for name, digest in sorted(replicas))
+        return parties_in(
+            one for one in contracts if one and (one.name not in current or one.digest != current[one.name].digest)
+        )
+
+    async def replaced_yet_running(self, contracts: Sequence[Contract]) -> list[Party]:
+        """The models of the current contracts that these would replace, where a replica still runs one."""
+        alive = {(one.agent, one.contract) for one in await self._bus.presence.alive()}
+        olds = [(self.catalog.current().get(one.name), one) for one in contracts]
+        return parties_in(
+            old for old, new in olds if old and old.digest != new.digest and (old.name, old.digest) in alive
+        )
 
     async def superseded(self, contract: Contract) -> bool:
         """Whether a live replica runs a contract that was first registered after this one."""
@@ -77,25 +113,41 @@ class Registry:
         newer = history[history.index(contract.digest) + 1 :] if contract.digest in history else []
         return bool(newer) and any(live.contract in newer for live in await self._bus.presence.alive(contract.name))
 
-    async def retire(self, agent: str) -> None:
-        async def change(at: int) -> Record | None:
-            return None if self.catalog.agent(agent).retired else Retirement(at=at, agent=agent)
+    async def retire(self, name: str) -> None:
+        """An agent, or a publisher."""
+
+        async def change(stamp: dict[str, Any]) -> Record | None:
+            publishes = any(publisher == name for publisher, _ in self.catalog.publishers)
+            return Retirement(agent=name, **stamp) if publishes or not self.catalog.agent(name).retired else None
 
         await self._change(change)
 
-    async def add_publisher(self, event: EventSpec) -> None:
-        async def change(at: int) -> Record | None:
-            return None if event.digest in self.catalog.publishers else Published(at=at, event=event)
+    async def add_publisher(self, name: str, event: EventSpec, accepted: Mapping[str, str]) -> None:
+        """A publisher has no check of its own in which to accept a finding, so only a proven one refuses it."""
+
+        async def change(stamp: dict[str, Any]) -> Record | None:
+            if (known := self.catalog.publishers.get((name, event.name))) and known.spec.digest == event.digest:
+                return None
+            publisher = Party(name=name, owner=None, spec=event)
+            proposal = Proposal(
+                self.catalog.snapshot(), publishers=[publisher], lingering=await self.running(), at_once=True
+            )
+            findings = [finding for finding in review(proposal).accepting(accepted).findings if finding.blocks]
+            if proven := [finding for finding in findings if finding.verdict != "unproven"]:
+                raise ContractRefused(f"publishing this {event.type} would break the mesh.\n{Report(findings=proven)}")
+            for finding in findings:
+                logger.warning("%s", finding.message)
+            return Published(publisher=name, event=event, **stamp)
 
         await self._change(change)
 
-    async def _change(self, decide: Callable[[int], Awaitable[Record | None]]) -> None:
+    async def _change(self, decide: Callable[[dict[str, Any]], Awaitable[Record | None]]) -> None:
         """Decide again until the decision is stored on top of the very state that it was made from."""
         while True:
             await self.refresh()
             revision = self.revision
             _, at = await self._bus.log.stream.bounds()
-            record = await decide(at)
+            record = await decide({"at": at, "time": datetime.now(UTC)})
             if record is None:
                 return
             if await self._bus.ledger.append(record.key, record.model_dump_json().encode(), revision):

@@ -5,6 +5,7 @@ import contextlib
 import random
 import signal
 import sys
+import time
 
 from handfast.bus import child
 from handfast.contracts.exceptions import AlreadyAnswered, BusUnavailable
@@ -81,10 +82,9 @@ class Chaos:
                 for fault in self.chance.sample(mix, len(mix)):
                     if left := min(RUNS_BETWEEN_FAULTS, runs - len(self.accepted)):
                         await self.strike(fault, self.chance.randrange(len(SERVICES)), left)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    while await self.check():
-                        await asyncio.sleep(1)
+            give_up = time.monotonic() + patience
+            while await self.check() and time.monotonic() < give_up:
+                await asyncio.sleep(1)
         finally:
             people.cancel()
         return await self.check()

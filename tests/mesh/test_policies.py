@@ -104,7 +104,6 @@ class LooseAnswer(Event, name="test.answer"):
     ("answer", "returns", "why"),
     [
         (Declined("no"), Answer, "backup failed with DECLINED: no"),
-        (LooseAnswer(text=1), LooseAnswer, "text: Input should be a valid string"),
         (Left(), Answer | Left, "flaky may not return test.left"),
         (None, Answer, "flaky may not return None"),
         (None, None, "the fallback backup is not registered"),
@@ -150,6 +149,8 @@ async def test_fallbacks_that_form_a_cycle_or_do_not_fit_are_refused(handfast_me
             await mesh.serve(flaky(Fallback("one"), "three"))
         with pytest.raises(ContractRefused, match="three cannot be the fallback of two: it takes test.left"):
             await mesh.serve(unfit)
+        with pytest.raises(ContractRefused, match="from three .* by two"):
+            await mesh.stand_in("three", Ask, LooseAnswer(text=1), subscribe=False)
 
 
 @pytest.mark.parametrize("error", [InputFailed, DeadlineExceeded])

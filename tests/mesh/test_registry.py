@@ -133,7 +133,9 @@ async def test_when_an_agent_changes_its_input_the_old_backlog_fails_with_a_code
 
     await stack.register(echo())
     before = await mesh.publish(Ask())
-    await stack.serve(changed)
+    with pytest.raises(ContractRefused, match="echo still owes steps for test.ask"):
+        await stack.serve(changed)
+    await stack.serve(changed, accept={"owed:test.ask:echo": "nobody waits for those"})
     assert await (await mesh.publish(Left())).result(Right, timeout=20) == Right()
     assert (await mesh.publish(Ask())).unhandled
     with pytest.raises(RunFailed, match="RETIRED: echo now takes test.left"):

@@ -119,7 +119,7 @@ async def test_an_input_that_is_invalid_for_the_reader_is_kept_with_the_reason(s
         text: int
 
     class Newer(Event, name="test.ask", version=2):
-        text: str
+        words: str
 
     @agent(owner="a")
     async def strict(ask: Stricter) -> None:
@@ -130,7 +130,7 @@ async def test_an_input_that_is_invalid_for_the_reader_is_kept_with_the_reason(s
         pytest.fail("saw another version")
 
     run = await mesh.publish(Ask(text="seven"))
-    await stack.serve(strict, newer, backfill=True)
+    await stack.serve(strict, newer, backfill=True, enforce=False)
     view = await settled(run)
     assert {step.agent: step.code for step in view.steps} == {"strict": "INVALID_INPUT", "newer": "NO_CONVERTER"}
     assert "text: Input should be a valid integer" in view.steps[1].reason

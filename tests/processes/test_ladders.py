@@ -35,7 +35,10 @@ async def test_each_built_in_code_climbs_its_ladder_through_kills(own_stack, ser
     }
     await stack.register(ladders.absent)
     service = await stack.spawn(*targets)
-    runs = {code: await mesh.publish(event, run_id=code) for code, event in events.items()}
+    # The gate would refuse the two wrong counts, so they are stored as a publisher that does not register would.
+    runs = {code: mesh.run(code) for code in events}
+    for code, event in events.items():
+        await mesh.publisher.start_run(code, event.__event__, event.model_dump_json().encode(), None, None)
 
     async def all_wait_to_retry():
         waits = await stack.facts(kind="wait")

@@ -58,7 +58,7 @@ def histories(draw):
     inputs = tuple(JoinInput(event=spec(name), need=need, quorum=quorum) for name, (need, quorum) in wanted.items())
     join = JoinSpec(inputs=inputs, deadline=draw(st.sampled_from([1.5, 3.5, 6.5, 1000])))
     contracts = [contract(name, *shape) for name, shape in agents.items()] + [contract("join", TRIGGER, ["z"], join)]
-    history = History(agents, join, Catalog(Deployed(at=0, contract=each) for each in contracts))
+    history = History(agents, join, Catalog(Deployed(at=0, contracts=[each]) for each in contracts))
     todo = []
 
     def store(agent, step, label, trigger, **attributes):

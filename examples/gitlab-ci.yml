@@ -1,0 +1,13 @@
+contracts:
+  image: python:3.11
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+  variables:
+    GIT_DEPTH: "0"
+  script:
+    - pip install .
+    - handfast check --against "git:$CI_MERGE_REQUEST_DIFF_BASE_SHA" --format junit > contracts.xml
+  artifacts:
+    when: always
+    reports:
+      junit: contracts.xml

@@ -1,0 +1,137 @@
+"""The commands about contracts: `check`, `export` and `versions`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from handfast.agents.agent import Agent
+from handfast.cli import reports
+from handfast.cli.baselines import baseline
+from handfast.cli.files import File, write_text
+from handfast.cli.output import AsJson, complain, local_time, one_line, plural, print_json, print_table, say, show
+from handfast.cli.project import SNAPSHOT, Project
+from handfast.cli.targets import Target, load_apart, or_default
+from handfast.contracts.exceptions import Refusal
+from handfast.coordinator.live_gate import LiveGate
+from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.service import distinct
+from handfast.registry.findings import Report
+from handfast.registry.gate import review
+from handfast.registry.proposal import Proposal, removed_agents
+from handfast.registry.snapshot import Snapshot
+
+
+class Reported(Refusal):
+    """The answer is no, and the reasons have been printed."""
+
+
+def check(
+    *targets: str,
+    against: str | None = None,
+    format: Literal["text", "json", "junit", "github"] = "text",
+    json: AsJson = False,
+) -> None:
+    """Check that these agents' contracts would break nobody. Exits with 1 if they would, or might.
+
+    Args:
+        targets: Files or modules, each with :name to pick one agent. By default, the project's.
+        against: A snapshot, a Python file, a folder, git:REF, or live. By default handfast.json, if there is one.
+        format: How to print the report.
+    """
+    chosen, accepted = or_default(targets), Project.load().accepted
+    agents, mine = _load(chosen)
+
+    def removed_from(base: Snapshot) -> frozenset[str]:
+        if any(Target.parse(target).name for target in chosen):
+            return frozenset()
+        by_git = {name for name, source in base.sources.items() if source == "git"}
+        return removed_agents(base, mine) | (by_git - {agent.name for agent in agents})
+
+    async def live() -> Report:
+        async with Mesh() as mesh:
+            removed = removed_from((await mesh.registry.refresh()).snapshot())
+            return await LiveGate(mesh.bus, mesh.registry, agents).check(removed)
+
+    if against == "live":
+        report = asyncio.run(live())
+    else:
+        base = baseline(against, chosen)
+        if not base.agents:
+            complain("the baseline has no agents, so these are checked only against each other.", "warning")
+        report = review(Proposal(base, mine.agents, removed=removed_from(base)))
+    _print(report.accepting(accepted), "json" if json else format, {agent.name: agent.site for agent in agents})
+
+
+def _load(targets: Sequence[str]) -> tuple[list[Agent[..., Any]], Snapshot]:
+    gc.disable()  # The process is short, and collecting among thousands of schemas takes a third of its time.
+    with contextlib.redirect_stdout(sys.stderr):  # What a module prints must not get into the report.
+        sources = load_apart(targets)
+    agents = distinct(agent for found in sources.values() for agent in found)
+    return agents, Snapshot.of({source: [agent.contract for agent in found] for source, found in sources.items()})
+
+
+def _print(report: Report, format: str, sites: dict[str, str]) -> None:
+    if format == "json":
+        print_json(report.model_dump(mode="json"))
+    elif format == "text":
+        show(reports.as_text(report))
+    else:
+        print((reports.as_junit if format == "junit" else reports.as_github)(report, sites))
+    if not report.ok:
+        raise Reported
+
+
+def export(*targets: str, output: File = SNAPSHOT) -> None:
+    """Write a snapshot for `check`: of the whole live mesh or, given targets, of those agents.
+
+    Args:
+        targets: Files or modules.
+        output: Where to write it. - is standard output.
+    """
+
+    async def live() -> Snapshot:
+        async with Mesh() as mesh:
+            return (await mesh.registry.refresh()).snapshot()
+
+    snapshot = _load(targets)[1] if targets else asyncio.run(live())
+    if not snapshot.agents:
+        raise Refusal("the registry has no agents, so nothing was written. Check HANDFAST_URL, or name targets.")
+    write_text(output, snapshot.text())
+    if output != "-":
+        say(f"Wrote {plural(len(snapshot.agents), 'agent')} to {Path(output)}. Commit it.")
+
+
+async def versions(type: str | None = None, /, *, json: AsJson = False) -> None:
+    """Show who reads and writes each version of each event type or, given one type, each version's history too.
+
+    Args:
+        type: An event type.
+    """
+    async with Mesh() as mesh:
+        found = await mesh.versions(type)
+    if json:
+        return print_json(found)
+    rows = [
+        [
+            one.type,
+            one.version,
+            one.owner or "-",
+            *(", ".join(party.agent for party in parties) or "-" for parties in (one.writers, one.readers)),
+            one.sunset or "-",
+        ]
+        for one in found
+    ]
+    print_table(["type", "version", "owner", "writers", "readers", "sunset"], rows, empty="The registry is empty.")
+    for one in found if type else ():
+        show("")
+        show(one_line(f"v{one.version}" + (f": [{', '.join(one.changes)}]" if one.changes is not None else ""), "bold"))
+        for entry in one.history:
+            when = local_time(entry.since) if entry.since else "?"
+            show(one_line(f"  {when}  {entry.agent} {entry.role} the model {entry.model}"))
+    return None

@@ -1,0 +1,128 @@
+"""`handfast pull`: Pydantic models from the registry, so that teams need no shared package."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from handfast.cli.files import File, write_text
+from handfast.contracts.contract import EventSpec
+from handfast.contracts.exceptions import UsageError
+from handfast.contracts.schemas import Schema, resolve
+from handfast.coordinator.mesh import Mesh
+
+_HEADER = "# Written by `handfast pull`. It is yours to edit: keep only the fields that you use."
+# A reader gains nothing from refusing more than its types do, and each rule would hold the writer back.
+_KEPT = {"type", "properties", "required", "items", "prefixItems", "anyOf", "oneOf", "enum", "const", "$ref"}
+_KEPT |= {"format", "description", "additionalProperties"}
+_TYPED_FORMATS = {"date-time", "date", "time", "duration", "uuid", "decimal"}
+
+
+async def pull(*types: str, output: File = "-") -> None:
+    """Write Pydantic models of event types, as their owners write them now.
+
+    Args:
+        types: Event types, each with @VERSION for another version than the newest.
+        output: The Python file to write. By default, standard output.
+    """
+    if not types:
+        raise UsageError("name the event types to pull. `handfast versions` lists them.")
+    specs = []
+    async with Mesh() as mesh:
+        for name, _, version in (wanted.partition("@") for wanted in dict.fromkeys(types)):
+            if version and not re.fullmatch("v?[0-9]{1,9}", version):
+                raise UsageError(f"{version!r} is not a version. Write {name}@2.")
+            specs.append(await mesh.model_of(name, int(version.lstrip("v")) if version else None))
+    write_text(output, source_of(specs), ours=_HEADER)
+
+
+def source_of(specs: list[EventSpec]) -> str:
+    try:
+        import datamodel_code_generator as generator
+    except ImportError:
+        raise UsageError("`pull` needs an extra. Install it with: pip install 'handfast[pull]'") from None
+
+    definitions: Schema = {}
+    events = {}
+    for spec in specs:
+        top = resolve(spec.emits, spec.emits)
+        names = {name: _free(name, definitions) for name in spec.emits.get("$defs", {})}
+        definitions |= dict.fromkeys(names.values())
+        own = names.get(spec.emits.get("$ref", "").rpartition("/")[2]) or _free(
+            top.get("title") or spec.name, definitions
+        )
+        definitions |= {names[name]: _plain(node, names) for name, node in spec.emits.get("$defs", {}).items()}
+        definitions[own], events[own] = _plain(top, names), spec
+    source = generator.generate(
+        json.dumps({"$defs": definitions}),
+        input_file_type=generator.InputFileType.JsonSchema,
+        output_model_type=generator.DataModelType.PydanticV2BaseModel,
+        target_python_version=generator.PythonVersion.PY_311,
+        enum_field_as_literal=generator.LiteralType.All,
+        output_datetime_class=generator.DatetimeClassType.Datetime,
+        custom_file_header=_HEADER,
+        strict_nullable=True,
+        allow_remote_refs=False,
+        skip_root_model=True,
+        collapse_root_models=True,
+        use_schema_description=True,
+        use_double_quotes=True,
+        formatters=[generator.Formatter.BLACK, generator.Formatter.ISORT],
+    )
+    assert isinstance(source, str)
+    for name, spec in events.items():
+        bases = f'Event, name="{spec.name}", version={spec.version}'
+        source, count = re.subn(rf"^class {name}\(BaseModel\)", f"class {name}({bases})", source, flags=re.MULTILINE)
+        if count != 1:
+            raise UsageError(f"{spec.type} cannot be written as a model. `handfast export` has its schema.")
+    source = re.sub(r"^from pydantic import .*\n", r"\g<0>\nfrom handfast import Event\n", source, flags=re.MULTILINE)
+    if "(BaseModel)" not in source:
+        source = re.sub(
+            r"^from pydantic import BaseModel\n\n?|(?<=from pydantic import )BaseModel, ",
+            "",
+            source,
+            flags=re.MULTILINE,
+        )
+    return source.rstrip() + "\n"
+
+
+def _free(title: str, taken: Schema) -> str:
+    """A class name that the generator will leave as it is."""
+    words = re.findall(r"[A-Za-z][A-Za-z0-9]*", title)
+    name = "".join(word[0].upper() + word[1:] for word in words) or "Model"
+    while name in taken or name in (
+        "Event",
+        "BaseModel",
+        "Field",
+        "Any",
+        "Literal",
+        "Decimal",
+        "UUID",
+        "None",
+        "True",
+        "False",
+    ):
+        name += "Model"
+    return name
+
+
+def _plain(node: Any, names: dict[str, str]) -> Any:
+    if isinstance(node, list):
+        return [_plain(item, names) for item in node]
+    if not isinstance(node, dict):
+        return node
+    plain = {key: value for key, value in node.items() if key in _KEPT}
+    for key in plain.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
+        plain[key] = _plain(plain[key], names)
+    if "properties" in plain:
+        plain["properties"] = {name: _plain(value, names) for name, value in plain["properties"].items()}
+        plain.pop("additionalProperties", None)
+    if "prefixItems" in plain:
+        plain["minItems"] = plain["maxItems"] = len(plain["prefixItems"])
+    if "$ref" in plain:
+        target = names.get(plain.pop("$ref").rpartition("/")[2])
+        plain |= {"$ref": f"#/$defs/{target}"} if target else {}
+    if plain.get("format") not in _TYPED_FORMATS:
+        plain.pop("format", None)
+    return plain

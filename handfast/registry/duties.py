@@ -1,0 +1,166 @@
+"""The gate's checks of what an agent owes others besides fitting data: its outputs, its codes, its fallbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import date
+
+from handfast.contracts.changes import route
+from handfast.contracts.compat import compare_stored
+from handfast.contracts.contract import Contract
+from handfast.contracts.edits import Relocate, path_text
+from handfast.contracts.errors import BUILT_IN
+from handfast.contracts.reshaping import reshape
+from handfast.registry.fallbacks import fallback_problems
+from handfast.registry.findings import Affected, Finding
+from handfast.registry.fit import misfits
+from handfast.registry.proposal import Proposal
+from handfast.registry.snapshot import writers_in
+
+
+def duty_findings(proposal: Proposal, today: date) -> Iterator[Finding]:
+    for contract in proposal.contracts:
+        yield from _sunsets(contract, proposal, today)
+        if contract.name in proposal.changed:
+            yield from _fallbacks(contract, proposal)
+            yield from _versions(contract, proposal)
+            if old := proposal.old.get(contract.name):
+                yield from _outputs(old, proposal)
+                yield from _errors(old, contract)
+    for name in sorted(proposal.removed):
+        yield from _removal(proposal.old[name], proposal)
+
+
+def _removal(old: Contract, proposal: Proposal) -> Iterator[Finding]:
+    callers = [Affected.of(other) for other in proposal.new.values() if old.name in other.fallbacks]
+    yield Finding(
+        id=f"removed:{old.name}",
+        verdict="breaking" if callers else "warning",
+        agent=old.name,
+        message=f"the agent {old.name} is gone from the code{', and is still a fallback' if callers else ''}.",
+        fix="have its callers name another first."
+        if callers
+        else f"run `handfast retire {old.name}`, or runs wait for it.",
+        affects=callers,
+    )
+    yield from _outputs(old, proposal)
+
+
+def _outputs(old: Contract, proposal: Proposal) -> Iterator[Finding]:
+    for name in sorted({party.spec.name for party in writers_in(old)}):
+        parties = proposal.after[name].current
+        readers = [Affected.of(party) for party in parties if party.role == "reads"]
+        unseen = not proposal.base.whole_mesh and all(party.role == "writes" for party in proposal.before[name].current)
+        if len(readers) == len(parties) and (readers or unseen):
+            yield Finding(
+                id=f"no-producer:{name}",
+                verdict="breaking",
+                agent=old.name,
+                message=f"{old.name} no longer produces {name}, and nothing else does.",
+                fix="keep producing it until its readers have moved on.",
+                affects=readers,
+                event=name,
+                stops_a_start=False,
+            )
+
+
+def _errors(old: Contract, new: Contract) -> Iterator[Finding]:
+    """Codes and details are read by callers, people and notifiers, none of which is registered."""
+    now = {error.code: error for error in new.errors}
+    for error in (error for error in old.errors if error.code not in BUILT_IN):
+        problems = [("breaking", "", "it is no longer declared.", None)]
+        if error.code in now:
+            detail = {key: value for key, value in error.detail.items() if key != "additionalProperties"}
+            found = (
+                compare_stored(now[error.code].detail, detail).findings
+                if now[error.code].detail != error.detail
+                else ()
+            )
+            problems = [(one.verdict, one.path, one.message, one.example) for one in found]
+        for verdict, path, message, example in problems:
+            yield Finding(
+                id=":".join(filter(None, ["error", new.name, error.code, path])),
+                verdict=verdict,
+                agent=new.name,
+                message=f"the error {error.code} of {new.name}, for whoever handles it: {message}",
+                fix="keep the code and its detail as they were, and add new ones beside them.",
+                path=path,
+                example=example,
+                stops_a_start=False,
+            )
+
+
+def _fallbacks(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
+    for caller, problem in fallback_problems(contract, proposal.new):
+        cause, _, fix = problem.rpartition(". ")
+        identity, affects = f"fallback:{caller.name}:{contract.name}", [Affected.of(caller)]
+        yield Finding(
+            id=identity, verdict="breaking", agent=contract.name, message=f"{cause}.", fix=fix, affects=affects
+        )
+    known = proposal.old[contract.name].fallbacks if contract.name in proposal.old else []
+    for name in (name for name in contract.fallbacks if name not in proposal.new and name not in proposal.removed):
+        yield Finding(
+            id=f"fallback:{contract.name}:{name}",
+            verdict="breaking" if proposal.old and name not in known else "warning",
+            agent=contract.name,
+            message=f"{contract.name} falls back to {name}, and there is no such agent.",
+            fix=f"deploy {name} first, or correct the name.",
+            affects=[Affected.of(contract)],
+            stops_a_start=False,
+        )
+
+
+def _versions(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
+    """Only a type's owner adds versions, and the changes that it declares must fit the models on both sides."""
+    for writer in writers_in(contract):
+        spec, before, after = writer.spec, proposal.before[writer.spec.name], proposal.after[writer.spec.name]
+        if after.owner != contract.owner:
+            owned = [
+                party.spec.version for party in after.history if party.role == "writes" and party.owner == after.owner
+            ]
+            if spec.version > max(owned) or any(after.hops()[number] != made for number, made in spec.changes.items()):
+                yield Finding(
+                    id=f"owner:{spec.name}:{contract.name}",
+                    verdict="breaking",
+                    agent=contract.name,
+                    message=f"team {after.owner} owns the versions of {spec.name}, and has no such v{spec.version}.",
+                    fix=f"write its v{max(owned)}, which `handfast pull` gives, or ask it for a new one.",
+                    event=spec.name,
+                )
+            continue
+        old = next((known for known in reversed(after.before(writer)) if known.version == spec.version - 1), None)
+        if old and spec.version in spec.changes and before.hops().get(spec.version) != spec.changes[spec.version]:
+            edits = route(spec.changes, old.version, spec.version)
+            touched = {path_text(edit.path) for edit in edits}
+            idle = [edit.source if isinstance(edit, Relocate) else edit.path for edit in reshape(old.emits, edits).idle]
+            backwards = reshape(spec.emits, route(spec.changes, spec.version, old.version)).idle
+            idle += [edit.source for edit in backwards if isinstance(edit, Relocate)]
+            problems = [(path_text(path), f"there is no field {path_text(path)}.") for path in idle]
+            found = misfits(old, spec, spec.changes)
+            problems += [(one.path, one.message) for one in found if one.verdict == "breaking" and one.path in touched]
+            for path, problem in problems:
+                yield Finding(
+                    id=f"changes:{spec.name}:{path}",
+                    verdict="breaking",
+                    agent=contract.name,
+                    message=f"the changes of {spec.type} do not lead to it from v{old.version}: {problem}",
+                    fix="correct changes=. Its paths are JSON keys, so where a field has an alias, use that.",
+                    event=spec.name,
+                    path=path,
+                )
+
+
+def _sunsets(contract: Contract, proposal: Proposal, today: date) -> Iterator[Finding]:
+    for spec in {spec.type: spec for spec in contract.reads + contract.writes}.values():
+        lineage = proposal.after[spec.name]
+        if sunset := lineage.sunsets.get(spec.version):
+            yield Finding(
+                id=f"sunset:{spec.name}:{contract.name}",
+                verdict="breaking" if today >= sunset else "warning",
+                agent=contract.name,
+                message=f"{contract.name} uses {spec.type}, which team {lineage.owner} deprecates: sunset {sunset}.",
+                fix=f"move to the current version, which `handfast pull {spec.name}` gives.",
+                affects=[Affected.of(contract)],
+                event=spec.name,
+                stops_a_start=False,
+            )

@@ -1,0 +1,92 @@
+"""Whether one reader can read one writer, through the declared changes between their versions. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from handfast.contracts.changes import Hops, is_declared, route
+from handfast.contracts.compat import compare_stored
+from handfast.contracts.contract import EventSpec
+from handfast.contracts.converters import nearest
+from handfast.contracts.reshaping import Reshaped, reshape
+from handfast.contracts.schemas import Schema
+
+NO_CONVERTER = "no-converter"
+LOST = "lost"
+
+
+class Misfit(NamedTuple):
+    verdict: str
+    kind: str
+    path: str
+    message: str
+    example: Any = None
+
+
+def model_for(reader: EventSpec, sent: int) -> EventSpec:
+    """The reader's own model, or one from which its Python converters lead to that."""
+    models = {spec.version: spec for spec in (*reader.converts, reader)}
+    return models[nearest(sent, reader.version, models)]
+
+
+def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[EventSpec] = ()) -> list[Misfit]:
+    """`earlier` are the models that the writer's team wrote before, whose fields the reader may be relying on."""
+    reader = model_for(reader, writer.version)
+    if writer.type == reader.type and (writer.emits, writer.accepts) == (reader.emits, reader.accepts):
+        return []
+    arriving = _arriving(writer, reader, hops)
+    found = [Misfit(gap.verdict, "conversion", gap.path, f"{gap.message}.") for gap in arriving.gaps]
+    for finding in compare_stored(arriving.schema, reader.accepts).findings:
+        if any(_within(finding.path, gap.path) for gap in arriving.gaps):
+            continue
+        if finding.verdict == "breaking" and any(_within(finding.path, path) for path in arriving.guessed):
+            message = f"After its conversion, {finding.path} is not known to fit. {finding.message}"
+            found.append(Misfit("unproven", finding.kind, finding.path, message))
+        else:
+            found.append(Misfit(finding.verdict, finding.kind, finding.path, finding.message, finding.example))
+    reported = {misfit.path for misfit in found if misfit.verdict != "unproven"}
+    found += [misfit for misfit in _lost(arriving, reader, hops, earlier) if misfit.path not in reported]
+    if not is_declared(hops, writer.version, reader.version) and any(one.verdict != "unproven" for one in found):
+        message = f"Nothing converts v{writer.version} to v{reader.version}, so each step would fail with NO_CONVERTER."
+        found.append(Misfit("breaking", NO_CONVERTER, "", message))
+    return found
+
+
+def _arriving(writer: EventSpec, reader: EventSpec, hops: Hops) -> Reshaped:
+    return reshape(writer.emits, route(hops, writer.version, reader.version))
+
+
+def _lost(arriving: Reshaped, reader: EventSpec, hops: Hops, earlier: Sequence[EventSpec]) -> Iterator[Misfit]:
+    """Fields that used to arrive, and for which the reader would now quietly take its default."""
+    if not earlier or (strict := _all_required(reader.accepts)) == reader.accepts:
+        return
+    if missing := _missing(arriving.schema, strict):
+        suppliers = [spec for spec in earlier if spec.version == reader.version][-1:] + list(earlier[-1:])
+        never_sent = set.intersection(*(_missing(_arriving(spec, reader, hops).schema, strict) for spec in suppliers))
+        for path in sorted(missing):
+            if not any(_within(path, other) for other in never_sent):
+                yield Misfit("lossy", LOST, path, f"{path} is no longer sent, so the reader would take its default.")
+
+
+def _missing(emits: Schema, accepts: Schema) -> set[str]:
+    return {finding.path for finding in compare_stored(emits, accepts).findings if finding.kind == "missing"}
+
+
+def _all_required(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_all_required(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    strict = {
+        key: value if key in ("const", "enum", "default") else _all_required(value) for key, value in node.items()
+    }
+    if node.get("type") == "object" and isinstance(node.get("properties"), dict):
+        strict["properties"] = {name: _all_required(value) for name, value in node["properties"].items()}
+        if len(node.get("required", ())) < len(node["properties"]):
+            strict["required"] = list(node["properties"])
+    return strict
+
+
+def _within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith((f"{outer}.", f"{outer}["))
