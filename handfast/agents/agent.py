@@ -100,7 +100,7 @@ class Agent(Generic[P, R]):
         return f"<agent {self.name} of {self.contract.owner}>"
 
     def _refuse_a_twin(self, site: Site) -> None:
-        for variable, other in list(site.frame.f_locals.items()):
+        for variable, other in list(site.frame.f_globals.items()):
             # One left over from an earlier run of the module, as in a notebook, is not a twin.
             if type(other) is not Agent or other._declared_by is not self._declared_by or other.site == self.site:
                 continue

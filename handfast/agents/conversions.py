@@ -65,7 +65,7 @@ class Conversions:
             fits = is_declared(hops, sent, reader.version) or (
                 bool(writers)
                 and all(
-                    misfit.verdict == "unproven"
+                    not misfit.is_proven
                     for writer in writers
                     for misfit in misfits(writer.spec, reader, hops, lineage.before(writer))
                 )

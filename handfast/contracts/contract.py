@@ -13,11 +13,12 @@ from weakref import WeakKeyDictionary
 from pydantic import BaseModel, Field
 
 from handfast.contracts.changes import Change
+from handfast.contracts.compat.stored import schemas_of
 from handfast.contracts.declaring import AGENT_NAME, EVENT_NAME
 from handfast.contracts.errors import BUILT_IN, FAULTS, CircuitOpen, Timeout, UnhandledException, WorkerCrashed
 from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.policies import Breaker, Fallback, RateLimit, Retry, Rung
-from handfast.contracts.schemas import Schema, schema_of
+from handfast.contracts.schemas import Schema
 
 # A crash or a timeout is often transient, and so is an exception from a client library. The rest would only repeat.
 DEFAULT_LADDERS: dict[str, tuple[Rung, ...]] = {
@@ -55,12 +56,12 @@ class EventSpec(Stored, frozen=True):
     @staticmethod
     def of(model: type[Event]) -> EventSpec:
         if (spec := _SPECS.get(model)) is None:
-            name, version = type_of(model)
+            (name, version), (emits, accepts) = type_of(model), schemas_of(model)
             spec = _SPECS[model] = EventSpec(
                 name=name,
                 version=version,
-                accepts=schema_of(model, "validation"),
-                emits=schema_of(model, "serialization"),
+                accepts=accepts,
+                emits=emits,
                 changes=model.__changes__,
                 deprecated=model.__sunsets__,
             )

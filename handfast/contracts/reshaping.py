@@ -49,7 +49,7 @@ def reshape(schema: Schema, todo: Sequence[Edit]) -> Reshaped:
     for edit in todo:
         editor = _Editor(result)
         edited = editor.apply(edit)
-        result.schema = {**edited, **({"$defs": schema["$defs"]} if "$defs" in schema else {})}
+        result.schema = {**edited, **{key: schema[key] for key in ("$defs", "x-pydantic") if key in schema}}
         if not editor.found:
             result.idle.append(edit)
     return result

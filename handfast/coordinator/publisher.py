@@ -64,7 +64,7 @@ class Publisher:
 
     async def unknown_fields(self, event_type: str, data: bytes) -> list[str]:
         """A remark for each top-level key that no registered model has: allowed, but probably misspelt."""
-        models = [party.spec for party in (await self._registry.current()).lineages[event_type].current]
+        models = [party.spec for party in (await self._registry.current()).lineages[event_type].history]
         unknown = documents.unknown_keys(json.loads(data), [spec.accepts for spec in models])
         return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
 

@@ -109,7 +109,10 @@ class Catalog:
         event_type = contract.input.name
         self._end_writing(contract.name, record.at)
         returned = (Party(name=contract.name, owner=contract.owner, spec=spec) for spec in contract.writes)
-        self._remember([*returned, *readers_in(contract)], record)
+        converted = (
+            party.model_copy(update={"spec": spec}) for party in readers_in(contract) for spec in party.spec.converts
+        )
+        self._remember([*returned, *converted, *readers_in(contract)], record)
         agent = self.agents.setdefault(contract.name, Registered(contract, record.at + 1))
         agent.contract, agent.retired = contract, False
         agent.history.setdefault(contract.digest, contract)

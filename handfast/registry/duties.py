@@ -8,7 +8,7 @@ from datetime import date
 from handfast.contracts.changes import route
 from handfast.contracts.compat import compare_stored
 from handfast.contracts.contract import Contract
-from handfast.contracts.edits import Relocate, path_text
+from handfast.contracts.edits import Cast, Relocate, path_text
 from handfast.contracts.errors import BUILT_IN
 from handfast.contracts.reshaping import reshape
 from handfast.registry.fallbacks import fallback_problems
@@ -131,12 +131,13 @@ def _versions(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
         old = next((known for known in reversed(after.before(writer)) if known.version == spec.version - 1), None)
         if old and spec.version in spec.changes and before.hops().get(spec.version) != spec.changes[spec.version]:
             edits = route(spec.changes, old.version, spec.version)
-            touched = {path_text(edit.path) for edit in edits}
+            # A cast that fails for some old values matters only to a reader of old events, and is found there.
+            touched = {path_text(edit.path) for edit in edits if not isinstance(edit, Cast)}
             idle = [edit.source if isinstance(edit, Relocate) else edit.path for edit in reshape(old.emits, edits).idle]
             backwards = reshape(spec.emits, route(spec.changes, spec.version, old.version)).idle
             idle += [edit.source for edit in backwards if isinstance(edit, Relocate)]
             problems = [(path_text(path), f"there is no field {path_text(path)}.") for path in idle]
-            found = misfits(old, spec, spec.changes)
+            found = [] if idle else misfits(old, spec, spec.changes)
             problems += [(one.path, one.message) for one in found if one.verdict == "breaking" and one.path in touched]
             for path, problem in problems:
                 yield Finding(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from handfast.contracts.changes import Hops, is_declared, route
 from handfast.contracts.compat import compare_stored
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.converters import nearest
+from handfast.contracts.edits import Drop, parse_path
 from handfast.contracts.reshaping import Reshaped, reshape
 from handfast.contracts.schemas import Schema
 
@@ -22,6 +25,12 @@ class Misfit(NamedTuple):
     path: str
     message: str
     example: Any = None
+    other: str | None = None
+    """For a suspected rename, the field that the writer sends instead."""
+
+    @property
+    def is_proven(self) -> bool:
+        return self.verdict in ("breaking", "lossy")
 
 
 def model_for(reader: EventSpec, sent: int) -> EventSpec:
@@ -35,7 +44,7 @@ def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[
     reader = model_for(reader, writer.version)
     if writer.type == reader.type and (writer.emits, writer.accepts) == (reader.emits, reader.accepts):
         return []
-    arriving = _arriving(writer, reader, hops)
+    arriving, declared = _arriving(writer, reader, hops), is_declared(hops, writer.version, reader.version)
     found = [Misfit(gap.verdict, "conversion", gap.path, f"{gap.message}.") for gap in arriving.gaps]
     for finding in compare_stored(arriving.schema, reader.accepts).findings:
         if any(_within(finding.path, gap.path) for gap in arriving.gaps):
@@ -43,11 +52,15 @@ def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[
         if finding.verdict == "breaking" and any(_within(finding.path, path) for path in arriving.guessed):
             message = f"After its conversion, {finding.path} is not known to fit. {finding.message}"
             found.append(Misfit("unproven", finding.kind, finding.path, message))
+        elif finding.kind == "renamed" and declared and not _alike(finding.path, finding.other or ""):
+            # A reader holds only some fields, so one that it ignores may well be unrelated to one that it lacks.
+            found.append(Misfit("warning", finding.kind, finding.path, finding.message, other=finding.other))
         else:
             found.append(Misfit(finding.verdict, finding.kind, finding.path, finding.message, finding.example))
-    reported = {misfit.path for misfit in found if misfit.verdict != "unproven"}
-    found += [misfit for misfit in _lost(arriving, reader, hops, earlier) if misfit.path not in reported]
-    if not is_declared(hops, writer.version, reader.version) and any(one.verdict != "unproven" for one in found):
+    proven = {misfit.path for misfit in found if misfit.is_proven}
+    lost = {misfit.path: misfit for misfit in _lost(arriving, reader, hops, earlier) if misfit.path not in proven}
+    found = [misfit for misfit in found if misfit.verdict != "warning" or misfit.path not in lost] + [*lost.values()]
+    if not declared and any(misfit.is_proven for misfit in found):
         message = f"Nothing converts v{writer.version} to v{reader.version}, so each step would fail with NO_CONVERTER."
         found.append(Misfit("breaking", NO_CONVERTER, "", message))
     return found
@@ -86,6 +99,17 @@ def _all_required(node: Any) -> Any:
         if len(node.get("required", ())) < len(node["properties"]):
             strict["required"] = list(node["properties"])
     return strict
+
+
+def has_field(spec: EventSpec, path: str) -> bool:
+    return not reshape(spec.accepts, [Drop(parse_path(path))]).idle
+
+
+def _alike(one: str, other: str) -> bool:
+    shorter, longer = sorted(
+        (re.sub(r"[^a-z0-9]", "", path.rpartition(".")[2].lower()) for path in (one, other)), key=len
+    )
+    return (len(shorter) > 2 and shorter in longer) or SequenceMatcher(None, shorter, longer).ratio() >= 0.75
 
 
 def _within(path: str, outer: str) -> bool:

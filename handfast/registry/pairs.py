@@ -7,7 +7,7 @@ from typing import Literal
 
 from handfast.contracts.changes import Change, Hops, as_code
 from handfast.registry.findings import Affected, Finding
-from handfast.registry.fit import NO_CONVERTER, Misfit, misfits
+from handfast.registry.fit import NO_CONVERTER, Misfit, has_field, misfits
 from handfast.registry.lineage import Lineage
 from handfast.registry.proposal import Proposal
 from handfast.registry.snapshot import Party
@@ -61,6 +61,10 @@ class Pairs:
         old_writer, old_reader = self._as_it_was(writer), self._as_it_was(reader)
         known = self._misfits(old_writer, old_reader, before) if old_writer and old_reader else []
         for misfit in found:
+            if misfit.verdict == "warning":  # A suspected rename. It is one if the reader used to read the other name.
+                if not (old_reader and has_field(old_reader.spec, misfit.other or "")):
+                    continue
+                misfit = misfit._replace(verdict="lossy")
             finding = self._finding(writer, reader, misfit, mine)
             # What a registry already holds was accepted by whoever deployed it.
             if any(old[:4] == misfit[:4] for old in known) and (
@@ -96,7 +100,8 @@ class Pairs:
                     reader = Party(name=caller.name, owner=caller.owner, spec=wanted, role="reads")
                     mine = [party for party in (writer, reader) if party.name in proposal.changed]
                     for misfit in misfits(sent, wanted, proposal.after[sent.name].hops(wanted) | sent.changes):
-                        yield self._finding(writer, reader, misfit, mine)
+                        if misfit.verdict != "warning":
+                            yield self._finding(writer, reader, misfit, mine)
 
     def _as_it_was(self, party: Party) -> Party | None:
         is_current = party in self._proposal.after[party.spec.name].current
@@ -114,7 +119,7 @@ class Pairs:
     def _finding(self, writer: Party, reader: Party, misfit: Misfit, mine: list[Party]) -> Finding:
         changed = [party for party in (writer, reader) if party in mine and party.name in self._proposal.changed]
         subject = (changed or [party for party in (writer, reader) if party in mine] or mine)[0]
-        changes = self._working_changes(writer, reader, subject) if misfit.verdict != "unproven" else None
+        changes = self._working_changes(writer, reader, subject) if misfit.is_proven else None
         word = NO_CONVERTER if misfit.kind == NO_CONVERTER else misfit.verdict
         whom = "others" if reader.name in _UNKNOWN.values() else reader.name
         return Finding(
@@ -146,7 +151,7 @@ class Pairs:
         bumped = new.but(version=version)
         hops: Hops = lineage.hops(reader.spec) | guess
         pair = (bumped, reader.spec) if subject is writer else (writer.spec, bumped)
-        if any(one.verdict != "unproven" for one in misfits(*pair, hops, lineage.before(writer))):
+        if any(one.is_proven for one in misfits(*pair, hops, lineage.before(writer))):
             return None
         return f"version={version}, {as_code(new.changes | guess)}"
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 from difflib import SequenceMatcher
 from typing import Any
 
-from handfast.contracts.changes import Add, Change, MapValues, Move, Remove, Rename, Retype
+from handfast.contracts.changes import Change, MapValues, Move, Remove, Rename, Retype
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.edits import EACH, Path, path_text
 from handfast.contracts.reshaping import members
@@ -50,10 +50,7 @@ def guess_changes(old: EventSpec, new: EventSpec) -> list[Change]:
             changes += _value_changes(path_text(path), field, after[path])
         elif _is_field_of_both(path, before, after):
             changes.append(Remove(path_text(path)))
-    added = [path for path in after if path not in before and _is_field_of_both(path, before, after)]
-    return changes + [
-        Add(path_text(path), after[path].node["default"]) for path in added if "default" in after[path].node
-    ]
+    return changes
 
 
 def _fields(root: Schema) -> dict[Path, _Field]:

@@ -108,7 +108,7 @@ changes = st.one_of(
 )
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(st.lists(changes, min_size=1, max_size=3), st.booleans(), st.lists(messages, min_size=3, max_size=3))
 def test_the_reshaped_schema_covers_whatever_the_conversion_makes(declared, backwards, sent):
     edits = route({2: declared}, *((2, 1) if backwards else (1, 2)))

@@ -123,7 +123,7 @@ def test_the_contract_comes_from_the_signature():
     assert contract.input.type == ("test.ask", 1)
     assert [spec.name for spec in contract.writes] == ["test.left", "test.right", "test.answer"]
     assert contract.may_return_none
-    assert [(error.code, error.detail["required"]) for error in contract.errors] == [("DECLINED", ["score"])]
+    assert [(error.code, error.detail["required"]) for error in contract.errors] == [("DECLINED", ["score", "reason"])]
 
 
 def test_a_join_reads_what_each_input_needs_from_its_annotation():

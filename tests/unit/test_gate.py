@@ -133,6 +133,13 @@ def test_a_readers_change_is_checked_against_its_writers():
     assert check(BASE, reader(event("review", 2, {2: [Rename("score", "points")]}, points=int))).ok
 
 
+def test_a_field_with_a_default_that_nobody_sends_is_a_rename_only_if_there_is_a_sign_of_one():
+    assert check(BASE, reader(event(risk=str, comment=(str, "")))).findings == []
+    assert blocking(check(BASE, reader(event(risk=str, note=(str, ""))))) == ["lossy:review:note:archive"]
+    assert blocking(check(BASE, reader(event(verdict=(str, ""), notes=str)))) == ["lossy:review:verdict:archive"]
+    assert blocking(check(BASE, writer(event(verdict=str, score=int, notes=str)))) == ["lossy:review:risk:archive"]
+
+
 def test_a_validator_is_unproven_once_and_does_not_hold_up_later_changes():
     class Picky(Event, name="review"):
         score: int
@@ -148,7 +155,8 @@ def test_a_validator_is_unproven_once_and_does_not_hold_up_later_changes():
 
 def test_a_python_converter_serves_only_the_reader_that_has_it():
     new, mine = event("review", 2, points=list[int]), event("review", 1, score=int)
-    assert "no-converter:review:archive" in blocking(check(mesh_of(writer(new)), archive := reader(mine)))
+    archive = reader(mine)
+    assert "no-converter:review:archive" in blocking(check(mesh_of(writer(new)), archive))
 
     @handfast.converter
     def down(review: new) -> mine:
