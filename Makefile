@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test chaos lint requirements
+.PHONY: demo test test-model chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
 
 test: .venv/tools
 	$(BIN)/pytest -n 3 $(ARGS)
+
+# MODEL_SERVER is a command that takes a port, and serves an OpenAI-compatible API there.
+test-model: .venv/tools
+	@test -n "$(MODEL_SERVER)" || { echo "Set MODEL_SERVER: see docs/contributing.md."; exit 2; }
+	MODEL_SERVER="$(MODEL_SERVER)" $(BIN)/pytest tests/model $(ARGS)
 
 chaos: .venv/tools
 	cd tests && ../$(BIN)/python -m chaos $(ARGS)

@@ -2,6 +2,7 @@
 
 from handfast.agents.agent import Agent, agent
 from handfast.agents.context import Context
+from handfast.agents.prompt import prompt
 from handfast.contracts.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype
 from handfast.contracts.converters import converter
 from handfast.contracts.errors import AgentError
@@ -41,4 +42,5 @@ __all__ = [
     "agent",
     "converter",
     "join",
+    "prompt",
 ]

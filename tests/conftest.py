@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from handfast.bus.binary import RELEASE, find_server
 from handfast.bus.embedded import EmbeddedServer
 
-from support import Stack
+from support import Stack, openai_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -25,7 +25,7 @@ def nats_program():
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("HANDFAST_") and name != "HANDFAST_NATS_SERVER":
+        if name.startswith(("HANDFAST_", "OPENAI_")) and name != "HANDFAST_NATS_SERVER":
             monkeypatch.delenv(name)
 
 
@@ -64,3 +64,13 @@ def server(nats_program, tmp_path):
 async def own_stack(server, tmp_path):
     async with Stack(tmp_path, url=server.url) as stack:
         yield stack
+
+
+@pytest.fixture
+async def provider(monkeypatch):
+    """A model's server on loopback, which this process and the ones that it starts are set to use."""
+    async with openai_server.serving() as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "key-0123456789")
+        monkeypatch.setenv("HANDFAST_MODEL", "small")
+        yield server

@@ -15,11 +15,14 @@ from cachetools import TTLCache
 
 from handfast.agents.admission import Admission, Denied
 from handfast.agents.agent import Agent
+from handfast.agents.clients import Clients
 from handfast.agents.context import Context
 from handfast.agents.invoke import Result, invoke
 from handfast.agents.journal import RELEASED, STARTED, Turn, attempts_made
 from handfast.agents.outcomes import within_limit, write
-from handfast.agents.reading import Reader, StepStore
+from handfast.agents.reading import Reader
+from handfast.agents.seat import Seat
+from handfast.agents.step_host import StepHost
 from handfast.agents.stopping import Stops
 from handfast.bus.client import Bus
 from handfast.bus.facts import NOTE, Fact, digest
@@ -40,8 +43,11 @@ class Overtaken(Exception):
 
 
 class Attempts:
-    def __init__(self, agent: Agent[..., Any], bus: Bus, reader: Reader, stops: Stops, arguments: Arguments) -> None:
+    def __init__(
+        self, agent: Agent[..., Any], bus: Bus, reader: Reader, stops: Stops, clients: Clients, arguments: Arguments
+    ) -> None:
         self._agent, self._bus, self._reader, self._stops, self._arguments = agent, bus, reader, stops, arguments
+        self._clients, self._seats = clients, set[Seat]()
         self._admission = Admission(agent.contract, bus)
         self._slots = asyncio.Semaphore(agent.concurrency)
         self._suspects = _SUSPECTS.setdefault(bus, asyncio.Lock())
@@ -52,18 +58,29 @@ class Attempts:
         """`again`: the prompt was delivered before, so this step may be what killed its last replica."""
         crashes = sum(fact.attributes.get("code") == WorkerCrashed.__error_code__ for fact in turn.journal)
         # Steps that only shared a process with a fatal one are cleared by not running beside it again.
-        apart = self._suspects if crashes >= _CRASHES_BEFORE_RUNNING_APART else contextlib.nullcontext()
-        with self._stops.running(turn):
-            async with apart, self._slots:
-                if denied := await self._admission.enter(turn.step):
-                    return denied
-                try:
-                    return await self._admitted(turn, noted=again or crashes > 0 or self._counts_every_crash)
-                except asyncio.CancelledError:
-                    await self._let_go(turn)
-                    raise
+        seat = Seat([self._suspects, self._slots] if crashes >= _CRASHES_BEFORE_RUNNING_APART else [self._slots])
+        self._seats.add(seat)
+        try:
+            with self._stops.running(turn):
+                async with seat:
+                    return await self._seated(turn, seat, noted=again or crashes > 0 or self._counts_every_crash)
+        finally:
+            self._seats.discard(seat)
 
-    async def _admitted(self, turn: Turn, *, noted: bool) -> Result | Failure:
+    @property
+    def at_work(self) -> int:
+        return sum(not seat.is_away for seat in self._seats)
+
+    async def _seated(self, turn: Turn, seat: Seat, *, noted: bool) -> Result | Failure | Denied:
+        if denied := await self._admission.enter(turn.step):
+            return denied
+        try:
+            return await self._admitted(turn, seat, noted=noted)
+        except asyncio.CancelledError:
+            await self._let_go(turn)
+            raise
+
+    async def _admitted(self, turn: Turn, seat: Seat, *, noted: bool) -> Result | Failure:
         # A note that no later fact follows is the evidence of a crash. It costs a write, so most steps have none.
         if noted and not (await write(self._bus, turn, turn.entry(NOTE, STARTED, nonce=uuid.uuid4().hex))).ours:
             raise Overtaken
@@ -71,7 +88,7 @@ class Attempts:
         epoch = connection.epoch
         try:
             await self._refuse_a_runaway(turn.cause)
-            ending = await invoke(self._agent, await self._arguments(turn), await self._context(turn))
+            ending = await invoke(self._agent, await self._arguments(turn), await self._context(turn, seat))
         except AgentError as error:
             ending = Failure.of(error)
         if isinstance(ending, Result):
@@ -91,7 +108,7 @@ class Attempts:
                     await write(self._bus, turn, turn.entry(NOTE, RELEASED))
                 await self._admission.withdraw(turn.step)
 
-    async def _context(self, turn: Turn) -> Context:
+    async def _context(self, turn: Turn, seat: Seat) -> Context:
         log = self._bus.log
         try:
             run_id = await log.run_id(turn.cause)
@@ -103,7 +120,7 @@ class Attempts:
             attempt=attempts_made(turn.journal) + 1,
             idempotency_key=digest(self._bus.settings.namespace, turn.identity),
             metadata=metadata,
-            _store=StepStore(self._reader, turn),
+            _host=StepHost(self._bus, self._reader, self._clients, turn, seat),
             _may_emit=self._agent.emits,
             _in_a_thread=not self._agent.is_async,
             _loop=asyncio.get_running_loop(),

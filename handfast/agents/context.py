@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import inspect
+import json
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, get_args, overload
 
+from handfast.agents.host import Answered, Host
+from handfast.agents.llm.asking import LLM
 from handfast.agents.once import Memo
 from handfast.agents.threads import in_thread
-from handfast.contracts.errors import InvalidOutput
+from handfast.bus.facts import digest
+from handfast.contracts.contract import Contract
+from handfast.contracts.declaring import Duration, seconds
+from handfast.contracts.errors import CallFailed, InvalidOutput
 from handfast.contracts.events import E, Event, EventType, encode, type_of
 from handfast.contracts.exceptions import InvalidEvent, UsageError
+
+if TYPE_CHECKING:
+    from handfast.agents.http import Http
 
 T = TypeVar("T")
 
 MOST_EMITS = 10_000
-
-
-class Store(Protocol):
-    """What a context needs of its run."""
-
-    async def nearest(self, model: type[E]) -> E | None: ...
-
-    async def every(self, model: type[E]) -> list[E]: ...
-
-    def lock(self, key: str) -> asyncio.Lock: ...
-
-    async def recall(self, key: str) -> bytes | None: ...
-
-    async def keep(self, key: str, value: bytes) -> bytes:
-        """Store a value unless one is stored, and return the one that stands."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -47,19 +44,33 @@ class Context:
     stopped: bool = False
     """True once the result is no longer wanted. An async handler is cancelled then; a plain def can check this."""
 
-    _store: Store = field(repr=False)
+    _host: Host = field(repr=False)
     _may_emit: Sequence[type[Event]] = field(repr=False)
     _emitted: list[tuple[EventType, bytes]] = field(default_factory=list, repr=False)
     _loop: asyncio.AbstractEventLoop | None = field(default=None, repr=False)
     _in_a_thread: bool = field(default=False, repr=False)
 
+    _calls: Counter[str] = field(default_factory=Counter, repr=False)
+    _scope: str = field(default="", repr=False)
+
+    @cached_property
+    def llm(self) -> LLM:
+        return LLM(self)
+
+    @cached_property
+    def http(self) -> Http:
+        """An httpx client on a shared pool. It sends the idempotency key, and turns failures into codes."""
+        from handfast.agents.http import Http
+
+        return Http(self._host, self.idempotency_key)
+
     async def get(self, model: type[E]) -> E | None:
         """The event of this type that led to this step, else the run's latest one, else None."""
-        return await self._store.nearest(model)
+        return await self._host.nearest(model)
 
     async def all(self, model: type[E]) -> list[E]:
         """The run's events of this type so far, oldest first."""
-        return await self._store.every(model)
+        return await self._host.every(model)
 
     def emit(self, event: Event) -> None:
         """Send a further event, if and when this step succeeds. Its type must be in the agent's `emits`."""
@@ -81,16 +92,66 @@ class Context:
         """
         if not isinstance(key, str) or not callable(function):
             raise UsageError('ctx.once takes a key and a function: ctx.once("charge", lambda: charge(order)).')
-        memo = Memo(key, function, returns)
-        async with self._store.lock(key):
-            if (stored := await self._store.recall(key)) is None:
+        memo, key = Memo(key, function, returns), self._scope + key
+        async with self._host.lock(key):
+            if (stored := await self._host.recall(key)) is None:
                 if self.stopped:
                     raise asyncio.CancelledError
                 value = await in_thread(function, "once") if self._in_a_thread else function()
                 value = await value if inspect.isawaitable(value) else value
                 # Shielded: an effect that has happened is recorded even if the handler times out just now.
-                stored = await asyncio.shield(self._store.keep(key, memo.dump(value)))
+                stored = await asyncio.shield(self._host.keep(key, memo.dump(value)))
         return memo.load(stored)
+
+    @overload
+    async def call(self, agent: Callable[..., Awaitable[T]], event: Event, *, within: Duration | None = None) -> T: ...
+
+    @overload
+    async def call(self, agent: Callable[..., T], event: Event, *, within: Duration | None = None) -> T: ...
+
+    @overload
+    async def call(self, agent: str, event: Event, *, returns: type[E], within: Duration | None = None) -> E: ...
+
+    @overload
+    async def call(self, agent: str, event: Event, *, returns: Any = None, within: Duration | None = None) -> Any: ...
+
+    async def call(self, agent: Any, event: Event, *, returns: Any = None, within: Duration | None = None) -> Any:
+        """Give another agent an event, and wait for its answer without holding a slot. Raises CallFailed.
+
+        The call is made once, however often this step runs. The answer is read as `returns`, which may be a union,
+        or as the outputs of the agent if that is given itself. With neither, it is plain JSON.
+        """
+        name = agent if isinstance(agent, str) else getattr(agent, "name", repr(agent))
+        contract, sent = await self._callable(name), Answered(*checked(event, _own_type(event), "gave", "ctx.call"))
+        if sent.type.name != contract.input.name:
+            raise CallFailed(
+                f"it takes {contract.input.name}, not {sent.type.name}", agent=name, with_code="INVALID_INPUT"
+            )
+        self._calls[mark := digest(self._scope, name, sent.data.decode())] += 1
+        limit = None if within is None else seconds(within, "within")
+        answered = await self._host.call(f"{mark}.{self._calls[mark]}", name, sent, limit)
+        if returns is None and isinstance(agent, str):
+            return answered and json.loads(answered.data)
+        wanted: Sequence[Any] = get_args(returns) or (returns,) if returns else (*agent.signature.outputs, type(None))
+        for model in wanted:
+            if answered is None and model is type(None):
+                return None
+            if answered and model is not type(None) and type_of(model).name == answered.type.name:
+                return await self._host.convert(answered, model)
+        returned = answered.type.name if answered else None
+        raise CallFailed(
+            f"it returned {returned}, which returns= does not allow", agent=name, with_code="INVALID_OUTPUT"
+        )
+
+    async def _callable(self, name: str) -> Contract:
+        contract = await self._host.contract_of(name)
+        if contract is None or contract.join:
+            why = "a join cannot be called" if contract else "no such agent is registered"
+            raise CallFailed(why, agent=name[:100], with_code="NO_AGENT")
+        return contract
+
+    def _for_tool(self, key: str) -> Context:
+        return dataclasses.replace(self, idempotency_key=key, _scope=key, _calls=Counter(), _in_a_thread=False)
 
     def wait(self, call: Coroutine[Any, Any, T]) -> T:
         """Await from a plain def handler: `ctx.wait(ctx.get(Order))`."""
@@ -101,6 +162,10 @@ class Context:
             call.close()
             raise UsageError("ctx.wait is for plain def handlers. In an async def, use await.")
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+
+def _own_type(event: object) -> list[type[Event]]:
+    return [type(event)] if isinstance(event, Event) and event.__event__ else []
 
 
 def checked(event: object, allowed: Sequence[type[Event]], verb: str, where: str) -> tuple[EventType, bytes]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from handfast.agents.ladder import holds
 from handfast.contracts import cel
 from handfast.contracts.contract import ErrorSpec
 from handfast.contracts.declaring import Site
-from handfast.contracts.errors import FINAL, AgentError, code_of
+from handfast.contracts.errors import BUILT_IN, FINAL, AgentError, code_of
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.policies import Escalate, Fallback, Retry, Rung
 from handfast.contracts.samples import samples
@@ -17,26 +18,35 @@ from handfast.contracts.schemas import schema_of
 
 _TRIALS = 8
 
-Errors = Mapping[type[AgentError], Rung | Sequence[Rung]] | Iterable[type[AgentError]]
+Errors = Mapping[Any, Rung | Sequence[Rung]] | Iterable[type[AgentError] | str]
+"""Each key is an AgentError class, or the text of a built-in code."""
 
 
 def read_errors(declared: Errors, agent: str, site: Site) -> tuple[ErrorSpec, ...]:
     if isinstance(declared, type | str) or not isinstance(declared, Iterable):
         raise site.mistake("errors= takes a list of errors, or a dict such as {MyError: Retry()}.")
     specs: dict[str, ErrorSpec] = {}
-    for error in declared:
+    for key in declared:
+        error = _built_in(key, site) if isinstance(key, str) else key
         code = code_of(error, "errors=")
         if code in specs:
             raise site.mistake(f"errors= holds the code {code} twice. Give each error a code of its own.")
         if code in FINAL:
             raise site.mistake(f"{code} always ends a step, and takes no policy. Remove it from errors=.")
-        given = declared[error] if isinstance(declared, Mapping) else ()
+        given = declared[key] if isinstance(declared, Mapping) else ()
         ladder = tuple(given) if isinstance(given, list | tuple) else (given,)
         _check_ladder(ladder, error, agent, site)
         specs[code] = ErrorSpec(code=code, detail=schema_of(error.__detail_model__, "serialization"), ladder=ladder)
         for condition in filter(None, (rung.when for rung in specs[code].ladder)):
             _try_condition(condition, specs[code], site)
     return tuple(specs[code] for code in sorted(specs))
+
+
+def _built_in(code: str, site: Site) -> type[AgentError]:
+    if code not in BUILT_IN:
+        hint = suggestion(code, BUILT_IN) or " For an error of your own, give its class."
+        raise site.mistake(f"errors= holds {code!r}, which is not a built-in code.{hint}")
+    return BUILT_IN[code]
 
 
 def _check_ladder(ladder: tuple[object, ...], error: type[AgentError], agent: str, site: Site) -> None:

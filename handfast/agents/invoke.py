@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import inspect
 import logging
-import time
+import math
 import traceback
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from handfast.agents.agent import Agent
 from handfast.agents.context import Context, checked
+from handfast.agents.secrets import redact, redact_all
 from handfast.agents.threads import in_thread
 from handfast.contracts.declaring import spoken
 from handfast.contracts.errors import (
@@ -40,11 +41,13 @@ class Result(NamedTuple):
 async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
     # A task of its own, so that a handler that ignores or raises a cancellation cannot take the runner with it.
     task = asyncio.create_task(_attempt(agent, arguments, context))
-    timeout, began = agent.timeout, time.monotonic()
+    timeout, clock = agent.timeout, context._host.time_at_work
+    give_up_at = clock() + (timeout or math.inf)
     try:
-        await asyncio.wait([task], timeout=timeout)
-        if task.done() and (timeout is None or time.monotonic() - began <= timeout):  # It may have blocked the loop.
-            return task.result()
+        while not task.done() and (left := give_up_at - clock()) > 0:
+            await asyncio.wait([task], timeout=timeout and max(left, 0.01))
+        if task.done() and clock() <= give_up_at:  # It may have blocked the loop for longer.
+            return _without_secrets(task.result())
         return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
     finally:
         if not task.done():
@@ -70,6 +73,12 @@ async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: C
         if context.stopped:
             return Failure.of(Timeout())
         return _failure(agent, error, context.run_id)
+
+
+def _without_secrets(ending: Result | Failure) -> Result | Failure:
+    if isinstance(ending, Result):
+        return ending
+    return ending.model_copy(update={"reason": redact(ending.reason), "detail": redact_all(ending.detail)})
 
 
 def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failure:

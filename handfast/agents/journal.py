@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 from handfast.bus.facts import NOTE, OUT, PARKED, WAIT, Address, Fact, StepToken, digest, draft, step_id
 from handfast.contracts.errors import Failure
+from handfast.contracts.policies import Escalate
 
 # Waits.
 RETRY, FALLBACK, ESCALATION, GATHER = "retry", "fallback", "escalation", "gather"
@@ -43,11 +44,14 @@ class Wait(BaseModel, frozen=True):
 
 
 class Call(BaseModel, frozen=True):
-    """Asks a fallback to take a step for another agent."""
+    """Begins a step that is taken for another: as its fallback, for `ctx.call`, or to have a tool call approved."""
 
-    wait: Address
-    wait_seq: int
-    callers: tuple[str, ...]
+    wait: Address | None = None
+    """For a fallback, the wait to answer. A handler that calls watches for the outcome itself."""
+    wait_seq: int = 0
+    callers: tuple[str, ...] = ()
+    approval: Escalate | None = None
+    asked: Failure | None = None
 
 
 class Reply(BaseModel, frozen=True):
@@ -58,7 +62,7 @@ class Reply(BaseModel, frozen=True):
 
 
 class Decision(BaseModel, frozen=True):
-    action: Literal["result", "retry", "reject"]
+    action: Literal["result", "retry", "reject", "approve"]
     by: str
     reason: str = ""
     type: str | None = None
@@ -112,7 +116,7 @@ class Turn:
 
     @property
     def call(self) -> Fact | None:
-        """What began the step, if it is taken as another agent's fallback."""
+        """What began the step, if it is taken for another."""
         return self.journal[0] if self.journal and self.journal[0].address.verb == CALL else None
 
     @property

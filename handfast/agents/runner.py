@@ -9,6 +9,7 @@ from typing import Any
 from handfast.agents.admission import Denied
 from handfast.agents.agent import Agent
 from handfast.agents.attempt import Attempts, Overtaken
+from handfast.agents.clients import Clients
 from handfast.agents.context import checked
 from handfast.agents.invoke import Result
 from handfast.agents.journal import (
@@ -48,11 +49,11 @@ logger = logging.getLogger("handfast")
 
 
 class Runner:
-    def __init__(self, agent: Agent[..., Any], bus: Bus, registry: Registry) -> None:
+    def __init__(self, agent: Agent[..., Any], bus: Bus, registry: Registry, clients: Clients) -> None:
         self.agent, self.contract = agent, agent.contract
         self.bus, self.log, self.registry = bus, bus.log, registry
         self.reader, self.stops = Reader(bus.log, registry), Stops(bus, agent.name)
-        self._attempts = Attempts(agent, bus, self.reader, self.stops, self.arguments)
+        self.attempts = Attempts(agent, bus, self.reader, self.stops, clients, self.arguments)
 
     async def take(self, turn: Turn, *, again: bool) -> Denied | None:
         """None once the prompt may be acknowledged. Raises Overtaken if the turn is now another replica's."""
@@ -82,6 +83,8 @@ class Runner:
         """The draft of the fact that this turn ends in."""
         wait, verb = turn.answered, turn.prompt.address.verb if turn.prompt else None
         try:
+            if turn.call and "approval" in turn.call.attributes:
+                return await self._approval(turn, await body(self.log, turn.call, Call))
             if turn.journal and turn.journal[-1].address.verb == STARTED:
                 return await self.failed(turn, Failure.of(WorkerCrashed()), attempted=True)
             if wait and turn.prompt and verb == DECISION:
@@ -96,8 +99,20 @@ class Runner:
             return await self._finish(turn, Failure.of(error))
         return await self.attempt(turn, again)
 
+    async def _approval(self, turn: Turn, call: Call) -> Fact:
+        """A tool call's approval is a step that only escalates. The handler that asked is watching for its end."""
+        assert turn.prompt
+        if turn.prompt.address.verb == CALL and call.approval and call.asked:
+            return await self._wait(turn, Climb(call.approval, "", call.approval.within, None), call.asked, None, {})
+        ending: Result | Failure = Failure.of(Rejected("nobody answered in time"))
+        if turn.prompt.address.verb == DECISION:
+            decision = await body(self.log, turn.prompt, Decision)
+            rejected = Failure.of(Rejected(f"{decision.by} rejected it: {decision.reason}"))
+            ending = Result(None, []) if decision.action == "approve" else rejected
+        return await outcome(self.log, turn, ending)
+
     async def attempt(self, turn: Turn, again: bool) -> Fact | Denied:
-        ending = await self._attempts.make(turn, again=again)
+        ending = await self.attempts.make(turn, again=again)
         if isinstance(ending, Result):
             return await self._finish(turn, ending, attempted=True)
         if isinstance(ending, Failure):
@@ -216,7 +231,7 @@ class Runner:
 
     async def _reply(self, call: Fact, taken: Fact) -> None:
         asked = await body(self.log, call, Call)
-        if wait := await self.log.get(asked.wait._replace(run=call.address.run), asked.wait_seq):
+        if asked.wait and (wait := await self.log.get(asked.wait._replace(run=call.address.run), asked.wait_seq)):
             await self.log.append(answer(wait, ANSWER, REPLIED, Reply(answer=taken.address, seq=taken.seq)), wait.seq)
 
     async def _announce(self, turn: Turn, wait: Fact) -> None:

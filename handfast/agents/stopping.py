@@ -49,10 +49,6 @@ class Stops:
         await self._bus.log.watch(matching(kind=STOP, agent=self._agent), self._hear)
         self._bus.connection.on_reconnect.append(self._check_all)
 
-    @property
-    def attempts_under_way(self) -> int:
-        return len(self._running)
-
     def may_be_stopped(self, turn: Turn) -> bool:
         return turn.step in self._heard or turn.cause.seq <= self._forgotten_through
 

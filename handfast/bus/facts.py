@@ -19,13 +19,15 @@ FORMAT = "1"
 OUT = "out"
 """A step's outcome, or an event that it emitted. The label is the event's type, NONE or FAILED."""
 REPLY = "reply"
-"""The outcome of a step that is taken as a fallback. Subscribers and joins never see it."""
+"""The outcome of a step that is taken as a fallback or for a call. Subscribers and joins never see it."""
+ASK = "ask"
+"""The event that one agent gives another with `ctx.call`. Subscribers never see it."""
 WAIT, PARKED = "wait", "parked"
 """A short and a long wait: for a retry, a fallback, a person, or a join's inputs."""
 TO, ANSWER = "to", "answer"
 """What gives a step its next turn, with and without a call of the handler."""
 NOTE = "note"
-"""Changes nothing by itself: that an attempt has begun, or a result of `ctx.once`."""
+"""Changes nothing by itself: that an attempt has begun, a result of `ctx.once`, or a turn of a conversation."""
 STOP = "stop"
 """Ends a step that has no outcome, or cancels a run."""
 
@@ -38,7 +40,7 @@ ROOT = "_root"
 LATER = "_later"
 
 # Attributes that every fact of a run copies from its cause. The ones ending in "ref" name a blob.
-INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref")
+INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref", "tokenbudget")
 
 _ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
 _STEP_TOKEN = re.compile(r"(\w+)(?:-g([0-9]{1,9}))?(?:-([eno])\w+)?")

@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
-from handfast.bus.facts import OUT, Address, Fact, matching
+from handfast.bus.facts import ASK, OUT, Address, Fact, matching
 from handfast.bus.settings import MEGABYTE
 from handfast.bus.stream import Message, Stream
 from handfast.bus.wire import block_of, escape, from_block, header, to_block
@@ -51,6 +51,7 @@ class Log:
         namespace = connection.settings.namespace
         self._connection, self._blobs = connection, blobs
         self.prefix, self._echo = f"{namespace}.run", f"{namespace}.stored"
+        self._text = f"{namespace}.text"
         self.stream = Stream(
             connection,
             f"{namespace}_log",
@@ -131,9 +132,10 @@ class Log:
 
     async def cause_of(self, fact: Fact) -> Fact | None:
         """The event that a fact's step answers."""
+        kind = ASK if (fact.cause or "").endswith("-i") else OUT
         agent, seq = fact.attributes.get("causationagent", ""), fact.number("causationseq")
         return (
-            await self.get(Address(fact.address.run, OUT, agent, fact.cause or "", fact.cause_type), seq)
+            await self.get(Address(fact.address.run, kind, agent, fact.cause or "", fact.cause_type), seq)
             if seq
             else None
         )
@@ -189,6 +191,21 @@ class Log:
                 callback(Notice(address, block_of(message)))
 
         return await self._connection.listen(pattern.subject(self._echo), heard)
+
+    async def stream_text(self, run: str, agent: str, step: str, text: str) -> None:
+        """Pass on what a model is saying to whoever is watching. It is not stored."""
+        for start in range(0, len(text), piece := self._blobs.largest_body // 4):
+            data = text[start : start + piece].encode(errors="replace")
+            await self._connection.send(f"{self._text}.{run}.{agent}.{step}", data)
+
+    async def watch_text(self, run: str, callback: Callable[[str, str, str], None]) -> Listener:
+        """The callback gets the agent, its step, and the text."""
+
+        def heard(message: Msg) -> None:
+            *_, agent, step = message.subject.split(".")
+            callback(agent, step, message.data.decode(errors="replace"))
+
+        return await self._connection.listen(f"{self._text}.{run}.*.*", heard)
 
     async def _blob(self, fact: Fact, attribute: str) -> bytes:
         name = fact.attributes[attribute]

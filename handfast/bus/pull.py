@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,13 +15,14 @@ from nats.aio.msg import Msg
 
 from handfast.bus.connection import Listener
 from handfast.bus.consumer import Consumer
-from handfast.bus.facts import Address, Fact
+from handfast.bus.facts import OUT, Address, Fact
 from handfast.bus.heartbeat import Heartbeat, Hold
 from handfast.bus.wire import block_of, from_block
 from handfast.contracts.exceptions import BusError, HandfastError
 
 logger = logging.getLogger("handfast")
 
+MOST_ASIDE = 2000
 _LARGEST_PULL = 128
 _IN_A_ROW_WHEN_ALONE = 16
 _PAUSE_AFTER_TROUBLE = 0.25
@@ -57,20 +60,41 @@ class Slots:
     limit: int
     patience: float | None = None
     busy: set[asyncio.Task[None]] = field(default_factory=set)
+    aside: set[asyncio.Task[None]] = field(default_factory=set)
+    """They hold their facts, and no slot, while they wait for others."""
     freed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def release(self, task: asyncio.Task[None]) -> None:
         self.busy.discard(task)
+        self.aside.discard(task)
         self.freed.set()
 
     async def finish(self, timeout: float) -> None:
         """Let the work in hand finish. What takes longer is stopped, and goes back to the server."""
-        if self.busy:
-            await asyncio.wait(self.busy, timeout=timeout)
-        if unfinished := self.busy.copy():
+        if self.busy or self.aside:
+            await asyncio.wait(self.busy | self.aside, timeout=timeout)
+        if unfinished := self.busy | self.aside:
             for task in unfinished:
                 task.cancel()
             await asyncio.wait(unfinished, timeout=2)
+
+
+_SLOTS: ContextVar[Slots] = ContextVar("slots")
+
+
+@contextlib.contextmanager
+def stepping_aside(task: asyncio.Task[None] | None) -> Iterator[None]:
+    """Let the pull loop that started a task take other work in its place."""
+    slots = _SLOTS.get()
+    assert task
+    slots.release(task)
+    slots.aside.add(task)
+    try:
+        yield
+    finally:
+        if task in slots.aside:
+            slots.aside.remove(task)
+            slots.busy.add(task)
 
 
 class Puller:
@@ -105,6 +129,8 @@ class Puller:
             await self._inbox.stop(drain=True)
 
     async def _run(self) -> None:
+        # Only new work is held back for the ones that stand aside: they may be waiting for what the other loops bring.
+        new_work = self._consumer.patterns[0].kind == OUT
         while not self._stopping:
             try:
                 if self._must_attach:
@@ -112,7 +138,7 @@ class Puller:
                     await self._attach()
                 if (rest := self._rest_until - time.monotonic()) > 0:
                     await asyncio.sleep(rest)
-                while len(self._slots.busy) >= self._slots.limit:
+                while len(self._slots.busy) >= self._slots.limit or (new_work and len(self._slots.aside) >= MOST_ASIDE):
                     self._slots.freed.clear()
                     await self._slots.freed.wait()
                 if not self._must_attach:
@@ -181,6 +207,7 @@ class Puller:
 
     async def _handle(self, delivery: Delivery, hold: Hold) -> None:
         later: Later | None = Later(0)
+        _SLOTS.set(self._slots)
         try:
             if not self._stopping:
                 later = await self._handler(delivery)

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import ssl
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, FilePath, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    FilePath,
+    NonNegativeFloat,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from handfast.contracts.declaring import AGENT_NAME
 from handfast.contracts.exceptions import UsageError
@@ -30,6 +40,9 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     tls_key: FilePath | None = None
     nats_server: str | None = None
     replicas: int | None = Field(default=None, ge=1, le=5)
+    model: str | None = None
+    prices: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = {}
+    image_tokens: int = Field(default=4000, ge=0)
     max_event_bytes: int = Field(default=64 * MEGABYTE, ge=1024)
     max_hops: int = Field(default=100, ge=1)
     max_loop_facts: int = Field(default=10_000, ge=1)
@@ -45,7 +58,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             return cls.model_validate(values | {name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
             problems = [
-                "".join(f"HANDFAST_{str(name).upper()}: " for name in problem["loc"])
+                "".join(f"HANDFAST_{str(name).upper()}: " for name in problem["loc"][:1])
                 + problem["msg"].removeprefix("Value error, ")
                 for problem in error.errors()
             ]
@@ -64,6 +77,16 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             if not usable:
                 raise ValueError("write nats://HOST:PORT or tls://HOST:PORT, with commas between several")
         return ",".join(whole)
+
+    @field_validator("prices", mode="before")
+    @classmethod
+    def _from_json(cls, prices: object) -> object:
+        try:
+            return json.loads(prices) if isinstance(prices, str) else prices
+        except ValueError:
+            raise ValueError(
+                'write JSON with the price of a million tokens in and out: {"my-model": [0.5, 2]}'
+            ) from None
 
     @model_validator(mode="after")
     def _in_pairs(self) -> Self:

@@ -29,6 +29,8 @@ _NOT_AGENTS = re.compile(r"\..*|tests?|test_.*|.*_test\.py|conftest\.py|node_mod
 
 
 def baseline(against: str | None, targets: Sequence[str]) -> Snapshot:
+    if against is not None and not against.strip():
+        raise UsageError("--against is empty. Give it a file, a folder, git:REF or live.")
     committed = read_snapshot(Path(SNAPSHOT)) if Path(SNAPSHOT).exists() and not _is_path(against) else Snapshot()
     if against is None:
         return committed
@@ -93,11 +95,14 @@ def _revision(ref: str, targets: Sequence[str]) -> Snapshot:
         here = then / Path.cwd().resolve().relative_to(root)
         here.mkdir(parents=True, exist_ok=True)
         whole_project = list(targets) == Project.load().targets
-        old_targets = []
+        listing = _git("-C", str(root), "diff", "-z", "-M30%", "--name-status", "--diff-filter=R", commit, "--")
+        moves = os.fsdecode(listing).split("\0")
+        renamed, old_targets = dict(zip(moves[2::3], moves[1::3], strict=False)), []
         for target in map(Target.parse, [*targets, *(Project.load(here).targets if whole_project else ())]):
             file = file_of(target)
-            if file and file.is_relative_to(root) and (then / file.relative_to(root)).exists():
-                old_targets.append(f"{then / file.relative_to(root)}{f':{target.name}' if target.name else ''}")
+            if file and file.is_relative_to(root):
+                was = then / renamed.get(path := file.relative_to(root).as_posix(), path)
+                old_targets += [f"{was}{f':{target.name}' if target.name else ''}"] * was.exists()
         snapshot = _code(list(dict.fromkeys(old_targets)), here, moved=(root, then))
     return snapshot.model_copy(update={"sources": dict.fromkeys(snapshot.sources, "git")})
 

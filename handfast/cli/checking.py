@@ -97,7 +97,7 @@ def export(*targets: str, output: File = SNAPSHOT) -> None:
 
     async def live() -> Snapshot:
         async with Mesh() as mesh:
-            return (await mesh.registry.refresh()).snapshot()
+            return (await mesh.registry.whole()).snapshot()
 
     snapshot = _load(targets)[1] if targets else asyncio.run(live())
     if not snapshot.agents:

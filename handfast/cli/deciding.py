@@ -7,6 +7,7 @@ from typing import Any
 from handfast.bus.settings import Settings
 from handfast.cli.files import File, read_json
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, printable, say, show
+from handfast.contracts.errors import ApprovalRequired
 from handfast.contracts.exceptions import Refusal, UsageError
 from handfast.coordinator.inbox import Escalation
 from handfast.coordinator.mesh import Mesh
@@ -66,7 +67,8 @@ def _show_one(escalation: Escalation) -> None:
             show(one_line(f"{title}:", "bold"))
             print_json(value)
     show("")
-    show(one_line(f"Answer with: handfast decide {escalation.id} --result FILE, --retry or --reject REASON"))
+    choices = "--approve" if escalation.code == ApprovalRequired.code else "--result FILE, --retry"
+    show(one_line(f"Answer with: handfast decide {escalation.id} {choices} or --reject REASON"))
 
 
 async def decide(
@@ -75,6 +77,7 @@ async def decide(
     *,
     result: File | None = None,
     retry: bool = False,
+    approve: bool = False,
     reject: str | None = None,
     type: str | None = None,
     reason: str = "",
@@ -86,14 +89,15 @@ async def decide(
         id: The escalation's id, from `handfast inbox`.
         result: A JSON file with the step's result. - is standard input.
         retry: Run the handler again.
+        approve: Let a tool call go ahead, with the arguments shown.
         reject: Fail the step, for this reason.
         type: The result's event type, if the agent can return several.
         reason: Why, for the log.
         by: Who decided, for the log. By default, your user name.
     """
-    if [result is not None, retry, reject is not None].count(True) != 1:
-        raise UsageError("give exactly one of --result FILE, --retry and --reject REASON.")
-    answer: dict[str, Any] = {"retry": retry, "reject": reject}
+    if [result is not None, retry, approve, reject is not None].count(True) != 1:
+        raise UsageError("give exactly one of --result FILE, --retry, --approve and --reject REASON.")
+    answer: dict[str, Any] = {"retry": retry, "approve": approve, "reject": reject}
     if result is not None:
         answer = {"result": read_json(result, Settings.load().max_event_bytes), "event_type": type}
     async with Mesh() as mesh:
@@ -142,3 +146,15 @@ async def cancel(run: str, /, *, reason: str = "", by: str | None = None) -> Non
     async with Mesh() as mesh:
         stopped = await mesh.cancel(run, reason=reason, by=by)
     print(f"The run is cancelled, and {plural(stopped, 'open step')} stopped.")
+
+
+async def budget(run: str, /, *, add: int) -> None:
+    """Raise a run's token budget. Then retry or redrive the steps that it stopped.
+
+    Args:
+        run: The run's id.
+        add: How many more tokens it may use.
+    """
+    async with Mesh() as mesh:
+        await mesh.run(run).add_tokens(add)
+        print(f"The run's budget is now {(await mesh.run(run).show(data=False)).token_budget:,} tokens.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 
@@ -14,7 +15,8 @@ from handfast.cli.output import COLOURS, err, local_time, one_line, plural
 from handfast.contracts.declaring import spoken
 from handfast.contracts.exceptions import HandfastError
 from handfast.coordinator.run import Run
-from handfast.coordinator.views import EventView, Moment, RunView, StepView
+from handfast.coordinator.views import EventView, Moment, RunView, StepView, Usage
+from handfast.coordinator.views import Text as Spoken
 
 _MARKS = {"completed": "✓", "waiting": "…", "failed": "✗", "cancelled": "-"}
 _WAITS = {
@@ -24,10 +26,13 @@ _WAITS = {
     "fallback": "waits for its fallback {}",
     "escalation": "waits for a person in {}",
     "rate_limit": "waiting, and its agent is at its rate limit",
+    "call": "waits for its call of {}",
+    "approval": "waits for the approval of {}",
     "breaker": "waits for its open breaker",
 }
 _DEEDS = {
     "result": "gave the result",
+    "approve": "approved it",
     "retry": "asked for a retry",
     "reject": "rejected it",
     "redrive": "redrove it",
@@ -35,6 +40,7 @@ _DEEDS = {
 }
 _DEEPEST_INDENT = 60
 _MOST_HISTORY = 12
+_LATEST_TEXT = 300
 _SECONDS_BETWEEN_FRAMES = 0.25
 
 
@@ -49,6 +55,10 @@ def draw(run: RunView) -> Text:
     lines = [heading, *_tree(run)]
     if run.status == "unhandled":
         lines.append(one_line(f"No agent was subscribed to {run.type}."))
+    if run.usage:
+        budget = "" if run.token_budget is None else f", of a budget of {run.token_budget:,}"
+        lines.append(Text(f"Models: {_usage(run.usage)}{budget}"))
+        lines += [one_line(f"  {agent}: {_usage(usage)}", "dim") for agent, usage in run.usage_by_agent.items()]
     alive = {step.agent: step.replicas or 0 for step in run.steps if step.status == "waiting"}
     if run.waiting_on:
         whom = Text(", ").join(Text.assemble(one_line(name), " (", _life(alive[name]), ")") for name in run.waiting_on)
@@ -75,7 +85,7 @@ def _tree(run: RunView) -> Iterator[Text]:
             children += [events[event_id] for event_id in emitted]
         yield Text.assemble((branch, "dim"), label)
         indent = indent[-_DEEPEST_INDENT:]
-        for line in _history(node.history) if isinstance(node, StepView) else ():
+        for line in _details(node) if isinstance(node, StepView) else ():
             yield Text.assemble((indent + ("│ " if children else "  "), "dim"), one_line(line, "dim"))
         for position, child in enumerate(reversed(children)):
             todo.append((child, indent + ("├─ " if position else "└─ "), indent + ("│  " if position else "   ")))
@@ -96,7 +106,23 @@ def _step(step: StepView) -> Text:
         line += one_line(_WAITS[step.wait or ""].format(whom) if whom or step.wait != "inputs" else "waiting")
         line += f" until {local_time(step.deadline)}" if step.deadline else ""
         line += Text.assemble(", ", _life(step.replicas or 0))
-    return line + Text(f"  {spoken(step.duration)}", "dim")
+    return line + Text(f"  {spoken(step.duration)}" + (f", {_usage(step.usage)}" if step.usage else ""), "dim")
+
+
+def _usage(usage: Usage) -> str:
+    cost = "" if usage.cost is None else f", costing {'over ' * bool(usage.unpriced_requests)}{usage.cost:.4g}"
+    return f"{usage.input_tokens:,} tokens in and {usage.output_tokens:,} out{cost}"
+
+
+def _details(step: StepView) -> Iterator[str]:
+    yield from _history(step.history)
+    for call in step.calls[-_MOST_HISTORY:]:
+        yield from _history(call.history)
+        if call.kind == "call":
+            yield f"called {call.agent}: {call.code or call.status}"
+    for used in step.tool_calls[-_MOST_HISTORY:]:
+        arguments = json.dumps(used.arguments, ensure_ascii=False)
+        yield f"{used.tool}({arguments:.80}) → {f'error: {used.error}' if used.error else used.result:.80}"
 
 
 def _history(moments: list[Moment]) -> Iterator[str]:
@@ -128,11 +154,24 @@ def _life(replicas: int) -> Text:
 async def live_view(run: Run) -> AsyncIterator[None]:
     """At a terminal, keep the run's tree on the screen while the block waits."""
 
+    said: dict[str, str] = {}
+
+    async def listen() -> None:
+        with contextlib.suppress(HandfastError):
+            async for item in run.watch():
+                if isinstance(item, Spoken):
+                    said[item.agent] = (said.get(item.agent, "") + item.text)[-_LATEST_TEXT:]
+
     async def refresh() -> None:
+        listening = asyncio.create_task(listen())
         with Live(console=err, transient=True, auto_refresh=False) as live, contextlib.suppress(HandfastError):
-            while True:
-                live.update(draw(await run.show(data=False)), refresh=True)
-                await asyncio.sleep(_SECONDS_BETWEEN_FRAMES)
+            try:
+                while True:
+                    speech = [one_line(f"{agent}: {text}", "italic") for agent, text in list(said.items())[-5:]]
+                    live.update(Text("\n").join([draw(await run.show(data=False)), *speech]), refresh=True)
+                    await asyncio.sleep(_SECONDS_BETWEEN_FRAMES)
+            finally:
+                listening.cancel()
 
     task = asyncio.create_task(refresh()) if err.is_terminal else None
     try:

@@ -6,9 +6,10 @@ from rich.text import Text
 
 from handfast.cli import output
 from handfast.cli.drawing import draw
-from handfast.cli.output import COLOURS, AsJson, local_time, plural, print_json, print_table
+from handfast.cli.output import COLOURS, AsJson, local_time, plural, print_json, print_table, printable
 from handfast.contracts.declaring import spoken
 from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.views import Text as Spoken
 
 
 async def agents(*, retired: bool = False, json: AsJson = False) -> None:
@@ -93,3 +94,23 @@ async def show(run: str, /, *, json: AsJson = False) -> None:
         print_json(view)
     else:
         output.show(draw(view))
+
+
+async def watch(run: str, /, *, json: AsJson = False) -> None:
+    """Follow a run until no step is open: its events, and what its models are saying. With --json, an object a line.
+
+    Args:
+        run: The run's id.
+    """
+    speaking = None
+    async with Mesh() as mesh:
+        async for item in mesh.run(run).watch():
+            step = item.step if isinstance(item, Spoken) else None
+            if json:
+                text = item.model_dump_json() + "\n"
+            elif isinstance(item, Spoken):
+                text = ("" if step == speaking else "\n" * bool(speaking) + f"{item.agent}: ") + item.text
+            else:
+                text = "\n" * bool(speaking) + f"{local_time(item.time)}  {item.type} from {item.agent or 'outside'}\n"
+            print(printable(text), end="", flush=True)
+            speaking = step

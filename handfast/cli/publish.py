@@ -18,6 +18,7 @@ async def publish(
     wait: str | None = None,
     timeout: float | None = None,
     version: int | None = None,
+    token_budget: int | None = None,
     json: AsJson = False,
 ) -> None:
     """Publish an event, after checking it against the registry, and print its run's id.
@@ -29,6 +30,7 @@ async def publish(
         wait: Wait for an event of this type, and print its data instead.
         timeout: How many seconds to wait. By default, for as long as the event can still come.
         version: The event's version. By default, the highest that is written now.
+        token_budget: How many tokens all the run's requests to models may use together.
     """
     if timeout is not None and not (wait and timeout >= 0):
         raise UsageError("--timeout takes seconds, zero or more, and goes with --wait TYPE.")
@@ -37,7 +39,7 @@ async def publish(
     async with mesh:
         if wait:
             await mesh.model_of(wait)
-        run = await mesh.publish_json(type, data, version=version, run_id=run_id)
+        run = await mesh.publish_json(type, data, version=version, run_id=run_id, token_budget=token_budget)
         for remark in await mesh.publisher.unknown_fields(type, data):
             complain(remark, "warning")
         if not wait:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from typing import Any
 
 from handfast.cli.files import File, write_text
@@ -54,6 +55,7 @@ def source_of(specs: list[EventSpec]) -> str:
         )
         definitions |= {names[name]: _plain(node, names) for name, node in spec.emits.get("$defs", {}).items()}
         definitions[own], events[own] = _plain(top, names), spec
+    warnings.filterwarnings("ignore", category=FutureWarning)  # About its choice of formatters, which is ours to make.
     source = generator.generate(
         json.dumps({"$defs": definitions}),
         input_file_type=generator.InputFileType.JsonSchema,

@@ -16,6 +16,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from handfast.agents.agent import Agent
+from handfast.agents.secrets import redact
 from handfast.cli import forgetting
 from handfast.cli.output import printable
 from handfast.cli.project import Project
@@ -83,7 +84,7 @@ def _cancel_on_signals() -> None:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return printable(redact(super().format(record)))
 
 
 def _log_to_stderr() -> None:

@@ -20,10 +20,14 @@ from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.policies import Breaker, Fallback, RateLimit, Retry, Rung
 from handfast.contracts.schemas import Schema
 
+_SERVER_TROUBLE = ("LLM_UNAVAILABLE", "LLM_TIMEOUT", "HTTP_UNAVAILABLE", "HTTP_TIMEOUT", "TOOL_UNAVAILABLE")
+
 # A crash or a timeout is often transient, and so is an exception from a client library. The rest would only repeat.
 DEFAULT_LADDERS: dict[str, tuple[Rung, ...]] = {
     Timeout.__error_code__: (Retry(attempts=3),),
     UnhandledException.__error_code__: (Retry(attempts=3),),
+    **{code: (Retry(attempts=5, delay=2),) for code in ("LLM_RATE_LIMIT", "HTTP_RATE_LIMIT")},
+    **{code: (Retry(attempts=3),) for code in _SERVER_TROUBLE},
     WorkerCrashed.__error_code__: (Retry(attempts=4, delay=0.5, backoff=1, jitter=1),),
 }
 
@@ -141,7 +145,7 @@ class Contract(Stored, frozen=True):
         if self.breaker and self.breaker.on is not None:
             return code in self.breaker.on
         if code in BUILT_IN:  # A crash may be an outage of the bus, which looks the same from the log.
-            return code in FAULTS
+            return code in FAULTS or code in _SERVER_TROUBLE
         return any(isinstance(rung, Retry) for rung in self.error(code).ladder)
 
     def while_open(self, opened_by: str) -> ErrorSpec:

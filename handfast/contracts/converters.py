@@ -51,5 +51,9 @@ def ways_to(model: type[Event]) -> dict[int, Way]:
 
 
 def nearest(sent: int, own: int, versions: Iterable[int]) -> int:
-    """The version that a reader takes an event as. The gate and the reader both choose by this."""
-    return min(versions, key=lambda version: (abs(version - sent), abs(version - own), version))
+    """The version that a reader takes an event as: never one further off, which may lack fields.
+
+    The gate and the reader both choose by this.
+    """
+    on_the_way = [version for version in versions if min(sent, own) <= version <= max(sent, own)]
+    return min(on_the_way, key=lambda version: abs(version - sent))

@@ -144,7 +144,7 @@ def cast(value: Any, old: Kind, new: Kind) -> Any:
         number = Decimal(int(value) if isinstance(value, bool) else str(value))
         if new == "Decimal" and number.is_finite():
             return str(number)
-        if new == "float" and math.isfinite(number):
+        if new == "float" and math.isfinite(number) and Decimal(str(float(number))) == number:
             return float(number)
         if new == "int" and number.adjusted() < 1000 and number == int(number):
             return int(number)

@@ -71,7 +71,8 @@ class AgentError(_TakesFields):
         __init__ = _build
 
     def __str__(self) -> str:
-        detail = ", ".join(f"{name}={value!r}" for name, value in self.__detail__)
+        given = [(name, value) for name, value in self.__detail__ if value is not None and value != {}]
+        detail = ", ".join(f"{name}={value!r}" for name, value in given)
         message = self.args[0] if self.args else (type(self).__doc__ or "").strip().partition("\n")[0]
         return f"{message} ({detail})" if message and detail else message or detail or self.__error_code__
 
@@ -81,8 +82,9 @@ class AgentError(_TakesFields):
 
 def _detail_model(error: type[AgentError], site: Site) -> type[BaseModel]:
     own = type("Own", (), {"__annotations__": error.__annotations__, "__module__": error.__module__})
+    module_names = globals() if error.__module__ == __name__ else site.frame.f_globals
     try:
-        hints = get_type_hints(own, site.frame.f_globals, site.frame.f_locals, include_extras=True)
+        hints = get_type_hints(own, module_names, site.frame.f_locals, include_extras=True)
         fields: dict[str, Any] = {
             name: (hint, vars(error).get(name, ...)) for name, hint in hints.items() if get_origin(hint) is not ClassVar
         }
@@ -185,9 +187,113 @@ class DeadlineExceeded(AgentError, code="DEADLINE_EXCEEDED"):
     """A join's required input had not come by its deadline."""
 
 
+class CallFailed(AgentError, code="CALL_FAILED"):
+    """An agent that was called with `ctx.call` failed."""
+
+    agent: str
+    with_code: str
+    with_detail: dict[str, Any] = {}
+
+
+class ApprovalRequired(AgentError, code="APPROVAL_REQUIRED"):
+    """A tool call waits for a person's approval."""
+
+    tool: str
+    arguments: dict[str, Any]
+
+
+class BudgetExceeded(AgentError, code="BUDGET_EXCEEDED"):
+    """A request to a model might take the run past its token budget."""
+
+    budget: int
+    spent: int
+
+
+class LlmRateLimit(AgentError, code="LLM_RATE_LIMIT"):
+    """The provider asks for fewer requests."""
+
+
+class LlmUnavailable(AgentError, code="LLM_UNAVAILABLE"):
+    """The provider cannot be reached, failed, or answered nonsense."""
+
+
+class LlmTimeout(AgentError, code="LLM_TIMEOUT"):
+    """One request to a model took too long."""
+
+
+class LlmQuota(AgentError, code="LLM_QUOTA"):
+    """The account has no credit left."""
+
+
+class LlmAuth(AgentError, code="LLM_AUTH"):
+    """The provider refused the key."""
+
+
+class LlmRefused(AgentError, code="LLM_REFUSED"):
+    """The model, or a content filter, refused."""
+
+
+class LlmTruncated(AgentError, code="LLM_TRUNCATED"):
+    """The answer was cut off at its limit."""
+
+
+class LlmContextTooLong(AgentError, code="LLM_CONTEXT_TOO_LONG"):
+    """The prompt does not fit the model's context."""
+
+
+class LlmInvalidOutput(AgentError, code="LLM_INVALID_OUTPUT"):
+    """The answer was still not valid after its repairs."""
+
+
+class LlmBadRequest(AgentError, code="LLM_BAD_REQUEST"):
+    """The request is wrong, as with an unknown model."""
+
+
+class LlmNotConfigured(AgentError, code="LLM_NOT_CONFIGURED"):
+    """A setting or a package that the call needs is missing."""
+
+
+class LlmLimit(AgentError, code="LLM_LIMIT"):
+    """A conversation ran out of turns or time."""
+
+
+class ToolUnavailable(AgentError, code="TOOL_UNAVAILABLE"):
+    """An MCP server cannot be reached, or failed."""
+
+
+class HttpRateLimit(AgentError, code="HTTP_RATE_LIMIT"):
+    """A server answered 429."""
+
+    status: int | None = None
+
+
+class HttpUnavailable(AgentError, code="HTTP_UNAVAILABLE"):
+    """A server cannot be reached, or answered 5xx."""
+
+    status: int | None = None
+
+
+class HttpTimeout(AgentError, code="HTTP_TIMEOUT"):
+    """A request took too long."""
+
+    status: int | None = None
+
+
+class HttpAuth(AgentError, code="HTTP_AUTH"):
+    """A server answered 401 or 403."""
+
+    status: int | None = None
+
+
+class HttpRejected(AgentError, code="HTTP_REJECTED"):
+    """A server answered with any other 4xx, or a redirect."""
+
+    status: int | None = None
+
+
 BUILT_IN.update({error.__error_code__: error for error in AgentError.__subclasses__()})
 
-FINAL = frozenset(error.__error_code__ for error in (HopLimit, Retired, Rejected))
+FINAL = frozenset(error.__error_code__ for error in (HopLimit, Retired, Rejected, ApprovalRequired))
 """The codes that take no policy."""
 FAULTS = frozenset(error.__error_code__ for error in (Timeout, UnhandledException, UndeclaredError, InvalidOutput))
 """The codes that show a handler to be broken."""

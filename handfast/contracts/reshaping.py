@@ -55,6 +55,15 @@ def reshape(schema: Schema, todo: Sequence[Edit]) -> Reshaped:
     return result
 
 
+def values_at(schema: Schema, path: Path) -> list[Any]:
+    """The values that are listed for a field."""
+    nodes = members(schema, schema)
+    for key in path:
+        inner = [node.get("items") if key == EACH else node.get("properties", {}).get(key) for node in nodes]
+        nodes = [member for node in inner for member in members(node, schema)]
+    return [value for node in nodes for value in values_of(node) or ()]
+
+
 def members(node: Any, root: Schema) -> list[Schema]:
     """A union's members with their references followed, or the node alone."""
     node = resolve(node, root) if isinstance(node, dict) else {}
@@ -261,8 +270,10 @@ def _always_casts(node: Schema, edit: edits.Cast) -> bool:
     whole = (
         kind == "integer" or node.get("multipleOf") == 1 or digits is not None or node.get("pattern") == _WHOLE_NUMBER
     )
+    if edit.new == "float":
+        return kind in ("integer", "number")
     return edit.new != "bool" and (
-        whole or (edit.new != "int" and (kind == "number" or node.get("format") == "decimal"))
+        whole or (edit.new == "Decimal" and (kind == "number" or node.get("format") == "decimal"))
     )
 
 

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 from handfast.agents.admission import circuit_of, pace_of
 from handfast.agents.journal import ESCALATION, FALLBACK, RETRY, attempts_made, due_of
+from handfast.agents.llm.budget import purse_of
 from handfast.agents.outcomes import failure_of
 from handfast.bus.client import Bus
 from handfast.bus.facts import LATER, ROOT, Fact
+from handfast.bus.log import Log
 from handfast.contracts.contract import Contract
 from handfast.coordinator.gather import due, gather
 from handfast.coordinator.history import history
 from handfast.coordinator.tree import Step, Tree
-from handfast.coordinator.views import EventView, RunSummary, RunView, StepView, moment, parsed
+from handfast.coordinator.usage import tool_calls, usage_of
+from handfast.coordinator.views import CallView, EventView, RunSummary, RunView, StepView, moment, parsed
 
 
 @dataclass
@@ -42,11 +46,20 @@ class Description:
     async def whole(self, *, data: bool) -> RunView:
         assert self.tree.root
         metadata = parsed((await self.bus.log.attribute(self.tree.root, "metadata") or "{}").encode())
+        notes: dict[str, list[Fact]] = {}
+        for fact in self.tree.facts:
+            notes.setdefault(fact.address.agent, []).append(fact)
+        budget = None
+        if "tokenbudget" in (root := self.tree.root).attributes:
+            budget = root.number("tokenbudget") + (await purse_of(self.bus.table, root.address.run).read()).added
         return RunView(
+            usage=usage_of(self.tree.facts),
+            usage_by_agent={agent: usage for agent in sorted(notes) if (usage := usage_of(notes[agent]))},
+            token_budget=budget,
             **dict(await self.summary()),
             metadata=metadata if isinstance(metadata, dict) else {},
             steps=[await self._step(step) for step in self.tree.steps],
-            events=[await self._event(fact, data) for fact in self.tree.events.values()],
+            events=[await event_view(self.bus.log, fact, with_data=data) for fact in self.tree.events.values()],
         )
 
     def _awaited(self, step: Step) -> list[str]:
@@ -61,7 +74,7 @@ class Description:
         view = StepView(
             id=step.id,
             agent=step.agent,
-            status="waiting" if is_open else "cancelled" if step.stopped else "failed" if step.failed else "completed",
+            status=_status(step),
             input=step.cause.address.step,
             output=outcome.address.label if outcome and outcome.address.is_event else None,
             events=[event.address.step for event in step.events],
@@ -69,6 +82,9 @@ class Description:
             attempts=attempts_made(step.journal),
             answered_by=outcome.attributes.get("answeredby") if outcome else None,
             history=await history(log, step),
+            calls=[await self._call(call) for call in step.calls],
+            tool_calls=await tool_calls(log, step.notes),
+            usage=usage_of(step.notes),
         )
         if is_open:
             view.replicas = self.alive[step.agent]
@@ -87,6 +103,9 @@ class Description:
         elif last and last.address.verb in (RETRY, FALLBACK, ESCALATION):
             view.wait, until = last.address.verb, due_of(last)
             view.waits_for = [last.attributes[name] for name in ("fallback", "group") if name in last.attributes]
+        elif waited := [call for call in step.calls if call.is_open()]:
+            view.wait = "call" if "approval" not in waited[0].journal[0].attributes else "approval"
+            view.waits_for = sorted({call.journal[-1].attributes.get("group", call.agent) for call in waited})
         elif known:
             view.wait, until = await self._held_back(known.contract, step)
         view.deadline = None if until is None else moment(until)
@@ -101,13 +120,27 @@ class Description:
             return "rate_limit", None
         return None, None
 
-    async def _event(self, fact: Fact, with_data: bool) -> EventView:
-        address = fact.address
-        return EventView(
-            id=address.step,
-            type=address.label,
-            version=fact.number("dataversion"),
-            agent=None if address.agent in (ROOT, LATER) else address.agent,
-            time=moment(fact.at),
-            data=parsed(await self.bus.log.data(fact)) if with_data else None,
+    async def _call(self, call: Step) -> CallView:
+        return CallView(
+            agent=call.agent,
+            kind="approval" if "approval" in call.journal[0].attributes else "call",
+            status=_status(call),
+            code=call.code,
+            history=await history(self.bus.log, call),
         )
+
+
+def _status(step: Step) -> Literal["waiting", "completed", "failed", "cancelled"]:
+    return "waiting" if step.is_open() else "cancelled" if step.stopped else "failed" if step.failed else "completed"
+
+
+async def event_view(log: Log, fact: Fact, *, with_data: bool) -> EventView:
+    address = fact.address
+    return EventView(
+        id=address.step,
+        type=address.label,
+        version=fact.number("dataversion"),
+        agent=None if address.agent in (ROOT, LATER) else address.agent,
+        time=moment(fact.at),
+        data=parsed(await log.data(fact)) if with_data else None,
+    )

@@ -18,6 +18,7 @@ from handfast.bus.facts import ANSWER, TO, Fact, is_run_token, matching
 from handfast.bus.table import Row
 from handfast.contracts import documents
 from handfast.contracts.contract import Contract
+from handfast.contracts.errors import ApprovalRequired
 from handfast.contracts.events import Event, encode, type_of
 from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError, listed, suggestion
 from handfast.contracts.schemas import Schema
@@ -63,7 +64,9 @@ class Inbox:
     async def get(self, escalation: str) -> Escalation:
         wait = await self._find_open(escalation)
         view = await self._view(wait, whole=True)
-        view.outputs = {spec.name: spec.accepts for spec in (await self._contract(wait)).outputs}
+        view.outputs = {
+            spec.name: spec.accepts for spec in (await self._contract(wait)).outputs if not _is_approval(wait)
+        }
         for closed in [fact for fact in await self._journal(wait) if fact.address.verb == CLOSED][-1:]:
             for name, chosen in (await body(self._log, closed, Closing)).inputs.items():
                 facts = [await self._log.at(wait.address.run, seq) for _, _, seq in chosen]
@@ -74,7 +77,8 @@ class Inbox:
         self, escalation: str, result: Event | bytes | None, event_type: str | None
     ) -> dict[str, Any]:
         """The fields of a decision that gives this result, which is checked against the agent's contract."""
-        contract = await self._contract(await self._find_open(escalation))
+        _check_action(wait := await self._find_open(escalation), "result")
+        contract = await self._contract(wait)
         sent = None
         if isinstance(result, Event):
             sent, result = type_of(type(result)), encode(result)
@@ -105,6 +109,7 @@ class Inbox:
     async def decide(self, escalation: str, decision: Decision) -> bool:
         """Returns whether the agent has taken the decision up yet. It is stored either way."""
         wait = await self._find_open(escalation)
+        _check_action(wait, decision.action)
         fact = answer(wait, TO if decision.action == "retry" else ANSWER, DECISION, decision)
         standing, ours = await self._log.append(fact, wait.seq)
         await self._bus.table.remove(index.key_of(wait))
@@ -185,3 +190,13 @@ class Inbox:
             since=moment(wait.at),
             expires=None if due is None else moment(due),
         )
+
+
+def _is_approval(wait: Fact) -> bool:
+    return wait.attributes.get("code") == ApprovalRequired.__error_code__
+
+
+def _check_action(wait: Fact, action: str) -> None:
+    if action != "reject" and _is_approval(wait) != (action == "approve"):
+        choices = "approve or reject it" if _is_approval(wait) else "give a result, retry or reject"
+        raise UsageError(f"this is {'a tool call' if _is_approval(wait) else 'a failed step'}: {choices}.")

@@ -14,7 +14,7 @@ from handfast.bus.client import Bus
 from handfast.bus.facts import OUT, Fact, matching
 from handfast.contracts.errors import AgentError
 from handfast.contracts.events import Event
-from handfast.contracts.exceptions import BusError, ContractRefused, InvalidEvent
+from handfast.contracts.exceptions import ContractRefused, InvalidEvent
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.tree import Tree
 from handfast.registry.findings import Affected, Finding, Report
@@ -34,12 +34,7 @@ class LiveGate:
         self._bus, self._registry, self._agents = bus, registry, agents
 
     async def check(self, removed: frozenset[str]) -> Report:
-        await self._registry.refresh()
-        if self._registry.unreadable:
-            raise BusError(
-                f"messages {self._registry.unreadable[:5]} of the registry cannot be read, so the check could miss a "
-                "reader. If a newer release wrote them, upgrade handfast."
-            )
+        await self._registry.whole()
         return await self._review(removed, starting=False)
 
     async def admit(self, accepted: Mapping[str, str], *, enforce: bool) -> None:
@@ -81,7 +76,7 @@ class LiveGate:
         log, catalog = self._bus.log, self._registry.catalog
         facts: list[Fact] = []
         seen: set[str] = set()
-        since = 0
+        since, context = 0, {spec.name for spec in agent.contract.context}
         async with aclosing(Roster(self._bus, catalog).runs_with_open_steps(catalog.agents[agent.name])) as runs:
             async for run in runs:
                 if len(seen) == MOST_OPEN_RUNS:  # The rest may come from whoever has written since these began.
@@ -96,6 +91,7 @@ class LiveGate:
                     for step in (*tree.steps, *tree.calls.values()):
                         if step.agent == agent.name and step.is_open() and not step.outcome:
                             facts += [step.cause, *(tree.scope(step)[0] if tree.join_of(step) else ())]
+                            facts += [event for event in tree.events.values() if event.address.label in context]
         wanted = {spec.name for spec in agent.contract.reads}
         writers = {
             (one.name, one.spec.digest): one

@@ -74,14 +74,20 @@ class Mesh:
         await self.bus.close()
 
     async def publish(
-        self, event: Event, *, run_id: str | None = None, metadata: Mapping[str, Any] | None = None
+        self,
+        event: Event,
+        *,
+        run_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        token_budget: int | None = None,
     ) -> Run:
         """Start a run. When this returns, the event is on disk.
 
         A `run_id` that was used before gives that run if the event is the same, and raises RunConflict if not.
+        `token_budget` bounds what all the run's requests to models may use together.
         """
         sent, data = await self.publisher.encode(event)
-        return await self._start(run_id, sent, data, metadata, type(event))
+        return await self._start(run_id, sent, data, metadata, type(event), token_budget)
 
     async def publish_json(
         self,
@@ -91,10 +97,11 @@ class Mesh:
         version: int | None = None,
         run_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        token_budget: int | None = None,
     ) -> Run:
         """Like `publish`, for callers that have no model. The version is by default the highest registered."""
         sent = await self.publisher.check_json(event_type, data, version)
-        return await self._start(run_id, sent, data, metadata, None)
+        return await self._start(run_id, sent, data, metadata, None, token_budget)
 
     async def _start(
         self,
@@ -103,10 +110,11 @@ class Mesh:
         data: bytes,
         metadata: Mapping[str, Any] | None,
         model: type[Event] | None,
+        token_budget: int | None,
     ) -> Run:
         run_id = uuid.uuid4().hex if run_id is None else run_id
         try:
-            root = await self.publisher.start_run(run_id, sent, data, metadata, model)
+            root = await self.publisher.start_run(run_id, sent, data, metadata, model, token_budget)
         except BusUnavailable as error:
             advice = f"The event may have been stored: publishing it again as run {run_id!r:.200} is safe."
             raise BusUnavailable(f"{error} {advice}") from None
@@ -193,21 +201,24 @@ class Mesh:
         *,
         result: Event | Mapping[str, Any] | bytes | EllipsisType | None = ...,
         retry: bool = False,
+        approve: bool = False,
         reject: str | None = None,
         event_type: str | None = None,
         reason: str = "",
         by: str | None = None,
     ) -> bool:
-        """Answer an escalation with a result, a retry or a rejection. Returns whether the agent has taken it up yet.
+        """Answer an escalation with a result, a retry, or a rejection; or approve a tool call.
+
+        Returns whether the agent has taken it up yet.
 
         A result that the agent's contract does not allow raises InvalidEvent, and the escalation stays open.
         If another answer or the time limit came first, this raises AlreadyAnswered.
         """
-        if [result is not ..., retry, reject is not None].count(True) != 1:
-            raise UsageError("give exactly one of result=, retry=True and reject=.")
+        if [result is not ..., retry, approve, reject is not None].count(True) != 1:
+            raise UsageError("give exactly one of result=, retry=True, approve=True and reject=.")
         if reject is not None and not reject.strip():
             raise UsageError("a rejection needs a reason.")
-        fields: dict[str, Any] = {"action": "retry" if retry else "reject"}
+        fields: dict[str, Any] = {"action": "retry" if retry else "approve" if approve else "reject"}
         if not isinstance(result, EllipsisType):
             try:
                 data = result if isinstance(result, Event | bytes | None) else pydantic_core.to_json(dict(result))

@@ -69,13 +69,22 @@ class Publisher:
         return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
 
     async def start_run(
-        self, run_id: str, sent: EventType, data: bytes, metadata: Mapping[str, Any] | None, model: type[Event] | None
+        self,
+        run_id: str,
+        sent: EventType,
+        data: bytes,
+        metadata: Mapping[str, Any] | None,
+        model: type[Event] | None,
+        token_budget: int | None = None,
     ) -> Fact:
+        if token_budget is not None and (type(token_budget) is not int or not 0 <= token_budget < 10**15):
+            raise UsageError(f"the token budget is {token_budget!r}, and must be a whole number, zero or more.")
         if not isinstance(run_id, str):
             raise UsageError(f"run_id={run_id!r} must be text. Pass it through str().")
         token = run_token(run_id)
         attributes = await self._log.stash(token, "metadata", _metadata_json(metadata)) if metadata else {}
         attributes |= await self._log.stash(token, "correlationid", run_id)
+        attributes |= {} if token_budget is None else {"tokenbudget": str(token_budget)}
         address = Address(token, OUT, ROOT, digest(token, ROOT), sent.name)
         return await self.store(address, sent, data, attributes, f"the run id {run_id!r:.200}", model)
 

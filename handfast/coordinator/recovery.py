@@ -87,9 +87,9 @@ class Recovery:
         root, stopped = tree.root, 0
         address = root.address._replace(kind=STOP, step=digest(root.address.step, STOP), label=f"_{CANCELLED}")
         await self._log.append(draft(address, order.model_dump_json().encode(), root.siblings_heritage()))
-        while open_steps := [step for step in tree.steps if step.is_open()]:
+        while open_steps := [step for step in (*tree.steps, *tree.calls.values()) if step.is_open()]:
             for step in open_steps:
-                stopped += await self._stop(step, order)
+                stopped += await self._stop(step, order) and step.id not in tree.calls
             tree = await self.tree(root.address.run)
         return stopped
 

@@ -6,9 +6,11 @@ import asyncio
 import contextlib
 import json
 from collections import Counter
+from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
 
 from handfast.agents.journal import Order
+from handfast.agents.llm.budget import purse_of
 from handfast.agents.outcomes import body, failure_of
 from handfast.bus.facts import LATER, OUT, ROOT, STOP, Address, Fact, digest, matching, run_token
 from handfast.bus.log import Notice
@@ -18,7 +20,8 @@ from handfast.contracts.events import E, Event, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
 from handfast.coordinator.describing import Description
 from handfast.coordinator.tree import Tree
-from handfast.coordinator.views import RunView
+from handfast.coordinator.views import EventView, RunView, Text
+from handfast.coordinator.watching import watch
 
 if TYPE_CHECKING:
     from handfast.coordinator.mesh import Mesh
@@ -74,6 +77,20 @@ class Run:
         tree = await self.tree()
         alive = await self._mesh.replicas() if tree.status == "waiting" else Counter[str]()
         return await Description(self._mesh.bus, tree, alive).whole(data=data)
+
+    def watch(self) -> AsyncGenerator[EventView | Text]:
+        """The run's events, earlier ones first, and what its models are saying now. It ends when no step is open."""
+        return watch(self._mesh.bus, self._token, self.tree)
+
+    async def add_tokens(self, tokens: int) -> None:
+        """Raise the run's token budget, as before retrying a step that failed with BUDGET_EXCEEDED."""
+        root = (await self.tree()).root
+        if type(tokens) is not int or tokens < 1:
+            raise UsageError("the tokens to add must be a whole number, 1 or more.")
+        if not (root and "tokenbudget" in root.attributes):
+            raise UsageError(f"run {self.id!r:.200} has no token budget to add to.")
+        purse = purse_of(self._mesh.bus.table, self._token)
+        await purse.change(lambda old: old.model_copy(update={"added": old.added + tokens}))
 
     async def tree(self) -> Tree:
         facts, _ = await self._log.read(matching(self._token))

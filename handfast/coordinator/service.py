@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self
 
 from handfast.agents.agent import Agent
+from handfast.agents.clients import Clients
+from handfast.agents.llm.wire import Provider
 from handfast.agents.runner import Runner
 from handfast.agents.worker import Worker
 from handfast.bus.client import Bus
@@ -35,7 +37,8 @@ class Service:
 
     With `backfill`, an agent that is new to the mesh also handles the events that are already stored.
     Contracts that would break the mesh raise ContractRefused, unless `accept` has a reason for each finding's id;
-    with `enforce=False`, as in `dev`, they are only logged. Other keywords override settings.
+    with `enforce=False`, as in `dev`, they are only logged. `provider` stands in for the model's server, in tests.
+    Other keywords override settings.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Service:
         backfill: bool = False,
         accept: Mapping[str, str] | None = None,
         enforce: bool = True,
+        provider: Provider | None = None,
         settings: Settings | None = None,
         **overrides: Any,
     ) -> None:
@@ -51,11 +55,12 @@ class Service:
         self._backfill, self._accepted, self._enforce = backfill, accept or {}, enforce
         self._bus = Bus(self.settings, patient=True)
         self._registry = Registry(self._bus)
+        self._clients = Clients(self.settings, provider)
         self._heartbeat = Heartbeat(self.settings)
         self._workers = [
-            Matcher(JoinRunner(agent, self._bus, self._registry), self._heartbeat)
+            Matcher(JoinRunner(agent, self._bus, self._registry, self._clients), self._heartbeat)
             if agent.contract.join
-            else Worker(Runner(agent, self._bus, self._registry), self._heartbeat)
+            else Worker(Runner(agent, self._bus, self._registry, self._clients), self._heartbeat)
             for agent in distinct(agents)
         ]
         self._heartbeat.replicas = [
@@ -73,6 +78,7 @@ class Service:
             await self._bus.open()
             self._note_reconnect()
             cleanup.push_async_callback(self._bus.close)
+            cleanup.push_async_callback(self._clients.close)
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
             await self._registry.watch()
@@ -94,7 +100,7 @@ class Service:
 
     @property
     def attempts_under_way(self) -> int:
-        return sum(worker.runner.stops.attempts_under_way for worker in self._workers)
+        return sum(worker.runner.attempts.at_work for worker in self._workers)
 
     async def forever(self) -> NoReturn:
         """Wait until cancelled. Raises if the mesh's store is deleted or replaced, since that needs a new start."""

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal
 
 from handfast.agents.journal import CALL, GATHER, Turn, call_id
-from handfast.bus.facts import FAILED, LATER, OUT, REPLY, ROOT, STOP, Fact, StepToken, step_id
+from handfast.bus.facts import ASK, FAILED, LATER, OUT, REPLY, ROOT, STOP, Fact, StepToken, step_id
 from handfast.contracts.contract import JoinSpec
 from handfast.registry.catalog import NEXT, Catalog
 
@@ -30,6 +30,10 @@ class Step:
     emitted: list[Fact] = field(default_factory=list)
     asides: list[Fact] = field(default_factory=list)
     """Other events that came of it: notices of its escalations, and what its fallbacks emitted."""
+    calls: list[Step] = field(default_factory=list)
+    """The steps that its handler has waited for: calls of other agents, and approvals."""
+    notes: list[Fact] = field(default_factory=list)
+    """What its handler has kept, and those of its fallbacks and calls."""
 
     @property
     def journal(self) -> list[Fact]:
@@ -90,23 +94,32 @@ class Tree:
         of_the_run = {fact.address.kind: fact for fact in reversed(self.facts) if fact.address.agent == ROOT}
         self.root, self.cancellation = of_the_run.get(OUT), of_the_run.get(STOP)
         self.calls: dict[str, Step] = {}
-        """The steps that are taken as fallbacks. They are not owed: it is the caller's step that is open."""
+        """The steps that are taken for others. They are not owed: it is the caller's step that is open."""
         self._steps: defaultdict[str, dict[str, Step]] = defaultdict(dict)
         self._later = [fact for fact in self.events.values() if fact.address.agent == LATER]
         for event_id, event in self.events.items():
             for agent in catalog.owing(event.address.label, event.seq):
                 self._steps[event_id][agent] = Step(agent, event, step_id(event_id, agent))
+        self._asks = {fact.address.step: fact for fact in self.facts if fact.address.kind == ASK}
+        self._by_id = {step.id: step for step in self._all_steps()}
         self._place_facts()
 
     def _place_facts(self) -> None:
-        by_id = {(step.agent, step.id): step for step in self._all_steps()}
+        by_id = {(step.agent, step.id): step for step in self._by_id.values()}
         callers: dict[str, Step] = {}
         for fact in self.facts:
             token = StepToken.parse(fact.address.step)
+            if token.aside == "o":
+                if keeper := self._owed_for(fact.attributes.get("forstep", ""), callers):
+                    keeper.notes.append(fact)
+                continue
             step = by_id.get((fact.address.agent, token.id)) or self._unowed(fact, token)
             if step is None:
                 continue
             by_id[step.agent, step.id] = step
+            if "caller" in fact.attributes and (caller := self._owed_for(fact.attributes["caller"], callers)):
+                callers[step.id] = caller
+                caller.calls.append(step)
             owed = callers.get(step.id, step)
             if not token.aside:
                 step.generations.setdefault(token.generation, []).append(fact)
@@ -118,8 +131,11 @@ class Tree:
             if "fallback" in fact.attributes:
                 callers[call_id(fact.address)] = owed
 
+    def _owed_for(self, step_id: str, callers: dict[str, Step]) -> Step | None:
+        return callers.get(step_id) or self._by_id.get(step_id)
+
     def _unowed(self, fact: Fact, token: StepToken) -> Step | None:
-        if (cause := self.events.get(fact.cause or "")) is None:
+        if (cause := self.events.get(fact.cause or "") or self._asks.get(fact.cause or "")) is None:
             return None
         step = Step(fact.address.agent, cause, token.id)
         if fact.address.verb == CALL:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import pydantic_core
 from pydantic import BaseModel
 
+from handfast.agents.llm.record import ToolCall
 from handfast.coordinator.tree import Status
 
 
@@ -58,6 +59,32 @@ class Moment(BaseModel):
     by: str | None = None
 
 
+class Text(BaseModel):
+    """A piece of what a model is saying."""
+
+    agent: str
+    step: str
+    text: str
+
+
+class Usage(BaseModel):
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    """Of the requests to models that have a price."""
+    unpriced_requests: int
+
+
+class CallView(BaseModel):
+    agent: str
+    """For an approval, the agent that asks."""
+    kind: Literal["call", "approval"]
+    status: str
+    code: str | None
+    history: list[Moment]
+
+
 class Reopened(BaseModel):
     run_id: str
     agent: str
@@ -81,6 +108,10 @@ class StepView(BaseModel):
     answered_by: str | None = None
     """The fallback or the person whose answer it adopted."""
     history: list[Moment] = []
+    calls: list[CallView] = []
+    tool_calls: list[ToolCall] = []
+    usage: Usage | None = None
+    """With that of its fallbacks and of the agents that it called."""
     code: str | None = None
     reason: str | None = None
     detail: dict[str, Any] | None = None
@@ -89,8 +120,8 @@ class StepView(BaseModel):
     replicas: int | None = None
     """For a waiting step, how many replicas of its agent are alive."""
     wait: str | None = None
-    """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation, breaker, or
-    rate_limit, which says only that its agent is at its limit."""
+    """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation, call, approval,
+    breaker, or rate_limit, which says only that its agent is at its limit."""
     waits_for: list[str] = []
     """The agents that can still bring a join an input, or the fallback, or the group that was asked."""
     deadline: datetime | None = None
@@ -110,6 +141,9 @@ class RunSummary(BaseModel):
 
 class RunView(RunSummary):
     metadata: dict[str, Any]
+    usage: Usage | None
+    usage_by_agent: dict[str, Usage]
+    token_budget: int | None
     steps: list[StepView]
     events: list[EventView]
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date
 
-from handfast.contracts.changes import route
+from handfast.contracts.changes import Change, MapValues, route
 from handfast.contracts.compat import compare_stored
-from handfast.contracts.contract import Contract
-from handfast.contracts.edits import Cast, Relocate, path_text
+from handfast.contracts.contract import Contract, EventSpec
+from handfast.contracts.edits import Cast, Relocate, parse_path, path_text
 from handfast.contracts.errors import BUILT_IN
-from handfast.contracts.reshaping import reshape
+from handfast.contracts.reshaping import reshape, values_at
 from handfast.registry.fallbacks import fallback_problems
 from handfast.registry.findings import Affected, Finding
 from handfast.registry.fit import misfits
@@ -118,7 +118,8 @@ def _versions(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
             owned = [
                 party.spec.version for party in after.history if party.role == "writes" and party.owner == after.owner
             ]
-            if spec.version > max(owned) or any(after.hops()[number] != made for number, made in spec.changes.items()):
+            contradicts = any(after.hops()[number] != made for number, made in spec.changes.items())
+            if spec.version > max(owned) or contradicts:
                 yield Finding(
                     id=f"owner:{spec.name}:{contract.name}",
                     verdict="breaking",
@@ -126,6 +127,7 @@ def _versions(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
                     message=f"team {after.owner} owns the versions of {spec.name}, and has no such v{spec.version}.",
                     fix=f"write its v{max(owned)}, which `handfast pull` gives, or ask it for a new one.",
                     event=spec.name,
+                    stops_a_start=contradicts,  # On a new mesh, the first to produce it is whoever started first.
                 )
             continue
         old = next((known for known in reversed(after.before(writer)) if known.version == spec.version - 1), None)
@@ -139,6 +141,7 @@ def _versions(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
             problems = [(path_text(path), f"there is no field {path_text(path)}.") for path in idle]
             found = [] if idle else misfits(old, spec, spec.changes)
             problems += [(one.path, one.message) for one in found if one.verdict == "breaking" and one.path in touched]
+            problems += _merged_values(old, spec.changes[spec.version])
             for path, problem in problems:
                 yield Finding(
                     id=f"changes:{spec.name}:{path}",
@@ -149,6 +152,17 @@ def _versions(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
                     event=spec.name,
                     path=path,
                 )
+
+
+def _merged_values(old: EventSpec, changes: Sequence[Change]) -> Iterator[tuple[str, str]]:
+    """A value that another was mapped to, and that stays itself too, must not go back to the other."""
+    for position, change in enumerate(changes):
+        if isinstance(change, MapValues):
+            before = reshape(old.emits, route({2: changes[:position]}, 1, 2)).schema
+            stays = values_at(before, parse_path(change.path))
+            for new, former in change.back:
+                if new != former and new in stays and new not in [mapped for mapped, _ in change.forward]:
+                    yield change.path, f"old readers would get {former!r} for {new!r}. Add back={{{new!r}: {new!r}}}."
 
 
 def _sunsets(contract: Contract, proposal: Proposal, today: date) -> Iterator[Finding]:

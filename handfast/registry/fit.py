@@ -52,14 +52,15 @@ def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[
         if finding.verdict == "breaking" and any(_within(finding.path, path) for path in arriving.guessed):
             message = f"After its conversion, {finding.path} is not known to fit. {finding.message}"
             found.append(Misfit("unproven", finding.kind, finding.path, message))
-        elif finding.kind == "renamed" and declared and not _alike(finding.path, finding.other or ""):
+        elif finding.kind == "renamed" and declared:
             # A reader holds only some fields, so one that it ignores may well be unrelated to one that it lacks.
-            found.append(Misfit("warning", finding.kind, finding.path, finding.message, other=finding.other))
+            verdict = "lossy" if alike(finding.path, finding.other or "") else "warning"
+            found.append(Misfit(verdict, finding.kind, finding.path, finding.message, other=finding.other or ""))
         else:
             found.append(Misfit(finding.verdict, finding.kind, finding.path, finding.message, finding.example))
-    proven = {misfit.path for misfit in found if misfit.is_proven}
+    proven = {misfit.path for misfit in found if misfit.is_proven and misfit.other is None}
     lost = {misfit.path: misfit for misfit in _lost(arriving, reader, hops, earlier) if misfit.path not in proven}
-    found = [misfit for misfit in found if misfit.verdict != "warning" or misfit.path not in lost] + [*lost.values()]
+    found = [misfit for misfit in found if misfit.other is None or misfit.path not in lost] + [*lost.values()]
     if not declared and any(misfit.is_proven for misfit in found):
         message = f"Nothing converts v{writer.version} to v{reader.version}, so each step would fail with NO_CONVERTER."
         found.append(Misfit("breaking", NO_CONVERTER, "", message))
@@ -105,7 +106,7 @@ def has_field(spec: EventSpec, path: str) -> bool:
     return not reshape(spec.accepts, [Drop(parse_path(path))]).idle
 
 
-def _alike(one: str, other: str) -> bool:
+def alike(one: str, other: str) -> bool:
     shorter, longer = sorted(
         (re.sub(r"[^a-z0-9]", "", path.rpartition(".")[2].lower()) for path in (one, other)), key=len
     )

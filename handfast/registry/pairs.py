@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from handfast.contracts.changes import Change, Hops, as_code
+from handfast.contracts.changes import Change, Hops, as_code, route
+from handfast.contracts.reshaping import reshape
 from handfast.registry.findings import Affected, Finding
 from handfast.registry.fit import NO_CONVERTER, Misfit, has_field, misfits
 from handfast.registry.lineage import Lineage
@@ -44,6 +45,9 @@ class Pairs:
             if not any(known.role == other for known in before.current):
                 spec = party.spec if other == "reads" else party.spec.as_writer()
                 parties.append(Party(name=_UNKNOWN[other], owner=None, spec=spec, role=other))
+        # Stored events outlive their writers, and are read through whatever changes are declared now.
+        if redefined := [number for number, changes in before.hops().items() if after.hops()[number] != changes]:
+            parties += [old for old in before.history if old.role == "writes" and old.spec.version >= min(redefined)]
         writers, readers = ([party for party in parties if party.role == role] for role in ("writes", "reads"))
         mine = [party for party in after.current if party.name in proposal.checked]
         rerouted = before.hops() != after.hops()
@@ -61,10 +65,11 @@ class Pairs:
         old_writer, old_reader = self._as_it_was(writer), self._as_it_was(reader)
         known = self._misfits(old_writer, old_reader, before) if old_writer and old_reader else []
         for misfit in found:
-            if misfit.verdict == "warning":  # A suspected rename. It is one if the reader used to read the other name.
-                if not (old_reader and has_field(old_reader.spec, misfit.other or "")):
+            if misfit.other is not None:  # A suspected rename. What the reader used to read tells more than the names.
+                reads = [old_reader and has_field(old_reader.spec, path) for path in (misfit.other, misfit.path)]
+                if misfit.verdict == "warning" and not reads[0]:
                     continue
-                misfit = misfit._replace(verdict="lossy")
+                misfit = misfit._replace(verdict="warning" if old_reader and not any(reads) else "lossy")
             finding = self._finding(writer, reader, misfit, mine)
             # What a registry already holds was accepted by whoever deployed it.
             if any(old[:4] == misfit[:4] for old in known) and (
@@ -127,7 +132,9 @@ class Pairs:
             verdict=misfit.verdict,
             agent=subject.name,
             message=f"{writer.spec.type} from {writer}, read as v{reader.spec.version} by {reader}: {misfit.message}",
-            fix=f"declare the event with {changes}" if changes else _advice(misfit, subject is writer, writer, reader),
+            fix=f"if the meanings are unchanged, declare the event with {changes}"
+            if changes
+            else _advice(misfit, subject is writer, writer, reader),
             affects=[Affected.of(reader)],
             event=writer.spec.name,
             path=misfit.path,
@@ -147,7 +154,9 @@ class Pairs:
             return None  # Only whoever writes an event can give it a new version.
         version = max(new.version, old.version + 1)
         guess: dict[int, tuple[Change, ...]] = dict.fromkeys(range(old.version + 1, version), ())
-        guess[version] = tuple(guess_changes(old, new))
+        guess |= {number: changes for number, changes in new.changes.items() if number > old.version}
+        so_far = old.but(emits=reshape(old.emits, route(guess, old.version, version)).schema)
+        guess[version] = (*guess.get(version, ()), *guess_changes(so_far, new))
         bumped = new.but(version=version)
         hops: Hops = lineage.hops(reader.spec) | guess
         pair = (bumped, reader.spec) if subject is writer else (writer.spec, bumped)

@@ -61,6 +61,16 @@ class Registry:
                 self._last_whole_read = self._reads_begun
         return self.catalog
 
+    async def whole(self) -> Catalog:
+        """For `check` and `export`, which must not vouch for a mesh of which they have seen only a part."""
+        catalog = await self.refresh()
+        if self.unreadable:
+            raise BusError(
+                f"messages {self.unreadable[:5]} of the registry cannot be read, so a check could miss a reader. "
+                "If a newer release wrote them, upgrade handfast."
+            )
+        return catalog
+
     async def deploy(
         self,
         contracts: Sequence[Contract],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from difflib import SequenceMatcher
@@ -98,14 +99,15 @@ def _value_changes(path: str, old: _Field, new: _Field) -> Iterator[Change]:
     if old.values and new.values and not any(isinstance(value, list | dict) for value in old.values + new.values):
         gone = [value for value in old.values if value not in new.values]
         came = [value for value in new.values if value not in old.values]
-        if gone and len(gone) == len(came):
-            pairs = {}
-            for value in gone:
-                pairs[value] = max(
-                    came, key=lambda other: SequenceMatcher(None, str(value).lower(), str(other).lower()).ratio()
-                )
-                came.remove(pairs[value])
-            yield MapValues(path, pairs)
+        # Only spellings are guessed. Which of two new words means "approved" is for the owner to say.
+        pairs = [(before, after) for before in gone for after in came if _same_word(str(before), str(after))]
+        if gone and len(pairs) == len(gone) == len(dict(pairs)) == len({after for _, after in pairs}):
+            yield MapValues(path, dict(pairs))
             return
     if old.kind and new.kind and old.kind != new.kind and dict not in (old.kind, new.kind):
         yield Retype(path, old.kind, new.kind)
+
+
+def _same_word(one: str, other: str) -> bool:
+    shorter, longer = sorted((re.sub(r"[\W_]", "", word.lower()) for word in (one, other)), key=len)
+    return shorter == longer or (len(shorter) > 1 and longer.startswith(shorter) and not shorter.isdigit())

@@ -95,6 +95,8 @@ class Clock:
                 if _has_asked(step, tree)
                 else None
             )
+        if any(call.journal[0].attributes.get("caller") == step.id for call in _open_steps(tree) if call.journal):
+            return _Timer(float("inf"))
         contract, now, table = tree.catalog.agents[step.agent].contract, self._log.stream.now(), self._mesh.bus.table
         circuit = await circuit_of(table, step.agent).read()
         if not circuit.admits(step.token, now) and not circuit.trial:

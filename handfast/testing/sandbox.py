@@ -18,6 +18,7 @@ from handfast.contracts.exceptions import UsageError
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
 from handfast.testing.clock import Clock
+from handfast.testing.scripts import Script
 
 
 @dataclass
@@ -31,9 +32,11 @@ class StandIn:
 class Sandbox(Mesh):
     """A `Mesh` in a new namespace, with these agents served in this process. It ignores the environment's settings."""
 
-    def __init__(self, *agents: Agent[..., Any], url: str, **settings: Any) -> None:
+    def __init__(self, *agents: Agent[..., Any], url: str, script: Script | None = None, **settings: Any) -> None:
         chosen = {"url": url, "namespace": f"test-{uuid.uuid4().hex[:12]}", "drain_timeout": 0, **settings}
         super().__init__(settings=Settings.model_validate(chosen))
+        self.script = script or Script()
+        """What models reply. A test mesh never reaches a real one."""
         self._services: list[Service] = []
         self._agents, self._clock = agents, Clock(self, self._services)
         self._cleanup = contextlib.AsyncExitStack()
@@ -53,7 +56,9 @@ class Sandbox(Mesh):
         await super().__aexit__()
 
     async def serve(self, *agents: Agent[..., Any]) -> None:
-        self._services.append(await self._cleanup.enter_async_context(Service(*agents, settings=self.settings)))
+        self._services.append(
+            await self._cleanup.enter_async_context(Service(*agents, provider=self.script, settings=self.settings))
+        )
 
     async def absent(self, *agents: Agent[..., Any]) -> None:
         """Register agents that have no replica running, like a team that is down."""

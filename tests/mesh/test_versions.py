@@ -195,3 +195,24 @@ async def test_reads_through_the_context_are_protected_once_declared(stack):
     await stack.register(writer(V1), reader(Ask, reads=[V1]))
     with pytest.raises(ContractRefused, match="breaking:case:risk:archive"):
         await stack.serve(writer(event("case", other=int)))
+
+
+async def test_what_an_open_step_will_read_through_its_context_is_checked_too(stack, mesh):
+    narrow, wide = event("case", a=int), event("case", a=int, b=int)
+    await stack.register(reader(Start, reads=[narrow]))
+    async with stack.service(writer(narrow, returns=narrow(a=1))):
+        await (await mesh.publish(Start())).result(narrow, timeout=20)
+    await stack.register(writer(wide))
+    with pytest.raises(ContractRefused, match="owed:case:archive"):
+        await stack.serve(reader(Start, reads=[wide]))
+
+
+async def test_a_converter_from_an_older_version_does_not_take_a_newer_event_backwards(stack, mesh):
+    old, middle = event("case", a=int), event("case", 2, {2: [Add("risk", default="none")]}, a=int, risk=str)
+    new = event("case", 5, dict.fromkeys([3, 4, 5], ()), a=int, risk=(str, "none"))
+
+    @converter
+    def up(case: old) -> new:
+        return new(a=case.a)
+
+    assert (await (await mesh.publish(middle(a=1, risk="high"))).result(new)).risk == "high"

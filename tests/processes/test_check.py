@@ -156,9 +156,10 @@ async def test_a_package_is_taken_from_the_revision_and_not_from_the_checkout(st
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Start"]):
         git(teams, *arguments)
     write(package, shapes=SHAPES + "    amount: int\n")
+    git(teams, "mv", "src/legal/app.py", "src/legal/moved.py")
     environment = stack.environment() | {"PYTHONPATH": str(teams / "src")}
     monkeypatch.setattr(stack, "environment", lambda: environment)
-    done = await stack.cli("check", "legal.app", "--against", "git:HEAD", "--json", cwd=teams)
+    done = await stack.cli("check", "legal.moved", "--against", "git:HEAD", "--json", cwd=teams)
     assert [finding["id"] for finding in done.json["findings"]] == ["breaking:proposal:amount:legal"]
 
 

@@ -5,6 +5,7 @@ import shlex
 import sysconfig
 
 import pytest
+from aiohttp import web
 
 from handfast.bus.settings import Settings
 from handfast.cli.main import COMMANDS
@@ -20,7 +21,10 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda p: p.name)
-async def test_the_examples_on_a_page(stack, page):
+async def test_the_examples_on_a_page(stack, page, provider):
+    choice = {"index": 0, "message": {"role": "assistant", "content": "hello"}, "finish_reason": "stop"}
+    completion = {"id": "1", "object": "chat.completion", "created": 1, "model": "small", "choices": [choice]}
+    provider.answer = lambda _: lambda _: web.json_response(completion)
     environment = stack.environment()
     environment["PATH"] = f"{sysconfig.get_path('scripts')}:{environment['PATH']}"
     for language, text in blocks(page):

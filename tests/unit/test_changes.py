@@ -69,6 +69,7 @@ def test_changes_chain_across_versions():
         (Retype("a", float, int), 1.5),
         (Retype("a", str, int), "1e999999999"),
         (Retype("a", str, float), "nan"),
+        (Retype("a", Decimal, float), "12345678901234567.89"),
         (Retype("a", list, int), [1, 2]),
         (Retype("a", int, bool), 2),
         (Compute("a", "10 / a"), 0),

@@ -135,9 +135,42 @@ def test_a_readers_change_is_checked_against_its_writers():
 
 def test_a_field_with_a_default_that_nobody_sends_is_a_rename_only_if_there_is_a_sign_of_one():
     assert check(BASE, reader(event(risk=str, comment=(str, "")))).findings == []
-    assert blocking(check(BASE, reader(event(risk=str, note=(str, ""))))) == ["lossy:review:note:archive"]
+    assert blocking(check(BASE, reader(event(note=(str, "")), "new"))) == ["lossy:review:note:new"]
+    assert [one.verdict for one in check(BASE, reader(event(risk=str, note=(str, "")))).findings] == ["warning"]
     assert blocking(check(BASE, reader(event(verdict=(str, ""), notes=str)))) == ["lossy:review:verdict:archive"]
     assert blocking(check(BASE, writer(event(verdict=str, score=int, notes=str)))) == ["lossy:review:risk:archive"]
+
+
+def test_a_suggestion_guesses_no_meanings_and_keeps_what_is_declared():
+    old = event(verdict=Literal["approved", "rejected"])
+    assert (
+        check(mesh_of(writer(old), reader(old)), writer(event(verdict=Literal["ok", "declined"]))).change == "breaking"
+    )
+    old, computed = (
+        event(closed=bool, risk=str),
+        [Compute("open", "!closed", back={"closed": "!open"}), Remove("closed")],
+    )
+    new = event("review", 2, {2: computed}, open=bool, risk_level=str)
+    [finding] = check(mesh_of(writer(old), reader(old)), writer(new)).findings
+    assert keywords(finding.changes)["changes"] == {2: [*computed, Rename("risk", "risk_level")]}
+
+
+def test_redefining_a_version_is_checked_against_the_events_that_were_written_in_it():
+    first, second = (event("review", 2, {2: [Rename("risk", name)]}, **{name: str, "score": int}) for name in "ab")
+    base = mesh_of(writer(V1), reader(event(risk=(str, "none"))), writer(first))
+    assert blocking(check(base, writer(second))) == ["lossy:review:risk:archive"]
+
+
+def test_a_value_that_others_are_merged_into_must_go_back_to_itself():
+    old = event(r=Literal["medium", "high"])
+    merged = [
+        event("review", 2, {2: [MapValues("r", {"medium": "high"}, back=back)]}, r=Literal["high"])
+        for back in ({}, {"high": "high"})
+    ]
+    assert [blocking(check(mesh_of(writer(old), reader(old)), writer(new))) for new in merged] == [
+        ["changes:review:r"],
+        [],
+    ]
 
 
 def test_a_validator_is_unproven_once_and_does_not_hold_up_later_changes():

@@ -1,0 +1,98 @@
+"""A handler's waits for another agent or a person. Each is a step of its own, so it outlives the handler's process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+
+from handfast.agents.host import Answered
+from handfast.agents.journal import CALL, Call, Order, Turn
+from handfast.agents.outcomes import failure_of
+from handfast.agents.seat import Seat
+from handfast.agents.stopping import stop_step
+from handfast.bus.client import Bus
+from handfast.bus.facts import (
+    ANSWER,
+    ASK,
+    FAILED,
+    NONE,
+    REPLY,
+    STOP,
+    TO,
+    Address,
+    Fact,
+    StepToken,
+    digest,
+    draft,
+    matching,
+)
+from handfast.contracts.declaring import spoken
+from handfast.contracts.errors import CallFailed, Failure
+from handfast.contracts.events import EventType
+from handfast.contracts.policies import Escalate
+
+_LONGEST_QUIET = 20.0
+
+
+class Caller:
+    def __init__(self, bus: Bus, turn: Turn, seat: Seat, attempt_id: str) -> None:
+        self._bus, self._log, self._turn, self._seat, self._attempt_id = bus, bus.log, turn, seat, attempt_id
+
+    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+        turn, identity = self._turn, digest(self._turn.identity, "call", key)
+        address = Address(turn.run, ASK, turn.agent, f"{identity}-i", sent.type.name)
+        attributes = turn.cause.heritage() | {"dataversion": str(sent.type.version)}
+        ask = (await self._log.append(draft(address, sent.data, attributes))).fact
+        for number in itertools.count():
+            theirs = Turn(agent, ask, digest(identity, str(number)))
+            end = await self._end_of(theirs, TO, Call(), within, identity=identity)
+            if end.address.kind == REPLY and end.address.label != FAILED:
+                break
+            # A call that failed for an earlier attempt is made afresh. After a crash, it has still failed.
+            if theirs.journal[0].attributes.get("attemptid") == self._attempt_id:
+                raise await self._failed(agent, end, within)
+        if end.address.label == NONE:
+            return None
+        return Answered(EventType(end.address.label, end.number("dataversion")), await self._log.data(end))
+
+    async def approve(self, key: str, rung: Escalate, asked: Failure) -> str | None:
+        turn = self._turn
+        own = Turn(turn.agent, turn.cause, digest(turn.identity, "approve", key))
+        end = await self._end_of(own, ANSWER, Call(approval=rung, asked=asked), None, approval="1")
+        if end.address.kind == STOP:
+            raise asyncio.CancelledError
+        return (await failure_of(self._log, end)).reason if end.address.label == FAILED else None
+
+    async def _end_of(self, theirs: Turn, kind: str, call: Call, within: float | None, **attributes: str) -> Fact:
+        attributes |= {"caller": StepToken.parse(self._turn.step).id, "attemptid": self._attempt_id}
+        pattern, news = matching(theirs.run, agent=theirs.agent, step=theirs.step), asyncio.Event()
+        listener = await self._log.watch(
+            pattern, lambda notice: news.set() if notice.address.kind in (REPLY, STOP) else None
+        )
+        self._bus.connection.on_reconnect.append(news.set)
+        try:
+            began = (await self._log.append(theirs.entry(kind, CALL, call, **attributes))).fact
+            async with self._seat.away():
+                while True:
+                    news.clear()
+                    theirs.journal = (await self._log.read(pattern, [began, *theirs.journal])).facts
+                    if theirs.journal[-1].address.kind in (REPLY, STOP):
+                        return theirs.journal[-1]
+                    left = _LONGEST_QUIET if within is None else began.at + within - self._log.stream.now()
+                    if left <= 0:
+                        await stop_step(self._bus, theirs, Order(by=self._turn.agent, reason="the time limit passed"))
+                        continue
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(min(left, _LONGEST_QUIET)):
+                            await news.wait()
+        finally:
+            self._bus.connection.on_reconnect.remove(news.set)
+            await listener.stop()
+
+    async def _failed(self, agent: str, end: Fact, within: float | None) -> CallFailed:
+        if end.address.kind == STOP:
+            reason = f"{agent} did not answer within {spoken(within)}" if within else f"the call of {agent} was stopped"
+            return CallFailed(reason, agent=agent, with_code="TIMEOUT" if within else "CANCELLED")
+        failure = await failure_of(self._log, end)
+        return CallFailed(failure.reason, agent=agent, with_code=failure.code, with_detail=failure.detail)

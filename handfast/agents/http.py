@@ -1,0 +1,63 @@
+"""`ctx.http`: an httpx client for one step, on the service's shared pool."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from typing import Any
+
+import httpx
+
+from handfast.agents.host import Host
+from handfast.agents.retry_after import retry_after
+from handfast.contracts.errors import HttpAuth, HttpRateLimit, HttpRejected, HttpTimeout, HttpUnavailable
+
+TIMEOUT = httpx.Timeout(30, connect=10)
+_HEADER = "Idempotency-Key"
+_NOT_MODIFIED = 304
+
+
+class Http(httpx.AsyncClient):
+    """Sends the step's idempotency key, and raises an error with a code for any answer but a success."""
+
+    def __init__(self, host: Host, key: str, allowed: frozenset[int] = frozenset()) -> None:
+        super().__init__(transport=httpx.AsyncBaseTransport(), timeout=TIMEOUT)
+        self._host, self._key, self._allowed = host, key, allowed
+        self._first_write: bytes | None = None
+
+    def allowing(self, *statuses: int) -> Http:
+        """A client that returns these statuses instead of raising: `await ctx.http.allowing(404).get(url)`."""
+        return Http(self._host, self._key, self._allowed | set(statuses))
+
+    async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        if _HEADER not in request.headers:
+            request.headers[_HEADER] = await self._key_for(request)
+        # Only the host: a path or a query may be a secret, as a webhook's is.
+        call = f"{request.method} {request.url.scheme}://{request.url.netloc.decode()}"
+        read = request.extensions["timeout"]["read"] if "timeout" in request.extensions else TIMEOUT.read
+        try:
+            async with asyncio.timeout(read and 2 * read):  # httpx's own starts again with each byte.
+                response = await self._host.clients.http.send(request, **options)
+        except (TimeoutError, httpx.TimeoutException):
+            raise HttpTimeout(f"{call} timed out") from None
+        except (httpx.UnsupportedProtocol, httpx.LocalProtocolError, httpx.TooManyRedirects) as error:
+            raise HttpRejected(f"{call} cannot be made: {type(error).__name__}") from None
+        except httpx.RequestError as error:
+            raise HttpUnavailable(f"{call} failed: {type(error).__name__}") from None
+        status = response.status_code
+        if response.is_success or status == _NOT_MODIFIED or status in self._allowed:
+            return response
+        await response.aclose()
+        kinds = {401: HttpAuth, 403: HttpAuth, 408: HttpTimeout, 429: HttpRateLimit, 501: HttpRejected}
+        kind = kinds.get(status) or (HttpUnavailable if response.is_server_error else HttpRejected)
+        raise kind(f"{call} was refused", status=status, retry_after=retry_after(response.headers))
+
+    async def _key_for(self, request: httpx.Request) -> str:
+        """A server would take a step's second write for a repeat of its first, so each further one gets a suffix."""
+        if request.method in ("GET", "HEAD", "OPTIONS"):
+            return self._key
+        boundary = request.headers.get("content-type", "").partition("boundary=")[2].encode()
+        content = (await request.aread()).replace(boundary, b"") if boundary else await request.aread()
+        mark = hashlib.sha256(f"{request.method} {request.url} ".encode() + content).hexdigest()[:16]
+        self._first_write = self._first_write or await self._host.keep(f"\0http {self._key}", f'"{mark}"'.encode())
+        return self._key if mark.encode() in self._first_write else f"{self._key}-{mark}"

@@ -1,0 +1,174 @@
+"""Any OpenAI-compatible server, through the openai package. Every way that it can fail becomes a code."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import httpx2
+import openai
+
+from handfast.agents.llm.wire import Completion, Request, ToolRequest
+from handfast.agents.retry_after import retry_after
+from handfast.agents.secrets import redact
+from handfast.contracts import errors
+
+LONGEST_ANSWER = 8 * 1024 * 1024
+_POOLS = 32
+_TOO_LONG = re.compile(r"context.(length|size|window)|maximum context|prompt is too long|too many tokens", re.I)
+
+
+class OpenAIProvider:
+    default_model: str | None = None
+
+    def __init__(self) -> None:
+        url, key = os.environ.get("OPENAI_BASE_URL") or None, os.environ.get("OPENAI_API_KEY", "").strip()
+        if not (url or key):
+            raise errors.LlmNotConfigured("set OPENAI_API_KEY, or OPENAI_BASE_URL for another compatible server")
+        if url and not url.startswith(("http://", "https://")):
+            raise errors.LlmNotConfigured("OPENAI_BASE_URL must begin with https:// or http://")
+        # A pool looks through all its connections for each request, so several small ones are quicker than one.
+        trust, limits = httpx2.create_ssl_context(), httpx2.Limits(max_connections=1000, max_keepalive_connections=64)
+        self._clients = [
+            openai.AsyncOpenAI(
+                base_url=url,
+                api_key=key or "none",
+                max_retries=0,  # The ladder retries. Together, three attempts would be nine requests.
+                timeout=httpx2.Timeout(None, connect=10),
+                http_client=openai.DefaultAsyncHttpxClient(verify=trust, limits=limits),
+            )
+            for _ in range(_POOLS)
+        ]
+        self._busy = [0] * _POOLS
+        host = self._clients[0].base_url.host
+        self._limit_name = "max_completion_tokens" if host.endswith(("openai.com", "azure.com")) else "max_tokens"
+
+    async def close(self) -> None:
+        for client in self._clients:
+            await client.close()
+
+    async def complete(self, request: Request, on_text: Callable[[str], Awaitable[None]]) -> Completion:
+        optional = {
+            "tools": request.tools,
+            "response_format": request.response_format,
+            self._limit_name: request.max_tokens,
+        }
+        body = {**request.options, "model": request.model, "messages": request.messages}
+        body |= {name: value for name, value in optional.items() if value}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        # The first pool with room, so that light traffic keeps to a few warm connections.
+        pool = min(range(_POOLS), key=lambda number: self._busy[number] // 16)
+        self._busy[pool] += 1
+        try:
+            return await _exchange(self._clients[pool], body, on_text)
+        except openai.APIStatusError as error:
+            raise _unspent(_classify(error.status_code, error.body, error.response.headers)) from None
+        except (openai.APIConnectionError, httpx2.HTTPError) as error:
+            cause = error.__cause__ or error
+            failure = errors.LlmUnavailable(f"the connection to the model's server failed: {type(cause).__name__}")
+            raise (
+                _unspent(failure) if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) else failure
+            ) from None
+        except openai.APIError as error:
+            raise _classify(200, error.body, {}) from None
+        except (ValueError, TypeError, AttributeError, KeyError):
+            raise errors.LlmUnavailable("the server's answer is not a chat completion. Check OPENAI_BASE_URL") from None
+        finally:
+            self._busy[pool] -= 1
+
+
+async def _exchange(
+    client: openai.AsyncOpenAI, body: dict[str, Any], on_text: Callable[[str], Awaitable[None]]
+) -> Completion:
+    """Chunks are taken as plain JSON: the package's own models accept any shape, and are slow to build."""
+    assembly = _Assembly()
+    stream = await client.post(
+        "/chat/completions", cast_to=object, body=body, stream=True, stream_cls=openai.AsyncStream[object]
+    )
+    async with stream:
+        if "text/event-stream" in stream.response.headers.get("content-type", ""):
+            async for chunk in stream:
+                await on_text(assembly.add(chunk, "delta"))
+        else:
+            whole = json.loads(await stream.response.aread())
+            if whole.get("error"):
+                raise _unspent(_classify(200, whole["error"], stream.response.headers))
+            await on_text(assembly.add(whole, "message"))
+    return assembly.completion()
+
+
+class _Assembly:
+    def __init__(self) -> None:
+        self._text: list[str] = []
+        self._refusal: list[str] = []
+        self._calls: dict[int, tuple[ToolRequest, list[str]]] = {}
+        self._finish: str | None = None
+        self._usage: Mapping[str, Any] = {}
+        self._length = 0
+
+    def add(self, chunk: Any, part: str) -> str:
+        self._usage = chunk.get("usage") or self._usage
+        if not chunk.get("choices"):
+            return ""
+        choice = chunk["choices"][0]
+        said, self._finish = choice.get(part) or {}, choice.get("finish_reason") or self._finish
+        self._text.append(text := said.get("content") or "")
+        self._refusal.append(said.get("refusal") or "")
+        self._length += len(text) + len(self._refusal[-1]) + 1
+        for position, piece in zip(itertools.count(), said.get("tool_calls") or ()):
+            call, arguments = self._calls.setdefault(piece.get("index", position), (ToolRequest(), []))
+            function = piece.get("function") or {}
+            call.id, call.name = piece.get("id") or call.id, function.get("name") or call.name
+            arguments.append(function.get("arguments") or "")
+            self._length += len(arguments[-1]) + 100 * (len(arguments) == 1)
+        if self._length > LONGEST_ANSWER:
+            raise errors.LlmTruncated(f"the answer went past {LONGEST_ANSWER:,} characters")
+        return text
+
+    def completion(self) -> Completion:
+        if self._finish is None:
+            raise errors.LlmUnavailable("the server's answer broke off before its end")
+        calls = [
+            ToolRequest(id=call.id or f"call_{number}", name=call.name, arguments="".join(arguments))
+            for number, (call, arguments) in self._calls.items()
+        ]
+        return Completion(
+            text="".join(self._text).encode(errors="replace").decode(),
+            tool_calls=calls,
+            refusal="".join(self._refusal)
+            or ("a content filter stopped it" if self._finish == "content_filter" else None),
+            truncated=self._finish == "length",
+            input_tokens=self._usage.get("prompt_tokens"),
+            output_tokens=self._usage.get("completion_tokens"),
+        )
+
+
+def _classify(status: int, body: Any, headers: Mapping[str, str]) -> errors.AgentError:
+    details = body if isinstance(body, dict) else {}
+    labels, said = f"{details.get('code')} {details.get('type')}", redact(str(details.get("message", "")))[:300]
+    status = details["code"] if status == 200 and isinstance(details.get("code"), int) else status
+    reason = f"the model's server answered {status}" + (f": {said}" if said else "")
+    if status in (401, 403) or "invalid_api_key" in labels:  # Its message may quote the key.
+        return errors.LlmAuth(f"the model's server answered {status}. Check OPENAI_API_KEY")
+    if status == 402 or "insufficient_quota" in labels:
+        return errors.LlmQuota(reason)
+    if status == 429 or "rate_limit" in labels:
+        return errors.LlmRateLimit(reason, retry_after=retry_after(headers))
+    if status == 413 or _TOO_LONG.search(f"{labels} {said}"):
+        return errors.LlmContextTooLong(reason)
+    if "content_filter" in labels or "content_policy" in labels:
+        return errors.LlmRefused(reason)
+    if status in (408, 504):
+        return errors.LlmTimeout(reason)
+    if 400 <= status < 500 and status != 409:
+        return errors.LlmBadRequest(reason)
+    return errors.LlmUnavailable(reason, retry_after=retry_after(headers))
+
+
+def _unspent(error: errors.AgentError) -> errors.AgentError:
+    vars(error)["unspent"] = True
+    return error

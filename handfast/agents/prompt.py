@@ -1,0 +1,57 @@
+"""The `@prompt` decorator: an agent that is only a template and an output type."""
+
+from __future__ import annotations
+
+import functools
+import string
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from handfast.agents.agent import Agent, Options, check_options
+from handfast.agents.context import Context
+from handfast.agents.llm.asking import AskOptions, read_options
+from handfast.contracts.declaring import Site
+from handfast.contracts.events import Event
+from handfast.contracts.exceptions import suggestion
+from handfast.contracts.signature import read_signature
+
+
+def prompt(
+    template: str, /, *, owner: str = "", ask: AskOptions | None = None, **options: Unpack[Options]
+) -> Callable[[Callable[[Any], Event]], Agent[..., Any]]:
+    """Declare an agent that fills `{field}` in from its input, and has a model answer with its output type.
+
+    The function gives only the name and the types; its body is never run. `ask` holds options for `ctx.llm.ask`.
+    """
+    check_options(owner, options)
+    asking = ask or AskOptions()
+    read_options(asking)
+
+    def declare(stub: Callable[[Any], Event]) -> Agent[..., Any]:
+        site = Site.here()
+        signature = read_signature(stub, Context, site)
+        if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.context or signature.may_return_none:
+            raise site.mistake(f"{stub.__name__} must take one event and return one. For more, use @agent and ctx.llm.")
+        given, output = signature.inputs[0], signature.outputs[0]
+        _check_template(template, given.model, site)
+
+        async def handler(event: Event, ctx: Context) -> Event:
+            return await ctx.llm.ask(template.format_map(dict(event)), output=output, **asking)
+
+        functools.update_wrapper(handler, stub, ("__module__", "__name__", "__qualname__", "__doc__"))
+        del vars(handler)["__wrapped__"]
+        handler.__annotations__ = {"event": given.model, "ctx": Context, "return": output}
+        return Agent(handler, read_signature(handler, Context, site), owner, options)
+
+    return declare
+
+
+def _check_template(template: str, model: type[Event], site: Site) -> None:
+    try:
+        places = [place for _, place, _, _ in string.Formatter().parse(template) if place is not None]
+    except (ValueError, TypeError) as error:
+        raise site.mistake(f"the template cannot be read: {error}. Write a brace that is only text twice.") from None
+    for name in (place.partition(".")[0].partition("[")[0] for place in places):
+        if name not in model.model_fields:
+            hint = suggestion(name, model.model_fields) or f" It has: {', '.join(model.model_fields)}."
+            raise site.mistake(f"the template has {{{name}}}, which is not a field of {model.__name__}.{hint}")

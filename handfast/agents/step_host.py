@@ -1,0 +1,93 @@
+"""What a `Context` reads, keeps and calls through: one run, as seen from one attempt at one step."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from handfast.agents.calling import Caller
+from handfast.agents.clients import Clients
+from handfast.agents.host import Answered
+from handfast.agents.journal import Turn, attempts_made
+from handfast.agents.llm.budget import Booking, booking
+from handfast.agents.once import LOST
+from handfast.agents.reading import Reader
+from handfast.agents.seat import Seat
+from handfast.bus.client import Bus
+from handfast.bus.facts import NOTE, OUT, Address, Fact, StepToken, digest, draft, matching
+from handfast.contracts.contract import Contract
+from handfast.contracts.errors import ApprovalRequired, Failure
+from handfast.contracts.events import E, type_of
+from handfast.contracts.exceptions import InvalidEvent
+from handfast.contracts.policies import Escalate
+
+
+class StepHost:
+    def __init__(self, bus: Bus, reader: Reader, clients: Clients, turn: Turn, seat: Seat) -> None:
+        self.clients, self.attempt_id = clients, f"{turn.step}.{attempts_made(turn.journal)}"
+        self._bus, self._log, self._reader, self._turn, self._seat = bus, bus.log, reader, turn, seat
+
+    async def nearest(self, model: type[E]) -> E | None:
+        name, cause = type_of(model).name, self._turn.cause
+        if cause.address.label == name:
+            return await self._reader.event(cause, model)
+        ancestors = await self._events(name, cause.lineage[name]) if name in cause.lineage else []
+        facts = ancestors or await self._events(name, "*")
+        return await self._reader.event(facts[-1], model) if facts else None
+
+    async def every(self, model: type[E]) -> list[E]:
+        return [await self._reader.event(fact, model) for fact in await self._events(type_of(model).name, "*")]
+
+    async def _events(self, name: str, step: str) -> list[Fact]:
+        return (await self._log.read(matching(self._turn.run, OUT, step=step, label=name))).facts
+
+    async def convert(self, answered: Answered, model: type[E]) -> E:
+        return await self._reader.convert(answered.data, answered.type, model, f"the answer {answered.type.name}")
+
+    def lock(self, key: str) -> asyncio.Lock:
+        """Shared by the step's attempts in this process: a thread that timed out may still be at it."""
+        return self._reader.once_locks.setdefault(self._memo(key, "*"), asyncio.Lock())
+
+    async def recall(self, key: str) -> bytes | None:
+        found = (await self._log.read(self._memo(key, "*"))).facts
+        return await self._log.data(found[0]) if found else None
+
+    async def keep(self, key: str, value: bytes, verb: str = "once", **attributes: str) -> bytes:
+        try:
+            self._log.check_size(len(value))
+        except InvalidEvent:
+            value = LOST
+        attributes |= self._turn.cause.heritage() | {"forstep": StepToken.parse(self._turn.step).id}
+        return await self._log.data(
+            (await self._log.append(draft(self._memo(key, f"_{verb}"), value, attributes))).fact
+        )
+
+    def _memo(self, key: str, label: str) -> Address:
+        """Outside the journal, and the same in every generation of the step."""
+        return Address(self._turn.run, NOTE, self._turn.agent, f"{self._turn.identity}-o{digest(key)}", label)
+
+    async def contract_of(self, agent: str) -> Contract | None:
+        registry = self._reader.registry
+        return (await registry.current()).current().get(agent) or (await registry.refresh()).current().get(agent)
+
+    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+        self._log.check_size(len(sent.data))
+        return await Caller(self._bus, self._turn, self._seat, self.attempt_id).call(key, agent, sent, within)
+
+    async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
+        asked = Failure.of(ApprovalRequired(f"{self._turn.agent} wants to call a tool", tool=tool, arguments=arguments))
+        return await Caller(self._bus, self._turn, self._seat, self.attempt_id).approve(key, rung, asked)
+
+    def booking(
+        self, key: str, prompt: int, answer: int | None, seconds: float
+    ) -> AbstractAsyncContextManager[Booking]:
+        cause = self._turn.cause
+        limit = cause.number("tokenbudget") if "tokenbudget" in cause.attributes else None
+        return booking(self._bus, self._turn.run, limit, digest(self._turn.identity, key), prompt, answer, seconds)
+
+    async def stream(self, text: str) -> None:
+        await self._log.stream_text(self._turn.run, self._turn.agent, StepToken.parse(self._turn.step).id, text)
+
+    def time_at_work(self) -> float:
+        return self._seat.clock()

@@ -1,0 +1,55 @@
+"""A run as it happens."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+
+from handfast.bus.client import Bus
+from handfast.bus.facts import NOTE, matching
+from handfast.bus.log import Notice
+from handfast.coordinator.describing import event_view
+from handfast.coordinator.tree import Tree
+from handfast.coordinator.views import EventView, Text
+
+_LONGEST_QUIET = 2.0
+_MOST_UNREAD = 10_000
+
+
+async def watch(bus: Bus, run: str, read_tree: Callable[[], Awaitable[Tree]]) -> AsyncGenerator[EventView | Text]:
+    texts: list[Text] = []
+    news, changed, given = asyncio.Event(), True, set[str]()
+
+    def hear_text(agent: str, step: str, text: str) -> None:
+        if len(texts) < _MOST_UNREAD:
+            texts.append(Text(agent=agent, step=step, text=text))
+        news.set()
+
+    def hear_fact(notice: Notice) -> None:
+        nonlocal changed
+        changed = changed or notice.address.kind != NOTE
+        news.set()
+
+    listeners = [await bus.log.watch_text(run, hear_text), await bus.log.watch(matching(run), hear_fact)]
+    try:
+        while True:
+            news.clear()
+            must_read, changed = changed, False
+            tree = await read_tree() if must_read else None
+            heard, texts[:] = texts[:], []
+            for text in heard:
+                yield text
+            for event_id, fact in tree.events.items() if tree else ():
+                if event_id not in given:
+                    given.add(event_id)
+                    yield await event_view(bus.log, fact, with_data=True)
+            if tree and tree.status != "waiting":
+                return
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_QUIET):
+                    await news.wait()
+            changed = changed or not news.is_set()
+    finally:
+        for listener in listeners:
+            await listener.stop()
