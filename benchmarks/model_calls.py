@@ -4,6 +4,7 @@ The time runs from the first publish to the last result. The model's server is a
 """
 
 import asyncio
+import gc
 import json
 import os
 import statistics
@@ -13,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import uvloop
 from aiohttp import web
 
 from handfast import Context, Event, Mesh, agent
@@ -81,4 +83,5 @@ async def main(url):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, EmbeddedServer(find_server(None, print), Path(folder)) as server:
-        asyncio.run(main(server.url))
+        gc.disable()  # Of the driver, which shares the machine with what it measures.
+        uvloop.run(main(server.url))

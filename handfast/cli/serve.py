@@ -47,7 +47,9 @@ def serve(
         asyncio.run(forgetting.remember(remember, targets[0], {agent.name: agent.contract.owner for agent in agents}))
         agents = agents or load(targets)
     _log_to_stderr()
-    gc.freeze()  # What was imported stays, so the collector need not walk it again and again.
+    # With hundreds of steps in flight, the collector's defaults walk every import and every step again and again.
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
     with contextlib.suppress(asyncio.CancelledError):
         run_loop(
             _serve(

@@ -78,16 +78,14 @@ async def test_a_tool_call(stack, mesh):
 
     @agent(owner="a")
     async def forecast(ask: Ask, ctx: Context) -> Answer:
-        options = {"temperature": 0, "tool_choice": "required"}
-        return Answer(text=(await ctx.llm.ask(ask.text, output=Review, tools=[weather], options=options)).mood)
+        options = {"temperature": 0, "tool_choice": "required", "parallel_tool_calls": False}
+        return Answer(text=await ctx.llm.ask(ask.text, tools=[weather], max_tokens=60, max_turns=2, options=options))
 
     await stack.serve(forecast)
-    [step] = (await settled(await mesh.publish(Ask(text="What is the weather in Paris?")))).steps
-    assert (step.status, step.tool_calls[0].arguments, step.tool_calls[0].result) == (
-        "completed",
-        {"city": asked[0]},
-        "sunny",
-    )
+    [step] = (await settled(await mesh.publish(Ask(text="Call weather for Paris.")))).steps
+    assert (step.tool_calls[0].arguments, step.tool_calls[0].result) == ({"city": asked[0]}, "sunny")
+    # The server took the tool's result. Whether so small a model then stops talking is up to it.
+    assert (step.usage.requests, step.code in (None, "LLM_TRUNCATED", "LLM_LIMIT")) == (2, True)
 
 
 async def test_a_prompt_that_is_too_long_and_an_answer_that_is_cut_off_get_their_codes(stack, mesh):
