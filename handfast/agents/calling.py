@@ -73,11 +73,13 @@ class Caller:
         self._bus.connection.on_reconnect.append(news.set)
         try:
             began = (await self._log.append(theirs.entry(kind, CALL, call, **attributes))).fact
+            self._turn.awaited.append(theirs)
             async with self._seat.away():
                 while True:
                     news.clear()
                     theirs.journal = (await self._log.read(pattern, [began, *theirs.journal])).facts
                     if theirs.journal[-1].address.kind in (REPLY, STOP):
+                        self._turn.awaited.remove(theirs)
                         return theirs.journal[-1]
                     left = _LONGEST_QUIET if within is None else began.at + within - self._log.stream.now()
                     if left <= 0:

@@ -8,7 +8,7 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, overload
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args, overload
 from handfast.agents.host import Answered, Host
 from handfast.agents.llm.asking import LLM
 from handfast.agents.once import Memo
-from handfast.agents.threads import in_thread
+from handfast.agents.threads import in_thread, to_the_end
 from handfast.bus.facts import digest
 from handfast.contracts.contract import Contract
 from handfast.contracts.declaring import Duration, seconds
@@ -52,6 +52,7 @@ class Context:
 
     _calls: Counter[str] = field(default_factory=Counter, repr=False)
     _scope: str = field(default="", repr=False)
+    _on_stop: set[Callable[[], object]] = field(default_factory=set, repr=False)
 
     @cached_property
     def llm(self) -> LLM:
@@ -92,7 +93,11 @@ class Context:
         """
         if not isinstance(key, str) or not callable(function):
             raise UsageError('ctx.once takes a key and a function: ctx.once("charge", lambda: charge(order)).')
-        memo, key = Memo(key, function, returns), self._scope + key
+        memo = Memo(key, function, returns)
+        storing = self._stored(self._scope + key, function, memo)
+        return memo.load(await (to_the_end(storing) if self._in_a_thread else storing))
+
+    async def _stored(self, key: str, function: Callable[[], Any], memo: Memo) -> bytes:
         async with self._host.lock(key):
             if (stored := await self._host.recall(key)) is None:
                 if self.stopped:
@@ -101,7 +106,7 @@ class Context:
                 value = await value if inspect.isawaitable(value) else value
                 # Shielded: an effect that has happened is recorded even if the handler times out just now.
                 stored = await asyncio.shield(self._host.keep(key, memo.dump(value)))
-        return memo.load(stored)
+        return stored
 
     @overload
     async def call(self, agent: Callable[..., Awaitable[T]], event: Event, *, within: Duration | None = None) -> T: ...
@@ -150,18 +155,39 @@ class Context:
             raise CallFailed(why, agent=name[:100], with_code="NO_AGENT")
         return contract
 
-    def _for_tool(self, key: str) -> Context:
-        return dataclasses.replace(self, idempotency_key=key, _scope=key, _calls=Counter(), _in_a_thread=False)
+    def _for_tool(self, key: str, *, in_a_thread: bool) -> Context:
+        own = dataclasses.replace(
+            self, idempotency_key=key, _scope=key, _calls=Counter(), _in_a_thread=in_a_thread, _on_stop=set()
+        )
+        self._on_stop.add(own._stop)
+        return own
+
+    def _stop(self) -> None:
+        self.stopped = True
+        for stop in self._on_stop.copy():
+            stop()
 
     def wait(self, call: Coroutine[Any, Any, T]) -> T:
-        """Await from a plain def handler: `ctx.wait(ctx.get(Order))`."""
+        """Await from a plain def handler: `ctx.wait(ctx.get(Order))`. Raises CancelledError once stopped."""
         if self._loop is None:  # A test is calling the handler directly, perhaps from a loop of its own.
             with ThreadPoolExecutor(1) as pool:
                 return pool.submit(asyncio.run, call).result()
         if asyncio._get_running_loop() is self._loop:
             call.close()
             raise UsageError("ctx.wait is for plain def handlers. In an async def, use await.")
-        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+        if self.stopped:
+            call.close()
+            raise asyncio.CancelledError
+        waiting = asyncio.run_coroutine_threadsafe(call, self._loop)
+        self._on_stop.add(waiting.cancel)
+        try:
+            if self.stopped:  # Just now, on the loop's thread.
+                waiting.cancel()
+            return waiting.result()
+        except CancelledError:  # An Exception, which the handler might catch and carry on from.
+            raise asyncio.CancelledError from None
+        finally:
+            self._on_stop.discard(waiting.cancel)
 
 
 def _own_type(event: object) -> list[type[Event]]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import hashlib
+import logging
+from contextvars import ContextVar
 from typing import Any
 
 import httpx
@@ -15,19 +18,25 @@ from handfast.contracts.errors import HttpAuth, HttpRateLimit, HttpRejected, Htt
 TIMEOUT = httpx.Timeout(30, connect=10)
 _HEADER = "Idempotency-Key"
 _NOT_MODIFIED = 304
+_sending = ContextVar("sending", default=False)
+
+# httpx logs each request's whole URL.
+logging.getLogger("httpx").addFilter(lambda _: not _sending.get())
 
 
 class Http(httpx.AsyncClient):
     """Sends the step's idempotency key, and raises an error with a code for any answer but a success."""
 
-    def __init__(self, host: Host, key: str, allowed: frozenset[int] = frozenset()) -> None:
+    def __init__(self, host: Host, key: str) -> None:
         super().__init__(transport=httpx.AsyncBaseTransport(), timeout=TIMEOUT)
-        self._host, self._key, self._allowed = host, key, allowed
+        self._host, self._key, self._allowed = host, key, frozenset[int]()
         self._first_write: bytes | None = None
 
     def allowing(self, *statuses: int) -> Http:
         """A client that returns these statuses instead of raising: `await ctx.http.allowing(404).get(url)`."""
-        return Http(self._host, self._key, self._allowed | set(statuses))
+        lenient = copy.copy(self)
+        lenient._allowed |= set(statuses)
+        return lenient
 
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         if _HEADER not in request.headers:
@@ -35,6 +44,9 @@ class Http(httpx.AsyncClient):
         # Only the host: a path or a query may be a secret, as a webhook's is.
         call = f"{request.method} {request.url.scheme}://{request.url.netloc.decode()}"
         read = request.extensions["timeout"]["read"] if "timeout" in request.extensions else TIMEOUT.read
+        if self.auth and options.get("auth", httpx.USE_CLIENT_DEFAULT) is httpx.USE_CLIENT_DEFAULT:
+            options["auth"] = self.auth
+        before = _sending.set(True)
         try:
             async with asyncio.timeout(read and 2 * read):  # httpx's own starts again with each byte.
                 response = await self._host.clients.http.send(request, **options)
@@ -44,6 +56,8 @@ class Http(httpx.AsyncClient):
             raise HttpRejected(f"{call} cannot be made: {type(error).__name__}") from None
         except httpx.RequestError as error:
             raise HttpUnavailable(f"{call} failed: {type(error).__name__}") from None
+        finally:
+            _sending.reset(before)
         status = response.status_code
         if response.is_success or status == _NOT_MODIFIED or status in self._allowed:
             return response

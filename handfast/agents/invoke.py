@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from handfast.agents.agent import Agent
 from handfast.agents.context import Context, checked
-from handfast.agents.secrets import redact, redact_all
+from handfast.agents.secrets import redact, redact_all, redact_record
 from handfast.agents.threads import in_thread
 from handfast.contracts.declaring import spoken
 from handfast.contracts.errors import (
@@ -28,6 +28,7 @@ from handfast.contracts.errors import (
 from handfast.contracts.events import EventType
 
 logger = logging.getLogger("handfast")
+logger.addFilter(redact_record)
 
 _TIME_TO_CLEAN_UP = 1.0
 _abandoned: set[asyncio.Task[Any]] = set()
@@ -51,7 +52,7 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Con
         return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
     finally:
         if not task.done():
-            context.stopped = True
+            context._stop()
             task.cancel()
             _abandoned.add(task)
             task.add_done_callback(_abandoned.discard)

@@ -36,7 +36,7 @@ from handfast.agents.journal import (
 from handfast.agents.ladder import Climb, climb
 from handfast.agents.outcomes import body, failure_of, outcome, relay, write
 from handfast.agents.reading import Reader
-from handfast.agents.stopping import Stops, withdraw
+from handfast.agents.stopping import Stops, stop_step, withdraw
 from handfast.bus.client import Bus
 from handfast.bus.facts import ANSWER, FAILED, NONE, OUT, REPLY, TO, Fact, digest, draft, matching
 from handfast.contracts.errors import AgentError, CircuitOpen, Failure, InvalidOutput, Rejected, WorkerCrashed
@@ -218,6 +218,9 @@ class Runner:
     async def follow_up(self, turn: Turn, taken: Fact) -> None:
         """Whatever must not be lost if this replica dies now. All of it is safe to do twice."""
         await relay(self.log, turn.cause, taken)
+        for theirs in turn.awaited if taken.address.kind in (OUT, REPLY) else ():
+            await self.read_journal(theirs)
+            await stop_step(self.bus, theirs, Order(by=turn.agent, reason="the step that asked has ended"))
         if taken.address.kind == REPLY and turn.call:
             await self._reply(turn.call, taken)
         elif taken.address.verb == FALLBACK and "fallback" in taken.attributes:

@@ -21,6 +21,7 @@ class Seat:
         self._changing = asyncio.Lock()
         self._pull_slot = contextlib.ExitStack()
         self._over = False
+        self._returns: set[asyncio.Task[None]] = set()
 
     @property
     def is_away(self) -> bool:
@@ -38,6 +39,8 @@ class Seat:
 
     async def __aexit__(self, *_: object) -> None:
         self._over = True
+        for returning in self._returns:
+            returning.cancel()
         self._stand()
         self._pull_slot.close()
 
@@ -55,7 +58,10 @@ class Seat:
         finally:
             self._waits -= 1
             if not (self._task and self._task.cancelling()):
-                await self._come_back()
+                # The seat's own task, or a handler that gave up just now would go on with no slot and no clock.
+                self._returns.add(returning := asyncio.create_task(self._come_back()))
+                returning.add_done_callback(self._returns.discard)
+                await asyncio.shield(returning)
 
     async def _come_back(self) -> None:
         async with self._changing:

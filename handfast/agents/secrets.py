@@ -2,22 +2,70 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
+import traceback
 from typing import Any
 
+MASK = "[secret]"
 _SECRET_NAME = re.compile(r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|WEBHOOK|DSN)(_URL)?$", re.I)
 _SHORTEST_SECRET = 8
-_LOOKS_SECRET = re.compile(r"(?<=://)[^/\s:@]{1,200}:[^/\s@]{1,200}(?=@)|(?<=Bearer )[\w.~+/=-]{8,}|\bsk-[\w*-]{12,}")
-_MASK = "[secret]"
+_WORD_OR_NUMBER = re.compile(r"[a-z_]+|\d+")
+_LOOKS_SECRET = re.compile(
+    r"""(?<=://)[^/\s:@"',\\]{1,200}:[^/\s@"\\]{1,200}(?=@)|(?<=Bearer )[\w.~+/=-]{8,}|\bsk-[\w*-]{12,}"""
+)
+
+
+def _known() -> list[str]:
+    values = (os.environ[name].strip() for name in os.environ if _SECRET_NAME.search(name))
+    return sorted((value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _masked(text: str, values: list[str]) -> str:
+    for value in values:
+        text = text.replace(value, MASK)
+    return text
+
+
+class Concealer:
+    """For data that is acted on, where a wrong guess would be a wrong result: masks known credentials only."""
+
+    def __init__(self) -> None:
+        self._values = [value for value in _known() if not _WORD_OR_NUMBER.fullmatch(value)]
+        self.held = ""
+        """The end of the pieces so far, while it may be the start of a credential."""
+
+    def whole(self, text: str) -> str:
+        return _masked(text, self._values)
+
+    def piece(self, text: str) -> str:
+        text = self.whole(self.held + text)
+        starts = (
+            start
+            for value in self._values
+            for start in range(max(len(text) - len(value), 0), len(text))
+            if text[start] == value[0] and value.startswith(text[start:])
+        )
+        start = min(starts, default=len(text))
+        self.held = text[start:]
+        return text[:start]
 
 
 def redact(text: str) -> str:
-    """Masks the values of environment variables named like credentials, and text that has the shape of one."""
-    values = [value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)]
-    for value in sorted(values, key=len, reverse=True):
-        text = text.replace(value, _MASK) if len(value) >= _SHORTEST_SECRET else text
-    return _LOOKS_SECRET.sub(_MASK, text)
+    """For errors and logs: masks known credentials, and text that has the shape of one."""
+    return _LOOKS_SECRET.sub(MASK, _masked(text, _known()))
+
+
+def redact_record(record: logging.LogRecord) -> bool:
+    """A filter for a logger, so that it holds whichever handlers the user has set up."""
+    if (masked := redact(message := record.getMessage())) != message:
+        record.msg, record.args = masked, ()
+    if record.exc_info:
+        trace = "".join(traceback.format_exception(record.exc_info[1])).rstrip()
+        if (masked := redact(trace)) != trace:
+            record.exc_info, record.exc_text = None, masked
+    return True
 
 
 def redact_all(value: Any) -> Any:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_unfinished: set[asyncio.Task[Any]] = set()
 
 
 async def in_thread(call: Callable[[], Any], name: str) -> Any:
@@ -26,3 +30,10 @@ async def in_thread(call: Callable[[], Any], name: str) -> Any:
     if error:
         raise error
     return returned
+
+
+async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+    """Goes on if the caller is cancelled: a thread cannot be, so what waits for it and stores its result must not."""
+    _unfinished.add(task := asyncio.create_task(work))
+    task.add_done_callback(_unfinished.discard)
+    return await asyncio.shield(task)

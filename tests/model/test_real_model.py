@@ -79,7 +79,7 @@ async def test_a_tool_call(stack, mesh):
     @agent(owner="a")
     async def forecast(ask: Ask, ctx: Context) -> Answer:
         options = {"temperature": 0, "tool_choice": "required", "parallel_tool_calls": False}
-        return Answer(text=await ctx.llm.ask(ask.text, tools=[weather], max_tokens=60, max_turns=2, options=options))
+        return Answer(text=await ctx.llm.ask(ask.text, tools=[weather], max_tokens=60, max_turns=1, options=options))
 
     await stack.serve(forecast)
     [step] = (await settled(await mesh.publish(Ask(text="Call weather for Paris.")))).steps

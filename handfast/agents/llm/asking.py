@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
+from pydantic import PydanticUserError
+
 from handfast.agents.llm.conversation import Conversation, Limits
 from handfast.agents.llm.history import History
 from handfast.agents.llm.output import Output
@@ -71,7 +73,10 @@ class LLM:
             limits, toolsets = read_options(options)
         except DeclarationError as mistake:  # Trying again cannot help.
             raise LlmBadRequest(str(mistake)) from None
-        shape = Output.of(output)
+        try:
+            shape = Output.of(output)
+        except (TypeError, PydanticUserError):
+            raise LlmBadRequest(f"output= takes a type that Pydantic can validate, not {output!r:.100}") from None
         system = "\n\n".join(filter(None, [options.get("system"), shape.instruction if toolsets else None]))
         messages = messages_of(prompt, system)
         mark = digest(context.idempotency_key, options.get("key") or json.dumps([messages, shape.format], default=str))
@@ -101,6 +106,10 @@ def read_options(options: AskOptions) -> tuple[Limits, list[Toolset]]:
         raise Site.here().mistake(f"ask has no option {name}=.{hint}")
     for name in _OURS_TO_SET & options.get("options", {}).keys():
         raise Site.here().mistake(f"options= may not set {name!r}, which handfast sets itself.")
+    try:
+        json.dumps(dict(options.get("options", {})), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise Site.here().mistake(f"options= must be plain JSON: {error}.") from None
     repairs, max_tokens = options.get("repairs", 2), options.get("max_tokens")
     limits = Limits(
         repairs=repairs and whole_number(repairs, "repairs"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 from handfast.agents.llm.history import History
 from handfast.agents.llm.output import Output
 from handfast.agents.llm.record import TOOL, TURN, ModelTurn, ToolCall
-from handfast.agents.llm.tools import Offer, ToolError
+from handfast.agents.llm.tools import Checked, Offer, ToolError
 from handfast.agents.llm.wire import Message, Provider, Request, ToolRequest
-from handfast.agents.secrets import redact, redact_all
+from handfast.agents.secrets import MASK, Concealer, redact
+from handfast.agents.threads import to_the_end
 from handfast.bus.facts import digest
 from handfast.contracts import errors
 from handfast.contracts.contract import DEFAULT_LADDERS
@@ -60,35 +62,34 @@ class Conversation:
         self._replaying = True
         self._tools_are_done = not self.tools
         self._failures: list[errors.AgentError] = []
+        self._concealer = Concealer()
 
     async def run(self) -> Any:
         while True:
             turn = await self._next_turn()
             is_current = turn.attempt == self._host.attempt_id
-            if turn.summarises:
-                self.history.summarise(turn.summarises, turn.text)
-            elif turn.tool_calls and not turn.truncated:
+            try:
+                if turn.summarises:
+                    self.history.summarise(turn.summarises, _summary(turn))
+                elif not turn.tool_calls or turn.truncated:
+                    return self.output.parse(_text(turn))
+            except (ValueError, errors.AgentError) as problem:
+                if is_current:  # A retry or a redrive starts again from before what went wrong.
+                    self._mend(turn, problem)
+                continue
+            if not turn.summarises:
                 self._turns += is_current
+                if self._turns > self.limits.max_turns:
+                    turns = self.limits.max_turns
+                    raise errors.LlmLimit(f"the model was still calling tools after {turns} turns. Raise max_turns")
                 await self._use_tools(turn)
-            else:
-                try:
-                    return self._answer(turn)
-                except (ValueError, errors.AgentError) as problem:
-                    if is_current:  # A retry or a redrive starts again from before what went wrong.
-                        self._mend(turn, problem)
-
-    def _answer(self, turn: ModelTurn) -> Any:
-        if turn.refusal:
-            raise errors.LlmRefused(f"{turn.model} refused: {turn.refusal}")
-        if turn.truncated:
-            raise errors.LlmTruncated(f"the answer of {turn.model} was cut off. Raise max_tokens, or ask for less")
-        return self.output.parse(turn.text)
 
     def _mend(self, turn: ModelTurn, problem: ValueError | errors.AgentError) -> None:
-        # With tools on offer the answer's form is only asked for, since some servers cannot enforce both at once.
-        was_unenforced, self._tools_are_done = not self._tools_are_done and self.output.format, True
         if isinstance(problem, errors.AgentError):
             return self._try_next_model(problem)
+        # With tools on offer the answer's form is only asked for, since some servers cannot enforce both at once.
+        if was_unenforced := bool(not self._tools_are_done and self.output.format and turn.text.strip()):
+            self._tools_are_done = True
         if self._repairs == self.limits.repairs and not was_unenforced:
             reason = f"{turn.model} gave no valid answer in {self._repairs + 1} tries: {problem}"
             return self._try_next_model(errors.LlmInvalidOutput(reason))
@@ -99,7 +100,7 @@ class Conversation:
 
     def _try_next_model(self, failure: errors.AgentError) -> None:
         self._failures.append(failure)
-        self._repairs = 0
+        self._repairs, self._tools_are_done = 0, not self.tools
         if len(self._failures) == len(self.models):  # If waiting could help with any of them, the ladder should know.
             raise next((one for one in self._failures if one.code in DEFAULT_LADDERS), failure)
 
@@ -109,8 +110,6 @@ class Conversation:
         if self._replaying and (stored := await self._host.recall(key)):
             return ModelTurn.model_validate_json(stored)
         self._replaying = False
-        if self._turns >= self.limits.max_turns:
-            raise errors.LlmLimit(f"the model was still calling tools after {self._turns} turns. Raise max_turns")
         while True:
             try:
                 return await self._ask(key)
@@ -140,7 +139,9 @@ class Conversation:
             try:
                 async with asyncio.timeout(seconds):  # The client's own starts again with each byte.
                     request = dataclasses.replace(request, max_tokens=booking.max_tokens)
-                    completion = await self.provider.complete(request, _nobody if summarises else host.stream)
+                    self._concealer.held = ""
+                    completion = await self.provider.complete(request, _nobody if summarises else self._stream)
+                    await host.stream(self._concealer.held)
             except TimeoutError:
                 self._time_left()
                 raise errors.LlmTimeout(f"{request.model} did not finish within {spoken(seconds)}") from None
@@ -150,12 +151,18 @@ class Conversation:
             used = [completion.input_tokens, completion.output_tokens]
             booking.used = None if None in used else sum(filter(None, used))
             turn = ModelTurn(**dict(completion), model=request.model, attempt=host.attempt_id, summarises=summarises)
-            turn.text, turn.refusal = redact(turn.text), turn.refusal and redact(turn.refusal)
+            turn.text, turn.refusal = self._concealer.whole(turn.text), turn.refusal and redact(turn.refusal)
+            turn.tool_calls = [
+                call.model_copy(update={"arguments": self._concealer.whole(call.arguments)}) for call in turn.tool_calls
+            ]
             data = turn.model_dump_json(exclude_defaults=True).encode()
             stored = await asyncio.shield(host.keep(key, data, TURN, **_usage(turn, settings.prices)))
         if turn.truncated and booking.cut_short and not summarises:
             raise booking.cut_short
         return ModelTurn.model_validate_json(stored)
+
+    async def _stream(self, text: str) -> None:
+        await self._host.stream(self._concealer.piece(text))
 
     def _time_left(self) -> float:
         if (left := self._give_up_at - self._host.time_at_work()) <= 0.005:
@@ -173,29 +180,52 @@ class Conversation:
             self.history.messages.append({"role": "tool", "tool_call_id": wanted.id, "content": content})
 
     async def _recorded(self, key: str, wanted: ToolRequest) -> ToolCall:
-        async with self._host.lock(key):
-            if (stored := await self._host.recall(key) if self._replaying else None) is None:
-                data = (await self._use(key, wanted)).model_dump_json(exclude_defaults=True).encode()
-                stored = await asyncio.shield(self._host.keep(key, data, TOOL))
-        return ToolCall.model_validate_json(stored)
-
-    async def _use(self, key: str, wanted: ToolRequest) -> ToolCall:
-        call = ToolCall(tool=wanted.name, arguments=redact(wanted.arguments))
+        async with self._host.lock(key):  # An earlier attempt's thread may still be at it.
+            if self._replaying and (stored := await self._host.recall(key)):
+                return ToolCall.model_validate_json(stored)
+        call = ToolCall(tool=wanted.name, arguments=wanted.arguments)
         try:
             if (offer := self.tools.get(wanted.name)) is None:
                 raise ToolError(f"there is no such tool. There are: {', '.join(self.tools) or 'none'}")
-            call.arguments = redact_all(offer.check(arguments := wanted.arguments.strip() or "{}"))
-            if offer.approval and (why := await self._host.approve(key, offer.approval, offer.name, call.arguments)):
-                raise ToolError(f"it was not approved: {why}")
-            call.result = self._bounded(await self._run(offer, arguments, key))
+            checked = await self._permitted(key, offer, call)
         except ToolError as error:
             call.error = self._bounded(str(error))
-        return call
+            return await self._kept(key, call)
+        using = self._use(key, offer, checked, call)
+        return await (to_the_end(using) if offer.in_a_thread else using)
 
-    async def _run(self, offer: Offer, arguments: str, key: str) -> str:
+    async def _permitted(self, key: str, offer: Offer, call: ToolCall) -> Checked:
+        checked = offer.check(call.arguments.strip() or "{}")
+        if MASK in self._concealer.whole(shown := json.dumps(checked.shown, ensure_ascii=False)):
+            raise ToolError("the arguments hold a credential, which may not be passed on")
+        if offer.approval:
+            # A default may differ each time that it is made. What was shown first is what runs.
+            first = await self._host.keep(f"{key}.arguments", shown.encode())
+            if checked.shown != json.loads(first) and (checked := offer.check(first.decode())).shown != json.loads(
+                first
+            ):
+                raise ToolError("the arguments are no longer the ones that approval was asked for")
+        call.arguments = checked.shown
+        if offer.approval and (why := await self._host.approve(key, offer.approval, offer.name, checked.shown)):
+            raise ToolError(f"it was not approved: {why}")
+        return checked
+
+    async def _use(self, key: str, offer: Offer, checked: Checked, call: ToolCall) -> ToolCall:
+        async with self._host.lock(key):
+            try:
+                call.result = self._bounded(await self._run(offer, checked.given, key))
+            except ToolError as error:
+                call.error = self._bounded(str(error))
+            return await self._kept(key, call)
+
+    async def _kept(self, key: str, call: ToolCall) -> ToolCall:
+        data = call.model_dump_json(exclude_defaults=True).encode()
+        return ToolCall.model_validate_json(await asyncio.shield(self._host.keep(key, data, TOOL)))
+
+    async def _run(self, offer: Offer, arguments: Any, key: str) -> str:
         if self.context.stopped:
             raise asyncio.CancelledError
-        own = self.context._for_tool(digest(self.context.idempotency_key, key))
+        own = self.context._for_tool(digest(self.context.idempotency_key, key), in_a_thread=offer.in_a_thread)
         left = self._time_left()
         try:
             async with asyncio.timeout(offer.timeout and min(offer.timeout, left)) as limit:
@@ -208,7 +238,24 @@ class Conversation:
     def _bounded(self, text: str) -> str:
         most = self.limits.max_tool_output
         cut = f"\n(cut off: {len(text) - most:,} more characters)" if len(text) > most else ""
-        return redact(text[: most + 1000])[:most].encode(errors="replace").decode() + cut
+        return self._concealer.whole(text[: most + 1000])[:most].encode(errors="replace").decode() + cut
+
+
+def _text(turn: ModelTurn) -> str:
+    if turn.refusal:
+        raise errors.LlmRefused(f"{turn.model} refused: {turn.refusal}")
+    if turn.truncated:
+        raise errors.LlmTruncated(f"the answer of {turn.model} was cut off. Raise max_tokens, or ask for less")
+    return turn.text
+
+
+def _summary(turn: ModelTurn) -> str:
+    """A part of one will not do: the model might do again what the rest says is done."""
+    if turn.truncated:
+        raise errors.LlmTruncated(f"the summary by {turn.model} was cut off. Raise context_budget")
+    if not _text(turn).strip():
+        raise errors.LlmInvalidOutput(f"the summary by {turn.model} is empty")
+    return turn.text
 
 
 def _described(offer: Offer) -> Message:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import re
@@ -19,6 +18,8 @@ from handfast.contracts import errors
 
 LONGEST_ANSWER = 8 * 1024 * 1024
 _POOLS = 32
+_GATEWAY_GAVE_UP = (502, 504, 524)
+"""The model may have run all the same."""
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum context|prompt is too long|too many tokens", re.I)
 
 
@@ -66,7 +67,8 @@ class OpenAIProvider:
         try:
             return await _exchange(self._clients[pool], body, on_text)
         except openai.APIStatusError as error:
-            raise _unspent(_classify(error.status_code, error.body, error.response.headers)) from None
+            refusal = _classify(error.status_code, error.body, error.response.headers)
+            raise (refusal if error.status_code in _GATEWAY_GAVE_UP else _unspent(refusal)) from None
         except (openai.APIConnectionError, httpx2.HTTPError) as error:
             cause = error.__cause__ or error
             failure = errors.LlmUnavailable(f"the connection to the model's server failed: {type(cause).__name__}")
@@ -119,8 +121,11 @@ class _Assembly:
         self._text.append(text := said.get("content") or "")
         self._refusal.append(said.get("refusal") or "")
         self._length += len(text) + len(self._refusal[-1]) + 1
-        for position, piece in zip(itertools.count(), said.get("tool_calls") or ()):
-            call, arguments = self._calls.setdefault(piece.get("index", position), (ToolRequest(), []))
+        for piece in said.get("tool_calls") or ():
+            # Without an index, a name begins the next call.
+            begins = bool((piece.get("function") or {}).get("name"))
+            index = piece.get("index", len(self._calls) - (not begins))
+            call, arguments = self._calls.setdefault(index, (ToolRequest(), []))
             function = piece.get("function") or {}
             call.id, call.name = piece.get("id") or call.id, function.get("name") or call.name
             arguments.append(function.get("arguments") or "")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import pydantic_core
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
@@ -30,6 +31,13 @@ class ToolError(Exception):
     """Raise this in a tool to tell the model what went wrong. Any other error ends the attempt."""
 
 
+class Checked(NamedTuple):
+    shown: dict[str, Any]
+    """The arguments in JSON's terms, for the approver and the record."""
+    given: Any
+    """The very same, as the tool takes them."""
+
+
 @dataclass(frozen=True)
 class Offer:
     """One tool, as the model sees it and the runtime calls it."""
@@ -37,11 +45,12 @@ class Offer:
     name: str
     description: str
     schema: Schema
-    check: Callable[[str], dict[str, Any]]
-    """Gives the arguments as the tool will get them, in JSON's terms. Raises ToolError."""
-    run: Callable[[str, Context], Awaitable[str]]
+    check: Callable[[str], Checked]
+    """Raises ToolError."""
+    run: Callable[[Any, Context], Awaitable[str]]
     approval: Escalate | None
     timeout: float | None
+    in_a_thread: bool = False
 
 
 class Toolset:
@@ -93,20 +102,26 @@ class Tool(Toolset):
     @asynccontextmanager
     async def offers(self, context: Context) -> AsyncIterator[Sequence[Offer]]:
         description = inspect.getdoc(self._function) or ""
-        yield [Offer(self._name, description, self._schema, self._check, self._run, self.approval, self.timeout)]
+        blocks = not inspect.iscoroutinefunction(self._function)
+        yield [
+            Offer(self._name, description, self._schema, self._check, self._run, self.approval, self.timeout, blocks)
+        ]
 
-    def _check(self, arguments: str) -> dict[str, Any]:
+    def _check(self, arguments: str) -> Checked:
         try:
-            return dict(self._arguments.model_validate_json(arguments).model_dump(mode="json"))
+            valid = self._arguments.model_validate_json(arguments)
         except ValidationError as error:
             raise ToolError(f"the arguments are wrong: {explain(error)}") from None
+        if not _is_finite(valid.model_dump()):
+            raise ToolError("the arguments are wrong: a number is not finite")
+        return Checked(valid.model_dump(mode="json"), dict(valid))
 
-    async def _run(self, arguments: str, context: Context) -> str:
-        given = dict(self._arguments.model_validate_json(arguments)) | dict.fromkeys(self._contexts, context)
-        if inspect.iscoroutinefunction(self._function):
-            result = await self._function(**given)
-        else:
+    async def _run(self, arguments: dict[str, Any], context: Context) -> str:
+        given = arguments | dict.fromkeys(self._contexts, context)
+        if context._in_a_thread:
             result = await in_thread(lambda: self._function(**given), self._name)
+        else:
+            result = await self._function(**given)
         return (
             result
             if isinstance(result, str)
@@ -140,8 +155,8 @@ class AgentTool(Toolset):
         yield [Offer(self._agent, "\n".join(lines).strip(), _plain(schema), checker(schema), run, self.approval, None)]
 
 
-def checker(schema: Schema) -> Callable[[str], dict[str, Any]]:
-    def check(arguments: str) -> dict[str, Any]:
+def checker(schema: Schema) -> Callable[[str], Checked]:
+    def check(arguments: str) -> Checked:
         try:
             value = documents.parse(arguments.encode(errors="replace"))
             problems = [f"{key}: is not a parameter" for key, _ in documents.unknown_keys(value, [schema])]
@@ -150,9 +165,17 @@ def checker(schema: Schema) -> Callable[[str], dict[str, Any]]:
             raise ToolError(f"the arguments cannot be checked: {error}") from None
         if problems or not isinstance(value, dict):
             raise ToolError(f"the arguments are wrong: {listed(problems) or 'they must be an object'}")
-        return value
+        if not _is_finite(value):
+            raise ToolError("the arguments are wrong: a number is not finite")
+        return Checked(value, json.dumps(value))
 
     return check
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def by_name(offers: Sequence[Offer]) -> dict[str, Offer]:
