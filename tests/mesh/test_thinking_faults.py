@@ -69,7 +69,8 @@ async def test_a_credential_reaches_no_tool_watcher_or_log_handler(stack, mesh, 
     assert (api.raw[0].headers["Authorization"], api.raw[0].headers["X-Team"]) == ("Basic YTpi", "sales")
     assert (asked, "ValueError: [secret]" in caplog.text) == ([], True)
     ours = "".join(caplog.handler.format(record) for record in caplog.records if "aiohttp" not in record.name)
-    assert not any(part in f"{[fact.data for fact in await stack.facts()]} {ours}" for part in (KEY, "s3cret"))
+    stored = [fact.data for fact in await stack.facts()]
+    assert not any(part in f"{stored} {ours}" for part in (KEY, "s3cret"))
 
 
 class Order(BaseModel):
