@@ -1,6 +1,6 @@
 """How long one replica takes over 500 steps that each wait 2 seconds for a model, all at once.
 
-The time runs from the first publish to the last result. The model's server is a stand-in on loopback, in this process.
+The time runs from the first publish until the last result is stored. The model's server is a stand-in on loopback, in this process.
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from handfast import Context, Event, Mesh, agent
 from handfast.bus import child
 from handfast.bus.binary import find_server
 from handfast.bus.embedded import EmbeddedServer
+from handfast.bus.facts import OUT, matching
 
 CALLS, SECONDS = 500, 2
 CHUNKS = [{"choices": [{"delta": {"content": "word "}}]}] * 10 + [
@@ -66,19 +67,27 @@ async def main(url):
     async with Mesh(url) as mesh:
 
         async def batch(size):
+            stored = asyncio.Queue()
+            listener = await mesh.bus.log.watch(matching(kind=OUT, agent="thinker"), stored.put_nowait)
             began = time.perf_counter()
             runs = await asyncio.gather(*(mesh.publish(Ask()) for _ in range(size)))
-            await asyncio.gather(*(run.result(Answer) for run in runs))
-            return time.perf_counter() - began
+            for _ in runs:
+                await stored.get()
+            took = time.perf_counter() - began
+            await listener.stop()
+            assert {(await run.result(Answer)).text for run in runs} == {"word " * 10}
+            return took
 
         while not await mesh.agents():
             await asyncio.sleep(0.1)
         await batch(1)
         took = [await batch(CALLS) for _ in range(5)]
+        sustained = await batch(4 * CALLS)
     child.stop(service)
     await runner.cleanup()
     print(f"{most} calls at once; seconds:", *(f"{each:.2f}" for each in took))
     print(f"median {statistics.median(took) / SECONDS:.2f} times the ideal")
+    print(f"{4 * CALLS} steps through the same {CALLS} slots: {sustained / 4 / SECONDS:.2f} times the ideal")
 
 
 if __name__ == "__main__":

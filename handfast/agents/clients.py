@@ -8,6 +8,7 @@ from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import TYPE_CHECKING
 
 from handfast.agents.llm.wire import Provider
+from handfast.agents.secrets import known_credentials
 from handfast.bus.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ class Clients:
         # One run's cookies must not reach another's.
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
         return httpx.AsyncClient(cookies=no_cookies, limits=httpx.Limits(max_connections=1000))
+
+    @cached_property
+    def credentials(self) -> list[str]:
+        return known_credentials()
 
     async def close(self) -> None:
         if self._provider:

@@ -26,6 +26,8 @@ class Host(Protocol):
     clients: Clients
     attempt_id: str
     """Differs after each failure and redrive, and not after a crash that was not counted."""
+    fresh: bool
+    """No attempt at the step came before this one."""
 
     async def nearest(self, model: type[E]) -> E | None: ...
 

@@ -89,6 +89,8 @@ class Turn:
     """None at the first turn of a step that the cause itself starts."""
     journal: list[Fact] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
+    fresh: bool = False
+    """Nothing of this step has been delivered before."""
     awaited: list[Turn] = field(default_factory=list)
     """The calls and approvals that its handler asked for, and has not seen the end of."""
 

@@ -17,7 +17,7 @@ _LOOKS_SECRET = re.compile(
 )
 
 
-def _known() -> list[str]:
+def known_credentials() -> list[str]:
     values = (os.environ[name].strip() for name in os.environ if _SECRET_NAME.search(name))
     return sorted((value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
@@ -31,8 +31,8 @@ def _masked(text: str, values: list[str]) -> str:
 class Concealer:
     """For data that is acted on, where a wrong guess would be a wrong result: masks known credentials only."""
 
-    def __init__(self) -> None:
-        self._values = [value for value in _known() if not _WORD_OR_NUMBER.fullmatch(value)]
+    def __init__(self, known: list[str]) -> None:
+        self._values = [value for value in known if not _WORD_OR_NUMBER.fullmatch(value)]
         self.held = ""
         """The end of the pieces so far, while it may be the start of a credential."""
 
@@ -54,7 +54,7 @@ class Concealer:
 
 def redact(text: str) -> str:
     """For errors and logs: masks known credentials, and text that has the shape of one."""
-    return _LOOKS_SECRET.sub(MASK, _masked(text, _known()))
+    return _LOOKS_SECRET.sub(MASK, _masked(text, known_credentials()))
 
 
 def redact_record(record: logging.LogRecord) -> bool:

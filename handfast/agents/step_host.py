@@ -26,6 +26,7 @@ from handfast.contracts.policies import Escalate
 class StepHost:
     def __init__(self, bus: Bus, reader: Reader, clients: Clients, turn: Turn, seat: Seat) -> None:
         self.clients, self.attempt_id = clients, f"{turn.step}.{attempts_made(turn.journal)}"
+        self.fresh = turn.fresh
         self._bus, self._log, self._reader, self._turn, self._seat = bus, bus.log, reader, turn, seat
 
     async def nearest(self, model: type[E]) -> E | None:

@@ -83,6 +83,8 @@ class Worker:
         if delivery.again or delivery.old or self.runner.stops.may_be_stopped(turn):
             await self.runner.read_journal(turn)
             await self.stop_if_cancelled(turn)
+        else:
+            turn.fresh = True
         later = await self._take(turn, delivery)
         # What has to wait goes back to the head of the queue, and the rest of the queue stays behind it.
         return later if later is None or later is LET_GO else Later(0, rest=min(later.delay, _LONGEST_REST))

@@ -26,7 +26,7 @@ from handfast.coordinator.watching import watch
 if TYPE_CHECKING:
     from handfast.coordinator.mesh import Mesh
 
-_LONGEST_QUIET = 2.0
+_LONGEST_QUIET = 5.0
 
 
 class Run:
@@ -132,6 +132,7 @@ class Run:
                 news.set()
 
         listener = await self._log.watch(matching(self._token), hear)
+        connection.on_reconnect.append(news.set)
         try:
             while True:
                 news.clear()
@@ -151,6 +152,7 @@ class Run:
                 if first and (stored := await self._log.get(first.address, first.seq)):
                     return stored
         finally:
+            connection.on_reconnect.remove(news.set)
             await listener.stop()
 
     def _may_cut_the_way(self, outcome: Address, event_type: str) -> bool:

@@ -29,6 +29,7 @@ class _Memory:
     events: Sequence[Event]
     clients: Clients
     attempt_id: str = "test"
+    fresh: bool = False
     locks: dict[str, asyncio.Lock] = field(default_factory=dict)
     kept: dict[str, bytes] = field(default_factory=dict)
 

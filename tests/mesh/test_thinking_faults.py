@@ -35,11 +35,10 @@ async def test_data_that_only_looks_like_a_credential_is_left_alone(monkeypatch)
     assert [(call.arguments, call.result) for call in ctx.llm.tool_calls] == [({"text": text}, text)]
 
 
-def test_a_credential_is_masked_wherever_the_pieces_break(monkeypatch):
-    monkeypatch.setenv("SOME_TOKEN", KEY)
+def test_a_credential_is_masked_wherever_the_pieces_break():
     chance, text = random.Random(1), f"made {KEY}{KEY} and made up"
     for _ in range(200):
-        cuts, concealer = [0, *sorted(chance.sample(range(len(text)), 9)), None], Concealer()
+        cuts, concealer = [0, *sorted(chance.sample(range(len(text)), 9)), None], Concealer([KEY])
         pieces = [concealer.piece(text[start:end]) for start, end in itertools.pairwise(cuts)]
         assert "".join(pieces) + concealer.held == "made [secret][secret] and made up"
 

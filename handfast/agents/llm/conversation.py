@@ -59,10 +59,11 @@ class Conversation:
         self._host = self.context._host
         self._give_up_at = self._host.time_at_work() + self.limits.within
         self._position = self._turns = self._repairs = 0
-        self._replaying = True
+        self._replaying = not self._host.fresh
         self._tools_are_done = not self.tools
         self._failures: list[errors.AgentError] = []
-        self._concealer = Concealer()
+        self._unsent = ""
+        self._concealer = Concealer(self._host.clients.credentials)
 
     async def run(self) -> Any:
         while True:
@@ -141,7 +142,7 @@ class Conversation:
                     request = dataclasses.replace(request, max_tokens=booking.max_tokens)
                     self._concealer.held = ""
                     completion = await self.provider.complete(request, _nobody if summarises else self._stream)
-                    await host.stream(self._concealer.held)
+                    await self._pass_on(to_the_last=True)
             except TimeoutError:
                 self._time_left()
                 raise errors.LlmTimeout(f"{request.model} did not finish within {spoken(seconds)}") from None
@@ -157,12 +158,22 @@ class Conversation:
             ]
             data = turn.model_dump_json(exclude_defaults=True).encode()
             stored = await asyncio.shield(host.keep(key, data, TURN, **_usage(turn, settings.prices)))
+            self._replaying = stored != data  # Another replica has taken the step over, and is ahead.
         if turn.truncated and booking.cut_short and not summarises:
             raise booking.cut_short
         return ModelTurn.model_validate_json(stored)
 
     async def _stream(self, text: str) -> None:
-        await self._host.stream(self._concealer.piece(text))
+        """Pieces that arrive together are passed on together, so a busy replica sends fewer messages."""
+        if text and not self._unsent:
+            self._sending = asyncio.create_task(self._pass_on())
+        self._unsent += text
+
+    async def _pass_on(self, *, to_the_last: bool = False) -> None:
+        text, self._unsent = self._concealer.piece(self._unsent), ""
+        if to_the_last:
+            text, self._concealer.held = text + self._concealer.held, ""
+        await self._host.stream(text)
 
     def _time_left(self) -> float:
         if (left := self._give_up_at - self._host.time_at_work()) <= 0.005:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+import aiohttp
 import httpx2
 import openai
 
@@ -17,7 +19,7 @@ from handfast.agents.secrets import redact
 from handfast.contracts import errors
 
 LONGEST_ANSWER = 8 * 1024 * 1024
-_POOLS = 32
+_MOST_CONNECTIONS = 10_000
 _GATEWAY_GAVE_UP = (502, 504, 524)
 """The model may have run all the same."""
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum context|prompt is too long|too many tokens", re.I)
@@ -32,25 +34,20 @@ class OpenAIProvider:
             raise errors.LlmNotConfigured("set OPENAI_API_KEY, or OPENAI_BASE_URL for another compatible server")
         if url and not url.startswith(("http://", "https://")):
             raise errors.LlmNotConfigured("OPENAI_BASE_URL must begin with https:// or http://")
-        # A pool looks through all its connections for each request, so several small ones are quicker than one.
-        trust, limits = httpx2.create_ssl_context(), httpx2.Limits(max_connections=1000, max_keepalive_connections=64)
-        self._clients = [
-            openai.AsyncOpenAI(
-                base_url=url,
-                api_key=key or "none",
-                max_retries=0,  # The ladder retries. Together, three attempts would be nine requests.
-                timeout=httpx2.Timeout(None, connect=10),
-                http_client=openai.DefaultAsyncHttpxClient(verify=trust, limits=limits),
-            )
-            for _ in range(_POOLS)
-        ]
-        self._busy = [0] * _POOLS
-        host = self._clients[0].base_url.host
+        self._client = openai.AsyncOpenAI(
+            base_url=url,
+            api_key=key or "none",
+            max_retries=0,  # The ladder retries. Together, three attempts would be nine requests.
+            timeout=httpx2.Timeout(None, connect=10),
+            # The default transport looks through all its connections for each request.
+            http_client=openai.DefaultAioHttpClient(limits=httpx2.Limits(max_connections=_MOST_CONNECTIONS)),
+        )
+        self._turnstile = asyncio.Lock()
+        host = self._client.base_url.host
         self._limit_name = "max_completion_tokens" if host.endswith(("openai.com", "azure.com")) else "max_tokens"
 
     async def close(self) -> None:
-        for client in self._clients:
-            await client.close()
+        await self._client.close()
 
     async def complete(self, request: Request, on_text: Callable[[str], Awaitable[None]]) -> Completion:
         optional = {
@@ -61,26 +58,26 @@ class OpenAIProvider:
         body = {**request.options, "model": request.model, "messages": request.messages}
         body |= {name: value for name, value in optional.items() if value}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        # The first pool with room, so that light traffic keeps to a few warm connections.
-        pool = min(range(_POOLS), key=lambda number: self._busy[number] // 16)
-        self._busy[pool] += 1
+        # One for each turn of the loop. In lockstep, none of a burst would be sent until all were ready.
+        async with self._turnstile:
+            await asyncio.sleep(0)
         try:
-            return await _exchange(self._clients[pool], body, on_text)
+            return await _exchange(self._client, body, on_text)
         except openai.APIStatusError as error:
             refusal = _classify(error.status_code, error.body, error.response.headers)
             raise (refusal if error.status_code in _GATEWAY_GAVE_UP else _unspent(refusal)) from None
-        except (openai.APIConnectionError, httpx2.HTTPError) as error:
-            cause = error.__cause__ or error
+        except (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError) as error:
+            cause: BaseException = error
+            while cause.__cause__ and not isinstance(cause, aiohttp.ClientError):
+                cause = cause.__cause__
             failure = errors.LlmUnavailable(f"the connection to the model's server failed: {type(cause).__name__}")
-            raise (
-                _unspent(failure) if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) else failure
-            ) from None
+            # The package reports a connection that broke later as one that could not be made.
+            unsent = isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            raise (_unspent(failure) if unsent else failure) from None
         except openai.APIError as error:
             raise _classify(200, error.body, {}) from None
         except (ValueError, TypeError, AttributeError, KeyError):
             raise errors.LlmUnavailable("the server's answer is not a chat completion. Check OPENAI_BASE_URL") from None
-        finally:
-            self._busy[pool] -= 1
 
 
 async def _exchange(
