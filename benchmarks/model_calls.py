@@ -1,6 +1,7 @@
 """How long one replica takes over 500 steps that each wait 2 seconds for a model, all at once.
 
-The time runs from the first publish until the last result is stored. The model's server is a stand-in on loopback, in this process.
+The time runs from the first publish until the last result is stored.
+The model's server is a stand-in on loopback, in this process.
 """
 
 import asyncio

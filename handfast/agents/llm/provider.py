@@ -43,7 +43,8 @@ class OpenAIProvider:
             http_client=openai.DefaultAioHttpClient(limits=httpx2.Limits(max_connections=_MOST_CONNECTIONS)),
         )
         self._turnstile = asyncio.Lock()
-        host = self._client.base_url.host
+        base = self._client.base_url
+        self._url, host = str(base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")), base.host
         self._limit_name = "max_completion_tokens" if host.endswith(("openai.com", "azure.com")) else "max_tokens"
 
     async def close(self) -> None:
@@ -62,7 +63,7 @@ class OpenAIProvider:
         async with self._turnstile:
             await asyncio.sleep(0)
         try:
-            return await _exchange(self._client, body, on_text)
+            return await _exchange(self._client, self._url, body, on_text)
         except openai.APIStatusError as error:
             refusal = _classify(error.status_code, error.body, error.response.headers)
             raise (refusal if error.status_code in _GATEWAY_GAVE_UP else _unspent(refusal)) from None
@@ -81,13 +82,11 @@ class OpenAIProvider:
 
 
 async def _exchange(
-    client: openai.AsyncOpenAI, body: dict[str, Any], on_text: Callable[[str], Awaitable[None]]
+    client: openai.AsyncOpenAI, url: str, body: dict[str, Any], on_text: Callable[[str], Awaitable[None]]
 ) -> Completion:
     """Chunks are taken as plain JSON: the package's own models accept any shape, and are slow to build."""
     assembly = _Assembly()
-    stream = await client.post(
-        "/chat/completions", cast_to=object, body=body, stream=True, stream_cls=openai.AsyncStream[object]
-    )
+    stream = await client.post(url, cast_to=object, body=body, stream=True, stream_cls=openai.AsyncStream[object])
     async with stream:
         if "text/event-stream" in stream.response.headers.get("content-type", ""):
             async for chunk in stream:
