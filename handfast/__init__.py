@@ -10,6 +10,7 @@ from handfast.contracts.escalated import Escalated
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import HandfastError, RunConflict, RunFailed
 from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry
+from handfast.coordinator.flows.builder import Flow
 from handfast.coordinator.join import join
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
@@ -26,6 +27,7 @@ __all__ = [
     "Escalated",
     "Event",
     "Fallback",
+    "Flow",
     "HandfastError",
     "MapValues",
     "Mesh",

@@ -54,6 +54,7 @@ class Agent(Generic[P, R]):
         self.handler, self.signature, self.site = handler, signature, str(site)
         self.is_async = inspect.iscoroutinefunction(inspect.unwrap(handler)) or inspect.iscoroutinefunction(handler)
         self.name = _name(options.get("name", handler.__name__), site)
+        self.owner = owner
         self._declared_by = site.frame.f_code
         self._refuse_a_twin(site)
         self.concurrency = whole_number(options.get("concurrency", DEFAULT_CONCURRENCY), "concurrency")
@@ -85,7 +86,7 @@ class Agent(Generic[P, R]):
     def contract(self) -> Contract:
         """With the Python converters that are known by now: one may be declared after the agent that it serves."""
         converters = [[way.model for way in ways_to(model).values()][1:] for model in self.models]
-        if converters != self._converters:
+        if converters != self._converters and not self._contract.flow:
             specs = [
                 EventSpec.of(model).but(converts=tuple(map(EventSpec.of, sources)))
                 for model, sources in zip(self.models, converters, strict=True)

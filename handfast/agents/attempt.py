@@ -25,12 +25,14 @@ from handfast.agents.seat import Seat
 from handfast.agents.step_host import StepHost
 from handfast.agents.stopping import Stops
 from handfast.bus.client import Bus
-from handfast.bus.facts import NOTE, Fact, digest
+from handfast.bus.facts import ASK, NOTE, Fact, digest
 from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidInput, WorkerCrashed
 from handfast.contracts.exceptions import BusError
 
 _CRASHES_BEFORE_RUNNING_APART = 2
 _TIME_TO_LET_GO = 0.8
+_HOPS_OF_A_NODES_CALL = 6
+"""A flow passes an event on to its agent with its type unchanged, which is not yet a loop."""
 
 # One for each service, not each agent: a crash takes all the agents in its process with it.
 _SUSPECTS: WeakKeyDictionary[Bus, asyncio.Lock] = WeakKeyDictionary()
@@ -59,11 +61,13 @@ class Attempts:
         crashes = sum(fact.attributes.get("code") == WorkerCrashed.__error_code__ for fact in turn.journal)
         # Steps that only shared a process with a fatal one are cleared by not running beside it again.
         seat = Seat([self._suspects, self._slots] if crashes >= _CRASHES_BEFORE_RUNNING_APART else [self._slots])
+        # A flow only waits for its nodes, so it is never what killed a replica.
+        noted = not self._agent.contract.flow and (again or crashes > 0 or self._counts_every_crash)
         self._seats.add(seat)
         try:
             with self._stops.running(turn):
                 async with seat:
-                    return await self._seated(turn, seat, noted=again or crashes > 0 or self._counts_every_crash)
+                    return await self._seated(turn, seat, noted=noted)
         finally:
             self._seats.discard(seat)
 
@@ -132,7 +136,7 @@ class Attempts:
         if hops >= settings.max_hops:
             raise HopLimit(f"{hops} steps in a row led to this one. {advice} HANDFAST_MAX_HOPS.")
         # A loop that branches doubles with each hop, and would fill the store long before the hop limit.
-        if cause.address.label in cause.lineage:
+        if cause.address.label in cause.lineage and not (cause.address.kind == ASK and hops < _HOPS_OF_A_NODES_CALL):
             if (counting := self._run_sizes.get(run)) is None:
                 counting = self._run_sizes[run] = asyncio.create_task(self._bus.log.count(run))
             if (size := await asyncio.shield(counting)) > settings.max_loop_facts:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from handfast.agents.host import Answered
 from handfast.agents.journal import CALL, Call, Order, Turn
@@ -35,8 +37,19 @@ from handfast.contracts.policies import Escalate
 _LONGEST_QUIET = 20.0
 
 
+class Terms(NamedTuple):
+    """How a flow calls its nodes."""
+
+    attributes: Mapping[str, str] = {}
+    stands: Callable[[str], bool] = lambda _: False
+    """Whether a failure with this code holds for later attempts too."""
+    on_waiting: Callable[[str], None] = lambda _: None
+    """Is given the id of a step that was found not to have ended."""
+
+
 class Caller:
-    def __init__(self, bus: Bus, turn: Turn, seat: Seat, attempt_id: str) -> None:
+    def __init__(self, bus: Bus, turn: Turn, seat: Seat, attempt_id: str, terms: Terms | None = None) -> None:
+        self._terms = terms or Terms()
         self._bus, self._log, self._turn, self._seat, self._attempt_id = bus, bus.log, turn, seat, attempt_id
 
     async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
@@ -46,11 +59,12 @@ class Caller:
         ask = (await self._log.append(draft(address, sent.data, attributes))).fact
         for number in itertools.count():
             theirs = Turn(agent, ask, digest(identity, str(number)))
-            end = await self._end_of(theirs, TO, Call(), within, identity=identity)
+            end = await self._end_of(theirs, TO, Call(), within, identity=identity, **self._terms.attributes)
             if end.address.kind == REPLY and end.address.label != FAILED:
                 break
             # A call that failed for an earlier attempt is made afresh. After a crash, it has still failed.
-            if theirs.journal[0].attributes.get("attemptid") == self._attempt_id:
+            stands = end.address.kind == REPLY and self._terms.stands(end.attributes.get("code", ""))
+            if stands or theirs.journal[0].attributes.get("attemptid") == self._attempt_id:
                 raise await self._failed(agent, end, within)
         if end.address.label == NONE:
             return None
@@ -81,6 +95,7 @@ class Caller:
                     if theirs.journal[-1].address.kind in (REPLY, STOP):
                         self._turn.awaited.remove(theirs)
                         return theirs.journal[-1]
+                    self._terms.on_waiting(theirs.step)
                     left = _LONGEST_QUIET if within is None else began.at + within - self._log.stream.now()
                     if left <= 0:
                         await stop_step(self._bus, theirs, Order(by=self._turn.agent, reason="the time limit passed"))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from handfast.agents.agent import Agent
 from handfast.agents.context import Context, checked
+from handfast.agents.journal import Suspended
 from handfast.agents.secrets import redact, redact_all, redact_record
 from handfast.agents.threads import in_thread
 from handfast.contracts.declaring import spoken
@@ -21,6 +22,7 @@ from handfast.contracts.errors import (
     BUILT_IN,
     AgentError,
     Failure,
+    Passed,
     Timeout,
     UndeclaredError,
     UnhandledException,
@@ -70,6 +72,8 @@ async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: C
         if returned is None and signature.may_return_none:
             return Result(None, context._emitted)
         return Result(checked(returned, signature.outputs, "returned", "its signature"), context._emitted)
+    except Suspended:
+        raise
     except BaseException as error:  # A handler's sys.exit() ends its step, not the service.
         if context.stopped:
             return Failure.of(Timeout())
@@ -89,7 +93,8 @@ def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failu
         with contextlib.suppress(Exception):  # Its message or detail cannot be stored: a fault like any other.
             failure = Failure.of(error)
             failure.model_dump_json()
-            if failure.code in BUILT_IN or any(failure.code == declared.code for declared in agent.contract.errors):
+            declared = (known.code for known in agent.contract.errors)
+            if failure.code in BUILT_IN or failure.code in declared or isinstance(error, Passed):
                 return failure
             name = type(error).__name__
             undeclared = UndeclaredError(

@@ -22,6 +22,8 @@ from handfast.contracts.policies import Escalate
 
 # Waits.
 RETRY, FALLBACK, ESCALATION, GATHER = "retry", "fallback", "escalation", "gather"
+# A flow's waits: for its nodes, for a time, and for an event.
+NODES, SLEEP, EVENT = "nodes", "sleep", "event"
 # What gives a step its next turn.
 CLOSED, CALL, REDRIVE, RESUME = "closed", "call", "redrive", "resume"
 DUE, REPLIED, DECISION = "due", "reply", "decision"
@@ -41,6 +43,13 @@ class Wait(BaseModel, frozen=True):
     """The fallback's name, or the group that is asked."""
     note: str | None = None
     """Why what was tried before did not help."""
+
+
+class Suspended(Exception):
+    """A flow has only long waits left, and steps out of memory until one of these steps ends."""
+
+    def __init__(self, steps: list[str], deadline: float) -> None:
+        self.steps, self.deadline = steps, deadline
 
 
 class Call(BaseModel, frozen=True):

@@ -49,11 +49,17 @@ logger = logging.getLogger("handfast")
 
 
 class Runner:
-    def __init__(self, agent: Agent[..., Any], bus: Bus, registry: Registry, clients: Clients) -> None:
+    def __init__(
+        self, agent: Agent[..., Any], bus: Bus, registry: Registry, clients: Clients, stops: Stops | None = None
+    ) -> None:
         self.agent, self.contract = agent, agent.contract
         self.bus, self.log, self.registry = bus, bus.log, registry
-        self.reader, self.stops = Reader(bus.log, registry), Stops(bus, agent.name)
+        self.reader, self.stops = Reader(bus.log, registry), stops or Stops(bus, agent.name)
         self.attempts = Attempts(agent, bus, self.reader, self.stops, clients, self.arguments)
+
+    @property
+    def at_work(self) -> int:
+        return self.attempts.at_work
 
     async def take(self, turn: Turn, *, again: bool) -> Denied | None:
         """None once the prompt may be acknowledged. Raises Overtaken if the turn is now another replica's."""

@@ -6,16 +6,16 @@ import asyncio
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from handfast.agents.calling import Caller
+from handfast.agents.calling import Caller, Terms
 from handfast.agents.clients import Clients
 from handfast.agents.host import Answered
-from handfast.agents.journal import Turn, attempts_made
+from handfast.agents.journal import NODES, Turn, attempts_made
 from handfast.agents.llm.budget import Booking, booking
 from handfast.agents.once import LOST
 from handfast.agents.reading import Reader
 from handfast.agents.seat import Seat
 from handfast.bus.client import Bus
-from handfast.bus.facts import NOTE, OUT, Address, Fact, StepToken, digest, draft, matching
+from handfast.bus.facts import NOTE, OUT, TO, Address, Fact, StepToken, digest, draft, matching
 from handfast.contracts.contract import Contract
 from handfast.contracts.errors import ApprovalRequired, Failure
 from handfast.contracts.events import E, type_of
@@ -72,9 +72,11 @@ class StepHost:
         registry = self._reader.registry
         return (await registry.current()).current().get(agent) or (await registry.refresh()).current().get(agent)
 
-    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+    async def call(
+        self, key: str, agent: str, sent: Answered, within: float | None, terms: Terms | None = None
+    ) -> Answered | None:
         self._log.check_size(len(sent.data))
-        return await Caller(self._bus, self._turn, self._seat, self.attempt_id).call(key, agent, sent, within)
+        return await Caller(self._bus, self._turn, self._seat, self.attempt_id, terms).call(key, agent, sent, within)
 
     async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
         asked = Failure.of(ApprovalRequired(f"{self._turn.agent} wants to call a tool", tool=tool, arguments=arguments))
@@ -90,5 +92,21 @@ class StepHost:
     async def stream(self, text: str) -> None:
         await self._log.stream_text(self._turn.run, self._turn.agent, StepToken.parse(self._turn.step).id, text)
 
+    def now(self) -> float:
+        return self._log.stream.now()
+
+    @property
+    def began(self) -> float:
+        """When the step was given its input, or its last redrive or retry."""
+        journal = self._turn.journal
+        starts = [
+            after for before, after in zip([None, *journal], journal, strict=False) if _starts_anew(before, after)
+        ]
+        return (starts[-1] if starts else self._turn.cause).at
+
     def time_at_work(self) -> float:
         return self._seat.clock()
+
+
+def _starts_anew(before: Fact | None, fact: Fact) -> bool:
+    return fact.address.kind == TO and not (before and before.address.verb == NODES)

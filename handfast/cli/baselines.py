@@ -20,8 +20,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from handfast.cli.project import SNAPSHOT, Project
-from handfast.cli.targets import Target, file_of, load_apart
+from handfast.cli.targets import Target, compiled, file_of, load_apart
 from handfast.contracts.exceptions import HandfastError, UsageError, explain
+from handfast.coordinator.flows.builder import Flow
 from handfast.registry.snapshot import FORMAT, Snapshot
 
 _DECLARES_AN_AGENT = re.compile(rb"\b(agent|join)\s*\([^)]*\bowner\s*=|^\s*@(\w+\.)?(agent|join)\b", re.MULTILINE)
@@ -145,7 +146,9 @@ def _main() -> None:
         inside = [Path(entry) for entry in sys.path if entry and Path(entry).is_relative_to(now)]
         sys.path[:0] = [str(then / entry.relative_to(now)) for entry in inside if not entry.is_relative_to(sys.prefix)]
     try:
-        sources = load_apart(request["targets"], may_be_empty=True, not_from=now)
+        declared = load_apart(request["targets"], may_be_empty=True, not_from=now)
+        has_flows = any(isinstance(one, Flow) for found in declared.values() for one in found)
+        sources = compiled(declared, baseline(None, ()) if has_flows else Snapshot())
     except HandfastError as error:
         sys.exit(str(error).replace("\n", " "))
     snapshot = Snapshot.of({source: [agent.contract for agent in agents] for source, agents in sources.items()})

@@ -16,7 +16,7 @@ from handfast.cli.baselines import baseline
 from handfast.cli.files import File, write_text
 from handfast.cli.output import AsJson, complain, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.project import SNAPSHOT, Project
-from handfast.cli.targets import Target, load_apart, or_default
+from handfast.cli.targets import Declared, Target, compiled, load_apart, or_default
 from handfast.contracts.exceptions import Refusal
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.mesh import Mesh
@@ -45,33 +45,40 @@ def check(
         format: How to print the report.
     """
     chosen, accepted = or_default(targets), Project.load().accepted
-    agents, mine = _load(chosen)
+    sources = _load(chosen)
 
-    def removed_from(base: Snapshot) -> frozenset[str]:
+    def proposed(base: Snapshot) -> tuple[list[Agent[..., Any]], frozenset[str]]:
+        """The agents, and the names of those that are gone."""
+        agents, mine = _contracts(sources, base)
         if any(Target.parse(target).name for target in chosen):
-            return frozenset()
+            return agents, frozenset()
         by_git = {name for name, source in base.sources.items() if source == "git"}
-        return removed_agents(base, mine) | (by_git - {agent.name for agent in agents})
+        return agents, removed_agents(base, mine) | (by_git - {agent.name for agent in agents})
 
-    async def live() -> Report:
+    async def live() -> tuple[list[Agent[..., Any]], Report]:
         async with Mesh() as mesh:
-            removed = removed_from((await mesh.registry.refresh()).snapshot())
-            return await LiveGate(mesh.bus, mesh.registry, agents).check(removed)
+            agents, removed = proposed((await mesh.registry.refresh()).snapshot())
+            return agents, await LiveGate(mesh.bus, mesh.registry, agents).check(removed)
 
     if against == "live":
-        report = asyncio.run(live())
+        agents, report = asyncio.run(live())
     else:
         base = baseline(against, chosen)
         if not base.agents:
             complain("the baseline has no agents, so these are checked only against each other.", "warning")
-        report = review(Proposal(base, mine.agents, removed=removed_from(base)))
+        agents, removed = proposed(base)
+        report = review(Proposal(base, [agent.contract for agent in agents], removed=removed))
     _print(report.accepting(accepted), "json" if json else format, {agent.name: agent.site for agent in agents})
 
 
-def _load(targets: Sequence[str]) -> tuple[list[Agent[..., Any]], Snapshot]:
+def _load(targets: Sequence[str]) -> dict[str, list[Declared]]:
     gc.disable()  # The process is short, and collecting among thousands of schemas takes a third of its time.
     with contextlib.redirect_stdout(sys.stderr):  # What a module prints must not get into the report.
-        sources = load_apart(targets)
+        return load_apart(targets)
+
+
+def _contracts(declared: dict[str, list[Declared]], base: Snapshot) -> tuple[list[Agent[..., Any]], Snapshot]:
+    sources = compiled(declared, base)
     agents = distinct(agent for found in sources.values() for agent in found)
     return agents, Snapshot.of({source: [agent.contract for agent in found] for source, found in sources.items()})
 
@@ -99,7 +106,7 @@ def export(*targets: str, output: File = SNAPSHOT) -> None:
         async with Mesh() as mesh:
             return (await mesh.registry.whole()).snapshot()
 
-    snapshot = _load(targets)[1] if targets else asyncio.run(live())
+    snapshot = _contracts(_load(targets), Snapshot())[1] if targets else asyncio.run(live())
     if not snapshot.agents:
         raise Refusal("the registry has no agents, so nothing was written. Check HANDFAST_URL, or name targets.")
     write_text(output, snapshot.text())

@@ -37,6 +37,7 @@ def dev(*targets: str, data: Path = Path(".handfast")) -> None:
     folders = {Path.cwd(), *(path.parent for path in files if not path.is_relative_to(Path.cwd()))}
     # A file that is saved twice in a second would otherwise be read from a stale .pyc.
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    is_code = watchfiles.PythonFilter()
     exit_on_signals(0)
     with contextlib.suppress(KeyboardInterrupt), _server(data):
         commands = [[target, f"--remember={data / 'served'}"] for target in chosen]
@@ -44,7 +45,7 @@ def dev(*targets: str, data: Path = Path(".handfast")) -> None:
         try:
             changes = watchfiles.watch(
                 *folders,
-                watch_filter=watchfiles.PythonFilter(),
+                watch_filter=lambda change, path: is_code(change, path) or Path(path) in files,
                 ignore_permission_denied=True,
                 rust_timeout=200,
                 yield_on_timeout=True,

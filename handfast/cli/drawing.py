@@ -26,6 +26,7 @@ _WAITS = {
     "fallback": "waits for its fallback {}",
     "escalation": "waits for a person in {}",
     "rate_limit": "waiting, and its agent is at its rate limit",
+    "nodes": "waits for its node {}",
     "call": "waits for its call of {}",
     "approval": "waits for the approval of {}",
     "breaker": "waits for its open breaker",
@@ -118,8 +119,11 @@ def _details(step: StepView) -> Iterator[str]:
     yield from _history(step.history)
     for call in step.calls[-_MOST_HISTORY:]:
         yield from _history(call.history)
-        if call.kind == "call":
+        if call.kind == "call" and not (call.node or step.path):
             yield f"called {call.agent}: {call.code or call.status}"
+    for visit in step.path:
+        yield f"{_MARKS[visit.status]} {visit.node}" + (f": {visit.code}" if visit.code else "")
+        yield from (f"    {'to' if edge.taken else 'not to'} {edge.to}: {edge.why}" for edge in visit.edges)
     for used in step.tool_calls[-_MOST_HISTORY:]:
         arguments = json.dumps(used.arguments, ensure_ascii=False)
         yield f"{used.tool}({arguments:.80}) → {f'error: {used.error}' if used.error else used.result:.80}"

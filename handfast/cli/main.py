@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from handfast.cli import checking, deciding, demo, dev, init, inspecting, publish, pull, serve
+from handfast.cli import checking, deciding, demo, dev, flows, init, inspecting, publish, pull, serve
 from handfast.cli.output import complain
 from handfast.contracts.exceptions import HandfastError, Refusal, StoreFull
 
@@ -46,6 +46,9 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     checking.export,
     checking.versions,
     pull.pull,
+    flows.graph,
+    flows.schema,
+    flows.promote,
 )
 for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position, version_flags=[])

@@ -11,16 +11,15 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
-from handfast.agents.agent import Agent
 from handfast.agents.secrets import redact
 from handfast.cli import forgetting
 from handfast.cli.output import printable
 from handfast.cli.project import Project
-from handfast.cli.targets import load, or_default
+from handfast.cli.targets import Declared, load, or_default
 from handfast.coordinator.service import Service
 
 if sys.platform == "win32":
@@ -36,15 +35,15 @@ _SECONDS_TO_EXIT = 3.0
 def serve(
     *targets: str, backfill: bool = False, remember: Annotated[Path | None, Parameter(show=False)] = None
 ) -> None:
-    """Run agents and joins as a service, until SIGTERM or Ctrl-C drains it.
+    """Run agents, joins and flows as a service, until SIGTERM or Ctrl-C drains it.
 
     Args:
-        targets: Files or modules, each with :name to pick one agent. By default, the project's.
+        targets: Python files, modules or flow files, each with :name to pick one agent. By default, the project's.
         backfill: Let an agent that is new to the mesh also handle the events that are already stored.
     """
     agents = load(or_default(targets), may_be_empty=remember is not None)
     if remember:
-        asyncio.run(forgetting.remember(remember, targets[0], {agent.name: agent.contract.owner for agent in agents}))
+        asyncio.run(forgetting.remember(remember, targets[0], {agent.name: agent.owner for agent in agents}))
         agents = agents or load(targets)
     _log_to_stderr()
     # With hundreds of steps in flight, the collector's defaults walk every import and every step again and again.
@@ -58,7 +57,7 @@ def serve(
         )
 
 
-async def _serve(service: Service, agents: list[Agent[..., Any]]) -> None:
+async def _serve(service: Service, agents: list[Declared]) -> None:
     _cancel_on_signals()
     names = [agent.name for agent in agents]
     try:

@@ -15,6 +15,13 @@ from handfast.agents.agent import Agent
 from handfast.cli.project import Project
 from handfast.contracts.declaring import is_agent_name
 from handfast.contracts.exceptions import HandfastError, UsageError, suggestion
+from handfast.coordinator.flows.builder import Flow
+from handfast.coordinator.flows.compiling import flow_agents
+from handfast.registry.snapshot import Snapshot
+
+FLOW_FILES = (".yaml", ".yml", ".json")
+
+Declared = Agent[..., Any] | Flow
 
 
 class Target(NamedTuple):
@@ -29,7 +36,9 @@ class Target(NamedTuple):
     @property
     def path(self) -> Path | None:
         """None if it is the name of a module."""
-        is_module = all(part.isidentifier() for part in self.source.split(".")) and not self.source.endswith(".py")
+        is_module = all(part.isidentifier() for part in self.source.split(".")) and not self.source.endswith(
+            (".py", *FLOW_FILES)
+        )
         return None if is_module else Path(self.source).resolve()
 
 
@@ -56,12 +65,12 @@ def file_of(target: Target) -> Path | None:
 
 def load_apart(
     targets: Sequence[str], *, may_be_empty: bool = False, not_from: Path | None = None
-) -> dict[str, list[Agent[..., Any]]]:
+) -> dict[str, list[Declared]]:
     """Agents by file name, for reading their contracts. Unlike `load`, each folder gets modules of its own.
 
     Importing anything from the folder `not_from` is an error.
     """
-    sources: dict[str, list[Agent[..., Any]]] = {}
+    sources: dict[str, list[Declared]] = {}
     by_root: dict[Path | None, list[str]] = {}
     for text in targets:
         target = Target.parse(text)
@@ -83,11 +92,14 @@ def load_apart(
     return sources
 
 
-def load(targets: Sequence[str], *, may_be_empty: bool = False) -> list[Agent[..., Any]]:
+def load(targets: Sequence[str], *, may_be_empty: bool = False) -> list[Declared]:
     modules: dict[Path | str, ModuleType] = {}
     folders: list[Path] = []
-    agents: list[Agent[..., Any]] = []
+    agents: list[Declared] = []
     for target in map(Target.parse, targets):
+        if target.source.endswith(FLOW_FILES):
+            agents.append(Flow.load(target.source))
+            continue
         key = target.path or target.source
         if key not in modules:
             modules[key] = _import(target, folders)
@@ -95,8 +107,8 @@ def load(targets: Sequence[str], *, may_be_empty: bool = False) -> list[Agent[..
     return list(dict.fromkeys(agents))
 
 
-def _pick(module: ModuleType, target: Target, may_be_empty: bool) -> list[Agent[..., Any]]:
-    found = {variable: value for variable, value in vars(module).items() if isinstance(value, Agent)}
+def _pick(module: ModuleType, target: Target, may_be_empty: bool) -> list[Declared]:
+    found = {variable: value for variable, value in vars(module).items() if isinstance(value, Agent | Flow)}
     if not found and not may_be_empty:
         raise UsageError(f"{target.source} declares no agent. Put @agent(owner=...) on a function in it.")
     if target.name is None:
@@ -181,3 +193,12 @@ def _where(error: BaseException) -> str:
         and "site-packages" not in frame.filename
     ]
     return "".join(f"{frame.filename}:{frame.lineno}: " for frame in frames[-1:]) + f"{type(error).__name__}: {error}"
+
+
+def compiled(sources: dict[str, list[Declared]], base: Snapshot) -> dict[str, list[Agent[..., Any]]]:
+    """With each flow made an agent, against the baseline and the agents beside it."""
+    declared = list(dict.fromkeys(one for found in sources.values() for one in found))
+    flows = [one for one in declared if isinstance(one, Flow)]
+    beside = [one.contract for one in declared if isinstance(one, Agent)]
+    made = dict(zip(flows, flow_agents(flows, base, beside), strict=True))
+    return {name: [made[one] if isinstance(one, Flow) else one for one in found] for name, found in sources.items()}

@@ -118,6 +118,22 @@ class JoinSpec(BaseModel, frozen=True):
         return frozenset(wanted.event.name for wanted in self.inputs)
 
 
+class CallSpec(BaseModel, frozen=True):
+    """What one node of a flow gives an agent, and the parts of its answers that the flow relies on."""
+
+    agent: str
+    sends: EventSpec
+    reads: tuple[EventSpec, ...]
+    may_return_none: bool = False
+
+
+class FlowSpec(BaseModel, frozen=True):
+    document: dict[str, Any]
+    calls: dict[str, CallSpec] = {}
+    outputs: dict[str, Schema] = {}
+    """For each of the other nodes, the schema of its output."""
+
+
 class Contract(Stored, frozen=True):
     name: str = Field(pattern=f"^{AGENT_NAME}$")
     owner: str
@@ -135,11 +151,15 @@ class Contract(Stored, frozen=True):
     breaker: Breaker | None = None
     rate_limit: RateLimit | None = None
     join: JoinSpec | None = None
+    flow: FlowSpec | None = None
+    retries_by_default: bool = True
+    """False where a failure is one that another step has retried already."""
 
     def error(self, code: str) -> ErrorSpec:
         """A code as the contract declares it, or else with its default ladder."""
         declared = next((error for error in self.errors if error.code == code), None)
-        return declared or ErrorSpec(code=code, ladder=DEFAULT_LADDERS.get(code, ()))
+        by_default = self.retries_by_default or code == WorkerCrashed.__error_code__
+        return declared or ErrorSpec(code=code, ladder=DEFAULT_LADDERS.get(code, ()) if by_default else ())
 
     def trips_breaker(self, code: str) -> bool:
         if self.breaker and self.breaker.on is not None:
@@ -158,6 +178,11 @@ class Contract(Stored, frozen=True):
     @property
     def fallbacks(self) -> list[str]:
         return sorted({rung.agent for error in self.errors for rung in error.ladder if isinstance(rung, Fallback)})
+
+    @property
+    def called(self) -> list[str]:
+        """The agents that a flow's nodes call."""
+        return sorted({call.agent for call in self.flow.calls.values()}) if self.flow else []
 
     @property
     def reads(self) -> tuple[EventSpec, ...]:

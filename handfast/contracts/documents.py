@@ -62,9 +62,13 @@ def unknown_keys(value: Any, schemas: list[Schema]) -> list[tuple[str, str]]:
 
 def problems(schema: Schema, value: Any) -> list[str]:
     """One line for each field of `value` that the schema refuses."""
+    return checker(schema)(value)
+
+
+def checker(schema: Schema) -> Callable[[Any], list[str]]:
     formats = {name: _as_pydantic_reads(kind) for name, kind in _FORMATS.items()}
     validator = jsonschema_rs.validator_for(schema, formats=formats, validate_formats=True, offline=True)
-    return list(dict.fromkeys(line for error in validator.iter_errors(value) for line in _describe(error)))
+    return lambda value: list(dict.fromkeys(line for one in validator.iter_errors(value) for line in _describe(one)))
 
 
 def _as_pydantic_reads(kind: type) -> Callable[[str], bool]:

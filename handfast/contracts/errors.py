@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
 
@@ -117,7 +117,9 @@ class Failure(BaseModel, frozen=True):
         return storable(str(reason))
 
     @classmethod
-    def of(cls, error: AgentError) -> Self:
+    def of(cls, error: AgentError) -> Failure:
+        if isinstance(error, Passed):
+            return error.failure
         detail = error.__detail__.model_dump(mode="json", by_alias=True)
         wait = None if error.retry_after is None else float(as_seconds(error.retry_after))
         usable = None if wait is None or not math.isfinite(wait) else max(wait, 0)
@@ -291,7 +293,24 @@ class HttpRejected(AgentError, code="HTTP_REJECTED"):
     status: int | None = None
 
 
+class FlowError(AgentError, code="FLOW_ERROR"):
+    """An expression of a flow has no value for this run's data, or no output was reached."""
+
+
+class StepLimit(AgentError, code="STEP_LIMIT"):
+    """A flow has run as many nodes as it may."""
+
+
 BUILT_IN.update({error.__error_code__: error for error in AgentError.__subclasses__()})
+
+
+class Passed(AgentError):
+    """Carries a failure whose code no class here declares, as when a flow fails with its agent's."""
+
+    def __init__(self, failure: Failure) -> None:
+        Exception.__init__(self, failure.reason)
+        self.failure = failure
+
 
 FINAL = frozenset(error.__error_code__ for error in (HopLimit, Retired, Rejected, ApprovalRequired))
 """The codes that take no policy."""

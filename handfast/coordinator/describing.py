@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import TypeAdapter
+
 from handfast.agents.admission import circuit_of, pace_of
 from handfast.agents.journal import ESCALATION, FALLBACK, RETRY, attempts_made, due_of
 from handfast.agents.llm.budget import purse_of
@@ -18,7 +20,19 @@ from handfast.coordinator.gather import due, gather
 from handfast.coordinator.history import history
 from handfast.coordinator.tree import Step, Tree
 from handfast.coordinator.usage import tool_calls, usage_of
-from handfast.coordinator.views import CallView, EventView, RunSummary, RunView, StepView, moment, parsed
+from handfast.coordinator.views import (
+    PATH,
+    CallView,
+    EventView,
+    PathEntry,
+    RunSummary,
+    RunView,
+    StepView,
+    moment,
+    parsed,
+)
+
+_PATH = TypeAdapter(list[PathEntry])
 
 
 @dataclass
@@ -85,6 +99,7 @@ class Description:
             calls=[await self._call(call) for call in step.calls],
             tool_calls=await tool_calls(log, step.notes),
             usage=usage_of(step.notes),
+            path=await self._path(step),
         )
         if is_open:
             view.replicas = self.alive[step.agent]
@@ -95,6 +110,10 @@ class Description:
             view.absorbed = step in self.tree.absorbed
         return view
 
+    async def _path(self, step: Step) -> list[PathEntry]:
+        notes = [note for note in step.notes if note.address.verb == PATH and note.attributes["forstep"] == step.id]
+        return _PATH.validate_json(await self.bus.log.data(notes[-1])) if notes else []
+
     async def _say_what_it_waits_for(self, step: Step, view: StepView) -> None:
         last, known = step.journal[-1] if step.journal else None, self.tree.catalog.agents.get(step.agent)
         until = None
@@ -103,6 +122,8 @@ class Description:
         elif last and last.address.verb in (RETRY, FALLBACK, ESCALATION):
             view.wait, until = last.address.verb, due_of(last)
             view.waits_for = [last.attributes[name] for name in ("fallback", "group") if name in last.attributes]
+        elif nodes := [call for call in step.calls if call.is_open() and "node" in call.journal[0].attributes]:
+            view.wait, view.waits_for = "nodes", sorted({call.journal[0].attributes["node"] for call in nodes})
         elif waited := [call for call in step.calls if call.is_open()]:
             view.wait = "call" if "approval" not in waited[0].journal[0].attributes else "approval"
             view.waits_for = sorted({call.journal[-1].attributes.get("group", call.agent) for call in waited})
@@ -124,6 +145,7 @@ class Description:
         return CallView(
             agent=call.agent,
             kind="approval" if "approval" in call.journal[0].attributes else "call",
+            node=call.journal[0].attributes.get("node"),
             status=_status(call),
             code=call.code,
             history=await history(self.bus.log, call),

@@ -44,7 +44,7 @@ async def _tell(log: Log, fact: Fact, before: Fact | None) -> Moment | None:
     if verb in (journal.REDRIVE, journal.STOPPED):
         order = await body(log, fact, Order)
         return Moment(what=verb, time=time, by=order.by, reason=order.reason)
-    if verb == journal.DUE and before and before.address.verb != journal.RETRY:
+    if verb == journal.DUE and before and before.address.verb not in (journal.RETRY, journal.SLEEP):
         return Moment(what="expired", time=time, reason=before.attributes.get("unusable"))
     if fact.address.label == FAILED:
         failure = await failure_of(log, fact)

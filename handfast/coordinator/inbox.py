@@ -22,6 +22,7 @@ from handfast.contracts.errors import ApprovalRequired
 from handfast.contracts.events import Event, encode, type_of
 from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError, listed, suggestion
 from handfast.contracts.schemas import Schema
+from handfast.coordinator.flows.versions import Version
 from handfast.coordinator.gather import Closing
 from handfast.coordinator.paging import checked_in_batches
 from handfast.coordinator.views import moment, parsed
@@ -137,7 +138,10 @@ class Inbox:
         return (await self._log.read(fact.address._replace(kind="*", label="*"), [fact])).facts
 
     async def _contract(self, wait: Fact) -> Contract:
-        return (await self._registry.refresh()).agent(wait.address.agent).contract
+        known, first = (await self._registry.refresh()).agent(wait.address.agent), (await self._journal(wait))[0]
+        if "node" in first.attributes:
+            return Version(known.history[first.attributes["flow"]]).node_contract(first.attributes["node"])
+        return known.contract
 
     async def _find_open(self, escalation: str) -> Fact:
         run = escalation.partition("@")[2]

@@ -13,7 +13,7 @@ from handfast.agents.reading import Reader
 from handfast.bus.client import Bus
 from handfast.bus.facts import OUT, Fact, matching
 from handfast.contracts.errors import AgentError
-from handfast.contracts.events import Event
+from handfast.contracts.events import Event, type_of
 from handfast.contracts.exceptions import ContractRefused, InvalidEvent
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.tree import Tree
@@ -60,9 +60,10 @@ class LiveGate:
         for agent in (agent for agent in self._agents if agent.name in proposal.changed):
             old = proposal.old.get(agent.name)
             unchanged = {spec.digest for spec in old.reads} if old else set()
-            reads = zip(agent.contract.reads, agent.models, strict=True)
-            models = {spec.name: model for spec, model in reads if spec.digest not in unchanged}
-            if old and models:
+            by_name = {type_of(model).name: model for model in agent.models}
+            models = {spec.name: by_name[spec.name] for spec in agent.contract.reads if spec.digest not in unchanged}
+            # A flow's open runs keep the version that they began with, but its queue must still be taken.
+            if old and models and not (agent.contract.flow and old.input.name == agent.contract.input.name):
                 owed = await self._owed(agent, lingering)
                 findings += _abandoned(agent, owed)
                 findings += await self._unreadable(agent, models, owed, reader, proposal, owed=True)

@@ -17,12 +17,14 @@ from handfast.agents.reading import Reader
 from handfast.bus.client import Bus
 from handfast.bus.facts import OUT, ROOT, Fact, matching
 from handfast.bus.settings import Settings
-from handfast.contracts.contract import EventSpec
+from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType
 from handfast.contracts.exceptions import BusUnavailable, UsageError
 from handfast.coordinator.describing import Description
+from handfast.coordinator.flows.running import flow_agent
 from handfast.coordinator.inbox import Escalation, Inbox
+from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.paging import checked_in_batches
 from handfast.coordinator.publisher import Publisher, model_of
 from handfast.coordinator.recovery import Recovery
@@ -178,6 +180,19 @@ class Mesh:
         roster, registered = Roster(self.bus, self.registry.catalog), self.registry.catalog.agent(agent)
         abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this") if abandon else 0
         return Retirement(await roster.backlog(registered), abandoned)
+
+    async def flow_versions(self, flow: str) -> list[Contract]:
+        """Version 1 first."""
+        if not (found := [one for one in (await self.registry.refresh()).agent(flow).history.values() if one.flow]):
+            raise UsageError(f"{flow} is not a flow. An agent's version is the code that is deployed.")
+        return found
+
+    async def promote(self, flow: str, version: int, *, accept: Mapping[str, str] | None = None) -> None:
+        """Have new runs take this version, whether older or newer. Raises ContractRefused if the gate does."""
+        if not 1 <= version <= len(known := await self.flow_versions(flow)):
+            raise UsageError(f"{flow} has no version {version}. It has 1 to {len(known)}.")
+        gate = LiveGate(self.bus, self.registry, [flow_agent(known[version - 1])])
+        await self.registry.promote(known[version - 1], lambda: gate.admit(accept or {}, enforce=True))
 
     async def inbox(
         self, limit: int = 100, *, to: str | None = None, run_id: str | None = None, agent: str | None = None

@@ -41,7 +41,7 @@ class Roster:
         return AgentView(
             name=contract.name,
             owner=contract.owner,
-            kind="join" if contract.join else "agent",
+            kind="join" if contract.join else "flow" if contract.flow else "agent",
             description=contract.description,
             contract=contract.digest,
             input=contract.input.name,

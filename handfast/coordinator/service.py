@@ -1,4 +1,4 @@
-"""A service: hosts agents and joins in this process."""
+"""A service: hosts agents, joins and flows in this process."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
 from handfast.bus.settings import Settings
 from handfast.contracts.exceptions import DeclarationError, HandfastError, StoreReplaced, UsageError
+from handfast.coordinator.flows.builder import Flow
+from handfast.coordinator.flows.compiling import flow_agents
+from handfast.coordinator.flows.running import FlowRunner, flow_agent
+from handfast.coordinator.flows.source import FlowInvalid
+from handfast.coordinator.flows.typing import UNKNOWN_AGENT
+from handfast.coordinator.flows.worker import FlowWorker
 from handfast.coordinator.join_runner import JoinRunner
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.matcher import Matcher
@@ -30,6 +36,7 @@ logger = logging.getLogger("handfast")
 _REGISTRY_CHECK_SECONDS = 2.0
 # Longer than replicas take to announce themselves again after the server restarts.
 _SECONDS_TO_TAKE_OVER = 3.0
+_SECONDS_FOR_AGENTS_TO_START = 5.0
 
 
 class Service:
@@ -43,7 +50,7 @@ class Service:
 
     def __init__(
         self,
-        *agents: Agent[..., Any],
+        *agents: Agent[..., Any] | Flow,
         backfill: bool = False,
         accept: Mapping[str, str] | None = None,
         enforce: bool = True,
@@ -57,17 +64,12 @@ class Service:
         self._registry = Registry(self._bus)
         self._clients = Clients(self.settings, provider)
         self._heartbeat = Heartbeat(self.settings)
-        self._workers = [
-            Matcher(JoinRunner(agent, self._bus, self._registry, self._clients), self._heartbeat)
-            if agent.contract.join
-            else Worker(Runner(agent, self._bus, self._registry, self._clients), self._heartbeat)
-            for agent in distinct(agents)
-        ]
-        self._heartbeat.replicas = [
-            Replica(worker.agent.name, worker.contract.digest, self._heartbeat.process) for worker in self._workers
-        ]
+        self._flows = [one for one in agents if isinstance(one, Flow)]
+        self._agents = distinct(one for one in agents if not isinstance(one, Flow))
+        self._workers: list[Worker] = []
+        self._former: set[str] = set()
         self._newest_since: dict[str, float] = {}
-        self._successions = {worker.agent.name: Succession(self._bus, worker.agent.name) for worker in self._workers}
+        self._successions: dict[str, Succession] = {}
         self._connected_at = 0.0
         self._bus.connection.on_reconnect.append(self._note_reconnect)
         self._cleanup = contextlib.AsyncExitStack()
@@ -79,12 +81,13 @@ class Service:
             self._note_reconnect()
             cleanup.push_async_callback(self._bus.close)
             cleanup.push_async_callback(self._clients.close)
+            await self._registry.watch()
+            self._hire(distinct([*self._agents, *await self._compiled_flows()]))
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
-            await self._registry.watch()
             gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
             await self._registry.deploy(
-                [worker.contract for worker in self._workers],
+                [worker.contract for worker in self._workers if worker.agent.name not in self._former],
                 backfill=self._backfill,
                 gate=lambda: gate.admit(self._accepted, enforce=self._enforce),
             )
@@ -95,12 +98,50 @@ class Service:
             self._cleanup = cleanup.pop_all()
         return self
 
+    async def _compiled_flows(self) -> list[Agent[..., Any]]:
+        """The agents that a flow calls may be starting at this moment too."""
+        beside, give_up_at = [agent.contract for agent in self._agents], time.monotonic() + _SECONDS_FOR_AGENTS_TO_START
+        while self._flows:
+            try:
+                base = (await self._registry.refresh()).snapshot()
+                return [self._as_registered(agent) for agent in flow_agents(self._flows, base, beside)]
+            except FlowInvalid as error:
+                if UNKNOWN_AGENT not in str(error) or time.monotonic() > give_up_at:
+                    raise
+            await asyncio.sleep(0.2)
+        return []
+
+    def _hire(self, agents: list[Agent[..., Any]]) -> None:
+        self._workers = []
+        for agent in agents:
+            parts = agent, self._bus, self._registry, self._clients
+            if agent.contract.join:
+                self._workers.append(Matcher(JoinRunner(*parts), self._heartbeat))
+            elif agent.contract.flow:
+                self._workers.append(FlowWorker(FlowRunner(*parts), self._heartbeat))
+            else:
+                self._workers.append(Worker(Runner(*parts), self._heartbeat))
+        self._heartbeat.replicas = [Replica(one.name, one.contract.digest, self._heartbeat.process) for one in agents]
+        self._successions = {agent.name: Succession(self._bus, agent.name) for agent in agents}
+
+    def _as_registered(self, flow: Agent[..., Any]) -> Agent[..., Any]:
+        """A replica that restarts must not undo a promotion or a rollback. In `dev`, the file is the last word."""
+        known, spec = self._registry.catalog.agents.get(flow.name), flow.contract.flow
+        if not (self._enforce and spec and known and known.contract.flow) or known.retired:
+            return flow
+        same = [one for one in known.history.values() if one.flow and one.flow.document == spec.document]
+        if not same or known.contract in same:
+            return flow
+        logger.warning("%s is not the current version of the flow. See `handfast promote %s`.", flow.site, flow.name)
+        self._former.add(flow.name)
+        return flow_agent(same[-1])
+
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
 
     @property
     def attempts_under_way(self) -> int:
-        return sum(worker.runner.attempts.at_work for worker in self._workers)
+        return sum(worker.runner.at_work for worker in self._workers)
 
     async def forever(self) -> NoReturn:
         """Wait until cancelled. Raises if the mesh's store is deleted or replaced, since that needs a new start."""
@@ -140,6 +181,8 @@ class Service:
         """Complete a rollback: once no newer contract has a live replica, this one becomes current."""
         contract = worker.contract
         known = self._registry.catalog.agents[contract.name]
+        if contract.flow:  # Any replica runs any version.
+            return
         if known.retired or known.contract.digest == contract.digest or await self._registry.superseded(contract):
             self._newest_since.pop(contract.name, None)
         elif time.monotonic() - self._newest_since.setdefault(contract.name, time.monotonic()) > _SECONDS_TO_TAKE_OVER:

@@ -11,11 +11,14 @@ from pydantic import BaseModel
 from handfast.agents.llm.record import ToolCall
 from handfast.coordinator.tree import Status
 
+PATH = "path"
+"""The verb of the note in which a flow keeps its path."""
+
 
 class AgentView(BaseModel):
     name: str
     owner: str
-    kind: Literal["agent", "join"]
+    kind: Literal["agent", "join", "flow"]
     description: str
     contract: str
     input: str
@@ -80,9 +83,26 @@ class CallView(BaseModel):
     agent: str
     """For an approval, the agent that asks."""
     kind: Literal["call", "approval"]
+    node: str | None = None
+    """Set if it is a node of a flow."""
     status: str
     code: str | None
     history: list[Moment]
+
+
+class Crossing(BaseModel):
+    to: str
+    taken: bool
+    why: str
+
+
+class PathEntry(BaseModel):
+    """One visit of a flow's node."""
+
+    node: str
+    status: Literal["waiting", "completed", "failed"]
+    code: str | None = None
+    edges: list[Crossing] = []
 
 
 class Reopened(BaseModel):
@@ -110,6 +130,8 @@ class StepView(BaseModel):
     history: list[Moment] = []
     calls: list[CallView] = []
     tool_calls: list[ToolCall] = []
+    path: list[PathEntry] = []
+    """For a flow, as of its end or its latest long wait."""
     usage: Usage | None = None
     """With that of its fallbacks and of the agents that it called."""
     code: str | None = None
@@ -120,7 +142,7 @@ class StepView(BaseModel):
     replicas: int | None = None
     """For a waiting step, how many replicas of its agent are alive."""
     wait: str | None = None
-    """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation, call, approval,
+    """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation, call, approval, nodes,
     breaker, or rate_limit, which says only that its agent is at its limit."""
     waits_for: list[str] = []
     """The agents that can still bring a join an input, or the fallback, or the group that was asked."""

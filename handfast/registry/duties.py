@@ -32,12 +32,12 @@ def duty_findings(proposal: Proposal, today: date) -> Iterator[Finding]:
 
 
 def _removal(old: Contract, proposal: Proposal) -> Iterator[Finding]:
-    callers = [Affected.of(other) for other in proposal.new.values() if old.name in other.fallbacks]
+    callers = [Affected.of(other) for other in proposal.new.values() if old.name in other.fallbacks + other.called]
     yield Finding(
         id=f"removed:{old.name}",
         verdict="breaking" if callers else "warning",
         agent=old.name,
-        message=f"the agent {old.name} is gone from the code{', and is still a fallback' if callers else ''}.",
+        message=f"the agent {old.name} is gone from the code{', and is still called' if callers else ''}.",
         fix="have its callers name another first."
         if callers
         else f"run `handfast retire {old.name}`, or runs wait for it.",

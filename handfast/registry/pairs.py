@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from handfast.contracts.changes import Change, Hops, as_code, route
+from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.reshaping import reshape
 from handfast.registry.findings import Affected, Finding
 from handfast.registry.fit import NO_CONVERTER, Misfit, has_field, misfits
@@ -33,6 +34,7 @@ class Pairs:
         for event_type in sorted({spec.name for spec in specs} | {party.spec.name for party in proposal.publishers}):
             yield from self._of_type(event_type)
         yield from self._of_fallbacks()
+        yield from self._of_flows()
 
     def _of_type(self, event_type: str) -> Iterator[Finding]:
         proposal = self._proposal
@@ -101,12 +103,42 @@ class Pairs:
                 if not {caller.name, fallback.name} & proposal.changed:
                     continue
                 for sent, wanted in ((a, b) for a in fallback.outputs for b in caller.outputs if a.name == b.name):
-                    writer = Party(name=fallback.name, owner=fallback.owner, spec=sent)
-                    reader = Party(name=caller.name, owner=caller.owner, spec=wanted, role="reads")
-                    mine = [party for party in (writer, reader) if party.name in proposal.changed]
-                    for misfit in misfits(sent, wanted, proposal.after[sent.name].hops(wanted) | sent.changes):
-                        if misfit.verdict != "warning":
-                            yield self._finding(writer, reader, misfit, mine)
+                    yield from self._direct(fallback, sent, caller, wanted)
+
+    def _of_flows(self) -> Iterator[Finding]:
+        """A flow writes the input of each agent that it calls, and reads its answers."""
+        proposal = self._proposal
+        for flow in proposal.new.values():
+            for node, call in flow.flow.calls.items() if flow.flow else ():
+                callee = proposal.new.get(call.agent)
+                if callee is None or not {flow.name, callee.name} & proposal.changed:
+                    continue
+                reads = {spec.name: spec for spec in call.reads}
+                unknown = [spec.name for spec in callee.outputs if spec.name not in reads]
+                unknown += ["nothing"] * (callee.may_return_none and not call.may_return_none)
+                if callee.input.name != call.sends.name or unknown or callee.join:
+                    change = f"may return {unknown[0]}" if unknown else f"cannot be called with {call.sends.name}"
+                    yield Finding(
+                        id=f"flow:{flow.name}:{node}",
+                        verdict="breaking",
+                        agent=callee.name if callee.name in proposal.changed else flow.name,
+                        message=f"{callee.name} {change}, which breaks the node {node} of the flow {flow.name}.",
+                        fix="give the new behaviour to an agent with another name, and have the flow move to it.",
+                        affects=[Affected.of(flow)],
+                    )
+                    continue
+                yield from self._direct(flow, call.sends, callee, callee.input)
+                for sent in callee.outputs:
+                    yield from self._direct(callee, sent, flow, reads[sent.name])
+
+    def _direct(self, author: Contract, sent: EventSpec, taker: Contract, wanted: EventSpec) -> Iterator[Finding]:
+        writer = Party(name=author.name, owner=author.owner, spec=sent)
+        reader = Party(name=taker.name, owner=taker.owner, spec=wanted, role="reads")
+        mine = [party for party in (writer, reader) if party.name in self._proposal.changed]
+        for misfit in misfits(sent, wanted, self._proposal.after[sent.name].hops(wanted) | sent.changes):
+            # A flow's values are validated when it runs, so only what is sure to fail stops it.
+            if misfit.verdict != "warning" and (misfit.is_proven or not author.flow):
+                yield self._finding(writer, reader, misfit, mine)
 
     def _as_it_was(self, party: Party) -> Party | None:
         is_current = party in self._proposal.after[party.spec.name].current

@@ -100,6 +100,17 @@ class Registry:
 
         await self._change(change)
 
+    async def promote(self, contract: Contract, gate: Callable[[], Awaitable[None]]) -> None:
+        """Make one of a flow's registered versions the current one."""
+
+        async def change(stamp: dict[str, Any]) -> Record | None:
+            if self.catalog.current().get(contract.name) == contract:
+                return None
+            await gate()
+            return Deployed(contracts=(contract,), **stamp)
+
+        await self._change(change)
+
     async def running(self) -> list[Party]:
         """The models of live replicas whose contract is not their agent's current one."""
         agents, current = self.catalog.agents, self.catalog.current()

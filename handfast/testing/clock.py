@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from handfast.agents.admission import circuit_of, pace_of
-from handfast.agents.journal import FALLBACK, call_id, due_of, is_wait
+from handfast.agents.journal import EVENT, FALLBACK, NODES, call_id, due_of, is_wait
 from handfast.agents.ladder import climb
 from handfast.agents.worker import time_up
 from handfast.bus.facts import Fact, matching
@@ -141,5 +142,10 @@ def _has_asked(step: Step, tree: Tree) -> bool:
     if wait.address.verb == FALLBACK and "fallback" in wait.attributes:
         call = tree.calls.get(call_id(wait.address))
         return call is not None and call.is_open()
+    if wait.address.verb == NODES:
+        return all(tree.calls[one].is_open() for one in json.loads(wait.data or b"[]") if one in tree.calls)
+    if wait.address.verb == EVENT:
+        come = [event for event in tree.events.values() if event.address.label == wait.attributes["event"]]
+        return len(come) < wait.number("visit")
     notice = f"{step.token}-n{wait.attributes.get('escalation', '').partition('@')[0]}"
     return "escalation" not in wait.attributes or notice in tree.events or step.cause.address.label == ESCALATED

@@ -15,6 +15,7 @@ from handfast.contracts.declaring import Duration, seconds
 from handfast.contracts.errors import BUILT_IN, AgentError
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import UsageError
+from handfast.coordinator.flows.builder import Flow
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
 from handfast.testing.clock import Clock
@@ -32,7 +33,9 @@ class StandIn:
 class Sandbox(Mesh):
     """A `Mesh` in a new namespace, with these agents served in this process. It ignores the environment's settings."""
 
-    def __init__(self, *agents: Agent[..., Any], url: str, script: Script | None = None, **settings: Any) -> None:
+    def __init__(
+        self, *agents: Agent[..., Any] | Flow, url: str, script: Script | None = None, **settings: Any
+    ) -> None:
         chosen = {"url": url, "namespace": f"test-{uuid.uuid4().hex[:12]}", "drain_timeout": 0, **settings}
         super().__init__(settings=Settings.model_validate(chosen))
         self.script = script or Script()
@@ -55,12 +58,12 @@ class Sandbox(Mesh):
         await self.bus.delete_streams()
         await super().__aexit__()
 
-    async def serve(self, *agents: Agent[..., Any]) -> None:
+    async def serve(self, *agents: Agent[..., Any] | Flow) -> None:
         self._services.append(
             await self._cleanup.enter_async_context(Service(*agents, provider=self.script, settings=self.settings))
         )
 
-    async def absent(self, *agents: Agent[..., Any]) -> None:
+    async def absent(self, *agents: Agent[..., Any] | Flow) -> None:
         """Register agents that have no replica running, like a team that is down."""
         async with Service(*agents, settings=self.settings):
             pass

@@ -28,8 +28,8 @@ async def test_the_examples_on_a_page(stack, page, provider):
     environment = stack.environment()
     environment["PATH"] = f"{sysconfig.get_path('scripts')}:{environment['PATH']}"
     for language, text in blocks(page):
-        if language == "python":
-            path = stack.folder / re.match(r"# (\S+\.py)\n", text)[1]
+        if language == "python" or (language == "yaml" and text.startswith("# ") and ".yaml\n" in text):
+            path = stack.folder / re.match(r"# (\S+\.(py|yaml))\n", text)[1]
             path.parent.mkdir(exist_ok=True)
             path.write_text(text)
         for command, expected in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text * (language == "console"), re.MULTILINE):

@@ -62,7 +62,7 @@ class Server:
 @contextlib.asynccontextmanager
 async def serving():
     server, app = Server(), web.Application(client_max_size=2**26)
-    app.router.add_route("*", "/{path:.*}", server._handle)
+    app.router.add_route("*", r"/{path:[\s\S]*}", server._handle)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()

@@ -1,0 +1,84 @@
+"""An HTTP request. Its output is `{"status": ..., "body": ...}`."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote, urlsplit
+
+from handfast.contracts.errors import FlowError, HttpRejected
+from handfast.contracts.schemas import Schema
+from handfast.coordinator.flows.nodes.base import Node, Part, Performance
+from handfast.coordinator.flows.templates import Lookup, as_text, expressions, fill, outside, pieces, render, whole
+
+if TYPE_CHECKING:
+    from handfast.coordinator.flows.typing import Typing
+
+_PRINTABLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
+
+
+class HttpParams(Part, frozen=True):
+    url: str
+    method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"] = "GET"
+    headers: dict[str, str] = {}
+    body: Any = None
+    """Sent as JSON."""
+    response: dict[str, Any] = {}
+    """The JSON Schema of the answer's body."""
+
+
+class HttpNode(Node, frozen=True):
+    type: Literal["http"]
+    params: HttpParams
+    may_use_secrets = True
+
+    def templates(self) -> dict[str, Any]:
+        return {"url": self.params.url, "headers": self.params.headers, "body": self.params.body}
+
+    def typed(self, typing: Typing) -> Schema:
+        if self._data_may_choose_the_host and not typing.document.hosts:
+            typing.problem(
+                "event data could choose this host. Put it after a /, or list the flow's hosts:", ("params", "url")
+            )
+        fields = {"status": {"type": "integer"}, "body": self.params.response}
+        return typing.declared({"properties": fields, "required": list(fields)}, ("params", "response"))
+
+    @property
+    def _data_may_choose_the_host(self) -> bool:
+        parts = pieces(self.params.url)
+        first = next((position for position in range(1, len(parts), 2) if not outside(parts[position])), None)
+        before = "".join("x" if position % 2 else part for position, part in enumerate(parts[:first]))
+        return first is not None and not re.match(r"(https?://|x)[^/?#]*[/?#]", before.replace("x://", "", 1) or " ")
+
+    def url(self, lookup: Lookup, hosts: list[str]) -> str:
+        entire = whole(self.params.url)
+        url = as_text(lookup(entire)) if entire else fill(self.params.url, lookup, lambda text: quote(text, safe=""))
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            raise FlowError("the URL is not valid") from None
+        if {".", ".."} & set(parts.path.split("/")):
+            raise FlowError("the URL's path would have . or .. in it")
+        if self._data_may_choose_the_host and parts.netloc.lower() not in map(str.lower, hosts):
+            raise FlowError(f"the host {parts.hostname!r:.100} is not among the flow's hosts")
+        return url
+
+    async def perform(self, given: Performance) -> Any:
+        params, lookup = self.params, given.lookup
+        headers = {
+            name: fill(text, lookup, lambda value: quote(value, _PRINTABLE)).strip()
+            for name, text in params.headers.items()
+        }
+        url, body = self.url(lookup, given.hosts), render(params.body, lookup)
+        response = await given.context.http.request(params.method, url, headers=headers, json=body)
+        text = response.text
+        for expression, _ in expressions(self.templates()):  # An answer may echo what it was sent, and is stored.
+            if expression.startswith("secrets."):
+                text = text.replace(lookup(expression), "[secret]")
+        try:
+            answer = json.loads(text) if text and "json" in response.headers.get("content-type", "") else text
+            return given.returns(status=response.status_code, body=answer)
+        except (ValueError, RecursionError) as error:
+            problem = error.errors()[0]["msg"] if hasattr(error, "errors") else "it is not JSON"
+            raise HttpRejected(f"the answer does not fit: {problem}", status=response.status_code) from None

@@ -1,0 +1,121 @@
+"""The schemas of a flow's values. `{}` is a value that nothing is known of, and is checked when the flow runs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from handfast.contracts.samples import json_type
+from handfast.contracts.schemas import Schema, resolve
+
+GUESS = "x-guess"
+"""Marks a value of which only the type is known, as an expression's."""
+_DEEPEST = 12
+
+
+def inlined(node: Any, root: Schema | None = None, within: tuple[str, ...] = ()) -> Any:
+    """A schema that can be moved, since it has no references. Where it is recursive, it allows anything."""
+    if isinstance(node, list):
+        return [inlined(item, root, within) for item in node]
+    if not isinstance(node, dict):
+        return node
+    root = root or node
+    if isinstance(reference := node.get("$ref"), str):
+        target = resolve(node, root)
+        return (
+            {}
+            if reference in within or len(within) > _DEEPEST or target is node
+            else inlined(target, root, (*within, reference))
+        )
+    return {key: inlined(value, root, within) for key, value in node.items() if key not in ("$defs", "x-model")}
+
+
+def options(node: Schema) -> list[Schema]:
+    union = node.get("anyOf") or node.get("oneOf")
+    if isinstance(node.get("type"), list):
+        union = [{**node, "type": one} for one in node["type"]]
+    return [option for part in union for option in options(part)] if union else [node]
+
+
+def union(parts: Sequence[Schema]) -> Schema:
+    distinct = [part for position, part in enumerate(parts) if part not in parts[:position]]
+    return {} if {} in distinct or not distinct else distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+
+
+def kinds(node: Schema) -> set[str]:
+    """Its JSON types. Empty if they are not known."""
+    found: set[str] = set()
+    for option in options(node):
+        listed = [option["const"]] if "const" in option else option.get("enum", ())
+        if not (own := {option["type"]} if "type" in option else set(map(json_type, listed))):
+            return set()
+        found |= own
+    return found
+
+
+def record(fields: dict[str, Schema]) -> Schema:
+    return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+def field_of(node: Schema, key: str) -> Schema | None:
+    """None if there is no such field."""
+    found = []
+    for option in options(node):
+        if key in option.get("properties", ()):
+            found.append(option["properties"][key])
+        elif (other := option.get("additionalProperties")) or (
+            "properties" not in option and kinds(option) <= {"object"}
+        ):
+            found.append(other if isinstance(other, dict) else {})
+    return union([one if isinstance(one, dict) else {} for one in found]) if found else None
+
+
+def field_names(node: Schema) -> list[str]:
+    return [name for option in options(node) for name in option.get("properties", ())]
+
+
+def trusting(node: Schema, wanted: Schema) -> Schema:
+    """Where only a run can tell, take a value to be what is wanted: it is validated then."""
+    fits = kinds(wanted) | ({"integer"} if "number" in kinds(wanted) else set())
+    if not node or (GUESS in node and (not kinds(wanted) or kinds(node) <= fits)):
+        return wanted or {key: value for key, value in node.items() if key != GUESS}
+    if "properties" in node:
+        return {
+            **node,
+            "properties": {key: trusting(one, field_of(wanted, key) or {}) for key, one in node["properties"].items()},
+        }
+    items = [option["items"] for option in options(wanted) if isinstance(option.get("items"), dict)]
+    return {**node, "items": trusting(node["items"], union(items))} if isinstance(node.get("items"), dict) else node
+
+
+def reading(node: Schema, paths: Collection[tuple[str, ...]]) -> Schema:
+    """What a reader that uses only these paths relies on."""
+    if () in paths:
+        return _without_code(node)  # type: ignore[no-any-return]
+    if len(parts := options(node)) > 1:
+        return union([reading(part, paths) for part in parts])
+    if "properties" not in node:
+        return _without_code(node)  # type: ignore[no-any-return]
+    used = {key: one for key, one in node["properties"].items() if any(path[0] == key for path in paths)}
+    fields = {key: reading(one, [path[1:] for path in paths if path[0] == key]) for key, one in used.items()}
+    return {
+        "type": "object",
+        "properties": fields,
+        "required": [key for key in node.get("required", ()) if key in used],
+    }
+
+
+def _without_code(node: Any) -> Any:
+    """A flow runs nobody's validators, and does not mind fields being added."""
+    if isinstance(node, list):
+        return [_without_code(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    dropped = {"x-validators", "x-serializer", "x-revalidated", "x-then", "x-pydantic", "x-field", "default"}
+    dropped |= {"additionalProperties"} if node.get("additionalProperties") is False else set()
+    fields = (
+        {"properties": {key: _without_code(one) for key, one in node["properties"].items()}}
+        if "properties" in node
+        else {}
+    )
+    return {key: _without_code(value) for key, value in node.items() if key not in dropped | {"properties"}} | fields

@@ -1,0 +1,28 @@
+"""Loaded beside a flow, this kills its service each time that one of the flow's nodes has ended."""
+
+import os
+import signal
+
+from handfast import Event, agent
+from handfast.bus.facts import REPLY
+from handfast.bus.log import Log
+
+append = Log.append
+
+
+async def append_and_die(self, fact, after=0):
+    written = await append(self, fact, after)
+    if written.ours and fact.address.kind == REPLY:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return written
+
+
+Log.append = append_and_die
+
+
+class Never(Event, name="test.never"): ...
+
+
+@agent(owner="a")
+def bystander(never: Never) -> None:
+    pass
