@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import os
 import random
 import threading
 import uuid
@@ -65,6 +66,7 @@ async def test_a_credential_reaches_no_tool_watcher_or_log_handler(stack, mesh, 
         api.answer = lambda _: error(404)
         await stack.serve(careless)
         assert "".join([getattr(item, "text", "") async for item in watching]) == "It is [secret] I made"
+    assert provider.raw[0].headers["Authorization"] == f"Bearer {os.environ['OPENAI_API_KEY']}"
     assert (api.raw[0].headers["Authorization"], api.raw[0].headers["X-Team"]) == ("Basic YTpi", "sales")
     assert (asked, "ValueError: [secret]" in caplog.text) == ([], True)
     ours = "".join(caplog.handler.format(record) for record in caplog.records if "aiohttp" not in record.name)

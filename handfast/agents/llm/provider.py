@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -20,6 +21,7 @@ from handfast.contracts import errors
 
 LONGEST_ANSWER = 8 * 1024 * 1024
 _MOST_CONNECTIONS = 10_000
+_TIMEOUT = {"timeout": httpx2.Timeout(None, connect=10).as_dict()}
 _GATEWAY_GAVE_UP = (502, 504, 524)
 """The model may have run all the same."""
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum context|prompt is too long|too many tokens", re.I)
@@ -34,18 +36,16 @@ class OpenAIProvider:
             raise errors.LlmNotConfigured("set OPENAI_API_KEY, or OPENAI_BASE_URL for another compatible server")
         if url and not url.startswith(("http://", "https://")):
             raise errors.LlmNotConfigured("OPENAI_BASE_URL must begin with https:// or http://")
-        self._client = openai.AsyncOpenAI(
-            base_url=url,
-            api_key=key or "none",
-            max_retries=0,  # The ladder retries. Together, three attempts would be nine requests.
-            timeout=httpx2.Timeout(None, connect=10),
-            # The default transport looks through all its connections for each request.
-            http_client=openai.DefaultAioHttpClient(limits=httpx2.Limits(max_connections=_MOST_CONNECTIONS)),
-        )
+        # The default transport looks through all its connections for each request.
+        self._http = openai.DefaultAioHttpClient(limits=httpx2.Limits(max_connections=_MOST_CONNECTIONS))
+        self._client = openai.AsyncOpenAI(base_url=url, api_key=key or "none", http_client=self._http)
+        headers = {**self._client.auth_headers, **self._client.default_headers}
+        self._headers = httpx2.Headers({name: value for name, value in headers.items() if isinstance(value, str)})
         self._turnstile = asyncio.Lock()
         base = self._client.base_url
-        self._url, host = str(base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")), base.host
-        self._limit_name = "max_completion_tokens" if host.endswith(("openai.com", "azure.com")) else "max_tokens"
+        self._url = base.copy_with(userinfo=b"", path=f"{base.path.rstrip('/')}/chat/completions")
+        self._login = httpx2.BasicAuth(base.username, base.password) if base.userinfo else None
+        self._limit_name = "max_completion_tokens" if base.host.endswith(("openai.com", "azure.com")) else "max_tokens"
 
     async def close(self) -> None:
         await self._client.close()
@@ -63,11 +63,8 @@ class OpenAIProvider:
         async with self._turnstile:
             await asyncio.sleep(0)
         try:
-            return await _exchange(self._client, self._url, body, on_text)
-        except openai.APIStatusError as error:
-            refusal = _classify(error.status_code, error.body, error.response.headers)
-            raise (refusal if error.status_code in _GATEWAY_GAVE_UP else _unspent(refusal)) from None
-        except (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError) as error:
+            return await self._exchange(body, on_text)
+        except (httpx2.HTTPError, aiohttp.ClientError, openai.APIConnectionError) as error:
             cause: BaseException = error
             while cause.__cause__ and not isinstance(cause, aiohttp.ClientError):
                 cause = cause.__cause__
@@ -80,23 +77,32 @@ class OpenAIProvider:
         except (ValueError, TypeError, AttributeError, KeyError):
             raise errors.LlmUnavailable("the server's answer is not a chat completion. Check OPENAI_BASE_URL") from None
 
+    async def _exchange(self, body: dict[str, Any], on_text: Callable[[str], Awaitable[None]]) -> Completion:
+        """Not through the client's `post`, which retries as the ladder does, and is a third of a call's cost.
 
-async def _exchange(
-    client: openai.AsyncOpenAI, url: str, body: dict[str, Any], on_text: Callable[[str], Awaitable[None]]
-) -> Completion:
-    """Chunks are taken as plain JSON: the package's own models accept any shape, and are slow to build."""
-    assembly = _Assembly()
-    stream = await client.post(url, cast_to=object, body=body, stream=True, stream_cls=openai.AsyncStream[object])
-    async with stream:
-        if "text/event-stream" in stream.response.headers.get("content-type", ""):
-            async for chunk in stream:
-                await on_text(assembly.add(chunk, "delta"))
-        else:
-            whole = json.loads(await stream.response.aread())
-            if whole.get("error"):
-                raise _unspent(_classify(200, whole["error"], stream.response.headers))
-            await on_text(assembly.add(whole, "message"))
-    return assembly.completion()
+        Chunks are taken as plain JSON: the package's own models accept any shape, and are slow to build.
+        """
+        assembly, content = _Assembly(), json.dumps(body).encode()
+        request = httpx2.Request("POST", self._url, headers=self._headers, content=content, extensions=_TIMEOUT)
+        async with contextlib.aclosing(await self._http.send(request, stream=True, auth=self._login)) as response:
+            if not response.is_success:
+                refusal = _classify(response.status_code, _error_in(await response.aread()), response.headers)
+                raise refusal if response.status_code in _GATEWAY_GAVE_UP else _unspent(refusal)
+            if "text/event-stream" in response.headers.get("content-type", ""):
+                async with openai.AsyncStream(cast_to=object, response=response, client=self._client) as stream:
+                    async for chunk in stream:
+                        await on_text(assembly.add(chunk, "delta"))
+            elif (whole := json.loads(await response.aread())).get("error"):
+                raise _unspent(_classify(200, whole["error"], response.headers))
+            else:
+                await on_text(assembly.add(whole, "message"))
+        return assembly.completion()
+
+
+def _error_in(content: bytes) -> Any:
+    with contextlib.suppress(ValueError, AttributeError):
+        return (whole := json.loads(content)).get("error", whole)
+    return None
 
 
 class _Assembly:
