@@ -226,3 +226,40 @@ async def test_replicas_publish_each_tick_once(stack, mesh):
     ticks = [json.loads(fact.data)["tick"] for fact in await stack.facts(kind="out", agent="_root")]
     seconds = sorted(int(tick[-3:-1]) + 60 * (tick[:-3] > min(ticks)[:-3]) for tick in ticks)
     assert seconds == list(range(seconds[0], seconds[0] + len(ticks)))
+
+
+async def test_schemas_numbers_and_braces_as_people_write_them(handfast_mesh):
+    price = {"allOf": [{"properties": {"price": {"$ref": "#/$defs/money"}}}], "$defs": {"money": {"type": "number"}}}
+    odd = {"properties": {"any": {"anyOf": [True], "examples": [{"properties": 3}]}}}
+    made = Flow("route", owner="a", input="test.priced", output=Answer, schemas={"test.priced": price | odd})
+    text = """{"each": {{input.price / 4.0}}} {{ {'a': {'b': '}}'}}.a.b }} {{input.any.b}} {{ran['first']}}"""
+    made.chain(made.transform("first", 1), made.output("end", {"text": text}))
+    async with handfast_mesh(made) as mesh:
+        for written in (b"10", b"10.0"):
+            run = await mesh.publish_json("test.priced", b'{"price": %s, "any": {"b": 1}}' % written)
+            assert (await run.result(Answer)).text == '{"each": 2.5} }} 1 true'
+
+
+async def test_timeouts_hold_for_a_timed_wait_and_for_a_cycle_that_only_computes(handfast_mesh):
+    slow, endless = flow(), flow(timeout="200ms", max_steps=100_000)
+    slow.chain(slow.wait("pause", duration="5h", timeout="1h"), slow.output("end", {}))
+    endless.edge(endless.transform("again", 1), "again", condition="again.output == 1")
+    endless.edge("again", endless.output("end", {}), default=True)
+    for made in (slow, endless):
+        async with handfast_mesh(made) as mesh:
+            run = await mesh.publish(Ask())
+            await mesh.skip(2 * HOUR)
+            assert (await run.show()).codes == ["TIMEOUT"]
+
+
+@pytest.mark.parametrize(("path", "codes"), [("/?key=", []), ("", ["FLOW_ERROR"])])
+async def test_a_secret_is_not_stored_in_any_form(stack, mesh, monkeypatch, path, codes):
+    monkeypatch.setenv("FLOW_KEY", 'S3C "RET')
+    echoed = {"$defs": {"text": {"type": "string"}}, "additionalProperties": {"$ref": "#/$defs/text"}}
+    async with serving() as api:
+        api.answer = lambda _: lambda request: web.json_response({request.query["key"]: request.raw_path})
+        made = flow()
+        made.chain(made.http("get", api.url + path + "{{secrets.FLOW_KEY}}", response=echoed), made.output("end", {}))
+        await stack.serve(made)
+        assert (await settled(await mesh.publish(Ask()))).codes == codes
+    assert "S3C" not in str([fact.data for fact in await stack.facts()])

@@ -111,6 +111,19 @@ WRONG = {
     + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}1]\n" for n in range(9)),
     "13: this is nested more than 50 deep": TRIAGE + "a: " + "[" * 5000,
     "13: schedule.timezone: Field required": TRIAGE + "schedule: {cron: '* * * * *'}\n",
+    "11: edges.0.condition: String should have": TRIAGE.replace("score.output.risk < 0.5", ""),
+    "the types do not fit in score.output.risk / 4": TRIAGE.replace("risk < 0.5", "risk / 4 < 0.5"),
+    "8: node pay: uppr(input.claim_id) has no value": TRIAGE.replace("input.claim_id", "uppr(input.claim_id)", 1),
+    "8: node pay: a {{ is not closed": TRIAGE.replace("claim_id}}", "claim_id}", 1),
+    "13: the fallback 'nope' is an unknown agent": TRIAGE + "errors: {DOWN: [{fallback: nope}]}\n",
+    "initial must be a list": TRIAGE + "state: {seen: {reducer: append, initial: abc}}\n",
+    "13: timeout: a time limit must be above zero": TRIAGE + "timeout: 0\n",
+    "13: tags are not read": TRIAGE + "description: !!str 12\n",
+    "node extra: a URL begins with": adding("{id: extra, type: http, params: {url: nope}}", *BESIDE),
+    "node extra: until must be a time": adding("{id: extra, type: wait, params: {until: tomorrow}}", *BESIDE),
+    "node extra: set belongs on the loop": adding(
+        "{id: extra, type: loop, params: {over: [1], do: {type: transform, params: {value: 1}, set: {a: 1}}}}", *BESIDE
+    ),
     "1: a flow is a mapping": "",
 }
 
@@ -136,10 +149,10 @@ def test_a_file_reads_the_same_however_it_was_saved_and_the_builder_makes_the_sa
 
 
 def test_words_stay_words(load):
-    value = "{on: no, when: 12:30, zip: 01234, day: 2030-01-01, yes: true, size: 1e3}"
+    value = "{on: no, when: 12:30, zip: 01234, day: 2030-01-01, yes: true, size: 1e3, half: .5}"
     document = load(adding(EXTRA.replace("1", value), *BESIDE)).document()
     expected = {"on": "no", "when": "12:30", "zip": "01234", "day": "2030-01-01", "yes": True, "size": 1000}
-    assert document["nodes"][3]["params"]["value"] == expected
+    assert document["nodes"][3]["params"]["value"] == expected | {"half": 0.5}
 
 
 def test_the_json_schema_takes_the_examples_and_refuses_a_wrong_node():

@@ -58,20 +58,17 @@ def reference(seed, flow, cycle):
         for node in nodes:
             if node in active:
                 latest[node] = [edge["to"] for edge in run(node)]
+                ever.update(to for to in latest[node] if to > node)
                 active |= {to for to in latest[node] if to > node}
 
-    names, latest = [node["id"] for node in flow["nodes"]], {}
-
-    def entered():
-        return {"n0"} | {to for node, targets in latest.items() for to in targets if to > node}
-
+    names, latest, ever = [node["id"] for node in flow["nodes"]], {}, {"n0"}
     one_pass([node for node in names if not cycle or node < cycle[0]], {"n0"})
-    again = bool(cycle) and cycle[0] in entered()
+    again = bool(cycle) and cycle[0] in set(ever)
     while again:
         before = len(visits)
         one_pass(cycle, {cycle[0]})
         again = cycle[-1] in dict(visits[before:]) and cycle[0] in latest[cycle[-1]]
-    one_pass([node for node in names if cycle and node > cycle[-1]], entered())
+    one_pass([node for node in names if cycle and node > cycle[-1]], set(ever))
     return visits
 
 

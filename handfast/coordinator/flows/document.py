@@ -13,7 +13,7 @@ from handfast.contracts.declaring import AGENT_NAME, EVENT_NAME
 from handfast.contracts.exceptions import field_path, listed
 from handfast.coordinator.flows.nodes.agent import AgentNode
 from handfast.coordinator.flows.nodes.approval import Approval
-from handfast.coordinator.flows.nodes.base import Ladders, Part, Seconds
+from handfast.coordinator.flows.nodes.base import Ladders, Limit, Part
 from handfast.coordinator.flows.nodes.condition import Condition
 from handfast.coordinator.flows.nodes.http import HttpNode
 from handfast.coordinator.flows.nodes.llm import LlmNode
@@ -32,10 +32,10 @@ class Edge(Part, frozen=True):
 
     source: str = Field(alias="from")
     to: str
-    condition: str | None = None
+    condition: str | None = Field(default=None, min_length=1)
     default: bool = False
     """Taken if the node succeeded and none of its conditions held."""
-    error: str | None = None
+    error: str | None = Field(default=None, min_length=1)
     """Taken if the node failed with this code. "*" stands for any code that has no edge of its own."""
 
     @model_validator(mode="after")
@@ -53,6 +53,12 @@ class Shared(Part, frozen=True):
     reducer: Literal["append", "merge"] | None = None
     """Needed if more than one node writes the field."""
     initial: Any = None
+
+    @model_validator(mode="after")
+    def _starts_right(self) -> Shared:
+        if self.reducer and not isinstance(self.initial, (list if self.reducer == "append" else dict, type(None))):
+            raise ValueError("initial must be a list for append, and a mapping for merge")
+        return self
 
 
 class Schedule(Part, frozen=True):
@@ -95,7 +101,7 @@ class Document(Part, frozen=True, title="handfast flow"):
     """The hosts, with any port, that event data may choose for an http node."""
     max_steps: int | None = Field(default=None, ge=1, le=100_000)
     """How many nodes one run may run. A flow with a cycle needs it."""
-    timeout: Seconds | None = None
+    timeout: Limit | None = None
     errors: Ladders = {}
     concurrency: int = Field(default=32, ge=1)
     schedule: Schedule | None = None

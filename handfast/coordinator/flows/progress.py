@@ -88,9 +88,12 @@ class Progress:
         self.passages.append(passage)
         self._by_node[name].append(passage)
         lookup = self.lookup(name, ended=True)
-        if not ending.failure:
-            passage.writes = templates.render(graph.nodes[name].set, lookup)
-        self._choose_edges(passage, lookup)
+        try:
+            if not ending.failure:
+                passage.writes = templates.render(graph.nodes[name].set, lookup)
+            self._choose_edges(passage, lookup)
+        except FlowError as error:
+            raise FlowError(f"after the node {name}: {error}") from None
         if ending.failure and not any(taken for _, taken, _ in passage.edges):
             raise Passed(ending.failure.model_copy(update={"reason": f"in the node {name}: {ending.failure.reason}"}))
         self._settle(self._resolved(name, ran=True))
@@ -112,7 +115,8 @@ class Progress:
                 taken, why = not any(held.values()), f"{'a' if any(held.values()) else 'no'} condition held"
             else:
                 taken, why = edge.error is None, "it succeeded"
-            self._taken[number] = taken
+            # An edge out of a cycle stays taken, whatever later rounds do.
+            self._taken[number] = taken or (not self._is_inner(number) and self._taken.get(number, False))
             passage.edges.append((edge.to, taken, why))
 
     def _begin_round(self, head: str) -> list[str]:
@@ -179,7 +183,8 @@ class Progress:
             return (seen[-1].ending if (seen := self._seen(name, node, ended)) else Ending()).variable()
 
         def value_of(expression: str) -> Any:
-            named[:] = [path[1] for path in templates.references(expression) if path[0] == "ran" and path[1:]]
+            paths = [path[1:2] for path in templates.references(expression) if path[0] == "ran"]
+            named[:] = [path[0] for path in paths] if all(paths) else self._graph.order
             return templates.evaluate(expression, variable)
 
         named: list[str] = []

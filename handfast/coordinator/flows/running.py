@@ -125,11 +125,14 @@ class NodeRunner(_VersionRunner):
             return await self.failed(turn, Failure.of(error), attempted=True)
 
     async def _sleep(self, turn: Turn, node: WaitNode) -> Fact:
+        lookup, now = lookup_in(await self.reader.event(turn.cause, model_of(VALUES))), self.log.stream.now()
         if turn.answered and turn.answered.address.verb == SLEEP:
+            if "timesout" in turn.answered.attributes:
+                raise Timeout("the wait is longer than its timeout")
             return await self._finish(turn, Result((self.contract.outputs[0].type, b"{}"), []))
-        now = self.log.stream.now()
-        lookup = lookup_in(await self.reader.event(turn.cause, model_of(VALUES)))
-        return turn.wait(SLEEP, None, node.due(lookup, turn.journal[0].at), now)
+        if (due := node.due(lookup, turn.journal[0].at)) > now + (node.timeout or math.inf):
+            return turn.wait(SLEEP, None, now + (node.timeout or 0), now, timesout="1")
+        return turn.wait(SLEEP, None, due, now)
 
     async def _await_event(self, turn: Turn, node: WaitNode) -> Fact:
         if fact := await _awaited_event(self.log, turn.journal[0], node.params.event or ""):

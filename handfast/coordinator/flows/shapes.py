@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from handfast.contracts.samples import json_type
@@ -27,10 +27,41 @@ def inlined(node: Any, root: Schema | None = None, within: tuple[str, ...] = ())
             if reference in within or len(within) > _DEEPEST or target is node
             else inlined(target, root, (*within, reference))
         )
-    return {key: inlined(value, root, within) for key, value in node.items() if key not in ("$defs", "x-model")}
+    flat = _mapped(node, lambda part: inlined(part, root, within), dropping={"$defs", "x-model"})
+    for part in flat["allOf"] if isinstance(flat.get("allOf"), list) else ():
+        if isinstance(part, dict) and isinstance(part.get("properties"), dict):
+            flat["properties"] = {**part["properties"], **flat.get("properties", {})}
+            flat["required"] = list(dict.fromkeys([*flat.get("required", ()), *part.get("required", ())]))
+    return flat
 
 
-def options(node: Schema) -> list[Schema]:
+def _mapped(node: Schema, change: Callable[[Any], Any], dropping: set[str]) -> Schema:
+    """Changes the schemas inside one, and not what is data or the name of a field."""
+
+    def changed(key: str, value: Any) -> Any:
+        if key == "properties" and isinstance(value, dict):
+            return {name: change({} if one is True else one) for name, one in value.items()}
+        return value if key in ("const", "enum", "default", "examples") else change(value)
+
+    return {key: changed(key, value) for key, value in node.items() if key not in dropping}
+
+
+def with_doubles(value: Any, node: Schema) -> Any:
+    """CEL tells 10 from 10.0, and JSON does not: a number is a double however it was written."""
+    if type(value) is int:
+        types = kinds(node)
+        return float(value) if "number" in types and "integer" not in types and abs(value) <= 2**53 else value
+    if isinstance(value, dict) and node:
+        return {key: with_doubles(item, field_of(node, key) or {}) for key, item in value.items()}
+    if isinstance(value, list) and node:
+        items = union([option["items"] for option in options(node) if isinstance(option.get("items"), dict)])
+        return [with_doubles(item, items) for item in value]
+    return value
+
+
+def options(node: Schema | bool) -> list[Schema]:
+    if isinstance(node, bool):
+        return [{}] * node
     union = node.get("anyOf") or node.get("oneOf")
     if isinstance(node.get("type"), list):
         union = [{**node, "type": one} for one in node["type"]]
@@ -113,9 +144,4 @@ def _without_code(node: Any) -> Any:
         return node
     dropped = {"x-validators", "x-serializer", "x-revalidated", "x-then", "x-pydantic", "x-field", "default"}
     dropped |= {"additionalProperties"} if node.get("additionalProperties") is False else set()
-    fields = (
-        {"properties": {key: _without_code(one) for key, one in node["properties"].items()}}
-        if "properties" in node
-        else {}
-    )
-    return {key: _without_code(value) for key, value in node.items() if key not in dropped | {"properties"}} | fields
+    return _mapped(node, _without_code, dropped)

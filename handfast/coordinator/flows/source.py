@@ -20,7 +20,7 @@ DEEPEST = 50
 
 # YAML 1.2's plain scalars: `on` and `no` are words, and neither 010 nor 12:30 is a number.
 _WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,30})(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[12]?[0-9]{1,2})?")
 
 
 class FlowInvalid(UsageError):
@@ -71,6 +71,8 @@ class _Builder:
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):  # Composing recurses, so the depth is checked first.
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if getattr(event, "tag", None):
+                raise self._problem(event, "tags are not read. To make a value text, put it in quotes")
             if depth > DEEPEST:
                 raise self._problem(event, f"this is nested more than {DEEPEST} deep")
         root = yaml.compose(text, yaml.BaseLoader)
@@ -88,7 +90,9 @@ class _Builder:
         text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON escapes in pairs.
         if getattr(node, "style", None):
             return text
-        return _WORDS[text.lower()] if text.lower() in _WORDS else json.loads(text) if _NUMBER.fullmatch(text) else text
+        if number := _NUMBER.fullmatch(text):
+            return float(text) if any(number.groups()) else int(text)
+        return _WORDS.get(text.lower(), text)
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         mapping: dict[str, Any] = {}

@@ -12,6 +12,8 @@ from handfast.coordinator.flows.source import Place
 Problem = tuple[Place, str]
 
 _TAKEN = {"input", "metadata", "state", "ran", "item", "index", "secrets", "settings", "true", "false", "null", "in"}
+_TAKEN |= {"as", "break", "const", "continue", "else", "for", "function", "if", "import", "let", "loop", "package"}
+_TAKEN |= {"namespace", "return", "var", "void", "while"}
 
 
 def naming_problems(document: Document) -> Iterator[Problem]:

@@ -17,29 +17,50 @@ from handfast.coordinator.flows.source import Place
 Lookup = Callable[[str], Any]
 """Gives the value of an expression."""
 
-_HOLE = re.compile(r"\{\{(.*?)\}\}(?!\})", re.DOTALL)
 _TEXT = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
+_BRACE_OR_TEXT = re.compile(rf"[{{}}]|{_TEXT.pattern}")
 _REFERENCE = re.compile(r"(?<![\w.\])])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*\b(?!\s*\())*")
 _PLAIN = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 _OUTSIDE = re.compile(r"(secrets|settings)\.(\w+)")
 
 
-def pieces(text: str) -> list[str]:
-    """Text and expressions by turns, text first and last."""
-    return [piece.strip() if position % 2 else piece for position, piece in enumerate(_HOLE.split(text))]
+@functools.lru_cache(maxsize=10_000)
+def pieces(text: str) -> tuple[str, ...]:
+    """Text and expressions by turns, text first and last. An expression may have braces and texts of its own."""
+    found, done = list[str](), 0
+    while (start := text.find("{{", done)) >= 0:
+        depth, end = 0, None
+        for token in _BRACE_OR_TEXT.finditer(text, start + 2):
+            if not depth and text.startswith("}}", token.start()):
+                end = token.start()
+                break
+            depth += (token[0] == "{") - (token[0] == "}")
+        if end is None:
+            break
+        found += [text[done:start], text[start + 2 : end].strip()]
+        done = end + 2
+    return (*found, text[done:])
+
+
+def _texts(value: Any, place: Place) -> Iterator[tuple[str, Place]]:
+    if isinstance(value, str):
+        yield value, place
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(item, (*place, key))
 
 
 def expressions(value: Any, place: Place = ()) -> Iterator[tuple[str, Place]]:
-    if isinstance(value, str):
-        yield from ((expression, place) for expression in pieces(value)[1::2])
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from expressions(item, (*place, key))
+    return ((expression, inner) for text, inner in _texts(value, place) for expression in pieces(text)[1::2])
+
+
+def unclosed(value: Any, place: Place) -> Iterator[Place]:
+    return (inner for text, inner in _texts(value, place) if "{{" in pieces(text)[-1])
 
 
 def whole(value: Any) -> str | None:
     """The expression, if the value is nothing but one."""
-    parts = pieces(value) if isinstance(value, str) else []
+    parts = pieces(value) if isinstance(value, str) else ()
     return parts[1] if len(parts) == 3 and parts[0] == parts[2] == "" else None
 
 

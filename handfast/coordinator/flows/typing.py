@@ -52,6 +52,10 @@ class Typing:
         self._check()
 
     def _check(self) -> None:
+        for code, steps in self.document.errors.items():
+            for name in filter(None, (step.fallback for step in steps)):
+                if name not in self._agents:
+                    self.problem(f"the fallback {name!r} {UNKNOWN_AGENT}", ("errors", code))
         positions = {node.id: position for position, node in enumerate(self.document.nodes)}
         for name in self.graph.order:
             self._node, self._place, self._ended = name, ("nodes", positions[name]), False
@@ -117,6 +121,8 @@ class Typing:
         return {**shapes.inlined(schema), "type": "object"}
 
     def _check_references(self, value: Any, place: Place, *, secrets: bool = False) -> None:
+        for inner in templates.unclosed(value, place):
+            self.problem("a {{ is not closed. For the text itself, write {{'{{'}}", inner)
         for expression, inner in templates.expressions(value, place):
             try:
                 paths = () if secrets and templates.outside(expression) else templates.references(expression)
@@ -198,13 +204,15 @@ class Typing:
                 for key in path[:-1]:
                     holder[key] = dict(holder[key]) if isinstance(holder.get(key), dict) else {}
                     holder = holder[key]
-                holder[path[-1]] = options[trial % len(options)]
+                holder[path[-1]] = shapes.with_doubles(options[trial % len(options)], self._of_path(path))
             try:
                 results.append(templates.evaluate(expression, values.__getitem__))
             except FlowError as error:
                 errors.append(str(error))
         if not results and "TypeError" in errors[0]:
-            self.problem(f"the types do not fit in {errors[0]}")
+            self.problem(f"the types do not fit in {errors[0]}. Convert one, with double(), int() or string()")
+        elif not results and "Undefined variable or function" in errors[0]:
+            self.problem(errors[0])
         kinds = sorted(set(map(json_type, results)))
         return {"type": kinds[0], shapes.GUESS: True} if len(kinds) == 1 and kinds != ["null"] else {}
 
@@ -254,6 +262,8 @@ class Typing:
             "index": {"type": "integer"},
         }
         self._place = (*outer, "params", "do")
+        if body.set or (not body.is_step and (body.errors or body.timeout)):
+            self.problem("set belongs on the loop itself, and a transform has no timeout or ladder")
         self.bodies[self._node] = self._typed(body)
         self._local, self._place = {}, outer
         return self.bodies[self._node]

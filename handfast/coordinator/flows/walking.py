@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import math
 from collections import Counter
 from typing import Any
 
@@ -19,13 +20,14 @@ from handfast.agents.context import Context
 from handfast.agents.host import Answered
 from handfast.agents.journal import Suspended
 from handfast.agents.step_host import StepHost
-from handfast.contracts.errors import AgentError, CallFailed, Failure, FlowError, InvalidOutput, Passed
+from handfast.contracts.errors import AgentError, CallFailed, Failure, FlowError, InvalidOutput, Passed, Timeout
 from handfast.contracts.events import Event, decode
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.coordinator.flows import templates
 from handfast.coordinator.flows.nodes.agent import AgentNode
 from handfast.coordinator.flows.nodes.loop import MOST_ITEMS, Loop
 from handfast.coordinator.flows.progress import Ending, Progress, Visit
+from handfast.coordinator.flows.shapes import with_doubles
 from handfast.coordinator.flows.templates import Lookup
 from handfast.coordinator.flows.versions import Version, model_of
 from handfast.coordinator.views import PATH, Crossing, PathEntry
@@ -38,7 +40,9 @@ class Walk:
     def __init__(self, version: Version, event: Event, context: Context) -> None:
         assert isinstance(context._host, StepHost)
         self._version, self._host = version, context._host
-        self._progress = Progress(version.graph, {"input": event.model_extra, "metadata": dict(context.metadata)})
+        given = with_doubles(event.model_extra, version.contract.input.accepts)
+        self._deadline = self._host.began + (version.document.timeout or math.inf)
+        self._progress = Progress(version.graph, {"input": given, "metadata": dict(context.metadata)})
         self._tasks: dict[asyncio.Task[Ending], Visit] = {}
         self._calls = Counter[Visit]()
         self._awaited: dict[str, tuple[Visit, str]] = {}
@@ -69,6 +73,8 @@ class Walk:
                 self._start(progress.ready.pop(0))
                 if (in_a_row := in_a_row + 1) % _NODES_WITHOUT_A_BREAK == 0:
                     await asyncio.sleep(0)
+                    if self._host.now() > self._deadline:
+                        raise Timeout("the flow ran past its timeout")
             if self._tasks and not any(task.done() for task in self._tasks):
                 await self._wait()
 
@@ -88,7 +94,7 @@ class Walk:
         awaited = Counter(visit for visit, _ in self._awaited.values())
         all_wait = all(awaited[visit] == self._calls[visit] > 0 for visit in self._tasks.values())
         is_long = all(self._version.step_of(visit.node).waits_long for visit in self._tasks.values())
-        deadline = self._host.began + (self._version.document.timeout or float("inf"))
+        deadline = self._deadline
         if not (all_wait and (is_long or deadline <= self._host.now())):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(max(min(IDLE_SECONDS, deadline - self._host.now()), 0.05)):
@@ -160,7 +166,10 @@ class Walk:
         finally:
             self._calls[visit] -= 1
             self._awaited.pop(key, None)
-        return Ending(json.loads(answered.data), answered.type.name) if answered else Ending()
+        if answered is None:
+            return Ending()
+        schema = next(spec.accepts for spec in contract.outputs if spec.name == answered.type.name)
+        return Ending(with_doubles(json.loads(answered.data), schema), answered.type.name)
 
     async def _record_path(self, open_visits: list[Visit]) -> None:
         path = [

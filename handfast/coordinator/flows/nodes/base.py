@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from handfast.agents.context import Context
 from handfast.contracts.declaring import AGENT_NAME, LONGEST_DURATION
@@ -29,12 +29,19 @@ def _in_seconds(value: Any) -> Any:
     return float(found[1]) * _UNITS[found[2]]
 
 
+def _above_zero(seconds: float) -> float:
+    if not seconds:
+        raise ValueError("a time limit must be above zero. For none, leave it out")
+    return seconds
+
+
 Seconds = Annotated[
     float,
     Field(ge=0, le=LONGEST_DURATION.total_seconds()),
     BeforeValidator(_in_seconds),
     WithJsonSchema({"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": _DURATION}]}),
 ]
+Limit = Annotated[Seconds, AfterValidator(_above_zero)]
 
 
 class Part(BaseModel, extra="forbid", frozen=True, validate_by_name=True, use_attribute_docstrings=True): ...
@@ -53,7 +60,7 @@ class Step(Part, frozen=True):
     retry: RetryRung | None = None
     fallback: str | None = Field(default=None, pattern=f"^{AGENT_NAME}$")
     escalate: str | None = None
-    within: Seconds | None = None
+    within: Limit | None = None
     when: str | None = None
 
     @model_validator(mode="after")
@@ -89,7 +96,7 @@ class Performance(NamedTuple):
 
 class Node(Part, frozen=True):
     id: str = Field(default="body", pattern=IDENTIFIER)
-    timeout: Seconds | None = None
+    timeout: Limit | None = None
     errors: Ladders = {}
     """For each error code, the rungs to climb before the node fails."""
     set: dict[str, Any] = {}

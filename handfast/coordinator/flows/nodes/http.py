@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import re
 from typing import TYPE_CHECKING, Any, Literal
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, quote_plus, urlsplit
 
+from handfast.agents.secrets import MASK
 from handfast.contracts.errors import FlowError, HttpRejected
 from handfast.contracts.schemas import Schema
 from handfast.coordinator.flows.nodes.base import Node, Part, Performance
+from handfast.coordinator.flows.shapes import inlined
 from handfast.coordinator.flows.templates import Lookup, as_text, expressions, fill, outside, pieces, render, whole
 
 if TYPE_CHECKING:
@@ -41,7 +43,9 @@ class HttpNode(Node, frozen=True):
             typing.problem(
                 "event data could choose this host. Put it after a /, or list the flow's hosts:", ("params", "url")
             )
-        fields = {"status": {"type": "integer"}, "body": self.params.response}
+        if not self.params.url.lower().startswith(("http://", "https://", "{{")):
+            typing.problem("a URL begins with https:// or http://", ("params", "url"))
+        fields = {"status": {"type": "integer"}, "body": inlined(self.params.response)}
         return typing.declared({"properties": fields, "required": list(fields)}, ("params", "response"))
 
     @property
@@ -54,9 +58,11 @@ class HttpNode(Node, frozen=True):
     def url(self, lookup: Lookup, hosts: list[str]) -> str:
         entire = whole(self.params.url)
         url = as_text(lookup(entire)) if entire else fill(self.params.url, lookup, lambda text: quote(text, safe=""))
+        import httpx
+
         try:
-            parts = urlsplit(url)
-        except ValueError:
+            parts, _ = urlsplit(url), httpx.URL(url)
+        except (ValueError, httpx.InvalidURL):  # Its message may quote a secret.
             raise FlowError("the URL is not valid") from None
         if {".", ".."} & set(parts.path.split("/")):
             raise FlowError("the URL's path would have . or .. in it")
@@ -71,14 +77,27 @@ class HttpNode(Node, frozen=True):
             for name, text in params.headers.items()
         }
         url, body = self.url(lookup, given.hosts), render(params.body, lookup)
-        response = await given.context.http.request(params.method, url, headers=headers, json=body)
-        text = response.text
-        for expression, _ in expressions(self.templates()):  # An answer may echo what it was sent, and is stored.
-            if expression.startswith("secrets."):
-                text = text.replace(lookup(expression), "[secret]")
         try:
-            answer = json.loads(text) if text and "json" in response.headers.get("content-type", "") else text
+            response = await given.context.http.request(params.method, url, headers=headers, json=body)
+        except UnicodeError:  # Its message may quote a secret.
+            raise FlowError("a setting or a secret in a header must be ASCII") from None
+        secrets = [lookup(one) for one, _ in expressions(self.templates()) if one.startswith("secrets.")]
+        forms = {form for one in secrets for form in (one, quote(one), quote(one, safe=""), quote_plus(one))}
+        try:
+            is_json = response.text and "json" in response.headers.get("content-type", "")
+            answer = _masked(json.loads(response.text) if is_json else response.text, sorted(forms, key=len)[::-1])
             return given.returns(status=response.status_code, body=answer)
         except (ValueError, RecursionError) as error:
             problem = error.errors()[0]["msg"] if hasattr(error, "errors") else "it is not JSON"
             raise HttpRejected(f"the answer does not fit: {problem}", status=response.status_code) from None
+
+
+def _masked(value: Any, secrets: list[str]) -> Any:
+    """An answer may echo what it was sent, and is stored."""
+    if isinstance(value, dict):
+        return {_masked(key, secrets): _masked(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, secrets) for item in value]
+    for secret in secrets if isinstance(value, str) else ():
+        value = value.replace(secret, MASK)
+    return value

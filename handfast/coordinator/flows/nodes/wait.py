@@ -39,6 +39,11 @@ class WaitNode(Node, frozen=True):
         return {"until": self.params.until}
 
     def typed(self, typing: Typing) -> Schema:
+        if "{{" not in (self.params.until or ""):
+            try:
+                self.due(str, 0)
+            except FlowError as error:
+                typing.problem(str(error), ("params", "until"))
         return typing.awaits(self.params.event) if self.params.event else {"type": "object", "properties": {}}
 
     def due(self, lookup: Lookup, began: float) -> float:
