@@ -6,7 +6,9 @@ BIN = .venv/bin
 demo: .venv/product
 	@$(BIN)/handfast demo
 
+# The tests start hundreds of processes, and where Python may not write bytecode each would compile the package.
 test: .venv/tools
+	@$(BIN)/python -m compileall -q handfast
 	$(BIN)/pytest -n 3 $(ARGS)
 
 # MODEL_SERVER is a command that takes a port, and serves an OpenAI-compatible API there.
