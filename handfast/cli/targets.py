@@ -97,7 +97,7 @@ def load(targets: Sequence[str], *, may_be_empty: bool = False) -> list[Declared
     folders: list[Path] = []
     agents: list[Declared] = []
     for target in map(Target.parse, targets):
-        if target.source.endswith(FLOW_FILES):
+        if target.source.lower().endswith(FLOW_FILES):
             agents.append(Flow.load(target.source))
             continue
         key = target.path or target.source

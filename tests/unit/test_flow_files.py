@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from handfast import Event, Flow, agent
+from handfast.cli import targets
 from handfast.coordinator.flows import mermaid
 from handfast.coordinator.flows.compiling import flow_agents
 from handfast.coordinator.flows.document import Document, Schedule, parse
@@ -146,6 +147,10 @@ def test_a_file_reads_the_same_however_it_was_saved_and_the_builder_makes_the_sa
     documents.append(load(json.dumps(yaml.safe_load(TRIAGE), indent="\t"), "f.json").document())
     assert documents == [built.document()] * 5
     assert '  n0 -->|"score.output.risk #60; 0.5"| n1' in mermaid.of_flow(parse(built.source))
+
+
+def test_a_target_is_a_flow_whatever_the_case_of_its_extension(load):
+    assert [load(TRIAGE, "F.YAML").document()] == [flow.document() for flow in targets.load(["F.YAML"])]
 
 
 def test_words_stay_words(load):

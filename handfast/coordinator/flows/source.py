@@ -50,7 +50,7 @@ def read(path: Path) -> Source:
             raise FlowInvalid(f"{path} is over the limit of {LARGEST_FILE:,} bytes. Split the flow in two.")
         text = data.decode(json.detect_encoding(data))
         # JSON is YAML, except that it may be laid out with tabs.
-        _Builder(source).build(text.replace("\t", " ") if path.suffix == ".json" else text)
+        _Builder(source).build(text.replace("\t", " ") if path.suffix.lower() == ".json" else text)
     except OSError as error:
         raise FlowInvalid(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
