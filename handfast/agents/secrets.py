@@ -22,7 +22,7 @@ def known_credentials() -> list[str]:
     return sorted((value for value in values if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 
-def _masked(text: str, values: list[str]) -> str:
+def mask(text: str, values: list[str]) -> str:
     for value in values:
         text = text.replace(value, MASK)
     return text
@@ -37,7 +37,7 @@ class Concealer:
         """The end of the pieces so far, while it may be the start of a credential."""
 
     def whole(self, text: str) -> str:
-        return _masked(text, self._values)
+        return mask(text, self._values)
 
     def piece(self, text: str) -> str:
         text = self.whole(self.held + text)
@@ -54,7 +54,7 @@ class Concealer:
 
 def redact(text: str) -> str:
     """For errors and logs: masks known credentials, and text that has the shape of one."""
-    return _LOOKS_SECRET.sub(MASK, _masked(text, known_credentials()))
+    return _LOOKS_SECRET.sub(MASK, mask(text, known_credentials()))
 
 
 def redact_record(record: logging.LogRecord) -> bool:

@@ -54,7 +54,7 @@ def with_doubles(value: Any, node: Schema) -> Any:
     if isinstance(value, dict) and node:
         return {key: with_doubles(item, field_of(node, key) or {}) for key, item in value.items()}
     if isinstance(value, list) and node:
-        items = union([option["items"] for option in options(node) if isinstance(option.get("items"), dict)])
+        items = _items_of(node)
         return [with_doubles(item, items) for item in value]
     return value
 
@@ -101,6 +101,10 @@ def field_of(node: Schema, key: str) -> Schema | None:
     return union([one if isinstance(one, dict) else {} for one in found]) if found else None
 
 
+def _items_of(node: Schema) -> Schema:
+    return union([option["items"] for option in options(node) if isinstance(option.get("items"), dict)])
+
+
 def field_names(node: Schema) -> list[str]:
     return [name for option in options(node) for name in option.get("properties", ())]
 
@@ -115,8 +119,9 @@ def trusting(node: Schema, wanted: Schema) -> Schema:
             **node,
             "properties": {key: trusting(one, field_of(wanted, key) or {}) for key, one in node["properties"].items()},
         }
-    items = [option["items"] for option in options(wanted) if isinstance(option.get("items"), dict)]
-    return {**node, "items": trusting(node["items"], union(items))} if isinstance(node.get("items"), dict) else node
+    return (
+        {**node, "items": trusting(node["items"], _items_of(wanted))} if isinstance(node.get("items"), dict) else node
+    )
 
 
 def reading(node: Schema, paths: Collection[tuple[str, ...]]) -> Schema:

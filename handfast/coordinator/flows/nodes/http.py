@@ -7,7 +7,7 @@ import re
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote, quote_plus, urlsplit
 
-from handfast.agents.secrets import MASK
+from handfast.agents.secrets import mask
 from handfast.contracts.errors import FlowError, HttpRejected
 from handfast.contracts.schemas import Schema
 from handfast.coordinator.flows.nodes.base import Node, Part, Performance
@@ -98,6 +98,4 @@ def _masked(value: Any, secrets: list[str]) -> Any:
         return {_masked(key, secrets): _masked(item, secrets) for key, item in value.items()}
     if isinstance(value, list):
         return [_masked(item, secrets) for item in value]
-    for secret in secrets if isinstance(value, str) else ():
-        value = value.replace(secret, MASK)
-    return value
+    return mask(value, secrets) if isinstance(value, str) else value
