@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-model chaos lint requirements
+.PHONY: demo test console test-web test-model chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
@@ -10,6 +10,15 @@ demo: .venv/product
 test: .venv/tools
 	@$(BIN)/python -m compileall -q handfast
 	$(BIN)/pytest -n 3 $(ARGS)
+
+# Builds the console again if its source has changed. Needs Node.js.
+console: .venv/tools
+	$(BIN)/python hatch_build.py
+
+# The console in Chromium, and the API under generated requests.
+test-web: console .venv/schemathesis/bin/schemathesis
+	cd console && npm run --silent check
+	$(BIN)/pytest -n 2 tests/console tests/fuzz $(ARGS)
 
 # MODEL_SERVER is a command that takes a port, and serves an OpenAI-compatible API there.
 test-model: .venv/tools
@@ -40,3 +49,8 @@ $(BIN)/pip:
 .venv/tools: .venv/product
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	@touch $@
+
+# Apart, since it needs an older jsonschema-rs than handfast does.
+.venv/schemathesis/bin/schemathesis: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/schemathesis
+	.venv/schemathesis/bin/pip install --quiet schemathesis==4.32.5

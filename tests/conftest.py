@@ -8,6 +8,7 @@ from handfast.bus.binary import RELEASE, find_server
 from handfast.bus.embedded import EmbeddedServer
 
 from support import Stack, openai_server
+from support.gateway import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -25,7 +26,7 @@ def nats_program():
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("HANDFAST_", "OPENAI_")) and name != "HANDFAST_NATS_SERVER":
+        if name.startswith(("HANDFAST_", "OPENAI_", "OTEL_")) and name != "HANDFAST_NATS_SERVER":
             monkeypatch.delenv(name)
 
 
@@ -74,3 +75,9 @@ async def provider(monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", "key-0123456789")
         monkeypatch.setenv("HANDFAST_MODEL", "small")
         yield server
+
+
+@pytest.fixture
+async def gateway(stack):
+    async with serving(stack) as client:
+        yield client

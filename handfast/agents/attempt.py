@@ -28,6 +28,7 @@ from handfast.bus.client import Bus
 from handfast.bus.facts import ASK, NOTE, Fact, digest
 from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidInput, WorkerCrashed
 from handfast.contracts.exceptions import BusError
+from handfast.telemetry import metrics
 
 _CRASHES_BEFORE_RUNNING_APART = 2
 _TIME_TO_LET_GO = 0.8
@@ -89,7 +90,7 @@ class Attempts:
         if noted and not (await write(self._bus, turn, turn.entry(NOTE, STARTED, nonce=uuid.uuid4().hex))).ours:
             raise Overtaken
         connection = self._bus.connection
-        epoch = connection.epoch
+        epoch, began = connection.epoch, seat.clock()
         try:
             await self._refuse_a_runaway(turn.cause)
             ending = await invoke(self._agent, await self._arguments(turn), await self._context(turn, seat))
@@ -98,6 +99,8 @@ class Attempts:
         if isinstance(ending, Result):
             ending = within_limit(self._bus.log, ending)
         code = ending.code if isinstance(ending, Failure) else None
+        if metrics.instruments and not (turn.call and "node" in turn.call.attributes):
+            metrics.instruments.attempt(turn.agent, seat.clock() - began, code)
         if code and (epoch != connection.epoch or not connection.client.is_connected):
             await self._admission.withdraw(turn.step)  # The outage may be to blame.
         else:

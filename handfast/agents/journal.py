@@ -16,7 +16,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from handfast.bus.facts import NOTE, OUT, PARKED, WAIT, Address, Fact, StepToken, digest, draft, step_id
+from handfast.bus.facts import ASK, NOTE, OUT, PARKED, WAIT, Address, Fact, StepToken, digest, draft, step_id
 from handfast.contracts.errors import Failure
 from handfast.contracts.policies import Escalate
 
@@ -131,6 +131,16 @@ class Turn:
     def call(self) -> Fact | None:
         """What began the step, if it is taken for another."""
         return self.journal[0] if self.journal and self.journal[0].address.verb == CALL else None
+
+    @property
+    def replies(self) -> bool:
+        """Whether its outcome is for a caller only. A call from outside has no `call` once it is redriven."""
+        return self.call is not None or self.cause.address.kind == ASK
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether it is one of the run's own steps, and not taken for another step."""
+        return StepToken.parse(self.step).id == step_id(self.cause.address.step, self.agent)
 
     @property
     def identity(self) -> str:

@@ -35,7 +35,7 @@ async def outcome(log: Log, turn: Turn, ending: Result | Failure, **attributes: 
             emits = json.dumps([[*sent, body.decode()] for sent, body in ending.emitted], ensure_ascii=False)
             attributes |= await log.stash(turn.run, "emits", emits)
             attributes["emitcount"] = str(len(ending.emitted))
-    return turn.draft(REPLY if turn.call else OUT, label, data, **attributes)
+    return turn.draft(REPLY if turn.replies else OUT, label, data, **attributes)
 
 
 def within_limit(log: Log, result: Result) -> Result | Failure:
@@ -50,7 +50,7 @@ def within_limit(log: Log, result: Result) -> Result | Failure:
 async def write(bus: Bus, turn: Turn, fact: Fact) -> Written:
     """Add a draft to the journal, unless another replica has added something first."""
     address = fact.address
-    if address.verb == ESCALATION or (address.kind, address.label) == (OUT, FAILED):
+    if address.verb == ESCALATION or (address.label == FAILED and turn.is_owed):
         await index.add(bus.table, fact)
     written = await bus.log.append(fact, turn.after)
     turn.journal.append(written.fact)

@@ -6,6 +6,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
+from handfast.agents import spans
 from handfast.agents.admission import Denied
 from handfast.agents.agent import Agent
 from handfast.agents.attempt import Attempts, Overtaken
@@ -38,12 +39,15 @@ from handfast.agents.outcomes import body, failure_of, outcome, relay, write
 from handfast.agents.reading import Reader
 from handfast.agents.stopping import Stops, stop_step, withdraw
 from handfast.bus.client import Bus
-from handfast.bus.facts import ANSWER, FAILED, NONE, OUT, REPLY, TO, Fact, digest, draft, matching
+from handfast.bus.facts import ANSWER, FAILED, NONE, OUT, REPLY, TO, Fact, StepToken, digest, draft, matching
 from handfast.contracts.errors import AgentError, CircuitOpen, Failure, InvalidOutput, Rejected, WorkerCrashed
 from handfast.contracts.escalated import ESCALATED, Escalated
 from handfast.contracts.events import Event, EventType, encode, type_of
 from handfast.contracts.policies import Escalate, Fallback
 from handfast.registry.store import Registry
+from handfast.telemetry import metrics, traces
+from handfast.telemetry.place import PLACE, Place
+from handfast.telemetry.traces import NO_SPAN, Span
 
 logger = logging.getLogger("handfast")
 
@@ -63,6 +67,14 @@ class Runner:
 
     async def take(self, turn: Turn, *, again: bool) -> Denied | None:
         """None once the prompt may be acknowledged. Raises Overtaken if the turn is now another replica's."""
+        run_id = turn.cause.attributes.get("correlationid", turn.run)
+        PLACE.set(Place(run_id, turn.agent, StepToken.parse(turn.step).id, traces.trace_id(turn.cause.attributes)))
+        with spans.turn_of(turn, run_id) if turn.taken is None else NO_SPAN as span:
+            if denied := await self._take(turn, again, span):
+                span.drop()
+            return denied
+
+    async def _take(self, turn: Turn, again: bool, span: Span) -> Denied | None:
         if turn.taken is None:
             try:
                 move = await self._move(turn, again)
@@ -70,6 +82,7 @@ class Runner:
                     return move
                 if not (await write(self.bus, turn, move)).ours:
                     raise Overtaken
+                _report(turn, move, span)
             except Overtaken:
                 await self.read_journal(turn)
         if (taken := turn.taken) is None:
@@ -257,6 +270,18 @@ class Runner:
         )
         address = wait.address._replace(kind=OUT, step=f"{turn.step}-n{escalation.partition('@')[0]}", label=ESCALATED)
         await self.log.append(draft(address, encode(event), turn.cause.heritage() | {"dataversion": "1"}))
+
+
+def _report(turn: Turn, move: Fact, span: Span) -> None:
+    address, code = move.address, move.attributes.get("code")
+    span.set({"handfast.outcome": address.verb or address.label})
+    if code:
+        span.fail(code)
+    if turn.prompt and turn.prompt is not turn.call:
+        traces.link(turn.prompt.attributes)
+    is_a_part = turn.call and not turn.call.attributes.keys().isdisjoint(("node", "approval"))
+    if metrics.instruments and address.kind in (OUT, REPLY) and not is_a_part:
+        metrics.instruments.step(turn.agent, code)
 
 
 def _counted(turn: Turn, attempted: bool) -> dict[str, str]:

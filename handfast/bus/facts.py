@@ -21,7 +21,7 @@ OUT = "out"
 REPLY = "reply"
 """The outcome of a step that is taken as a fallback or for a call. Subscribers and joins never see it."""
 ASK = "ask"
-"""The event that one agent gives another with `ctx.call`. Subscribers never see it."""
+"""The event that an agent is called with, by `ctx.call` or from outside. Subscribers never see it."""
 WAIT, PARKED = "wait", "parked"
 """A short and a long wait: for a retry, a fallback, a person, or a join's inputs."""
 TO, ANSWER = "to", "answer"
@@ -40,7 +40,7 @@ ROOT = "_root"
 LATER = "_later"
 
 # Attributes that every fact of a run copies from its cause. The ones ending in "ref" name a blob.
-INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref", "tokenbudget")
+INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref", "tokenbudget", "traceparent", "tracestate")
 
 _ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
 _STEP_TOKEN = re.compile(r"(\w+)(?:-g([0-9]{1,9}))?(?:-([eno])\w+)?")
@@ -88,6 +88,15 @@ class Address(NamedTuple):
     @property
     def is_event(self) -> bool:
         return self.kind == OUT and not self.label.startswith("_")
+
+    @property
+    def holds_event(self) -> bool:
+        """Also if it is for one agent only."""
+        return self.kind in (OUT, REPLY, ASK) and not self.label.startswith("_")
+
+    @property
+    def is_root(self) -> bool:
+        return self.agent == ROOT and self.kind in (OUT, ASK)
 
     @property
     def verb(self) -> str:

@@ -15,7 +15,8 @@ from handfast.bus.facts import ASK, OUT, Address, Fact, matching
 from handfast.bus.settings import MEGABYTE
 from handfast.bus.stream import Message, Stream
 from handfast.bus.wire import block_of, escape, from_block, header, to_block
-from handfast.contracts.exceptions import InvalidEvent
+from handfast.contracts.exceptions import InvalidEvent, TooLarge
+from handfast.telemetry import traces
 
 _LONGEST_ATTRIBUTE = 4096
 _READS_AT_ONCE = 32
@@ -67,7 +68,7 @@ class Log:
     def check_size(self, size: int) -> None:
         limit = self._connection.settings.max_event_bytes
         if size > limit:
-            raise InvalidEvent(
+            raise TooLarge(
                 f"the event is over the limit of {limit:,} bytes. "
                 "Send a reference to the data instead, or raise HANDFAST_MAX_EVENT_BYTES."
             )
@@ -78,7 +79,9 @@ class Log:
         if len(fact.data or b"") > self._blobs.largest_body:
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
             fact.data = b""
-        journal = matching(address.run, agent=address.agent, step=address.step)
+        traces.stamp(address.run, fact.attributes)
+        # A run has one root, whether it was published or began with a call.
+        journal = matching(address.run, agent=address.agent, step="*" if address.is_root else address.step)
         seq = await self.stream.write(
             address.subject(self.prefix),
             fact.data or b"",

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import ssl
-from typing import Any, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -26,7 +26,23 @@ from handfast.contracts.exceptions import UsageError
 MEGABYTE = 1024 * 1024
 
 
-class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+class Environment(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    @classmethod
+    def load(cls, **given: Any) -> Self:
+        """Read the environment. Arguments other than None take precedence."""
+        values = {name: value for name in cls.model_fields if (value := os.environ.get(f"HANDFAST_{name.upper()}"))}
+        try:
+            return cls.model_validate(values | {name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problems = [
+                "".join(f"HANDFAST_{str(name).upper()}: " for name in problem["loc"][:1])
+                + problem["msg"].removeprefix("Value error, ")
+                for problem in error.errors()
+            ]
+            raise UsageError(f"a setting is wrong. {'; '.join(problems)}") from None
+
+
+class Settings(Environment, frozen=True):
     url: str = Field(default="nats://127.0.0.1:4222", repr=False)
     namespace: str = Field(default="handfast", pattern=r"^[A-Za-z][A-Za-z0-9-]{0,31}$")
     publisher: str = Field(default="publisher", pattern=f"^{AGENT_NAME}$")
@@ -49,20 +65,9 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     ack_wait: float = Field(default=5.0, ge=0.5)
     drain_timeout: float = Field(default=25.0, ge=0)
     bus_timeout: float = Field(default=45.0, gt=0)
-
-    @classmethod
-    def load(cls, **given: Any) -> Self:
-        """Read the environment. Arguments other than None take precedence."""
-        values = {name: value for name in cls.model_fields if (value := os.environ.get(f"HANDFAST_{name.upper()}"))}
-        try:
-            return cls.model_validate(values | {name: value for name, value in given.items() if value is not None})
-        except ValidationError as error:
-            problems = [
-                "".join(f"HANDFAST_{str(name).upper()}: " for name in problem["loc"][:1])
-                + problem["msg"].removeprefix("Value error, ")
-                for problem in error.errors()
-            ]
-            raise UsageError(f"a setting is wrong. {'; '.join(problems)}") from None
+    health_host: str = "127.0.0.1"
+    health_port: int | None = Field(default=None, ge=1, le=65535)
+    log_format: Literal["text", "json"] = "text"
 
     @field_validator("url")
     @classmethod

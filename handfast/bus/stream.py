@@ -131,6 +131,16 @@ class Stream:
                         yield message
                     end, width = start - 1, width * 2 if len(found) < _MOST_IN_A_WINDOW // 2 else width
 
+    async def first_since(self, time: float) -> int:
+        """The sequence of the first message stored at or after a time, or else of the next to be stored."""
+        low, last = await self.bounds()
+        low, high = max(low, 1), last + 1
+        while low < high:
+            middle = (low + high) // 2
+            message = await self.get(next_by_subj=">", seq=middle)
+            low, high = (message.seq + 1, high) if message and message.at < time else (low, middle)
+        return low
+
     async def list(self, pattern: str) -> Listing:
         """The subjects that match and hold a message. Quick at any age, unlike a get with a wildcard."""
         subjects: dict[str, int] = {}

@@ -50,9 +50,10 @@ class Table:
         """May include rows that were removed a moment ago."""
         return await self.stream.count(self._prefix + pattern)
 
-    async def rows(self, pattern: str, *, newest_first: bool = False) -> AsyncGenerator[Row]:
-        pattern = self._prefix + pattern
-        async for message in self.stream.walk_back(pattern) if newest_first else self.stream.walk(pattern):
+    async def rows(self, pattern: str, *, newest_first: bool = False, past: int | None = None) -> AsyncGenerator[Row]:
+        """`past` is the revision at which an earlier listing ended."""
+        pattern, stream = self._prefix + pattern, self.stream
+        async for message in stream.walk_back(pattern, past) if newest_first else stream.walk(pattern, (past or 0) + 1):
             if message.data:
                 yield self._row(message)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
+import os
 import subprocess
 import tempfile
 from importlib.resources import files
@@ -12,21 +14,28 @@ from pathlib import Path
 from handfast.bus import child
 from handfast.bus.settings import Settings
 from handfast.cli.drawing import draw, live_view
-from handfast.cli.local import embedded_server, exit_on_signals, start_service, without_settings
+from handfast.cli.local import embedded_server, exit_on_signals, start_command, start_gateway, without_settings
 from handfast.cli.output import print_json, show
-from handfast.contracts.exceptions import HandfastError
+from handfast.contracts.exceptions import HandfastError, UsageError
 from handfast.coordinator.mesh import Mesh
+from handfast.demo import traffic
 
 TEAMS = ("sales", "finance", "legal", "support", "renewals")
 _PATIENCE = 120
+_MOST_WAITING = 5
+_SECONDS_BETWEEN_RENEWALS = 3
 
 
-def demo(*, data: Path | None = None) -> None:
+def demo(*, data: Path | None = None, console: bool = False, port: int | None = None) -> None:
     """Run five teams' agents on a server of their own, renew one customer's contract, and exit.
 
     Args:
         data: Keep the server's data in this folder. By default it is thrown away.
+        console: Then stay, with the web console open and more customers renewing, until Ctrl-C.
+        port: The console's port. By default 8080, or any other if that is taken.
     """
+    if port is not None and not console:
+        raise UsageError("--port goes with --console.")
     exit_on_signals(143)
     with contextlib.ExitStack() as stack:
         folder = data or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="handfast-demo-")))
@@ -37,9 +46,28 @@ def demo(*, data: Path | None = None) -> None:
         environment = without_settings() | {"HANDFAST_URL": server.url}
         for team in TEAMS:
             log = stack.enter_context((folder / f"{team}.log").open("wb"))
-            services[team] = start_service([f"handfast.demo.{team}.agents"], environment, stdout=log, stderr=log)
+            services[team] = start_command(
+                ["serve", f"handfast.demo.{team}.agents"], environment, stdout=log, stderr=log
+            )
             show(f"  {team:<9} process {services[team].pid}")
         asyncio.run(_renew(Mesh(settings=Settings(url=server.url)), services, folder))
+        if console:
+            show("\nMore customers now ask to renew, and some wait for you in the inbox. Ctrl-C ends the demo.")
+            token = {name: os.environ[name] for name in ("HANDFAST_TOKEN",) if name in os.environ}
+            services["gateway"] = start_gateway(port, environment | token)
+            with contextlib.suppress(KeyboardInterrupt):
+                asyncio.run(_keep_renewing(Mesh(settings=Settings(url=server.url)), services["gateway"]))
+
+
+async def _keep_renewing(mesh: Mesh, gateway: subprocess.Popen[bytes]) -> None:
+    async with mesh:
+        for number, (request, metadata) in enumerate(traffic.requests(), 1):
+            if gateway.poll() is not None:
+                raise HandfastError("the console has stopped.")
+            waiting = await mesh.inbox_size()
+            if not traffic.needs_a_person(request) or waiting < _MOST_WAITING:
+                await mesh.publish_json("renewal.requested", json.dumps(request).encode(), metadata=metadata)
+            await asyncio.sleep(min(number / 4, _SECONDS_BETWEEN_RENEWALS))
 
 
 async def _renew(mesh: Mesh, services: dict[str, subprocess.Popen[bytes]], folder: Path) -> None:

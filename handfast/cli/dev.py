@@ -13,19 +13,20 @@ from urllib.parse import urlsplit
 
 from handfast.bus import child
 from handfast.bus.settings import Settings
-from handfast.cli.local import embedded_server, exit_on_signals, start_service
+from handfast.cli.local import embedded_server, exit_on_signals, start_command, start_gateway
 from handfast.cli.output import say
 from handfast.cli.targets import Target, or_default
 from handfast.contracts.exceptions import UsageError
 from handfast.coordinator.mesh import Mesh
 
 
-def dev(*targets: str, data: Path = Path(".handfast")) -> None:
-    """Run a server and these agents on this machine, and reload the agents when their code changes.
+def dev(*targets: str, data: Path = Path(".handfast"), port: int | None = None) -> None:
+    """Run a server, the console and these agents on this machine, and reload the agents when their code changes.
 
     Args:
         targets: Files or modules, each with :name to pick one agent. By default, the project's.
         data: Where the server keeps runs and the registry between restarts.
+        port: The console's port. By default 8080, or any other if that is taken.
     """
     import watchfiles
 
@@ -40,8 +41,9 @@ def dev(*targets: str, data: Path = Path(".handfast")) -> None:
     is_code = watchfiles.PythonFilter()
     exit_on_signals(0)
     with contextlib.suppress(KeyboardInterrupt), _server(data):
-        commands = [[target, f"--remember={data / 'served'}"] for target in chosen]
+        commands = [["serve", target, f"--remember={data / 'served'}"] for target in chosen]
         services: list[subprocess.Popen[bytes]] = []
+        gateway = start_gateway(port, environment)
         try:
             changes = watchfiles.watch(
                 *folders,
@@ -55,9 +57,9 @@ def dev(*targets: str, data: Path = Path(".handfast")) -> None:
                     say(f"{', '.join(sorted({Path(path).name for _, path in changed}))} changed: reloading")
                 if changed or not services:
                     child.stop(*services)
-                    services = [start_service(command, environment) for command in commands]
+                    services = [start_command(command, environment) for command in commands]
         finally:
-            child.stop(*services)
+            child.stop(gateway, *services)
 
 
 @contextlib.contextmanager

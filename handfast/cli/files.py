@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from handfast.contracts.documents import as_utf8
 from handfast.contracts.exceptions import UsageError
 
 File = Annotated[str, Parameter(allow_leading_hyphen=True)]
@@ -22,15 +22,12 @@ def read_json(path: str, limit: int) -> bytes:
             data = file.read(limit + 1)
         if len(data) > limit:
             raise UsageError(f"{name} is over the limit of {limit:,} bytes. Raise HANDFAST_MAX_EVENT_BYTES to send it.")
-        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         hint = " To give JSON itself, pipe it in and write - for the file." if path.lstrip().startswith("{") else ""
         raise UsageError(f"cannot read {name}: {error.strerror}.{hint}") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{name} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
-    if not text.strip():
+    if not (data := as_utf8(data, name)).strip():
         raise UsageError(f"{name} is empty. It must hold the data as a JSON object.")
-    return text.encode()
+    return data
 
 
 def write_text(path: str, text: str, *, ours: str = '"whole_mesh"') -> None:

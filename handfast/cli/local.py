@@ -1,12 +1,13 @@
-"""What `dev` and `demo` share: an embedded server, and services as child processes."""
+"""What the commands that keep running share: a loop, an embedded server, and child processes."""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,30 @@ from handfast.bus.settings import Settings
 from handfast.cli.output import say
 
 
+def run_loop(work: Coroutine[Any, Any, None]) -> None:
+    if sys.platform == "win32":
+        return asyncio.run(work)
+    import uvloop
+
+    return uvloop.run(work)
+
+
 def embedded_server(folder: Path, host: str = "127.0.0.1", port: int = 0) -> EmbeddedServer:
     return EmbeddedServer(find_server(Settings.load().nats_server, say), folder, host=host, port=port)
 
 
-def start_service(arguments: Sequence[str], environment: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
+def start_command(arguments: Sequence[str], environment: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
     # -P: a file in the current folder must not stand in for a module that handfast itself imports.
-    command = [sys.executable, "-P", "-u", "-m", "handfast", "serve", *arguments]
-    return child.spawn(command, env={"HANDFAST_DRAIN_TIMEOUT": "2", **environment}, **options)
+    command = [sys.executable, "-P", "-u", "-m", "handfast", *arguments]
+    # Several services cannot share one port for their health checks.
+    return child.spawn(
+        command, env={"HANDFAST_DRAIN_TIMEOUT": "2", **environment, "HANDFAST_HEALTH_PORT": ""}, **options
+    )
+
+
+def start_gateway(port: int | None, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    """At the usual port or any other, unless one is named."""
+    return start_command(["gateway", "--or-any-port" if port is None else f"--port={port}"], environment)
 
 
 def without_settings() -> dict[str, str]:

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from handfast.cli import checking, deciding, demo, dev, flows, init, inspecting, publish, pull, serve
+from handfast.cli import auditing, checking, deciding, demo, dev, flows, gateway, init, inspecting, publish, pull, serve
 from handfast.cli.output import complain
 from handfast.contracts.exceptions import HandfastError, Refusal, StoreFull
 
@@ -31,6 +31,8 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     init.init,
     dev.dev,
     serve.serve,
+    gateway.gateway,
+    gateway.token,
     publish.publish,
     inspecting.agents,
     inspecting.retire,
@@ -42,6 +44,8 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     deciding.redrive,
     deciding.cancel,
     deciding.budget,
+    auditing.audit,
+    auditing.replay,
     checking.check,
     checking.export,
     checking.versions,

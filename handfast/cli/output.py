@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import sys
 from collections.abc import Sequence
@@ -10,11 +9,12 @@ from datetime import datetime
 from typing import Annotated, Any
 
 from cyclopts import Parameter
-from pydantic import BaseModel
 from rich.console import Console, RenderableType
 from rich.highlighter import JSONHighlighter
 from rich.table import Table
 from rich.text import Text
+
+from handfast.coordinator.views import to_json
 
 AsJson = Annotated[bool, Parameter(name="--json", help="Print only JSON.")]
 
@@ -59,16 +59,12 @@ def complain(message: str, label: str = "error") -> None:
 
 
 def print_json(value: Any) -> None:
-    text = printable(json.dumps(value, indent=2, ensure_ascii=False, default=_as_json))
+    text = printable(to_json(value, indent=2, ensure_ascii=False))
     if out.is_terminal:
         out.print(JSONHighlighter()(text), soft_wrap=True)
     else:
         sys.stdout.flush()
         sys.stdout.buffer.write(f"{text}\n".encode())
-
-
-def _as_json(value: BaseModel | datetime) -> Any:
-    return dict(value) if isinstance(value, BaseModel) else value.isoformat()
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]], *, empty: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from handfast.cli.files import File, write_text
 from handfast.contracts.contract import EventSpec
-from handfast.contracts.exceptions import UsageError
+from handfast.contracts.exceptions import UsageError, missing_extra
 from handfast.contracts.schemas import Schema, resolve
 from handfast.coordinator.mesh import Mesh
 
@@ -42,7 +42,7 @@ def source_of(specs: list[EventSpec]) -> str:
     try:
         import datamodel_code_generator as generator
     except ImportError:
-        raise UsageError("`pull` needs an extra. Install it with: pip install 'handfast[pull]'") from None
+        raise UsageError(missing_extra("`pull`", "pull")) from None
 
     definitions: Schema = {}
     events = {}

@@ -8,24 +8,19 @@ import gc
 import logging
 import os
 import signal
-import sys
 import threading
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from handfast.agents.secrets import redact
+from handfast.bus.settings import Settings
 from handfast.cli import forgetting
-from handfast.cli.output import printable
+from handfast.cli.local import run_loop
+from handfast.cli.logs import log_to_stderr
 from handfast.cli.project import Project
 from handfast.cli.targets import Declared, load, or_default
 from handfast.coordinator.service import Service
-
-if sys.platform == "win32":
-    run_loop = asyncio.run
-else:
-    from uvloop import run as run_loop
 
 logger = logging.getLogger("handfast")
 
@@ -45,7 +40,7 @@ def serve(
     if remember:
         asyncio.run(forgetting.remember(remember, targets[0], {agent.name: agent.owner for agent in agents}))
         agents = agents or load(targets)
-    _log_to_stderr()
+    log_to_stderr(Settings.load())
     # With hundreds of steps in flight, the collector's defaults walk every import and every step again and again.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
@@ -81,16 +76,3 @@ def _cancel_on_signals() -> None:
     assert task
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(redact(super().format(record)))
-
-
-def _log_to_stderr() -> None:
-    """Unless the agents' own code has set logging up."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logger.setLevel(logger.level or logging.INFO)

@@ -155,6 +155,10 @@ class Contract(Stored, frozen=True):
     retries_by_default: bool = True
     """False where a failure is one that another step has retried already."""
 
+    def public(self) -> dict[str, Any]:
+        """As JSON, less a flow's document, whose URLs and prompts are not what others rely on."""
+        return self.model_dump(mode="json", exclude={"flow"})
+
     def error(self, code: str) -> ErrorSpec:
         """A code as the contract declares it, or else with its default ladder."""
         declared = next((error for error in self.errors if error.code == code), None)

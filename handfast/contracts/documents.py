@@ -21,6 +21,14 @@ _LONGEST_MESSAGE = 200
 _FORMATS = {"date-time": datetime, "date": date, "time": time, "duration": timedelta, "uuid": UUID, "uri": AnyUrl}
 
 
+def as_utf8(data: bytes, name: str) -> bytes:
+    """JSON as people save it: perhaps with a byte-order mark, or as UTF-16."""
+    try:
+        return data.decode(json.detect_encoding(data)).encode()
+    except UnicodeError as error:
+        raise InvalidEvent(f"{name} is not UTF-8 (byte {getattr(error, 'start', 0)}). Save it as UTF-8.") from None
+
+
 def parse(data: bytes) -> Any:
     """Read JSON as an agent will, and refuse a repeated key, of which one value would be lost."""
     try:

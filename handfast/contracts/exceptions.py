@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -24,6 +25,15 @@ class UsageError(HandfastError, ValueError):
 
 class InvalidEvent(UsageError):
     """An event's data does not fit its type, or is over the size limit."""
+
+    def __init__(self, message: str | None, problems: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.problems = list(problems)
+        """Where they are known: a line for each bad field, as `path: what is wrong`."""
+
+
+class TooLarge(InvalidEvent):
+    """An event is over the size limit."""
 
 
 class NotFound(HandfastError, LookupError):
@@ -65,13 +75,19 @@ class ContractRefused(Refusal):
 class RunFailed(Refusal):
     """The awaited result can no longer come. `code` says why, and `agent` whose step it was, if any."""
 
-    def __init__(self, run_id: str, code: str, reason: str, agent: str | None = None) -> None:
-        super().__init__(run_id, code, reason, agent)
-        self.run_id, self.code, self.reason, self.agent = run_id, code, reason, agent
+    def __init__(
+        self, run_id: str, code: str, reason: str, agent: str | None = None, detail: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(run_id, code, reason, agent, detail)
+        self.run_id, self.code, self.reason, self.agent, self.detail = run_id, code, reason, agent, detail or {}
 
     def __str__(self) -> str:
         where = f" in {self.agent}" if self.agent else ""
         return f"run {self.run_id!r} failed{where} with {self.code}: {self.reason}"
+
+
+def missing_extra(feature: str, extra: str) -> str:
+    return f"{feature} needs an extra. Install it with: pip install 'handfast[{extra}]'"
 
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:

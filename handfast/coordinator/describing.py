@@ -11,26 +11,33 @@ from pydantic import TypeAdapter
 from handfast.agents.admission import circuit_of, pace_of
 from handfast.agents.journal import ESCALATION, FALLBACK, RETRY, attempts_made, due_of
 from handfast.agents.llm.budget import purse_of
-from handfast.agents.outcomes import failure_of
+from handfast.agents.llm.record import TURN, ModelTurn
+from handfast.agents.outcomes import body, failure_of
 from handfast.bus.client import Bus
 from handfast.bus.facts import LATER, ROOT, Fact
 from handfast.bus.log import Log
 from handfast.contracts.contract import Contract
+from handfast.contracts.exceptions import NotFound
 from handfast.coordinator.gather import due, gather
 from handfast.coordinator.history import history
+from handfast.coordinator.parts import gathered_by, kind_of, outputs_of
 from handfast.coordinator.tree import Step, Tree
 from handfast.coordinator.usage import tool_calls, usage_of
 from handfast.coordinator.views import (
     PATH,
     CallView,
     EventView,
+    Part,
     PathEntry,
     RunSummary,
     RunView,
+    StepDetail,
     StepView,
+    Text,
     moment,
     parsed,
 )
+from handfast.telemetry import traces
 
 _PATH = TypeAdapter(list[PathEntry])
 
@@ -70,10 +77,37 @@ class Description:
             usage=usage_of(self.tree.facts),
             usage_by_agent={agent: usage for agent in sorted(notes) if (usage := usage_of(notes[agent]))},
             token_budget=budget,
+            called=root.attributes.get("called"),
+            published_by=root.attributes.get("publishedby"),
+            trace_id=traces.trace_id(root.attributes),
             **dict(await self.summary()),
             metadata=metadata if isinstance(metadata, dict) else {},
             steps=[await self._step(step) for step in self.tree.steps],
-            events=[await event_view(self.bus.log, fact, with_data=data) for fact in self.tree.events.values()],
+            events=[await event_view(self.bus.log, fact, with_data=data) for fact in self.tree.shown.values()],
+        )
+
+    async def detail(self, step_id: str) -> StepDetail:
+        log, tree = self.bus.log, self.tree
+        if (step := next((step for step in tree.steps if step.id == step_id), None)) is None:
+            raise NotFound(f"the run has no step {step_id!r:.200}.")
+        others = [call for call in tree.calls.values() if tree.taken_for.get(call.id) is step]
+        turns = [(note, await body(log, note, ModelTurn)) for note in step.notes if note.address.verb == TURN]
+        return StepDetail(
+            parts=[await self._part(one) for one in (step, *others)],
+            said=[Text(agent=note.address.agent, step=step.id, text=turn.text) for note, turn in turns if turn.text],
+        )
+
+    async def _part(self, step: Step) -> Part:
+        log = self.bus.log
+        inputs = [step.cause, *await gathered_by(log, self.tree, step.journal)]
+        return Part(
+            id=step.id,
+            agent=step.agent,
+            kind=kind_of(step),
+            node=step.journal[0].attributes.get("node") if step.journal else None,
+            status=status_of(step),
+            inputs=[await event_view(log, fact, with_data=True) for fact in inputs],
+            outputs=[await event_view(log, fact, with_data=True) for fact in outputs_of(step.journal, step.emitted)],
         )
 
     def _awaited(self, step: Step) -> list[str]:
@@ -88,10 +122,12 @@ class Description:
         view = StepView(
             id=step.id,
             agent=step.agent,
-            status=_status(step),
+            status=status_of(step),
             input=step.cause.address.step,
-            output=outcome.address.label if outcome and outcome.address.is_event else None,
-            events=[event.address.step for event in step.events],
+            output=outcome.address.label if outcome and outcome.address.holds_event else None,
+            events=[event.address.step for event in outputs_of(step.journal, [*step.emitted, *step.asides])],
+            started=moment(step.cause.at),
+            gathered=[fact.address.step for fact in await gathered_by(log, self.tree, step.journal)],
             duration=round((log.stream.now() if is_open else step.journal[-1].at) - step.cause.at, 6),
             attempts=attempts_made(step.journal),
             answered_by=outcome.attributes.get("answeredby") if outcome else None,
@@ -143,16 +179,17 @@ class Description:
 
     async def _call(self, call: Step) -> CallView:
         return CallView(
+            id=call.id,
             agent=call.agent,
             kind="approval" if "approval" in call.journal[0].attributes else "call",
             node=call.journal[0].attributes.get("node"),
-            status=_status(call),
+            status=status_of(call),
             code=call.code,
             history=await history(self.bus.log, call),
         )
 
 
-def _status(step: Step) -> Literal["waiting", "completed", "failed", "cancelled"]:
+def status_of(step: Step) -> Literal["waiting", "completed", "failed", "cancelled"]:
     return "waiting" if step.is_open() else "cancelled" if step.stopped else "failed" if step.failed else "completed"
 
 

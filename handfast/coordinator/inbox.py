@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
 
-from handfast.agents import index
+from handfast.agents import index, spans
 from handfast.agents.journal import CLOSED, DECISION, DUE, ESCALATION, Decision, Wait, answer, due_of, escalation_id
 from handfast.agents.outcomes import body
 from handfast.bus.client import Bus
@@ -48,6 +49,10 @@ class Escalation(BaseModel):
     """For a join, the inputs that it chose besides its trigger, by type. Empty in a list."""
     outputs: dict[str, Schema]
     """The JSON Schema of each event type that may be given as the result. Empty in a list."""
+    may_return_none: bool = False
+    """Whether null is a result too. False in a list."""
+    position: int | None = None
+    """In a list, what to give as `after` for the next page."""
     since: datetime
     expires: datetime | None
 
@@ -56,8 +61,12 @@ class Inbox:
     def __init__(self, bus: Bus, registry: Registry) -> None:
         self._bus, self._log, self._registry = bus, bus.log, registry
 
-    async def list(self, limit: int, **filters: str | None) -> list[Escalation]:
-        return await checked_in_batches(self._bus.table.rows(index.pattern(index.INBOX, **filters)), self._open, limit)
+    async def list(
+        self, limit: int, groups: Sequence[str | None], after: int | None, **filters: str | None
+    ) -> list[Escalation]:
+        patterns = {index.pattern(index.INBOX, topic=group, **filters) for group in groups}
+        pages = [await checked_in_batches(self._bus.table.rows(one, past=after), self._open, limit) for one in patterns]
+        return sorted(itertools.chain(*pages), key=lambda escalation: escalation.position or 0)[:limit]
 
     async def count(self, **filters: str | None) -> int:
         return await self._bus.table.count(index.pattern(index.INBOX, **filters))
@@ -65,9 +74,10 @@ class Inbox:
     async def get(self, escalation: str) -> Escalation:
         wait = await self._find_open(escalation)
         view = await self._view(wait, whole=True)
-        view.outputs = {
-            spec.name: spec.accepts for spec in (await self._contract(wait)).outputs if not _is_approval(wait)
-        }
+        if not _is_approval(wait):
+            contract = await self._contract(wait)
+            view.outputs = {spec.name: spec.accepts for spec in contract.outputs}
+            view.may_return_none = contract.may_return_none
         for closed in [fact for fact in await self._journal(wait) if fact.address.verb == CLOSED][-1:]:
             for name, chosen in (await body(self._log, closed, Closing)).inputs.items():
                 facts = [await self._log.at(wait.address.run, seq) for _, _, seq in chosen]
@@ -104,7 +114,9 @@ class Inbox:
         ]
         if problems := problems + documents.problems(spec.accepts, value):
             lines = listed(problems, "\n  ")
-            raise InvalidEvent(f"the escalation stays open, since that is not a valid {spec.type}:\n  {lines}")
+            raise InvalidEvent(
+                f"the escalation stays open, since that is not a valid {spec.type}:\n  {lines}", problems
+            )
         return {"type": spec.name, "version": spec.version, "result": (result or b"").decode()}
 
     async def decide(self, escalation: str, decision: Decision) -> bool:
@@ -112,7 +124,10 @@ class Inbox:
         wait = await self._find_open(escalation)
         _check_action(wait, decision.action)
         fact = answer(wait, TO if decision.action == "retry" else ANSWER, DECISION, decision)
-        standing, ours = await self._log.append(fact, wait.seq)
+        with spans.decision_on(wait, decision.action) as span:
+            standing, ours = await self._log.append(fact, wait.seq)
+            if not ours:
+                span.drop()
         await self._bus.table.remove(index.key_of(wait))
         if not ours:
             raise await self._too_late(escalation, standing)
@@ -143,7 +158,18 @@ class Inbox:
             return Version(known.history[first.attributes["flow"]]).node_contract(first.attributes["node"])
         return known.contract
 
+    async def group_of(self, escalation: str) -> str:
+        """Also if it has been answered."""
+        return (await self._find(escalation))[0].attributes.get("group", "")
+
     async def _find_open(self, escalation: str) -> Fact:
+        wait, *later = await self._find(escalation)
+        if later:
+            raise await self._too_late(escalation, later[0])
+        return wait
+
+    async def _find(self, escalation: str) -> Sequence[Fact]:
+        """The wait, and the facts that follow it."""
         run = escalation.partition("@")[2]
         addresses = await self._log.addresses(matching(run)) if is_run_token(run) else []
         first = [
@@ -155,9 +181,7 @@ class Inbox:
         waits = [fact for fact in facts if fact.attributes.get("escalation") == escalation]
         if not waits:
             raise NotFound(f"there is no escalation {escalation!r:.200}. `handfast inbox` lists them.")
-        if later := [fact for fact in facts if fact.seq > waits[-1].seq]:
-            raise await self._too_late(escalation, later[0])
-        return waits[-1]
+        return [fact for fact in facts if fact.seq >= waits[-1].seq]
 
     async def _too_late(self, escalation: str, winner: Fact) -> AlreadyAnswered:
         when = moment(winner.at).strftime("%Y-%m-%d %H:%M:%S UTC")
@@ -173,7 +197,9 @@ class Inbox:
         journal = await self._log.addresses(address._replace(kind="*", label="*"))
         if address in journal and len(journal) == address.position + 1:
             wait = await self._log.get(address)
-            return await self._view(wait, whole=False) if wait and wait.address.verb == ESCALATION else None
+            if not (wait and wait.address.verb == ESCALATION):
+                return None
+            return (await self._view(wait, whole=False)).model_copy(update={"position": row.revision})
         if len(journal) > address.position:
             await self._bus.table.remove(row.key)
         return None

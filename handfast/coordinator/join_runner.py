@@ -11,6 +11,7 @@ from handfast.agents.runner import Runner
 from handfast.bus.facts import OUT, Address, Fact
 from handfast.contracts.errors import Failure, InvalidInput
 from handfast.coordinator.gather import Closing
+from handfast.telemetry import traces
 
 
 class JoinRunner(Runner):
@@ -46,6 +47,7 @@ class JoinRunner(Runner):
             for agent, step, seq in closing.inputs.get(name, []):
                 if not (fact := await self.log.get(Address(turn.run, OUT, agent, step, name), seq)):
                     raise InvalidInput(f"{name} from {agent} is not in the log")
+                traces.link(fact.attributes)
                 events.append(await self.reader.event(fact, parameter.model))
             arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
         return arguments

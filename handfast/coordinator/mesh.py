@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import getpass
 import logging
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
@@ -15,28 +16,33 @@ import pydantic_core
 from handfast.agents.journal import Decision, Order
 from handfast.agents.reading import Reader
 from handfast.bus.client import Bus
-from handfast.bus.facts import OUT, ROOT, Fact, matching
+from handfast.bus.facts import ROOT, Fact, matching
 from handfast.bus.settings import Settings
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
-from handfast.contracts.events import Event, EventType
-from handfast.contracts.exceptions import BusUnavailable, UsageError
+from handfast.contracts.events import Event, EventType, encode, type_of
+from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, UsageError
+from handfast.coordinator.audit import Audit, AuditRow
 from handfast.coordinator.describing import Description
 from handfast.coordinator.flows.running import flow_agent
 from handfast.coordinator.inbox import Escalation, Inbox
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.paging import checked_in_batches
-from handfast.coordinator.publisher import Publisher, model_of
+from handfast.coordinator.publisher import Publisher, Start, model_of
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
 from handfast.coordinator.tree import Tree
-from handfast.coordinator.versions import VersionView, versions
+from handfast.coordinator.versions import TypeView, VersionView, type_view, versions
 from handfast.coordinator.views import AgentView, Reopened, RunSummary
 from handfast.registry.lineage import Lineages
 from handfast.registry.store import Registry
+from handfast.telemetry import traces
 
 logger = logging.getLogger("handfast")
+
+
+_PING_SECONDS = 2
 
 
 class Retirement(NamedTuple):
@@ -68,6 +74,7 @@ class Mesh:
         self._said_unhandled: set[str] = set()
 
     async def __aenter__(self) -> Self:
+        traces.start(self.settings.publisher)
         await self.bus.open()
         await self.registry.watch()
         return self
@@ -89,7 +96,7 @@ class Mesh:
         `token_budget` bounds what all the run's requests to models may use together.
         """
         sent, data = await self.publisher.encode(event)
-        return await self._start(run_id, sent, data, metadata, type(event), token_budget)
+        return await self._start(Start(_or_new(run_id), metadata, token_budget), sent, data, type(event))
 
     async def publish_json(
         self,
@@ -100,26 +107,51 @@ class Mesh:
         run_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         token_budget: int | None = None,
+        by: str | None = None,
     ) -> Run:
         """Like `publish`, for callers that have no model. The version is by default the highest registered."""
         sent = await self.publisher.check_json(event_type, data, version)
-        return await self._start(run_id, sent, data, metadata, None, token_budget)
+        return await self._start(Start(_or_new(run_id), metadata, token_budget, by), sent, data)
 
-    async def _start(
+    async def call(
         self,
-        run_id: str | None,
-        sent: EventType,
-        data: bytes,
-        metadata: Mapping[str, Any] | None,
-        model: type[Event] | None,
-        token_budget: int | None,
+        agent: str,
+        event: Event | bytes,
+        *,
+        run_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        token_budget: int | None = None,
+        by: str | None = None,
     ) -> Run:
-        run_id = uuid.uuid4().hex if run_id is None else run_id
+        """Start a run in which one agent or flow gets an event or its JSON, and no subscriber sees that or the answer.
+
+        A join needs other agents, so its trigger is published. `run.answer()` waits for either.
+        """
+        contract = await self.contract(agent)
+        version = None
+        if isinstance(event, Event):
+            (name, version), event = type_of(type(event)), encode(event)
+            if name != contract.input.name:
+                raise InvalidEvent(f"{agent} takes {contract.input.name}, not {name}.")
+        only = None if contract.join else contract.input
+        sent = await self.publisher.check_json(contract.input.name, event, version, only)
+        return await self._start(Start(_or_new(run_id), metadata, token_budget, by, contract), sent, event)
+
+    async def contract(self, agent: str) -> Contract:
+        """The current one. Raises NotFound, with the nearest name, if there is none."""
+        if (known := (await self.registry.refresh()).agent(agent)).retired:
+            raise NotFound(f"{agent} is retired.")
+        return known.contract
+
+    async def _start(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Run:
+        run_id = start.run_id
         try:
-            root = await self.publisher.start_run(run_id, sent, data, metadata, model, token_budget)
+            root = await self.publisher.start_run(start, sent, data, model)
         except BusUnavailable as error:
             advice = f"The event may have been stored: publishing it again as run {run_id!r:.200} is safe."
             raise BusUnavailable(f"{error} {advice}") from None
+        if start.called:
+            return Run(self, run_id, root)
         unhandled = not (await self.registry.current()).owing(sent.name, root.seq)
         unhandled = unhandled and not (await self.registry.refresh()).owing(sent.name, root.seq)
         if unhandled and sent.name not in self._said_unhandled:
@@ -136,24 +168,38 @@ class Mesh:
 
         With `failed`, the runs that have a failure to redrive, latest failure first.
         """
-        if failed and before is not None:
-            raise UsageError("failed runs are not paged. Raise the limit instead.")
-        previous = None if before is None else (await self.run(before).tree()).root
+        previous = None if before is None else await self.run(before).tree()
         catalog, alive = await self.registry.refresh(), await self.replicas()
 
         async def summary(found: Fact | Tree) -> RunSummary | None:
             if isinstance(found, Fact):
+                if not found.address.is_root:
+                    return None
                 found = Tree((await self.bus.log.read(matching(found.address.run), [found])).facts, catalog)
             return await Description(self.bus, found, alive).summary() if found.root else None
 
         if failed:
-            return await checked_in_batches(self._recovery.failed_runs(), summary, limit)
-        roots = self.bus.log.walk_back(matching(kind=OUT, agent=ROOT), previous.seq if previous else None)
+            return await checked_in_batches(self._recovery.failed_runs(before=previous), summary, limit)
+        roots = self.bus.log.walk_back(matching(agent=ROOT), previous.root.seq if previous and previous.root else None)
         return await checked_in_batches(roots, summary, limit)
 
-    async def agents(self, *, retired: bool = False) -> list[AgentView]:
-        """Who is registered. With `retired`, also the retired agents that owe nothing."""
-        return await Roster(self.bus, await self.registry.refresh()).agents(await self.replicas(), retired=retired)
+    def audit(self, since: float, until: float, *, verify: bool = False) -> AsyncGenerator[AuditRow]:
+        """The audit trail between two POSIX times, run by run. `run.audit()` gives one run's."""
+        return Audit(self.bus.log, verify).between(self.registry, since, until)
+
+    async def ping(self) -> None:
+        """Raises BusError, and soon, unless the log answers."""
+        try:
+            async with asyncio.timeout(_PING_SECONDS):
+                await self.bus.log.stream.bounds()
+        except TimeoutError:
+            raise BusUnavailable(f"NATS at {self.settings.address} does not answer.") from None
+
+    async def agents(self, *, retired: bool = False, after: str = "", limit: int | None = None) -> list[AgentView]:
+        """Who is registered, by name. With `retired`, also the retired agents that owe nothing."""
+        catalog = await self.registry.refresh()
+        names = sorted(name for name in catalog.agents if name > after)
+        return await Roster(self.bus, catalog).views(names, await self.replicas(), retired=retired, limit=limit)
 
     async def replicas(self) -> Counter[str]:
         """How many replicas of each agent are alive."""
@@ -166,11 +212,18 @@ class Mesh:
     async def versions(self, event_type: str | None = None) -> list[VersionView]:
         """Each version of an event type, or of every type."""
         catalog = await self.registry.refresh()
-        names = [model_of(catalog, event_type).name] if event_type else catalog.lineages.names
-        running, history = await self.registry.running(), Lineages(catalog.history.values(), ())
-        return [
-            view for name in names for view in versions(name, catalog.lineages[name], history[name].history, running)
-        ]
+        names = [event_type] if event_type else catalog.lineages.names
+        return [view for views in await self._versions(names) for view in views]
+
+    async def event_types(self, names: Iterable[str]) -> list[TypeView]:
+        """As `versions`, with schemas, differences and converters."""
+        await self.registry.refresh()
+        return [type_view(self.registry.catalog, views) for views in await self._versions(names)]
+
+    async def _versions(self, names: Iterable[str]) -> list[list[VersionView]]:
+        catalog, running = self.registry.catalog, await self.registry.running()
+        history, known = Lineages(catalog.history.values(), ()), [model_of(catalog, name).name for name in names]
+        return [versions(name, catalog.lineages[name], history[name].history, running) for name in known]
 
     async def retire(self, agent: str, *, abandon: bool = False) -> Retirement:
         """End an agent's subscription. It still owes steps for earlier events, unless `abandon` fails those."""
@@ -195,12 +248,23 @@ class Mesh:
         await self.registry.promote(known[version - 1], lambda: gate.admit(accept or {}, enforce=True))
 
     async def inbox(
-        self, limit: int = 100, *, to: str | None = None, run_id: str | None = None, agent: str | None = None
+        self,
+        limit: int = 100,
+        *,
+        to: str | Collection[str] | None = None,
+        run_id: str | None = None,
+        agent: str | None = None,
+        after: int | None = None,
     ) -> list[Escalation]:
-        """The open escalations, oldest first."""
+        """The open escalations, oldest first. `after` is the `position` of the last one of the previous page."""
         if agent is not None:
             (await self.registry.refresh()).agent(agent)
-        return await self._inbox.list(limit, topic=to, run=run_id, agent=agent)
+        groups = [to] if to is None or isinstance(to, str) else list(to)
+        return await self._inbox.list(limit, groups, after, run=run_id, agent=agent)
+
+    async def asked_group(self, escalation_id: str) -> str:
+        """Whose an escalation is to answer, or was."""
+        return await self._inbox.group_of(escalation_id)
 
     async def inbox_size(self, *, to: str | None = None, run_id: str | None = None, agent: str | None = None) -> int:
         """About how many there are: one that was answered in the last second or two still counts."""
@@ -270,6 +334,10 @@ class Mesh:
     async def cancel(self, run_id: str, *, reason: str = "", by: str | None = None) -> int:
         """Stop a run's open steps, running or waiting, and return how many there were."""
         return await self._recovery.cancel(await self.run(run_id).tree(), _order(by, reason))
+
+
+def _or_new(run_id: str | None) -> str:
+    return uuid.uuid4().hex if run_id is None else run_id
 
 
 def _order(by: str | None, reason: str) -> Order:

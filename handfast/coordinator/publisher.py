@@ -6,13 +6,16 @@ import contextlib
 import itertools
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from handfast.agents import spans
 from handfast.agents.conversions import Conversions
-from handfast.bus.facts import OUT, ROOT, Address, Fact, digest, draft, run_token
+from handfast.agents.journal import CALL, Call, Turn
+from handfast.bus.facts import ASK, OUT, ROOT, TO, Address, Fact, digest, draft, run_token
 from handfast.bus.log import Log
 from handfast.contracts import documents
-from handfast.contracts.contract import EventSpec
+from handfast.contracts.contract import Contract, EventSpec
+from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, decode, encode, type_of
 from handfast.contracts.exceptions import (
     InvalidEvent,
@@ -27,6 +30,16 @@ from handfast.registry.snapshot import Party
 from handfast.registry.store import Registry
 
 LARGEST_METADATA = 64 * 1024
+
+
+class Start(NamedTuple):
+    """What a run begins with, besides its event."""
+
+    run_id: str
+    metadata: Mapping[str, Any] | None = None
+    token_budget: int | None = None
+    by: str | None = None
+    called: Contract | None = None
 
 
 class Publisher:
@@ -46,12 +59,17 @@ class Publisher:
             self._registered.add(model)
         return type_of(model), data
 
-    async def check_json(self, event_type: str, data: bytes, version: int | None) -> EventType:
-        """Check JSON against the registry: the models of those who read the type, or else of those who write it."""
+    async def check_json(
+        self, event_type: str, data: bytes, version: int | None, only: EventSpec | None = None
+    ) -> EventType:
+        """Check JSON against the registry: the models of those who read the type, or else of those who write it.
+
+        With `only`, no other reader will see it.
+        """
         self._log.check_size(len(data))
         catalog = await self._registry.refresh()
-        spec = model_of(catalog, event_type, version)
-        readers = [reader for _, reader in catalog.readers(event_type)]
+        spec = only if only and version in (None, only.version) else model_of(catalog, event_type, version)
+        readers = [only] if only else [reader for _, reader in catalog.readers(event_type)]
         readers += [] if any(reader.version == spec.version for reader in readers) else [spec]
         documents.parse(data)
         conversions = Conversions(catalog.lineages)
@@ -59,7 +77,7 @@ class Publisher:
         for _, alike in itertools.groupby(own_version_first, key=lambda reader: reader.version != spec.version):
             if found := dict.fromkeys(line for one in alike for line in conversions.problems(data, spec.version, one)):
                 lines = listed(list(found), "\n  ")
-                raise InvalidEvent(f"not a valid {spec.type}:\n  {lines}")
+                raise InvalidEvent(f"not a valid {spec.type}:\n  {lines}", found)
         return spec.type
 
     async def unknown_fields(self, event_type: str, data: bytes) -> list[str]:
@@ -68,25 +86,26 @@ class Publisher:
         unknown = documents.unknown_keys(json.loads(data), [spec.accepts for spec in models])
         return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
 
-    async def start_run(
-        self,
-        run_id: str,
-        sent: EventType,
-        data: bytes,
-        metadata: Mapping[str, Any] | None,
-        model: type[Event] | None,
-        token_budget: int | None = None,
-    ) -> Fact:
+    async def start_run(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Fact:
+        run_id, token_budget, called = start.run_id, start.token_budget, start.called
         if token_budget is not None and (type(token_budget) is not int or not 0 <= token_budget < 10**15):
             raise UsageError(f"the token budget is {token_budget!r}, and must be a whole number, zero or more.")
         if not isinstance(run_id, str):
             raise UsageError(f"run_id={run_id!r} must be text. Pass it through str().")
         token = run_token(run_id)
-        attributes = await self._log.stash(token, "metadata", _metadata_json(metadata)) if metadata else {}
+        attributes = await self._log.stash(token, "metadata", _metadata_json(start.metadata)) if start.metadata else {}
         attributes |= await self._log.stash(token, "correlationid", run_id)
         attributes |= {} if token_budget is None else {"tokenbudget": str(token_budget)}
+        attributes |= {"called": called.name} if called else {}
+        attributes |= {"publishedby": storable(start.by, 200)} if start.by else {}
         address = Address(token, OUT, ROOT, digest(token, ROOT), sent.name)
-        return await self.store(address, sent, data, attributes, f"the run id {run_id!r:.200}", model)
+        if called and not called.join:
+            address = address._replace(kind=ASK, step=f"{address.step}-i")
+        with spans.sending(token, sent.name, run_id):
+            root = await self.store(address, sent, data, attributes, f"the run id {run_id!r:.200}", model)
+        if called and not called.join:
+            await self._log.append(Turn.first(called.name, root).entry(TO, CALL, Call()))
+        return root
 
     async def store(
         self,
@@ -104,6 +123,8 @@ class Publisher:
         if ours:
             return standing
         stored = EventType(standing.address.label, standing.number("dataversion"))
+        if (called := standing.attributes.get("called")) != attributes.get("called"):
+            raise RunConflict(f"{subject} was already used for {f'a call of {called}' if called else f'a {stored}'}.")
         if stored != sent:
             raise RunConflict(f"{subject} was already used for a {stored}. Use another for this {sent}.")
         if not _same(await self._log.data(standing), data, model):

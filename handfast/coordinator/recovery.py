@@ -34,6 +34,10 @@ def to_redrive(tree: Tree, wanted: Callable[[Step], bool]) -> list[Step]:
     return ordered
 
 
+def _latest_key(tree: Tree) -> str:
+    return index.key_of(tree.failures[-1].journal[-1])
+
+
 class Recovery:
     def __init__(self, bus: Bus, registry: Registry) -> None:
         self._bus, self._log, self._registry = bus, bus.log, registry
@@ -42,13 +46,18 @@ class Recovery:
         facts, _ = await self._log.read(matching(run))
         return Tree(facts, await self._registry.refresh())
 
-    async def failed_runs(self, *, agent: str | None = None, code: str | None = None) -> AsyncGenerator[Tree]:
+    async def failed_runs(
+        self, *, agent: str | None = None, code: str | None = None, before: Tree | None = None
+    ) -> AsyncGenerator[Tree]:
         """Each run that has such a failure counting against it, latest failure first."""
+        past = None
+        if before and not (past := before.failures and (await self._bus.table.get(_latest_key(before))).revision):
+            raise Refusal("the run at which the last page ended no longer counts as failed. Start from the first page.")
         counting: dict[str, set[str]] = {}
         open_steps: set[str] = set()
         given = set()
         pattern = index.pattern(index.FAILURES, topic=code, agent=agent)
-        async for row in self._bus.table.rows(pattern, newest_first=True):
+        async for row in self._bus.table.rows(pattern, newest_first=True, past=past or None):
             address, tree = index.address_of(row), None
             if address.run not in counting:
                 tree = await self.tree(address.run)
@@ -57,7 +66,10 @@ class Recovery:
             if row.key in counting[address.run]:
                 if address.run not in given:
                     given.add(address.run)
-                    yield tree or await self.tree(address.run)
+                    tree = tree or await self.tree(address.run)
+                    # A run with a later failure was on an earlier page.
+                    if not (past and tree.failures and (await self._bus.table.get(_latest_key(tree))).revision >= past):
+                        yield tree
             elif address.step not in open_steps:  # The row of an open step may be about to come true.
                 await self._bus.table.remove(row.key)
 

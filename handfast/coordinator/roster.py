@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 
 from handfast.agents import index
 from handfast.agents.admission import circuit_of
@@ -25,15 +25,20 @@ class Roster:
     def __init__(self, bus: Bus, catalog: Catalog) -> None:
         self._bus, self._log, self._catalog = bus, bus.log, catalog
 
-    async def agents(self, alive: Counter[str], *, retired: bool) -> list[AgentView]:
+    async def views(
+        self, names: Iterable[str], alive: Counter[str], *, retired: bool = True, limit: int | None = None
+    ) -> list[AgentView]:
         """A retired agent is listed for as long as it still owes steps, or if asked for."""
 
-        async def everybody() -> AsyncGenerator[Registered]:
-            for name in sorted(self._catalog.agents):
+        async def each() -> AsyncGenerator[Registered]:
+            for name in names:
                 yield self._catalog.agents[name]
 
-        views = await checked_in_batches(everybody(), lambda agent: self._view(agent, alive))
-        return [view for view in views if retired or view.backlog or not view.retired]
+        async def listed(agent: Registered) -> AgentView | None:
+            view = await self._view(agent, alive)
+            return view if retired or view.backlog or not view.retired else None
+
+        return await checked_in_batches(each(), listed, limit)
 
     async def _view(self, agent: Registered, alive: Counter[str]) -> AgentView:
         contract = agent.contract
@@ -47,6 +52,9 @@ class Roster:
             input=contract.input.name,
             gathers=[wanted.event.name for wanted in contract.join.inputs] if contract.join else [],
             outputs=[spec.name for spec in contract.writes],
+            emits=[spec.name for spec in contract.emits],
+            fallbacks=contract.fallbacks,
+            calls=contract.called,
             errors=[error.code for error in contract.errors],
             subscribed=contract.subscribes and not agent.retired,
             retired=agent.retired,

@@ -5,22 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
+from handfast.agents import spans
 from handfast.agents.journal import Order
 from handfast.agents.llm.budget import purse_of
 from handfast.agents.outcomes import body, failure_of
-from handfast.bus.facts import LATER, OUT, ROOT, STOP, Address, Fact, digest, matching, run_token
+from handfast.bus.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, Fact, digest, matching, run_token
 from handfast.bus.log import Notice
 from handfast.contracts.declaring import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure
 from handfast.contracts.events import E, Event, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
+from handfast.coordinator.audit import Audit, AuditRow
 from handfast.coordinator.describing import Description
 from handfast.coordinator.tree import Tree
-from handfast.coordinator.views import EventView, RunView, Text
+from handfast.coordinator.views import Answer, EventView, RunView, StepDetail, Text, parsed
 from handfast.coordinator.watching import watch
 
 if TYPE_CHECKING:
@@ -70,17 +74,79 @@ class Run:
             raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
         sent, data = await self._mesh.publisher.encode(event)
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
-        await self._mesh.publisher.store(address, sent, data, root.heritage(), f"the key {key!r:.200}", type(event))
+        with spans.sending(self._token, sent.name, self.id, root):
+            await self._mesh.publisher.store(address, sent, data, root.heritage(), f"the key {key!r:.200}", type(event))
+
+    async def answer(self, timeout: Duration | None = None) -> Answer:
+        """For a run that began with `mesh.call`: what the agent returned, as JSON. Raises as `result` does."""
+        limit = None if timeout is None else as_seconds(timeout)
+        with contextlib.suppress(TimeoutError):
+            async with (
+                asyncio.timeout(limit),
+                aclosing(watch(self._mesh.bus, self._token, self.tree, data=False)) as changes,
+            ):
+                async for change in changes:
+                    if isinstance(change, Tree) and (answer := await self.answer_in(change)):
+                        return answer
+        if answer := await self.answer_in(await self.tree()):
+            return answer
+        raise TimeoutError(f"run {self.id!r:.200} has no answer after {spoken(limit or 0)}, and goes on")
+
+    async def answer_in(self, tree: Tree) -> Answer | None:
+        """None while it can still come."""
+        if not (tree.root and "called" in tree.root.attributes):
+            raise UsageError(f"run {self.id!r:.200} did not begin with a call. Name the type of event to wait for.")
+        step = tree.called
+        if step and step.outcome and step.failed:
+            failure = await failure_of(self._log, step.outcome)
+            raise RunFailed(self.id, failure.code, failure.reason, step.agent, failure.detail)
+        if step and (outcome := step.outcome):
+            label = outcome.address.label if outcome.address.holds_event else None
+            return Answer(type=label, data=parsed(await self._log.data(outcome)))
+        if step is None or step.stopped:
+            await self._raise_if_cancelled(tree)
+            raise RunFailed(self.id, "UNHANDLED", f"the call did not reach {tree.root.attributes['called']}")
+        return None
 
     async def show(self, *, data: bool = True) -> RunView:
         """Its status, steps and events. With `data=False`, the events' data is not fetched."""
-        tree = await self.tree()
-        alive = await self._mesh.replicas() if tree.status == "waiting" else Counter[str]()
-        return await Description(self._mesh.bus, tree, alive).whole(data=data)
+        return await (await self._description(await self.tree())).whole(data=data)
 
-    def watch(self) -> AsyncGenerator[EventView | Text]:
+    async def step(self, step_id: str) -> StepDetail:
+        """What one step, and those that were taken for it, received and produced."""
+        return await Description(self._mesh.bus, await self.tree(), Counter()).detail(step_id)
+
+    async def audit(self, *, verify: bool = False) -> list[AuditRow]:
+        return await Audit(self._log, verify).of_run(await self.tree())
+
+    async def published_by(self) -> str | None:
+        """Whom a gateway authenticated when the run began."""
+        root = self._root or (await self.tree()).root
+        return root.attributes.get("publishedby") if root else None
+
+    async def _description(self, tree: Tree) -> Description:
+        return Description(self._mesh.bus, tree, await self._mesh.replicas() if tree.status == "waiting" else Counter())
+
+    async def watch(self) -> AsyncGenerator[EventView | Text]:
         """The run's events, earlier ones first, and what its models are saying now. It ends when no step is open."""
-        return watch(self._mesh.bus, self._token, self.tree)
+        async with aclosing(watch(self._mesh.bus, self._token, self.tree)) as changes:
+            async for change in changes:
+                if not isinstance(change, Tree):
+                    yield change
+
+    async def follow(self, *, data: bool = True) -> AsyncGenerator[EventView | Text | RunView]:
+        """As `watch`, and the run's view, without data, after each change and at least every few seconds."""
+        async with aclosing(watch(self._mesh.bus, self._token, self.tree, data=data)) as changes:
+            async for change in changes:
+                if not isinstance(change, Tree):
+                    yield change
+                    continue
+                began = time.monotonic()
+                view = await (await self._description(change)).whole(data=False)
+                cost = time.monotonic() - began
+                yield view
+                if view.status == "waiting":  # A long, busy run must not keep its reader busy too.
+                    await asyncio.sleep(min(cost * 3, _LONGEST_QUIET))
 
     async def add_tokens(self, tokens: int) -> None:
         """Raise the run's token budget, as before retrying a step that failed with BUDGET_EXCEEDED."""
@@ -113,10 +179,17 @@ class Run:
         facts: list[Fact] = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):
-                facts = (await self._log.read(matching(self._token, OUT, label=event_type))).facts
-        if facts:
-            return facts[0]
+                facts = (await self._log.read(matching(self._token))).facts
+        if fact := self._result_among(facts, event_type):
+            return fact
         raise TimeoutError(f"run {self.id!r:.200} has no {event_type} after {spoken(limit or 0)}, and goes on")
+
+    def _result_among(self, facts: list[Fact], event_type: str) -> Fact | None:
+        alike = [fact for fact in facts if fact.address.label == event_type and fact.address.kind in (OUT, REPLY)]
+        if any(fact.address.kind == REPLY for fact in alike):  # Only the answer to a call from outside counts.
+            shown = Tree(facts, self._mesh.registry.catalog).shown
+            alike = [fact for fact in alike if fact.address.step in shown]
+        return next(iter(alike), None)
 
     async def _await_first(self, event_type: str) -> Fact:
         """Notices only say when to look. What is read from the log decides."""
@@ -128,7 +201,9 @@ class Run:
             address = notice.address
             if (address.kind, address.label) == (OUT, event_type):
                 results.append(notice)
-            if results or address.kind == STOP or (address.kind == OUT and self._may_cut_the_way(address, event_type)):
+            answers = address.kind == REPLY and facts and facts[0].address.kind == ASK
+            cuts = address.kind == STOP or (address.kind == OUT and self._may_cut_the_way(address, event_type))
+            if results or answers or cuts or not facts:
                 news.set()
 
         listener = await self._log.watch(matching(self._token), hear)
@@ -138,8 +213,8 @@ class Run:
                 news.clear()
                 epoch = connection.epoch
                 facts = (await self._log.read(matching(self._token), facts)).facts
-                if found := [fact for fact in facts if fact.address.is_event and fact.address.label == event_type]:
-                    return found[0]
+                if found := self._result_among(facts, event_type):
+                    return found
                 if not facts:
                     raise self._not_found()
                 if not Tree(facts, await self._mesh.registry.current()).can_still_come(event_type):
@@ -167,11 +242,7 @@ class Run:
     async def _raise_if_lost(self, tree: Tree, event_type: str) -> None:
         if tree.can_still_come(event_type):
             return
-        if tree.cancellation:
-            order = await body(self._log, tree.cancellation, Order)
-            raise RunFailed(
-                self.id, "CANCELLED", f"{order.by} cancelled it" + (f": {order.reason}" if order.reason else "")
-            )
+        await self._raise_if_cancelled(tree)
         if tree.status == "unhandled" and tree.root:
             raise RunFailed(self.id, "UNHANDLED", f"no agent was subscribed to {tree.root.address.label}")
         # The failure nearest to the result explains it best.
@@ -180,4 +251,11 @@ class Run:
             raise RunFailed(self.id, "NO_RESULT", f"no step that is still open can lead to {event_type}")
         outcome = max((step.journal[-1] for step in blocking), key=lambda fact: fact.seq)
         failure = await failure_of(self._log, outcome)
-        raise RunFailed(self.id, failure.code, failure.reason, outcome.address.agent)
+        raise RunFailed(self.id, failure.code, failure.reason, outcome.address.agent, failure.detail)
+
+    async def _raise_if_cancelled(self, tree: Tree) -> None:
+        if tree.cancellation:
+            order = await body(self._log, tree.cancellation, Order)
+            raise RunFailed(
+                self.id, "CANCELLED", f"{order.by} cancelled it" + (f": {order.reason}" if order.reason else "")
+            )

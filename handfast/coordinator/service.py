@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self
 
@@ -25,11 +26,14 @@ from handfast.coordinator.flows.running import FlowRunner, flow_agent
 from handfast.coordinator.flows.source import FlowInvalid
 from handfast.coordinator.flows.typing import UNKNOWN_AGENT
 from handfast.coordinator.flows.worker import FlowWorker
+from handfast.coordinator.health import health_endpoints
 from handfast.coordinator.join_runner import JoinRunner
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.matcher import Matcher
+from handfast.coordinator.roster import Roster
 from handfast.coordinator.succession import Succession
 from handfast.registry.store import Registry
+from handfast.telemetry import metrics, traces
 
 logger = logging.getLogger("handfast")
 
@@ -37,6 +41,7 @@ _REGISTRY_CHECK_SECONDS = 2.0
 # Longer than replicas take to announce themselves again after the server restarts.
 _SECONDS_TO_TAKE_OVER = 3.0
 _SECONDS_FOR_AGENTS_TO_START = 5.0
+_SECONDS_BETWEEN_GAUGES = 5.0
 
 
 class Service:
@@ -73,10 +78,19 @@ class Service:
         self._connected_at = 0.0
         self._bus.connection.on_reconnect.append(self._note_reconnect)
         self._cleanup = contextlib.AsyncExitStack()
+        self._phase: str | None = "starting"
 
     async def __aenter__(self) -> Self:
         self._lost: asyncio.Future[StoreReplaced] = asyncio.Future()
         async with contextlib.AsyncExitStack() as cleanup:
+            if port := self.settings.health_port:
+                probes = health_endpoints(
+                    self.settings.health_host, port, alive=self._why_dead, ready=self.why_not_ready
+                )
+                cleanup.enter_context(probes)
+            name = "+".join(sorted({one.owner for one in self._agents} or {one.name for one in self._flows}))
+            traces.start(name)
+            metrics.start(name)
             await self._bus.open()
             self._note_reconnect()
             cleanup.push_async_callback(self._bus.close)
@@ -95,8 +109,34 @@ class Service:
             for worker in self._workers:
                 await worker.start()
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
-            self._cleanup = cleanup.pop_all()
+            if metrics.instruments:
+                cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
+            self._cleanup, self._phase = cleanup.pop_all(), None
         return self
+
+    def why_not_ready(self) -> str | None:
+        """None while it takes work."""
+        return (
+            self._phase or self._why_dead() or (None if self._bus.connection.client.is_connected else "no connection")
+        )
+
+    def _why_dead(self) -> str | None:
+        """Only what a new start would mend. A server that is down is not that."""
+        return "the store was replaced" if self._lost.done() else None
+
+    async def _keep_gauges(self, instruments: metrics.Instruments) -> None:
+        names = [worker.agent.name for worker in self._workers]
+        try:
+            while True:
+                with contextlib.suppress(HandfastError):
+                    for view in await Roster(self._bus, self._registry.catalog).views(names, Counter()):
+                        instruments.backlogs[view.name] = view.backlog
+                        instruments.breakers[view.name] = int(view.breaker == "open")
+                await asyncio.sleep(_SECONDS_BETWEEN_GAUGES)
+        finally:
+            for name in names:
+                instruments.backlogs.pop(name, None)
+                instruments.breakers.pop(name, None)
 
     async def _compiled_flows(self) -> list[Agent[..., Any]]:
         """The agents that a flow calls may be starting at this moment too."""
@@ -137,6 +177,7 @@ class Service:
         return flow_agent(same[-1])
 
     async def __aexit__(self, *_: object) -> None:
+        self._phase = "stopping"
         await self._cleanup.aclose()
 
     @property

@@ -92,7 +92,7 @@ class Tree:
         self.facts = sorted({fact.address: fact for fact in facts}.values(), key=lambda fact: fact.seq)
         self.events = {fact.address.step: fact for fact in self.facts if fact.address.is_event}
         of_the_run = {fact.address.kind: fact for fact in reversed(self.facts) if fact.address.agent == ROOT}
-        self.root, self.cancellation = of_the_run.get(OUT), of_the_run.get(STOP)
+        self.root, self.cancellation = of_the_run.get(OUT) or of_the_run.get(ASK), of_the_run.get(STOP)
         self.calls: dict[str, Step] = {}
         """The steps that are taken for others. They are not owed: it is the caller's step that is open."""
         self._steps: defaultdict[str, dict[str, Step]] = defaultdict(dict)
@@ -130,6 +130,8 @@ class Tree:
                 owed.asides.append(fact)
             if "fallback" in fact.attributes:
                 callers[call_id(fact.address)] = owed
+        self.taken_for = callers
+        """For each of `calls`, the run's own step that it serves."""
 
     def _owed_for(self, step_id: str, callers: dict[str, Step]) -> Step | None:
         return callers.get(step_id) or self._by_id.get(step_id)
@@ -138,11 +140,10 @@ class Tree:
         if (cause := self.events.get(fact.cause or "") or self._asks.get(fact.cause or "")) is None:
             return None
         step = Step(fact.address.agent, cause, token.id)
-        if fact.address.verb == CALL:
-            return self.calls.setdefault(step.id, step)
-        if step.id == step_id(cause.address.step, step.agent):  # The agent had not yet heard that it was retired.
+        # A call from outside, or an agent that had not yet heard that it was retired.
+        if step.id == step_id(cause.address.step, step.agent):
             return self._steps[cause.address.step].setdefault(step.agent, step)
-        return None
+        return self.calls.setdefault(step.id, step) if fact.address.verb == CALL else None
 
     def _all_steps(self) -> Iterator[Step]:
         return (step for steps in self._steps.values() for step in steps.values())
@@ -150,6 +151,18 @@ class Tree:
     @cached_property
     def steps(self) -> list[Step]:
         return sorted(self._all_steps(), key=lambda step: (step.cause.seq, self.join_of(step) is not None, step.agent))
+
+    @property
+    def called(self) -> Step | None:
+        """The step that a run which began with a call is about."""
+        return self.step(self.root.address.step, self.root.attributes.get("called", "")) if self.root else None
+
+    @cached_property
+    def shown(self) -> dict[str, Fact]:
+        """The events, with the question and the answer of a call from outside."""
+        called = [self.root, self.called and self.called.outcome]
+        facts = [*self.events.values(), *(fact for fact in called if fact and fact.address.holds_event)]
+        return {fact.address.step: fact for fact in sorted(facts, key=lambda fact: fact.seq)}
 
     def step(self, event_id: str, agent: str) -> Step | None:
         return self._steps.get(event_id, {}).get(agent)

@@ -7,6 +7,10 @@ from datetime import date, datetime
 
 from pydantic import BaseModel
 
+from handfast.contracts.outlines import outline
+from handfast.contracts.schemas import Schema, plain
+from handfast.coordinator.publisher import model_of
+from handfast.registry.catalog import Catalog
 from handfast.registry.findings import Affected
 from handfast.registry.lineage import Lineage
 from handfast.registry.snapshot import Party
@@ -32,6 +36,61 @@ class VersionView(BaseModel):
     """Since the version before. None if nothing is declared."""
     sunset: date | None
     history: list[Registration]
+
+
+class FieldChange(BaseModel):
+    path: str
+    before: str | None
+    after: str | None
+
+
+class Converter(BaseModel):
+    agent: str
+    from_version: int
+
+
+class VersionDetail(VersionView):
+    json_schema: Schema
+    fields: dict[str, str]
+    differences: list[FieldChange]
+    """From the version before."""
+    converters: list[Converter]
+    """The readers that bring another version to this one with Python code."""
+
+
+class TypeView(BaseModel):
+    type: str
+    owner: str | None
+    current: int
+    """The version that JSON is published as by default."""
+    versions: list[VersionDetail]
+
+
+def type_view(catalog: Catalog, views: Sequence[VersionView]) -> TypeView:
+    """From the views of all of one type's versions."""
+    name, details = views[0].type, list[VersionDetail]()
+    for view in views:
+        schema = model_of(catalog, name, view.version).accepts
+        before, fields = details[-1].fields if details else None, outline(schema)
+        readers = [party for party in catalog.lineages[name].current if party.spec.version == view.version]
+        details.append(
+            VersionDetail(
+                **dict(view),
+                json_schema=plain(schema),
+                fields=fields,
+                differences=[
+                    FieldChange(path=path, before=before.get(path), after=fields.get(path))
+                    for path in (before or {}) | fields
+                    if before is not None and before.get(path) != fields.get(path)
+                ],
+                converters=[
+                    Converter(agent=party.name, from_version=source.version)
+                    for party in readers
+                    for source in party.spec.converts
+                ],
+            )
+        )
+    return TypeView(type=name, owner=views[0].owner, current=model_of(catalog, name).version, versions=details)
 
 
 def versions(

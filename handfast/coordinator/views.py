@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -24,6 +25,11 @@ class AgentView(BaseModel):
     input: str
     gathers: list[str]
     outputs: list[str]
+    emits: list[str]
+    """Those of the outputs that it sends with `ctx.emit`."""
+    fallbacks: list[str]
+    calls: list[str]
+    """For a flow, the agents that its nodes call."""
     errors: list[str]
     subscribed: bool
     retired: bool
@@ -80,6 +86,7 @@ class Usage(BaseModel):
 
 
 class CallView(BaseModel):
+    id: str
     agent: str
     """For an approval, the agent that asks."""
     kind: Literal["call", "approval"]
@@ -121,6 +128,9 @@ class StepView(BaseModel):
     """The type of the event that it returned."""
     events: list[str] = []
     """The ids of the events that it returned and emitted."""
+    started: datetime
+    gathered: list[str] = []
+    """For a join, the ids of the events that it chose besides its trigger."""
     duration: float
     """Seconds from its input to its outcome, or until now."""
     attempts: int = 0
@@ -163,11 +173,49 @@ class RunSummary(BaseModel):
 
 class RunView(RunSummary):
     metadata: dict[str, Any]
+    called: str | None
+    """The agent that the run is a call of."""
+    published_by: str | None
+    """Whom a gateway authenticated."""
+    trace_id: str | None
     usage: Usage | None
     usage_by_agent: dict[str, Usage]
     token_budget: int | None
     steps: list[StepView]
     events: list[EventView]
+
+
+class Answer(BaseModel):
+    """What an agent that was called returned. Both are None if it returned nothing."""
+
+    type: str | None
+    data: Any
+
+
+class Part(BaseModel):
+    """What a step, or one that was taken for it, received and produced."""
+
+    id: str
+    agent: str
+    kind: Literal["step", "fallback", "call", "node", "approval"]
+    node: str | None
+    status: str
+    inputs: list[EventView]
+    outputs: list[EventView]
+
+
+class StepDetail(BaseModel):
+    parts: list[Part]
+    """The step itself comes first."""
+    said: list[Text]
+    """What models answered."""
+
+
+def to_json(value: Any, **options: Any) -> str:
+    """Views as JSON. Unlike Pydantic's own, this carries any text, even half a surrogate pair."""
+    return json.dumps(
+        value, default=lambda one: vars(one) if isinstance(one, BaseModel) else one.isoformat(), **options
+    )
 
 
 def moment(timestamp: float) -> datetime:

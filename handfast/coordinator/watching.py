@@ -17,7 +17,10 @@ _LONGEST_QUIET = 2.0
 _MOST_UNREAD = 10_000
 
 
-async def watch(bus: Bus, run: str, read_tree: Callable[[], Awaitable[Tree]]) -> AsyncGenerator[EventView | Text]:
+async def watch(
+    bus: Bus, run: str, read_tree: Callable[[], Awaitable[Tree]], *, data: bool = True
+) -> AsyncGenerator[EventView | Text | Tree]:
+    """Also gives the tree each time that it is read, after its new events."""
     texts: list[Text] = []
     news, changed, given = asyncio.Event(), True, set[str]()
 
@@ -40,12 +43,14 @@ async def watch(bus: Bus, run: str, read_tree: Callable[[], Awaitable[Tree]]) ->
             heard, texts[:] = texts[:], []
             for text in heard:
                 yield text
-            for event_id, fact in tree.events.items() if tree else ():
+            for event_id, fact in tree.shown.items() if tree else ():
                 if event_id not in given:
                     given.add(event_id)
-                    yield await event_view(bus.log, fact, with_data=True)
-            if tree and tree.status != "waiting":
-                return
+                    yield await event_view(bus.log, fact, with_data=data)
+            if tree:
+                yield tree
+                if tree.status != "waiting":
+                    return
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LONGEST_QUIET):
                     await news.wait()

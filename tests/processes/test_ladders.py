@@ -10,6 +10,7 @@ import pytest
 
 from handfast import Event
 from handfast.bus import child
+from handfast.coordinator.publisher import Start
 
 from support import TESTS, restart, settled, until
 from support.events import Answer, Ask, Left, Right
@@ -38,7 +39,7 @@ async def test_each_built_in_code_climbs_its_ladder_through_kills(own_stack, ser
     # The gate would refuse the two wrong counts, so they are stored as a publisher that does not register would.
     runs = {code: mesh.run(code) for code in events}
     for code, event in events.items():
-        await mesh.publisher.start_run(code, event.__event__, event.model_dump_json().encode(), None, None)
+        await mesh.publisher.start_run(Start(code), event.__event__, event.model_dump_json().encode())
 
     async def all_wait_to_retry():
         waits = await stack.facts(kind="wait")

@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from aiohttp import web
+
 from handfast import Mesh, Service
 from handfast.bus import child
 from handfast.bus.facts import matching
@@ -36,6 +38,20 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@contextlib.asynccontextmanager
+async def on_loopback(handler):
+    """The URL of an HTTP server that gives every request to a handler."""
+    app = web.Application(client_max_size=2**26)
+    app.router.add_route("*", r"/{path:[\s\S]*}", handler)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
 
 
 def restart(server):

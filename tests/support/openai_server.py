@@ -7,6 +7,8 @@ import json
 
 from aiohttp import web
 
+from support import on_loopback
+
 
 def says(text="", *, finish="stop", usage=(10, 5), pause=0, **delta):
     """A streamed answer, a word to a chunk."""
@@ -61,13 +63,6 @@ class Server:
 
 @contextlib.asynccontextmanager
 async def serving():
-    server, app = Server(), web.Application(client_max_size=2**26)
-    app.router.add_route("*", r"/{path:[\s\S]*}", server._handle)
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
-    server.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-    try:
+    server = Server()
+    async with on_loopback(server._handle) as server.url:
         yield server
-    finally:
-        await runner.cleanup()

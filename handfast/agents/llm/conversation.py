@@ -13,17 +13,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from handfast.agents import spans
 from handfast.agents.llm.history import History
 from handfast.agents.llm.output import Output
 from handfast.agents.llm.record import TOOL, TURN, ModelTurn, ToolCall
 from handfast.agents.llm.tools import Checked, Offer, ToolError
-from handfast.agents.llm.wire import Message, Provider, Request, ToolRequest
+from handfast.agents.llm.wire import Completion, Message, Provider, Request, ToolRequest
 from handfast.agents.secrets import MASK, Concealer, redact
 from handfast.agents.threads import to_the_end
 from handfast.bus.facts import digest
 from handfast.contracts import errors
 from handfast.contracts.contract import DEFAULT_LADDERS
 from handfast.contracts.declaring import spoken
+from handfast.telemetry import metrics, traces
+from handfast.telemetry.place import PLACE
 
 if TYPE_CHECKING:
     from handfast.agents.context import Context
@@ -141,7 +144,7 @@ class Conversation:
                 async with asyncio.timeout(seconds):  # The client's own starts again with each byte.
                     request = dataclasses.replace(request, max_tokens=booking.max_tokens)
                     self._concealer.held = ""
-                    completion = await self.provider.complete(request, _nobody if summarises else self._stream)
+                    completion = await self._complete(request, quietly=bool(summarises))
                     await self._pass_on(to_the_last=True)
             except TimeoutError:
                 self._time_left()
@@ -162,6 +165,15 @@ class Conversation:
         if turn.truncated and booking.cut_short and not summarises:
             raise booking.cut_short
         return ModelTurn.model_validate_json(stored)
+
+    async def _complete(self, request: Request, *, quietly: bool) -> Completion:
+        with traces.span(f"chat {request.model}", "CLIENT", asked := spans.chat(request.model)) as span:
+            completion = await self.provider.complete(request, _nobody if quietly else self._stream)
+            used = {"input": completion.input_tokens, "output": completion.output_tokens}
+            span.set({f"gen_ai.usage.{kind}_tokens": count for kind, count in used.items()})
+        if metrics.instruments and (place := PLACE.get()):
+            metrics.instruments.tokens(place.agent, asked, **used)
+        return completion
 
     async def _stream(self, text: str) -> None:
         """Pieces that arrive together are passed on together, so a busy replica sends fewer messages."""
@@ -240,7 +252,8 @@ class Conversation:
         left = self._time_left()
         try:
             async with asyncio.timeout(offer.timeout and min(offer.timeout, left)) as limit:
-                return await offer.run(arguments, own)
+                with spans.tool(offer.name):
+                    return await offer.run(arguments, own)
         except TimeoutError:
             if not limit.expired():
                 raise

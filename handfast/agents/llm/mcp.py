@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from handfast.agents.llm.tools import Offer, ToolError, Toolset, checker
 from handfast.contracts.declaring import Duration, Site
 from handfast.contracts.errors import LlmBadRequest, LlmNotConfigured, ToolUnavailable
-from handfast.contracts.exceptions import suggestion
+from handfast.contracts.exceptions import missing_extra, suggestion
 from handfast.contracts.policies import Escalate
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class MCPTools(Toolset):
             import mcp
             from mcp.client.streamable_http import streamable_http_client
         except ImportError:
-            raise LlmNotConfigured("MCP tools need an extra. Install it with: pip install 'handfast[mcp]'") from None
+            raise LlmNotConfigured(missing_extra("an MCP tool", "mcp")) from None
         try:
             transport: Any
             if isinstance(self._server, str):

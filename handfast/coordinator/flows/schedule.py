@@ -13,7 +13,7 @@ from handfast.bus.client import Bus
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import RunConflict
 from handfast.coordinator.flows.document import Schedule
-from handfast.coordinator.publisher import Publisher
+from handfast.coordinator.publisher import Publisher, Start
 
 ON_TIME = timedelta(minutes=1)
 MOST_CAUGHT_UP = 1000
@@ -48,5 +48,5 @@ async def tick(bus: Bus, publisher: Publisher, contract: Contract) -> None:
         text = moment.strftime("%Y-%m-%dT%H:%M:%SZ")
         with contextlib.suppress(RunConflict):
             data = json.dumps({"tick": text}).encode()
-            await publisher.start_run(f"{contract.name}@{text}", contract.input.type, data, None, None)
+            await publisher.start_run(Start(f"{contract.name}@{text}"), contract.input.type, data)
         await shared.change(lambda old, at=moment: old.model_copy(update={"through": max(at, old.through or at)}))  # type: ignore[misc]

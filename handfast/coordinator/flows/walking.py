@@ -31,6 +31,7 @@ from handfast.coordinator.flows.shapes import with_doubles
 from handfast.coordinator.flows.templates import Lookup
 from handfast.coordinator.flows.versions import Version, model_of
 from handfast.coordinator.views import PATH, Crossing, PathEntry
+from handfast.telemetry import metrics
 
 IDLE_SECONDS = 10.0
 _NODES_WITHOUT_A_BREAK = 200
@@ -50,12 +51,20 @@ class Walk:
         self._changed = asyncio.Event()
 
     async def run(self) -> Event:
+        goes_on = False
         try:
             await self._walk()
             return decode(model_of(self._version.contract.outputs[0]), pydantic_core.to_json(self._progress.result()))
         except InvalidEvent as error:
             raise InvalidOutput(f"the flow's output is {error}") from None
+        except (Suspended, asyncio.CancelledError):
+            goes_on = True
+            raise
         finally:
+            if metrics.instruments and not goes_on:  # Only now, since each resumption crosses the earlier edges again.
+                for passage in self._progress.passages:
+                    for to in (to for to, taken, _ in passage.edges if taken):
+                        metrics.instruments.edge(self._version.contract.name, passage.visit.node, to)
             visits = list(self._tasks.values())
             for task in self._tasks:
                 task.cancel()

@@ -1,8 +1,9 @@
+import time
 from typing import Literal
 
 from pydantic import Field
 
-from handfast import Event, agent
+from handfast import AgentError, Context, Event, agent
 
 YEARLY_PRICE_PER_SEAT = {"team": 180, "business": 360, "enterprise": 600}
 
@@ -22,9 +23,15 @@ class ProposalGenerated(Event, name="proposal.generated", version=1):
     clauses: list[str]
 
 
-@agent(owner="sales")
-async def sales(request: RenewalRequested) -> ProposalGenerated:
+class PriceListDown(AgentError, code="PRICE_LIST_DOWN"):
+    """The price list did not answer."""
+
+
+@agent(owner="sales", errors=[PriceListDown])
+async def sales(request: RenewalRequested, ctx: Context) -> ProposalGenerated:
     """Prices a renewal at list price."""
+    if ctx.metadata.get("price_list_down_until", 0) > time.time():
+        raise PriceListDown
     return ProposalGenerated(
         customer=request.customer,
         amount=YEARLY_PRICE_PER_SEAT[request.plan] * request.seats * request.term_years,

@@ -1,0 +1,169 @@
+import { useEffect, useRef, useState } from "react";
+import { post, Problem, segment, useAction, useMay, useOne } from "../api";
+import { isObject } from "../json";
+import { Heading, Loading, Trouble } from "../parts/basics";
+import { Text, Values, visible } from "../parts/Data";
+import { Fields } from "../parts/Form";
+import { blank, shapeOf } from "../parts/schema";
+import { to } from "../place";
+import type { Escalation, Json } from "../types";
+import { when } from "../words";
+
+type Decided = { by: string; taken_up: boolean };
+
+export function Case({ id }: { id: string }) {
+  const [decided, setDecided] = useState<Decided>();
+  const { data: one, error } = useOne<Escalation>(decided ? null : `/api/inbox/${segment(id)}`);
+  const may = useMay();
+  const thanks = useRef<HTMLParagraphElement>(null);
+  useEffect(() => thanks.current?.focus(), [decided]);
+  const back = (
+    <p>
+      <a href={to("inbox")}>← Back to the inbox</a>
+    </p>
+  );
+  if (!one || error?.status === 409) {
+    return (
+      <div className="narrow">
+        {back}
+        <Heading>{decided ? "Answered" : "Case"}</Heading>
+        {decided ? (
+          <p className="notice completed" role="status" tabIndex={-1} ref={thanks}>
+            Your answer is recorded as that of {decided.by}.
+            {decided.taken_up || " It takes effect when the agent is running again."}
+          </p>
+        ) : (
+          <Loading problem={error} />
+        )}
+      </div>
+    );
+  }
+  const run = visible(one.run_id.slice(0, 100));
+  const sections = [
+    ["What the agent found", one.detail],
+    [`What it was given: ${one.input_type}`, one.input],
+    ...Object.entries(one.gathered).map(([type, events]) => [
+      `Also: ${type}`,
+      events.length === 1 ? events[0] : events,
+    ]),
+  ] as [string, Json][];
+  return (
+    <div className="narrow">
+      {back}
+      <Heading>{`${one.agent} asks ${one.to}`}</Heading>
+      <p className="notice waiting">
+        <Text>{one.reason}</Text>
+      </p>
+      {one.note && <p>Before this: {visible(one.note)}</p>}
+      <p className="quiet">
+        {one.code} · run {may.view ? <a href={to("runs", one.run_id)}>{run}</a> : run} · since {when(one.since)}
+        {one.expires && ` · answer by ${when(one.expires)}`}
+      </p>
+      {sections.map(
+        ([title, value]) =>
+          Object.keys(value ?? {}).length > 0 && (
+            <section key={title} className="card" aria-label={title}>
+              <h2>{title}</h2>
+              <Values value={value} />
+            </section>
+          ),
+      )}
+      {may.approveFor(one.to) ? (
+        <Answer one={one} onDecided={setDecided} />
+      ) : (
+        <p className="quiet">Only an approver for {one.to} can answer this.</p>
+      )}
+    </div>
+  );
+}
+
+function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Decided) => void }) {
+  const types = Object.keys(one.outputs);
+  const fresh = (type: string) => (type ? blank(one.outputs[type], one.outputs[type], true) : null);
+  const [type, setType] = useState(types[0] ?? "");
+  const [result, setResult] = useState(() => fresh(type));
+  const [fillings, setFillings] = useState(0);
+  const [reason, setReason] = useState("");
+  const { act, busy, problem } = useAction();
+  const schema = type ? one.outputs[type] : undefined;
+  const isToolCall = one.code === "APPROVAL_REQUIRED";
+  const fields = Object.keys(schema ? (shapeOf(schema, schema).schema.properties ?? {}) : {});
+  const found = Object.entries(one.detail).filter(([key]) => fields.includes(key));
+  const placed = problem?.errors.length && problem.errors.every(({ field }) => fields.includes(field.split(".")[0]));
+
+  const decide = (action: string) =>
+    act(async () => {
+      if (action === "reject" && !reason.trim()) throw new Problem("To reject it, please give a reason.");
+      const given = action === "result" ? { result: result ?? (type ? {} : null), type: type || undefined } : {};
+      onDecided(await post<Decided>(`/api/inbox/${segment(one.id)}/decide`, { action, reason, ...given }));
+    });
+
+  function fill(value: Json) {
+    setResult(value);
+    setFillings(fillings + 1);
+  }
+
+  return (
+    <form
+      className="card"
+      aria-label="Your answer"
+      aria-busy={busy}
+      onSubmit={(event) => {
+        event.preventDefault();
+        if (!isToolCall) decide("result");
+      }}
+    >
+      <h2>Your answer</h2>
+      {types.length + Number(one.may_return_none) > 1 && (
+        <label className="field">
+          Kind of answer
+          <select
+            value={type}
+            onChange={({ target }) => {
+              setType(target.value);
+              fill(fresh(target.value));
+            }}
+          >
+            {types.map((name) => (
+              <option key={name}>{name}</option>
+            ))}
+            {one.may_return_none && <option value="">No result: go on without one</option>}
+          </select>
+        </label>
+      )}
+      {found.length > 0 && (
+        <p>
+          <button
+            type="button"
+            onClick={() => fill({ ...(isObject(result) ? result : {}), ...Object.fromEntries(found) })}
+          >
+            Fill in what the agent found
+          </button>
+        </p>
+      )}
+      {schema && <Fields key={fillings} schema={schema} value={result} onChange={setResult} problem={problem} />}
+      <label className="field">
+        Reason, for the record
+        <textarea rows={1} value={reason} onChange={(event) => setReason(event.target.value)} />
+      </label>
+      <Trouble problem={placed ? new Problem("It was not sent. Please correct the marked fields.") : problem} />
+      <div className="row">
+        {isToolCall ? (
+          <button type="button" className="primary" onClick={() => decide("approve")}>
+            Approve
+          </button>
+        ) : (
+          <button className="primary">Send the answer</button>
+        )}
+        {!isToolCall && one.code !== "ANSWER_NEEDED" && (
+          <button type="button" onClick={() => decide("retry")}>
+            Let the agent try again
+          </button>
+        )}
+        <button type="button" className="danger" onClick={() => decide("reject")}>
+          Reject
+        </button>
+      </div>
+    </form>
+  );
+}

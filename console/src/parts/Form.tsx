@@ -1,0 +1,273 @@
+/** Fields made from a JSON Schema. The gateway checks what they hold, and each of its complaints goes beside its field. */
+
+import { createContext, type ReactNode, useContext, useEffect, useId, useRef, useState } from "react";
+import type { Problem } from "../api";
+import { exactNumber, isObject, NUMBER, parse } from "../json";
+import type { Json, Schema } from "../types";
+import { label } from "../words";
+import { blank, hint, type Shape, shapeOf } from "./schema";
+
+const FormContext = createContext<{ root: Schema; errors: Problem["errors"] }>({ root: {}, errors: [] });
+
+interface Props {
+  schema: Schema;
+  name: string;
+  path: string;
+  required: boolean;
+  value: Json;
+  onChange: (value: Json) => void;
+}
+
+type Control = Props & { shape: Shape; empty: Json; shared: Record<string, unknown> };
+
+export function Fields(props: { schema: Schema; value: Json; onChange: (value: Json) => void; problem?: Problem }) {
+  const [asJson, setAsJson] = useState(false);
+  const box = useRef<HTMLDivElement>(null);
+  useEffect(() => box.current?.querySelector<HTMLElement>("[aria-invalid=true]")?.focus(), [props.problem]);
+  const whole = { ...props, name: "Data", path: "", required: true };
+  const shape = shapeOf(props.schema, props.schema);
+  return (
+    <div ref={box}>
+      <FormContext value={{ root: props.schema, errors: props.problem?.errors ?? [] }}>
+        {asJson || shape.kind !== "object" ? <Field {...whole} schema={{}} /> : <Properties {...whole} shape={shape} />}
+      </FormContext>
+      <button type="button" className="link" onClick={() => setAsJson(!asJson)}>
+        {asJson ? "Use the form" : "Edit as JSON"}
+      </button>
+    </div>
+  );
+}
+
+function Field(props: Props) {
+  const { root, errors } = useContext(FormContext);
+  const id = useId();
+  const shape = shapeOf(props.schema, root);
+  const isGroup = ["object", "list", "union"].includes(shape.kind);
+  const within = (field: string) => !isGroup && (!props.path || field.startsWith(`${props.path}.`));
+  const own = errors.flatMap(({ field, message }) =>
+    field === props.path
+      ? [label(message.replace(/^is required$/, "this is required"))]
+      : within(field)
+        ? [`${field}: ${message}`]
+        : [],
+  );
+  const optional = (!props.required || shape.nullable) && <span className="quiet"> (optional)</span>;
+  const notes = (
+    <div id={`${id}-notes`}>
+      {hint(shape.schema) && <small className="quiet">{hint(shape.schema)}</small>}
+      {own.map((message) => (
+        <p key={message} className="error">
+          {message}
+        </p>
+      ))}
+    </div>
+  );
+  const shared = { id, "aria-describedby": `${id}-notes`, "aria-invalid": own.length > 0 };
+  const Input = CONTROLS[shape.kind];
+  const input = (
+    <Input {...props} shape={shape} shared={shared} empty={props.required && shape.nullable ? null : undefined} />
+  );
+  return isGroup ? (
+    <fieldset aria-describedby={`${id}-notes`}>
+      <legend>
+        {props.name}
+        {optional}
+      </legend>
+      {notes}
+      {input}
+    </fieldset>
+  ) : (
+    <div className="field">
+      <label htmlFor={id}>
+        {props.name}
+        {optional}
+      </label>
+      {input}
+      {notes}
+    </div>
+  );
+}
+
+function Properties({ shape, path, value, onChange }: Props & { shape: Shape }) {
+  const held = isObject(value) ? value : {};
+  return Object.entries(shape.schema.properties ?? {}).map(([key, field]) => (
+    <Field
+      key={key}
+      schema={field}
+      name={field.title ?? label(key)}
+      path={path ? `${path}.${key}` : key}
+      required={shape.schema.required?.includes(key) ?? false}
+      value={Object.hasOwn(held, key) ? held[key] : undefined}
+      onChange={(item) => onChange({ ...held, [key]: item })}
+    />
+  ));
+}
+
+function Group(props: Control) {
+  const { root } = useContext(FormContext);
+  if (!isObject(props.value)) {
+    return (
+      <button type="button" onClick={() => props.onChange(blank(props.shape.schema, root, true))}>
+        Fill in
+      </button>
+    );
+  }
+  return (
+    <>
+      <Properties {...props} />
+      {(!props.required || props.shape.nullable) && (
+        <button type="button" onClick={() => props.onChange(props.empty)}>
+          Leave out
+        </button>
+      )}
+    </>
+  );
+}
+
+function List({ shape, name, path, value, onChange }: Control) {
+  const { root } = useContext(FormContext);
+  const [removals, setRemovals] = useState(0);
+  const items = Array.isArray(value) ? value : [];
+  const schema = shape.schema.items as Schema;
+  function remove(index: number) {
+    setRemovals(removals + 1); // The fields keep what was typed, and must not keep it for the next item.
+    onChange(items.toSpliced(index, 1));
+  }
+  return (
+    <>
+      {items.map((item, index) => (
+        <div className="item" key={`${removals}.${index}`}>
+          <Field
+            schema={schema}
+            name={`${name} ${index + 1}`}
+            path={`${path}.${index}`}
+            required
+            value={item}
+            onChange={(changed) => onChange(items.with(index, changed))}
+          />
+          <button type="button" aria-label={`Remove ${name} ${index + 1}`} onClick={() => remove(index)}>
+            Remove
+          </button>
+        </div>
+      ))}
+      <button
+        type="button"
+        aria-label={`Add to ${name}`}
+        onClick={() => onChange([...items, blank(schema, root, true)])}
+      >
+        Add
+      </button>
+    </>
+  );
+}
+
+function Union(props: Control) {
+  const { root } = useContext(FormContext);
+  const { members } = props.shape;
+  const [chosen, setChosen] = useState("");
+  const member = chosen ? members[Number(chosen)] : undefined;
+  function choose(index: string) {
+    setChosen(index);
+    props.onChange(index ? blank(members[Number(index)], root, true) : props.empty);
+  }
+  return (
+    <>
+      <select aria-label={`Kind of ${props.name}`} value={chosen} onChange={(event) => choose(event.target.value)}>
+        <option value="">Choose…</option>
+        {members.map((one, index) => (
+          <option key={index} value={index}>
+            {one.title ?? Object.keys(one.properties!).map(label).join(", ")}
+          </option>
+        ))}
+      </select>
+      {member && <Properties key={chosen} {...props} shape={shapeOf(member, root)} />}
+    </>
+  );
+}
+
+function Choice({ shape: { choices }, shared, value, empty, onChange }: Control) {
+  const index = choices.findIndex((choice) => JSON.stringify(choice) === JSON.stringify(value));
+  const word = (choice: Json) =>
+    typeof choice === "string" ? choice : choice === true ? "Yes" : choice === false ? "No" : JSON.stringify(choice);
+  return (
+    <select
+      {...shared}
+      value={index}
+      onChange={({ target }) => onChange(target.value === "-1" ? empty : choices[Number(target.value)])}
+    >
+      <option value={-1}>Choose…</option>
+      {choices.map((choice, position) => (
+        <option key={position} value={position}>
+          {word(choice)}
+        </option>
+      ))}
+    </select>
+  );
+}
+
+function TextInput({ shape, shared, value, empty, onChange }: Control) {
+  const text = typeof value === "string" ? value : value == null ? "" : JSON.stringify(value);
+  const { format } = shape.schema;
+  if (format === "date-time") {
+    const time = new Date(text);
+    const local = isNaN(+time) ? "" : new Date(+time - time.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
+    const changed = (typed: string) => onChange(isNaN(+new Date(typed)) ? empty : new Date(typed).toISOString());
+    return (
+      <input {...shared} type="datetime-local" defaultValue={local} onChange={({ target }) => changed(target.value)} />
+    );
+  }
+  const change = (event: { target: { value: string } }) => onChange(event.target.value || empty);
+  if (format)
+    return (
+      <input
+        {...shared}
+        type={format === "date" || format === "time" ? format : "text"}
+        value={text}
+        onChange={change}
+      />
+    );
+  return <textarea {...shared} rows={1} value={text} onChange={change} />;
+}
+
+/** What is not a number is sent as the text that it is, and so is refused beside its field instead of being dropped. */
+function NumberInput({ shared, value, empty, onChange }: Control) {
+  const [text, setText] = useState(value == null ? "" : typeof value === "string" ? value : JSON.stringify(value));
+  function change(typed: string) {
+    setText(typed);
+    const number = typed.trim();
+    onChange(NUMBER.test(number) && isFinite(Number(number)) ? exactNumber(number) : number || empty);
+  }
+  return <input {...shared} value={text} onChange={({ target }) => change(target.value)} />;
+}
+
+function JsonInput({ shared, value, empty, onChange }: Control) {
+  function change(area: HTMLTextAreaElement) {
+    try {
+      onChange(area.value.trim() ? parse(area.value) : empty);
+      area.setCustomValidity("");
+    } catch (error) {
+      area.setCustomValidity(`This must be JSON. ${(error as Error).message}`);
+    }
+  }
+  const text = JSON.stringify(value, null, 2);
+  return (
+    <textarea
+      {...shared}
+      className="code"
+      rows={4}
+      placeholder="JSON"
+      defaultValue={text}
+      onChange={({ target }) => change(target)}
+    />
+  );
+}
+
+const CONTROLS: Record<Shape["kind"], (props: Control) => ReactNode> = {
+  object: Group,
+  list: List,
+  union: Union,
+  choice: Choice,
+  text: TextInput,
+  number: NumberInput,
+  json: JsonInput,
+};

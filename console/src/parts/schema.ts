@@ -1,0 +1,67 @@
+/** What a form needs to know of a JSON Schema. */
+
+import { isObject } from "../json";
+import type { Json, Schema } from "../types";
+
+export type Kind = "choice" | "text" | "number" | "object" | "list" | "union" | "json";
+
+export interface Shape {
+  kind: Kind;
+  schema: Schema;
+  nullable: boolean;
+  choices: Json[];
+  members: Schema[];
+}
+
+function resolved(schema: Schema, root: Schema): Schema {
+  const { $ref, ...own } = schema;
+  return $ref ? { ...root.$defs?.[$ref.split("/").pop()!], ...own } : schema;
+}
+
+export function shapeOf(given: Schema, root: Schema): Shape {
+  const { anyOf, oneOf, ...outer } = resolved(given, root);
+  const all = (anyOf ?? oneOf ?? [outer.type].flat().map((type) => ({ type }))).map((one) => resolved(one, root));
+  const members = all.filter((member) => member.type !== "null");
+  const nullable = members.length < all.length;
+  if (members.length > 1) {
+    const areObjects = members.every((member) => member.properties);
+    const takesText = members.some((member) => member.type === "string" && !member.enum && !("const" in member));
+    const isDecimal = members.length === 2 && members.some((member) => member.type === "number");
+    const kind = areObjects ? "union" : takesText && isDecimal ? "text" : "json";
+    return { kind, schema: outer, nullable, choices: [], members };
+  }
+  const schema = { ...members[0], ...outer, type: members[0]?.type };
+  const listed = "const" in schema ? [schema.const] : schema.type === "boolean" ? [true, false] : schema.enum;
+  return { kind: listed ? "choice" : kindOf(schema), schema, nullable, choices: listed ?? [], members };
+}
+
+function kindOf(schema: Schema): Kind {
+  if (schema.type === "string") return "text";
+  if (schema.type === "integer" || schema.type === "number") return "number";
+  if (schema.type === "array" && isObject(schema.items) && !schema.prefixItems) return "list";
+  return schema.properties ? "object" : "json";
+}
+
+/** What a field holds while nobody has filled it in. `undefined` leaves it out, so that the model's default applies. */
+export function blank(given: Schema, root: Schema, required: boolean, depth = 0): Json {
+  const { kind, schema, nullable, choices } = shapeOf(given, root);
+  if (kind === "choice" && choices.length === 1 && !nullable) return choices[0];
+  if (!required || depth > 8) return undefined;
+  if (nullable) return null;
+  if (kind !== "object") return kind === "list" ? [] : undefined;
+  const fields = Object.entries(schema.properties!);
+  return Object.fromEntries(
+    fields.map(([key, field]) => [key, blank(field, root, schema.required?.includes(key) ?? false, depth + 1)]),
+  );
+}
+
+export function hint(schema: Schema): string {
+  const limits = { minimum: "at least", exclusiveMinimum: "over", maximum: "at most", exclusiveMaximum: "under" };
+  const bounds = Object.entries(limits).flatMap(([key, words]) =>
+    key in schema ? [`${words} ${JSON.stringify(schema[key as keyof Schema])}`] : [],
+  );
+  const whole = schema.type === "integer" ? ["a whole number"] : [];
+  const fallback = schema.default == null ? [] : [`${JSON.stringify(schema.default)} if left empty`];
+  const rules = [...whole, ...bounds, ...fallback].join(", ");
+  return [schema.description, rules && `${rules[0].toUpperCase()}${rules.slice(1)}.`].filter(Boolean).join(" ");
+}

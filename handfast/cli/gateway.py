@@ -1,0 +1,111 @@
+"""`handfast gateway` and `handfast token`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from typing import Annotated
+from urllib.parse import quote
+
+from cyclopts import Parameter
+
+from handfast.cli.local import exit_on_signals, run_loop
+from handfast.cli.logs import log_to_stderr
+from handfast.cli.output import AsJson, complain, print_json, print_table, say
+from handfast.contracts.exceptions import UsageError
+from handfast.coordinator.mesh import Mesh
+from handfast.telemetry import metrics, traces
+
+PORT = 8080
+_SHORTEST_SAFE_TOKEN = 16
+
+
+def gateway(
+    *, host: str = "127.0.0.1", port: int = PORT, or_any_port: Annotated[bool, Parameter(show=False)] = False
+) -> None:
+    """Serve the HTTP API and the web console. Every request needs a token.
+
+    Args:
+        host: The address to listen at. Put a proxy with TLS in front of any but loopback.
+        port: The port. 0 takes any free one.
+    """
+    exit_on_signals(0)
+    with contextlib.suppress(KeyboardInterrupt):
+        run_loop(_serve(host, port, or_any_port))
+
+
+async def _serve(host: str, port: int, or_any_port: bool) -> None:
+    from handfast.gateway import app, server, tokens
+    from handfast.gateway.settings import GatewaySettings
+
+    settings, mesh = GatewaySettings.load(), Mesh()
+    secret = settings.token.get_secret_value() if settings.token else tokens.new_token()
+    log_to_stderr(mesh.settings)
+    logging.getLogger("uvicorn.error").addFilter(_is_not_a_stream_cut_short)
+    traces.start("gateway")
+    metrics.start("gateway")
+    application = app.create_app(mesh, settings, secret)
+    try:
+        listener = server.listen(host, port)
+    except UsageError:
+        if not or_any_port:
+            raise
+        listener = server.listen(host, 0)
+    with listener:
+        async with mesh:
+            url = settings.public_url or server.url_of(listener)
+            if not app.has_console():
+                say(app.NO_CONSOLE)
+            if len(secret) < _SHORTEST_SAFE_TOKEN:
+                complain("HANDFAST_TOKEN is short enough to guess. Use what `openssl rand -hex 32` prints.", "warning")
+            say(f"The gateway is at {url}" + ("" if settings.token else f". Sign in with: {sign_in_link(url, secret)}"))
+            await server.server_for(application).serve([listener])
+
+
+def _is_not_a_stream_cut_short(record: logging.LogRecord) -> bool:
+    """At a stop, open streams are cancelled. Their clients connect again."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
+def sign_in_link(url: str, secret: str) -> str:
+    """A browser sends no fragment to any server, so the token is in no proxy's log."""
+    return f"{url}/#token={quote(secret, safe='')}"
+
+
+def token(
+    name: str | None = None, /, *, role: list[str] | None = None, revoke: bool = False, json: AsJson = False
+) -> None:
+    """Make a named token for the gateway, and print it once. With no name, list them.
+
+    Args:
+        name: Whose it is. Decisions are recorded under it. Any token that the name had stops working.
+        role: viewer, publisher, approver:GROUP, operator or admin. Repeat it for several.
+        revoke: Take the name's token away instead.
+    """
+    from handfast.gateway import roles, tokens
+    from handfast.gateway.settings import GatewaySettings
+
+    settings = GatewaySettings.load()
+    if name is None and not (role or revoke):
+        found = [
+            {"name": name, "roles": one.roles} for name, one in tokens.Grants.load(settings.tokens_file).tokens.items()
+        ]
+        rows = [[one["name"], ", ".join(one["roles"])] for one in found]
+        return print_json(found) if json else print_table(["name", "roles"], rows, empty="There are no named tokens.")
+    if name is None or bool(role) == revoke:
+        raise UsageError("give a name, and either --role ROLE or --revoke.")
+    if revoke:
+        tokens.change(settings.tokens_file, name, None)
+        return say(f"The token of {name} is revoked.")
+    try:
+        granted = [roles.checked_role(one) for one in role or ()]
+    except ValueError as error:
+        raise UsageError(f"{error}.") from None
+    secret = tokens.new_token()
+    tokens.change(settings.tokens_file, name, tokens.Grant(sha256=tokens.hashed(secret), roles=granted))
+    link = sign_in_link(settings.public_url or f"http://127.0.0.1:{PORT}", secret)
+    if json:
+        return print_json({"name": name, "roles": granted, "token": secret, "link": link})
+    say(f"{settings.tokens_file} keeps only its hash, so this is shown once. In a browser: {link}")
+    return print(secret)

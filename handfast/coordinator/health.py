@@ -1,0 +1,46 @@
+"""A service's endpoints for whoever supervises it. They answer from a thread, as its heartbeats do."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+
+from handfast.contracts.exceptions import UsageError
+
+Probe = Callable[[], str | None]
+"""None if all is well, and otherwise what is not."""
+
+
+@contextlib.contextmanager
+def health_endpoints(host: str, port: int, *, alive: Probe, ready: Probe) -> Iterator[None]:
+    from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            probe = {"/healthz": alive, "/readyz": ready}.get(self.path.partition("?")[0])
+            trouble = probe() if probe else "ask for /healthz or /readyz"
+            status = HTTPStatus.NOT_FOUND if not probe else HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK
+            self.send_response(status)
+            self.send_header("Content-Type", "text/plain")
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                self.wfile.write(f"{trouble or 'ok'}\n".encode())
+
+        def log_message(self, format: str, *args: object) -> None: ...
+
+    try:
+        server = ThreadingHTTPServer((host, port), Handler)
+    except OSError as error:
+        raise UsageError(
+            f"cannot answer health checks at {host}:{port}: {error.strerror}. Set another HANDFAST_HEALTH_PORT."
+        ) from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.1], name="health", daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

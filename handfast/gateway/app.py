@@ -1,0 +1,75 @@
+"""Puts the gateway together."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from handfast.contracts.exceptions import HandfastError, StoreReplaced
+from handfast.coordinator.mesh import Mesh
+from handfast.gateway import contracts, inbox, openapi, problems, publishing, runs, signing_in
+from handfast.gateway.guard import Doorkeeper, Guard
+from handfast.gateway.settings import GatewaySettings
+
+CONSOLE = Path(__file__).with_name("static")
+NO_CONSOLE = (
+    "This copy of handfast was built without its console. To add it, install Node.js 20.19 or newer, and then "
+    "install handfast again from its source: pip install --force-reinstall --no-deps ."
+)
+
+_open = APIRouter(include_in_schema=False)
+
+
+def has_console() -> bool:
+    return (CONSOLE / "index.html").exists()
+
+
+@_open.get("/")
+async def console() -> Response:
+    return FileResponse(CONSOLE / "index.html") if has_console() else PlainTextResponse(NO_CONSOLE)
+
+
+@_open.get("/healthz")
+async def alive(request: Request) -> Response:
+    """Fails only for what a new start would mend."""
+    return problems.problem(503, "the store was replaced") if request.app.state.lost else PlainTextResponse("ok\n")
+
+
+@_open.get("/readyz")
+async def ready(request: Request) -> Response:
+    try:
+        await request.app.state.mesh.ping()
+    except HandfastError as error:
+        request.app.state.lost |= isinstance(error, StoreReplaced)
+        return problems.problem(503, "the mesh cannot be reached")
+    return PlainTextResponse("ok\n")
+
+
+def create_app(mesh: Mesh, settings: GatewaySettings, administrators_token: str) -> FastAPI:
+    """`mesh` must be open for as long as the application is served."""
+    app = FastAPI(
+        title="handfast",
+        version=version("handfast"),
+        openapi_url=None,
+        redirect_slashes=False,
+        # A span for each of the console's polls would drown the runs' traces, and its logs quote requests.
+        telemetry={"tracing": False, "logs": False, "operation_spans": False},
+    )
+    app.state.mesh, app.state.settings, app.state.lost = mesh, settings, False
+    app.state.doorkeeper = Doorkeeper(settings, administrators_token)
+    for module in (publishing, runs, inbox, contracts, signing_in, openapi):
+        app.include_router(module.router)
+    app.include_router(signing_in.open_router)
+    app.include_router(_open)
+    if has_console():
+        app.mount("/assets", StaticFiles(directory=CONSOLE / "assets"))
+    for kind in (HandfastError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, problems.handle)
+    app.add_middleware(Guard, app.state.doorkeeper, mesh.settings.max_event_bytes)
+    return app

@@ -1,0 +1,70 @@
+"""Routes for the people who answer escalations. An approver sees only those of their own groups."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Query, Request, Response
+from pydantic import BaseModel
+
+from handfast.contracts.exceptions import UsageError
+from handfast.coordinator.inbox import Escalation
+from handfast.gateway.roles import APPROVER, VIEWER
+from handfast.gateway.routing import Caller, Limit, TheMesh, guarded_router, page, reply, roles
+
+router = guarded_router()
+
+
+class Decision(BaseModel, extra="forbid"):
+    action: Literal["result", "retry", "approve", "reject"]
+    result: dict[str, Any] | None = None
+    type: str | None = None
+    """The result's event type, if the agent can return several."""
+    reason: str = ""
+    """A rejection needs one."""
+
+
+class Decided(BaseModel):
+    by: str
+    taken_up: bool
+    """False: it is stored, and the agent takes it up when a replica is running."""
+
+
+@router.get("/inbox", response_model=list[Escalation], openapi_extra=roles(VIEWER, APPROVER))
+async def list_inbox(
+    request: Request,
+    mesh: TheMesh,
+    caller: Caller,
+    limit: Limit = 50,
+    after: Annotated[int | None, Query(ge=0, lt=10**18)] = None,
+    to: str | None = None,
+    run_id: str | None = None,
+    agent: str | None = None,
+) -> Response:
+    """The open escalations, oldest first."""
+    groups = to if caller.has(VIEWER) else [group for group in caller.groups if to in (None, group)]
+    found = await mesh.inbox(limit + 1, to=groups, run_id=run_id, agent=agent, after=after)
+    return page(request, found, limit, after=lambda escalation: escalation.position)
+
+
+@router.get("/inbox/{id:text}", response_model=Escalation, openapi_extra=roles(VIEWER, APPROVER))
+async def show_escalation(id: str, mesh: TheMesh, caller: Caller) -> Response:
+    """The case, and the schemas of the results that it takes."""
+    if not caller.has(VIEWER):
+        caller.need_group(await mesh.asked_group(id))
+    return reply(await mesh.escalation(id))
+
+
+@router.post("/inbox/{id:text}/decide", response_model=Decided, openapi_extra=roles(APPROVER))
+async def decide(id: str, decision: Decision, mesh: TheMesh, caller: Caller) -> Response:
+    """The decision is recorded under the token's name."""
+    caller.need_group(await mesh.asked_group(id))
+    if ("result" in decision.model_fields_set) != (decision.action == "result"):
+        raise UsageError('give "result" with the action "result", and with no other.')
+    answers: dict[str, dict[str, Any]] = {
+        "result": {"result": decision.result, "event_type": decision.type, "reason": decision.reason},
+        "retry": {"retry": True, "reason": decision.reason},
+        "approve": {"approve": True, "reason": decision.reason},
+        "reject": {"reject": decision.reason},
+    }
+    return reply(Decided(by=caller.name, taken_up=await mesh.decide(id, **answers[decision.action], by=caller.name)))

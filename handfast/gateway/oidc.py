@@ -1,0 +1,137 @@
+"""Bearer tokens that an OpenID Connect provider has signed, and the console's way to get one."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from typing import Any
+
+import httpx
+
+from handfast.contracts.exceptions import HandfastError, UsageError, missing_extra
+from handfast.gateway.roles import NotSignedIn, Principal, is_role
+from handfast.gateway.settings import GatewaySettings, is_safe
+
+ROLE_PREFIX = "handfast:"
+
+_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
+_KEYS_LAST = 600
+_BETWEEN_FETCHES = 5
+_CLOCK_SKEW = 30
+
+
+class ProviderUnavailable(HandfastError):
+    """The identity provider cannot be asked."""
+
+
+class Provider:
+    def __init__(self, settings: GatewaySettings) -> None:
+        try:
+            import cryptography  # noqa: F401
+            import jwt  # noqa: F401
+        except ImportError:
+            raise UsageError(missing_extra("OIDC", "oidc")) from None
+        self.settings = settings
+        self._endpoints: dict[str, str] = {}
+        self._keys: list[dict[str, Any]] = []
+        self._tried = self._fetched = -math.inf
+        self._fetching = asyncio.Lock()
+
+    async def principal(self, token: str) -> Principal:
+        import jwt
+
+        settings = self.settings
+        try:
+            header = jwt.get_unverified_header(token)
+            if header.get("alg") not in _ALGORITHMS:
+                raise jwt.InvalidAlgorithmError("it is not signed with a public key")
+            found = await self._key(header.get("kid"))
+            claims = jwt.decode(
+                token,
+                jwt.PyJWK(found, found.get("alg") or header["alg"]),
+                _ALGORITHMS,
+                {"require": ["exp", "iss", "aud", "sub"]},
+                audience=[one for one in (settings.oidc_audience, settings.oidc_client_id) if one],
+                issuer=settings.oidc_issuer,
+                leeway=_CLOCK_SKEW,
+            )
+        except jwt.PyJWTError as error:
+            raise NotSignedIn(f"the token is not valid: {error}") from None
+        name = claims.get(settings.oidc_name_claim)
+        # Some providers let anybody claim any address.
+        unverified = settings.oidc_name_claim == "email" and claims.get("email_verified") in (False, "false")
+        return Principal(
+            name=(name if name and isinstance(name, str) and not unverified else claims["sub"])[:200],
+            roles=self._roles(claims),
+        )
+
+    def _roles(self, claims: dict[str, Any]) -> tuple[str, ...]:
+        """A bare "admin" at the provider is about some other application, so it grants nothing here."""
+        values: Any = claims
+        path = self.settings.oidc_roles_claim
+        for key in [path] if path in claims else path.split("."):
+            values = values.get(key) if isinstance(values, dict) else None
+        values = values.split() if isinstance(values, str) else values if isinstance(values, list) else []
+        roles = []
+        for value in (value for value in values if isinstance(value, str)):
+            roles += (self.settings.oidc_roles or {}).get(value, [])
+            roles += [value.removeprefix(ROLE_PREFIX)] * value.startswith(ROLE_PREFIX)
+        return tuple(dict.fromkeys(filter(is_role, roles)))
+
+    async def endpoint(self, name: str) -> str:
+        await self._refresh(stale_after=_KEYS_LAST)
+        if name not in self._endpoints:
+            raise ProviderUnavailable(f"the identity provider names no https {name}.")
+        return self._endpoints[name]
+
+    async def exchange(self, code: str, verifier: str, redirect_uri: str) -> str:
+        """The ID token for an authorization code."""
+        client, secret = self.settings.oidc_client_id or "", self.settings.oidc_client_secret
+        form = {"grant_type": "authorization_code", "code": code, "code_verifier": verifier, "client_id": client}
+        answer = await _json(
+            "POST",
+            await self.endpoint("token_endpoint"),
+            data=form | {"redirect_uri": redirect_uri},
+            auth=(client, secret.get_secret_value()) if secret else None,
+        )
+        if not isinstance(token := answer.get("id_token"), str):
+            raise NotSignedIn(f"the identity provider refused the sign-in: {answer.get('error')!r:.100}")
+        await self.principal(token)
+        return token
+
+    async def _key(self, key_id: object) -> dict[str, Any]:
+        for stale_after in (_KEYS_LAST, 0):  # The provider may have begun to use a new key.
+            await self._refresh(stale_after)
+            if found := [key for key in self._keys if key_id in (None, key.get("kid"))]:
+                return found[0]
+        raise NotSignedIn("the token is not signed with one of the identity provider's keys.")
+
+    async def _refresh(self, stale_after: float) -> None:
+        if time.monotonic() - self._fetched < stale_after:
+            return
+        async with self._fetching:
+            if time.monotonic() - self._tried >= _BETWEEN_FETCHES:
+                try:
+                    await self._fetch()
+                finally:
+                    self._tried = time.monotonic()
+        if time.monotonic() - self._fetched > _KEYS_LAST + _BETWEEN_FETCHES:
+            raise ProviderUnavailable("the identity provider did not answer a moment ago. Try again.")
+
+    async def _fetch(self) -> None:
+        found = await _json("GET", f"{(self.settings.oidc_issuer or '').rstrip('/')}/.well-known/openid-configuration")
+        endpoints = {name: url for name, url in found.items() if isinstance(url, str) and is_safe(url)}
+        if found.get("issuer") != self.settings.oidc_issuer or "jwks_uri" not in endpoints:
+            raise ProviderUnavailable(f"the provider calls itself {found.get('issuer')!r}. Check HANDFAST_OIDC_ISSUER.")
+        keys = (await _json("GET", endpoints["jwks_uri"])).get("keys", [])
+        self._keys = [key for key in keys if isinstance(key, dict) and key.get("use", "sig") == "sig"]
+        self._endpoints, self._fetched = endpoints, time.monotonic()
+
+
+async def _json(method: str, url: str, **options: Any) -> dict[str, Any]:
+    try:
+        async with httpx.AsyncClient(timeout=10) as client:
+            return dict((await client.request(method, url, **options)).json())
+    except (httpx.HTTPError, ValueError, TypeError) as error:
+        raise ProviderUnavailable(f"the identity provider gave no answer at {url}: {type(error).__name__}") from None

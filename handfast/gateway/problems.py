@@ -1,0 +1,93 @@
+"""Every error is answered as application/problem+json (RFC 9457)."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from handfast.contracts import exceptions
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, field_path, listed
+from handfast.coordinator.views import to_json
+from handfast.gateway.oidc import ProviderUnavailable
+from handfast.gateway.roles import Forbidden, NotSignedIn
+
+logger = logging.getLogger("handfast")
+
+MEDIA_TYPE = "application/problem+json"
+
+_STATUSES = {
+    NotSignedIn: 401,
+    Forbidden: 403,
+    exceptions.NotFound: 404,
+    exceptions.TooLarge: 413,
+    exceptions.UsageError: 422,
+    exceptions.RunFailed: 424,
+    exceptions.Refusal: 409,
+    exceptions.StoreFull: 507,
+    exceptions.BusError: 503,
+    ProviderUnavailable: 503,
+    ClientDisconnect: 400,
+}
+
+
+class FieldProblem(BaseModel):
+    field: str
+    """The path, with dots."""
+    message: str
+
+
+class Failure(BaseModel):
+    run_id: str
+    agent: str | None
+    code: str
+    reason: str
+    detail: dict[str, Any]
+
+    @classmethod
+    def of(cls, error: exceptions.RunFailed) -> Failure:
+        return cls(**{name: getattr(error, name) for name in cls.model_fields})
+
+
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    errors: list[FieldProblem] = []
+    failure: Failure | None = None
+    """With status 424, why the run's result cannot come."""
+
+
+def problem(status: int, detail: str, problems: Iterable[str] = (), failure: Failure | None = None) -> Response:
+    parts = [line.partition(": ") for line in problems][:MOST_PROBLEMS_SHOWN]
+    errors = [FieldProblem(field=field, message=message) for field, _, message in parts]
+    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors, failure=failure)
+    return Response(to_json(body), status, {"WWW-Authenticate": "Bearer"} if status == 401 else {}, MEDIA_TYPE)
+
+
+def answer(error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        lines = [f"{field_path(one['loc'][1:] or one['loc'])}: {one['msg']}" for one in error.errors()]
+        return problem(422, f"the request is not valid: {listed(lines)}", lines)
+    if isinstance(error, HTTPException):
+        response = problem(error.status_code, error.detail)
+        response.headers.update(error.headers or {})
+        return response
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            failure = Failure.of(error) if isinstance(error, exceptions.RunFailed) else None
+            return problem(status, str(error), getattr(error, "problems", ()), failure)
+    logger.error("a request failed", exc_info=error)
+    return problem(500, "the gateway failed. Its log says why.")
+
+
+async def handle(_: Request, error: Exception) -> Response:
+    return answer(error)

@@ -1,0 +1,62 @@
+"""Who is asking, and what their roles let them do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel
+
+from handfast.contracts.exceptions import HandfastError
+
+ADMIN, OPERATOR, VIEWER, PUBLISHER, APPROVER = "admin", "operator", "viewer", "publisher", "approver"
+ANYONE = "anyone"
+"""In a route's list: whoever has a valid token."""
+
+
+class NotSignedIn(HandfastError):
+    """The request has no valid token."""
+
+
+class Forbidden(HandfastError):
+    """The token is valid, and its roles do not allow this."""
+
+
+def is_role(text: str) -> bool:
+    kind, _, group = text.partition(":")
+    return bool(group) if kind == APPROVER else text in (ADMIN, OPERATOR, VIEWER, PUBLISHER)
+
+
+def checked_role(text: str) -> str:
+    if not is_role(text):
+        raise ValueError(f"{text!r:.80} is not a role. Use viewer, publisher, approver:GROUP, operator or admin")
+    return text
+
+
+Role = Annotated[str, AfterValidator(checked_role)]
+
+
+class Principal(BaseModel, frozen=True):
+    name: str
+    roles: tuple[str, ...]
+
+    def has(self, *wanted: str) -> bool:
+        held = {ANYONE, *(role.partition(":")[0] for role in self.roles)}
+        return ADMIN in held or not held.isdisjoint(wanted) or (OPERATOR in held and VIEWER in wanted)
+
+    def need(self, wanted: Iterable[str]) -> None:
+        if not self.has(*wanted):
+            raise Forbidden(f"this takes the role {' or '.join(wanted) or ADMIN}, which {self.name} does not have.")
+
+    @property
+    def groups(self) -> list[str]:
+        return [role.partition(":")[2] for role in self.roles if role.startswith(f"{APPROVER}:")]
+
+    def need_group(self, group: str) -> None:
+        if group not in self.groups and not self.has(ADMIN):
+            raise Forbidden(f"this escalation is for another group than those that {self.name} approves for.")
+
+    def need_run(self, published_by: str | None, *roles: str) -> None:
+        """A publisher has the runs that it started. `roles` have them all."""
+        if not (self.has(*roles) or (self.has(PUBLISHER) and published_by == self.name)):
+            raise Forbidden(f"{self.name} did not start this run, and does not have the role {' or '.join(roles)}.")

@@ -1,0 +1,1 @@
+"""Traces, metrics, and what a log line says of where it was written."""

@@ -1,0 +1,183 @@
+"""The audit trail, and replaying new code on stored inputs."""
+
+import csv
+import hashlib
+import io
+import json
+import time
+
+from handfast import AgentError, Context, Escalate, Fallback, Flow, agent, join
+from handfast.bus.facts import LATER, OUT, Address, draft
+from handfast.coordinator.replay import Replay
+
+from support import settled, until
+from support.events import Answer, Ask, Left, Middle, Right
+from support.openai_server import says, serving
+
+
+class Down(AgentError, code="DOWN"): ...
+
+
+def sha(event):
+    return hashlib.sha256(event.model_dump_json().encode()).hexdigest()
+
+
+@agent(owner="a", emits=[Middle], errors={Down: [Fallback("spare"), Escalate("people")]})
+async def left(ask: Ask, ctx: Context) -> Left:
+    if ask.text == "down":
+        raise Down
+    ctx.emit(Middle(text="m"))
+    return Left(text=ask.text)
+
+
+@agent(owner="a", subscribe=False, errors=[Down])
+async def spare(ask: Ask) -> Left:
+    raise Down
+
+
+@join(owner="b", deadline=60)
+def both(ask: Ask, left: Left) -> Answer:
+    return Answer(text=left.text)
+
+
+async def test_a_runs_audit_has_each_step_with_its_hashes_and_who_decided(stack, mesh):
+    await stack.serve(left, spare, both)
+    run = await mesh.publish(Ask(text="down"))
+    [case] = await until(mesh.inbox)
+    await mesh.decide(case.id, result=Left(text="by hand"), by="person")
+    await settled(run)
+    root, fallback, own, joined = await run.audit(verify=True)
+    assert (root.kind, root.output_sha256, root.published_by) == ("event", sha(Ask(text="down")), "publisher")
+    assert (fallback.kind, fallback.agent, fallback.status, fallback.code) == ("fallback", "spare", "failed", "DOWN")
+    assert (own.input_sha256, own.output_sha256) == (root.output_sha256, sha(Left(text="by hand")))
+    assert (own.decided_by, own.decision, own.contract_version, own.contract) == (
+        "person",
+        "result",
+        1,
+        left.contract.digest,
+    )
+    assert (joined.gathered_sha256, joined.output) == ([own.output_sha256], "test.answer v1")
+    assert all(row.verified for row in (root, fallback, own, joined))
+
+
+async def test_a_time_range_has_only_its_own_rows(stack, mesh):
+    await stack.serve(left, spare)
+    runs = []
+    for text in "abc":
+        await settled(run := await mesh.publish(Ask(text=text)))
+        runs.append(await run.audit())
+    since, before = runs[0][1].time.timestamp(), runs[2][0].time.timestamp()
+    assert [row async for row in mesh.audit(since - 1e-6, before - 1e-6)] == [runs[0][1], *runs[1]]
+    assert runs[0][1].emitted_sha256 == [sha(Middle(text="m"))]
+    assert [row async for row in mesh.audit(time.time() + 60, time.time() + 120)] == []
+
+
+async def test_the_command_verifies_and_writes_no_formula(stack, mesh):
+    hostile = '=cmd|" /C calc"!A0;+1\n@x'
+    await stack.serve(left, spare)
+    run = await mesh.publish(Ask(text="down"), run_id=hostile)
+    [case] = await until(mesh.inbox)
+    await mesh.decide(case.id, reject="no", by=" -2+3")
+    await settled(run)
+    done = await stack.cli("audit", "--since", "1h", "--format", "csv", "--verify")
+    rows = list(csv.DictReader(io.StringIO(done.out)))
+    assert (done.status, rows[-1]["decided_by"], rows[-1]["code"]) == (0, "' -2+3", "REJECTED")
+    assert {row["run_id"] for row in rows} == {"'=cmd|\" /C calc\"!A0;'+1\\n@x"}
+    root = (await run.tree()).root
+    forged = draft(Address(root.address.run, OUT, LATER, "f", "test.right"), b"{}", root.heritage())
+    forged.data = b'{"text": "changed"}'
+    await mesh.bus.log.append(forged)
+    done = await stack.cli("audit", hostile, "--format", "jsonl", "--verify")
+    verdicts = [json.loads(line)["verified"] for line in done.out.splitlines()]
+    assert (done.status, verdicts, "in 1 of 4 rows" in done.err) == (1, [True, True, True, False], True)
+
+
+async def replayed(stack, new):
+    async def stored():
+        return [await stream.bounds() for stream in stack.mesh.bus._streams[:4]]
+
+    await stack.mesh.registry.refresh()
+    before = await stored()
+    results = [one async for one in Replay(stack.mesh.bus, stack.mesh.registry, new).latest(10)]
+    assert await stored() == before
+    return results
+
+
+async def test_replay_shows_what_differs(stack, mesh):
+    @agent(owner="a", name="left", emits=[Middle])
+    async def new(ask: Ask, ctx: Context) -> Left:
+        ctx.emit(Middle(text="m"))
+        return Left(text=ask.text.upper())
+
+    await stack.serve(left, spare, both)
+    for text in ("1", "a"):
+        await settled(await mesh.publish(Ask(text=text)))
+    run = await mesh.publish(Ask(text="down"))
+    await mesh.decide((await until(mesh.inbox))[0].id, result=Left(), by="person")
+    await settled(run)
+    await stack.caught_up("left", "both")
+    for same in (left, both):
+        assert [one.verdict for one in await replayed(stack, same)] == ["same"] * 3
+    mended, changed, same = await replayed(stack, new)
+    assert [tuple(dict(one).values()) for one in changed.differences] == [("output.data.text", "a", "A", "changed")]
+    assert (same.verdict, mended.answered_by, mended.differences[0].before) == ("same", "person", "DOWN")
+
+
+async def test_replay_answers_from_the_record_or_refuses(stack, mesh, provider):
+    effects = []
+
+    def worker(**changes):
+        @agent(owner="a", name="worker")
+        async def worker(ask: Ask, ctx: Context) -> Answer:
+            try:
+                paid = await ctx.once(changes.get("key", "pay"), lambda: effects.append(1) or "paid")
+                called = await ctx.call("helper", Left(text=changes.get("text", "x")), returns=Right)
+                said = await ctx.llm.ask(changes.get("prompt", "hello"))
+                if "url" in changes:
+                    await ctx.http.post(changes["url"])
+            except AgentError:
+                return Answer(text="swallowed")
+            return Answer(text=f"{paid} {called.text} {said} {len(await ctx.all(Answer))}")
+
+        return worker
+
+    @agent(owner="b", subscribe=False)
+    async def helper(left: Left) -> Right:
+        effects.append(2)
+        return Right(text="helped")
+
+    provider.answer = lambda _: says("said")
+    await stack.serve(worker(), helper)
+    assert (await (await mesh.publish(Ask())).result(Answer)).text == "paid helped said 0"
+    async with serving() as outside:
+        assert [one.verdict for one in await replayed(stack, worker())] == ["same"]
+        refusals = {"key": "ctx.once('new')", "text": "a call of helper", "prompt": "a model", "url": "ctx.http"}
+        for change, words in refusals.items():
+            [one] = await replayed(stack, worker(**{change: outside.url if change == "url" else "new"}))
+            assert (one.verdict, words in one.refused) == ("refused", True)
+        assert (effects, len(provider.requests), outside.requests) == ([1, 2], 1, [])
+
+
+async def test_the_replay_command_takes_a_flow(stack, mesh):
+    @agent(owner="b", subscribe=False)
+    async def helper(left: Left) -> Right:
+        return Right(text=left.text * 2)
+
+    text = """
+version: 1
+id: route
+owner: a
+input: test.left
+output: test.right
+nodes:
+  - {id: help, type: agent, params: {agent: helper, input: {text: "{{input.text}}"}}}
+  - {id: end, type: output, params: {value: {text: "{{help.output.text}}!"}}}
+edges: [{from: help, to: end}]
+"""
+    (path := stack.folder / "route.yaml").write_text(text)
+    await stack.serve(helper, Flow.load(path))
+    await settled(await mesh.publish(Left(text="a"), run_id="r"))
+    assert (await stack.cli("replay", "route", path)).status == 0
+    path.write_text(text.replace("!", "?"))
+    done = await stack.cli("replay", "route", path, "--run", "r")
+    assert (done.status, done.out) == (1, 'run r\n  output.data.text: "aa!" → "aa?"\n')
