@@ -1,6 +1,6 @@
 /** How the console says things. */
 
-import type { Moment, Step, Usage } from "./types";
+import type { Escalation, Moment, Step, Usage } from "./types";
 
 export function plural(count: number, noun: string): string {
   return `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
@@ -25,6 +25,14 @@ export function label(key: string): string {
 export function tokens(usage: Usage): string {
   const cost = usage.cost === null ? "" : `, costing ${usage.cost.toPrecision(3)}`;
   return `${usage.input_tokens.toLocaleString()} tokens in, ${usage.output_tokens.toLocaleString()} out${cost}`;
+}
+
+/** An error's reason ends with its detail, as Python would write it. The case shows that detail in full. */
+export function question({ reason, detail }: Escalation): string {
+  const starts = Object.keys(detail)
+    .map((key) => reason.indexOf(` (${key}=`))
+    .filter((start) => start > 0);
+  return starts.length && reason.endsWith(")") ? reason.slice(0, Math.min(...starts)) : reason;
 }
 
 export function waitsFor(step: Step): string {

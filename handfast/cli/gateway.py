@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from cyclopts import Parameter
 
-from handfast.cli.local import exit_on_signals, run_loop
+from handfast.cli.local import exit_on_signals, quiet_collector, run_loop
 from handfast.cli.logs import log_to_stderr
 from handfast.cli.output import AsJson, complain, print_json, print_table, say
 from handfast.contracts.exceptions import UsageError
@@ -60,6 +60,7 @@ async def _serve(host: str, port: int, or_any_port: bool) -> None:
             if len(secret) < _SHORTEST_SAFE_TOKEN:
                 complain("HANDFAST_TOKEN is short enough to guess. Use what `openssl rand -hex 32` prints.", "warning")
             say(f"The gateway is at {url}" + ("" if settings.token else f". Sign in with: {sign_in_link(url, secret)}"))
+            quiet_collector()
             await server.server_for(application).serve([listener])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import signal
 import subprocess
@@ -24,6 +25,12 @@ def run_loop(work: Coroutine[Any, Any, None]) -> None:
     import uvloop
 
     return uvloop.run(work)
+
+
+def quiet_collector() -> None:
+    """With much in flight, the garbage collector's defaults walk every import and every step again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 def embedded_server(folder: Path, host: str = "127.0.0.1", port: int = 0) -> EmbeddedServer:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -16,7 +15,7 @@ from cyclopts import Parameter
 
 from handfast.bus.settings import Settings
 from handfast.cli import forgetting
-from handfast.cli.local import run_loop
+from handfast.cli.local import quiet_collector, run_loop
 from handfast.cli.logs import log_to_stderr
 from handfast.cli.project import Project
 from handfast.cli.targets import Declared, load, or_default
@@ -41,9 +40,7 @@ def serve(
         asyncio.run(forgetting.remember(remember, targets[0], {agent.name: agent.owner for agent in agents}))
         agents = agents or load(targets)
     log_to_stderr(Settings.load())
-    # With hundreds of steps in flight, the collector's defaults walk every import and every step again and again.
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    quiet_collector()
     with contextlib.suppress(asyncio.CancelledError):
         run_loop(
             _serve(

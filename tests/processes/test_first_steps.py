@@ -9,11 +9,13 @@ import sys
 import sysconfig
 import zipfile
 
+import httpx
 import psutil
 import pytest
 
 from handfast.bus.embedded import EmbeddedServer
 from handfast.contracts.exceptions import UsageError
+from handfast.gateway.app import has_console
 
 from support import HANDFAST, ROOT, Stack, free_port, run_command, until
 
@@ -38,11 +40,30 @@ async def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path, n
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     assert (tmp_path / "site/handfast/py.typed").exists()
+    assert (tmp_path / "site/handfast/gateway/static/index.html").exists() == has_console()
     path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
     # Settings that point at another mesh must not be followed.
     environment = os.environ | {"PYTHONPATH": path, "HANDFAST_URL": "nats://127.0.0.1:1", "HANDFAST_NAMESPACE": "x"}
     check_demo(await run_command(sys.executable, "-S", "-m", "handfast", "demo", cwd=tmp_path, env=environment))
     assert (await run_command(sys.executable, "-S", "-m", "handfast", "init", "a", cwd=tmp_path, env=environment)).out
+
+
+async def test_a_build_without_node_has_all_but_the_console_and_says_how_to_add_it(stack, tmp_path, monkeypatch):
+    source, unwanted = tmp_path / "source", shutil.ignore_patterns(".*", "node_modules", "static", "tests", "docs")
+    shutil.copytree(ROOT, source, ignore=unwanted)
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel"]
+    assert subprocess.run(build, cwd=source, env={"HANDFAST_CONSOLE": "required", "PATH": ""}).returncode == 1
+    subprocess.run(build, cwd=source, env={"PATH": ""}, check=True)
+    zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(tmp_path / "site")
+    port, environment = free_port(), stack.environment(token="t" * 20) | {"PYTHONPATH": str(tmp_path / "site")}
+    monkeypatch.setattr(stack, "environment", lambda: environment)
+    gateway = stack.start("gateway", "--port", port, cwd=tmp_path)
+    said = await until(lambda: text if "The gateway is at" in (text := gateway.log.read_text()) else None)
+    assert ("install Node.js" in said, "t" * 20 in said) == (True, False)
+    assert "install Node.js" in httpx.get(f"http://127.0.0.1:{port}/").text
+    assert httpx.get(f"http://127.0.0.1:{port}/api/runs", headers={"Authorization": "Bearer " + "t" * 20}).json() == []
+    gateway.terminate()
+    assert gateway.wait() == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends the children of a process that is killed")
@@ -72,6 +93,8 @@ async def test_init_then_dev_then_publish(tmp_path, nats_program):
     try:
         dev = await start_dev()
         assert (await stack.cli(*command, cwd=project)).json == {"item": "kettle", "total_cents": 7800}
+        url, token = (await until(lambda: re.search(r"(http\S+)/#token=(\S+)", dev.log.read_text()))).groups()
+        assert len(httpx.get(f"{url}/api/runs", headers={"Authorization": f"Bearer {token}"}).json()) == 1
         assert json.loads((project / ".handfast/nats.conf").read_text())["jetstream"]["sync_interval"] == "always"
         await edit("(order: OrderPlaced)", "(order)", "has no annotation")
         await edit("quote(order)", "price(order: OrderPlaced)", "serving price")

@@ -10,8 +10,9 @@ from aiohttp import web
 from handfast.bus.settings import Settings
 from handfast.cli.main import COMMANDS
 from handfast.contracts.errors import BUILT_IN
+from handfast.gateway.settings import GatewaySettings
 
-from support import ROOT, run_command, until
+from support import ROOT, free_port, run_command, until
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,7 +28,8 @@ async def test_the_examples_on_a_page(stack, page, provider):
     provider.answer = lambda _: lambda _: web.json_response(completion)
     environment = stack.environment()
     environment["PATH"] = f"{sysconfig.get_path('scripts')}:{environment['PATH']}"
-    for language, text in blocks(page):
+    port = str(free_port())
+    for language, text in ((language, text.replace("8080", port)) for language, text in blocks(page)):
         if language == "python" or (language == "yaml" and text.startswith("# ") and ".yaml\n" in text):
             path = stack.folder / re.match(r"# (\S+\.(py|yaml))\n", text)[1]
             path.parent.mkdir(exist_ok=True)
@@ -35,7 +37,8 @@ async def test_the_examples_on_a_page(stack, page, provider):
         for command, expected in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text * (language == "console"), re.MULTILINE):
             if command.endswith("# leave this running"):
                 log = stack.start(*shlex.split(command, comments=True)[1:], cwd=stack.folder).log
-                await until(lambda log=log: "serving" in log.read_text())
+                ready = "The gateway is at" if " gateway" in command else "serving"
+                await until(lambda log=log, ready=ready: ready in log.read_text())
                 continue
             done = await run_command("bash", "-c", f"exec 2>&1; {command}", env=environment, cwd=stack.folder)
             assert (done.status != 0) == ("error: " in expected), done.out
@@ -47,7 +50,9 @@ async def test_the_examples_on_a_page(stack, page, provider):
 
 def test_every_setting_command_and_code_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    wanted = [f"`{name.upper()}`" for name in Settings.model_fields] + [f"`{code}`" for code in BUILT_IN]
+    wanted = [f"`{name.upper()}`" for name in Settings.model_fields | GatewaySettings.model_fields] + [
+        f"`{code}`" for code in BUILT_IN
+    ]
     wanted += [f"`handfast {command.__name__}" for command in COMMANDS]
     assert [name for name in wanted if name not in manual] == []
 
@@ -55,6 +60,6 @@ def test_every_setting_command_and_code_is_in_the_manual():
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / (target or page.name)).read_text()
+            text = (page.parent / (target or page.name)).read_text(errors="replace")
             headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall("^#.*", text, re.MULTILINE)]
             assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (page.name, anchor)

@@ -7,7 +7,7 @@ import { Fields } from "../parts/Form";
 import { blank, shapeOf } from "../parts/schema";
 import { to } from "../place";
 import type { Escalation, Json } from "../types";
-import { when } from "../words";
+import { question, when } from "../words";
 
 type Decided = { by: string; taken_up: boolean };
 
@@ -50,13 +50,14 @@ export function Case({ id }: { id: string }) {
   return (
     <div className="narrow">
       {back}
-      <Heading>{`${one.agent} asks ${one.to}`}</Heading>
+      <Heading>{`A question for ${one.to}`}</Heading>
       <p className="notice waiting">
-        <Text>{one.reason}</Text>
+        <Text>{question(one)}</Text>
       </p>
       {one.note && <p>Before this: {visible(one.note)}</p>}
       <p className="quiet">
-        {one.code} · run {may.view ? <a href={to("runs", one.run_id)}>{run}</a> : run} · since {when(one.since)}
+        {one.code} from {one.agent} · run {may.view ? <a href={to("runs", one.run_id)}>{run}</a> : run} · since{" "}
+        {when(one.since)}
         {one.expires && ` · answer by ${when(one.expires)}`}
       </p>
       {sections.map(

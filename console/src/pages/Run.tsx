@@ -91,7 +91,10 @@ function Why({ run }: { run: Run }) {
 }
 
 function graphOf(run: Run, chosen?: Step): { boxes: Box[]; arrows: Arrow[] } {
-  const events = run.events.map((event) => ({ id: `event ${event.id}`, title: event.type }));
+  const read = new Set(run.steps.map((step) => step.input));
+  const events = run.events
+    .filter((event) => event.type !== "handfast.escalated" || read.has(event.id))
+    .map((event) => ({ id: `event ${event.id}`, title: event.type }));
   const steps = run.steps.map((step) => ({
     id: step.id,
     title: step.agent,

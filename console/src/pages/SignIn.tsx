@@ -37,6 +37,7 @@ export function SignIn({ trouble }: { trouble?: string }) {
           Token
           <input
             type="password"
+            autoComplete="current-password"
             required
             pattern="[ -~]+"
             autoFocus={!provider}

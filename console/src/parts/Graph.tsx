@@ -32,9 +32,10 @@ export type Arrow = { from: string; to: string; label?: string; dashed?: boolean
 
 type Props = { name: string; boxes: Box[]; arrows: Arrow[]; direction?: "LR" | "TB" };
 type Point = { x: number; y: number };
+type Placed = Point & { width: number; height: number };
 
 const MOST_BOXES = 600;
-const FIT = { padding: 0.06, maxZoom: 1.1 };
+const FIT = { padding: "16px" as const, maxZoom: 1.1 };
 
 function size(box: Box) {
   if (!box.status) return { width: Math.min(box.title.length * 7.3 + 26, 240), height: 28 };
@@ -55,18 +56,23 @@ function BoxNode({ data: box }: NodeProps<Node<Box>>) {
   );
 }
 
-/** Through the layout's own points, which go around other boxes. */
-function ArrowEdge({ data, markerEnd, label, style }: EdgeProps<Edge<{ points: Point[] }>>) {
-  const [first, ...rest] = data!.points;
-  const curves = rest.map((point, index) => {
-    const next = rest[index + 1];
-    return next
-      ? `Q${point.x},${point.y} ${(point.x + next.x) / 2},${(point.y + next.y) / 2}`
-      : `L${point.x},${point.y}`;
-  });
-  const middle = data!.points[data!.points.length >> 1];
-  const path = `M${first.x},${first.y} ${curves.join(" ")}`;
+function ArrowEdge({ data, markerEnd, label, style }: EdgeProps<Edge<{ path: string; middle: Point }>>) {
+  const { path, middle } = data!;
   return <BaseEdge path={path} markerEnd={markerEnd} style={style} label={label} labelX={middle.x} labelY={middle.y} />;
+}
+
+/** From one box's far side to the next one's near side, through the layout's points, which go around other boxes. */
+function route(from: Placed, to: Placed, points: Point[], direction: Props["direction"]) {
+  const [axis, extent] = direction === "TB" ? (["y", "height"] as const) : (["x", "width"] as const);
+  const side = (box: Placed, sign: number) => ({ x: box.x, y: box.y, [axis]: box[axis] + (sign * box[extent]) / 2 });
+  const middle = points[points.length >> 1];
+  if (from[axis] >= to[axis]) return { middle, path: `M${points.map(({ x, y }) => `${x},${y}`).join(" L")}` };
+  const stops = [side(from, 1), ...(points.length > 3 ? points.slice(1, -1) : []), side(to, -1)];
+  const curves = stops.slice(1).map((point, index) => {
+    const halfway = { [axis]: (stops[index][axis] + point[axis]) / 2 };
+    return `C${[{ ...stops[index], ...halfway }, { ...point, ...halfway }, point].map(({ x, y }) => `${x},${y}`)}`;
+  });
+  return { middle, path: `M${stops[0].x},${stops[0].y} ${curves.join(" ")}` };
 }
 
 const NODE_TYPES = { box: BoxNode };
@@ -74,7 +80,7 @@ const EDGE_TYPES = { arrow: ArrowEdge };
 
 function layOut(boxes: Box[], arrows: Arrow[], rankdir: Props["direction"]) {
   const graph = new dagre.graphlib.Graph({ multigraph: true });
-  graph.setGraph({ rankdir, nodesep: 18, ranksep: 34, edgesep: 10 });
+  graph.setGraph({ rankdir, nodesep: 18, ranksep: 44, edgesep: 10 });
   for (const box of boxes) graph.setNode(box.id, size(box));
   for (const [index, arrow] of arrows.entries()) {
     const room = arrow.label ? { width: arrow.label.length * 5.5, height: 14, labelpos: "c" } : {};
@@ -111,7 +117,12 @@ function Drawn({ name, boxes, arrows: all, direction = "LR" }: Props) {
     source: arrow.from,
     target: arrow.to,
     label: arrow.label,
-    data: { points: graph.edge(arrow.from, arrow.to, String(index)).points as Point[] },
+    data: route(
+      graph.node(arrow.from),
+      graph.node(arrow.to),
+      graph.edge(arrow.from, arrow.to, String(index)).points,
+      direction,
+    ),
     style: arrow.dashed ? { strokeDasharray: "4 4" } : undefined,
     markerEnd: { type: MarkerType.ArrowClosed },
   }));

@@ -61,7 +61,10 @@ export function hint(schema: Schema): string {
     key in schema ? [`${words} ${JSON.stringify(schema[key as keyof Schema])}`] : [],
   );
   const whole = schema.type === "integer" ? ["a whole number"] : [];
-  const fallback = schema.default == null ? [] : [`${JSON.stringify(schema.default)} if left empty`];
+  const fallback =
+    schema.default == null || typeof schema.default === "object"
+      ? []
+      : [`${JSON.stringify(schema.default)} if left empty`];
   const rules = [...whole, ...bounds, ...fallback].join(", ");
   return [schema.description, rules && `${rules[0].toUpperCase()}${rules.slice(1)}.`].filter(Boolean).join(" ");
 }

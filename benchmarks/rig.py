@@ -1,0 +1,118 @@
+"""What the benchmarks share: a server that syncs every write, services as processes, load, and a store full of runs."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+from handfast import Mesh
+from handfast.bus import child
+from handfast.bus.binary import find_server
+from handfast.bus.embedded import EmbeddedServer
+from handfast.bus.facts import ROOT, digest, matching, step_id
+
+import teams
+
+HERE = Path(__file__).parent
+
+
+class Rig(contextlib.AsyncExitStack):
+    """One server, a client of it, and the processes that a benchmark starts."""
+
+    async def __aenter__(self):
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.server = self.enter_context(EmbeddedServer(find_server(None, print), self.folder / "nats"))
+        self.mesh = await self.enter_async_context(Mesh(self.server.url))
+        return self
+
+    def environment(self, **settings):
+        return os.environ | {f"HANDFAST_{k.upper()}": str(v) for k, v in ({"url": self.server.url} | settings).items()}
+
+    async def start(self, *command, ready, **settings):
+        """A Python process, once it has printed `ready`."""
+        log = self.folder / f"{uuid.uuid4().hex}.log"
+        with log.open("wb") as output:
+            options = {"env": self.environment(**settings), "stdout": output, "stderr": output, "cwd": HERE}
+            self.callback(child.stop, process := child.spawn([sys.executable, "-u", *command], **options))
+        while ready not in (said := log.read_text()):
+            assert process.poll() is None, said
+            await asyncio.sleep(0.05)
+        process.log = log
+        return process
+
+    async def serve(self, target, **settings):
+        return await self.start("-m", "handfast", "serve", target, ready="serving", **settings)
+
+    async def serve_teams(self, **settings):
+        return await asyncio.gather(*(self.serve(f"teams.py:{name}", **settings) for name in teams.NAMES))
+
+    async def fill(self, runs):
+        """Store finished runs of workload R, old-0 and so on, as copies of a real one's facts with ids of their own.
+
+        Running them all would take a quarter of an hour for each 200,000. Call this before any agent is registered.
+        """
+        messages, ids = await self._template()
+        self._restart(jetstream={"sync_interval": "2m"})
+        await self.mesh.bus.log.stream.bounds()
+        connection = self.mesh.bus.connection
+
+        async def copy(number):
+            new = {"template": f"old-{number}"}
+            for old, (cause, agent) in ids.items():
+                new[old] = step_id(new[cause], agent) if cause else digest(new["template"], ROOT)
+            for text, data in messages:
+                subject, headers = re.sub("|".join(new), lambda found: new[found[0]], text).split("\r\n", 1)
+                await connection.jetstream(subject, data, headers)
+
+        await in_lanes(copy, range(runs))
+        self._restart()
+        await self.mesh.bus.log.stream.bounds()
+
+    def _restart(self, **config):
+        self.server.stop()
+        self.server.config = config
+        self.server.start()
+
+    async def _template(self):
+        async with Rig() as other:
+            await other.serve(str(HERE / "teams.py"))
+            await (run := await other.mesh.publish(teams.Requested(), run_id="template")).result(teams.Packaged)
+            log, tree = other.mesh.bus.log, await run.tree()
+            ids = {tree.root.address.step: (None, ROOT)} | {s.id: (s.cause.address.step, s.agent) for s in tree.steps}
+            messages = [
+                (f"{one.subject}\r\n" + "".join(re.findall("(?m)^ce-.*\n", one.headers)), one.data)
+                async for one in log.stream.walk(matching().subject(log.prefix))
+            ]
+        return messages, ids
+
+
+async def in_lanes(work, items, lanes=64):
+    remaining = iter(items)
+
+    async def lane():
+        for item in remaining:
+            await work(item)
+
+    await asyncio.gather(*(lane() for _ in range(lanes)))
+
+
+async def measure(one_run, seconds, lanes=64):
+    """Runs a second with so many in flight, and their median time in milliseconds."""
+    began, took = time.perf_counter(), []
+
+    async def timed(_):
+        start = time.perf_counter()
+        await one_run()
+        took.append(time.perf_counter() - start)
+
+    await in_lanes(
+        timed, itertools.takewhile(lambda _: time.perf_counter() < began + seconds, itertools.count()), lanes
+    )
+    return len(took) / (time.perf_counter() - began), statistics.median(took) * 1000
