@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test console test-web test-model chaos lint requirements
+.PHONY: demo test console test-web test-edges test-model chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
@@ -9,7 +9,7 @@ demo: .venv/product
 # The tests start hundreds of processes, and where Python may not write bytecode each would compile the package.
 test: .venv/tools
 	@$(BIN)/python -m compileall -q handfast
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # Builds the console again if its source has changed. Needs Node.js.
 console: .venv/tools
@@ -19,6 +19,12 @@ console: .venv/tools
 test-web: console .venv/schemathesis/bin/schemathesis
 	cd console && npm run --silent check
 	$(BIN)/pytest -n 2 tests/console tests/fuzz $(ARGS)
+
+# Other brokers and languages. Needs Node.js, redis-server and rabbitmq-server.
+test-edges: .venv/tools
+	cd examples/typescript && npm ci --silent --ignore-scripts && npm run --silent build
+	cd tests/edges && npm ci --silent --ignore-scripts
+	$(BIN)/pytest -n 2 --dist worksteal tests/edges $(ARGS)
 
 # MODEL_SERVER is a command that takes a port, and serves an OpenAI-compatible API there.
 test-model: .venv/tools

@@ -18,6 +18,7 @@ export interface Schema {
   required?: string[];
   items?: Schema | boolean;
   prefixItems?: Schema[];
+  "x-core"?: { tz_constraint?: string };
   minimum?: number;
   maximum?: number;
   exclusiveMinimum?: number;
@@ -134,6 +135,7 @@ export interface Run extends RunSummary {
   metadata: Record<string, Json>;
   published_by: string | null;
   trace_id: string | null;
+  cancellation: Moment | null;
   usage: Usage | null;
   steps: Step[];
   events: RunEvent[];

@@ -65,6 +65,7 @@ const DEEDS: Record<string, string> = {
   reject: "rejected it",
   redrive: "redrove it",
   stopped: "stopped it",
+  cancelled: "cancelled the run",
 };
 
 export function told(moment: Moment): string {

@@ -41,10 +41,15 @@ class Options(TypedDict, total=False):
     """The events that the handler reads with `ctx.get` and `ctx.all`, so that the gate protects those reads too."""
     subscribe: bool
     """With False, events of the input type do not start the agent."""
+    expose: bool
+    """With True, the gateway offers it as an MCP tool and as an A2A agent."""
 
 
 class Agent(Generic[P, R]):
     """A handler and its contract. Calling it calls the handler, with no mesh involved."""
+
+    runs_elsewhere = False
+    """It only stands in, at the gate, for an agent in another language."""
 
     def __init__(
         self, handler: Callable[P, R], signature: Signature, owner: str, options: Options, join: JoinSpec | None = None
@@ -71,6 +76,7 @@ class Agent(Generic[P, R]):
             description=inspect.getdoc(handler) or "",
             input=spec_of(signature.inputs[0].model, site),
             subscribes=options.get("subscribe", True),
+            exposed=options.get("expose", False),
             outputs=tuple(spec_of(model, site) for model in signature.outputs),
             may_return_none=signature.may_return_none,
             emits=tuple(spec_of(model, site) for model in self.emits),
@@ -136,8 +142,9 @@ def check_options(owner: object, options: Options) -> None:
     known = Options.__annotations__.keys()
     for option in options.keys() - known:
         raise site.mistake(f"there is no option {option}=.{suggestion(option, known) or f' Use: {sorted(known)}.'}")
-    if not isinstance(options.get("subscribe", True), bool):
-        raise site.mistake("subscribe= must be True or False.")
+    for switch in ("subscribe", "expose"):
+        if not isinstance(options.get(switch, True), bool):
+            raise site.mistake(f"{switch}= must be True or False.")
 
 
 def _name(name: str, site: Site) -> str:

@@ -18,11 +18,12 @@ from handfast.agents.llm.asking import LLM
 from handfast.agents.once import Memo
 from handfast.agents.threads import in_thread, to_the_end
 from handfast.bus.facts import digest
-from handfast.contracts.contract import Contract
+from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.declaring import Duration, seconds
 from handfast.contracts.errors import CallFailed, InvalidOutput
 from handfast.contracts.events import E, Event, EventType, encode, type_of
 from handfast.contracts.exceptions import InvalidEvent, UsageError
+from handfast.contracts.schemas import in_one_order
 
 if TYPE_CHECKING:
     from handfast.agents.http import Http
@@ -132,7 +133,7 @@ class Context:
             raise CallFailed(
                 f"it takes {contract.input.name}, not {sent.type.name}", agent=name, with_code="INVALID_INPUT"
             )
-        self._calls[mark := digest(self._scope, name, sent.data.decode())] += 1
+        self._calls[mark := digest(self._scope, name, _steady(event, sent.data))] += 1
         limit = None if within is None else seconds(within, "within")
         answered = await self._host.call(f"{mark}.{self._calls[mark]}", name, sent, limit)
         if returns is None and isinstance(agent, str):
@@ -188,6 +189,12 @@ class Context:
             raise asyncio.CancelledError from None
         finally:
             self._on_stop.discard(waiting.cancel)
+
+
+def _steady(event: Event, data: bytes) -> str:
+    """The same text in every process, so that a call is found again after a crash."""
+    schema = EventSpec.of(type(event)).emits
+    return json.dumps(in_one_order(json.loads(data), schema, schema)) if "'x-set'" in str(schema) else data.decode()
 
 
 def _own_type(event: object) -> list[type[Event]]:

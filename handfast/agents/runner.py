@@ -52,6 +52,10 @@ from handfast.telemetry.traces import NO_SPAN, Span
 logger = logging.getLogger("handfast")
 
 
+_QUESTIONS = ("APPROVAL_REQUIRED", "ANSWER_NEEDED")
+"""The codes with which a step that has met no trouble asks a person."""
+
+
 class Runner:
     def __init__(
         self, agent: Agent[..., Any], bus: Bus, registry: Registry, clients: Clients, stops: Stops | None = None
@@ -275,7 +279,7 @@ class Runner:
 def _report(turn: Turn, move: Fact, span: Span) -> None:
     address, code = move.address, move.attributes.get("code")
     span.set({"handfast.outcome": address.verb or address.label})
-    if code:
+    if code and code not in _QUESTIONS:
         span.fail(code)
     if turn.prompt and turn.prompt is not turn.call:
         traces.link(turn.prompt.attributes)

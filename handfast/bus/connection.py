@@ -29,6 +29,7 @@ T = TypeVar("T")
 OLDEST_SERVER = (2, 12)
 REQUEST_TIMEOUT = 5.0
 _RECONNECT_WAIT = 0.25
+_ANSWERS_AT_ONCE = 256
 
 _WRITE_IN_FLIGHT = 10164
 _NO_JETSTREAM = (10039, 10076)
@@ -47,13 +48,13 @@ class Refused(BusError):
 class Listener:
     """A subscription that is made again if the client has to be replaced."""
 
-    def __init__(self, connection: Connection, subject: str, callback: Callable[[Msg], None]) -> None:
-        self._connection, self.subject, self._callback = connection, subject, callback
+    def __init__(self, connection: Connection, subject: str, callback: Callable[[Msg], None], queue: str) -> None:
+        self._connection, self.subject, self._callback, self._queue = connection, subject, callback, queue
         self._subscription: Subscription | None = None
 
     async def attach(self) -> None:
         with contextlib.suppress(nats.errors.ConnectionClosedError):
-            self._subscription = await self._connection.client.subscribe(self.subject, cb=self._receive)
+            self._subscription = await self._connection.client.subscribe(self.subject, self._queue, cb=self._receive)
 
     async def _receive(self, message: Msg) -> None:
         self._callback(message)
@@ -81,6 +82,7 @@ class Connection:
         self._numbers = itertools.count()
         self._asked: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
         self._last_error: Exception | None = None
+        self._answering: set[asyncio.Task[None]] = set()
         self._closing = False
         self._replacing: asyncio.Task[None] | None = None
         self.on_reconnect: list[Callable[[], None]] = []
@@ -94,8 +96,8 @@ class Connection:
 
     async def close(self) -> None:
         self._closing = True
-        if self._replacing:
-            self._replacing.cancel()
+        for task in filter(None, [self._replacing, *self._answering]):
+            task.cancel()
         if self.client.is_connected:
             with contextlib.suppress(nats.errors.Error):
                 await self.client.flush(2)
@@ -103,11 +105,28 @@ class Connection:
             with contextlib.suppress(nats.errors.Error, OSError, RuntimeError):
                 await self.client.close()
 
-    async def listen(self, subject: str, callback: Callable[[Msg], None]) -> Listener:
-        listener = Listener(self, subject, callback)
+    async def listen(self, subject: str, callback: Callable[[Msg], None], queue: str = "") -> Listener:
+        listener = Listener(self, subject, callback, queue)
         self.listeners.add(listener)
         await listener.attach()
         return listener
+
+    async def answer(self, subject: str, respond: Callable[[str, bytes], Awaitable[bytes]]) -> Listener:
+        """Answer requests, each of which reaches one of the processes that do so."""
+
+        async def answer_one(request: Msg) -> None:
+            try:
+                await self.send(request.reply, await respond(request.subject, request.data))
+            except Exception:
+                logger.exception("cannot answer a request on %s", subject)
+
+        def heard(request: Msg) -> None:
+            # A reply goes to an inbox. Any other address would have us write to a stream for somebody else.
+            if request.reply.startswith("_INBOX") and len(self._answering) < _ANSWERS_AT_ONCE:
+                self._answering.add(task := asyncio.create_task(answer_one(request)))
+                task.add_done_callback(self._answering.discard)
+
+        return await self.listen(subject, heard, "handfast")
 
     async def send(self, subject: str, data: bytes = b"", reply: str = "") -> None:
         """Publish something whose loss does no harm."""

@@ -25,24 +25,25 @@ class Consumer:
         self.name = f"{agent}~{purpose}" + ("" if pattern.label == "*" else f"~{label_token(pattern.label)}")
         self.path = f"{log.stream.name}.{self.name}"
 
-    async def ensure(self, start: int) -> None:
-        """Create the consumer at sequence `start`, unless it exists."""
-        connection = self.log.stream.connection
-        ack_wait = int(connection.settings.ack_wait * 1e9)
-        info = await self._info()
-        if info and info["config"]["ack_wait"] == ack_wait:
-            return
-        config = {
+    def config(self, start: int) -> dict[str, Any]:
+        return {
             "durable_name": self.name,
             "filter_subjects": [pattern.subject(self.log.prefix) for pattern in self.patterns],
             "deliver_policy": "by_start_sequence",
-            "opt_start_seq": info["config"]["opt_start_seq"] if info else max(start, 1),
+            "opt_start_seq": max(start, 1),
             "ack_policy": "explicit",
-            "ack_wait": ack_wait,
+            "ack_wait": int(self.log.stream.connection.settings.ack_wait * 1e9),
             "max_ack_pending": self._window,
             "max_deliver": -1,  # Past any limit, the server would drop the fact with only an advisory.
             "max_waiting": 4096,
         }
+
+    async def ensure(self, start: int) -> None:
+        """Create the consumer at sequence `start`, unless it exists."""
+        connection, info = self.log.stream.connection, await self._info()
+        config = self.config(info["config"]["opt_start_seq"] if info else start)
+        if info and info["config"]["ack_wait"] == config["ack_wait"]:
+            return
         try:
             await connection.api(
                 f"CONSUMER.CREATE.{self.path}", {"stream_name": self.log.stream.name, "config": config}

@@ -28,12 +28,15 @@ class Ledger:
             republish={"src": f"{self._prefix}.>", "dest": f"{self._echo}.>", "headers_only": True},
         )
 
+    def subject(self, key: str) -> str:
+        return f"{self._prefix}.{key}"
+
     async def append(self, key: str, record: bytes, after: int) -> bool:
         """Add a record if `after` is still the last one."""
         headers = ""
         if len(record) > self._blobs.largest_body:
             headers, record = f"{_BLOB}: {await self._blobs.put('_registry.', record)}\r\n", b""
-        seq = await self.stream.write(f"{self._prefix}.{key}", record, headers, guard=f"{self._prefix}.>", after=after)
+        seq = await self.stream.write(self.subject(key), record, headers, guard=f"{self._prefix}.>", after=after)
         return seq is not None
 
     async def since(self, revision: int) -> list[tuple[int, bytes]]:

@@ -34,13 +34,10 @@ class Presence:
         )
 
     async def answer_pings(self, process: str) -> None:
-        connection, replies = self._connection, set[asyncio.Task[None]]()
+        async def pong(*_: object) -> bytes:
+            return b""
 
-        def answer(reply: str) -> None:
-            replies.add(task := asyncio.create_task(connection.send(reply)))
-            task.add_done_callback(replies.discard)
-
-        await connection.listen(f"{self._namespace}.ping.{process}", lambda ping: answer(ping.reply))
+        await self._connection.answer(f"{self._namespace}.ping.{process}", pong)
 
     async def announce(self, replica: Replica) -> None:
         await self._connection.send(".".join([self._namespace, "alive", *replica]))

@@ -8,8 +8,10 @@ import json
 import os
 import subprocess
 import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from handfast.bus import child
 from handfast.bus.settings import Settings
@@ -50,6 +52,9 @@ def demo(*, data: Path | None = None, console: bool = False, port: int | None = 
                 ["serve", f"handfast.demo.{team}.agents"], environment, stdout=log, stderr=log
             )
             show(f"  {team:<9} process {services[team].pid}")
+        log = stack.enter_context((folder / "crm.log").open("wb"))
+        services["crm"] = start_command([], environment, "handfast.demo.crm", stdout=log, stderr=log)
+        show(f"Their CRM is a FastStream service, process {services['crm'].pid}.")
         asyncio.run(_renew(Mesh(settings=Settings(url=server.url)), services, folder))
         if console:
             show("\nMore customers now ask to renew, and some wait for you in the inbox. Ctrl-C ends the demo.")
@@ -59,23 +64,34 @@ def demo(*, data: Path | None = None, console: bool = False, port: int | None = 
                 asyncio.run(_keep_renewing(Mesh(settings=Settings(url=server.url)), services["gateway"]))
 
 
+@contextlib.asynccontextmanager
+async def _crm_client(mesh: Mesh) -> AsyncIterator[Callable[[dict[str, Any], dict[str, Any]], Awaitable[object]]]:
+    """Asks on the CRM's own subject, as the rest of the company would, knowing nothing of the mesh."""
+    from faststream.nats import NatsBroker
+
+    async with NatsBroker(mesh.settings.url, logger=None) as broker:
+        yield lambda request, outages: broker.publish(
+            request, "crm.renewals.requested", stream="crm", headers={"outages": json.dumps(outages)}
+        )
+
+
 async def _keep_renewing(mesh: Mesh, gateway: subprocess.Popen[bytes]) -> None:
-    async with mesh:
-        for number, (request, metadata) in enumerate(traffic.requests(), 1):
+    async with mesh, _crm_client(mesh) as ask:
+        for number, (request, outages) in enumerate(traffic.requests(), 1):
             if gateway.poll() is not None:
                 raise HandfastError("the console has stopped.")
-            waiting = await mesh.inbox_size()
-            if not traffic.needs_a_person(request) or waiting < _MOST_WAITING:
-                await mesh.publish_json("renewal.requested", json.dumps(request).encode(), metadata=metadata)
+            if not traffic.needs_a_person(request) or await mesh.inbox_size() < _MOST_WAITING:
+                await ask(request, outages)
             await asyncio.sleep(min(number / 4, _SECONDS_BETWEEN_RENEWALS))
 
 
 async def _renew(mesh: Mesh, services: dict[str, subprocess.Popen[bytes]], folder: Path) -> None:
-    async with mesh:
+    async with mesh, _crm_client(mesh) as ask:
         await _until_serving(services, folder)
-        request = (files("handfast.demo") / "request.json").read_bytes()
-        show("\nAcme asks to renew. For this run, legal's clause store is down.")
-        run = await mesh.publish_json("renewal.requested", request, metadata={"outage": "clause store"})
+        request = json.loads((files("handfast.demo") / "request.json").read_bytes())
+        run = mesh.run(request.setdefault("opportunity", traffic.opportunity()))
+        show("\nAcme asks the CRM to renew. For this run, legal's clause store is down.")
+        await ask(request, {"outage": "clause store"})
         async with asyncio.timeout(_PATIENCE):
             while not (waiting := await mesh.inbox(run_id=run.id)):
                 await asyncio.sleep(0.05)
@@ -84,6 +100,9 @@ async def _renew(mesh: Mesh, services: dict[str, subprocess.Popen[bytes]], folde
         await mesh.decide(waiting[0].id, result=waiting[0].detail, by="the demo script", reason="a two-year term")
         async with live_view(run):
             package = await run.result_json("renewal.packaged", _PATIENCE)
+            async with asyncio.timeout(_PATIENCE):
+                async for _ in run.watch():  # Until the CRM has filed it.
+                    pass
         show("")
         show(draw(await run.show(data=False)))
         show("\nThe renewal package:")

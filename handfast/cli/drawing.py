@@ -56,6 +56,10 @@ def draw(run: RunView) -> Text:
     lines = [heading, *_tree(run)]
     if run.status == "unhandled":
         lines.append(one_line(f"No agent was subscribed to {run.type}."))
+    if stop := run.cancellation:
+        lines.append(
+            one_line(f"{stop.by} cancelled the run at {local_time(stop.time)}" + f": {stop.reason}" * bool(stop.reason))
+        )
     if run.usage:
         budget = "" if run.token_budget is None else f", of a budget of {run.token_budget:,}"
         lines.append(Text(f"Models: {_usage(run.usage)}{budget}"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 from typing import Annotated
 from urllib.parse import quote
 
@@ -18,13 +19,15 @@ from handfast.coordinator.mesh import Mesh
 from handfast.telemetry import metrics, traces
 
 PORT = 8080
+_BUS_TIMEOUT = 12
+"""Long enough for a cluster to choose a leader, and shorter than a person or a proxy waits."""
 _SHORTEST_SAFE_TOKEN = 16
 
 
 def gateway(
     *, host: str = "127.0.0.1", port: int = PORT, or_any_port: Annotated[bool, Parameter(show=False)] = False
 ) -> None:
-    """Serve the HTTP API and the web console. Every request needs a token.
+    """Serve the HTTP API, the web console, MCP and A2A. Every request needs a token.
 
     Args:
         host: The address to listen at. Put a proxy with TLS in front of any but loopback.
@@ -39,7 +42,7 @@ async def _serve(host: str, port: int, or_any_port: bool) -> None:
     from handfast.gateway import app, server, tokens
     from handfast.gateway.settings import GatewaySettings
 
-    settings, mesh = GatewaySettings.load(), Mesh()
+    settings, mesh = GatewaySettings.load(), Mesh(bus_timeout=os.environ.get("HANDFAST_BUS_TIMEOUT") or _BUS_TIMEOUT)
     secret = settings.token.get_secret_value() if settings.token else tokens.new_token()
     log_to_stderr(mesh.settings)
     logging.getLogger("uvicorn.error").addFilter(_is_not_a_stream_cut_short)

@@ -37,9 +37,11 @@ def embedded_server(folder: Path, host: str = "127.0.0.1", port: int = 0) -> Emb
     return EmbeddedServer(find_server(Settings.load().nats_server, say), folder, host=host, port=port)
 
 
-def start_command(arguments: Sequence[str], environment: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
+def start_command(
+    arguments: Sequence[str], environment: dict[str, str], module: str = "handfast", **options: Any
+) -> subprocess.Popen[bytes]:
     # -P: a file in the current folder must not stand in for a module that handfast itself imports.
-    command = [sys.executable, "-P", "-u", "-m", "handfast", *arguments]
+    command = [sys.executable, "-P", "-u", "-m", module, *arguments]
     # Several services cannot share one port for their health checks.
     return child.spawn(
         command, env={"HANDFAST_DRAIN_TIMEOUT": "2", **environment, "HANDFAST_HEALTH_PORT": ""}, **options

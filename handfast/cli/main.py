@@ -10,7 +10,21 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from handfast.cli import auditing, checking, deciding, demo, dev, flows, gateway, init, inspecting, publish, pull, serve
+from handfast.cli import (
+    auditing,
+    checking,
+    deciding,
+    demo,
+    dev,
+    flows,
+    gateway,
+    init,
+    inspecting,
+    protocols,
+    publish,
+    pull,
+    serve,
+)
 from handfast.cli.output import complain
 from handfast.contracts.exceptions import HandfastError, Refusal, StoreFull
 
@@ -33,6 +47,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     serve.serve,
     gateway.gateway,
     gateway.token,
+    protocols.mcp,
     publish.publish,
     inspecting.agents,
     inspecting.retire,
@@ -50,6 +65,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     checking.export,
     checking.versions,
     pull.pull,
+    protocols.asyncapi,
     flows.graph,
     flows.schema,
     flows.promote,

@@ -15,6 +15,7 @@ from handfast.agents.agent import Agent
 from handfast.cli.project import Project
 from handfast.contracts.declaring import is_agent_name
 from handfast.contracts.exceptions import HandfastError, UsageError, suggestion
+from handfast.coordinator import foreign
 from handfast.coordinator.flows.builder import Flow
 from handfast.coordinator.flows.compiling import flow_agents
 from handfast.registry.snapshot import Snapshot
@@ -98,7 +99,8 @@ def load(targets: Sequence[str], *, may_be_empty: bool = False) -> list[Declared
     agents: list[Declared] = []
     for target in map(Target.parse, targets):
         if target.source.lower().endswith(FLOW_FILES):
-            agents.append(Flow.load(target.source))
+            is_contract = target.source.lower().endswith(foreign.SUFFIX)
+            agents.append(foreign.load_foreign(Path(target.source)) if is_contract else Flow.load(target.source))
             continue
         key = target.path or target.source
         if key not in modules:

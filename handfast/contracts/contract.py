@@ -152,6 +152,8 @@ class Contract(Stored, frozen=True):
     rate_limit: RateLimit | None = None
     join: JoinSpec | None = None
     flow: FlowSpec | None = None
+    exposed: bool = False
+    """It is offered as an MCP tool and as an A2A agent."""
     retries_by_default: bool = True
     """False where a failure is one that another step has retried already."""
 

@@ -18,7 +18,7 @@ EVENT_NAME = r"[A-Za-z][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)*"
 LONGEST_EVENT_NAME = 128
 LONGEST_DURATION = timedelta(days=3650)
 
-_MACHINERY = re.compile(r"(handfast\.(contracts|agents|coordinator|testing)|pydantic|abc|typing)(\.|$)")
+_MACHINERY = re.compile(r"(handfast\.(contracts|agents|coordinator|testing|a2a|faststream)|pydantic|abc|typing)(\.|$)")
 
 
 @dataclass(frozen=True)

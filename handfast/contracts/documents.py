@@ -93,13 +93,18 @@ def _as_pydantic_reads(kind: type) -> Callable[[str], bool]:
     return accepts
 
 
+def _distance(errors: list[jsonschema_rs.ValidationError]) -> tuple[bool, int, int]:
+    """Of a union's members, the one that was meant has the right tag, and got deepest with the fewest complaints."""
+    has_another_tag = any(isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Constant) for error in errors)
+    return has_another_tag, -max(len(error.instance_path) for error in errors), len(errors)
+
+
 def _describe(error: jsonschema_rs.ValidationError) -> Iterator[str]:
     kind, path = error.kind, error.instance_path
     if isinstance(kind, jsonschema_rs.ValidationErrorKind.Required):
         yield f"{field_path([*path, kind.property])}: is required"
     elif isinstance(kind, jsonschema_rs.ValidationErrorKind.AnyOf | jsonschema_rs.ValidationErrorKind.OneOfNotValid):
-        # Of a union's members, the one that got deepest with the fewest complaints is the one that was meant.
-        meant = min(kind.context, key=lambda errors: (-max(len(e.instance_path) for e in errors), len(errors)))
+        meant = min(kind.context, key=_distance)
         for inner in meant:
             yield from _describe(inner)
     else:

@@ -10,7 +10,7 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
-from handfast.agents.journal import DECISION, REDRIVE, STOPPED, Decision, Order
+from handfast.agents.journal import CANCELLED, DECISION, REDRIVE, STOPPED, Decision, Order
 from handfast.agents.outcomes import body
 from handfast.bus.facts import FAILED, LATER, OUT, REPLY, STOP, Fact, StepToken, matching
 from handfast.bus.log import Log
@@ -28,7 +28,7 @@ class AuditRow(BaseModel):
     run_id: str
     step: str
     kind: str
-    """event, step, fallback, call, node or approval."""
+    """event, step, fallback, call, node or approval; or run, for its cancellation."""
     agent: str | None = None
     node: str | None = None
     contract_version: int | None = None
@@ -58,7 +58,10 @@ class Audit:
     verify: bool
 
     async def between(self, registry: Registry, since: float, until: float) -> AsyncGenerator[AuditRow]:
-        """Run by run, the rows whose time is from `since` up to but not including `until`."""
+        """Run by run, the rows whose time is from `since` up to but not including `until`.
+
+        Open steps are left out, so that a range in the past always has the same rows.
+        """
         stream, seen = self.log.stream, set[str]()
         async for fact in self.log.walk(
             matching(), await stream.first_since(since), await stream.first_since(until) - 1
@@ -68,7 +71,7 @@ class Audit:
                 for row in await self.of_run(
                     Tree((await self.log.read(matching(run), [fact])).facts, await registry.current())
                 ):
-                    if since <= row.time.timestamp() < until:
+                    if since <= row.time.timestamp() < until and row.status != "waiting":
                         yield row
 
     async def of_run(self, tree: Tree) -> list[AuditRow]:
@@ -77,6 +80,7 @@ class Audit:
         run_id = await self.log.run_id(tree.root)
         outside = [tree.root, *(fact for fact in tree.events.values() if fact.address.agent == LATER)]
         rows = [await self._event(run_id, fact) for fact in outside]
+        rows += [await self._cancellation(run_id, tree.cancellation)] if tree.cancellation else []
         for step in (*tree.steps, *tree.calls.values()):
             rows += [await self._journal(run_id, tree, step, number) for number in sorted(step.generations) or [0]]
         return sorted(rows, key=lambda row: row.time)
@@ -93,6 +97,18 @@ class Audit:
             published_by=fact.attributes.get("publishedby")
             or fact.attributes.get("publisher", "").split("/")[0]
             or None,
+            verified=await self._verified([fact]),
+        )
+
+    async def _cancellation(self, run_id: str, fact: Fact) -> AuditRow:
+        return AuditRow(
+            time=moment(fact.at),
+            run_id=run_id,
+            step=fact.address.step,
+            kind="run",
+            status=CANCELLED,
+            decided_by="".join(who for who, _ in await self._deeds([fact])),
+            decision=CANCELLED,
             verified=await self._verified([fact]),
         )
 
@@ -136,7 +152,7 @@ class Audit:
                 if fact.address.verb == DECISION:
                     decision = await body(self.log, fact, Decision)
                     deeds.append((decision.by, decision.action))
-                elif fact.address.verb in (REDRIVE, STOPPED):
+                elif fact.address.verb in (REDRIVE, STOPPED, CANCELLED):
                     deeds.append(((await body(self.log, fact, Order)).by, fact.address.verb))
         return deeds
 

@@ -19,7 +19,7 @@ from handfast.bus.log import Log
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import NotFound
 from handfast.coordinator.gather import due, gather
-from handfast.coordinator.history import history
+from handfast.coordinator.history import history, tell
 from handfast.coordinator.parts import gathered_by, kind_of, outputs_of
 from handfast.coordinator.tree import Step, Tree
 from handfast.coordinator.usage import tool_calls, usage_of
@@ -79,6 +79,7 @@ class Description:
             token_budget=budget,
             called=root.attributes.get("called"),
             published_by=root.attributes.get("publishedby"),
+            cancellation=await tell(self.bus.log, stop, None) if (stop := self.tree.cancellation) else None,
             trace_id=traces.trace_id(root.attributes),
             **dict(await self.summary()),
             metadata=metadata if isinstance(metadata, dict) else {},

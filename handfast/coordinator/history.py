@@ -17,14 +17,14 @@ async def history(log: Log, step: Step) -> list[Moment]:
     moments = []
     for fact, before in zip(facts, [None, *facts], strict=False):
         try:
-            if fact is not step.outcome and (told := await _tell(log, fact, before)):
+            if fact is not step.outcome and (told := await tell(log, fact, before)):
                 moments.append(told)
         except InvalidInput as error:
             moments.append(Moment(what="unreadable", time=moment(fact.at), reason=str(error)))
     return moments
 
 
-async def _tell(log: Log, fact: Fact, before: Fact | None) -> Moment | None:
+async def tell(log: Log, fact: Fact, before: Fact | None) -> Moment | None:
     verb, time = fact.address.verb, moment(fact.at)
     if verb in (journal.RETRY, journal.FALLBACK, journal.ESCALATION):
         wait, due = await body(log, fact, Wait), due_of(fact)
@@ -41,7 +41,7 @@ async def _tell(log: Log, fact: Fact, before: Fact | None) -> Moment | None:
     if verb == journal.DECISION:
         decision = await body(log, fact, Decision)
         return Moment(what=verb, time=time, action=decision.action, by=decision.by, reason=decision.reason)
-    if verb in (journal.REDRIVE, journal.STOPPED):
+    if verb in (journal.REDRIVE, journal.STOPPED, journal.CANCELLED):
         order = await body(log, fact, Order)
         return Moment(what=verb, time=time, by=order.by, reason=order.reason)
     if verb == journal.DUE and before and before.address.verb not in (journal.RETRY, journal.SLEEP):

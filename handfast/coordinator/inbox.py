@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -137,7 +138,9 @@ class Inbox:
             return True
         following = await self._following(standing)
         if following and following.attributes.get("escalation") == escalation:
-            raise InvalidEvent(f"the escalation stays open, since {(await body(self._log, following, Wait)).note}")
+            note = (await body(self._log, following, Wait)).note or ""
+            problems = re.split(r" v\d+: ", note, maxsplit=1)[-1].split("; ")
+            raise InvalidEvent(f"the escalation stays open, since {note}", [one for one in problems if ": " in one])
         return following is not None
 
     async def _following(self, fact: Fact) -> Fact | None:

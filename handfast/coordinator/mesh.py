@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import getpass
 import logging
 import uuid
@@ -35,6 +36,7 @@ from handfast.coordinator.run import Run
 from handfast.coordinator.tree import Tree
 from handfast.coordinator.versions import TypeView, VersionView, type_view, versions
 from handfast.coordinator.views import AgentView, Reopened, RunSummary
+from handfast.registry import asyncapi
 from handfast.registry.lineage import Lineages
 from handfast.registry.store import Registry
 from handfast.telemetry import traces
@@ -182,6 +184,19 @@ class Mesh:
             return await checked_in_batches(self._recovery.failed_runs(before=previous), summary, limit)
         roots = self.bus.log.walk_back(matching(agent=ROOT), previous.root.seq if previous and previous.root else None)
         return await checked_in_batches(roots, summary, limit)
+
+    async def calls_of(self, agent: str, *, by: str | None, among: int) -> AsyncGenerator[Run]:
+        """Newest first, the runs that began with a call of an agent, among the latest so many of its input type."""
+        roots = self.bus.log.walk_back(matching(agent=ROOT, label=(await self.contract(agent)).input.name))
+        async with contextlib.aclosing(roots):
+            async for root in roots:
+                if root.attributes.get("called") == agent and by in (None, root.attributes.get("publishedby")):
+                    yield Run(self, await self.bus.log.run_id(root), root)
+                if not (among := among - 1):
+                    return
+
+    async def asyncapi(self) -> dict[str, Any]:
+        return asyncapi.document(await self.registry.refresh(), self.settings, self.registry.revision)
 
     def audit(self, since: float, until: float, *, verify: bool = False) -> AsyncGenerator[AuditRow]:
         """The audit trail between two POSIX times, run by run. `run.audit()` gives one run's."""
@@ -340,9 +355,12 @@ def _or_new(run_id: str | None) -> str:
     return uuid.uuid4().hex if run_id is None else run_id
 
 
-def _order(by: str | None, reason: str) -> Order:
+def user_name() -> str:
     try:
-        who = by or getpass.getuser()
+        return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
-        who = "somebody"
-    return Order(by=storable(who, 200), reason=storable(reason))
+        return "somebody"
+
+
+def _order(by: str | None, reason: str) -> Order:
+    return Order(by=storable(by or user_name(), 200), reason=storable(reason))

@@ -125,6 +125,8 @@ class Publisher:
         stored = EventType(standing.address.label, standing.number("dataversion"))
         if (called := standing.attributes.get("called")) != attributes.get("called"):
             raise RunConflict(f"{subject} was already used for {f'a call of {called}' if called else f'a {stored}'}.")
+        if len({one.get("publishedby") for one in (standing.attributes, attributes)} - {None}) > 1:
+            raise RunConflict(f"{subject} was already used by somebody else. Use another.")
         if stored != sent:
             raise RunConflict(f"{subject} was already used for a {stored}. Use another for this {sent}.")
         if not _same(await self._log.data(standing), data, model):

@@ -31,6 +31,7 @@ from handfast.contracts.errors import AgentError, CallFailed, Failure
 from handfast.contracts.events import EventType, type_of
 from handfast.contracts.exceptions import UsageError, field_path
 from handfast.contracts.policies import Escalate
+from handfast.contracts.schemas import in_one_order
 from handfast.coordinator.parts import gathered_by, kind_of, outputs_of
 from handfast.coordinator.tree import Step, Tree
 from handfast.coordinator.views import parsed
@@ -110,7 +111,7 @@ class Replay:
         replayed = Replayed(run_id=run_id, step=step.id, verdict="refused", refused=host.refused)
         if not host.refused:  # Even if the handler caught that, its result would not be the real one.
             replayed.answered_by = step.outcome.attributes.get("answeredby")
-            replayed.differences = list(differences(await self._stored(step), _comparable(ending)))
+            replayed.differences = list(differences(await self._stored(step), self._comparable(ending)))
             replayed.verdict = "differs" if replayed.differences else "same"
         return replayed
 
@@ -132,17 +133,20 @@ class Replay:
         if code := last.attributes.get("code"):
             return {"error": code, "emitted": []}
         events = [
-            {"type": fact.address.label, "data": parsed(await self._log.data(fact))}
+            self._event(fact.address.label, await self._log.data(fact))
             for fact in outputs_of(step.journal, step.emitted)
         ]
         return {"output": None if last.address.label == NONE else events.pop(0), "emitted": events}
 
+    def _comparable(self, ending: Result | Failure) -> dict[str, Any]:
+        if isinstance(ending, Failure):
+            return {"error": ending.code, "emitted": []}
+        sent = [one and self._event(one[0].name, one[1]) for one in (ending.output, *ending.emitted)]
+        return {"output": sent[0], "emitted": sent[1:]}
 
-def _comparable(ending: Result | Failure) -> dict[str, Any]:
-    if isinstance(ending, Failure):
-        return {"error": ending.code, "emitted": []}
-    sent = [one and {"type": one[0].name, "data": parsed(one[1])} for one in (ending.output, *ending.emitted)]
-    return {"output": sent[0], "emitted": sent[1:]}
+    def _event(self, name: str, data: bytes) -> dict[str, Any]:
+        schema = next((spec.emits for spec in self._agent.contract.writes if spec.name == name), {})
+        return {"type": name, "data": in_one_order(parsed(data), schema, schema)}
 
 
 def differences(before: Any, after: Any, path: tuple[str | int, ...] = ()) -> Iterator[Difference]:
@@ -211,7 +215,8 @@ class _Recorded(StepHost):
     ) -> Answered | None:
         asked = f"{digest(self._turn.identity, 'call', key)}-i"
         calls = [call for call in self._tree.calls.values() if (call.cause.address.step, call.agent) == (asked, agent)]
-        if not (calls and (end := calls[-1].outcome) and await self._log.data(calls[-1].cause) == sent.data):
+        # A call's key comes from its event, and a node's only from its name.
+        if not (calls and (end := calls[-1].outcome)) or (terms and await self._log.data(calls[-1].cause) != sent.data):
             node = terms and terms.attributes.get("node")
             self.refuse(f"the node {node} with this input" if node else f"a call of {agent} with this event")
         if end.address.label == FAILED:

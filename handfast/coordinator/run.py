@@ -81,12 +81,9 @@ class Run:
         """For a run that began with `mesh.call`: what the agent returned, as JSON. Raises as `result` does."""
         limit = None if timeout is None else as_seconds(timeout)
         with contextlib.suppress(TimeoutError):
-            async with (
-                asyncio.timeout(limit),
-                aclosing(watch(self._mesh.bus, self._token, self.tree, data=False)) as changes,
-            ):
-                async for change in changes:
-                    if isinstance(change, Tree) and (answer := await self.answer_in(change)):
+            async with asyncio.timeout(limit), aclosing(self.trees()) as trees:
+                async for tree in trees:
+                    if answer := await self.answer_in(tree):
                         return answer
         if answer := await self.answer_in(await self.tree()):
             return answer
@@ -132,6 +129,13 @@ class Run:
         async with aclosing(watch(self._mesh.bus, self._token, self.tree)) as changes:
             async for change in changes:
                 if not isinstance(change, Tree):
+                    yield change
+
+    async def trees(self) -> AsyncGenerator[Tree]:
+        """The run after each change and at least every few seconds, until no step is open."""
+        async with aclosing(watch(self._mesh.bus, self._token, self.tree, data=False)) as changes:
+            async for change in changes:
+                if isinstance(change, Tree):
                     yield change
 
     async def follow(self, *, data: bool = True) -> AsyncGenerator[EventView | Text | RunView]:

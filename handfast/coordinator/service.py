@@ -20,6 +20,7 @@ from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
 from handfast.bus.settings import Settings
 from handfast.contracts.exceptions import DeclarationError, HandfastError, StoreReplaced, UsageError
+from handfast.coordinator.desk import Desk
 from handfast.coordinator.flows.builder import Flow
 from handfast.coordinator.flows.compiling import flow_agents
 from handfast.coordinator.flows.running import FlowRunner, flow_agent
@@ -71,6 +72,8 @@ class Service:
         self._heartbeat = Heartbeat(self.settings)
         self._flows = [one for one in agents if isinstance(one, Flow)]
         self._agents = distinct(one for one in agents if not isinstance(one, Flow))
+        for foreign in (one for one in self._agents if one.runs_elsewhere):
+            raise UsageError(f"{foreign.name} is only a contract here. Run its own program, which registers it.")
         self._workers: list[Worker] = []
         self._former: set[str] = set()
         self._newest_since: dict[str, float] = {}
@@ -109,6 +112,7 @@ class Service:
             for worker in self._workers:
                 await worker.start()
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
+            cleanup.push_async_callback((await Desk(self._bus, self._registry).open()).stop)
             if metrics.instruments:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
             self._cleanup, self._phase = cleanup.pop_all(), None

@@ -178,6 +178,7 @@ class RunView(RunSummary):
     published_by: str | None
     """Whom a gateway authenticated."""
     trace_id: str | None
+    cancellation: Moment | None
     usage: Usage | None
     usage_by_agent: dict[str, Usage]
     token_budget: int | None

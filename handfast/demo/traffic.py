@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,15 @@ CLAUSES = (
 )
 
 
+def opportunity() -> str:
+    return f"opp-{uuid.uuid4().hex[:8]}"
+
+
 def requests() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each with its run's metadata. Some need an approval, some a fallback, and some fail until they are redriven."""
+    """Each with the outages to stage. Some need an approval, some a fallback, and some fail until they are redriven."""
     for number in itertools.count():
         request = {
+            "opportunity": opportunity(),
             "customer": random.choice(CUSTOMERS),
             "plan": random.choice(("team", "business", "enterprise")),
             "seats": random.randint(500, 900) if number % 4 == 1 else random.randint(5, 60),

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from handfast.contracts.exceptions import HandfastError, StoreReplaced
 from handfast.coordinator.mesh import Mesh
-from handfast.gateway import contracts, inbox, openapi, problems, publishing, runs, signing_in
+from handfast.gateway import contracts, inbox, openapi, problems, protocols, publishing, runs, signing_in
 from handfast.gateway.guard import Doorkeeper, Guard
 from handfast.gateway.settings import GatewaySettings
 
@@ -63,7 +63,7 @@ def create_app(mesh: Mesh, settings: GatewaySettings, administrators_token: str)
     )
     app.state.mesh, app.state.settings, app.state.lost = mesh, settings, False
     app.state.doorkeeper = Doorkeeper(settings, administrators_token)
-    for module in (publishing, runs, inbox, contracts, signing_in, openapi):
+    for module in (publishing, runs, inbox, contracts, signing_in, openapi, protocols):
         app.include_router(module.router)
     app.include_router(signing_in.open_router)
     app.include_router(_open)

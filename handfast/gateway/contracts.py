@@ -28,6 +28,12 @@ async def show_contract(agent: str, mesh: TheMesh) -> Response:
     return reply((await mesh.contract(agent)).public())
 
 
+@router.get("/asyncapi.json", openapi_extra=roles(VIEWER, PUBLISHER))
+async def asyncapi(mesh: TheMesh) -> Response:
+    """The whole mesh as an AsyncAPI 3 document."""
+    return reply(await mesh.asyncapi())
+
+
 @router.get("/contracts", response_model=list[TypeView], openapi_extra=roles(VIEWER, PUBLISHER))
 async def list_event_types(request: Request, mesh: TheMesh, limit: Limit = 200, after: str = "") -> Response:
     """The event types, by name."""

@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from handfast.contracts import exceptions
 from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, field_path, listed
 from handfast.coordinator.views import to_json
+from handfast.gateway.exposed import NotInstalled
 from handfast.gateway.oidc import ProviderUnavailable
 from handfast.gateway.roles import Forbidden, NotSignedIn
 
@@ -27,6 +28,7 @@ _STATUSES = {
     NotSignedIn: 401,
     Forbidden: 403,
     exceptions.NotFound: 404,
+    NotInstalled: 501,
     exceptions.TooLarge: 413,
     exceptions.UsageError: 422,
     exceptions.RunFailed: 424,
@@ -74,6 +76,8 @@ def problem(status: int, detail: str, problems: Iterable[str] = (), failure: Fai
 
 
 def answer(error: Exception) -> Response:
+    if isinstance(error, RequestValidationError) and isinstance(error.body, bytes):
+        return problem(415, "send the body with the header Content-Type: application/json.")
     if isinstance(error, RequestValidationError):
         lines = [f"{field_path(one['loc'][1:] or one['loc'])}: {one['msg']}" for one in error.errors()]
         return problem(422, f"the request is not valid: {listed(lines)}", lines)

@@ -12,6 +12,7 @@ from fastapi import Depends, Header, Query, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 
 from handfast.contracts import documents
+from handfast.contracts.escalated import ESCALATED
 from handfast.contracts.exceptions import InvalidEvent, UsageError, explain
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
@@ -114,14 +115,23 @@ async def result(
     timeout: Timeout = 30,
 ) -> Response:
     """Wait for a run's result. A publisher may do so for the runs that it started."""
+    if type is not None:
+        await _check_awaited(mesh, caller, type)
     return await _await(mesh.run(run_id), caller, type, timeout)
+
+
+async def _check_awaited(mesh: Mesh, caller: Principal, event_type: str) -> None:
+    if event_type == ESCALATED:  # The case is for its approvers, and not for whoever it is about.
+        caller.need([VIEWER])
+    else:
+        await mesh.model_of(event_type)
 
 
 async def _publish(
     mesh: Mesh, caller: Principal, event_type: str, data: bytes, wait: str | None, timeout: float, **keywords: Any
 ) -> Response:
     if wait is not None:
-        await mesh.model_of(wait)
+        await _check_awaited(mesh, caller, wait)
     run = await mesh.publish_json(event_type, data, **keywords)
     if wait is not None:
         return await _await(run, caller, wait, timeout)

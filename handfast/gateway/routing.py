@@ -70,6 +70,8 @@ def roles(*allowed: str, **more: Any) -> dict[str, Any]:
 
 async def _mesh(request: Request) -> Mesh:
     mesh: Mesh = request.app.state.mesh
+    if not mesh.bus.connection.client.is_connected:
+        await mesh.ping()
     return mesh
 
 

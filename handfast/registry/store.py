@@ -23,6 +23,10 @@ from handfast.registry.snapshot import Party, parties_in
 logger = logging.getLogger("handfast")
 
 
+Change = Callable[[dict[str, Any]], Awaitable[Record | None]]
+"""Is given a record's stamp, and decides from the catalog what to store, if anything."""
+
+
 class Registry:
     def __init__(self, bus: Bus) -> None:
         self.catalog = Catalog()
@@ -82,7 +86,15 @@ class Registry:
 
         `gate` may refuse. It is asked again if the registry changes meanwhile, so two deploys cannot both pass it.
         """
+        await self._change(self.deployment(contracts, backfill=backfill, gate=gate))
 
+    def deployment(
+        self,
+        contracts: Sequence[Contract],
+        *,
+        backfill: bool = False,
+        gate: Callable[[], Awaitable[None]] | None = None,
+    ) -> Change:
         async def change(stamp: dict[str, Any]) -> Record | None:
             current = self.catalog.current()
             changed = [one for one in contracts if one.name not in current or current[one.name].digest != one.digest]
@@ -98,7 +110,7 @@ class Registry:
             service = tuple(contract.name for contract in contracts) if gate else ()
             return Deployed(contracts=tuple(new), service=service, backfill=backfill, **stamp) if new else None
 
-        await self._change(change)
+        return change
 
     async def promote(self, contract: Contract, gate: Callable[[], Awaitable[None]]) -> None:
         """Make one of a flow's registered versions the current one."""
@@ -162,13 +174,17 @@ class Registry:
 
         await self._change(change)
 
-    async def _change(self, decide: Callable[[dict[str, Any]], Awaitable[Record | None]]) -> None:
+    async def decided(self, change: Change) -> tuple[Record | None, int]:
+        """A change's record, and the revision that it must be stored on top of."""
+        await self.refresh()
+        revision = self.revision
+        _, at = await self._bus.log.stream.bounds()
+        return await change({"at": at, "time": datetime.now(UTC)}), revision
+
+    async def _change(self, change: Change) -> None:
         """Decide again until the decision is stored on top of the very state that it was made from."""
         while True:
-            await self.refresh()
-            revision = self.revision
-            _, at = await self._bus.log.stream.bounds()
-            record = await decide({"at": at, "time": datetime.now(UTC)})
+            record, revision = await self.decided(change)
             if record is None:
                 return
             if await self._bus.ledger.append(record.key, record.model_dump_json().encode(), revision):

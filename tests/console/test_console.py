@@ -8,7 +8,7 @@ from typing import Literal
 
 from aiohttp import web
 from playwright.async_api import expect
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NaiveDatetime
 
 from handfast import AgentError, Breaker, Context, Escalate, Event, Flow, Rename, agent
 from handfast.llm import Tool
@@ -163,6 +163,58 @@ async def test_answering_an_escalation_through_the_form_on_a_phone(page, stack, 
     assert (await run.show()).steps[0].answered_by == "the approver"
 
 
+async def test_the_form_sends_only_what_it_shows(page, stack, gateway):
+    class Card(BaseModel):
+        kind: Literal["card"]
+        number: str
+
+    class Bank(BaseModel):
+        kind: Literal["bank"]
+        iban: str
+
+    class Payout(Event, name="payout"):
+        pay: Card | Bank
+        at: NaiveDatetime
+        fee: Line | None = Line(item="fee", count=5)
+        notify: list[str] = ["all-staff"]
+
+    class Doubt(AgentError, code="DOUBT"):
+        pay: Bank
+
+    @agent(owner="a", errors={Doubt: Escalate("finance")})
+    async def payer(ask: Ask) -> Payout:
+        raise Doubt(pay=Bank(kind="bank", iban="XX1"))
+
+    await stack.serve(payer)
+    run = await stack.mesh.publish(Ask())
+    await sign_in(page, gateway, f"inbox/{(await until(stack.mesh.inbox))[0].id}")
+    await page.get_by_role("button", name="Fill in what the agent found").click()
+    await expect(page.get_by_label("Iban")).to_have_value("XX1")
+    await expect(page.get_by_label("Notify 1", exact=True)).to_have_value("all-staff")
+    await page.get_by_role("button", name="Remove Notify 1").click()
+    await page.get_by_role("button", name="Leave out").click()
+    await page.get_by_label("At", exact=True).fill("2030-01-02T09:00")
+    await page.get_by_label("Kind of Pay").select_option(label="Card")
+    await page.get_by_role("button", name="Send the answer").click()
+    await expect(page.get_by_label("Number")).to_be_focused()
+    await page.keyboard.type("42")
+    await page.get_by_role("button", name="Send the answer").click()
+    assert await run.result(Payout) == Payout(
+        pay=Card(kind="card", number="42"), at="2030-01-02T09:00", fee=None, notify=[]
+    )
+
+
+async def test_declining_a_flows_approval_is_an_answer(page, stack, gateway):
+    route = Flow("route", owner="a", input=Left, output=Right)
+    asked = route.approval("ask", "finance", question="Pay it?")
+    route.edge(asked, route.output("end", {"text": "{{ask.output.approved ? 'paid' : 'held'}}"}))
+    await stack.serve(route)
+    run = await stack.mesh.publish(Left())
+    await sign_in(page, gateway, f"inbox/{(await until(stack.mesh.inbox))[0].id}")
+    await page.get_by_role("button", name="Decline").click()
+    assert await run.result(Right) == Right(text="held")
+
+
 async def test_approving_a_tool_call_and_coming_too_late(page, stack, gateway, provider):
     def refund(cents: int) -> str:
         """Pays money back."""
@@ -275,7 +327,7 @@ async def test_contracts_a_test_event_and_a_flows_path(page, stack, gateway):
 async def test_the_demo_stays_open_with_live_traffic(page, stack):
     demo = stack.start("demo", "--console", "--port", 0)
     await page.goto((await until(lambda: re.search(r"http://\S+#token=\S+", demo.log.read_text())))[0])
-    await expect(page.get_by_text("5 teams")).to_be_visible()
+    await expect(page.get_by_text("6 teams")).to_be_visible()
     await page.get_by_role("link", name="Inbox").click()
     await expect(page.get_by_role("link", name="finance asks finance").first).to_be_visible()
     demo.terminate()

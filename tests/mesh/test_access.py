@@ -31,6 +31,11 @@ ALLOWED = {
     "GET /api/agents/{}": READERS | {"publisher"},
     "GET /api/contracts": READERS | {"publisher"},
     "GET /api/contracts/{}": READERS | {"publisher"},
+    "GET /api/asyncapi.json": READERS | {"publisher"},
+    "POST /mcp": READERS | {"publisher"},
+    "POST /a2a/{}": READERS | {"publisher"},
+    "POST /a2a/{}/": READERS | {"publisher"},
+    "GET /a2a/{}/.well-known/agent-card.json": READERS | {"publisher"},
     "GET /api/runs": READERS,
     "GET /api/runs/{}": READERS,
     "GET /api/runs/{}/result": READERS | {"publisher"},
@@ -110,10 +115,11 @@ async def test_a_publisher_has_only_its_own_runs_results(stack, gateway):
 
     await stack.serve(echo)
     ours, theirs = ({"Idempotency-Key": "r"} | gateway.grant(name, "publisher") for name in ("ours", "theirs"))
-    for headers, status in ((ours, 200), (theirs, 403)):
+    for headers, status in ((ours, (200, 200)), (theirs, (409, 403))):
         published = await gateway.post("/api/events/test.ask?wait=test.answer", json={}, headers=headers)
         fetched = await gateway.get("/api/runs/r/result?type=test.answer", headers=headers)
-        assert (published.status_code, fetched.status_code) == (status, status)
+        assert (published.status_code, fetched.status_code) == status
+    assert (await gateway.get("/api/runs/r/result?type=handfast.escalated", headers=ours)).status_code == 403
 
 
 async def test_a_named_token_stops_working_at_once(gateway):

@@ -6,7 +6,7 @@ import io
 import json
 import time
 
-from handfast import AgentError, Context, Escalate, Fallback, Flow, agent, join
+from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, agent, join
 from handfast.bus.facts import LATER, OUT, Address, draft
 from handfast.coordinator.replay import Replay
 
@@ -44,6 +44,7 @@ async def test_a_runs_audit_has_each_step_with_its_hashes_and_who_decided(stack,
     await stack.serve(left, spare, both)
     run = await mesh.publish(Ask(text="down"))
     [case] = await until(mesh.inbox)
+    assert "waiting" not in [row.status async for row in mesh.audit(0, time.time() + 60)]
     await mesh.decide(case.id, result=Left(text="by hand"), by="person")
     await settled(run)
     root, fallback, own, joined = await run.audit(verify=True)
@@ -156,6 +157,27 @@ async def test_replay_answers_from_the_record_or_refuses(stack, mesh, provider):
             [one] = await replayed(stack, worker(**{change: outside.url if change == "url" else "new"}))
             assert (one.verdict, words in one.refused) == ("refused", True)
         assert (effects, len(provider.requests), outside.requests) == ([1, 2], 1, [])
+
+
+async def test_a_sets_order_is_no_difference(stack, mesh):
+    class Tags(Event, name="tags"):
+        tags: set[int]
+
+    def worker(*tags):
+        @agent(owner="a", name="worker")
+        async def worker(ask: Ask, ctx: Context) -> Tags:
+            await ctx.call("helper", Tags(tags=tags))
+            return Tags(tags=tags)
+
+        return worker
+
+    @agent(owner="b", subscribe=False)
+    async def helper(tags: Tags) -> None: ...
+
+    assert Tags(tags=[0, 64]).model_dump_json() != Tags(tags=[64, 0]).model_dump_json()
+    await stack.serve(worker(0, 64), helper)
+    await settled(await mesh.publish(Ask()))
+    assert [one.verdict for one in await replayed(stack, worker(64, 0))] == ["same"]
 
 
 async def test_the_replay_command_takes_a_flow(stack, mesh):

@@ -245,6 +245,9 @@ async def test_deciding_redriving_and_cancelling_record_who_did(stack, gateway):
     for run in (asking, failing, cancelled):
         assert (await settled(run)).steps[0].history[-1].by == "person"
     problem(await gateway.post(f"/api/runs/{failing.id}/redrive"), 409)
+    problem(await gateway.post(path, data={"action": "retry"}), 415)
+    rows = (await gateway.get(f"/api/runs/{cancelled.id}/audit")).json()
+    assert [row["decided_by"] for row in rows if row["kind"] == "run"] == [(await cancelled.show()).cancellation.by]
 
 
 async def events(gateway, path, **options):
@@ -333,6 +336,7 @@ async def test_it_is_ready_only_while_the_server_answers(own_stack, server):
         assert await readiness(200)
         server.process.kill()
         await until(lambda: readiness(503))
+        assert "does not answer" in problem(await gateway.get("/api/runs"), 503)["detail"]
         assert (await gateway.get("/healthz")).status_code == 200
         restart(server)
         await until(lambda: readiness(200))

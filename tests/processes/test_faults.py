@@ -1,45 +1,18 @@
 """Services as real processes: killed, frozen, drained and slow."""
 
 import asyncio
-import random
 import signal
-from collections import Counter
 
 import pytest
 
-from support import restart, settled, until
+from support import settled, until
 from support.events import Answer, Ask
-from teams.renewal import Packaged, Requested
+from support.killing import renew_while_killing
 
 
 @pytest.mark.timeout(400)
 async def test_500_runs_give_500_packages_whatever_is_killed(own_stack, server):
-    stack, mesh, chance = own_stack, own_stack.mesh, random.Random(2)
-    targets = [f"teams.renewal:{name}" for name in ("sales", "finance", "legal", "support", "renewal", "renewal")]
-    services = list(await asyncio.gather(*map(stack.spawn, targets)))
-    results = []
-
-    async def publish(numbers):
-        for number in numbers:
-            run = await mesh.publish(Requested(mark=str(number)), run_id=str(number))
-            results.append(asyncio.create_task(run.result(Packaged, timeout=300)))
-
-    victims = chance.sample(range(6), 6) + chance.choices(range(6), k=14)
-    for batch, victim in enumerate(victims):
-        await publish(range(batch * 25, batch * 25 + chance.randrange(5, 25)))
-        services[victim].kill()
-        if batch == 10:
-            restart(server)
-        _, services[victim] = await asyncio.gather(
-            publish(range(len(results), batch * 25 + 25)), stack.spawn(targets[victim])
-        )
-
-    packages = await asyncio.gather(*results)
-    assert [package.marks for package in packages] == [[str(number)] * 5 for number in range(500)]
-    await stack.caught_up("sales", "finance", "legal", "support", "renewal")
-    stored = Counter(fact.address.label for fact in await stack.facts(kind="out"))
-    assert len(stored) == 7
-    assert set(stored.values()) == {500}
+    await renew_while_killing(own_stack, server, lambda name: own_stack.spawn(f"teams.renewal:{name}"))
 
 
 async def test_a_killed_replicas_step_moves_on_with_the_same_key(stack, mesh):

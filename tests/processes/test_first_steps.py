@@ -27,11 +27,17 @@ def gone(processes):
 def check_demo(done):
     assert done.status == 0, done.err
     pids = set(map(int, re.findall(r"process (\d+)", done.out)))
-    assert len(pids) == 5
+    assert len(pids) == 6
     assert not any(map(psutil.pid_exists, pids))
     package = json.loads(done.out.rpartition("The renewal package:")[2])
     assert (package["price"], package["risk"], len(package["talking_points"])) == (158_400, "high", 2)
-    for shown in ("→ retry", "answered by legal_basic", "the answer is scripted", "answered by the demo script"):
+    for shown in (
+        "→ retry",
+        "answered by legal_basic",
+        "the answer is scripted",
+        "answered by the demo script",
+        "✓ crm",
+    ):
         assert shown in done.out
 
 
@@ -70,7 +76,7 @@ async def test_a_build_without_node_has_all_but_the_console_and_says_how_to_add_
 @pytest.mark.parametrize("end", ["terminate", "kill"])
 async def test_a_demo_that_is_interrupted_leaves_no_process_behind(tmp_path, nats_program, end):
     demo = psutil.Popen([*HANDFAST, "demo", "--data", tmp_path], stdout=subprocess.DEVNULL)
-    children = await until(lambda: found if len(found := demo.children()) == 6 else None)
+    children = await until(lambda: found if len(found := demo.children()) == 7 else None)
     getattr(demo, end)()
     demo.wait()
     assert await until(lambda: gone(children))

@@ -121,11 +121,11 @@ class Stack:
         async with self.service(*agents):
             pass
 
-    def start(self, *arguments, cwd=TESTS, **settings):
+    def start(self, *arguments, cwd=TESTS, program=HANDFAST, **settings):
         """Start the command as a process of its own."""
         log = self.folder / f"process-{len(self.processes)}.log"
         with log.open("wb") as output:
-            command = [*HANDFAST, *map(str, arguments)]
+            command = [*program, *map(str, arguments)]
             process = child.spawn(command, env=self.environment(**settings), cwd=cwd, stdout=output, stderr=output)
         process.log = log
         self.processes.append(process)
@@ -133,7 +133,9 @@ class Stack:
 
     async def spawn(self, *targets, **settings):
         """Start `handfast serve`, and wait until it serves."""
-        process = self.start("serve", *targets, **settings)
+        return await self.serving(self.start("serve", *targets, **settings))
+
+    async def serving(self, process):
         await until(lambda: "serving" in process.log.read_text() or process.poll() is not None)
         assert process.poll() is None, process.log.read_text()
         return process

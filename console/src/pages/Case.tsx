@@ -40,8 +40,8 @@ export function Case({ id }: { id: string }) {
   }
   const run = visible(one.run_id.slice(0, 100));
   const sections = [
-    ["What the agent found", one.detail],
-    [`What it was given: ${one.input_type}`, one.input],
+    [one.code === "ANSWER_NEEDED" ? "The facts" : "What the agent found", one.detail],
+    [`What it was given: ${one.input_type}`, one.code === "ANSWER_NEEDED" ? null : one.input],
     ...Object.entries(one.gathered).map(([type, events]) => [
       `Also: ${type}`,
       events.length === 1 ? events[0] : events,
@@ -89,13 +89,18 @@ function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Deci
   const schema = type ? one.outputs[type] : undefined;
   const isToolCall = one.code === "APPROVAL_REQUIRED";
   const fields = Object.keys(schema ? (shapeOf(schema, schema).schema.properties ?? {}) : {});
-  const found = Object.entries(one.detail).filter(([key]) => fields.includes(key));
+  const isYesOrNo =
+    types.length === 1 &&
+    !one.may_return_none &&
+    fields.join() === "approved" &&
+    schema?.properties?.approved.type === "boolean";
+  const found = isYesOrNo ? [] : Object.entries(one.detail).filter(([key]) => fields.includes(key));
   const placed = problem?.errors.length && problem.errors.every(({ field }) => fields.includes(field.split(".")[0]));
 
-  const decide = (action: string) =>
+  const decide = (action: string, value = result) =>
     act(async () => {
-      if (action === "reject" && !reason.trim()) throw new Problem("To reject it, please give a reason.");
-      const given = action === "result" ? { result: result ?? (type ? {} : null), type: type || undefined } : {};
+      if (action === "reject" && !reason.trim()) throw new Problem("Please give a reason for that.");
+      const given = action === "result" ? { result: value ?? (type ? {} : null), type: type || undefined } : {};
       onDecided(await post<Decided>(`/api/inbox/${segment(one.id)}/decide`, { action, reason, ...given }));
     });
 
@@ -111,7 +116,7 @@ function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Deci
       aria-busy={busy}
       onSubmit={(event) => {
         event.preventDefault();
-        if (!isToolCall) decide("result");
+        if (!isToolCall && !isYesOrNo) decide("result");
       }}
     >
       <h2>Your answer</h2>
@@ -142,7 +147,9 @@ function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Deci
           </button>
         </p>
       )}
-      {schema && <Fields key={fillings} schema={schema} value={result} onChange={setResult} problem={problem} />}
+      {schema && !isYesOrNo && (
+        <Fields key={fillings} schema={schema} value={result} onChange={setResult} problem={problem} />
+      )}
       <label className="field">
         Reason, for the record
         <textarea rows={1} value={reason} onChange={(event) => setReason(event.target.value)} />
@@ -153,6 +160,17 @@ function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Deci
           <button type="button" className="primary" onClick={() => decide("approve")}>
             Approve
           </button>
+        ) : isYesOrNo ? (
+          [true, false].map((approved) => (
+            <button
+              key={String(approved)}
+              type="button"
+              className={approved ? "primary" : ""}
+              onClick={() => decide("result", { approved })}
+            >
+              {approved ? "Approve" : "Decline"}
+            </button>
+          ))
         ) : (
           <button className="primary">Send the answer</button>
         )}
@@ -162,7 +180,7 @@ function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Deci
           </button>
         )}
         <button type="button" className="danger" onClick={() => decide("reject")}>
-          Reject
+          {isToolCall ? "Reject" : "Give no answer, and fail the step"}
         </button>
       </div>
     </form>

@@ -6,7 +6,7 @@ import { AsJson, visible } from "../parts/Data";
 import { type Arrow, type Box, Graph } from "../parts/Graph";
 import { to } from "../place";
 import type { Run, Step } from "../types";
-import { duration, outcome, tokens, waitsFor, when } from "../words";
+import { duration, outcome, tokens, told, waitsFor, when } from "../words";
 import { StepPanel } from "./Step";
 
 const MOST_ROWS = 200;
@@ -67,6 +67,7 @@ function inTheWay(run: Run): Step[] {
 
 function Why({ run }: { run: Run }) {
   if (run.status === "unhandled") return <p className="notice waiting">No agent was subscribed to {run.type}.</p>;
+  if (run.cancellation) return <p className="notice">{visible(told(run.cancellation))}</p>;
   const steps = inTheWay(run);
   return (
     <div aria-live="polite">

@@ -5,7 +5,7 @@ import type { Problem } from "../api";
 import { exactNumber, isObject, NUMBER, parse } from "../json";
 import type { Json, Schema } from "../types";
 import { label } from "../words";
-import { blank, hint, type Shape, shapeOf } from "./schema";
+import { blank, hint, memberOf, type Shape, shapeOf } from "./schema";
 
 const FormContext = createContext<{ root: Schema; errors: Problem["errors"] }>({ root: {}, errors: [] });
 
@@ -63,9 +63,10 @@ function Field(props: Props) {
     </div>
   );
   const shared = { id, "aria-describedby": `${id}-notes`, "aria-invalid": own.length > 0 };
+  const hasHint = !props.required && typeof shape.schema.default !== "object" && !isGroup;
   const Input = CONTROLS[shape.kind];
   const input = (
-    <Input {...props} shape={shape} shared={shared} empty={props.required && shape.nullable ? null : undefined} />
+    <Input {...props} shape={shape} shared={shared} empty={shape.nullable && !hasHint ? null : undefined} />
   );
   return isGroup ? (
     <fieldset aria-describedby={`${id}-notes`}>
@@ -115,7 +116,7 @@ function Group(props: Control) {
   return (
     <>
       <Properties {...props} />
-      {(!props.required || props.shape.nullable) && (
+      {(props.shape.nullable || !(props.required || props.shape.schema.default)) && (
         <button type="button" onClick={() => props.onChange(props.empty)}>
           Leave out
         </button>
@@ -164,7 +165,9 @@ function List({ shape, name, path, value, onChange }: Control) {
 function Union(props: Control) {
   const { root } = useContext(FormContext);
   const { members } = props.shape;
-  const [chosen, setChosen] = useState("");
+  const [chosen, setChosen] = useState(() => String(memberOf(props.value, members, root)).replace("-1", ""));
+  const [fitsNone] = useState(!chosen && props.value != null);
+  if (fitsNone) return <JsonInput {...props} />;
   const member = chosen ? members[Number(chosen)] : undefined;
   function choose(index: string) {
     setChosen(index);
@@ -211,7 +214,9 @@ function TextInput({ shape, shared, value, empty, onChange }: Control) {
   if (format === "date-time") {
     const time = new Date(text);
     const local = isNaN(+time) ? "" : new Date(+time - time.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
-    const changed = (typed: string) => onChange(isNaN(+new Date(typed)) ? empty : new Date(typed).toISOString());
+    const isNaive = shape.schema["x-core"]?.tz_constraint === "naive";
+    const changed = (typed: string) =>
+      onChange(isNaN(+new Date(typed)) ? empty : isNaive ? typed : new Date(typed).toISOString());
     return (
       <input {...shared} type="datetime-local" defaultValue={local} onChange={({ target }) => changed(target.value)} />
     );

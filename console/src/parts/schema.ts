@@ -46,6 +46,9 @@ function kindOf(schema: Schema): Kind {
 export function blank(given: Schema, root: Schema, required: boolean, depth = 0): Json {
   const { kind, schema, nullable, choices } = shapeOf(given, root);
   if (kind === "choice" && choices.length === 1 && !nullable) return choices[0];
+  // A default that a hint cannot tell is put in the form, so that nothing is recorded that the person did not see.
+  if (schema.default && typeof schema.default === "object") return schema.default;
+  if (kind === "list" && !nullable) return [];
   if (!required || depth > 8) return undefined;
   if (nullable) return null;
   if (kind !== "object") return kind === "list" ? [] : undefined;
@@ -53,6 +56,16 @@ export function blank(given: Schema, root: Schema, required: boolean, depth = 0)
   return Object.fromEntries(
     fields.map(([key, field]) => [key, blank(field, root, schema.required?.includes(key) ?? false, depth + 1)]),
   );
+}
+
+/** Which of a union's members a value is of, or -1. */
+export function memberOf(value: Json, members: Schema[], root: Schema): number {
+  if (!isObject(value)) return -1;
+  const fits = (key: string, field?: Schema) => {
+    const choices = field ? shapeOf(field, root).choices : [];
+    return field && (choices.length !== 1 || choices[0] === value[key]);
+  };
+  return members.findIndex((member) => Object.keys(value).every((key) => fits(key, member.properties![key])));
 }
 
 export function hint(schema: Schema): string {

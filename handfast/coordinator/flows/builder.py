@@ -35,6 +35,7 @@ class FlowOptions(TypedDict, total=False):
     errors: Mapping[str, Sequence[Mapping[str, Any]]]
     concurrency: int
     schedule: Mapping[str, str]
+    expose: bool
 
 
 class Flow:

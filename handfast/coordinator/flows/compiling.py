@@ -80,6 +80,7 @@ def _contract(document: Document, typing: Typing) -> Contract:
             ErrorSpec(code=code, ladder=tuple(step.rung() for step in steps))
             for code, steps in sorted(document.errors.items())
         ),
+        exposed=document.expose,
         retries_by_default=False,
         flow=FlowSpec(
             document=document.data(),

@@ -105,6 +105,8 @@ class Document(Part, frozen=True, title="handfast flow"):
     errors: Ladders = {}
     concurrency: int = Field(default=32, ge=1)
     schedule: Schedule | None = None
+    expose: bool = False
+    """Offer it as an MCP tool and as an A2A agent."""
 
     def data(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)

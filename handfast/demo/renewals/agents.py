@@ -31,7 +31,7 @@ class RenewalPackage(Event, name="renewal.packaged", version=1):
     talking_points: list[str]
 
 
-@join(owner="renewals", deadline=timedelta(hours=8))
+@join(owner="renewals", deadline=timedelta(hours=8), expose=True)
 def renewal(
     proposal: Proposal, discount: Discount, review: LegalReview, points: TalkingPoints | None
 ) -> RenewalPackage:

@@ -27,7 +27,7 @@ class PriceListDown(AgentError, code="PRICE_LIST_DOWN"):
     """The price list did not answer."""
 
 
-@agent(owner="sales", errors=[PriceListDown])
+@agent(owner="sales", errors=[PriceListDown], expose=True)
 async def sales(request: RenewalRequested, ctx: Context) -> ProposalGenerated:
     """Prices a renewal at list price."""
     if ctx.metadata.get("price_list_down_until", 0) > time.time():

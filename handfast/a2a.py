@@ -1,0 +1,158 @@
+"""An A2A agent somewhere else, as an agent of the mesh."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Unpack
+from urllib.parse import urlsplit
+
+from handfast.agents.agent import Agent, Options, agent
+from handfast.agents.context import Context
+from handfast.contracts.declaring import Site
+from handfast.contracts.doubles import with_integers
+from handfast.contracts.errors import AgentError, HttpRejected, HttpUnavailable, InvalidOutput
+from handfast.contracts.events import Event, decode, encode
+from handfast.contracts.exceptions import InvalidEvent, UsageError, missing_extra
+
+try:
+    from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
+    from a2a.types import a2a_pb2 as a2a
+    from a2a.utils import errors as a2a_errors
+    from google.protobuf.json_format import MessageToDict, ParseDict
+except ImportError:
+    raise UsageError(missing_extra("handfast.a2a", "a2a")) from None
+
+__all__ = ["RemoteFailed", "remote"]
+
+_JSON = "application/json"
+_LONGEST_PAUSE = 5.0
+_GOING_ON = (a2a.TASK_STATE_UNSPECIFIED, a2a.TASK_STATE_SUBMITTED, a2a.TASK_STATE_WORKING)
+
+Headers = Mapping[str, str] | Callable[[], Mapping[str, str]]
+
+
+class RemoteFailed(AgentError, code="REMOTE_FAILED"):
+    """The remote task ended without a result, or asks for more than it was given."""
+
+    state: str
+    """failed, canceled, rejected, input_required, auth_required, or lost."""
+
+
+def remote(
+    url: str,
+    *,
+    owner: str,
+    input: type[Event],
+    output: type[Event],
+    headers: Headers | None = None,
+    text: Callable[[Any], str] | None = None,
+    description: str = "",
+    **options: Unpack[Options],
+) -> Agent[..., Any]:
+    """`url` is where the remote agent's card is found, under /.well-known/. The other options are `@agent`'s.
+
+    The input is sent as a data part, or as what `text` makes of it. `headers` may be a function, for a token.
+    """
+    if "name" not in options or not isinstance(url, str) or not url.startswith(("http://", "https://")):
+        raise Site.here().mistake('write remote("https://...", name=..., owner=..., input=..., output=...).')
+    declared = options.get("errors", ())
+    ladders: dict[Any, Any] = {
+        RemoteFailed: (),
+        **(declared if isinstance(declared, Mapping) else dict.fromkeys(declared, ())),
+    }
+    codes = {error.__error_code__: error for error in ladders if hasattr(error, "__error_code__")}
+
+    async def handle(event: Event, ctx: Context) -> Event:
+        ctx.http.headers.update((headers() if callable(headers) else headers) or {})
+        parts = [{"text": text(event)}] if text else _as_parts(encode(event))
+        with _as_codes():
+            return _result(await _finished(await _client(url, ctx), parts, ctx), output, codes)
+
+    handle.__annotations__, handle.__doc__ = {"event": input, "ctx": Context, "return": output}, description
+    return agent(owner=owner, **(options | {"errors": ladders}))(handle)
+
+
+def _as_parts(data: bytes) -> list[dict[str, Any]]:
+    try:
+        with_integers(json.loads(data, parse_int=float))
+    except InvalidEvent:  # A data part would round it.
+        return [{"text": data.decode(), "mediaType": _JSON}]
+    return [{"data": json.loads(data), "mediaType": _JSON}]
+
+
+async def _client(url: str, ctx: Context) -> Client:
+    card = await A2ACardResolver(ctx.http, url).get_agent_card()
+    # The headers were given for this server, and its card must not send them to another.
+    own = [one for one in card.supported_interfaces if urlsplit(one.url)[:2] == urlsplit(url)[:2]]
+    usable = a2a.AgentCard(name=card.name, capabilities=card.capabilities, supported_interfaces=own)
+    config = ClientConfig(streaming=False, polling=True, httpx_client=ctx.http, supported_protocol_bindings=["JSONRPC"])
+    try:
+        return ClientFactory(config).create(usable)
+    except ValueError:
+        raise HttpRejected("the remote agent's card names no JSON-RPC interface at the card's own host") from None
+
+
+async def _finished(client: Client, parts: list[dict[str, Any]], ctx: Context) -> a2a.Task:
+    """A crash or a timeout finds the same task again. Only an attempt after one that failed begins another."""
+    for number in itertools.count():
+
+        async def send(key: str = f"{ctx.idempotency_key}-{number}") -> dict[str, Any]:
+            request = ParseDict(
+                {"message": {"messageId": key, "role": "ROLE_USER", "parts": parts}}, a2a.SendMessageRequest()
+            )
+            [answer] = [one async for one in client.send_message(request)]
+            said = a2a.TaskStatus(state=a2a.TASK_STATE_COMPLETED, message=answer.message)
+            task = answer.task if answer.HasField("task") else a2a.Task(status=said)
+            return {"attempt": ctx._host.attempt_id, "task": MessageToDict(task)}
+
+        sent = await ctx.once(f"a2a task {number}", send)
+        task, pause = ParseDict(sent["task"], a2a.Task()), 0.05
+        while task.status.state in _GOING_ON:
+            await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
+            try:
+                task = await client.get_task(a2a.GetTaskRequest(id=task.id))
+            except a2a_errors.TaskNotFoundError:
+                task = a2a.Task()
+                break
+        if task.status.state == a2a.TASK_STATE_COMPLETED or sent["attempt"] == ctx._host.attempt_id:
+            return task
+    raise AssertionError
+
+
+def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentError]]) -> Event:
+    said = list(task.status.message.parts)
+    if task.status.state != a2a.TASK_STATE_COMPLETED:
+        reason = " ".join(part.text for part in said if part.text)
+        for told in (MessageToDict(part.data) for part in said if part.data.HasField("struct_value")):
+            if error := codes.get(str(told.get("code"))):
+                with contextlib.suppress(TypeError, InvalidEvent):
+                    raise error(reason, **with_integers(told.get("detail", {})))
+        state = a2a.TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
+        raise RemoteFailed(reason, state=state.replace("unspecified", "lost"))
+    parts = list(task.artifacts[-1].parts) if task.artifacts else said
+    exact = [part.text for part in parts if part.HasField("text") and part.media_type == _JSON]
+    data = [part.data for part in parts if part.HasField("data")]
+    whole, fields = "".join(exact[:1] or [part.text for part in parts]), output.model_fields
+    try:
+        if data and not exact:
+            whole = json.dumps(with_integers(MessageToDict(data[0])))
+        elif len(fields) == 1 and whole and not whole.lstrip().startswith("{"):
+            whole = json.dumps({field.alias or name: whole for name, field in fields.items()})
+        return decode(output, whole.encode())
+    except InvalidEvent as error:
+        raise InvalidOutput(f"the remote agent's answer is {error}") from None
+
+
+@contextlib.contextmanager
+def _as_codes() -> Iterator[None]:
+    try:
+        yield
+    except a2a_errors.A2AError as error:
+        if isinstance(error.__cause__, AgentError):
+            raise error.__cause__ from None
+        is_ours = type(error).__module__ == a2a_errors.__name__ and not isinstance(error, a2a_errors.InternalError)
+        raise (HttpRejected if is_ours else HttpUnavailable)(f"the remote agent said: {error}") from None

@@ -1,0 +1,251 @@
+"""The mesh from a FastStream application, and events from any FastStream broker into the mesh."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+import hashlib
+import inspect
+import logging
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar, Unpack
+
+from faststream import AckPolicy, FastStream, StreamMessage
+from faststream.asgi import AsgiFastStream
+
+from handfast.agents.agent import Agent, Options, agent
+from handfast.contracts import documents
+from handfast.contracts.declaring import Site
+from handfast.contracts.errors import storable
+from handfast.contracts.events import Event, decode, type_of
+from handfast.contracts.exceptions import HandfastError, InvalidEvent, RunConflict, StoreReplaced, TooLarge, UsageError
+from handfast.coordinator.flows.builder import Flow
+from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.service import Service
+from handfast.telemetry import traces
+
+__all__ = ["AppMesh", "Unforwarded", "forward"]
+
+logger = logging.getLogger("handfast")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PAUSE_AFTER_TROUBLE = 1.0
+_IN_FLIGHT = 64
+_RECLAIM_AFTER_MS = 5000
+_KEPT_OF_A_LARGE_MESSAGE = 512
+
+
+class AppMesh(Mesh):
+    """A `Mesh` that is open while the application runs, and hosts agents and flows in it.
+
+    They start once the application's brokers have and drain before those stop, so an agent may publish to a broker.
+    """
+
+    def __init__(self, app: FastStream | AsgiFastStream, *agents: Agent[..., Any] | Flow, **options: Any) -> None:
+        super().__init__(**options)
+        self._app, self._agents, self._accepted = app, list(agents), options.get("accept")
+        self._serving, self._connected = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
+        app.context.set_global("mesh", self)
+        app.on_startup(self._connect)
+        app.after_startup(self._serve)
+        app.on_shutdown(self._serving.aclose)
+        app.after_shutdown(self._connected.aclose)
+
+    def subscriber(self, *, owner: str, **options: Unpack[Options]) -> Callable[[Callable[P, R]], Agent[P, R]]:
+        """As `@agent`, and hosted here: it gets every event of its parameter's type, in its own version."""
+        declare = agent(owner=owner, **options)
+
+        def host(handler: Callable[P, R]) -> Agent[P, R]:
+            self._agents.append(made := declare(handler))
+            return made
+
+        return host
+
+    async def _connect(self) -> None:
+        await self._connected.enter_async_context(self)
+
+    async def _serve(self) -> None:
+        if self._agents:
+            service = Service(*self._agents, accept=self._accepted, settings=self.settings)
+            await self._serving.enter_async_context(service)
+            self._serving.callback(asyncio.create_task(self._exit_if_lost(service)).cancel)
+
+    async def _exit_if_lost(self, service: Service) -> None:
+        try:
+            await service.forever()
+        except StoreReplaced as error:
+            logger.error("%s", error)
+            self._app.exit()
+
+
+class Unforwarded(Event, name="handfast.unforwarded", version=1):
+    """A message that `forward` could not make an event of. It is the first event of a run of its own."""
+
+    topic: str
+    wanted: str
+    """The type that it should have been."""
+    reason: str
+    text: str | None = None
+    base64: str | None = None
+    """Its body, if that is not UTF-8."""
+    is_whole: bool = True
+
+
+def forward(
+    broker: Any,
+    topic: Any,
+    event: type[Event],
+    *,
+    run_id: Callable[..., str],
+    metadata: Callable[..., Mapping[str, Any]] | None = None,
+    group: str | None = None,
+    mesh: Mesh | None = None,
+    **options: Any,
+) -> None:
+    """Start a run for each message on a topic, and acknowledge the message only once the mesh has stored that.
+
+    `run_id` and `metadata` get the event and, if they take two arguments, the message. The id must be the same when a
+    message is delivered again. Replicas with the same `group` share the messages. `options` go to `broker.subscriber`.
+    """
+    if not callable(run_id):
+        raise Site.here().mistake('run_id= takes a function of the event, like lambda order: f"order-{order.id}".')
+    name = str(getattr(topic, "name", topic))
+    group = group or "handfast-" + "".join(mark if mark.isalnum() else "-" for mark in f"{name}-{type_of(event).name}")
+    bridge = _Bridge(broker, name, event, _given_both(run_id), _given_both(metadata or (lambda _: {})), mesh)
+
+    async def unopened(message: StreamMessage[Any]) -> Any:
+        return message
+
+    async def forwarding(message: Any) -> None:
+        await bridge.carry(message)
+
+    for arguments, own in _subscriptions(broker, topic, group, options):
+        broker.subscriber(*arguments, **own, decoder=unopened, no_reply=True, ack_policy=AckPolicy.MANUAL)(forwarding)
+
+
+def _given_both(function: Callable[..., R]) -> Callable[[Event, StreamMessage[Any]], R]:
+    wanted = sum(one.default is one.empty for one in inspect.signature(function).parameters.values())
+    return function if wanted > 1 else lambda event, _: function(event)
+
+
+def _subscriptions(
+    broker: Any, topic: Any, group: str, options: dict[str, Any]
+) -> list[tuple[list[Any], dict[str, Any]]]:
+    """What each kind of broker needs so that a message which was not acknowledged comes again."""
+    kinds = {
+        kind.__module__.split(".")[1] for kind in type(broker).__mro__ if kind.__module__.startswith("faststream.")
+    }
+    if "redis" in kinds:
+        from faststream.redis import StreamSub
+
+        # Redis hands an entry out once. The second subscriber claims those that a dead replica was holding.
+        shared: dict[str, Any] = {"group": group, "consumer": socket.gethostname(), "max_records": _IN_FLIGHT}
+        name = getattr(topic, "name", topic)
+        streams = [StreamSub(name, **shared), StreamSub(name, **shared, min_idle_time=_RECLAIM_AFTER_MS)]
+        return [([], options | {"stream": stream}) for stream in streams]
+    if "nats" in kinds:
+        from faststream.nats import ConsumerConfig, DeliverPolicy, JStream, PullSub
+
+        if not (stream := options.get("stream")):
+            raise Site.here().mistake(
+                "plain NATS drops what is published while the bridge is down. Name a JetStream stream with stream=."
+            )
+        # Given by name, FastStream would overwrite the live stream's limits.
+        options = options | {"stream": JStream(stream, declare=False) if isinstance(stream, str) else stream}
+        config = ConsumerConfig(ack_wait=_RECLAIM_AFTER_MS / 1000, filter_subjects=[])
+        usual = {"durable": group, "pull_sub": PullSub(), "deliver_policy": DeliverPolicy.NEW, "config": config}
+        return [([topic], usual | options)]
+    if "rabbit" in kinds:
+        from faststream.rabbit import Channel, RabbitQueue
+
+        queue = RabbitQueue(topic, durable=True) if isinstance(topic, str) else topic
+        return [([queue], {"channel": Channel(prefetch_count=_IN_FLIGHT)} | options)]
+    return [([topic], ({"group_id": group} if kinds & {"kafka", "confluent"} else {}) | options)]
+
+
+class _Bridge:
+    def __init__(
+        self,
+        broker: Any,
+        topic: str,
+        model: type[Event],
+        run_id: Callable[[Event, StreamMessage[Any]], str],
+        metadata: Callable[[Event, StreamMessage[Any]], Mapping[str, Any]],
+        mesh: Mesh | None,
+    ) -> None:
+        self._broker, self._topic, self._model, self._run_id, self._metadata = broker, topic, model, run_id, metadata
+        self._mesh, self._opening = mesh, asyncio.Lock()
+
+    async def carry(self, message: StreamMessage[Any]) -> None:
+        try:
+            mesh = await self._connected()
+            try:
+                await self._publish(mesh, message)
+            except (UsageError, RunConflict) as error:
+                if not await self._keep(mesh, message, str(error)):
+                    return await message.reject()  # So that a dead-letter queue, if there is one, has the whole.
+        except Exception as error:
+            logger.error("%s waits: %s", self._topic, error, exc_info=not isinstance(error, HandfastError))
+            await asyncio.sleep(_PAUSE_AFTER_TROUBLE)
+            return await message.nack()
+        return await message.ack()
+
+    async def _publish(self, mesh: Mesh, message: StreamMessage[Any]) -> None:
+        headers = {str(name).lower().replace("ce_", "ce-"): str(value) for name, value in message.headers.items()}
+        if (sent := headers.get("ce-type", wanted := type_of(self._model).name)) != wanted:
+            raise InvalidEvent(f"its ce-type is {sent!r:.100}")
+        mesh.bus.log.check_size(len(message.body))
+        documents.parse(data := documents.as_utf8(message.body, "it"))
+        event = decode(self._model, data)
+        try:
+            run_id, metadata = self._run_id(event, message), {**self._metadata(event, message)}
+            is_steady = run_id == self._run_id(decode(self._model, data), message)
+        except Exception as error:
+            raise InvalidEvent(f"run_id= or metadata= raised {error!r}") from None
+        if not is_steady:
+            raise InvalidEvent("run_id= gives another id each time, so a redelivery would start a second run")
+        source = {"topic": self._topic, "sha256": hashlib.sha256(message.body).hexdigest()}
+        try:
+            with traces.continuing(headers):
+                await mesh.publish(event, run_id=run_id, metadata=metadata | {"forwarded": source})
+        except RunConflict:
+            # A default such as the present time, or a deploy, makes another event of the very same message.
+            if (await mesh.run(run_id).show(data=False)).metadata.get("forwarded") != source:
+                raise
+
+    async def _keep(self, mesh: Mesh, message: StreamMessage[Any], reason: str) -> bool:
+        """Returns whether all of it could be kept."""
+        body, wanted = message.body, type_of(self._model).name
+        run_id = f"unforwarded-{hashlib.sha256(f'{self._topic} {wanted} '.encode() + body).hexdigest()[:24]}"
+        logger.warning("a message on %s is kept as run %s, since: %s", self._topic, run_id, reason)
+        for kept in (body, body[:_KEPT_OF_A_LARGE_MESSAGE]):
+            event = Unforwarded(topic=self._topic, wanted=wanted, reason=storable(reason), is_whole=kept is body)
+            try:
+                event.text = kept.decode()
+            except UnicodeDecodeError:
+                event.base64 = base64.b64encode(kept).decode()
+            with contextlib.suppress(TooLarge):
+                with contextlib.suppress(RunConflict):  # It was kept before, for a reason in other words.
+                    await mesh.publish(event, run_id=run_id)
+                return event.is_whole
+        return False
+
+    async def _connected(self) -> Mesh:
+        """The application's mesh, or else one of its own, which stays open for as long as the event loop runs."""
+        async with self._opening:
+            self._mesh = self._mesh or self._broker.context.get("mesh")
+            if not isinstance(self._mesh, Mesh):
+                self._mesh = await Mesh().__aenter__()
+                self._closing = asyncio.create_task(self._close_at_the_end(self._mesh))
+        return self._mesh
+
+    async def _close_at_the_end(self, mesh: Mesh) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            self._mesh = None
+            await mesh.__aexit__()

@@ -1,0 +1,69 @@
+"""Routes for MCP and A2A. Their packages are extras, and slow to import, so each is imported at its first request."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import sys
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from handfast.coordinator.mesh import Mesh
+from handfast.gateway.exposed import exposed_agent, need_extra
+from handfast.gateway.roles import PUBLISHER, VIEWER, Principal
+from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles
+
+router = guarded_router("")
+
+_OPTIONS: dict[str, Any] = {"include_in_schema": False, "openapi_extra": roles(VIEWER, PUBLISHER)}
+
+
+async def _load(feature: str, extra: str, module: str) -> None:
+    if f"handfast.gateway.{module}" not in sys.modules:
+        need_extra(feature, extra)
+        await asyncio.to_thread(importlib.import_module, f"handfast.gateway.{module}")
+
+
+class _McpExchange(Response):
+    """Each request gets a server of its own, so no session ties a client to one gateway."""
+
+    def __init__(self, mesh: Mesh, caller: Principal) -> None:
+        super().__init__()
+        self._mesh, self._caller = mesh, caller
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+        from handfast.gateway import mcp_tools
+
+        server = mcp_tools.Tools(self._mesh, self._caller, mcp_tools.USUAL_WAIT).server()
+        largest = self._mesh.settings.max_event_bytes
+        manager = StreamableHTTPSessionManager(server, stateless=True, max_request_body_size=largest)
+        async with manager.run():
+            await manager.handle_request(scope, receive, send)
+
+
+@router.post("/mcp", **_OPTIONS)
+async def mcp(mesh: TheMesh, caller: Caller) -> Response:
+    await _load("MCP", "mcp", "mcp_tools")
+    return _McpExchange(mesh, caller)
+
+
+@router.get("/a2a/{agent:text}/.well-known/agent-card.json", **_OPTIONS)
+async def a2a_card(agent: str, request: Request, mesh: TheMesh) -> Response:
+    await _load("A2A", "a2a", "a2a_tasks")
+    from handfast.gateway.a2a_tasks import card
+
+    base_url = request.app.state.settings.public_url or str(request.base_url).rstrip("/")
+    return reply(card(await exposed_agent(mesh, agent), base_url))
+
+
+@router.post("/a2a/{agent:text}", **_OPTIONS)
+@router.post("/a2a/{agent:text}/", **_OPTIONS)
+async def a2a(agent: str, request: Request, mesh: TheMesh) -> Response:
+    await _load("A2A", "a2a", "a2a_tasks")
+    from handfast.gateway.a2a_tasks import answer
+
+    return await answer(request, mesh, await exposed_agent(mesh, agent))

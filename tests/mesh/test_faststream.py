@@ -1,0 +1,86 @@
+"""A FastStream application in the mesh."""
+
+import json
+
+import pytest
+from faststream import Context, FastStream
+from faststream.nats import JStream, NatsBroker
+
+from handfast import Event, Rename, agent
+from handfast.contracts.exceptions import DeclarationError
+from handfast.faststream import AppMesh, forward
+
+from support import until
+from support.events import Answer, Ask, Left
+
+
+class Newer(Event, name="test.answer", version=2, changes={2: [Rename("text", "words")]}):
+    words: str = ""
+
+
+async def test_it_publishes_hosts_agents_and_subscribes_durably_in_its_own_version(stack):
+    heard, prefix = [], stack.settings["namespace"] + "x"
+
+    @agent(owner="a")
+    async def echo(ask: Ask) -> Answer:
+        return Answer(text=ask.text)
+
+    def application():
+        app = FastStream(broker := NatsBroker(stack.settings["url"], logger=None))
+        mesh = AppMesh(app, echo, **stack.settings)
+
+        @broker.subscriber(f"{prefix}.in")
+        async def incoming(text: str, mesh=Context()):  # noqa: B008
+            await mesh.publish(Ask(text=text), run_id=text)
+
+        @mesh.subscriber(owner="crm")
+        async def way_out(answer: Newer) -> None:
+            await broker.publish(answer.words, f"{prefix}.out")
+
+        @broker.subscriber(f"{prefix}.out")
+        async def outgoing(text: str):
+            heard.append(text)
+
+        return app
+
+    async with application() as app:
+        await app.broker.publish("one", f"{prefix}.in")
+        await until(lambda: heard)
+    assert await stack.mesh.replicas() == {}
+    await stack.mesh.publish(Ask(text="while it was down"))
+    async with application():
+        assert await until(lambda: heard[1:]) == ["while it was down"]
+
+
+async def test_forward_keeps_what_is_of_another_type_too_large_or_without_a_steady_id(stack):
+    name = stack.settings["namespace"] + "x"
+    app = FastStream(broker := NatsBroker(stack.settings["url"], logger=None))
+    AppMesh(app, max_event_bytes=4000, **stack.settings)
+    ids = iter(range(99))
+    stream = JStream(name, subjects=[f"{name}.>"])
+    forward(broker, f"{name}.left", Left, stream=stream, run_id=lambda _, message: message.headers["id"])
+    forward(broker, f"{name}.ask", Ask, stream=stream, run_id=lambda _: str(next(ids)))
+
+    async def all_stored():
+        return facts if len(facts := await stack.facts()) == 5 else None
+
+    async with app:
+        await broker.publish('{"text": "é"}\r\n'.encode("utf-8-sig"), f"{name}.left", headers={"id": "good"})
+        await broker.publish({"a": 1}, f"{name}.left", headers={"id": "1", "ce-type": "test.right"})
+        await broker.publish({"text": "x" * 5000}, f"{name}.left", headers={"id": "2"})
+        await broker.publish({}, f"{name}.left")
+        await broker.publish({}, f"{name}.ask")
+        facts = await until(all_stored)
+    assert await stack.mesh.run("good").result(Left) == Left(text="é")
+    kept = [json.loads(fact.data) for fact in facts if fact.address.label == "handfast.unforwarded"]
+    assert sorted((one["reason"][:20], one["is_whole"]) for one in kept) == [
+        ("its ce-type is 'test", True),
+        ("run_id= gives anothe", True),
+        ("run_id= or metadata=", True),
+        ("the event is over th", False),
+    ]
+
+
+def test_a_source_that_would_lose_messages_is_refused():
+    with pytest.raises(DeclarationError, match="test_faststream.py.*Name a JetStream stream"):
+        forward(NatsBroker(), "orders", Ask, run_id=lambda ask: ask.text)
