@@ -58,6 +58,8 @@ class Call(BaseModel, frozen=True):
     wait: Address | None = None
     """For a fallback, the wait to answer. A handler that calls watches for the outcome itself."""
     wait_seq: int = 0
+    label: str | None = None
+    """Of the fact that answers the wait. It is one of few, so that permissions can name them and no decision."""
     callers: tuple[str, ...] = ()
     approval: Escalate | None = None
     asked: Failure | None = None
@@ -165,10 +167,14 @@ class Turn:
         )
 
 
-def answer(wait: Fact, kind: str, verb: str, data: BaseModel | None = None) -> Fact:
+def answer(wait: Fact, kind: str, verb: str, data: BaseModel | None = None, label: str | None = None) -> Fact:
     """A draft of the fact that ends a wait. Append it after the wait's sequence."""
-    address = wait.address._replace(kind=kind, label=f"_{verb}-{wait.address.position + 1}")
+    address = wait.address._replace(kind=kind, label=label or f"_{verb}-{wait.address.position + 1}")
     return draft(address, _json(data), wait.siblings_heritage())
+
+
+def reply_label(nth_fallback: int) -> str:
+    return f"_{REPLIED}-0{nth_fallback}"
 
 
 def is_wait(fact: Fact) -> bool:

@@ -33,6 +33,7 @@ from handfast.agents.journal import (
     call_id,
     due_of,
     escalation_id,
+    reply_label,
 )
 from handfast.agents.ladder import Climb, climb
 from handfast.agents.outcomes import body, failure_of, outcome, relay, write
@@ -247,7 +248,8 @@ class Runner:
         if taken.address.kind == REPLY and turn.call:
             await self._reply(turn.call, taken)
         elif taken.address.verb == FALLBACK and "fallback" in taken.attributes:
-            call = Call(wait=taken.address, wait_seq=taken.seq, callers=await self._callers(turn))
+            label = reply_label(sum("fallback" in fact.attributes and fact.seq <= taken.seq for fact in turn.journal))
+            call = Call(wait=taken.address, wait_seq=taken.seq, label=label, callers=await self._callers(turn))
             theirs = Turn(taken.attributes["fallback"], turn.cause, call_id(taken.address))
             await self.log.append(theirs.entry(TO, CALL, call, identity=digest(turn.identity, theirs.agent)))
         elif taken.address.verb == ESCALATION:
@@ -258,7 +260,8 @@ class Runner:
     async def _reply(self, call: Fact, taken: Fact) -> None:
         asked = await body(self.log, call, Call)
         if asked.wait and (wait := await self.log.get(asked.wait._replace(run=call.address.run), asked.wait_seq)):
-            await self.log.append(answer(wait, ANSWER, REPLIED, Reply(answer=taken.address, seq=taken.seq)), wait.seq)
+            told = answer(wait, ANSWER, REPLIED, Reply(answer=taken.address, seq=taken.seq), asked.label)
+            await self.log.append(told, wait.seq)
 
     async def _announce(self, turn: Turn, wait: Fact) -> None:
         if turn.cause.address.label == ESCALATED:  # A notifier that escalates would be told of that, and so on.

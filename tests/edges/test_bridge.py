@@ -90,7 +90,7 @@ async def test_no_event_is_lost_and_no_run_starts_twice_though_the_bridge_is_kil
         if source.startswith("nats"):
             await broker._connection.jetstream().add_stream(name="orders", subjects=["orders"], max_msgs=10**6)
         process = await bridge()
-        for body in (b"\xff\xfe\x00 not JSON", b'{"number": "seven"}', b'{"number": 0}', b'{"number": 0, "nonce": ""}'):
+        for body in (b"\x80 not JSON", b'{"number": "seven"}', b'{"number": 0}', b'{"number": 0, "nonce": ""}'):
             await send(body)
         await until(lambda: roots("order.placed"))
         for batch in range(6):
@@ -117,4 +117,4 @@ async def test_no_event_is_lost_and_no_run_starts_twice_though_the_bridge_is_kil
         "not a valid order.",
         "the run id 'order-",
     ]
-    assert {one["text"] or one["base64"] for one in kept} >= {'{"number": "seven"}', "//4AIG5vdCBKU09O"}
+    assert {one["text"] or one["base64"] for one in kept} >= {'{"number": "seven"}', "gCBub3QgSlNPTg=="}

@@ -57,7 +57,7 @@ export async function serve(contract: Contract, handler: Handler): Promise<void>
     reconnectTimeWait: 250,
   };
   const connection = await patiently(() =>
-    connect({ servers: HANDFAST_URL.split(","), pingInterval: 2000, ...options }),
+    connect({ servers: HANDFAST_URL.split(","), pingInterval: 2000, inboxPrefix: `_INBOX.${namespace}`, ...options }),
   );
   const log = await openLog(connection, namespace);
   const ajv = new Ajv2020({ strict: false, useDefaults: true, validateFormats: false });
@@ -157,7 +157,7 @@ export async function serve(contract: Contract, handler: Handler): Promise<void>
     };
     const where: Address = [run, kind, name, token, "*"];
     const last = await log.last(where);
-    if (!["out", "reply", "stop"].includes(last?.address[1] ?? "")) {
+    if (!last || (last.attributes.format && !["out", "reply", "stop"].includes(last.address[1]))) {
       const [label, json, more] = await attempt(cause, call?.attributes.identity ?? own);
       const address = where.with(4, label) as Address;
       if (more.code && token.startsWith(own)) {
@@ -170,11 +170,11 @@ export async function serve(contract: Contract, handler: Handler): Promise<void>
         log.append(address, json, { ...heritage, ...more, contract: me.contract, attempt: "1" }, last?.seq ?? 0),
       );
     }
-    const { wait, wait_seq } = call ? JSON.parse(Buffer.from(call.data).toString()) : ({} as any);
+    const { wait, wait_seq, label } = call ? JSON.parse(Buffer.from(call.data).toString()) : ({} as any);
     const outcome = wait && (await log.last(where));
     if (outcome?.address[1] === "reply") {
       // This step was another agent's fallback, and that agent is told where the answer is.
-      const told: Address = [run, "answer", wait[2], wait[3], `_reply-${Number(wait[4].split("-").pop()) + 1}`];
+      const told: Address = [run, "answer", wait[2], wait[3], label];
       await log.append(told, JSON.stringify({ answer: outcome.address, seq: outcome.seq }), heritage, wait_seq);
     }
   }
