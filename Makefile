@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test console test-web test-edges test-model chaos lint requirements
+.PHONY: demo test console test-web test-edges test-cluster test-deploy test-model bench chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
@@ -25,6 +25,17 @@ test-edges: .venv/tools
 	cd examples/typescript && npm ci --silent --ignore-scripts && npm run --silent build
 	cd tests/edges && npm ci --silent --ignore-scripts
 	$(BIN)/pytest -n 2 --dist worksteal tests/edges $(ARGS)
+
+# Three nodes with TLS and a user for each team, under load and faults.
+test-cluster: .venv/tools
+	$(BIN)/pytest -s tests/cluster $(ARGS)
+
+bench: .venv/tools
+	$(BIN)/python benchmarks/throughput.py $(ARGS)
+
+# Validates deploy/ without running it. Needs helm and docker-compose on PATH.
+test-deploy: .venv/tools
+	$(BIN)/pytest tests/deploy $(ARGS)
 
 # MODEL_SERVER is a command that takes a port, and serves an OpenAI-compatible API there.
 test-model: .venv/tools

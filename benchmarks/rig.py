@@ -59,7 +59,7 @@ class Rig(contextlib.AsyncExitStack):
         Running them all would take a quarter of an hour for each 200,000. Call this before any agent is registered.
         """
         messages, ids = await self._template()
-        self._restart(jetstream={"sync_interval": "2m"})
+        self.restart(jetstream={"sync_interval": "2m"})
         await self.mesh.bus.log.stream.bounds()
         connection = self.mesh.bus.connection
 
@@ -72,10 +72,10 @@ class Rig(contextlib.AsyncExitStack):
                 await connection.jetstream(subject, data, headers)
 
         await in_lanes(copy, range(runs))
-        self._restart()
+        self.restart()
         await self.mesh.bus.log.stream.bounds()
 
-    def _restart(self, **config):
+    def restart(self, **config):
         self.server.stop()
         self.server.config = config
         self.server.start()

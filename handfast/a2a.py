@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from handfast.agents.agent import Agent, Options, agent
 from handfast.agents.context import Context
 from handfast.contracts.declaring import Site
-from handfast.contracts.doubles import with_integers
+from handfast.contracts.doubles import fits_protobuf, with_integers
 from handfast.contracts.errors import AgentError, HttpRejected, HttpUnavailable, InvalidOutput
 from handfast.contracts.events import Event, decode, encode
 from handfast.contracts.exceptions import InvalidEvent, UsageError, missing_extra
@@ -50,12 +50,14 @@ def remote(
     output: type[Event],
     headers: Headers | None = None,
     text: Callable[[Any], str] | None = None,
+    artifact: str | None = None,
     description: str = "",
     **options: Unpack[Options],
 ) -> Agent[..., Any]:
     """`url` is where the remote agent's card is found, under /.well-known/. The other options are `@agent`'s.
 
     The input is sent as a data part, or as what `text` makes of it. `headers` may be a function, for a token.
+    The output is read from the last artifact that has text or data, or the last one named `artifact`.
     """
     if "name" not in options or not isinstance(url, str) or not url.startswith(("http://", "https://")):
         raise Site.here().mistake('write remote("https://...", name=..., owner=..., input=..., output=...).')
@@ -70,7 +72,7 @@ def remote(
         ctx.http.headers.update((headers() if callable(headers) else headers) or {})
         parts = [{"text": text(event)}] if text else _as_parts(encode(event))
         with _as_codes():
-            return _result(await _finished(await _client(url, ctx), parts, ctx), output, codes)
+            return _result(await _finished(await _client(url, ctx), parts, ctx), output, codes, artifact)
 
     handle.__annotations__, handle.__doc__ = {"event": input, "ctx": Context, "return": output}, description
     return agent(owner=owner, **(options | {"errors": ladders}))(handle)
@@ -79,6 +81,8 @@ def remote(
 def _as_parts(data: bytes) -> list[dict[str, Any]]:
     try:
         with_integers(json.loads(data, parse_int=float))
+        if not fits_protobuf(json.loads(data)):
+            raise InvalidEvent(None)
     except InvalidEvent:  # A data part would round it.
         return [{"text": data.decode(), "mediaType": _JSON}]
     return [{"data": json.loads(data), "mediaType": _JSON}]
@@ -123,7 +127,7 @@ async def _finished(client: Client, parts: list[dict[str, Any]], ctx: Context) -
     raise AssertionError
 
 
-def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentError]]) -> Event:
+def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentError]], artifact: str | None) -> Event:
     said = list(task.status.message.parts)
     if task.status.state != a2a.TASK_STATE_COMPLETED:
         reason = " ".join(part.text for part in said if part.text)
@@ -133,18 +137,35 @@ def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentE
                     raise error(reason, **with_integers(told.get("detail", {})))
         state = a2a.TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
         raise RemoteFailed(reason, state=state.replace("unspecified", "lost"))
-    parts = list(task.artifacts[-1].parts) if task.artifacts else said
-    exact = [part.text for part in parts if part.HasField("text") and part.media_type == _JSON]
-    data = [part.data for part in parts if part.HasField("data")]
-    whole, fields = "".join(exact[:1] or [part.text for part in parts]), output.model_fields
-    try:
-        if data and not exact:
-            whole = json.dumps(with_integers(MessageToDict(data[0])))
-        elif len(fields) == 1 and whole and not whole.lstrip().startswith("{"):
-            whole = json.dumps({field.alias or name: whole for name, field in fields.items()})
-        return decode(output, whole.encode())
-    except InvalidEvent as error:
-        raise InvalidOutput(f"the remote agent's answer is {error}") from None
+    usable = [one for one in task.artifacts if artifact in (None, one.name) and any(map(_is_usable, one.parts))]
+    if not (parts := list(filter(_is_usable, usable[-1].parts if usable else said * (artifact is None)))):
+        raise InvalidOutput(f"the remote agent's answer has no text or data{f' named {artifact!r}' * bool(artifact)}")
+    problems = []
+    for reading in _readings(parts, output):
+        try:
+            event = decode(output, reading().encode())
+            if event.model_fields_set or not output.model_fields:  # Else it is something else, and all defaults.
+                return event
+            problems.append("without any of the output's fields")
+        except InvalidEvent as error:
+            problems.append(str(error))
+    raise InvalidOutput(f"the remote agent's answer is {problems[0]}")
+
+
+def _is_usable(part: a2a.Part) -> bool:
+    return bool(part.text or part.HasField("data"))
+
+
+def _readings(parts: list[a2a.Part], output: type[Event]) -> Iterator[Callable[[], str]]:
+    """The JSON that the parts may stand for, the most exact first. A stream's chunks are joined as they are."""
+    if exact := "".join(part.text for part in parts if part.media_type == _JSON):
+        yield lambda: exact
+    for data in (part.data for part in parts if part.HasField("data")):
+        yield lambda data=data: json.dumps(with_integers(MessageToDict(data)))  # type: ignore[misc]
+    if text := "".join(part.text for part in parts if part.media_type != _JSON):
+        yield lambda: text
+        if len(output.model_fields) == 1:
+            yield lambda: json.dumps({field.alias or name: text for name, field in output.model_fields.items()})
 
 
 @contextlib.contextmanager

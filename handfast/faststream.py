@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import logging
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from faststream import AckPolicy, FastStream, StreamMessage
@@ -18,8 +18,8 @@ from faststream.asgi import AsgiFastStream
 from handfast.agents.agent import Agent, Options, agent
 from handfast.contracts import documents
 from handfast.contracts.declaring import Site
-from handfast.contracts.errors import storable
-from handfast.contracts.events import Event, decode, type_of
+from handfast.contracts.errors import AgentError, storable
+from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.exceptions import HandfastError, InvalidEvent, RunConflict, StoreReplaced, TooLarge, UsageError
 from handfast.coordinator.flows.builder import Flow
 from handfast.coordinator.mesh import Mesh
@@ -124,7 +124,27 @@ def forward(
         await bridge.carry(message)
 
     for arguments, own in _subscriptions(broker, topic, group, options):
-        broker.subscriber(*arguments, **own, decoder=unopened, no_reply=True, ack_policy=AckPolicy.MANUAL)(forwarding)
+        broker.subscriber(
+            *arguments, **own, parser=_steadily_parsed, decoder=unopened, no_reply=True, ack_policy=AckPolicy.MANUAL
+        )(forwarding)
+
+
+async def _steadily_parsed(raw: Any, parse: Callable[[Any], Awaitable[StreamMessage[Any]]]) -> StreamMessage[Any]:
+    """FastStream makes up a new id at each delivery if the producer gave none. Here it is the broker's own, or None."""
+    try:
+        message: Any = await parse(raw)
+    except UnicodeDecodeError:  # A Redis entry with a binary field. As text, it is not valid, and so is kept.
+        message = await parse(raw := raw | {"data": {b"__data__": repr(raw["data"]).encode()}})
+    again = await parse(raw)
+    if message.message_id != again.message_id:
+        message.message_id = _redis_id(raw) or (str(raw.metadata.sequence.stream) if hasattr(raw, "metadata") else None)
+    if message.correlation_id != again.correlation_id:
+        message.correlation_id = None
+    return message  # type: ignore[no-any-return]
+
+
+def _redis_id(raw: Any) -> str | None:
+    return raw["message_ids"][0].decode() if isinstance(raw, dict) else None
 
 
 def _given_both(function: Callable[..., R]) -> Callable[[Event, StreamMessage[Any]], R]:
@@ -186,7 +206,9 @@ class _Bridge:
             try:
                 await self._publish(mesh, message)
             except (UsageError, RunConflict) as error:
-                if not await self._keep(mesh, message, str(error)):
+                entry = _redis_id(message.raw_message)  # It stays in its stream, and has nowhere to be rejected to.
+                reason = f"{error} It is the entry {entry}." if entry else str(error)
+                if not await self._keep(mesh, message, reason) and not entry:
                     return await message.reject()  # So that a dead-letter queue, if there is one, has the whole.
         except Exception as error:
             logger.error("%s waits: %s", self._topic, error, exc_info=not isinstance(error, HandfastError))
@@ -200,14 +222,21 @@ class _Bridge:
             raise InvalidEvent(f"its ce-type is {sent!r:.100}")
         mesh.bus.log.check_size(len(message.body))
         documents.parse(data := documents.as_utf8(message.body, "it"))
-        event = decode(self._model, data)
+        version = headers.get("ce-dataversion", str(type_of(self._model).version))
+        try:
+            written = EventType(wanted, int(version))
+            event, twin = [await mesh.reader.convert(data, written, self._model, "it") for _ in range(2)]
+        except (AgentError, ValueError) as error:
+            raise InvalidEvent(
+                str(error) if isinstance(error, AgentError) else f"it is version {version!r:.20}"
+            ) from None
         try:
             run_id, metadata = self._run_id(event, message), {**self._metadata(event, message)}
-            is_steady = run_id == self._run_id(decode(self._model, data), message)
+            is_steady = run_id == self._run_id(twin, message)
         except Exception as error:
             raise InvalidEvent(f"run_id= or metadata= raised {error!r}") from None
-        if not is_steady:
-            raise InvalidEvent("run_id= gives another id each time, so a redelivery would start a second run")
+        if not (is_steady and run_id):
+            raise InvalidEvent("run_id= gives no id, or another each time, so a redelivery would start a second run")
         source = {"topic": self._topic, "sha256": hashlib.sha256(message.body).hexdigest()}
         try:
             with traces.continuing(headers):

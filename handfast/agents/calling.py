@@ -60,7 +60,7 @@ class Caller:
         for number in itertools.count():
             theirs = Turn(agent, ask, digest(identity, str(number)))
             end = await self._end_of(theirs, TO, Call(), within, identity=identity, **self._terms.attributes)
-            if end.address.kind == REPLY and end.address.label != FAILED:
+            if end.address.kind == REPLY and end.address.label != FAILED and not end.is_foreign:
                 break
             # A call that failed for an earlier attempt is made afresh. After a crash, it has still failed.
             stands = end.address.kind == REPLY and self._terms.stands(end.attributes.get("code", ""))
@@ -74,9 +74,9 @@ class Caller:
         turn = self._turn
         own = Turn(turn.agent, turn.cause, digest(turn.identity, "approve", key))
         end = await self._end_of(own, ANSWER, Call(approval=rung, asked=asked), None, approval="1")
-        if end.address.kind == STOP:
+        if end.address.kind == STOP and not end.is_foreign:
             raise asyncio.CancelledError
-        return (await failure_of(self._log, end)).reason if end.address.label == FAILED else None
+        return (await failure_of(self._log, end)).reason if end.address.label == FAILED or end.is_foreign else None
 
     async def _end_of(self, theirs: Turn, kind: str, call: Call, within: float | None, **attributes: str) -> Fact:
         attributes |= {"caller": StepToken.parse(self._turn.step).id, "attemptid": self._attempt_id}
@@ -92,7 +92,7 @@ class Caller:
                 while True:
                     news.clear()
                     theirs.journal = (await self._log.read(pattern, [began, *theirs.journal])).facts
-                    if theirs.journal[-1].address.kind in (REPLY, STOP):
+                    if theirs.journal[-1].ends_its_journal:
                         self._turn.awaited.remove(theirs)
                         return theirs.journal[-1]
                     self._terms.on_waiting(theirs.step)
@@ -108,7 +108,7 @@ class Caller:
             await listener.stop()
 
     async def _failed(self, agent: str, end: Fact, within: float | None) -> CallFailed:
-        if end.address.kind == STOP:
+        if end.address.kind == STOP and not end.is_foreign:
             reason = f"{agent} did not answer within {spoken(within)}" if within else f"the call of {agent} was stopped"
             return CallFailed(reason, agent=agent, with_code="TIMEOUT" if within else "CANCELLED")
         failure = await failure_of(self._log, end)

@@ -33,6 +33,7 @@ STARTED, RELEASED = "started", "released"
 STOPPED, CANCELLED = "stopped", "cancelled"
 
 _LONGEST_SHORT_WAIT = 60
+_LATEST_DUE = 2e11
 
 
 class Wait(BaseModel, frozen=True):
@@ -121,7 +122,9 @@ class Turn:
     def taken(self) -> Fact | None:
         """The fact that this turn has already ended in, on any replica."""
         since = self.prompt.seq if self.prompt else 0
-        return next((fact for fact in self.journal if fact.seq > since and fact.address.kind != NOTE), None)
+        return next(
+            (fact for fact in self.journal if fact.seq > since and (fact.address.kind != NOTE or fact.is_foreign)), None
+        )
 
     @property
     def answered(self) -> Fact | None:
@@ -183,7 +186,7 @@ def is_wait(fact: Fact) -> bool:
 
 def due_of(wait: Fact) -> float | None:
     try:
-        return float(wait.attributes["due"])
+        return due if abs(due := float(wait.attributes["due"])) < _LATEST_DUE else None
     except (KeyError, ValueError):
         return None
 

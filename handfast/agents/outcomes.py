@@ -14,7 +14,7 @@ from handfast.agents.journal import ESCALATION, Turn
 from handfast.bus.client import Bus
 from handfast.bus.facts import FAILED, NONE, OUT, REPLY, Fact, draft
 from handfast.bus.log import Log, Written
-from handfast.contracts.errors import Failure, InvalidInput, InvalidOutput
+from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput, InvalidOutput
 from handfast.contracts.exceptions import InvalidEvent
 
 M = TypeVar("M", bound=BaseModel)
@@ -76,6 +76,8 @@ async def body(log: Log, fact: Fact, model: type[M]) -> M:
 
 
 async def failure_of(log: Log, outcome: Fact) -> Failure:
+    if outcome.is_foreign:
+        return Failure.of(ForeignMessage())
     try:
         return await body(log, outcome, Failure)
     except InvalidInput as error:

@@ -92,7 +92,10 @@ class Runner:
                 await self.read_journal(turn)
         if (taken := turn.taken) is None:
             raise Overtaken
-        await self.follow_up(turn, taken)
+        if taken.is_foreign:
+            logger.warning("%s: a foreign message has failed its step in run %s. Redrive it.", turn.agent, turn.run)
+        else:
+            await self.follow_up(turn, taken)
         return None
 
     async def read_journal(self, turn: Turn) -> None:

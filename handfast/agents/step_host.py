@@ -41,7 +41,8 @@ class StepHost:
         return [await self._reader.event(fact, model) for fact in await self._events(type_of(model).name, "*")]
 
     async def _events(self, name: str, step: str) -> list[Fact]:
-        return (await self._log.read(matching(self._turn.run, OUT, step=step, label=name))).facts
+        facts, _ = await self._log.read(matching(self._turn.run, OUT, step=step, label=name))
+        return [fact for fact in facts if not fact.is_foreign]
 
     async def convert(self, answered: Answered, model: type[E]) -> E:
         return await self._reader.convert(answered.data, answered.type, model, f"the answer {answered.type.name}")

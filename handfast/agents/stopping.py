@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from handfast.agents import index
 from handfast.agents.journal import ESCALATION, FALLBACK, STOPPED, Order, Turn, call_id, is_wait
 from handfast.bus.client import Bus
-from handfast.bus.facts import OUT, REPLY, STOP, Fact, matching
+from handfast.bus.facts import STOP, Fact, matching
 from handfast.bus.log import Notice
+from handfast.bus.wire import header
 from handfast.contracts.exceptions import BusError
 
 _STOPS_REMEMBERED = 50_000
@@ -18,7 +19,7 @@ _STOPS_REMEMBERED = 50_000
 
 async def stop_step(bus: Bus, turn: Turn, order: Order) -> bool:
     """Stop a step, take it out of the inbox, and stop its fallback. False if it had an outcome already."""
-    while not (turn.journal and turn.journal[-1].address.kind in (OUT, REPLY, STOP)):
+    while not (turn.journal and turn.journal[-1].ends_its_journal):
         turn.journal.append((await bus.log.append(turn.entry(STOP, STOPPED, order), turn.after)).fact)
     if turn.journal[-1].address.kind != STOP:
         return False
@@ -68,6 +69,8 @@ class Stops:
     def _hear(self, notice: Notice) -> None:
         if len(self._heard) >= _STOPS_REMEMBERED:
             self._heard, self._forgotten_through = set(), notice.seq
+        if header(notice.headers, "ce-format") is None:  # The step's own write will find it.
+            return
         self._heard.add(notice.address.step)
         self._cancel(notice.address.step)
 

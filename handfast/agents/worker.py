@@ -10,7 +10,7 @@ from handfast.agents.queues import input_consumer, mail_consumer, parked_consume
 from handfast.agents.runner import Runner
 from handfast.agents.stopping import stop_step
 from handfast.bus.consumer import Consumer
-from handfast.bus.facts import ANSWER, ROOT, STOP, TO, Fact, matching
+from handfast.bus.facts import ANSWER, TO, Fact
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Slots
 
@@ -73,7 +73,7 @@ class Worker:
 
     async def stop_if_cancelled(self, turn: Turn) -> None:
         """A backfill reaches runs that were cancelled before this agent owed them anything."""
-        if self.since == 1 and not turn.journal and (await self.log.read(matching(turn.run, STOP, ROOT))).facts:
+        if self.since == 1 and not turn.journal and await self.log.is_cancelled(turn.run):
             await stop_step(self.runner.bus, turn, Order(by=turn.agent, reason=f"the run was {CANCELLED}"))
 
     async def _on_input(self, delivery: Delivery) -> Later | None:
@@ -91,7 +91,7 @@ class Worker:
 
     async def _on_mail(self, delivery: Delivery) -> Later | None:
         mail = delivery.fact
-        if (cause := await self.log.cause_of(mail)) is None:
+        if mail.is_foreign or (cause := await self.log.cause_of(mail)) is None:
             return None
         turn = Turn(self.agent.name, cause, mail.address.step, mail, [mail])
         fresh = not (delivery.again or delivery.old or self.runner.stops.may_be_stopped(turn))
@@ -117,7 +117,7 @@ class Worker:
     async def on_wait(self, delivery: Delivery) -> Later | None:
         """A wait is its own timer: the server holds it back until it is due."""
         wait = delivery.fact
-        if (due := due_of(wait)) is None:
+        if wait.is_foreign or (due := due_of(wait)) is None:
             return None
         if (remaining := due - self.log.stream.now()) > 0:
             return Later(remaining)

@@ -7,18 +7,27 @@ import contextlib
 import hashlib
 import json
 import uuid
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import nats.errors
 import nats.js.errors
 from nats.js.api import ObjectMeta, ObjectMetaOptions
 from nats.js.object_store import ObjectStore
 
-from handfast.bus.connection import Connection, classify
+from handfast.bus.connection import Connection, Refused, classify
+from handfast.bus.facts import is_run_token
 from handfast.bus.stream import Stream
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent
 
 # Small enough that a full pull of such messages stays well below what the server will queue for one client.
 _LARGEST_BODY = 128 * 1024
+
+
+class Blob(NamedTuple):
+    at: float
+    meta: str
+    chunks: str
 
 
 class Blobs:
@@ -55,17 +64,33 @@ class Blobs:
         """Read chunk by chunk from the leader. nats-py's get takes quadratic time, and can hang after a reconnect."""
         meta = f"$O.{self._bucket}.M.{base64.urlsafe_b64encode(name[:200].encode(errors='replace')).decode()}"
         if found := await self.stream.get(last_by_subj=meta):
-            info = nats.js.api.ObjectInfo.from_response(json.loads(found.data))
-            chunks = self.stream.walk(f"$O.{self._bucket}.C.{info.nuid}", end=found.seq)
-            data = b"".join([chunk.data async for chunk in chunks])
-            if info.digest == f"SHA-256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode()}":
-                return data
+            with contextlib.suppress(ValueError, TypeError, KeyError, Refused):  # It is not ours.
+                info = json.loads(found.data)
+                chunks = self.stream.walk(f"$O.{self._bucket}.C.{info['nuid']}", end=found.seq)
+                data = b"".join([chunk.data async for chunk in chunks])
+                if info["digest"] == f"SHA-256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode()}":
+                    return data
         raise InvalidEvent(f"its data, {name} in the object store {self._bucket}, is missing or damaged")
 
     async def discard(self, name: str) -> None:
         """Remove a blob that no fact refers to. If that fails, it only takes up room."""
         with contextlib.suppress(nats.errors.Error):
             await self._store().delete(name)
+
+    async def older_than(self, time: float) -> dict[str, list[Blob]]:
+        """The runs' blobs, by run."""
+        found: dict[str, list[Blob]] = {}
+        async for meta in self.stream.walk(f"$O.{self._bucket}.M.*", end=await self.stream.first_since(time) - 1):
+            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # It is not ours.
+                info = json.loads(meta.data)
+                if is_run_token(run := info["name"].partition("/")[0]) and info["nuid"].isalnum():
+                    found.setdefault(run, []).append(Blob(meta.at, meta.subject, f"$O.{self._bucket}.C.{info['nuid']}"))
+        return found
+
+    async def purge(self, blobs: Iterable[Blob]) -> None:
+        for blob in blobs:
+            await self.stream.purge(filter=blob.chunks)
+            await self.stream.purge(filter=blob.meta)
 
     def _store(self) -> ObjectStore:
         return ObjectStore(self._bucket, self.stream.name, self._connection.client.jetstream())

@@ -15,18 +15,19 @@ class Bus:
     def __init__(self, settings: Settings, *, patient: bool = False) -> None:
         self.settings = settings
         self.connection = Connection(settings, patient=patient)
-        blobs = Blobs(self.connection)
+        self.blobs = blobs = Blobs(self.connection)
         self.log = Log(self.connection, blobs)
         self.ledger = Ledger(self.connection, blobs)
         self.presence = Presence(self.connection)
         self.table = Table(self.connection)
-        self._streams = [self.log.stream, self.ledger.stream, self.table.stream, blobs.stream, self.presence.stream]
+        self.lasting_streams = [self.log.stream, self.ledger.stream, self.table.stream, blobs.stream]
+        self.streams = [*self.lasting_streams, self.presence.stream]
 
     async def open(self) -> None:
         """Connect, and create the streams if the server is empty."""
         try:
             await self.connection.open()
-            for stream in self._streams:
+            for stream in self.streams:
                 await stream.ensure()
         except BaseException:
             await self.close()
@@ -34,8 +35,8 @@ class Bus:
 
     async def delete_streams(self) -> None:
         """Remove the whole mesh. Only for the throw-away ones of tests."""
-        for stream in self._streams:
-            await self.connection.api(f"STREAM.DELETE.{stream.name}")
+        for stream in self.streams:
+            await stream.delete()
 
     async def close(self) -> None:
         await self.connection.close()

@@ -8,7 +8,9 @@ import itertools
 import json
 import logging
 import re
+import secrets
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -29,6 +31,8 @@ T = TypeVar("T")
 OLDEST_SERVER = (2, 12)
 REQUEST_TIMEOUT = 5.0
 _RECONNECT_WAIT = 0.25
+_SHORT_TIMEOUT, _SHORT_TRIES = 1.0, 12
+_CUT_OFF_AFTER = (4.0, *[1.0] * 10, 10.0)
 _ANSWERS_AT_ONCE = 256
 
 _WRITE_IN_FLIGHT = 10164
@@ -43,6 +47,10 @@ class Refused(BusError):
     def __init__(self, code: int, description: str) -> None:
         super().__init__(f"NATS refused the request: {description} (error {code})")
         self.code = code
+
+
+class NotPermitted(BusError):
+    """The server's permissions refuse this user a subject."""
 
 
 class Listener:
@@ -78,7 +86,11 @@ class Connection:
         self.listeners: set[Listener] = set()
         self.epoch = 0
         """Goes up whenever the link drops or comes back: whatever was only listened for may have been missed."""
-        self._inbox = self.client.new_inbox()
+        self._inbox = self.new_inbox()
+        self._deaf: str | None = None
+        """Why no answer can be heard, if the inbox was refused."""
+        self._unanswered_since: float | None = None
+        self._moves = 0
         self._numbers = itertools.count()
         self._asked: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
         self._last_error: Exception | None = None
@@ -86,6 +98,15 @@ class Connection:
         self._closing = False
         self._replacing: asyncio.Task[None] | None = None
         self.on_reconnect: list[Callable[[], None]] = []
+
+    def new_inbox(self) -> str:
+        """Under the namespace, so that permissions can keep one mesh's answers from another's users."""
+        return f"_INBOX.{self.settings.namespace}.{secrets.token_hex(8)}"
+
+    @property
+    def server(self) -> dict[str, Any]:
+        """What the server said of itself."""
+        return self.client._server_info
 
     async def open(self) -> None:
         if self.patient:
@@ -139,6 +160,8 @@ class Connection:
         """Ask once. Unlike nats-py's own request, this gives up at once if the link drops or permission is refused."""
         if self._closing:
             raise BusError("the connection to NATS is closed")
+        if self._deaf:
+            raise NotPermitted(self._deaf)
         if not self.client.is_connected:
             raise BusUnavailable("not connected")
         loop, reply = asyncio.get_running_loop(), f"{self._inbox}.{next(self._numbers)}"
@@ -161,12 +184,17 @@ class Connection:
     async def jetstream(self, subject: str, data: bytes, headers: str = "") -> dict[str, Any]:
         """Send a write or an API call until JetStream gives a definite answer."""
 
+        # A cluster drops requests while it chooses a leader, so there the first tries are short.
+        timeouts = itertools.repeat(_SHORT_TIMEOUT, _SHORT_TRIES if "cluster" in self.server else 0)
+
         async def once() -> dict[str, Any]:
-            answer: dict[str, Any] = pydantic_core.from_json(await self.request(subject, data, headers))
-            if "error" in answer:
-                raise classify(
-                    answer["error"].get("err_code", 0), answer["error"]["code"], answer["error"]["description"]
-                )
+            began = time.monotonic()
+            try:
+                answer = await self.ask_once(subject, data, next(timeouts, REQUEST_TIMEOUT), headers)
+            except BusUnavailable:
+                await self._move_if_cut_off(began)
+                raise
+            self._unanswered_since, self._moves = None, 0
             return answer
 
         try:
@@ -174,10 +202,28 @@ class Connection:
         except (BusUnavailable, StoreFull):
             return await self.retry(once)
 
+    async def ask_once(self, subject: str, data: bytes, timeout: float, headers: str = "") -> dict[str, Any]:
+        answer: dict[str, Any] = pydantic_core.from_json(await self.request(subject, data, headers, timeout))
+        if error := answer.get("error"):
+            raise classify(error.get("err_code", 0), error["code"], error["description"])
+        if (cluster := answer.get("cluster")) and cluster.get("replicas") and not cluster.get("leader"):
+            raise BusUnavailable("it has no leader")  # A replica has answered from its own copy, which may be behind.
+        return answer
+
+    async def _move_if_cut_off(self, asked_at: float) -> None:
+        """A node that has lost the others still answers pings, so only JetStream's silence shows it."""
+        self._unanswered_since = self._unanswered_since or asked_at
+        # During an election no node answers, so the next are tried quickly. In the end it is patient again, since an
+        # overloaded cluster would otherwise never get an answer through.
+        patience = _CUT_OFF_AFTER[min(self._moves, len(_CUT_OFF_AFTER) - 1)]
+        if time.monotonic() - self._unanswered_since > patience and len(self.client.servers) > 1:
+            self._unanswered_since, self._moves = time.monotonic(), self._moves + 1
+            await self.client.force_reconnect()
+
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type((BusUnavailable, StoreFull) if self.patient else BusUnavailable),
-            wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
+            wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
             stop=tenacity.stop_never if self.patient else tenacity.stop_after_delay(self.settings.bus_timeout),
             before_sleep=self._report_trouble,
         )
@@ -201,6 +247,7 @@ class Connection:
             await client.connect(
                 settings.servers,
                 name="handfast",
+                inbox_prefix=f"_INBOX.{settings.namespace}",
                 user=settings.nats_user,
                 password=settings.nats_password.get_secret_value() if settings.nats_password else None,
                 token=settings.nats_token.get_secret_value() if settings.nats_token else None,
@@ -225,7 +272,8 @@ class Connection:
             raise self._cannot_connect(error) from None
         # Given to connect(), these would make the first attempt endless and hide a wrong password.
         client.options.update(allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=_RECONNECT_WAIT)
-        self.client = client
+        client.options["dont_randomize"] = True  # So that a reconnection tries the other nodes first.
+        self.client, self._deaf = client, None
 
     def _cannot_connect(self, error: Exception) -> Exception:
         if isinstance(error, BusError | UsageError):
@@ -260,11 +308,14 @@ class Connection:
                 error,
             )
             return
-        message = f"this NATS user has no permission for {denied[1]} to {denied[2]}. Ask for it to be granted."
-        refused = [answer for subject, answer in self._asked.values() if subject.lower() == denied[2]]
+        fix = "`handfast admin permissions` prints what it needs."
+        message = f"this NATS user has no permission for {denied[1]} to {denied[2]}. {fix}"
+        if denied[2] == f"{self._inbox}.*".lower():
+            self._deaf = message
+        refused = [answer for subject, answer in self._asked.values() if self._deaf or subject.lower() == denied[2]]
         for answer in refused:
-            _fail(answer, BusError, message)
-        if not refused:
+            _fail(answer, NotPermitted, message)
+        if not refused and not self._deaf:
             logger.error(message)
 
     async def _disconnected(self) -> None:
@@ -281,6 +332,7 @@ class Connection:
             self._replacing = asyncio.create_task(self.client.close())
             return
         self.epoch += 1
+        self._deaf = None
         if self.patient:
             logger.info("reconnected to NATS")
         for callback in self.on_reconnect:

@@ -165,10 +165,20 @@ class Fact:
         return dict(_ANCESTOR.findall(self.attributes.get("lineage", "")))
 
     @property
+    def is_foreign(self) -> bool:
+        """Something else wrote it. Permissions cannot prevent that, since they do not cover reply addresses."""
+        return "format" not in self.attributes or self.attributes.get("specversion") != "1.0"
+
+    @property
+    def ends_its_journal(self) -> bool:
+        """Nothing can be added after a foreign message, since each write names the fact that it follows."""
+        return self.address.kind in (OUT, REPLY, STOP) or self.is_foreign
+
+    @property
     def defect(self) -> str | None:
         """Why this message, which sits where an event should, cannot be taken for one."""
         attributes = self.attributes
-        if attributes.get("specversion") != "1.0" or "format" not in attributes:
+        if self.is_foreign:
             return "it is not a handfast CloudEvent"
         if attributes["format"] != FORMAT:
             return f"it is in format {attributes['format']!r}, and this release reads {FORMAT}: upgrade handfast"

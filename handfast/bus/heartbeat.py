@@ -81,6 +81,8 @@ class Heartbeat:
                 if epoch != connection.epoch:
                     await presence.stream.ensure()  # It is kept in memory, so a restart of the server removes it.
                     epoch = connection.epoch
+                elif "cluster" in connection.server:
+                    await presence.stream.bounds()  # Only a request finds out that this node is cut off.
                 for replica in self.replicas:
                     await presence.announce(replica)
             if not self._started.done():

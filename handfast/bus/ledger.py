@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from typing import NamedTuple
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
 from handfast.bus.stream import Stream
 from handfast.bus.wire import header
+from handfast.contracts.exceptions import InvalidEvent
 
 _READS_AT_ONCE = 32
 _BLOB = "Handfast-Blob"
+
+
+class Entry(NamedTuple):
+    revision: int
+    key: str
+    data: bytes
 
 
 class Ledger:
@@ -39,10 +47,10 @@ class Ledger:
         seq = await self.stream.write(self.subject(key), record, headers, guard=f"{self._prefix}.>", after=after)
         return seq is not None
 
-    async def since(self, revision: int) -> list[tuple[int, bytes]]:
-        """Every record after `revision`, with its own revision."""
+    async def since(self, revision: int) -> list[Entry]:
+        """Every record after `revision`."""
         _, last = await self.stream.bounds()
-        records: list[tuple[int, bytes]] = []
+        records: list[Entry] = []
         for start in range(revision + 1, last + 1, _READS_AT_ONCE):
             records += await asyncio.gather(*map(self._record, range(start, min(start + _READS_AT_ONCE, last + 1))))
         return records
@@ -50,8 +58,12 @@ class Ledger:
     async def watch(self, callback: Callable[[], None]) -> Listener:
         return await self._connection.listen(f"{self._echo}.>", lambda _: callback())
 
-    async def _record(self, revision: int) -> tuple[int, bytes]:
-        message = await self.stream.get(seq=revision)
-        if message and (blob := header(message.headers, _BLOB)):
-            return revision, await self._blobs.get(blob)
-        return revision, message.data if message else b""
+    async def _record(self, revision: int) -> Entry:
+        if (message := await self.stream.get(seq=revision)) is None:
+            return Entry(revision, "", b"")
+        key = message.subject.removeprefix(f"{self._prefix}.")
+        try:
+            blob = header(message.headers, _BLOB)
+            return Entry(revision, key, await self._blobs.get(blob) if blob else message.data)
+        except InvalidEvent:
+            return Entry(revision, key, b"")

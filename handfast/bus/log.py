@@ -11,11 +11,11 @@ from nats.aio.msg import Msg
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
-from handfast.bus.facts import ASK, OUT, Address, Fact, matching
+from handfast.bus.facts import ASK, OUT, ROOT, STOP, Address, Fact, matching
 from handfast.bus.settings import MEGABYTE
 from handfast.bus.stream import Message, Stream
 from handfast.bus.wire import block_of, escape, from_block, header, to_block
-from handfast.contracts.exceptions import InvalidEvent, TooLarge
+from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
 from handfast.telemetry import traces
 
 _LONGEST_ATTRIBUTE = 4096
@@ -92,7 +92,15 @@ class Log:
         if seq is not None:
             fact.seq, fact.at = seq, self.stream.now()
             return Written(fact, True)
-        standing = next(found for found in (await self.read(journal)).facts if found.seq > after)
+        later = [found for found in (await self.read(journal)).facts if found.seq > after]
+        if not later:  # A foreign message was written over one of its facts, and hides behind that one.
+            message = await self.stream.get(last_by_subj=journal.subject(self.prefix))
+            if message is None:
+                raise NotFound(f"run {address.run} has been pruned.")
+            if (last := self._decode(message)) and not last.is_foreign:
+                return Written(last, False)
+            return await self.append(fact, message.seq)
+        standing = later[0]
         # It is ours if an earlier try was stored and only its answer was lost.
         ours = standing.attributes == fact.attributes
         if not ours and "dataref" in fact.attributes:
@@ -125,6 +133,9 @@ class Log:
             self.stream.get(seq=seq) if seq else self.stream.get(last_by_subj=address.subject(self.prefix))
         )
         fact = self._decode(message) if message else None
+        if fact and fact.is_foreign and not seq:  # It was written with no guard, perhaps over a fact. The first stands.
+            message = await self.stream.get(next_by_subj=address.subject(self.prefix), seq=1)
+            fact = self._decode(message) if message else None
         return self.remember(fact) if fact and fact.address == address else None
 
     async def at(self, run: str, seq: int) -> Fact | None:
@@ -153,11 +164,14 @@ class Log:
             if fact := self._decode(message):
                 yield fact
 
+    async def is_cancelled(self, run: str) -> bool:
+        return any(not fact.is_foreign for fact in (await self.read(matching(run, STOP, ROOT))).facts)
+
     async def count(self, run: str) -> int:
         return await self.stream.count(matching(run).subject(self.prefix))
 
     def remember(self, fact: Fact) -> Fact:
-        if len(fact.data or b"") <= self._blobs.largest_body:
+        if len(fact.data or b"") <= self._blobs.largest_body and not fact.is_foreign:
             self._seen[fact.address] = fact
         return fact
 

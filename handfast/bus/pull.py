@@ -153,7 +153,7 @@ class Puller:
             await self._inbox.stop()
         await self._consumer.ensure(self._start)
         _, self._old_through = await self._consumer.log.stream.bounds()
-        self._inbox = await self._connection.listen(self._connection.client.new_inbox(), self._arrived)
+        self._inbox = await self._connection.listen(self._connection.new_inbox(), self._arrived)
         self._must_attach = False
 
     async def _pull(self, batch: int) -> None:

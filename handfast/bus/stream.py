@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import base64
+import json
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from handfast.bus.connection import Connection, Refused
+from handfast.bus.connection import Connection, NotPermitted, Refused
 from handfast.bus.facts import FORMAT
 from handfast.contracts.exceptions import BusError, StoreReplaced
 
@@ -22,6 +23,8 @@ _NOT_A_CLUSTER = 10074
 _EXPECTED = "Nats-Expected-Last-Subject-Sequence"
 _MOST_IN_A_WINDOW = 128
 _PAST_EVERY_SUBJECT = 2**31 - 1
+_NEVER = 10**17
+_LONGEST_PURGE = 600
 
 
 class Message(NamedTuple):
@@ -73,11 +76,45 @@ class Stream:
         try:
             config = {**self._config, "num_replicas": replicas, "metadata": metadata}
             await self.connection.api(f"STREAM.CREATE.{self.name}", config)
+        except NotPermitted:
+            raise NotPermitted(
+                f"the stream {self.name} does not exist, and this NATS user has no permission to create it. "
+                "Have an administrator run `handfast admin streams`, or check HANDFAST_NAMESPACE."
+            ) from None
         except Refused as error:
             if error.code == _NOT_A_CLUSTER and not self.connection.settings.replicas:
                 await self._create(1)
             elif error.code != _NAME_IN_USE:
                 raise BusError(f"cannot create {self.name} with HANDFAST_REPLICAS={replicas}. {error}") from None
+
+    async def update(self, replicas: int | None, max_bytes: int | None) -> dict[str, Any]:
+        """Also puts back the policy that nothing is dropped. Returns what `info` does."""
+        config = (await self.info())["config"] | {"max_age": 0} | self._config
+        config |= {name: value for name, value in (("num_replicas", replicas), ("max_bytes", max_bytes)) if value}
+        try:
+            return await self.connection.api(f"STREAM.UPDATE.{self.name}", config)
+        except Refused as error:
+            raise BusError(f"cannot change {self.name}. {error}") from None
+
+    async def delete(self) -> None:
+        await self.connection.api(f"STREAM.DELETE.{self.name}")
+
+    async def purge(self, **which: str | int) -> None:
+        """Remove the messages before a `seq`, or those that match a `filter`."""
+        assert all(which.values()), "without either, the server would remove everything"
+        await self.connection.ask_once(f"$JS.API.STREAM.PURGE.{self.name}", json.dumps(which).encode(), _LONGEST_PURGE)
+
+    async def consumers(self) -> Sequence[dict[str, Any]]:
+        found: Sequence[dict[str, Any]] = []
+        while True:
+            page = await self.connection.api(f"CONSUMER.LIST.{self.name}", {"offset": len(found)})
+            found = [*found, *(page["consumers"] or ())]
+            if not page["consumers"] or len(found) >= page["total"]:
+                return found
+
+    async def check_permission(self, subject: str) -> None:
+        """Raises NotPermitted if this user may not write there. Its guard can never hold, so it stores nothing."""
+        await self.write(subject, b"", "", guard=subject, after=_NEVER)
 
     async def write(self, subject: str, data: bytes, headers: str, *, guard: str, after: int) -> int | None:
         """Store a message if the last one matching `guard` is `after` (0: if there is none). None if another stands.
@@ -145,26 +182,26 @@ class Stream:
         """The subjects that match and hold a message. Quick at any age, unlike a get with a wildcard."""
         subjects: dict[str, int] = {}
         while True:
-            info = await self._info({"subjects_filter": pattern, "offset": len(subjects)})
+            info = await self.info({"subjects_filter": pattern, "offset": len(subjects)})
             page = info["state"].get("subjects", {})
             subjects |= page
             if not page or len(subjects) >= info["total"]:
                 return Listing([*subjects], info["state"]["last_seq"], timestamp(info["ts"]))
 
     async def count(self, pattern: str) -> int:
-        total: int = (await self._info({"subjects_filter": pattern, "offset": _PAST_EVERY_SUBJECT}))["total"]
+        total: int = (await self.info({"subjects_filter": pattern, "offset": _PAST_EVERY_SUBJECT}))["total"]
         return total
 
     async def bounds(self) -> tuple[int, int]:
         """The first and the last sequence."""
-        state = (await self._info(None))["state"]
+        state = (await self.info())["state"]
         return state["first_seq"], state["last_seq"]
 
     def now(self) -> float:
         """The server's time, as well as it is known here. Deadlines use this clock, so that replicas agree."""
         return time.time() + self._clock_ahead
 
-    async def _info(self, request: dict[str, Any] | None) -> dict[str, Any]:
+    async def info(self, request: dict[str, Any] | None = None) -> dict[str, Any]:
         asked = time.time()
         try:
             info = await self.connection.api(f"STREAM.INFO.{self.name}", request)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
-from handfast.bus.connection import Connection
+from handfast.bus.connection import Connection, NotPermitted
 from handfast.bus.stream import Message, Stream
 from handfast.contracts.exceptions import StoreFull
 
@@ -43,7 +43,9 @@ class Table:
 
     async def remove(self, key: str) -> None:
         """By an empty value that soon expires: that needs no more permission than writing the row did."""
-        with contextlib.suppress(StoreFull):  # Readers check each row against the log, and will try again.
+        with contextlib.suppress(
+            StoreFull, NotPermitted
+        ):  # Readers check each row against the log, and will try again.
             await self._connection.jetstream(self._prefix + key, b"", "Nats-TTL: 1s\r\n")
 
     async def count(self, pattern: str) -> int:

@@ -40,5 +40,7 @@ def log_to_stderr(settings: Settings) -> None:
     lines = _Lines("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
     handler.setFormatter(_Json() if settings.log_format == "json" else lines)
     logging.basicConfig(handlers=[handler])
+    # nats-py draws this warning each time that a TLS connection ends.
+    logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
     logger = logging.getLogger("handfast")
     logger.setLevel(logger.level or logging.INFO)

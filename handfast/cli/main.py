@@ -11,6 +11,7 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from handfast.cli import (
+    admin,
     auditing,
     checking,
     deciding,
@@ -26,6 +27,7 @@ from handfast.cli import (
     serve,
 )
 from handfast.cli.output import complain
+from handfast.contracts.errors import InvalidInput
 from handfast.contracts.exceptions import HandfastError, Refusal, StoreFull
 
 ANSWER_IS_NO = 1
@@ -69,9 +71,12 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     flows.graph,
     flows.schema,
     flows.promote,
+    admin.doctor,
+    admin.prune,
 )
 for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position, version_flags=[])
+app.command(admin.admin)
 
 
 def main() -> None:
@@ -91,7 +96,7 @@ def _run() -> int:
     except (Refusal, StoreFull, TimeoutError) as error:
         complain(str(error))
         return ANSWER_IS_NO
-    except HandfastError as error:
+    except (HandfastError, InvalidInput) as error:
         complain(str(error))
         return WRONG_USE
     except KeyboardInterrupt:

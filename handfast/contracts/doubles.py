@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from handfast.contracts.exceptions import InvalidEvent
+
+_DEEPEST = 25
 
 
 def with_integers(value: Any) -> Any:
@@ -18,3 +21,10 @@ def with_integers(value: Any) -> Any:
     if abs(value) >= 2**53:
         raise InvalidEvent(f"{value:.0f} may have lost digits in a data part. Send the JSON as a text part instead.")
     return int(value)
+
+
+def fits_protobuf(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < _DEEPEST and all(fits_protobuf(item, depth + 1) for item in items)
+    return not isinstance(value, int | float) or abs(value) <= sys.float_info.max

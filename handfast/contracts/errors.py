@@ -161,6 +161,10 @@ class NoConverter(AgentError, code="NO_CONVERTER"):
     """An input has a version that cannot be turned into the one that the handler declares."""
 
 
+class ForeignMessage(AgentError, code="FOREIGN_MESSAGE"):
+    """Something other than handfast wrote to one of this step's subjects. Redrive it."""
+
+
 class HopLimit(AgentError, code="HOP_LIMIT"):
     """Agents kept triggering each other."""
 
@@ -312,7 +316,7 @@ class Passed(AgentError):
         self.failure = failure
 
 
-FINAL = frozenset(error.__error_code__ for error in (HopLimit, Retired, Rejected, ApprovalRequired))
+FINAL = frozenset(error.__error_code__ for error in (ForeignMessage, HopLimit, Retired, Rejected, ApprovalRequired))
 """The codes that take no policy."""
 FAULTS = frozenset(error.__error_code__ for error in (Timeout, UnhandledException, UndeclaredError, InvalidOutput))
 """The codes that show a handler to be broken."""

@@ -115,13 +115,16 @@ class Audit:
     async def _journal(self, run_id: str, tree: Tree, step: Step, generation: int) -> AuditRow:
         journal = step.generations.get(generation, [])
         last = journal[-1] if journal else step.cause
-        outcome = last if journal and last.address.kind in (OUT, REPLY) else None
+        outcome = last if journal and (last.address.kind in (OUT, REPLY) or last.is_foreign) else None
         emitted = [fact for fact in step.emitted if StepToken.parse(fact.address.step).generation == generation]
         gathered, deeds = await gathered_by(self.log, tree, journal), await self._deeds(journal)
         began = journal[0] if generation or step.id in tree.calls else step.cause
         contract = began.attributes.get("flow") or (outcome.attributes.get("contract") if outcome else None)
         versions = list(known.history) if (known := tree.catalog.agents.get(step.agent)) else []
-        failed, stopped = outcome is not None and last.address.label == FAILED, last.address.kind == STOP
+        failed, stopped = (
+            outcome is not None and (last.address.label == FAILED or last.is_foreign),
+            last.address.kind == STOP,
+        )
         return AuditRow(
             time=moment(last.at),
             run_id=run_id,

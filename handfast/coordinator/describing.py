@@ -125,7 +125,7 @@ class Description:
             agent=step.agent,
             status=status_of(step),
             input=step.cause.address.step,
-            output=outcome.address.label if outcome and outcome.address.holds_event else None,
+            output=outcome.address.label if outcome and outcome.address.holds_event and not step.failed else None,
             events=[event.address.step for event in outputs_of(step.journal, [*step.emitted, *step.asides])],
             started=moment(step.cause.at),
             gathered=[fact.address.step for fact in await gathered_by(log, self.tree, step.journal)],

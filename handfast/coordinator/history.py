@@ -14,18 +14,25 @@ from handfast.coordinator.views import Moment, moment
 
 async def history(log: Log, step: Step) -> list[Moment]:
     facts = [fact for generation in sorted(step.generations) for fact in step.generations[generation]]
-    moments = []
-    for fact, before in zip(facts, [None, *facts], strict=False):
-        try:
-            if fact is not step.outcome and (told := await tell(log, fact, before)):
-                moments.append(told)
-        except InvalidInput as error:
-            moments.append(Moment(what="unreadable", time=moment(fact.at), reason=str(error)))
-    return moments
+    told = [
+        await tell(log, fact, before)
+        for fact, before in zip(facts, [None, *facts], strict=False)
+        if fact is not step.outcome
+    ]
+    return list(filter(None, told))
 
 
 async def tell(log: Log, fact: Fact, before: Fact | None) -> Moment | None:
+    try:
+        return await _tell(log, fact, before)
+    except InvalidInput as error:
+        return Moment(what="unreadable", time=moment(fact.at), reason=str(error))
+
+
+async def _tell(log: Log, fact: Fact, before: Fact | None) -> Moment | None:
     verb, time = fact.address.verb, moment(fact.at)
+    if fact.is_foreign:
+        return Moment(what="failed", time=time, **(await failure_of(log, fact)).model_dump(include={"code", "reason"}))
     if verb in (journal.RETRY, journal.FALLBACK, journal.ESCALATION):
         wait, due = await body(log, fact, Wait), due_of(fact)
         return Moment(

@@ -20,7 +20,7 @@ from handfast.bus.facts import ANSWER, TO, Fact, is_run_token, matching
 from handfast.bus.table import Row
 from handfast.contracts import documents
 from handfast.contracts.contract import Contract
-from handfast.contracts.errors import ApprovalRequired
+from handfast.contracts.errors import ApprovalRequired, InvalidInput
 from handfast.contracts.events import Event, encode, type_of
 from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError, listed, suggestion
 from handfast.contracts.schemas import Schema
@@ -188,9 +188,11 @@ class Inbox:
 
     async def _too_late(self, escalation: str, winner: Fact) -> AlreadyAnswered:
         when = moment(winner.at).strftime("%Y-%m-%d %H:%M:%S UTC")
-        if winner.address.verb == DECISION:
+        if winner.address.verb == DECISION and not winner.is_foreign:
             decision = await body(self._log, winner, Decision)
             return AlreadyAnswered(f"{escalation} was already decided by {decision.by} at {when} ({decision.action}).")
+        if winner.is_foreign:
+            return AlreadyAnswered(f"{escalation} was ended by a foreign message at {when}. Redrive its run.")
         ended = "expired" if winner.address.verb == DUE else "was withdrawn, as its step was stopped,"
         return AlreadyAnswered(f"{escalation} {ended} at {when}.")
 
@@ -200,9 +202,11 @@ class Inbox:
         journal = await self._log.addresses(address._replace(kind="*", label="*"))
         if address in journal and len(journal) == address.position + 1:
             wait = await self._log.get(address)
-            if not (wait and wait.address.verb == ESCALATION):
+            if not (wait and wait.address.verb == ESCALATION and "escalation" in wait.attributes):
                 return None
-            return (await self._view(wait, whole=False)).model_copy(update={"position": row.revision})
+            with contextlib.suppress(InvalidInput, InvalidEvent):  # One damaged case must not hide the others.
+                return (await self._view(wait, whole=False)).model_copy(update={"position": row.revision})
+            return None
         if len(journal) > address.position:
             await self._bus.table.remove(row.key)
         return None

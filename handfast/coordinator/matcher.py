@@ -90,7 +90,7 @@ class Matcher(Worker):
 
     async def _on_outcome(self, delivery: Delivery) -> None:
         fact = delivery.fact
-        if "format" not in fact.attributes:  # A foreign message has no lineage, yet it may end a step.
+        if fact.is_foreign:  # A foreign message has no lineage, yet it may end a step.
             await self._look(fact, "*")
         elif trigger := fact.lineage.get(self._trigger):
             if await self._list_is_still_open(fact, trigger):

@@ -37,3 +37,12 @@ async def checked_in_batches(
                 break
     await flush()
     return results
+
+
+async def batches(candidates: AsyncGenerator[T], check: Callable[[T], Awaitable[R | None]]) -> AsyncGenerator[R]:
+    """As `checked_in_batches`, for more results than should be held at once."""
+    async with aclosing(candidates):
+        while batch := [one for _ in range(_CHECKS_AT_ONCE) if (one := await anext(candidates, None)) is not None]:
+            for result in await asyncio.gather(*map(check, batch)):
+                if result is not None:
+                    yield result

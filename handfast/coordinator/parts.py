@@ -42,4 +42,4 @@ async def gathered_by(log: Log, tree: Tree, journal: Sequence[Fact]) -> list[Fac
 
 
 def outputs_of(journal: Sequence[Fact], more: Iterable[Fact]) -> list[Fact]:
-    return [fact for fact in (*journal[-1:], *more) if fact.address.holds_event]
+    return [fact for fact in (*journal[-1:], *more) if fact.address.holds_event and not fact.is_foreign]

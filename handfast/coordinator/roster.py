@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import TypeVar
 
 from handfast.agents import index
 from handfast.agents.admission import circuit_of
@@ -19,6 +21,8 @@ from handfast.coordinator.paging import checked_in_batches
 from handfast.coordinator.tree import Step, Tree
 from handfast.coordinator.views import AgentView, moment
 from handfast.registry.catalog import Catalog, Registered
+
+T = TypeVar("T")
 
 
 class Roster:
@@ -99,26 +103,40 @@ class Roster:
                     if step.agent == name and step.is_open() and step.cause.address.label not in current:
                         yield step
 
-    def runs_with_open_steps(self, agent: Registered) -> AsyncGenerator[str]:
-        """Every run in which the agent has an open step, and some others. A run may come more than once."""
-        return self._runs_with_leftovers(agent, set(), waiting=True)
+    async def runs_with_open_steps(self, agent: Registered, most: int | None = None) -> AsyncGenerator[str]:
+        """Every run in which the agent has an open step, and some others. A run may come more than once.
 
-    async def _runs_with_leftovers(self, agent: Registered, current: set[str], *, waiting: bool) -> AsyncGenerator[str]:
+        `most` is how many to take from the head of each queue.
+        """
+        async for run in self._runs_with_leftovers(agent, set(), waiting=True, most=most):
+            yield run
+
+    async def _runs_with_leftovers(
+        self, agent: Registered, current: set[str], *, waiting: bool, most: int | None = None
+    ) -> AsyncGenerator[str]:
         """An open step always has an unacknowledged fact on one of the agent's consumers, or is in the inbox."""
         log, name = self._log, agent.contract.name
         for ended in (subscription for subscription in agent.subscriptions if subscription.type not in current):
             was_join = any(known.join for known in agent.history.values() if known.input.name == ended.type)
             entry = (deadline_consumer if was_join else input_consumer)(log, name, ended.type)
             start = max(await _first_unacknowledged(entry), ended.since)
-            async for event in log.walk(matching(kind=OUT, label=ended.type), start, ended.until):
+            async for event in _head(log.walk(matching(kind=OUT, label=ended.type), start, ended.until), most):
                 yield event.address.run
         if waiting:
             for consumer in (mail_consumer(log, name), soon_consumer(log, name), parked_consumer(log, name)):
                 for pattern in consumer.patterns:
-                    async for fact in log.walk(pattern, await _first_unacknowledged(consumer)):
+                    async for fact in _head(log.walk(pattern, await _first_unacknowledged(consumer)), most):
                         yield fact.address.run
-            async for row in self._bus.table.rows(index.pattern(index.INBOX, agent=name)):
+            async for row in _head(self._bus.table.rows(index.pattern(index.INBOX, agent=name)), most):
                 yield index.address_of(row).run
+
+
+async def _head(items: AsyncGenerator[T], most: int | None) -> AsyncGenerator[T]:
+    async with aclosing(items):
+        async for item in items:
+            yield item
+            if most is not None and not (most := most - 1):
+                return
 
 
 async def _first_unacknowledged(consumer: Consumer) -> int:

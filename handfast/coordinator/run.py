@@ -15,7 +15,7 @@ from handfast.agents import spans
 from handfast.agents.journal import Order
 from handfast.agents.llm.budget import purse_of
 from handfast.agents.outcomes import body, failure_of
-from handfast.bus.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, Fact, digest, matching, run_token
+from handfast.bus.facts import ASK, LATER, OUT, REPLY, STOP, Address, Fact, digest, matching, run_token
 from handfast.bus.log import Notice
 from handfast.contracts.declaring import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure
@@ -70,7 +70,7 @@ class Run:
             raise UsageError(f"key={key!r} must be text.")
         root = self._root or (await self.tree()).root
         assert root
-        if await self._log.addresses(matching(self._token, STOP, ROOT)):
+        if await self._log.is_cancelled(self._token):
             raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
         sent, data = await self._mesh.publisher.encode(event)
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
@@ -190,6 +190,7 @@ class Run:
 
     def _result_among(self, facts: list[Fact], event_type: str) -> Fact | None:
         alike = [fact for fact in facts if fact.address.label == event_type and fact.address.kind in (OUT, REPLY)]
+        alike = [fact for fact in alike if not fact.is_foreign]
         if any(fact.address.kind == REPLY for fact in alike):  # Only the answer to a call from outside counts.
             shown = Tree(facts, self._mesh.registry.catalog).shown
             alike = [fact for fact in alike if fact.address.step in shown]
@@ -228,8 +229,9 @@ class Run:
                 timer.cancel()
                 # Unless the link dropped, no notice was missed, and the first result heard of is the first.
                 first = results[0] if results and epoch == connection.epoch else None
-                if first and (stored := await self._log.get(first.address, first.seq)):
+                if first and (stored := await self._log.get(first.address, first.seq)) and not stored.is_foreign:
                     return stored
+                results.clear()
         finally:
             connection.on_reconnect.remove(news.set)
             await listener.stop()

@@ -16,6 +16,7 @@ from handfast.agents.llm.wire import Provider
 from handfast.agents.runner import Runner
 from handfast.agents.worker import Worker
 from handfast.bus.client import Bus
+from handfast.bus.facts import NONE, OUT, Address
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
 from handfast.bus.settings import Settings
@@ -100,6 +101,7 @@ class Service:
             cleanup.push_async_callback(self._clients.close)
             await self._registry.watch()
             self._hire(distinct([*self._agents, *await self._compiled_flows()]))
+            await asyncio.gather(*(self._check_permissions(worker.agent.name) for worker in self._workers))
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
             gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
@@ -117,6 +119,12 @@ class Service:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
             self._cleanup, self._phase = cleanup.pop_all(), None
         return self
+
+    async def _check_permissions(self, agent: str) -> None:
+        """Before registering: a handler whose outcome cannot be stored would run again and again."""
+        log, ledger = self._bus.log, self._bus.ledger
+        await log.stream.check_permission(Address("-", OUT, agent, "-", NONE).subject(log.prefix))
+        await ledger.stream.check_permission(ledger.subject(f"agent.{agent}"))
 
     def why_not_ready(self) -> str | None:
         """None while it takes work."""

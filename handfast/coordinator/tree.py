@@ -11,6 +11,7 @@ from typing import Literal
 from handfast.agents.journal import CALL, GATHER, Turn, call_id
 from handfast.bus.facts import ASK, FAILED, LATER, OUT, REPLY, ROOT, STOP, Fact, StepToken, step_id
 from handfast.contracts.contract import JoinSpec
+from handfast.contracts.errors import ForeignMessage
 from handfast.registry.catalog import NEXT, Catalog
 
 Status = Literal["waiting", "failed", "completed", "unhandled", "cancelled"]
@@ -47,13 +48,18 @@ class Step:
         """For adding to the journal from outside the agent."""
         return Turn(self.agent, self.cause, self.token, journal=list(self.journal))
 
+    @property
+    def is_spoiled(self) -> bool:
+        """A foreign message has ended its journal. That counts as a failure, so that a redrive begins the next."""
+        return bool(self.journal) and self.journal[-1].is_foreign
+
     def _last(self, *kinds: str) -> Fact | None:
         journal = self.journal
-        return journal[-1] if journal and journal[-1].address.kind in kinds else None
+        return journal[-1] if journal and journal[-1].address.kind in kinds and not self.is_spoiled else None
 
     @property
     def outcome(self) -> Fact | None:
-        return self._last(OUT, REPLY)
+        return self.journal[-1] if self.is_spoiled else self._last(OUT, REPLY)
 
     @property
     def stopped(self) -> bool:
@@ -61,27 +67,40 @@ class Step:
 
     @property
     def failed(self) -> bool:
-        return self.outcome is not None and self.outcome.address.label == FAILED
+        return self.outcome is not None and (self.outcome.address.label == FAILED or self.is_spoiled)
 
     @property
     def code(self) -> str | None:
+        if self.is_spoiled:
+            return ForeignMessage.__error_code__
         return self.journal[-1].attributes.get("code") if self.failed else None
 
     @property
     def gathering(self) -> bool:
         """For a join: it has yet to choose its inputs, or is to choose them afresh."""
-        return not self.journal or self.journal[-1].address.verb == GATHER
+        return not self.journal or (self.journal[-1].address.verb == GATHER and not self.is_spoiled)
 
     @property
     def events(self) -> list[Fact]:
-        return [fact for fact in (self.outcome, *self.emitted, *self.asides) if fact and fact.address.is_event]
+        facts = (self.outcome, *self.emitted, *self.asides)
+        return [fact for fact in facts if fact and fact.address.is_event and not fact.is_foreign]
 
     def is_open(self, at: float = FOREVER) -> bool:
         """Whether more could come of it at that time: it had not ended, or had events yet to relay."""
-        end = self._last(OUT, REPLY, STOP)
+        end = self.outcome or self._last(STOP)
         if end is None or end.at > at:
             return True
         return sum(fact.at <= at for fact in self.emitted) < end.number("emitcount")
+
+
+def _is_stray(fact: Fact, step: Step, generation: int) -> bool:
+    """Written with no guard: after the journal's end, or in a generation that no redrive began."""
+    journal = step.generations.get(generation)
+    return journal[-1].ends_its_journal if journal else fact.is_foreign and generation > step.generation + step.failed
+
+
+def _is_of_the_run(fact: Fact) -> bool:
+    return fact.address.agent == ROOT and (fact.address.is_root or not fact.is_foreign)
 
 
 class Tree:
@@ -91,12 +110,12 @@ class Tree:
         self.catalog = catalog
         self.facts = sorted({fact.address: fact for fact in facts}.values(), key=lambda fact: fact.seq)
         self.events = {fact.address.step: fact for fact in self.facts if fact.address.is_event}
-        of_the_run = {fact.address.kind: fact for fact in reversed(self.facts) if fact.address.agent == ROOT}
+        of_the_run = {fact.address.kind: fact for fact in reversed(self.facts) if _is_of_the_run(fact)}
         self.root, self.cancellation = of_the_run.get(OUT) or of_the_run.get(ASK), of_the_run.get(STOP)
         self.calls: dict[str, Step] = {}
         """The steps that are taken for others. They are not owed: it is the caller's step that is open."""
         self._steps: defaultdict[str, dict[str, Step]] = defaultdict(dict)
-        self._later = [fact for fact in self.events.values() if fact.address.agent == LATER]
+        self._later = [fact for fact in self.events.values() if fact.address.agent == LATER and not fact.is_foreign]
         for event_id, event in self.events.items():
             for agent in catalog.owing(event.address.label, event.seq):
                 self._steps[event_id][agent] = Step(agent, event, step_id(event_id, agent))
@@ -121,6 +140,8 @@ class Tree:
                 callers[step.id] = caller
                 caller.calls.append(step)
             owed = callers.get(step.id, step)
+            if not token.aside and _is_stray(fact, step, token.generation):
+                continue
             if not token.aside:
                 step.generations.setdefault(token.generation, []).append(fact)
                 step.generation = max(step.generation, token.generation)
@@ -203,11 +224,14 @@ class Tree:
 
     @cached_property
     def absorbed(self) -> set[Step]:
-        """Failed steps that a join has done without."""
+        """Failed steps that a join has done without, and those for a foreign message, which no redrive could mend."""
         if not any(step.failed for step in self.steps):
             return set()
         succeeded = [step for step in self.steps if step.outcome and not step.failed]
-        return {step for join in succeeded for step in self.feeding(join) if step.failed}
+        spurious = {
+            step for step in self.steps if step.failed and step.cause.is_foreign and step.cause is not self.root
+        }
+        return spurious | {step for join in succeeded for step in self.feeding(join) if step.failed}
 
     @property
     def failures(self) -> list[Step]:

@@ -21,7 +21,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 
 from handfast.bus.facts import digest
 from handfast.contracts import documents
-from handfast.contracts.doubles import with_integers
+from handfast.contracts.doubles import fits_protobuf, with_integers
 from handfast.contracts.exceptions import HandfastError, NotFound, Refusal, UsageError
 from handfast.contracts.schemas import Schema, resolve
 from handfast.coordinator.mesh import Mesh
@@ -267,8 +267,9 @@ class Tasks(RequestHandler):
 
 
 def _parts(value: Any) -> list[dict[str, Any]]:
-    """Also as text, since a data part rounds large integers."""
-    return [{"data": value, "mediaType": JSON}, {"text": json.dumps(value, ensure_ascii=False), "mediaType": JSON}]
+    """Also as text, since a data part rounds large integers, and cannot hold the largest or deep nesting at all."""
+    parts = [{"text": json.dumps(value, ensure_ascii=False), "mediaType": JSON}]
+    return [{"data": value, "mediaType": JSON}] * fits_protobuf(value) + parts
 
 
 def _artifacts(standing: Standing) -> list[dict[str, Any]]:
@@ -286,7 +287,7 @@ def _status(standing: Standing, ids: dict[str, str]) -> dict[str, Any]:
         state = "CANCELED" if failure.code == "CANCELLED" and not failure.agent else "FAILED"
         parts = [
             {"text": f"{failure.code}: {failure.reason}"},
-            {"data": {"code": failure.code, "detail": failure.detail}},
+            {"data": {"code": failure.code, "detail": failure.detail if fits_protobuf(failure.detail) else {}}},
         ]
     message = {"messageId": digest(ids["taskId"], str(parts)), "role": "ROLE_AGENT", "parts": parts, **ids}
     time = moment(standing.at).isoformat(timespec="milliseconds")

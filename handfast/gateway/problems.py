@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from handfast.contracts import exceptions
+from handfast.contracts.errors import InvalidInput
 from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, field_path, listed
 from handfast.coordinator.views import to_json
 from handfast.gateway.exposed import NotInstalled
@@ -33,6 +34,7 @@ _STATUSES = {
     exceptions.UsageError: 422,
     exceptions.RunFailed: 424,
     exceptions.Refusal: 409,
+    InvalidInput: 409,  # What the log holds cannot be read.
     exceptions.StoreFull: 507,
     exceptions.BusError: 503,
     ProviderUnavailable: 503,

@@ -56,8 +56,8 @@ class Registry:
             if self._last_whole_read <= begun_before:
                 self._reads_begun += 1
                 self.changed.clear()
-                for revision, data in await self._bus.ledger.since(self.revision):
-                    if record := _decode(revision, data):
+                for revision, key, data in await self._bus.ledger.since(self.revision):
+                    if record := _decode(revision, key, data):
                         self.catalog.apply(record)
                     else:
                         self.unreadable.append(revision)
@@ -192,15 +192,18 @@ class Registry:
                 return
 
 
-def _decode(revision: int, data: bytes) -> Record | None:
+def _decode(revision: int, key: str, data: bytes) -> Record | None:
     try:
         stored = pydantic_core.from_json(data)
-        if isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
+        is_ours = isinstance(stored, dict) and {"format", "at", "kind"} <= stored.keys()
+        if is_ours and isinstance(stored["format"], int) and stored["format"] > FORMAT:
             raise BusError(
                 f"the registry holds a record in format {stored['format']}, and this release reads format {FORMAT}. "
                 "Upgrade handfast."
             )
-        return RECORD.validate_python(stored)
-    except ValueError:
+        if (record := RECORD.validate_python(stored)).key != key:  # Permissions are by key.
+            raise ValueError
+        return record
+    except (ValueError, IndexError):
         logger.warning("message %d in the registry's stream is not a record, and is ignored", revision)
         return None

@@ -8,9 +8,9 @@ import nats
 AGENTS = ("_root", "sales", "finance", "legal", "support", "renewal")
 
 
-async def read_log(url):
+async def read_log(url, **options):
     """Every message as (subject, data), in order."""
-    async with await nats.connect(url) as client:
+    async with await nats.connect(url, **options) as client:
         jetstream = client.jetstream(timeout=30)
         last = (await jetstream.stream_info("handfast_log")).state.last_seq
         subscription = await jetstream.subscribe("handfast.run.>", ordered_consumer=True)
@@ -18,7 +18,7 @@ async def read_log(url):
     return [(message.subject, message.data) for message in messages]
 
 
-def complaints(messages, accepted):
+def complaints(messages, accepted, emitter="sales"):
     journals, packages = defaultdict(list), {}
     for subject, data in messages:
         _, _, run, kind, agent, step, label = subject.split(".")
@@ -38,7 +38,7 @@ def complaints(messages, accepted):
     for run in accepted:
         if missing := [agent for agent in AGENTS if steps[run, agent, False] != 1]:
             found.append(f"lost run: {run} has not exactly one step of {missing}")
-        elif steps[run, "sales", True] != 1:
+        elif steps[run, emitter, True] != 1:
             found.append(f"lost event: {run} has not exactly one emitted event")
         elif len(packages.get(run, [])) < 3 or set(packages[run]) != {run}:
             found.append(f"wrong package: {run} has {packages.get(run)}")

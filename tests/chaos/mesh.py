@@ -72,6 +72,8 @@ async def renewal(proposal: Proposed, price: Priced, review: Reviewed, brief: Br
 
 
 async def write_unguarded(self, subject, data, headers, **_):
+    if ".run.-." in subject or not data:  # A check of permissions, which must store nothing.
+        return None
     return (await self.connection.jetstream(subject, data, headers))["seq"]
 
 

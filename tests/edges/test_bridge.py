@@ -11,10 +11,12 @@ import sys
 from collections import Counter
 
 import pytest
+from faststream import FastStream
 
 from handfast import agent
 from handfast.bus import child
 from handfast.bus.embedded import EmbeddedServer
+from handfast.faststream import AppMesh, forward
 
 from support import free_port, restart, until
 from teams.bridge import Order, broker_at
@@ -114,7 +116,25 @@ async def test_no_event_is_lost_and_no_run_starts_twice_though_the_bridge_is_kil
     kept = [json.loads(fact.data) for fact in await roots("handfast.unforwarded")]
     assert sorted(one["reason"][:18] for one in kept) == [
         "it is not UTF-8 (b",
-        "not a valid order.",
+        "it is not a valid ",
         "the run id 'order-",
     ]
     assert {one["text"] or one["base64"] for one in kept} >= {'{"number": "seven"}', "gCBub3QgSlNPTg=="}
+
+
+@pytest.mark.parametrize("source", ["redis"], indirect=True)
+async def test_redis_entries_from_a_producer_that_is_not_faststream(stack, source):
+    app = FastStream(broker := broker_at(source))
+    AppMesh(app, max_event_bytes=4000, **stack.settings)
+    forward(broker, "orders", Order, run_id=lambda _, message: message.message_id)
+
+    async def none_pending():
+        return len(await stack.facts()) == 3 and not (await broker._connection.xinfo_groups("orders"))[0]["pending"]
+
+    async with app:
+        entries = [{"number": 1}, {"number": 2, "picture": b"\xff\xfe"}, {"number": 3, "text": "x" * 5000}]
+        ids = [(await broker._connection.xadd("orders", entry)).decode() for entry in entries]
+        await until(none_pending)
+    assert (await stack.mesh.run(ids[0]).result(Order)).number == 1
+    binary, large = (json.loads(fact.data) for fact in await stack.facts(label="handfast.unforwarded"))
+    assert (r"\xff\xfe" in binary["text"], ids[2] in large["reason"]) == (True, True)

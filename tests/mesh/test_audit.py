@@ -95,7 +95,7 @@ async def test_the_command_verifies_and_writes_no_formula(stack, mesh):
 
 async def replayed(stack, new):
     async def stored():
-        return [await stream.bounds() for stream in stack.mesh.bus._streams[:4]]
+        return [await stream.bounds() for stream in stack.mesh.bus.lasting_streams]
 
     await stack.mesh.registry.refresh()
     before = await stored()

@@ -62,7 +62,7 @@ async def test_forward_keeps_what_is_of_another_type_too_large_or_without_a_stea
     forward(broker, f"{name}.ask", Ask, stream=stream, run_id=lambda _: str(next(ids)))
 
     async def all_stored():
-        return facts if len(facts := await stack.facts()) == 5 else None
+        return facts if len(facts := await stack.facts()) == 6 else None
 
     async with app:
         await broker.publish('{"text": "é"}\r\n'.encode("utf-8-sig"), f"{name}.left", headers={"id": "good"})
@@ -70,12 +70,14 @@ async def test_forward_keeps_what_is_of_another_type_too_large_or_without_a_stea
         await broker.publish({"text": "x" * 5000}, f"{name}.left", headers={"id": "2"})
         await broker.publish({}, f"{name}.left")
         await broker.publish({}, f"{name}.ask")
+        await broker.publish({"b": 1}, f"{name}.left", headers={"id": "3", "ce-dataversion": "2"})
         facts = await until(all_stored)
     assert await stack.mesh.run("good").result(Left) == Left(text="é")
     kept = [json.loads(fact.data) for fact in facts if fact.address.label == "handfast.unforwarded"]
     assert sorted((one["reason"][:20], one["is_whole"]) for one in kept) == [
+        ("it is v2, and nothin", True),
         ("its ce-type is 'test", True),
-        ("run_id= gives anothe", True),
+        ("run_id= gives no id,", True),
         ("run_id= or metadata=", True),
         ("the event is over th", False),
     ]

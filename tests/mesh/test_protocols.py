@@ -16,7 +16,8 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from mcp.client.streamable_http import streamable_http_client
 
 from handfast import AgentError, Context, Event, Flow, Retry, RunFailed, agent
-from handfast.a2a import RemoteFailed, remote
+from handfast.a2a import RemoteFailed, _result, remote
+from handfast.contracts.errors import InvalidOutput
 from handfast.demo.finance.agents import finance
 from handfast.demo.legal.agents import legal, legal_basic
 from handfast.demo.renewals.agents import renewal
@@ -220,7 +221,7 @@ async def test_no_integer_is_rounded_on_its_way(stack, gateway, elsewhere):
             await task_of(client, {"data": {"number": 2**53 + 1}})
     options = {"name": "far", "owner": "b", "input": Count, "output": Counted, "headers": bearer(ADMIN)}
     await elsewhere.serve(remote(f"{gateway.url}/a2a/plus_one", **options))
-    for number in (1, 2**60):
+    for number in (1, 2**60, 10**400):
         assert (await (await elsewhere.mesh.publish(Count(number=number))).result(Counted)).number == number + 1
     assert json.loads((await stack.facts(kind="ask"))[0].data) == {"number": 1}
 
@@ -254,6 +255,22 @@ async def test_a_remote_agent_has_a_ladder_and_its_task_outlives_our_replica(sta
         await elsewhere.serve(far())
         one.gate.set()
         assert ((await run.result(Answer)).text, one.heard) == ("slow", ["slow"])
+
+
+@pytest.mark.parametrize(
+    ("artifacts", "text"),
+    [
+        ([[{"text": "bonjour"}, {"data": {"tokens": 5}}]], "bonjour"),
+        ([[{"text": piece, "mediaType": "application/json"} for piece in ('{"text"', ': "a"}')]], "a"),
+        ([[{"text": "{name}, bonjour"}], [{"raw": "AA=="}]], "{name}, bonjour"),
+        ([[{"data": {"tokens": 5}}]], None),
+        ([], None),
+    ],
+)
+def test_how_a_remote_answer_is_read(artifacts, text):
+    done = {"status": {"state": "TASK_STATE_COMPLETED"}, "artifacts": [{"parts": parts} for parts in artifacts]}
+    with contextlib.nullcontext() if text else pytest.raises(InvalidOutput):
+        assert _result(ParseDict(done, a2a.Task()), Answer, {}, None).text == text
 
 
 async def test_a_missing_extra_is_named(gateway, monkeypatch):

@@ -63,7 +63,13 @@ def histories(draw):
 
     def store(agent, step, label, trigger, **attributes):
         seq = len(history.facts) + 1
-        fact = Fact(Address("run", OUT, agent, step, label), attributes, b"{}", seq, float(seq))
+        fact = Fact(
+            Address("run", OUT, agent, step, label),
+            {"specversion": "1.0", "format": "1"} | attributes,
+            b"{}",
+            seq,
+            float(seq),
+        )
         history.facts.append(fact)
         history.nearest_trigger[fact] = trigger
         for name, (read, _) in agents.items():

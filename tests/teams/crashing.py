@@ -67,31 +67,40 @@ def place(subject):
 def inject():
     write, handle, invoke, send = Stream.write, Puller._handle, attempt.invoke, Connection.send
 
+    # A crash at one boundary while a write is on its way would hide the boundary after that write.
+    one_at_a_time = asyncio.Lock()
+
+    async def reach(*names):
+        async with one_at_a_time:
+            boundary(*names)
+
     async def writing(self, subject, *given, **options):
-        if ".run." in subject:
+        if ".run." not in subject or ".run.-." in subject:
+            return await write(self, subject, *given, **options)
+        async with one_at_a_time:
             boundary("before storing", *place(subject))
-        seq = await write(self, subject, *given, **options)
-        if ".run." in subject:
+            seq = await write(self, subject, *given, **options)
             boundary("after storing", *place(subject))
         return seq
 
     async def handling(self, delivery, hold):
-        boundary("received", self._consumer.name, delivery.fact.address.verb)
+        await reach("received", self._consumer.name, delivery.fact.address.verb)
         await handle(self, delivery, hold)
 
     async def invoking(agent, *given):
         ending = await invoke(agent, *given)
-        boundary("handler done", agent.name)
+        await reach("handler done", agent.name)
         return ending
 
     async def sending(self, subject, data=b"", reply=""):
-        answer = {b"+ACK": "acknowledg", b"-NAK": "timer arm"}.get(data[:4])
-        if answer:
+        if not (answer := {b"+ACK": "acknowledg", b"-NAK": "timer arm"}.get(data[:4])):
+            return await send(self, subject, data, reply)
+        async with one_at_a_time:
             boundary(f"{answer}ing", subject.split(".")[3])
-        await send(self, subject, data, reply)
-        if answer:
+            await send(self, subject, data, reply)
             await self.client.flush()
             boundary(f"{answer}ed", subject.split(".")[3])
+        return None
 
     Stream.write, Puller._handle, attempt.invoke, Connection.send = writing, handling, invoking, sending
 

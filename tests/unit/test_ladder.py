@@ -17,9 +17,13 @@ from support.events import Ask
 
 VERBS = {"retry": "retry", "fallback": "fallback", "escalate": "escalation"}
 
+OURS = {"specversion": "1.0", "format": "1"}
+
 
 def add(journal, kind, verb, **attributes):
-    journal.append(Fact(Address("r", kind, "a", "s", f"_{verb}-{len(journal)}"), attributes, seq=len(journal) + 1))
+    journal.append(
+        Fact(Address("r", kind, "a", "s", f"_{verb}-{len(journal)}"), OURS | attributes, seq=len(journal) + 1)
+    )
 
 
 def fail(ladder, journal, code="A", ending="due", step="s", **failure):

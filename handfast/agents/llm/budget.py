@@ -56,8 +56,12 @@ class Purse(BaseModel, frozen=True):
         return Purse(spent=self.spent + used, added=self.added, holds=kept)
 
 
+def purse_key(run: str) -> str:
+    return f"budget.{run}"
+
+
 def purse_of(table: Table, run: str) -> Shared[Purse]:
-    return Shared(table, f"budget.{run}", Purse)
+    return Shared(table, purse_key(run), Purse)
 
 
 @dataclass

@@ -163,6 +163,7 @@ class NodeRunner(_VersionRunner):
 async def _awaited_event(log: Log, fact: Fact, event_type: str) -> Fact | None:
     """A node's first visit takes the run's first event of the type, even one that came early, and so on."""
     events = (await log.read(matching(fact.address.run, OUT, label=event_type))).facts
+    events = [event for event in events if not event.is_foreign]
     return next(iter(events[fact.number("visit") - 1 :]), None)
 
 
@@ -172,7 +173,7 @@ async def wake_for(log: Log, agent: str, event: Fact) -> None:
         wait = await log.get(address) if address.verb == EVENT else None
         if (
             wait
-            and wait.attributes["event"] == event.address.label
+            and wait.attributes.get("event") == event.address.label
             and await _awaited_event(log, wait, event.address.label)
         ):
             await log.append(answer(wait, TO, RESUME), wait.seq)

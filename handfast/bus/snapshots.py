@@ -1,0 +1,46 @@
+"""JetStream's own snapshots of a stream, which keep each message's sequence and time."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import IO, Any
+
+from nats.aio.msg import Msg
+
+from handfast.bus.connection import Connection
+from handfast.contracts.exceptions import BusError
+
+_CHUNK = 128 * 1024
+_LONGEST_SILENCE = 60
+_LONGEST_RESTORE = 3600
+
+
+async def save(connection: Connection, stream: str, file: IO[bytes]) -> dict[str, Any]:
+    """Write a stream to a file, without its consumers, and return its `config` and `state`."""
+    chunks: asyncio.Queue[Msg] = asyncio.Queue()
+    inbox, epoch = await connection.listen(connection.new_inbox(), chunks.put_nowait), connection.epoch
+    try:
+        request = {"deliver_subject": inbox.subject, "no_consumers": True, "chunk_size": _CHUNK, "jsck": True}
+        info = await connection.ask_once(
+            f"$JS.API.STREAM.SNAPSHOT.{stream}", json.dumps(request).encode(), _LONGEST_RESTORE
+        )
+        while (chunk := await asyncio.wait_for(chunks.get(), _LONGEST_SILENCE)).data:
+            file.write(chunk.data)
+            if chunk.reply:
+                await connection.send(chunk.reply)
+    except TimeoutError:
+        raise BusError(f"the server stopped sending {stream}. Try again.") from None
+    finally:
+        await inbox.stop()
+    if (chunk.headers or {}).get("Status", "204") != "204" or epoch != connection.epoch:
+        raise BusError(f"the snapshot of {stream} was cut short. Try again.")
+    return {"config": info["config"], "state": info["state"]}
+
+
+async def restore(connection: Connection, info: dict[str, Any], file: IO[bytes]) -> None:
+    subject = (await connection.api(f"STREAM.RESTORE.{info['config']['name']}", info))["deliver_subject"]
+    while chunk := file.read(_CHUNK):
+        if trouble := await connection.request(subject, chunk, timeout=_LONGEST_SILENCE):
+            raise BusError(f"the server refused a part of the backup: {trouble.decode(errors='replace')}")
+    await connection.ask_once(subject, b"", _LONGEST_RESTORE)

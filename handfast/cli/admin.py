@@ -1,0 +1,176 @@
+"""The commands for whoever runs the server: `admin`, `doctor` and `prune`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from cyclopts import App
+from pydantic import ByteSize, TypeAdapter, ValidationError
+from rich.text import Text
+
+from handfast.bus.settings import Settings
+from handfast.cli.auditing import age
+from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
+from handfast.cli.targets import compiled, load_apart
+from handfast.contracts.declaring import AGENT_NAME, is_event_name
+from handfast.contracts.exceptions import Refusal, UsageError, suggestion
+from handfast.coordinator import backups
+from handfast.coordinator.doctor import examine
+from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.permissions import Permissions, Role
+from handfast.coordinator.pruning import Pruner
+from handfast.registry.snapshot import Snapshot
+
+admin = App(
+    name="admin",
+    help="Set up streams, generate permissions, and make and restore backups.",
+    version_flags=[],
+    sort_key=99,
+)
+
+_COLOURS = {"ok": "green", "unknown": "dim", "warning": "yellow", "problem": "red"}
+_WHY = {
+    "waiting": "is still open. Let it finish, or cancel it",
+    "failed": "has a failure. Redrive or cancel it, or add --failed",
+    "recent": "changed more recently than that",
+}
+
+
+@admin.command
+async def streams(*, replicas: int | None = None, max_size: str | None = None, json: AsJson = False) -> None:
+    """Create the mesh's streams, or bring them up to date, and list them. Any limit that drops messages is removed.
+
+    Args:
+        replicas: How many copies to keep. By default 3 on a cluster, and for a stream that exists, as it is.
+        max_size: How large the log may grow, and likewise the large events: such as 50GB, or none.
+    """
+    size = None if max_size is None else _size(max_size)
+    async with Mesh(replicas=replicas) as mesh:
+        sized = (mesh.bus.log.stream, mesh.bus.blobs.stream)
+        for stream in sized:
+            if 0 < (size or 0) < (used := (await stream.info())["state"]["bytes"]):
+                raise Refusal(f"{stream.name} holds {used:,} bytes, and a lower limit would drop some. Prune it first.")
+        infos = [await stream.update(replicas, size if stream in sized else None) for stream in mesh.bus.streams]
+    found = [
+        {
+            "name": info["config"]["name"],
+            "replicas": info["config"]["num_replicas"],
+            "messages": info["state"]["messages"],
+            "bytes": info["state"]["bytes"],
+            "max_bytes": info["config"]["max_bytes"] if info["config"]["max_bytes"] > 0 else None,
+        }
+        for info in infos
+    ]
+    rows = [["-" if value is None else value for value in one.values()] for one in found]
+    return print_json(found) if json else print_table(list(found[0]), rows, empty="")
+
+
+def _size(text: str) -> int:
+    try:
+        size = -1 if text == "none" else int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size != -1 and not 10**6 <= size < 2**63:
+        raise UsageError("--max-size takes a size of 1MB or more, such as 50GB, or the word none.")
+    return size
+
+
+@admin.command
+async def permissions(
+    team: str | None = None,
+    /,
+    *targets: str,
+    publishes: list[str] | None = None,
+    publisher: str | None = None,
+    role: Role | None = None,
+    json: AsJson = True,
+) -> None:
+    """Print the least permissions that a NATS user needs, for the server's configuration.
+
+    Args:
+        team: Whose agents the user runs.
+        targets: Files or modules with the team's agents, and any others'. By default, the registry's.
+        publishes: An event type that it publishes from outside any agent. Repeat it for several.
+        publisher: Its HANDFAST_PUBLISHER. By default, the team's name.
+        role: Instead of a team.
+    """
+    making = Permissions(Settings.load().namespace)
+    if (team is None) == (role is None) or (role and (publishes or publisher)):
+        raise UsageError("name a team, or give --role alone.")
+    if team is None:
+        return print_json(making.of_role(role or "gateway"))
+    if publishes and not (all(map(is_event_name, publishes)) and re.fullmatch(AGENT_NAME, publisher or team)):
+        raise UsageError("--publishes takes an event type, and --publisher a name of letters, digits, _ and -.")
+    if targets:
+        known = [one.contract for found in compiled(load_apart(targets), Snapshot()).values() for one in found]
+    else:
+        async with Mesh() as mesh:
+            known = list((await mesh.registry.refresh()).current().values())
+    own, others = [one for one in known if one.owner == team], [one for one in known if one.owner != team]
+    if not (own or publishes):
+        hint = suggestion(team, {one.owner for one in known}) or " Before its first deploy, name its files."
+        raise UsageError(f"team {team!r} has no agent, and publishes nothing.{hint}")
+    return print_json(making.of_team(own, others, publisher or team, publishes or ()))
+
+
+@admin.command
+async def backup(file: Path, /) -> None:
+    """Write the whole mesh to a file, while it goes on running.
+
+    Args:
+        file: A new file.
+    """
+    async with Mesh() as mesh:
+        manifest = await backups.back_up(mesh.bus, file)
+    say(f"Wrote {plural(manifest.facts, 'fact')} to {file}. It holds every event's data, unencrypted.")
+
+
+@admin.command
+async def restore(file: Path, /) -> None:
+    """Put a backup on a fresh server. Start the services afterwards.
+
+    Args:
+        file: What `handfast admin backup` wrote.
+    """
+    async with Mesh() as mesh:
+        manifest = await backups.restore(mesh.bus, file)
+    say(f"Restored {plural(manifest.facts, 'fact')}, as of {local_time(manifest.time)}. Now start the services.")
+
+
+async def doctor(*, monitor: list[str] | None = None, json: AsJson = False) -> None:
+    """Check the server and the mesh, and say how to mend what is wrong. Exits with 1 if there is a problem.
+
+    Args:
+        monitor: A node's monitoring URL, such as http://nats-0:8222, which shows fsync and its disk. Repeat it.
+    """
+    async with Mesh() as mesh:
+        checks = await examine(mesh, monitor or [])
+    if json:
+        print_json(checks)
+    for check in () if json else checks:
+        show(Text.assemble((f"{check.verdict:<8}", _COLOURS[check.verdict]), one_line(f"{check.check}: {check.found}")))
+        if check.fix:
+            show(one_line(f"        Fix: {check.fix}"))
+    if count := sum(check.verdict == "problem" for check in checks):
+        raise Refusal(f"found {plural(count, 'problem')}.")
+
+
+async def prune(*, older_than: str, failed: bool = False, dry_run: bool = False, json: AsJson = False) -> None:
+    """Remove, for good, the runs that ended more than so long ago, oldest first, up to the first that must stay.
+
+    Args:
+        older_than: An age, such as 90d or 12h.
+        failed: Also remove runs with a failure that nobody has redriven.
+        dry_run: Only say what would be removed.
+    """
+    if (seconds := age(older_than)) is None:
+        raise UsageError("--older-than takes a number and one of s, m, h, d and w, such as 90d.")
+    async with Mesh() as mesh:
+        pruned = await Pruner(mesh.bus, mesh.registry, seconds, failed_too=failed).prune(dry_run=dry_run)
+    if json:
+        return print_json(pruned)
+    show(f"{'Would remove' if dry_run else 'Removed'} {plural(pruned.runs, 'run')}.")
+    for holder in pruned.held_back_by:
+        show(one_line(f"Held back by run {holder.run_id}, which {_WHY[holder.why]}."))
+    return None

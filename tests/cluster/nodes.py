@@ -1,0 +1,70 @@
+"""Three real nodes with TLS. Each route goes through a proxy of its own, so that a node can be cut off."""
+
+import asyncio
+import contextlib
+import itertools
+
+import trustme
+
+from handfast.bus.embedded import EmbeddedServer
+
+from support import free_port
+
+
+class Cluster(contextlib.AsyncExitStack):
+    def __init__(self, program, folder, users):
+        super().__init__()
+        self.cut_off, self.ca = None, folder / "ca.pem"
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(self.ca)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := folder / "node.pem")
+        tls = {"cert_file": str(pem), "key_file": str(pem), "timeout": 10}
+        self._routes = [free_port() for _ in range(3)]
+        self._proxies = {pair: free_port() for pair in itertools.permutations(range(3), 2)}
+        self.nodes = [
+            EmbeddedServer(
+                program,
+                folder / f"node-{own}",
+                port=free_port(),
+                server_name=f"node-{own}",
+                tls=tls,
+                authorization={"users": users, "timeout": 10},
+                cluster={
+                    "name": "test",
+                    "listen": f"127.0.0.1:{self._routes[own]}",
+                    # The nodes must not learn each other's own ports, or they would go around the proxies.
+                    "advertise": f"127.0.0.1:{self._proxies[(own + 1) % 3, own]}",
+                    "routes": [
+                        f"nats://127.0.0.1:{port}" for (source, _), port in self._proxies.items() if source == own
+                    ],
+                    "tls": tls | {"ca_file": str(self.ca)},
+                },
+            )
+            for own in range(3)
+        ]
+        self.url = ",".join(node.url for node in self.nodes)
+
+    async def __aenter__(self):
+        self._links = set()
+        for pair, port in self._proxies.items():
+            proxy = await asyncio.start_server(lambda *ends, pair=pair: self._carry(pair, *ends), "127.0.0.1", port)
+            self.callback(proxy.close)
+        for node in self.nodes:
+            self.enter_context(node)
+        return self
+
+    async def _carry(self, pair, reader, writer):
+        """A cut drops nothing and closes nothing. Bytes just stop arriving, as when a cable is pulled."""
+
+        async def pump(source, target):
+            with contextlib.suppress(OSError), contextlib.closing(target):
+                while data := await source.read(2**16):
+                    while self.cut_off in pair:
+                        await asyncio.sleep(0.05)
+                    target.write(data)
+                    await target.drain()
+
+        self._links.add(asyncio.current_task())
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._routes[pair[1]])
+            await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))

@@ -1,0 +1,166 @@
+"""Streams, backups, the stores of earlier releases, pruning and the doctor."""
+
+import asyncio
+import zipfile
+
+import pytest
+
+from handfast import Mesh, agent
+from handfast.bus.embedded import EmbeddedServer
+from handfast.contracts.exceptions import NotFound, Refusal, UsageError
+from handfast.coordinator import backups
+from handfast.coordinator.doctor import examine
+from handfast.coordinator.pruning import Pruner
+
+from support import TESTS, Stack, free_port, settled, until
+from support.events import Answer, Ask, Left
+from teams import parked
+
+AGENTS = (parked.check, parked.joined, parked.last)
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
+
+
+async def test_a_backup_restored_to_a_fresh_server_finishes_its_parked_runs(stack, server, tmp_path):
+    async with stack.service(*AGENTS):
+        await parked.park(stack.mesh, until)
+        assert (await stack.cli("admin", "backup", "mesh.zip")).status == 0
+    assert (tmp_path / "mesh.zip").stat().st_mode & 0o077 == 0
+    assert (await stack.cli("admin", "restore", "mesh.zip", url=server.url)).status == 0
+    (tmp_path / "go").touch()
+    async with Stack(tmp_path, **stack.settings | {"url": server.url}) as fresh:
+        await fresh.serve(*AGENTS)
+        assert await parked.finish(fresh.mesh) == parked.SIZES
+        with pytest.raises(Refusal, match="is not empty"):
+            await backups.restore(fresh.mesh.bus, tmp_path / "mesh.zip")
+
+
+@pytest.mark.parametrize("store", sorted((TESTS / "stores").glob("*.zip")), ids=lambda path: path.stem)
+async def test_a_store_of_an_earlier_release_opens_whole(server, tmp_path, store):
+    async with Mesh(server.url) as mesh:
+        await backups.restore(mesh.bus, store)
+    (tmp_path / "go").touch()
+    async with Stack(tmp_path, url=server.url) as stack:
+        assert sorted(run.run_id for run in await stack.mesh.runs()) == sorted(parked.SIZES)
+        assert len(await stack.mesh.flow_versions("last")) == 1
+        await stack.serve(*AGENTS)
+        assert await parked.finish(stack.mesh) == parked.SIZES
+        assert all([row.verified async for row in stack.mesh.audit(0, 2**40, verify=True)])
+
+
+async def test_a_backup_under_load_loses_no_step_and_no_escalation(stack, server, tmp_path):
+    async def load():
+        for number in range(10**6):
+            await stack.mesh.publish(parked.Ask(how="person" if number % 2 else "finished"))
+
+    async with stack.service(*AGENTS[:2]):
+        loading = asyncio.create_task(load())
+        await until(lambda: stack.mesh.inbox_size())
+        await backups.back_up(stack.mesh.bus, tmp_path / "mesh.zip")
+        loading.cancel()
+    async with Mesh(**stack.settings | {"url": server.url}) as mesh:
+        await backups.restore(mesh.bus, tmp_path / "mesh.zip")
+    async with Stack(tmp_path, **stack.settings | {"url": server.url}) as fresh:
+        await fresh.serve(*AGENTS[:2])
+        await fresh.caught_up("check", "joined")
+        asking = {case.run_id for case in await fresh.mesh.inbox(10**6)}
+        for run in await fresh.mesh.runs(10**6):
+            assert run.run_id in asking or (await settled(fresh.mesh.run(run.run_id))).status == "completed"
+
+
+async def test_a_bad_backup_changes_nothing(stack, server, tmp_path):
+    await backups.back_up(stack.mesh.bus, good := tmp_path / "good.zip")
+    with pytest.raises(UsageError, match="exists"):
+        await backups.back_up(stack.mesh.bus, good)
+    (tmp_path / "cut.zip").write_bytes(good.read_bytes()[:-30])
+    zipfile.ZipFile(tmp_path / "other.zip", "w").close()
+    async with Mesh(server.url) as mesh:
+        for name, says in (
+            ("cut", "damaged"),
+            ("other", "not a backup"),
+            ("none", "cannot read"),
+            ("good", "NAMESPACE"),
+        ):
+            with pytest.raises(UsageError, match=says):
+                await backups.restore(mesh.bus, tmp_path / f"{name}.zip")
+        assert await mesh.runs() == []
+
+
+async def test_prune_stops_at_the_first_run_that_must_stay(stack, mesh):
+    async def prune(age=0, **options):
+        pruned = await Pruner(mesh.bus, mesh.registry, age, failed_too=options.pop("failed", False)).prune(
+            **{"dry_run": False} | options
+        )
+        return pruned.runs, [(holder.run_id, holder.why) for holder in pruned.held_back_by]
+
+    await stack.serve(*AGENTS[:2])
+    early = await mesh.publish(parked.Ask(how="person", padding="x" * 200_000), run_id="early")
+    [case] = await until(mesh.inbox)
+    await settled(await mesh.publish(parked.Ask(how="failed"), run_id="failed"))
+    held = await mesh.publish(parked.Ask(how="person", padding="y" * 200_000), run_id="held")
+    await settled(await mesh.publish(parked.Ask(how="finished"), run_id="late"))
+    await mesh.decide(case.id, result=parked.Checked(size=1))
+    await settled(early)
+    assert await prune(3600) == (0, [])
+    assert await prune(dry_run=True) == await prune() == (1, [("failed", "failed"), ("held", "waiting")])
+    assert (await stack.facts(run="early"), list(await mesh.bus.blobs.older_than(2**40))) == ([], ["held"])
+    done = await stack.cli("prune", "--older-than", "0s", "--failed")
+    assert done.out == "Removed 1 run.\nHeld back by run held, which is still open. Let it finish, or cancel it.\n"
+    assert [run.run_id for run in await mesh.runs()] == ["late", "held"]
+    (stack.folder / "go").touch()
+    await mesh.decide((await mesh.inbox())[0].id, retry=True)
+    assert ((await held.result(parked.Joined)).size, await prune(), await stack.facts()) == (200_000, (2, []), [])
+    with pytest.raises(NotFound):
+        await early.show()
+    assert await (await mesh.publish(parked.Ask(how="finished"))).result(parked.Joined, 30)
+
+
+async def test_a_run_that_is_reopened_while_prune_looks_is_not_cut(stack, mesh, monkeypatch):
+    await settled(run := await mesh.publish(Ask()))
+    pruner = Pruner(mesh.bus, mesh.registry, 0, failed_too=False)
+    scan = pruner._scan
+
+    async def scan_and_reopen(*given):
+        found = await scan(*given)
+        await run.publish(Left(), key="late")
+        return found
+
+    monkeypatch.setattr(pruner, "_scan", scan_and_reopen)
+    with pytest.raises(Refusal, match="was added to just now"):
+        await pruner.prune(dry_run=False)
+    assert len(await stack.facts()) == 2
+
+
+async def test_the_doctor_finds_each_problem_and_its_fix_mends_it(nats_program, tmp_path):
+    @agent(owner="team")
+    async def dead(ask: Ask) -> Answer: ...
+
+    async def verdicts():
+        return {(one.check, one.verdict): one for one in await examine(stack.mesh, [f"http://127.0.0.1:{port}"])}
+
+    port = free_port()
+    config = {"http": f"127.0.0.1:{port}", "jetstream": {"sync_interval": "2m"}}
+    with EmbeddedServer(nats_program, tmp_path / "nats", **config) as server:
+        async with Stack(tmp_path, url=server.url) as stack:
+            await stack.register(dead)
+            for _ in range(10):
+                await stack.mesh.publish(Ask(text="x" * 99_000))
+            log = stack.mesh.bus.log.stream
+            unsafe = (await log.info())["config"] | {"discard": "old", "max_bytes": 1_020_000}
+            await stack.mesh.bus.connection.api(f"STREAM.UPDATE.{log.name}", unsafe)
+            found = await verdicts()
+            assert {check for check, verdict in found if verdict == "problem"} == {
+                "fsync",
+                "retention",
+                "headroom",
+                "agents",
+            }
+            assert "handfast retire dead" in found["agents", "problem"].fix
+            assert found["open steps", "ok"].found.startswith("dead in run")
+            streams = (await stack.cli("admin", "streams", "--max-size", "1GB", "--json")).json
+            assert (streams[0]["max_bytes"], streams[0]["messages"]) == (10**9, 10)
+            await stack.mesh.retire("dead", abandon=True)
+            assert {check for check, verdict in await verdicts() if verdict == "problem"} == {"fsync"}
