@@ -21,6 +21,7 @@ from nats.aio.client import Client, RawCredentials
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from handfast.bus.reach import Reach
 from handfast.bus.settings import Settings
 from handfast.bus.wire import WireClient, outgoing
 from handfast.contracts.exceptions import BusError, BusUnavailable, StoreFull, UsageError
@@ -32,10 +33,10 @@ OLDEST_SERVER = (2, 12)
 REQUEST_TIMEOUT = 5.0
 _RECONNECT_WAIT = 0.25
 _SHORT_TIMEOUT, _SHORT_TRIES = 1.0, 12
-_CUT_OFF_AFTER = (4.0, *[1.0] * 10, 10.0)
 _ANSWERS_AT_ONCE = 256
 
 _WRITE_IN_FLIGHT = 10164
+_TOO_FEW_NODES_YET = 10005
 _NO_JETSTREAM = (10039, 10076)
 _NO_ROOM = (10002, 10023, 10047)
 _STORE_FAILED = 10077
@@ -89,8 +90,7 @@ class Connection:
         self._inbox = self.new_inbox()
         self._deaf: str | None = None
         """Why no answer can be heard, if the inbox was refused."""
-        self._unanswered_since: float | None = None
-        self._moves = 0
+        self._reach = Reach()
         self._numbers = itertools.count()
         self._asked: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
         self._last_error: Exception | None = None
@@ -107,6 +107,10 @@ class Connection:
     def server(self) -> dict[str, Any]:
         """What the server said of itself."""
         return self.client._server_info
+
+    @property
+    def is_clustered(self) -> bool:
+        return "cluster" in self.server
 
     async def open(self) -> None:
         if self.patient:
@@ -185,17 +189,10 @@ class Connection:
         """Send a write or an API call until JetStream gives a definite answer."""
 
         # A cluster drops requests while it chooses a leader, so there the first tries are short.
-        timeouts = itertools.repeat(_SHORT_TIMEOUT, _SHORT_TRIES if "cluster" in self.server else 0)
+        timeouts = itertools.repeat(_SHORT_TIMEOUT, _SHORT_TRIES * self.is_clustered)
 
         async def once() -> dict[str, Any]:
-            began = time.monotonic()
-            try:
-                answer = await self.ask_once(subject, data, next(timeouts, REQUEST_TIMEOUT), headers)
-            except BusUnavailable:
-                await self._move_if_cut_off(began)
-                raise
-            self._unanswered_since, self._moves = None, 0
-            return answer
+            return await self._watched(subject, data, next(timeouts, REQUEST_TIMEOUT), headers)
 
         try:
             return await once()  # Setting tenacity up costs as much as the request, so it starts at the second try.
@@ -210,15 +207,21 @@ class Connection:
             raise BusUnavailable("it has no leader")  # A replica has answered from its own copy, which may be behind.
         return answer
 
-    async def _move_if_cut_off(self, asked_at: float) -> None:
-        """A node that has lost the others still answers pings, so only JetStream's silence shows it."""
-        self._unanswered_since = self._unanswered_since or asked_at
-        # During an election no node answers, so the next are tried quickly. In the end it is patient again, since an
-        # overloaded cluster would otherwise never get an answer through.
-        patience = _CUT_OFF_AFTER[min(self._moves, len(_CUT_OFF_AFTER) - 1)]
-        if time.monotonic() - self._unanswered_since > patience and len(self.client.servers) > 1:
-            self._unanswered_since, self._moves = time.monotonic(), self._moves + 1
-            await self.client.force_reconnect()
+    async def check_reach(self, subject: str) -> None:
+        """Write to a stream once, only to find out whether this node has lost the others."""
+        with contextlib.suppress(BusError):
+            await self._watched(subject, b"", _SHORT_TIMEOUT, "")
+
+    async def _watched(self, subject: str, data: bytes, timeout: float, headers: str) -> dict[str, Any]:
+        asked_at, is_write = time.monotonic(), not subject.startswith("$JS.API")
+        try:
+            answer = await self.ask_once(subject, data, timeout, headers)
+        except BusUnavailable:
+            if self._reach.failed(asked_at, time.monotonic(), is_write=is_write) and len(self.client.servers) > 1:
+                await self.client.force_reconnect()
+            raise
+        self._reach.answered(is_write=is_write)
+        return answer
 
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
         retrying = tenacity.AsyncRetrying(
@@ -362,7 +365,7 @@ def classify(code: int, status: int, description: str) -> BusError:
         return StoreFull(f"the NATS store is full ({description}). Give JetStream more room; nothing stored is lost.")
     if code in _NO_JETSTREAM:
         return BusError(f"NATS says: {description}. Start nats-server with JetStream on (-js), for this account.")
-    if code == _WRITE_IN_FLIGHT or status == 503:
+    if code in (_WRITE_IN_FLIGHT, _TOO_FEW_NODES_YET) or status == 503:
         return BusUnavailable(description)
     return Refused(code, description)
 

@@ -72,7 +72,11 @@ class Heartbeat:
         except Exception as error:
             self._started.set_exception(error)
             return
-        await asyncio.gather(self._keep_announcing(connection, presence), self._keep_renewing(connection, watched))
+        await asyncio.gather(
+            self._keep_announcing(connection, presence),
+            self._keep_renewing(connection, watched),
+            presence.keep_in_reach(self.replicas),
+        )
 
     async def _keep_announcing(self, connection: Connection, presence: Presence) -> None:
         epoch = None
@@ -81,8 +85,6 @@ class Heartbeat:
                 if epoch != connection.epoch:
                     await presence.stream.ensure()  # It is kept in memory, so a restart of the server removes it.
                     epoch = connection.epoch
-                elif "cluster" in connection.server:
-                    await presence.stream.bounds()  # Only a request finds out that this node is cut off.
                 for replica in self.replicas:
                     await presence.announce(replica)
             if not self._started.done():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from handfast.bus.connection import Connection, Refused
@@ -11,6 +12,7 @@ from handfast.contracts.exceptions import BusUnavailable
 
 _REMEMBERED_NANOSECONDS = 10 * 10**9
 _PING_TIMEOUT = 2.0
+_BETWEEN_CHECKS = 0.5
 
 
 class Replica(NamedTuple):
@@ -41,6 +43,12 @@ class Presence:
 
     async def announce(self, replica: Replica) -> None:
         await self._connection.send(".".join([self._namespace, "alive", *replica]))
+
+    async def keep_in_reach(self, replicas: Sequence[Replica]) -> None:
+        """On a cluster, until cancelled. An idle replica on a node that is cut off would otherwise never notice."""
+        while self._connection.is_clustered and replicas:
+            await self._connection.check_reach(".".join([self._namespace, "alive", *replicas[0]]))
+            await asyncio.sleep(_BETWEEN_CHECKS)
 
     async def alive(self, agent: str = "*") -> list[Replica]:
         try:

@@ -39,7 +39,7 @@ async def examine(mesh: Mesh, monitors: list[str]) -> list[Check]:
     account = {}
     with contextlib.suppress(NotPermitted):
         account = await mesh.bus.connection.api("INFO")
-    checks += [*_fsync(nodes), *_replicas(streams, "cluster" in server), *_limits(streams)]
+    checks += [*_fsync(nodes), *_replicas(streams, mesh.bus.connection.is_clustered), *_limits(streams)]
     checks += _headroom(streams, account, nodes)
     return checks + [check async for check in _agents(mesh)] + await _open_steps(mesh)
 

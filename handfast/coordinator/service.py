@@ -110,6 +110,7 @@ class Service:
                 backfill=self._backfill,
                 gate=lambda: gate.admit(self._accepted, enforce=self._enforce),
             )
+            cleanup.callback(asyncio.create_task(self._bus.presence.keep_in_reach(self._heartbeat.replicas)).cancel)
             cleanup.push_async_callback(self._drain)
             for worker in self._workers:
                 await worker.start()

@@ -50,7 +50,8 @@ class Cluster(contextlib.AsyncExitStack):
             proxy = await asyncio.start_server(lambda *ends, pair=pair: self._carry(pair, *ends), "127.0.0.1", port)
             self.callback(proxy.close)
         for node in self.nodes:
-            self.enter_context(node)
+            await asyncio.to_thread(node.start)  # The proxies need the loop meanwhile.
+            self.push_async_callback(asyncio.to_thread, node.stop)
         return self
 
     async def _carry(self, pair, reader, writer):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import ssl
 import time
 
@@ -18,7 +19,7 @@ from chaos import checker
 from support import TESTS, Stack, until
 from teams import parked, renewal
 
-PROMISED = 15
+PROMISED = float(os.environ.get("RESUME_WITHIN", 15))
 AGENTS = [renewal.sales, renewal.finance, renewal.legal, renewal.support, renewal.renewal]
 
 
@@ -75,7 +76,7 @@ async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
 
     async def start(node):
         await asyncio.to_thread(node.stop)
-        node.start()
+        await asyncio.to_thread(node.start)
         await until(healthy, timeout=180)
 
     async with (

@@ -1,0 +1,26 @@
+"""When a client leaves a node."""
+
+from handfast.bus.reach import Reach
+
+
+def moves(reach, seconds, *, is_write, reads_work=False):
+    for now in range(2, seconds):
+        if reach.failed(now - 1, now, is_write=is_write):
+            yield now
+        if reads_work:
+            reach.answered(is_write=False)
+
+
+def test_a_node_that_answers_reads_and_no_writes_is_left_and_in_the_end_slowly():
+    assert list(moves(Reach(), 40, is_write=True, reads_work=True)) == [*range(4, 17), 26, 36]
+
+
+def test_a_node_that_answers_some_reads_is_not_left_for_failing_others():
+    assert list(moves(Reach(), 40, is_write=False, reads_work=True)) == []
+
+
+def test_a_write_that_works_starts_it_afresh():
+    reach = Reach()
+    list(moves(reach, 40, is_write=True))
+    reach.answered(is_write=True)
+    assert [reach.failed(50, now, is_write=True) for now in (52, 53)] == [False, True]
