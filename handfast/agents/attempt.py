@@ -119,7 +119,9 @@ class Attempts:
         log = self._bus.log
         try:
             run_id = await log.run_id(turn.cause)
-            metadata = MappingProxyType(json.loads(await log.attribute(turn.cause, "metadata") or "{}"))
+            metadata = MappingProxyType(
+                json.loads(text) if (text := await log.attribute(turn.cause, "metadata")) else {}
+            )
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidInput(f"the run's id or metadata cannot be read: {error}") from None
         return Context(

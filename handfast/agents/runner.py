@@ -87,7 +87,8 @@ class Runner:
                     return move
                 if not (await write(self.bus, turn, move)).ours:
                     raise Overtaken
-                _report(turn, move, span)
+                if metrics.instruments or span is not NO_SPAN:
+                    _report(turn, move, span)
             except Overtaken:
                 await self.read_journal(turn)
         if (taken := turn.taken) is None:

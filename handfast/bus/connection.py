@@ -18,12 +18,11 @@ import nats.errors
 import pydantic_core
 import tenacity
 from nats.aio.client import Client, RawCredentials
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from handfast.bus.reach import Reach
 from handfast.bus.settings import Settings
-from handfast.bus.wire import WireClient, outgoing
+from handfast.bus.wire import Received, WireClient, outgoing
 from handfast.contracts.exceptions import BusError, BusUnavailable, StoreFull, UsageError
 
 logger = logging.getLogger("handfast")
@@ -57,16 +56,13 @@ class NotPermitted(BusError):
 class Listener:
     """A subscription that is made again if the client has to be replaced."""
 
-    def __init__(self, connection: Connection, subject: str, callback: Callable[[Msg], None], queue: str) -> None:
+    def __init__(self, connection: Connection, subject: str, callback: Callable[[Received], None], queue: str) -> None:
         self._connection, self.subject, self._callback, self._queue = connection, subject, callback, queue
         self._subscription: Subscription | None = None
 
     async def attach(self) -> None:
         with contextlib.suppress(nats.errors.ConnectionClosedError):
-            self._subscription = await self._connection.client.subscribe(self.subject, self._queue, cb=self._receive)
-
-    async def _receive(self, message: Msg) -> None:
-        self._callback(message)
+            self._subscription = await self._connection.client.listen(self.subject, self._queue, self._callback)
 
     async def stop(self, *, drain: bool = False) -> None:
         """Stop listening; with `drain`, only after what the server has already sent has been received."""
@@ -76,6 +72,8 @@ class Listener:
                 await asyncio.wait_for(self._subscription.drain(), 1)  # type: ignore[no-untyped-call]
             elif self._subscription:
                 await self._subscription.unsubscribe()
+        if self._subscription and isinstance(client := self._subscription._conn, WireClient):
+            client.forget(self._subscription)
 
 
 class Connection:
@@ -83,7 +81,7 @@ class Connection:
 
     def __init__(self, settings: Settings, *, patient: bool = False) -> None:
         self.settings, self.patient = settings, patient
-        self.client = Client()
+        self.client = WireClient()
         self.listeners: set[Listener] = set()
         self.epoch = 0
         """Goes up whenever the link drops or comes back: whatever was only listened for may have been missed."""
@@ -92,7 +90,7 @@ class Connection:
         """Why no answer can be heard, if the inbox was refused."""
         self._reach = Reach()
         self._numbers = itertools.count()
-        self._asked: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
+        self._asked: dict[str, tuple[str, asyncio.Future[Received]]] = {}
         self._last_error: Exception | None = None
         self._answering: set[asyncio.Task[None]] = set()
         self._closing = False
@@ -130,7 +128,7 @@ class Connection:
             with contextlib.suppress(nats.errors.Error, OSError, RuntimeError):
                 await self.client.close()
 
-    async def listen(self, subject: str, callback: Callable[[Msg], None], queue: str = "") -> Listener:
+    async def listen(self, subject: str, callback: Callable[[Received], None], queue: str = "") -> Listener:
         listener = Listener(self, subject, callback, queue)
         self.listeners.add(listener)
         await listener.attach()
@@ -139,13 +137,13 @@ class Connection:
     async def answer(self, subject: str, respond: Callable[[str, bytes], Awaitable[bytes]]) -> Listener:
         """Answer requests, each of which reaches one of the processes that do so."""
 
-        async def answer_one(request: Msg) -> None:
+        async def answer_one(request: Received) -> None:
             try:
                 await self.send(request.reply, await respond(request.subject, request.data))
             except Exception:
                 logger.exception("cannot answer a request on %s", subject)
 
-        def heard(request: Msg) -> None:
+        def heard(request: Received) -> None:
             # A reply goes to an inbox. Any other address would have us write to a stream for somebody else.
             if request.reply.startswith("_INBOX") and len(self._answering) < _ANSWERS_AT_ONCE:
                 self._answering.add(task := asyncio.create_task(answer_one(request)))
@@ -169,7 +167,7 @@ class Connection:
         if not self.client.is_connected:
             raise BusUnavailable("not connected")
         loop, reply = asyncio.get_running_loop(), f"{self._inbox}.{next(self._numbers)}"
-        answer: asyncio.Future[Msg] = loop.create_future()
+        answer: asyncio.Future[Received] = loop.create_future()
         self._asked[reply] = subject, answer
         timer = loop.call_later(timeout, _fail, answer, BusUnavailable, "no answer in time")
         try:
@@ -178,7 +176,7 @@ class Connection:
         finally:
             timer.cancel()
             del self._asked[reply]
-        if message.headers and message.headers.get("Status") == "503":
+        if message.status == "503":
             raise BusUnavailable("nothing answers on the server")
         return message.data
 
@@ -297,7 +295,7 @@ class Connection:
                 "2.12 or newer: older ones ignore the guard that gives a step one outcome, and would store two."
             )
 
-    def _answered(self, message: Msg) -> None:
+    def _answered(self, message: Received) -> None:
         if (asked := self._asked.get(message.subject)) and not asked[1].done():
             asked[1].set_result(message)
 
@@ -380,6 +378,6 @@ def _credentials(settings: Settings) -> RawCredentials | None:
     return RawCredentials(text)
 
 
-def _fail(answer: asyncio.Future[Msg], kind: type[BusError], message: str) -> None:
+def _fail(answer: asyncio.Future[Received], kind: type[BusError], message: str) -> None:
     if not answer.done():
         answer.set_exception(kind(message))

@@ -123,6 +123,8 @@ class StepToken(NamedTuple):
 
     @classmethod
     def parse(cls, token: str) -> StepToken:
+        if "-" not in token:
+            return cls(token, 0, "")
         found = _STEP_TOKEN.fullmatch(token)
         return cls(found[1], int(found[2] or 0), found[3] or "") if found else cls(token, 0, "")
 

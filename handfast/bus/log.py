@@ -7,14 +7,13 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import NamedTuple
 
 from cachetools import TTLCache
-from nats.aio.msg import Msg
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
 from handfast.bus.facts import ASK, OUT, ROOT, STOP, Address, Fact, matching
 from handfast.bus.settings import MEGABYTE
 from handfast.bus.stream import Message, Stream
-from handfast.bus.wire import block_of, escape, from_block, header, to_block
+from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
 from handfast.telemetry import traces
 
@@ -203,9 +202,9 @@ class Log:
     async def watch(self, pattern: Address, callback: Callable[[Notice], None]) -> Listener:
         """Hear of facts once they are stored. Some may be missed, so read the log as well."""
 
-        def heard(message: Msg) -> None:
+        def heard(message: Received) -> None:
             if address := Address.parse(message.subject):
-                callback(Notice(address, block_of(message)))
+                callback(Notice(address, message.headers))
 
         return await self._connection.listen(pattern.subject(self._echo), heard)
 
@@ -218,7 +217,7 @@ class Log:
     async def watch_text(self, run: str, callback: Callable[[str, str, str], None]) -> Listener:
         """The callback gets the agent, its step, and the text."""
 
-        def heard(message: Msg) -> None:
+        def heard(message: Received) -> None:
             *_, agent, step = message.subject.split(".")
             callback(agent, step, message.data.decode(errors="replace"))
 

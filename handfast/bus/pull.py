@@ -7,17 +7,15 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from nats.aio.msg import Msg
 
 from handfast.bus.connection import Listener
 from handfast.bus.consumer import Consumer
 from handfast.bus.facts import OUT, Address, Fact
 from handfast.bus.heartbeat import Heartbeat, Hold
-from handfast.bus.wire import block_of, from_block
+from handfast.bus.wire import Received, from_block
 from handfast.contracts.exceptions import BusError, HandfastError
 
 logger = logging.getLogger("handfast")
@@ -113,6 +111,7 @@ class Puller:
         self._inbox: Listener | None = None
         self._task: asyncio.Task[None] | None = None
         self._stopping = False
+        self._context = copy_context()
 
     async def start(self) -> None:
         await self._attach()
@@ -174,9 +173,9 @@ class Puller:
         self._must_attach = True
         self._spent.set()
 
-    def _arrived(self, message: Msg) -> None:
+    def _arrived(self, message: Received) -> None:
         if not message.reply:
-            if (message.headers or {}).get("Status") != _PULL_EXPIRED:
+            if message.status != _PULL_EXPIRED:
                 self._must_attach = True
             self._spent.set()
             return
@@ -199,9 +198,9 @@ class Puller:
         assert address, "the consumer's filter has the shape of an address"
         hold = self._held[seq] = Hold(message.reply, self._slots.patience, now)
         self._heartbeat.holds.add(hold)
-        fact = Fact(address, from_block(block_of(message)), message.data, seq, nanoseconds / 1e9)
+        fact = Fact(address, from_block(message.headers), message.data, seq, nanoseconds / 1e9)
         delivery = Delivery(fact, deliveries > 1, seq <= self._old_through, self._in_a_row >= _IN_A_ROW_WHEN_ALONE)
-        task = asyncio.create_task(self._handle(delivery, hold))
+        task = asyncio.create_task(self._handle(delivery, hold), context=self._context.copy())
         self._slots.busy.add(task)
         task.add_done_callback(self._slots.release)
 

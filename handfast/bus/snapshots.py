@@ -6,9 +6,8 @@ import asyncio
 import json
 from typing import IO, Any
 
-from nats.aio.msg import Msg
-
 from handfast.bus.connection import Connection
+from handfast.bus.wire import Received
 from handfast.contracts.exceptions import BusError
 
 _CHUNK = 128 * 1024
@@ -18,7 +17,7 @@ _LONGEST_RESTORE = 3600
 
 async def save(connection: Connection, stream: str, file: IO[bytes]) -> dict[str, Any]:
     """Write a stream to a file, without its consumers, and return its `config` and `state`."""
-    chunks: asyncio.Queue[Msg] = asyncio.Queue()
+    chunks: asyncio.Queue[Received] = asyncio.Queue()
     inbox, epoch = await connection.listen(connection.new_inbox(), chunks.put_nowait), connection.epoch
     try:
         request = {"deliver_subject": inbox.subject, "no_consumers": True, "chunk_size": _CHUNK, "jsck": True}
@@ -33,7 +32,7 @@ async def save(connection: Connection, stream: str, file: IO[bytes]) -> dict[str
         raise BusError(f"the server stopped sending {stream}. Try again.") from None
     finally:
         await inbox.stop()
-    if (chunk.headers or {}).get("Status", "204") != "204" or epoch != connection.epoch:
+    if chunk.status not in ("", "204") or epoch != connection.epoch:
         raise BusError(f"the snapshot of {stream} was cut short. Try again.")
     return {"config": info["config"], "state": info["state"]}
 

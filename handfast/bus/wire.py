@@ -1,29 +1,65 @@
 """Headers on the wire: CloudEvents attributes in NATS's binary mode.
 
 nats-py handles each header's characters in Python, which was a quarter of all the time that a run took. So headers
-pass through it here as one block of text.
+pass through it here as one block of text, and messages go straight to their callbacks.
 """
 
 from __future__ import annotations
 
+import logging
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from nats.aio.client import Client
-from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.protocol.command import hpub_cmd
 
+logger = logging.getLogger("handfast")
+
 _BLOCK = ""
-_ATTRIBUTE = re.compile(r"^[cC][eE]-([^:\r\n]+):[ \t]*([^\r\n]*)", re.MULTILINE)
+_ATTRIBUTE = re.compile(r"\n[cC][eE]-([^:\r]+):[ \t]*([^\r]*)")
 _NEEDS_ESCAPE = re.compile(r"[^!#$&-~]")
 _UNESCAPED = "".join(chr(code) for code in range(128) if not _NEEDS_ESCAPE.match(chr(code)))
 
 
+class Received(NamedTuple):
+    subject: str
+    reply: str
+    data: bytes
+    headers: str
+
+    @property
+    def status(self) -> str:
+        """Such as "503", if the server itself sent this."""
+        return self.headers[9:12] if self.headers.startswith("NATS/1.0 ") else ""
+
+
 class WireClient(Client):
-    @staticmethod
-    def _parse_header_lines(raw: bytes) -> dict[str, str]:
-        return {_BLOCK: raw.decode(errors="replace")}
+    def __init__(self) -> None:
+        super().__init__()
+        self._callbacks: dict[int, Callable[[Received], None]] = {}
+
+    async def listen(self, subject: str, queue: str, callback: Callable[[Received], None]) -> Subscription:
+        """The callback is called as each message is read, with no queue and no task between."""
+        self._callbacks[expected := self._sid + 1] = callback
+        subscription = await self.subscribe(subject, queue)
+        assert subscription._id == expected
+        return subscription
+
+    def forget(self, subscription: Subscription) -> None:
+        self._callbacks.pop(subscription._id, None)
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        if (callback := self._callbacks.get(sid)) is None:
+            return await super()._process_msg(sid, subject, reply, data, headers)
+        try:
+            block = headers.decode(errors="replace") if headers else ""
+            callback(Received(subject.decode(errors="replace"), reply.decode(errors="replace"), data, block))
+        except Exception:  # It would end the connection's only reader.
+            logger.exception("cannot take a message on %r", subject)
+        return None
 
     async def _send_publish(
         self, subject: str, reply: str, payload: bytes, payload_size: int, headers: dict[str, Any] | None
@@ -41,13 +77,9 @@ def outgoing(block: str) -> dict[str, str] | None:
     return {_BLOCK: block} if block else None
 
 
-def block_of(message: Msg) -> str:
-    return message.headers.get(_BLOCK, "") if message.headers else ""
-
-
 def header(block: str, name: str) -> str | None:
-    found = re.search(rf"^{name}: ?([^\r\n]*)", block, re.MULTILINE)
-    return found[1] if found else None
+    _, found, rest = f"\n{block}".partition(f"\n{name}:")
+    return rest.partition("\r")[0].strip() if found else None
 
 
 def escape(value: str) -> str:
@@ -61,7 +93,7 @@ def to_block(attributes: dict[str, str]) -> str:
 
 
 def from_block(block: str) -> dict[str, str]:
-    attributes = dict(_ATTRIBUTE.findall(block))
+    attributes = dict(_ATTRIBUTE.findall("\n" + block))
     if "%" in block or not "".join(attributes).islower():
         return {name.lower(): _unescape(value) for name, value in attributes.items()}
     return attributes

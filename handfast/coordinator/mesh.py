@@ -17,7 +17,7 @@ import pydantic_core
 from handfast.agents.journal import Decision, Order
 from handfast.agents.reading import Reader
 from handfast.bus.client import Bus
-from handfast.bus.facts import ROOT, Fact, matching
+from handfast.bus.facts import ROOT, Fact, matching, run_token
 from handfast.bus.settings import Settings
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
@@ -25,6 +25,7 @@ from handfast.contracts.events import Event, EventType, encode, type_of
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, UsageError
 from handfast.coordinator.audit import Audit, AuditRow
 from handfast.coordinator.describing import Description
+from handfast.coordinator.eagerness import Eagerness
 from handfast.coordinator.flows.running import flow_agent
 from handfast.coordinator.inbox import Escalation, Inbox
 from handfast.coordinator.live_gate import LiveGate
@@ -73,6 +74,7 @@ class Mesh:
         self.reader = Reader(self.bus.log, self.registry)
         self.publisher = Publisher(self.bus.log, self.registry, self.settings.publisher, accept or {})
         self._inbox, self._recovery = Inbox(self.bus, self.registry), Recovery(self.bus, self.registry)
+        self.eagerness = Eagerness(self.bus.log)
         self._said_unhandled: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -147,6 +149,8 @@ class Mesh:
 
     async def _start(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Run:
         run_id = start.run_id
+        if isinstance(run_id, str) and not start.called:
+            await self.eagerness.before_publishing(run_token(run_id))
         try:
             root = await self.publisher.start_run(start, sent, data, model)
         except BusUnavailable as error:

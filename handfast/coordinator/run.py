@@ -211,19 +211,20 @@ class Run:
             if results or answers or cuts or not facts:
                 news.set()
 
-        listener = await self._log.watch(matching(self._token), hear)
+        hearing = await self._mesh.eagerness.hearing(self._token)
+        must_read = not (self._root and hearing.has_all_since(self._root) and self._is_on_its_way(event_type))
+        hearing.pass_to(hear)
         connection.on_reconnect.append(news.set)
         try:
             while True:
-                news.clear()
                 epoch = connection.epoch
-                facts = (await self._log.read(matching(self._token), facts)).facts
-                if found := self._result_among(facts, event_type):
-                    return found
-                if not facts:
-                    raise self._not_found()
-                if not Tree(facts, await self._mesh.registry.current()).can_still_come(event_type):
-                    await self._raise_if_lost(Tree(facts, await self._mesh.registry.refresh()), event_type)
+                if must_read:
+                    news.clear()
+                    facts = (await self._log.read(matching(self._token), facts)).facts
+                    if found := self._result_among(facts, event_type):
+                        return found
+                    await self._raise_unless_it_can_come(facts, event_type)
+                must_read = True
                 timer = asyncio.get_running_loop().call_later(_LONGEST_QUIET, news.set)
                 await news.wait()
                 timer.cancel()
@@ -234,7 +235,19 @@ class Run:
                 results.clear()
         finally:
             connection.on_reconnect.remove(news.set)
-            await listener.stop()
+            await hearing.stop()
+
+    def _is_on_its_way(self, event_type: str) -> bool:
+        """Whether the run's first event alone shows that the result is not there yet, and can come."""
+        assert self._root
+        catalog, first = self._mesh.registry.catalog, self._root.address.label
+        return not self.unhandled and first != event_type and event_type in catalog.reach(frozenset([first]))
+
+    async def _raise_unless_it_can_come(self, facts: list[Fact], event_type: str) -> None:
+        if not facts:
+            raise self._not_found()
+        if not Tree(facts, await self._mesh.registry.current()).can_still_come(event_type):
+            await self._raise_if_lost(Tree(facts, await self._mesh.registry.refresh()), event_type)
 
     def _may_cut_the_way(self, outcome: Address, event_type: str) -> bool:
         """Whether an outcome leads nowhere near the result, though its step might have been the last hope."""
