@@ -10,8 +10,9 @@ ARG EXTRAS=""
 COPY . /source
 RUN python -m venv /opt/venv && pip install --no-cache-dir "/source${EXTRAS}" \
     && mkdir /app && cd /source \
-    && find . -name '.?*' -prune -o -path ./handfast -prune -o -name node_modules -prune -o -type f \
-       \( -name '*.py' -o -name '*.yaml' -o -name '*.yml' -o -name pyproject.toml \) -exec cp --parents {} /app \;
+    && find . -name '.?*' -prune -o -path ./handfast -prune -o -path ./build -prune -o -name node_modules -prune -o -type f \
+       ! \( -name '*.creds' -o -name '*.key' -o -name '*.nk' -o -name '*.pem' -o -name 'handfast-tokens.json*' \) \
+       -exec cp --parents {} /app \;
 
 FROM python:3.13-slim-bookworm
 COPY --from=build /opt/venv /opt/venv

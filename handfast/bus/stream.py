@@ -25,6 +25,7 @@ _MOST_IN_A_WINDOW = 128
 _PAST_EVERY_SUBJECT = 2**31 - 1
 _NEVER = 10**17
 _LONGEST_PURGE = 600
+_KEEPING = {"max_age": 0, "max_msgs_per_subject": -1, "discard": "new"}
 
 
 class Message(NamedTuple):
@@ -89,12 +90,16 @@ class Stream:
 
     async def update(self, replicas: int | None, max_bytes: int | None) -> dict[str, Any]:
         """Also puts back the policy that nothing is dropped. Returns what `info` does."""
-        config = (await self.info())["config"] | {"max_age": 0} | self._config
+        config = (await self.info())["config"] | _KEEPING | self._config
         config |= {name: value for name, value in (("num_replicas", replicas), ("max_bytes", max_bytes)) if value}
         try:
             return await self.connection.api(f"STREAM.UPDATE.{self.name}", config)
         except Refused as error:
             raise BusError(f"cannot change {self.name}. {error}") from None
+
+    def drops_messages(self, config: dict[str, Any]) -> bool:
+        """Whether the server's configuration of this stream has a limit that `update` would remove."""
+        return any(config[name] != self._config.get(name, safe) for name, safe in _KEEPING.items())
 
     async def delete(self) -> None:
         await self.connection.api(f"STREAM.DELETE.{self.name}")

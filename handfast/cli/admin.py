@@ -14,7 +14,7 @@ from handfast.cli.auditing import age
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
 from handfast.contracts.declaring import AGENT_NAME, is_event_name
-from handfast.contracts.exceptions import Refusal, UsageError, suggestion
+from handfast.contracts.exceptions import Refusal, StoreFull, UsageError, suggestion
 from handfast.coordinator import backups
 from handfast.coordinator.doctor import examine
 from handfast.coordinator.mesh import Mesh
@@ -43,15 +43,24 @@ async def streams(*, replicas: int | None = None, max_size: str | None = None, j
 
     Args:
         replicas: How many copies to keep. By default 3 on a cluster, and for a stream that exists, as it is.
-        max_size: How large the log may grow, and likewise the large events: such as 50GB, or none.
+        max_size: How large the log may grow, and likewise the large events: such as 20GB, or none.
     """
     size = None if max_size is None else _size(max_size)
     async with Mesh(replicas=replicas) as mesh:
         sized = (mesh.bus.log.stream, mesh.bus.blobs.stream)
-        for stream in sized:
-            if 0 < (size or 0) < (used := (await stream.info())["state"]["bytes"]):
+        before = {stream: await stream.info() for stream in sized}
+        for stream, info in before.items():
+            if 0 < (size or 0) < (used := info["state"]["bytes"]):
                 raise Refusal(f"{stream.name} holds {used:,} bytes, and a lower limit would drop some. Prune it first.")
-        infos = [await stream.update(replicas, size if stream in sized else None) for stream in mesh.bus.streams]
+        try:
+            infos = [await stream.update(replicas, size if stream in sized else None) for stream in mesh.bus.streams]
+        except StoreFull:
+            for stream, info in before.items():
+                await stream.update(None, info["config"]["max_bytes"])
+            raise Refusal(
+                "the server lacks the room. It sets aside --max-size twice, for the log and for large events. "
+                "Give a smaller size, or raise its max_file_store. The limits are as they were."
+            ) from None
     found = [
         {
             "name": info["config"]["name"],
@@ -72,7 +81,7 @@ def _size(text: str) -> int:
     except ValidationError:
         size = 0
     if size != -1 and not 10**6 <= size < 2**63:
-        raise UsageError("--max-size takes a size of 1MB or more, such as 50GB, or the word none.")
+        raise UsageError("--max-size takes a size of 1MB or more, such as 20GB, or the word none.")
     return size
 
 

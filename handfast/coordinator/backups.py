@@ -100,11 +100,8 @@ async def restore(bus: Bus, path: Path) -> Manifest:
             _check(manifest, bus, damaged=archive.testzip())
             # The registry is last, so that nothing takes a part of a mesh for the whole.
             streams = [bus.blobs.stream, bus.table.stream, bus.log.stream, bus.ledger.stream]
-            for stream in streams:
-                if (await stream.bounds())[1]:
-                    raise Refusal(f"{stream.name} is not empty, and nothing was changed. Restore to a fresh server.")
-            replicas = (await bus.log.stream.info())["config"]["num_replicas"]
-            await _replace(bus, streams, manifest, archive, replicas)
+            sizes = {stream: await _size_here(stream, manifest) for stream in streams}
+            await _replace(bus, sizes, manifest, archive)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except (zipfile.BadZipFile, zlib.error, KeyError, ValidationError):
@@ -123,16 +120,26 @@ def _check(manifest: Manifest, bus: Bus, damaged: str | None) -> None:
         raise zipfile.BadZipFile
 
 
+async def _size_here(stream: Stream, manifest: Manifest) -> dict[str, int]:
+    """The copies and the limit are this server's, not those of the one that the backup came from."""
+    info, needed = await stream.info(), manifest.streams[stream.name]["state"]["bytes"]
+    if info["state"]["last_seq"]:
+        raise Refusal(f"{stream.name} is not empty, and nothing was changed. Restore to a fresh server.")
+    if 0 < info["config"]["max_bytes"] < needed:
+        raise Refusal(f"{stream.name} needs {needed:,} bytes. Raise its limit: `handfast admin streams --max-size`.")
+    return {name: info["config"][name] for name in ("num_replicas", "max_bytes")}
+
+
 async def _replace(
-    bus: Bus, streams: list[Stream], manifest: Manifest, archive: zipfile.ZipFile, replicas: int
+    bus: Bus, streams: dict[Stream, dict[str, int]], manifest: Manifest, archive: zipfile.ZipFile
 ) -> None:
     try:
-        for stream in streams:
+        for stream, size in streams.items():
             await stream.delete()
             info = manifest.streams[stream.name]
             # With a new identity, a process that knew the old store stops instead of trusting what it remembers.
             metadata = {"format": info["config"]["metadata"]["format"], "identity": uuid.uuid4().hex}
-            config = info["config"] | {"num_replicas": replicas, "metadata": metadata}
+            config = info["config"] | size | {"metadata": metadata}
             with archive.open(stream.name) as file:
                 await snapshots.restore(bus.connection, info | {"config": config}, file)
             await stream.ensure()

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from handfast.bus.connection import NotPermitted
 from handfast.bus.facts import matching
+from handfast.bus.stream import Stream
 from handfast.contracts.declaring import spoken
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.roster import Roster
@@ -39,7 +40,8 @@ async def examine(mesh: Mesh, monitors: list[str]) -> list[Check]:
     account = {}
     with contextlib.suppress(NotPermitted):
         account = await mesh.bus.connection.api("INFO")
-    checks += [*_fsync(nodes), *_replicas(streams, mesh.bus.connection.is_clustered), *_limits(streams)]
+    checks += [*_fsync(nodes), *_replicas(streams, mesh.bus.connection.is_clustered)]
+    checks += _limits(mesh.bus.lasting_streams, streams)
     checks += _headroom(streams, account, nodes)
     return checks + [check async for check in _agents(mesh)] + await _open_steps(mesh)
 
@@ -81,10 +83,10 @@ def _replicas(streams: list[dict[str, Any]], clustered: bool) -> Iterator[Check]
         yield Check(check="replicas", verdict=verdict, found="losing one server stops the mesh", fix=fix)
 
 
-def _limits(streams: list[dict[str, Any]]) -> Iterator[Check]:
-    for config in (info["config"] for info in streams):
-        if config["max_age"] or config["discard"] != "new":
-            found, fix = f"{config['name']} drops old messages, even of open runs", "run `handfast admin streams`."
+def _limits(streams: list[Stream], infos: list[dict[str, Any]]) -> Iterator[Check]:
+    for stream, info in zip(streams, infos, strict=True):
+        if stream.drops_messages(info["config"]):
+            found, fix = f"{stream.name} drops old messages, even of open runs", "run `handfast admin streams`."
             yield Check(check="retention", verdict="problem", found=found, fix=fix)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from handfast.agents.journal import reply_label
-from handfast.bus.facts import label_token, run_token
+from handfast.bus.facts import FAILED, NONE, label_token, run_token
 from handfast.contracts.contract import Contract
 
 Role = Literal["gateway", "operator", "admin"]
@@ -101,4 +101,7 @@ class Permissions:
 
 def _consumers(contract: Contract) -> list[str]:
     own = ["mail", "soon", "parked", f"input~{label_token(contract.input.name)}"]
+    if contract.join:
+        own += [f"deadline~{label_token(contract.input.name)}"]
+        own += [f"watch~{label_token(label)}" for label in (FAILED, NONE, *sorted(contract.join.types))]
     return [f"{contract.name}~{purpose}" for purpose in own]

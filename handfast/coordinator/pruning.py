@@ -11,6 +11,7 @@ from handfast.agents.llm.budget import purse_key
 from handfast.bus.client import Bus
 from handfast.bus.facts import ROOT, Fact, matching
 from handfast.contracts.exceptions import Refusal
+from handfast.coordinator import fence
 from handfast.coordinator.paging import batches
 from handfast.coordinator.tree import Tree
 from handfast.registry.store import Registry
@@ -19,7 +20,6 @@ MOST_NAMED = 20
 
 _MOST_PAST_A_HOLDER = 5000
 _ORPHANED_AFTER = 3600
-_FEW_FACTS = 5000
 
 
 class Holder(BaseModel):
@@ -48,7 +48,8 @@ class Pruner:
         cut, pruned, removed = await self._scan(cutoff, set(blobs))
         if dry_run:
             return pruned
-        await self._refuse_if_reopened(last, cut)
+        async with fence.raised(self._bus.table, first, cut):
+            await self._refuse_if_reopened(last, cut)
         # Whole runs first. If this process dies now, the next prune finds no part of a run without its root.
         for _, run in self._straddling:
             await log.stream.purge(filter=matching(run).subject(log.prefix))
@@ -103,13 +104,10 @@ class Pruner:
 
     async def _refuse_if_reopened(self, since: int, cut: int) -> None:
         """Only a redrive or a later event adds to a run that has ended."""
-        while (last := (await self._log.stream.bounds())[1]) > since:
-            patterns = (matching(label="_redrive-0"), matching(agent="_later"))
-            for fact in [fact for pattern in patterns async for fact in self._log.walk(pattern, since + 1, last)]:
-                roots = (await self._log.read(matching(fact.address.run, agent=ROOT))).facts
-                if roots and roots[0].seq < cut:
-                    run_id = await self._log.run_id(fact)
-                    raise Refusal(f"run {run_id!r:.200} was added to just now, so nothing was removed. Prune again.")
-            if last - since < _FEW_FACTS:
-                return
-            since = last
+        _, last = await self._log.stream.bounds()
+        patterns = (matching(label="_redrive-0"), matching(agent="_later"))
+        for fact in [fact for pattern in patterns async for fact in self._log.walk(pattern, since + 1, last)]:
+            roots = (await self._log.read(matching(fact.address.run, agent=ROOT))).facts
+            if roots and roots[0].seq < cut:
+                run_id = await self._log.run_id(fact)
+                raise Refusal(f"run {run_id!r:.200} was added to just now, so nothing was removed. Prune again.")

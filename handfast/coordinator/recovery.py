@@ -12,6 +12,7 @@ from handfast.bus.client import Bus
 from handfast.bus.facts import STOP, TO, StepToken, digest, draft, matching
 from handfast.contracts.errors import DeadlineExceeded, InputFailed, Rejected
 from handfast.contracts.exceptions import Refusal
+from handfast.coordinator import fence
 from handfast.coordinator.tree import Step, Tree
 from handfast.registry.store import Registry
 
@@ -86,8 +87,9 @@ class Recovery:
                 await circuit_of(self._bus.table, step.agent).change(
                     lambda old: old.due_for_a_trial(self._log.stream.now())
                 )
-            if (await self._log.append(turn.entry(TO, REDRIVE, order))).ours:
-                reopened.append(step)
+            async with fence.adding_to(self._bus.table, tree.root or step.cause):
+                if (await self._log.append(turn.entry(TO, REDRIVE, order))).ours:
+                    reopened.append(step)
             await self._bus.table.remove(index.key_of(step.journal[-1]))
         return reopened
 

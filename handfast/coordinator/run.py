@@ -21,6 +21,7 @@ from handfast.contracts.declaring import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure
 from handfast.contracts.events import E, Event, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
+from handfast.coordinator import fence
 from handfast.coordinator.audit import Audit, AuditRow
 from handfast.coordinator.describing import Description
 from handfast.coordinator.tree import Tree
@@ -74,8 +75,10 @@ class Run:
             raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
         sent, data = await self._mesh.publisher.encode(event)
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
-        with spans.sending(self._token, sent.name, self.id, root):
-            await self._mesh.publisher.store(address, sent, data, root.heritage(), f"the key {key!r:.200}", type(event))
+        what = f"the key {key!r:.200}"
+        async with fence.adding_to(self._mesh.bus.table, root):
+            with spans.sending(self._token, sent.name, self.id, root):
+                await self._mesh.publisher.store(address, sent, data, root.heritage(), what, type(event))
 
     async def answer(self, timeout: Duration | None = None) -> Answer:
         """For a run that began with `mesh.call`: what the agent returned, as JSON. Raises as `result` does."""

@@ -132,6 +132,63 @@ async def test_a_run_that_is_reopened_while_prune_looks_is_not_cut(stack, mesh, 
     with pytest.raises(Refusal, match="was added to just now"):
         await pruner.prune(dry_run=False)
     assert len(await stack.facts()) == 2
+    await run.publish(Left(), key="still open to more")
+
+
+async def test_nothing_is_added_to_a_run_that_is_being_pruned_or_is_gone(stack, mesh, monkeypatch):
+    await stack.serve(*AGENTS[:2])
+    await settled(run := await mesh.publish(parked.Ask(how="failed")))
+    await stack.caught_up("check", "joined")
+    purge = mesh.bus.log.stream.purge
+
+    async def add_and_purge(**which):
+        for adding in (run.publish(Left(), key="late"), mesh.redrive(run.id)):
+            with pytest.raises(NotFound, match="being pruned"):
+                await adding
+        await purge(**which)
+
+    monkeypatch.setattr(mesh.bus.log.stream, "purge", add_and_purge)
+    assert (await Pruner(mesh.bus, mesh.registry, 0, failed_too=True).prune(dry_run=False)).runs == 1
+    with pytest.raises(NotFound, match="has been pruned"):
+        await run.publish(Left(), key="later")
+    assert await stack.facts() == []
+
+
+async def test_an_addition_that_a_prune_overtakes_is_not_confirmed(mesh, monkeypatch):
+    await settled(run := await mesh.publish(Ask()))
+    store = mesh.publisher.store
+
+    async def prune_and_store(*given):
+        await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)
+        return await store(*given)
+
+    monkeypatch.setattr(mesh.publisher, "store", prune_and_store)
+    with pytest.raises(NotFound, match="has been pruned"):
+        await run.publish(Left(), key="late")
+
+
+async def test_size_limits_follow_the_server_at_hand(stack, nats_program, tmp_path):
+    await stack.mesh.publish(Ask())
+    assert (await stack.cli("admin", "streams", "--max-size", "100MB")).status == 0
+    await backups.back_up(stack.mesh.bus, tmp_path / "mesh.zip")
+    with EmbeddedServer(nats_program, tmp_path / "small", jetstream={"max_file_store": 50_000_000}) as small:
+        refused = await stack.cli("admin", "streams", "--max-size", "40MB", url=small.url)
+        assert (refused.status, "twice" in refused.err) == (1, True)
+        async with Mesh(**stack.settings | {"url": small.url}) as mesh:
+            assert (await mesh.bus.log.stream.info())["config"]["max_bytes"] == -1
+            assert (await backups.restore(mesh.bus, tmp_path / "mesh.zip")).facts == len(await mesh.runs()) == 1
+
+
+@pytest.mark.parametrize("limit", [{"max_age": 10**15}, {"max_msgs_per_subject": 1}])
+async def test_a_limit_that_drops_messages_is_found_and_removed(stack, mesh, limit):
+    async def dropping():
+        return [check.found.split()[0] for check in await examine(mesh, []) if check.check == "retention"]
+
+    registry = mesh.bus.ledger.stream
+    await mesh.bus.connection.api(f"STREAM.UPDATE.{registry.name}", (await registry.info())["config"] | limit)
+    assert await dropping() == [registry.name]
+    assert (await stack.cli("admin", "streams")).status == 0
+    assert await dropping() == []
 
 
 async def test_the_doctor_finds_each_problem_and_its_fix_mends_it(nats_program, tmp_path):
