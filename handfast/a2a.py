@@ -79,13 +79,11 @@ def remote(
 
 
 def _as_parts(data: bytes) -> list[dict[str, Any]]:
-    try:
+    with contextlib.suppress(InvalidEvent):  # A data part would round it.
         with_integers(json.loads(data, parse_int=float))
-        if not fits_protobuf(json.loads(data)):
-            raise InvalidEvent(None)
-    except InvalidEvent:  # A data part would round it.
-        return [{"text": data.decode(), "mediaType": _JSON}]
-    return [{"data": json.loads(data), "mediaType": _JSON}]
+        if fits_protobuf(value := json.loads(data)):
+            return [{"data": value, "mediaType": _JSON}]
+    return [{"text": data.decode(), "mediaType": _JSON}]
 
 
 async def _client(url: str, ctx: Context) -> Client:

@@ -29,7 +29,7 @@ from handfast.coordinator.eagerness import Eagerness
 from handfast.coordinator.flows.running import flow_agent
 from handfast.coordinator.inbox import Escalation, Inbox
 from handfast.coordinator.live_gate import LiveGate
-from handfast.coordinator.paging import checked_in_batches
+from handfast.coordinator.paging import checked_in_batches, head
 from handfast.coordinator.publisher import Publisher, Start, model_of
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
@@ -192,12 +192,10 @@ class Mesh:
     async def calls_of(self, agent: str, *, by: str | None, among: int) -> AsyncGenerator[Run]:
         """Newest first, the runs that began with a call of an agent, among the latest so many of its input type."""
         roots = self.bus.log.walk_back(matching(agent=ROOT, label=(await self.contract(agent)).input.name))
-        async with contextlib.aclosing(roots):
-            async for root in roots:
+        async with contextlib.aclosing(head(roots, among)) as latest:
+            async for root in latest:
                 if root.attributes.get("called") == agent and by in (None, root.attributes.get("publishedby")):
                     yield Run(self, await self.bus.log.run_id(root), root)
-                if not (among := among - 1):
-                    return
 
     async def asyncapi(self) -> dict[str, Any]:
         return asyncapi.document(await self.registry.refresh(), self.settings, self.registry.revision)

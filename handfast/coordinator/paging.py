@@ -46,3 +46,12 @@ async def batches(candidates: AsyncGenerator[T], check: Callable[[T], Awaitable[
             for result in await asyncio.gather(*map(check, batch)):
                 if result is not None:
                     yield result
+
+
+async def head(items: AsyncGenerator[T], most: int | None) -> AsyncGenerator[T]:
+    """The first so many, or with None all."""
+    async with aclosing(items):
+        async for item in items:
+            yield item
+            if most is not None and not (most := most - 1):
+                return

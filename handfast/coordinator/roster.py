@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
-from typing import TypeVar
 
 from handfast.agents import index
 from handfast.agents.admission import circuit_of
@@ -17,12 +15,10 @@ from handfast.bus.client import Bus
 from handfast.bus.consumer import Consumer
 from handfast.bus.facts import OUT, matching
 from handfast.contracts.errors import Failure, Retired
-from handfast.coordinator.paging import checked_in_batches
+from handfast.coordinator.paging import checked_in_batches, head
 from handfast.coordinator.tree import Step, Tree
 from handfast.coordinator.views import AgentView, moment
 from handfast.registry.catalog import Catalog, Registered
-
-T = TypeVar("T")
 
 
 class Roster:
@@ -120,23 +116,15 @@ class Roster:
             was_join = any(known.join for known in agent.history.values() if known.input.name == ended.type)
             entry = (deadline_consumer if was_join else input_consumer)(log, name, ended.type)
             start = max(await _first_unacknowledged(entry), ended.since)
-            async for event in _head(log.walk(matching(kind=OUT, label=ended.type), start, ended.until), most):
+            async for event in head(log.walk(matching(kind=OUT, label=ended.type), start, ended.until), most):
                 yield event.address.run
         if waiting:
             for consumer in (mail_consumer(log, name), soon_consumer(log, name), parked_consumer(log, name)):
                 for pattern in consumer.patterns:
-                    async for fact in _head(log.walk(pattern, await _first_unacknowledged(consumer)), most):
+                    async for fact in head(log.walk(pattern, await _first_unacknowledged(consumer)), most):
                         yield fact.address.run
-            async for row in _head(self._bus.table.rows(index.pattern(index.INBOX, agent=name)), most):
+            async for row in head(self._bus.table.rows(index.pattern(index.INBOX, agent=name)), most):
                 yield index.address_of(row).run
-
-
-async def _head(items: AsyncGenerator[T], most: int | None) -> AsyncGenerator[T]:
-    async with aclosing(items):
-        async for item in items:
-            yield item
-            if most is not None and not (most := most - 1):
-                return
 
 
 async def _first_unacknowledged(consumer: Consumer) -> int:

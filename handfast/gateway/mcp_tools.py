@@ -37,7 +37,13 @@ RUN_ID = "handfast/run_id"
 USUAL_WAIT = 50.0
 """Clients commonly give a tool a minute."""
 
-_CODES = {Forbidden: "FORBIDDEN", NotFound: "NOT_FOUND", UsageError: "INVALID_INPUT", BusError: "UNAVAILABLE"}
+_CODES = {
+    Forbidden: "FORBIDDEN",
+    NotFound: "NOT_FOUND",
+    UsageError: "INVALID_INPUT",
+    BusError: "UNAVAILABLE",
+    Refusal: "CONFLICT",
+}
 _Request = ServerRequestContext[Any, Any]
 
 
@@ -121,7 +127,7 @@ class Tools:
         except ValidationError as error:
             return _error("INVALID_INPUT", explain(error))
         except HandfastError as error:
-            codes = (code for kind, code in (_CODES | {Refusal: "CONFLICT"}).items() if isinstance(error, kind))
+            codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
             return _error(next(codes, "UNAVAILABLE"), str(error))
 
     async def _result(self, run: Run, request: _Request, contract: Contract | None) -> types.CallToolResult:
