@@ -16,7 +16,7 @@ from handfast.contracts.declaring import Site
 from handfast.contracts.doubles import fits_protobuf, with_integers
 from handfast.contracts.errors import AgentError, HttpRejected, HttpUnavailable, InvalidOutput
 from handfast.contracts.events import Event, decode, encode
-from handfast.contracts.exceptions import InvalidEvent, UsageError, missing_extra
+from handfast.contracts.exceptions import BusError, InvalidEvent, UsageError, missing_extra
 
 try:
     from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
@@ -112,17 +112,26 @@ async def _finished(client: Client, parts: list[dict[str, Any]], ctx: Context) -
             return {"attempt": ctx._host.attempt_id, "task": MessageToDict(task)}
 
         sent = await ctx.once(f"a2a task {number}", send)
-        task, pause = ParseDict(sent["task"], a2a.Task()), 0.05
-        while task.status.state in _GOING_ON:
-            await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
-            try:
-                task = await client.get_task(a2a.GetTaskRequest(id=task.id))
-            except a2a_errors.TaskNotFoundError:
-                task = a2a.Task()
-                break
+        task = await _polled(client, ParseDict(sent["task"], a2a.Task()), ctx)
         if task.status.state == a2a.TASK_STATE_COMPLETED or sent["attempt"] == ctx._host.attempt_id:
             return task
     raise AssertionError
+
+
+async def _polled(client: Client, task: a2a.Task, ctx: Context) -> a2a.Task:
+    pause = 0.05
+    try:
+        while task.status.state in _GOING_ON:
+            await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
+            task = await client.get_task(a2a.GetTaskRequest(id=task.id))
+    except a2a_errors.TaskNotFoundError:
+        return a2a.Task()
+    except asyncio.CancelledError:
+        with contextlib.suppress(a2a_errors.A2AError, AgentError, BusError):
+            if await ctx._host.is_stopped():
+                await client.cancel_task(a2a.CancelTaskRequest(id=task.id))
+        raise
+    return task
 
 
 def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentError]], artifact: str | None) -> Event:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import uuid
 from collections.abc import Awaitable, Callable
-from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,17 +14,16 @@ from cachetools import TTLCache
 from handfast.agents.admission import Admission, Denied
 from handfast.agents.agent import Agent
 from handfast.agents.clients import Clients
-from handfast.agents.context import Context
 from handfast.agents.invoke import Result, invoke
-from handfast.agents.journal import RELEASED, STARTED, Turn, attempts_made
+from handfast.agents.journal import RELEASED, STARTED, Turn
 from handfast.agents.outcomes import within_limit, write
 from handfast.agents.reading import Reader
 from handfast.agents.seat import Seat
 from handfast.agents.step_host import StepHost
 from handfast.agents.stopping import Stops
 from handfast.bus.client import Bus
-from handfast.bus.facts import ASK, NOTE, Fact, digest
-from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidInput, WorkerCrashed
+from handfast.bus.facts import ASK, NOTE, Fact
+from handfast.contracts.errors import AgentError, Failure, HopLimit, WorkerCrashed
 from handfast.contracts.exceptions import BusError
 from handfast.telemetry import metrics
 
@@ -93,7 +90,9 @@ class Attempts:
         epoch, began = connection.epoch, seat.clock()
         try:
             await self._refuse_a_runaway(turn.cause)
-            ending = await invoke(self._agent, await self._arguments(turn), await self._context(turn, seat))
+            arguments = await self._arguments(turn)
+            host = StepHost(self._bus, self._reader, self._clients, turn, seat)
+            ending = await invoke(self._agent, arguments, await host.context(self._agent))
         except AgentError as error:
             ending = Failure.of(error)
         if isinstance(ending, Result):
@@ -114,26 +113,6 @@ class Attempts:
                 if turn.journal and turn.journal[-1].address.verb == STARTED:
                     await write(self._bus, turn, turn.entry(NOTE, RELEASED))
                 await self._admission.withdraw(turn.step)
-
-    async def _context(self, turn: Turn, seat: Seat) -> Context:
-        log = self._bus.log
-        try:
-            run_id = await log.run_id(turn.cause)
-            metadata = MappingProxyType(
-                json.loads(text) if (text := await log.attribute(turn.cause, "metadata")) else {}
-            )
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InvalidInput(f"the run's id or metadata cannot be read: {error}") from None
-        return Context(
-            run_id=run_id,
-            attempt=attempts_made(turn.journal) + 1,
-            idempotency_key=digest(self._bus.settings.namespace, turn.identity),
-            metadata=metadata,
-            _host=StepHost(self._bus, self._reader, self._clients, turn, seat),
-            _may_emit=self._agent.emits,
-            _in_a_thread=not self._agent.is_async,
-            _loop=asyncio.get_running_loop(),
-        )
 
     async def _refuse_a_runaway(self, cause: Fact) -> None:
         hops, settings, run = cause.number("hops"), self._bus.settings, cause.address.run

@@ -24,10 +24,12 @@ class Answered(NamedTuple):
 
 class Host(Protocol):
     clients: Clients
-    attempt_id: str
-    """Differs after each failure and redrive, and not after a crash that was not counted."""
     fresh: bool
     """No attempt at the step came before this one."""
+
+    @property
+    def attempt_id(self) -> str:
+        """Differs after each failure and redrive, and not after a crash that was not counted."""
 
     async def nearest(self, model: type[E]) -> E | None: ...
 
@@ -54,6 +56,9 @@ class Host(Protocol):
         self, key: str, prompt: int, answer: int | None, seconds: float
     ) -> AbstractAsyncContextManager[Booking]:
         """Set tokens of the run's budget aside for one request. Raises BudgetExceeded."""
+
+    async def is_stopped(self) -> bool:
+        """Whether the step has been stopped for good. After a timeout or a drain, it may run again."""
 
     async def stream(self, text: str) -> None: ...
 

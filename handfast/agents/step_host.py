@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from contextlib import AbstractAsyncContextManager
+from types import MappingProxyType
 from typing import Any
 
+from handfast.agents.agent import Agent
 from handfast.agents.calling import Caller, Terms
 from handfast.agents.clients import Clients
+from handfast.agents.context import Context
 from handfast.agents.host import Answered
 from handfast.agents.journal import NODES, Turn, attempts_made
 from handfast.agents.llm.budget import Booking, booking
@@ -15,9 +19,9 @@ from handfast.agents.once import LOST
 from handfast.agents.reading import Reader
 from handfast.agents.seat import Seat
 from handfast.bus.client import Bus
-from handfast.bus.facts import NOTE, OUT, TO, Address, Fact, StepToken, digest, draft, matching
+from handfast.bus.facts import NOTE, OUT, STOP, TO, Address, Fact, StepToken, digest, draft, matching
 from handfast.contracts.contract import Contract
-from handfast.contracts.errors import ApprovalRequired, Failure
+from handfast.contracts.errors import ApprovalRequired, Failure, InvalidInput
 from handfast.contracts.events import E, type_of
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.contracts.policies import Escalate
@@ -25,9 +29,33 @@ from handfast.contracts.policies import Escalate
 
 class StepHost:
     def __init__(self, bus: Bus, reader: Reader, clients: Clients, turn: Turn, seat: Seat) -> None:
-        self.clients, self.attempt_id = clients, f"{turn.step}.{attempts_made(turn.journal)}"
+        self.clients, self._attempt = clients, attempts_made(turn.journal) + 1
         self.fresh = turn.fresh
         self._bus, self._log, self._reader, self._turn, self._seat = bus, bus.log, reader, turn, seat
+
+    @property
+    def attempt_id(self) -> str:
+        return f"{self._turn.step}.{self._attempt - 1}"
+
+    async def context(self, agent: Agent[..., Any]) -> Context:
+        cause = self._turn.cause
+        try:
+            run_id = await self._log.run_id(cause)
+            metadata = MappingProxyType(
+                json.loads(text) if (text := await self._log.attribute(cause, "metadata")) else {}
+            )
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InvalidInput(f"the run's id or metadata cannot be read: {error}") from None
+        return Context(
+            run_id=run_id,
+            attempt=self._attempt,
+            idempotency_key=digest(self._bus.settings.namespace, self._turn.identity),
+            metadata=metadata,
+            _host=self,
+            _may_emit=agent.emits,
+            _in_a_thread=not agent.is_async,
+            _loop=asyncio.get_running_loop(),
+        )
 
     async def nearest(self, model: type[E]) -> E | None:
         name, cause = type_of(model).name, self._turn.cause
@@ -89,6 +117,10 @@ class StepHost:
         cause = self._turn.cause
         limit = cause.number("tokenbudget") if "tokenbudget" in cause.attributes else None
         return booking(self._bus, self._turn.run, limit, digest(self._turn.identity, key), prompt, answer, seconds)
+
+    async def is_stopped(self) -> bool:
+        turn = self._turn
+        return bool(await self._log.addresses(matching(turn.run, STOP, turn.agent, turn.step)))
 
     async def stream(self, text: str) -> None:
         await self._log.stream_text(self._turn.run, self._turn.agent, StepToken.parse(self._turn.step).id, text)

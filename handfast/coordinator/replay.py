@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
-import json
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from types import MappingProxyType
 from typing import Any, Literal, NoReturn
 
 from pydantic import BaseModel
@@ -15,7 +12,6 @@ from pydantic import BaseModel
 from handfast.agents.agent import Agent
 from handfast.agents.calling import Terms
 from handfast.agents.clients import Clients
-from handfast.agents.context import Context
 from handfast.agents.conversions import Conversions
 from handfast.agents.host import Answered
 from handfast.agents.invoke import Result, invoke
@@ -95,17 +91,7 @@ class Replay:
         turn, run_id = step.turn(), await self._log.run_id(step.cause)
         host = _Recorded(self._bus, self._reader, turn, tree)
         try:
-            context = Context(
-                run_id=run_id,
-                attempt=max(attempts_made(step.journal), 1),
-                idempotency_key=digest(self._bus.settings.namespace, turn.identity),
-                metadata=MappingProxyType(json.loads(await self._log.attribute(step.cause, "metadata") or "{}")),
-                _host=host,
-                _may_emit=self._agent.emits,
-                _in_a_thread=not self._agent.is_async,
-                _loop=asyncio.get_running_loop(),
-            )
-            ending = await invoke(self._agent, await self._arguments(tree, step), context)
+            ending = await invoke(self._agent, await self._arguments(tree, step), await host.context(self._agent))
         except AgentError as error:
             ending = Failure.of(error)
         replayed = Replayed(run_id=run_id, step=step.id, verdict="refused", refused=host.refused)
@@ -191,8 +177,7 @@ class _Recorded(StepHost):
 
     def __init__(self, bus: Bus, reader: Reader, turn: Turn, tree: Tree) -> None:
         super().__init__(bus, reader, _Offline(bus.settings, self), turn, Seat([]))
-        self._tree = tree
-        self.attempt_id = f"{turn.step}.{max(attempts_made(turn.journal) - 1, 0)}"
+        self._tree, self._attempt = tree, max(attempts_made(turn.journal), 1)
         self.refused: str | None = None
 
     def refuse(self, what: str) -> NoReturn:

@@ -65,6 +65,9 @@ class _Memory:
     async def booking(self, key: str, prompt: int, answer: int | None, seconds: float) -> AsyncIterator[Booking]:
         yield Booking(answer)
 
+    async def is_stopped(self) -> bool:
+        return False
+
     async def stream(self, text: str) -> None:
         pass
 

@@ -257,6 +257,28 @@ async def test_a_remote_agent_has_a_ladder_and_its_task_outlives_our_replica(sta
         assert ((await run.result(Answer)).text, one.heard) == ("slow", ["slow"])
 
 
+async def test_cancelling_a_run_cancels_its_remote_task(stack, gateway, elsewhere):
+    async def theirs():
+        return [run.status for run in await stack.mesh.runs()]
+
+    await stack.serve(one := echo())
+    one.gate.clear()
+    options = {"name": "far", "owner": "b", "input": Ask, "output": Answer, "headers": bearer(ADMIN)}
+    await elsewhere.serve(remote(f"{gateway.url}/a2a/echo", **options))
+    run = await elsewhere.mesh.publish(Ask(text="slow"))
+
+    async def is_polling():
+        return any(fact.address.label == "_once" and b"task" in fact.data for fact in await elsewhere.facts())
+
+    async def is_cancelled():
+        return await theirs() == ["cancelled"]
+
+    await until(is_polling)
+    assert await theirs() == ["waiting"]
+    await elsewhere.mesh.cancel(run.id)
+    await until(is_cancelled)
+
+
 @pytest.mark.parametrize(
     ("artifacts", "text"),
     [
