@@ -37,10 +37,14 @@ class Target(NamedTuple):
     @property
     def path(self) -> Path | None:
         """None if it is the name of a module."""
-        is_module = all(part.isidentifier() for part in self.source.split(".")) and not self.source.endswith(
-            (".py", *FLOW_FILES)
-        )
+        is_file = self.is_document or self.source.endswith(".py")
+        is_module = all(part.isidentifier() for part in self.source.split(".")) and not is_file
         return None if is_module else Path(self.source).resolve()
+
+    @property
+    def is_document(self) -> bool:
+        """A flow's file, or the contract of an agent in another language."""
+        return self.source.lower().endswith(FLOW_FILES)
 
 
 def or_default(targets: Sequence[str]) -> list[str]:
@@ -98,7 +102,7 @@ def load(targets: Sequence[str], *, may_be_empty: bool = False) -> list[Declared
     folders: list[Path] = []
     agents: list[Declared] = []
     for target in map(Target.parse, targets):
-        if target.source.lower().endswith(FLOW_FILES):
+        if target.is_document:
             is_contract = target.source.lower().endswith(foreign.SUFFIX)
             agents.append(foreign.load_foreign(Path(target.source)) if is_contract else Flow.load(target.source))
             continue

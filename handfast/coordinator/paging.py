@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import TypeVar
@@ -15,37 +16,27 @@ R = TypeVar("R")
 _CHECKS_AT_ONCE = 25
 
 
+async def batches(
+    candidates: AsyncGenerator[T], check: Callable[[T], Awaitable[R | None]], limit: int | None = None
+) -> AsyncGenerator[R]:
+    """The first `limit` results that are not None, in order. No candidate is checked that could not be among them."""
+    if limit is not None and limit < 1:
+        raise UsageError(f"the limit is {limit}, and must be 1 or more.")
+    wanted = limit or sys.maxsize
+    async with aclosing(candidates):
+        while batch := [
+            one for _ in range(min(_CHECKS_AT_ONCE, wanted)) if (one := await anext(candidates, None)) is not None
+        ]:
+            for result in await asyncio.gather(*map(check, batch)):
+                if result is not None:
+                    wanted -= 1
+                    yield result
+
+
 async def checked_in_batches(
     candidates: AsyncGenerator[T], check: Callable[[T], Awaitable[R | None]], limit: int | None = None
 ) -> list[R]:
-    """The first `limit` results that are not None, in order."""
-    if limit is not None and limit < 1:
-        raise UsageError(f"the limit is {limit}, and must be 1 or more.")
-    results: list[R] = []
-    batch: list[T] = []
-
-    async def flush() -> None:
-        results.extend(result for result in await asyncio.gather(*map(check, batch)) if result is not None)
-        batch.clear()
-
-    async with aclosing(candidates):
-        async for candidate in candidates:
-            batch.append(candidate)
-            if len(batch) == _CHECKS_AT_ONCE or len(results) + len(batch) == limit:
-                await flush()
-            if len(results) == limit:
-                break
-    await flush()
-    return results
-
-
-async def batches(candidates: AsyncGenerator[T], check: Callable[[T], Awaitable[R | None]]) -> AsyncGenerator[R]:
-    """As `checked_in_batches`, for more results than should be held at once."""
-    async with aclosing(candidates):
-        while batch := [one for _ in range(_CHECKS_AT_ONCE) if (one := await anext(candidates, None)) is not None]:
-            for result in await asyncio.gather(*map(check, batch)):
-                if result is not None:
-                    yield result
+    return [result async for result in batches(candidates, check, limit)]
 
 
 async def head(items: AsyncGenerator[T], most: int | None) -> AsyncGenerator[T]:

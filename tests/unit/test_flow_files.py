@@ -151,6 +151,7 @@ def test_a_file_reads_the_same_however_it_was_saved_and_the_builder_makes_the_sa
 
 def test_a_target_is_a_flow_whatever_the_case_of_its_extension(load):
     assert [load(TRIAGE, "F.YAML").document()] == [flow.document() for flow in targets.load(["F.YAML"])]
+    assert targets.file_of(targets.Target.parse("F.YAML")).name == "F.YAML"
 
 
 def test_words_stay_words(load):
