@@ -138,8 +138,10 @@ async def test_a_crash_at_every_boundary_still_ends_the_run_once(stack, mesh):
     ends = Counter((fact.address.agent, fact.address.label) for fact in await stack.facts(kind="out"))
     assert ends.pop(("backup", "handfast.escalated")) == ends.pop(("notifier", "_none")) == 2
     assert (view.status, len(ends), set(ends.values()), await mesh.inbox()) == ("completed", 5, {1}, [])
-    # One crash fell between the effect and its record. After that, no retry repeated it.
-    assert len(stack.notes("effect")) == 2
+    # A crash fell between the effect and its record, and the join's may have too. No later attempt repeated it.
+    [record] = [fact for fact in await stack.facts(kind="note") if fact.address.verb == "once"]
+    assert len(effects := stack.notes("effect")) >= 2
+    assert max(effect["at"] for effect in effects) < record.at
     crashed = {marker.name for marker in (stack.folder / "crashed").iterdir()}
     assert crashed >= {
         "received emitter~input~test~ask ",
