@@ -6,8 +6,14 @@ reads a row checks it against the log.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable
+
+from handfast.bus.connection import NotPermitted
 from handfast.bus.facts import PARKED, WAIT, Address, Fact, run_token
 from handfast.bus.table import Row, Table
+from handfast.contracts.errors import ForeignMessage
+from handfast.contracts.exceptions import StoreFull
 
 INBOX = "inbox"
 FAILURES = "failed"
@@ -20,8 +26,11 @@ def pattern(section: str, *, topic: str | None = None, run: str | None = None, a
 
 
 def key_of(fact: Fact) -> str:
-    section, topic = (INBOX, "group") if fact.address.kind in (WAIT, PARKED) else (FAILURES, "code")
-    return ".".join([section, run_token(fact.attributes.get(topic, "")), *fact.address])
+    section, name = (INBOX, "group") if fact.address.kind in (WAIT, PARKED) else (FAILURES, "code")
+    topic = fact.attributes.get(name, "")
+    if fact.is_foreign:
+        section, topic = FAILURES, ForeignMessage.__error_code__
+    return fact.address.subject(f"{section}.{run_token(topic)}")
 
 
 def address_of(row: Row) -> Address:
@@ -30,3 +39,11 @@ def address_of(row: Row) -> Address:
 
 async def add(table: Table, fact: Fact) -> None:
     await table.put(key_of(fact), b'{"format":1}')
+
+
+async def add_foreign(table: Table, facts: Iterable[Fact]) -> None:
+    """A foreign message has no row until somebody who may write one finds it in a journal."""
+    with contextlib.suppress(StoreFull, NotPermitted):
+        for fact in facts:
+            if fact.is_foreign:
+                await add(table, fact)

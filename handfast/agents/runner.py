@@ -6,7 +6,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
-from handfast.agents import spans
+from handfast.agents import index, spans
 from handfast.agents.admission import Denied
 from handfast.agents.agent import Agent
 from handfast.agents.attempt import Attempts, Overtaken
@@ -95,6 +95,7 @@ class Runner:
             raise Overtaken
         if taken.is_foreign:
             logger.warning("%s: a foreign message has failed its step in run %s. Redrive it.", turn.agent, turn.run)
+            await index.add_foreign(self.bus.table, [taken])
         else:
             await self.follow_up(turn, taken)
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
+from handfast.agents import index
 from handfast.agents.attempt import Overtaken
 from handfast.agents.journal import CANCELLED, CLOSED, DUE, ESCALATION, FALLBACK, Order, Turn, answer, due_of
 from handfast.agents.queues import input_consumer, mail_consumer, parked_consumer, soon_consumer
@@ -121,7 +122,8 @@ class Worker:
             return None
         if (remaining := due - self.log.stream.now()) > 0:
             return Later(remaining)
-        await self.log.append(time_up(wait), wait.seq)
+        standing, _ = await self.log.append(time_up(wait), wait.seq)
+        await index.add_foreign(self.runner.bus.table, [standing])
         return None
 
 

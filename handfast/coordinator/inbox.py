@@ -199,7 +199,7 @@ class Inbox:
     async def _open(self, row: Row) -> Escalation | None:
         """Check a row of the index against the log, and drop it if it can never be right again."""
         address = index.address_of(row)
-        journal = await self._log.addresses(address._replace(kind="*", label="*"))
+        journal = await self._log.addresses(whole := address._replace(kind="*", label="*"))
         if address in journal and len(journal) == address.position + 1:
             wait = await self._log.get(address)
             if not (wait and wait.address.verb == ESCALATION and "escalation" in wait.attributes):
@@ -208,6 +208,7 @@ class Inbox:
                 return (await self._view(wait, whole=False)).model_copy(update={"position": row.revision})
             return None
         if len(journal) > address.position:
+            await index.add_foreign(self._bus.table, (await self._log.read(whole)).facts)
             await self._bus.table.remove(row.key)
         return None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache, TTLCache
 
+from handfast.agents import index
 from handfast.agents.journal import GATHER, Turn, due_of
 from handfast.agents.queues import TIMERS_HELD, deadline_consumer, input_consumer, watch_consumer
 from handfast.agents.worker import Worker
@@ -178,6 +179,7 @@ class Matcher(Worker):
                 facts, now = await self.log.read(matching(run))
                 began = time.process_time()
                 closings, cost = self._closings(facts, now, triggers), time.process_time() - began
+                await index.add_foreign(self.runner.bus.table, (f for f in facts if f.address.agent == self.agent.name))
                 if closings:
                     await self.registry.refresh()  # "Nothing more can come" must not rest on a stale catalog.
                     await asyncio.gather(*(self._close(*pair) for pair in self._closings(facts, now, triggers)))

@@ -74,7 +74,14 @@ async def test_one_in_an_open_steps_journal_fails_it_for_a_redrive(stack, mesh, 
         await mesh.decide(case.id, retry=True)
     for run in runs:
         assert "FOREIGN_MESSAGE" in (await settled(run)).codes
-        assert await mesh.redrive(run.id)
+
+    async def are_listed():
+        return {one.run_id for one in await mesh.runs(failed=True)} == {run.id for run in runs}
+
+    await until(are_listed)
+    assert await mesh.redrive(runs[0].id)
+    reopened = await mesh.redrive(code="FOREIGN_MESSAGE")
+    assert {step.run_id for step in reopened} == {run.id for run in runs[1:]}
     for run in runs:
         assert ((await run.result(Answer, timeout=30)).text, (await settled(run)).status) == (text, "completed")
     assert "foreign" not in heard
