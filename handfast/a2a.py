@@ -14,7 +14,7 @@ from handfast.agents.agent import Agent, Options, agent
 from handfast.agents.context import Context
 from handfast.contracts.declaring import Site
 from handfast.contracts.doubles import fits_protobuf, with_integers
-from handfast.contracts.errors import AgentError, HttpRejected, HttpUnavailable, InvalidOutput
+from handfast.contracts.errors import AgentError, Failure, HttpRejected, HttpUnavailable, InvalidOutput, Passed
 from handfast.contracts.events import Event, decode, encode
 from handfast.contracts.exceptions import BusError, InvalidEvent, UsageError, missing_extra
 
@@ -141,7 +141,9 @@ def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentE
         for told in (MessageToDict(part.data) for part in said if part.data.HasField("struct_value")):
             if error := codes.get(str(told.get("code"))):
                 with contextlib.suppress(TypeError, InvalidEvent):
-                    raise error(reason, **with_integers(told.get("detail", {})))
+                    failure = Failure.of(error(**with_integers(told.get("detail", {}))))
+                    words = reason.removeprefix(f"{failure.code}: ") or failure.reason
+                    raise Passed(failure.model_copy(update={"reason": words}))
         state = a2a.TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
         raise RemoteFailed(reason, state=state.replace("unspecified", "lost"))
     usable = [one for one in task.artifacts if artifact in (None, one.name) and any(map(_is_usable, one.parts))]

@@ -11,14 +11,16 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, ParamSpec, TypeVar, Unpack
+from weakref import WeakValueDictionary
 
 from faststream import AckPolicy, FastStream, StreamMessage
 from faststream.asgi import AsgiFastStream
 
 from handfast.agents.agent import Agent, Options, agent
+from handfast.bus.settings import Settings
 from handfast.contracts import documents
 from handfast.contracts.declaring import Site
-from handfast.contracts.errors import AgentError, storable
+from handfast.contracts.errors import AgentError, NoConverter, storable
 from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.exceptions import HandfastError, InvalidEvent, RunConflict, StoreReplaced, TooLarge, UsageError
 from handfast.coordinator.flows.builder import Flow
@@ -37,6 +39,7 @@ _PAUSE_AFTER_TROUBLE = 1.0
 _IN_FLIGHT = 64
 _RECLAIM_AFTER_MS = 5000
 _KEPT_OF_A_LARGE_MESSAGE = 512
+_BRIDGES: WeakValueDictionary[tuple[int, str, str], _Bridge] = WeakValueDictionary()
 
 
 class AppMesh(Mesh):
@@ -111,17 +114,24 @@ def forward(
     `run_id` and `metadata` get the event and, if they take two arguments, the message. The id must be the same when a
     message is delivered again. Replicas with the same `group` share the messages. `options` go to `broker.subscriber`.
     """
-    if not callable(run_id):
-        raise Site.here().mistake('run_id= takes a function of the event, like lambda order: f"order-{order.id}".')
-    name = str(getattr(topic, "name", topic))
-    group = group or "handfast-" + "".join(mark if mark.isalnum() else "-" for mark in f"{name}-{type_of(event).name}")
+    if not callable(run_id) or any(map(inspect.iscoroutinefunction, (run_id, metadata))):
+        raise Site.here().mistake(
+            'run_id= and metadata= take a plain function of the event, like lambda order: f"order-{order.id}".'
+        )
+    name, wanted = str(getattr(topic, "name", topic)), type_of(event).name
     bridge = _Bridge(broker, name, event, _given_both(run_id), _given_both(metadata or (lambda _: {})), mesh)
+    _BRIDGES[id(broker), name, wanted] = bridge
+    if not group:  # Each namespace gets every message.
+        known = mesh or broker.context.get("mesh")
+        bridge.namespace = (known.settings if isinstance(known, Mesh) else Settings.load()).namespace
+        group = "".join(mark if mark.isalnum() else "-" for mark in f"{bridge.namespace}-{name}-{wanted}")
 
     async def unopened(message: StreamMessage[Any]) -> Any:
         return message
 
     async def forwarding(message: Any) -> None:
-        await bridge.carry(message)
+        # On a topic with several types, the broker may give a message to the subscriber for another.
+        await _BRIDGES.get((id(broker), name, _headers(message).get("ce-type", "")), bridge).carry(message)
 
     for arguments, own in _subscriptions(broker, topic, group, options):
         broker.subscriber(
@@ -145,6 +155,10 @@ async def _steadily_parsed(raw: Any, parse: Callable[[Any], Awaitable[StreamMess
 
 def _redis_id(raw: Any) -> str | None:
     return raw["message_ids"][0].decode() if isinstance(raw, dict) else None
+
+
+def _headers(message: StreamMessage[Any]) -> dict[str, str]:
+    return {str(name).lower().replace("ce_", "ce-"): str(value) for name, value in message.headers.items()}
 
 
 def _given_both(function: Callable[..., R]) -> Callable[[Event, StreamMessage[Any]], R]:
@@ -199,6 +213,8 @@ class _Bridge:
     ) -> None:
         self._broker, self._topic, self._model, self._run_id, self._metadata = broker, topic, model, run_id, metadata
         self._mesh, self._opening = mesh, asyncio.Lock()
+        self.namespace: str | None = None
+        """The one that its group is named after, if any."""
 
     async def carry(self, message: StreamMessage[Any]) -> None:
         try:
@@ -207,7 +223,7 @@ class _Bridge:
                 await self._publish(mesh, message)
             except (UsageError, RunConflict) as error:
                 entry = _redis_id(message.raw_message)  # It stays in its stream, and has nowhere to be rejected to.
-                reason = f"{error} It is the entry {entry}." if entry else str(error)
+                reason = f"{str(error).removesuffix('.')}. It is the entry {entry}." if entry else str(error)
                 if not await self._keep(mesh, message, reason) and not entry:
                     return await message.reject()  # So that a dead-letter queue, if there is one, has the whole.
         except Exception as error:
@@ -217,7 +233,7 @@ class _Bridge:
         return await message.ack()
 
     async def _publish(self, mesh: Mesh, message: StreamMessage[Any]) -> None:
-        headers = {str(name).lower().replace("ce_", "ce-"): str(value) for name, value in message.headers.items()}
+        headers = _headers(message)
         if (sent := headers.get("ce-type", wanted := type_of(self._model).name)) != wanted:
             raise InvalidEvent(f"its ce-type is {sent!r:.100}")
         mesh.bus.log.check_size(len(message.body))
@@ -226,10 +242,10 @@ class _Bridge:
         try:
             written = EventType(wanted, int(version))
             event, twin = [await mesh.reader.convert(data, written, self._model, "it") for _ in range(2)]
-        except (AgentError, ValueError) as error:
-            raise InvalidEvent(
-                str(error) if isinstance(error, AgentError) else f"it is version {version!r:.20}"
-            ) from None
+        except (NoConverter, ValueError):
+            raise InvalidEvent(f"it is version {version!r:.20}, which nothing converts to this model's") from None
+        except AgentError as error:
+            raise InvalidEvent(str(error)) from None
         try:
             run_id, metadata = self._run_id(event, message), {**self._metadata(event, message)}
             is_steady = run_id == self._run_id(twin, message)
@@ -240,11 +256,15 @@ class _Bridge:
         source = {"topic": self._topic, "sha256": hashlib.sha256(message.body).hexdigest()}
         try:
             with traces.continuing(headers):
-                await mesh.publish(event, run_id=run_id, metadata=metadata | {"forwarded": source})
+                run = await mesh.publish(event, run_id=run_id, metadata=metadata | {"forwarded": source})
         except RunConflict:
             # A default such as the present time, or a deploy, makes another event of the very same message.
-            if (await mesh.run(run_id).show(data=False)).metadata.get("forwarded") != source:
+            if (await mesh.run(run_id).metadata()).get("forwarded") != source:
                 raise
+        else:
+            first = (await run.metadata()).get("forwarded")
+            if isinstance(first, dict) and first.get("sha256") != source["sha256"]:
+                raise RunConflict(f"the run id {run_id!r:.200} was already used for another message with these fields.")
 
     async def _keep(self, mesh: Mesh, message: StreamMessage[Any], reason: str) -> bool:
         """Returns whether all of it could be kept."""
@@ -270,6 +290,8 @@ class _Bridge:
             if not isinstance(self._mesh, Mesh):
                 self._mesh = await Mesh().__aenter__()
                 self._closing = asyncio.create_task(self._close_at_the_end(self._mesh))
+        if self.namespace not in (None, self._mesh.settings.namespace):
+            raise UsageError(f"its group is that of the namespace {self.namespace}. Make the AppMesh before forward().")
         return self._mesh
 
     async def _close_at_the_end(self, mesh: Mesh) -> None:

@@ -22,6 +22,21 @@ export function label(key: string): string {
   return spaced.charAt(0).toUpperCase() + spaced.slice(1);
 }
 
+const PLAINER: [RegExp, string][] = [
+  [/^is required$/, "this is required"],
+  [/^.* is not of type "integer"$/s, "this must be a whole number"],
+  [/^.* is not (of type "number"|a "decimal")$/s, "this must be a number, such as 10.5"],
+  [/^.* has less than (\d+ items?)$/s, "this needs at least $1"],
+  [/^.* has more than (\d+ items?)$/s, "this takes at most $1"],
+  [/^".*" does not match "(.*)"$/s, "this must match the pattern $1"],
+];
+
+/** What the gateway says of a field, for somebody who is no programmer. */
+export function complaint(message: string): string {
+  const words = PLAINER.reduce((text, [pattern, plainer]) => text.replace(pattern, plainer), message);
+  return words.charAt(0).toUpperCase() + words.slice(1);
+}
+
 export function tokens(usage: Usage): string {
   const cost = usage.cost === null ? "" : `, costing ${usage.cost.toPrecision(3)}`;
   return `${usage.input_tokens.toLocaleString()} tokens in, ${usage.output_tokens.toLocaleString()} out${cost}`;
@@ -37,14 +52,17 @@ export function question({ reason, detail }: Escalation): string {
 
 export function waitsFor(step: Step): string {
   const whom = step.waits_for.join(", ");
+  const lasts = step.calls.map((call) => (call.status === "waiting" ? call.history.at(-1) : undefined));
+  const asked = [...new Set(lasts.flatMap((last) => (last?.what === "escalation" ? [last.to] : [])))];
+  const people = asked.length ? `, which waits for a person in ${asked.join(", ")}` : "";
   const words: Record<string, string> = {
     inputs: `waits for ${whom || "its inputs"}`,
     retry: "waits to retry",
     fallback: `waits for its fallback ${whom}`,
     escalation: `waits for a person in ${whom}`,
     approval: `waits for the approval of ${whom}`,
-    call: `waits for its call of ${whom}`,
-    nodes: `waits for its node ${whom}`,
+    call: `waits for its call of ${whom}${people}`,
+    nodes: `waits for its node ${whom}${people}`,
     breaker: "waits for its open breaker",
     rate_limit: "is at its rate limit",
   };

@@ -9,6 +9,8 @@ from handfast.bus.facts import Fact
 from handfast.telemetry import traces
 from handfast.telemetry.traces import NO_SPAN, Span
 
+_CONVERSATION = "messaging.message.conversation_id"
+
 
 def sending(run: str, event_type: str, run_id: str, root: Fact | None = None) -> Span:
     """Of a run's first event or, with `root`, of a later one."""
@@ -41,6 +43,7 @@ def decision_on(wait: Fact, action: str) -> Span:
         "gen_ai.agent.name": wait.address.agent,
         "handfast.escalation.group": wait.attributes.get("group"),
         "handfast.decision": action,
+        _CONVERSATION: _short(wait.attributes.get("correlationid", wait.address.run)),
     }
     name = f"decide {wait.address.agent}"
     return traces.span(name, "INTERNAL", attributes, run=wait.address.run, parent=wait.attributes, since=wait.at)
@@ -62,5 +65,9 @@ def _messaging(operation: str, event_type: str, run_id: str) -> dict[str, Any]:
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": event_type,
-        "messaging.message.conversation_id": run_id[:200].encode(errors="replace").decode(),
+        _CONVERSATION: _short(run_id),
     }
+
+
+def _short(run_id: str) -> str:
+    return run_id[:200].encode(errors="replace").decode()

@@ -13,7 +13,7 @@ from typing import Literal
 from rich.text import Text
 
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, printable, say, show
-from handfast.cli.targets import compiled, load
+from handfast.cli.targets import compiled, load, prints_aside
 from handfast.contracts.declaring import spoken
 from handfast.contracts.exceptions import Refusal, UsageError, suggestion
 from handfast.coordinator.audit import AuditRow
@@ -51,6 +51,7 @@ async def audit(
     until: str | None = None,
     format: Literal["table", "jsonl", "csv"] = "table",
     verify: bool = False,
+    data: str | None = None,
     json: AsJson = False,
 ) -> None:
     """List what each step received and produced, by SHA-256, and who decided: for one run, or over a time.
@@ -61,7 +62,11 @@ async def audit(
         until: Up to this time. By default, now.
         format: A table shortens the hashes. The others have every column in full.
         verify: Work the hashes out again from the stored data, and exit with 1 if one differs.
+        data: Print instead the very bytes that this SHA-256 of the run's was taken of.
     """
+    if data is not None:
+        await _print_stored(run, data)
+        return
     if (run is None) == (since is None) or (until and not since):
         raise UsageError("give a run's id, or a time range with --since and, if you like, --until.")
     start, end = _time(since or "0s", "--since"), _time(until, "--until") if until else float("inf")
@@ -90,6 +95,17 @@ async def audit(
         raise Refusal(f"in {wrong} of {plural(count, 'row')}, the stored data does not have its recorded hash.")
     if verify:
         say(f"The stored data of {plural(count, 'row')} has its recorded hashes.")
+
+
+async def _print_stored(run: str | None, sha256: str) -> None:
+    if run is None:
+        raise UsageError("--data goes with a run's id.")
+    async with Mesh() as mesh:
+        data = await mesh.run(run).stored(sha256)
+    if sys.stdout.isatty():
+        print(printable(data.decode(errors="backslashreplace")))
+    else:
+        sys.stdout.buffer.write(data)
 
 
 async def _each(rows: list[AuditRow]) -> AsyncGenerator[AuditRow]:
@@ -135,20 +151,8 @@ async def replay(agent: str, target: str, /, *, run: str | None = None, limit: i
         run: Only this run's steps.
         limit: How many of its latest steps.
     """
-    declared = load([target])
-    async with Mesh() as mesh:
-        catalog = await mesh.registry.refresh()
-        catalog.agent(agent)
-        agents = {one.name: one for one in compiled({target: declared}, catalog.snapshot())[target]}
-        if agent not in agents:
-            hint = suggestion(agent, agents) or f" It has: {', '.join(agents)}."
-            raise UsageError(f"{target} has no agent {agent!r}.{hint}")
-        replaying = Replay(mesh.bus, mesh.registry, agents[agent])
-        if run is None:
-            results = [one async for one in replaying.latest(limit)]
-        else:
-            tree = await mesh.run(run).tree()
-            results = [await replaying.step(tree, step) for step in replaying.steps_in(tree)]
+    with prints_aside():
+        results = await _replayed(agent, target, run, limit)
     if not results:
         raise Refusal(f"{agent} has no ended step {'in that run ' * (run is not None)}to replay.")
     counts = {verdict: sum(one.verdict == verdict for one in results) for verdict in ("same", "differs", "refused")}
@@ -163,11 +167,29 @@ async def replay(agent: str, target: str, /, *, run: str | None = None, limit: i
     say(f"Of {plural(len(results), 'step')}: {summary}")
 
 
+async def _replayed(agent: str, target: str, run: str | None, limit: int) -> list[Replayed]:
+    declared = load([target])
+    async with Mesh() as mesh:
+        catalog = await mesh.registry.refresh()
+        catalog.agent(agent)
+        agents = {one.name: one for one in compiled({target: declared}, catalog.snapshot())[target]}
+        if agent not in agents:
+            hint = suggestion(agent, agents) or f" It has: {', '.join(agents)}."
+            raise UsageError(f"{target} has no agent {agent!r}.{hint}")
+        replaying = Replay(mesh.bus, mesh.registry, agents[agent])
+        if run is None:
+            return [one async for one in replaying.latest(limit)]
+        tree = await mesh.run(run).tree()
+        return [await replaying.step(tree, step) for step in replaying.steps_in(tree)]
+
+
 def _print_replayed(one: Replayed) -> None:
     if one.refused:
         show(one_line(f"run {one.run_id}: refused, since the record does not hold {one.refused}", "yellow"))
     elif one.differences:
         show(one_line(f"run {one.run_id}" + (f" (answered by {one.answered_by})" if one.answered_by else ""), "bold"))
+    if one.differences and one.reason:
+        show(one_line(f"  it now fails: {one.reason}", "red"))
     for found in one.differences[:_MOST_DIFFERENCES_SHOWN]:
         before, after = (f"{to_json(value, ensure_ascii=False):.200}" for value in (found.before, found.after))
         shown = {"added": f"(absent) → {after}", "removed": f"{before} → (absent)"}.get(found.change)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import gc
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -73,8 +71,7 @@ def check(
 
 def _load(targets: Sequence[str]) -> dict[str, list[Declared]]:
     gc.disable()  # The process is short, and collecting among thousands of schemas takes a third of its time.
-    with contextlib.redirect_stdout(sys.stderr):  # What a module prints must not get into the report.
-        return load_apart(targets)
+    return load_apart(targets)
 
 
 def _contracts(declared: dict[str, list[Declared]], base: Snapshot) -> tuple[list[Agent[..., Any]], Snapshot]:

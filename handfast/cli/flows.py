@@ -6,7 +6,7 @@ from pathlib import Path
 
 from handfast.cli.output import print_json, print_table, say
 from handfast.cli.project import Project
-from handfast.cli.targets import Target, load
+from handfast.cli.targets import Target, load, prints_aside
 from handfast.contracts.exceptions import UsageError
 from handfast.coordinator.flows import mermaid
 from handfast.coordinator.flows.builder import Flow
@@ -23,7 +23,9 @@ async def graph(flow: str | None = None, /) -> None:
         flow: A flow's file, a Python file with one, or the name of a registered flow.
     """
     if flow and (Target.parse(flow).name or Path(flow).suffix):
-        if len(found := [one for one in load([flow]) if isinstance(one, Flow)]) != 1:
+        with prints_aside():
+            found = [one for one in load([flow]) if isinstance(one, Flow)]
+        if len(found) != 1:
             raise UsageError(f"{flow} has {len(found)} flows. Name one, as in flows.py:triage.")
         return print(mermaid.of_flow(checked_graph(found[0].source).document))
     async with Mesh() as mesh:

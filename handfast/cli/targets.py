@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -68,6 +69,14 @@ def file_of(target: Target) -> Path | None:
     return None
 
 
+@contextlib.contextmanager
+def prints_aside() -> Iterator[None]:
+    """What a user's code prints must not get into a command's own output."""
+    with contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
+@prints_aside()
 def load_apart(
     targets: Sequence[str], *, may_be_empty: bool = False, not_from: Path | None = None
 ) -> dict[str, list[Declared]]:

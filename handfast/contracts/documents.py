@@ -7,18 +7,27 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, time, timedelta
-from typing import Any
+from decimal import Decimal
+from typing import Annotated, Any
 from uuid import UUID
 
 import jsonschema_rs
 import pydantic_core
-from pydantic import AnyUrl, TypeAdapter, ValidationError
+from pydantic import AnyUrl, Field, TypeAdapter, ValidationError
 
 from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, InvalidEvent, field_path, suggestion
 from handfast.contracts.schemas import Schema, resolve
 
 _LONGEST_MESSAGE = 200
-_FORMATS = {"date-time": datetime, "date": date, "time": time, "duration": timedelta, "uuid": UUID, "uri": AnyUrl}
+_FORMATS: dict[str, Any] = {
+    "date-time": datetime,
+    "date": date,
+    "time": time,
+    "duration": timedelta,
+    "uuid": UUID,
+    "uri": AnyUrl,
+    "decimal": Annotated[Decimal, Field(allow_inf_nan=True)],
+}
 
 
 def as_utf8(data: bytes, name: str) -> bytes:
@@ -60,9 +69,9 @@ def same_json(one: bytes, other: bytes) -> bool:
 def unknown_keys(value: Any, schemas: list[Schema]) -> list[tuple[str, str]]:
     """The top-level keys that none of the schemas has a place for, each with a suggestion."""
     tops = [resolve(schema, schema) for schema in schemas]
-    if not isinstance(value, dict) or any(top.get("additionalProperties") for top in tops):
+    if not isinstance(value, dict) or any(top.get("additionalProperties") or "properties" not in top for top in tops):
         return []
-    known = {name for top in tops for name in top.get("properties", ())}
+    known = {name for top in tops for name in top["properties"]}
     return [
         (key[:80], suggestion(key, known)) for key in [key for key in value if key not in known][:MOST_PROBLEMS_SHOWN]
     ]

@@ -24,7 +24,7 @@ _LIMITS = {
 
 
 def outline(schema: Schema) -> dict[str, str]:
-    """By path, such as `lines[].price`."""
+    """By path, such as `lines[].price`, or `pay(card).number` in one member of a union."""
     fields = _fields(schema, schema, "", ())
     return dict(field for field, _ in zip(fields, range(_MOST_FIELDS), strict=False))
 
@@ -37,10 +37,20 @@ def _fields(node: object, root: Schema, path: str, within: tuple[str, ...]) -> I
         own = f"{path}.{name}" if path else name
         yield own, _kind(field, root, 0) + ("" if name in node.get("required", ()) else _optional(field))
         yield from _fields(field, root, own, within)
-    for member in [*node.get("anyOf", ()), *node.get("oneOf", ())]:
-        yield from _fields(member, root, path, within)
+    members = [one for one in (*node.get("anyOf", ()), *node.get("oneOf", ())) if isinstance(one, dict)]
+    models = [one for one in members if "properties" in resolve(one, root)]
+    for member in members:
+        name = f"({_member_name(resolve(member, root))})" if len(models) > 1 and member in models else ""
+        yield from _fields(member, root, path + name, within)
     yield from _fields(node.get("items"), root, f"{path}[]", within)
     yield from _fields(node.get("additionalProperties"), root, f"{path}.*", within)
+
+
+def _member_name(model: Schema) -> str:
+    """Its tag if it has one, since that outlasts the renaming of its class."""
+    fields = model["properties"]
+    tags = [str(field["const"]) for field in fields.values() if isinstance(field, dict) and "const" in field]
+    return ", ".join(tags) or model.get("title") or ", ".join(fields)
 
 
 def _optional(field: object) -> str:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from pydantic import BaseModel
 
-from handfast.agents.journal import CANCELLED, DECISION, REDRIVE, STOPPED, Decision, Order
+from handfast.agents.journal import CANCELLED, DECISION, REDRIVE, STOPPED, Call, Decision, Order
 from handfast.agents.outcomes import body
 from handfast.bus.facts import FAILED, LATER, OUT, REPLY, STOP, Fact, StepToken, matching
 from handfast.bus.log import Log
@@ -125,6 +126,7 @@ class Audit:
             outcome is not None and (last.address.label == FAILED or last.is_foreign),
             last.address.kind == STOP,
         )
+        is_approval = kind_of(step) == "approval"
         return AuditRow(
             time=moment(last.at),
             run_id=run_id,
@@ -134,8 +136,8 @@ class Audit:
             node=began.attributes.get("node"),
             contract_version=versions.index(contract) + 1 if contract in versions else None,
             contract=contract,
-            input=_type(step.cause),
-            input_sha256=_hash(step.cause),
+            input=await self._tool_of(began) if is_approval else _type(step.cause),
+            input_sha256=_hash(began if is_approval else step.cause),
             gathered_sha256=list(map(_hash, gathered)),
             output=_type(outcome) if outcome and outcome.address.holds_event else None,
             output_sha256=_hash(outcome) if outcome else None,
@@ -148,11 +150,17 @@ class Audit:
             verified=await self._verified([step.cause, *gathered, *journal, *emitted]),
         )
 
+    async def _tool_of(self, call: Fact) -> str | None:
+        with contextlib.suppress(InvalidInput):
+            if asked := (await body(self.log, call, Call)).asked:
+                return f"tool {asked.detail.get('tool')}"
+        return None
+
     async def _deeds(self, journal: Sequence[Fact]) -> list[tuple[str, str]]:
         deeds: list[tuple[str, str]] = []
-        for fact in journal:
+        for fact, following in itertools.zip_longest(journal, journal[1:]):
             with contextlib.suppress(InvalidInput):
-                if fact.address.verb == DECISION:
+                if fact.address.verb == DECISION and not _reopens(following, journal):
                     decision = await body(self.log, fact, Decision)
                     deeds.append((decision.by, decision.action))
                 elif fact.address.verb in (REDRIVE, STOPPED, CANCELLED):
@@ -166,6 +174,13 @@ class Audit:
             return all([hashlib.sha256(await self.log.data(fact)).hexdigest() == _hash(fact) for fact in facts])
         except InvalidEvent:
             return False
+
+
+def _reopens(fact: Fact | None, journal: Sequence[Fact]) -> bool:
+    """Whether it asks an earlier question again, as it does when the agent's model has refused the answer."""
+    if fact is None or (escalation := fact.attributes.get("escalation")) is None:
+        return False
+    return any(other.seq < fact.seq and other.attributes.get("escalation") == escalation for other in journal)
 
 
 def _hash(fact: Fact) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
@@ -66,7 +66,6 @@ class Description:
 
     async def whole(self, *, data: bool) -> RunView:
         assert self.tree.root
-        metadata = parsed((await self.bus.log.attribute(self.tree.root, "metadata") or "{}").encode())
         notes: dict[str, list[Fact]] = {}
         for fact in self.tree.facts:
             notes.setdefault(fact.address.agent, []).append(fact)
@@ -82,7 +81,7 @@ class Description:
             cancellation=await tell(self.bus.log, stop, None) if (stop := self.tree.cancellation) else None,
             trace_id=traces.trace_id(root.attributes),
             **dict(await self.summary()),
-            metadata=metadata if isinstance(metadata, dict) else {},
+            metadata=await metadata_of(self.bus.log, root),
             steps=[await self._step(step) for step in self.tree.steps],
             events=[await event_view(self.bus.log, fact, with_data=data) for fact in self.tree.shown.values()],
         )
@@ -192,6 +191,11 @@ class Description:
 
 def status_of(step: Step) -> Literal["waiting", "completed", "failed", "cancelled"]:
     return "waiting" if step.is_open() else "cancelled" if step.stopped else "failed" if step.failed else "completed"
+
+
+async def metadata_of(log: Log, root: Fact) -> dict[str, Any]:
+    metadata = parsed((await log.attribute(root, "metadata") or "{}").encode())
+    return metadata if isinstance(metadata, dict) else {}
 
 
 async def event_view(log: Log, fact: Fact, *, with_data: bool) -> EventView:

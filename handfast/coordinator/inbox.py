@@ -24,6 +24,7 @@ from handfast.contracts.errors import ApprovalRequired, InvalidInput
 from handfast.contracts.events import Event, encode, type_of
 from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError, listed, suggestion
 from handfast.contracts.schemas import Schema
+from handfast.coordinator.flows.nodes.approval import ANSWER_NEEDED
 from handfast.coordinator.flows.versions import Version
 from handfast.coordinator.gather import Closing
 from handfast.coordinator.paging import checked_in_batches
@@ -236,5 +237,8 @@ def _is_approval(wait: Fact) -> bool:
 
 def _check_action(wait: Fact, action: str) -> None:
     if action != "reject" and _is_approval(wait) != (action == "approve"):
-        choices = "approve or reject it" if _is_approval(wait) else "give a result, retry or reject"
-        raise UsageError(f"this is {'a tool call' if _is_approval(wait) else 'a failed step'}: {choices}.")
+        if _is_approval(wait):
+            raise UsageError("this is a tool call: approve or reject it.")
+        if wait.attributes.get("code") == ANSWER_NEEDED:
+            raise UsageError('this is a question: give a result that fits its form, such as {"approved": true}.')
+        raise UsageError("this is a failed step: give a result, retry or reject.")

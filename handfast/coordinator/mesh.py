@@ -8,7 +8,7 @@ import getpass
 import logging
 import uuid
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Iterable, Mapping
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
@@ -36,7 +36,7 @@ from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
 from handfast.coordinator.tree import Tree
 from handfast.coordinator.versions import TypeView, VersionView, type_view, versions
-from handfast.coordinator.views import AgentView, Reopened, RunSummary
+from handfast.coordinator.views import AgentView, FailedRun, Reopened, RunSummary
 from handfast.registry import asyncapi
 from handfast.registry.lineage import Lineages
 from handfast.registry.store import Registry
@@ -169,25 +169,35 @@ class Mesh:
         """A handle on a run that was published earlier."""
         return Run(self, run_id)
 
-    async def runs(self, limit: int = 50, *, before: str | None = None, failed: bool = False) -> list[RunSummary]:
+    async def runs(
+        self, limit: int = 50, *, before: str | None = None, failed: bool = False, position: int | None = None
+    ) -> Sequence[RunSummary]:
         """The newest runs. `before` is the id of the last run of the previous page.
 
-        With `failed`, the runs that have a failure to redrive, latest failure first.
+        With `failed`, the runs that have a failure to redrive, latest failure first. Each of those has a `position`,
+        which serves as `before` does even once its run has been redriven.
         """
+        if position is not None and not failed:
+            raise UsageError("only the failed runs are paged by position.")
         previous = None if before is None else await self.run(before).tree()
         catalog, alive = await self.registry.refresh(), await self.replicas()
 
-        async def summary(found: Fact | Tree) -> RunSummary | None:
-            if isinstance(found, Fact):
-                if not found.address.is_root:
-                    return None
-                found = Tree((await self.bus.log.read(matching(found.address.run), [found])).facts, catalog)
-            return await Description(self.bus, found, alive).summary() if found.root else None
+        async def of_failure(found: tuple[Tree, int]) -> FailedRun | None:
+            tree, place = found
+            summary = await Description(self.bus, tree, alive).summary() if tree.root else None
+            return FailedRun(**dict(summary), position=place) if summary else None
+
+        async def of_root(root: Fact) -> RunSummary | None:
+            if not root.address.is_root:
+                return None
+            tree = Tree((await self.bus.log.read(matching(root.address.run), [root])).facts, catalog)
+            return await Description(self.bus, tree, alive).summary() if tree.root else None
 
         if failed:
-            return await checked_in_batches(self._recovery.failed_runs(before=previous), summary, limit)
+            past = await self._recovery.position_of(previous) if previous and position is None else position
+            return await checked_in_batches(self._recovery.failed_runs(past=past), of_failure, limit)
         roots = self.bus.log.walk_back(matching(agent=ROOT), previous.root.seq if previous and previous.root else None)
-        return await checked_in_batches(roots, summary, limit)
+        return await checked_in_batches(roots, of_root, limit)
 
     async def calls_of(self, agent: str, *, by: str | None, among: int) -> AsyncGenerator[Run]:
         """Newest first, the runs that began with a call of an agent, among the latest so many of its input type."""
@@ -345,7 +355,8 @@ class Mesh:
 
         if run_id is not None:
             return await reopen(await self.run(run_id).tree())
-        by_run = await checked_in_batches(self._recovery.failed_runs(agent=agent, code=code), reopen)
+        failed = self._recovery.failed_runs(agent=agent, code=code)
+        by_run = await checked_in_batches(failed, lambda found: reopen(found[0]))
         return [step for steps in by_run for step in steps]
 
     async def cancel(self, run_id: str, *, reason: str = "", by: str | None = None) -> int:

@@ -53,9 +53,9 @@ class Permissions:
     def of_role(self, role: Role) -> dict[str, Any]:
         ns, allow = self._ns, self._reading()
         allow += [f"{ns}.run.*.{kind}.*.*.*" for kind in ("to", "answer", "stop")]
-        allow += [f"{ns}.run.*.*._root.*.*", f"{ns}.table.>"]
+        allow += [f"{ns}.run.*.*._root.*.*", f"{ns}.run.*.out._later.*.*", f"{ns}.table.>"]
         if role != "gateway":  # Retiring and promoting, and failing what a retired agent leaves behind.
-            allow += [f"{ns}.registry.>", f"{ns}.run.*.*.*.*._failed", f"{ns}.run.*.out._later.*.*", "$JS.API.INFO"]
+            allow += [f"{ns}.registry.>", f"{ns}.run.*.*.*.*._failed", "$JS.API.INFO"]
             allow += [f"$JS.API.CONSUMER.LIST.{self._log}"]
         if role == "admin":
             verbs = ("CREATE", "UPDATE", "DELETE", "PURGE", "SNAPSHOT", "RESTORE")

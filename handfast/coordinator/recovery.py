@@ -47,18 +47,20 @@ class Recovery:
         facts, _ = await self._log.read(matching(run))
         return Tree(facts, await self._registry.refresh())
 
-    async def failed_runs(
-        self, *, agent: str | None = None, code: str | None = None, before: Tree | None = None
-    ) -> AsyncGenerator[Tree]:
-        """Each run that has such a failure counting against it, latest failure first."""
-        past = None
-        if before and not (past := before.failures and (await self._bus.table.get(_latest_key(before))).revision):
+    async def position_of(self, tree: Tree) -> int:
+        if not (tree.failures and (revision := (await self._bus.table.get(_latest_key(tree))).revision)):
             raise Refusal("the run at which the last page ended no longer counts as failed. Start from the first page.")
+        return revision
+
+    async def failed_runs(
+        self, *, agent: str | None = None, code: str | None = None, past: int | None = None
+    ) -> AsyncGenerator[tuple[Tree, int]]:
+        """Each run that has such a failure counting against it, and its position, latest failure first."""
         counting: dict[str, set[str]] = {}
         open_steps: set[str] = set()
         given = set()
         pattern = index.pattern(index.FAILURES, topic=code, agent=agent)
-        async for row in self._bus.table.rows(pattern, newest_first=True, past=past or None):
+        async for row in self._bus.table.rows(pattern, newest_first=True, past=past):
             address, tree = index.address_of(row), None
             if address.run not in counting:
                 tree = await self.tree(address.run)
@@ -70,7 +72,7 @@ class Recovery:
                     tree = tree or await self.tree(address.run)
                     # A run with a later failure was on an earlier page.
                     if not (past and tree.failures and (await self._bus.table.get(_latest_key(tree))).revision >= past):
-                        yield tree
+                        yield tree, row.revision
             elif address.step not in open_steps:  # The row of an open step may be about to come true.
                 await self._bus.table.remove(row.key)
 

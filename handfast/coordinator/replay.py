@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any, Literal, NoReturn
@@ -15,15 +16,15 @@ from handfast.agents.clients import Clients
 from handfast.agents.conversions import Conversions
 from handfast.agents.host import Answered
 from handfast.agents.invoke import Result, invoke
-from handfast.agents.journal import Turn, attempts_made
-from handfast.agents.outcomes import failure_of
+from handfast.agents.journal import Turn, Wait, attempts_made, is_wait
+from handfast.agents.outcomes import body, failure_of
 from handfast.agents.reading import Reader
 from handfast.agents.seat import Seat
 from handfast.agents.step_host import StepHost
 from handfast.bus.client import Bus
 from handfast.bus.facts import FAILED, NONE, OUT, REPLY, Fact, digest, matching
 from handfast.bus.settings import Settings
-from handfast.contracts.errors import AgentError, CallFailed, Failure
+from handfast.contracts.errors import AgentError, CallFailed, Failure, UnhandledException
 from handfast.contracts.events import EventType, type_of
 from handfast.contracts.exceptions import UsageError, field_path
 from handfast.contracts.policies import Escalate
@@ -52,6 +53,8 @@ class Replayed(BaseModel):
     """What the new code asked for that the record does not hold."""
     answered_by: str | None = None
     """The fallback or person whose answer the step had adopted. It is the handler's own error that is compared."""
+    reason: str | None = None
+    """Why the new code fails, if it does."""
     differences: list[Difference] = []
 
 
@@ -97,6 +100,7 @@ class Replay:
         replayed = Replayed(run_id=run_id, step=step.id, verdict="refused", refused=host.refused)
         if not host.refused:  # Even if the handler caught that, its result would not be the real one.
             replayed.answered_by = step.outcome.attributes.get("answeredby")
+            replayed.reason = ending.reason if isinstance(ending, Failure) else None
             replayed.differences = list(differences(await self._stored(step), self._comparable(ending)))
             replayed.verdict = "differs" if replayed.differences else "same"
         return replayed
@@ -116,8 +120,9 @@ class Replay:
     async def _stored(self, step: Step) -> dict[str, Any]:
         """What the handler last did, which a fallback's or a person's answer is not."""
         last = next((fact for fact in reversed(step.journal) if "attempt" in fact.attributes), step.journal[-1])
-        if code := last.attributes.get("code"):
-            return {"error": code, "emitted": []}
+        if "code" in last.attributes:
+            failure = (await body(self._log, last, Wait)).failure if is_wait(last) else None
+            return self._comparable(failure or await failure_of(self._log, last))
         events = [
             self._event(fact.address.label, await self._log.data(fact))
             for fact in outputs_of(step.journal, step.emitted)
@@ -126,7 +131,10 @@ class Replay:
 
     def _comparable(self, ending: Result | Failure) -> dict[str, Any]:
         if isinstance(ending, Failure):
-            return {"error": ending.code, "emitted": []}
+            # Not its reason, which may hold a line's number.
+            is_unhandled = ending.code == UnhandledException.__error_code__
+            kind = {"exception": re.split("[: ]", ending.reason)[0]} if is_unhandled else {}
+            return {"error": ending.code, **kind, **({"detail": ending.detail} if ending.detail else {}), "emitted": []}
         sent = [one and self._event(one[0].name, one[1]) for one in (ending.output, *ending.emitted)]
         return {"output": sent[0], "emitted": sent[1:]}
 

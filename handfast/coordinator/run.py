@@ -18,12 +18,12 @@ from handfast.agents.outcomes import body, failure_of
 from handfast.bus.facts import ASK, LATER, OUT, REPLY, STOP, Address, Fact, digest, matching, run_token
 from handfast.bus.log import Notice
 from handfast.contracts.declaring import Duration, as_seconds, spoken
-from handfast.contracts.errors import AgentError, Failure
-from handfast.contracts.events import E, Event, type_of
+from handfast.contracts.errors import AgentError, Failure, storable
+from handfast.contracts.events import E, Event, EventType, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
 from handfast.coordinator import fence
 from handfast.coordinator.audit import Audit, AuditRow
-from handfast.coordinator.describing import Description
+from handfast.coordinator.describing import Description, metadata_of
 from handfast.coordinator.tree import Tree
 from handfast.coordinator.views import Answer, EventView, RunView, StepDetail, Text, parsed
 from handfast.coordinator.watching import watch
@@ -67,18 +67,27 @@ class Run:
 
     async def publish(self, event: Event, *, key: str) -> None:
         """Add a later business event to the run, once for each key. Raises RunConflict if the key was another's."""
+        await self._add(*await self._mesh.publisher.encode(event), key, type(event))
+
+    async def publish_json(
+        self, event_type: str, data: bytes, *, key: str, version: int | None = None, by: str | None = None
+    ) -> None:
+        """Like `publish`, for callers that have no model."""
+        await self._add(await self._mesh.publisher.check_json(event_type, data, version), data, key, by=by)
+
+    async def _add(
+        self, sent: EventType, data: bytes, key: str, model: type[Event] | None = None, by: str | None = None
+    ) -> None:
         if not isinstance(key, str):
             raise UsageError(f"key={key!r} must be text.")
-        root = self._root or (await self.tree()).root
-        assert root
+        root = await self._first_fact()
         if await self._log.is_cancelled(self._token):
             raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
-        sent, data = await self._mesh.publisher.encode(event)
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
-        what = f"the key {key!r:.200}"
+        attributes = root.heritage() | ({"publishedby": storable(by, 200)} if by else {})
         async with fence.adding_to(self._mesh.bus.table, root):
             with spans.sending(self._token, sent.name, self.id, root):
-                await self._mesh.publisher.store(address, sent, data, root.heritage(), what, type(event))
+                await self._mesh.publisher.store(address, sent, data, attributes, f"the key {key!r:.200}", model)
 
     async def answer(self, timeout: Duration | None = None) -> Answer:
         """For a run that began with `mesh.call`: what the agent returned, as JSON. Raises as `result` does."""
@@ -121,8 +130,22 @@ class Run:
 
     async def published_by(self) -> str | None:
         """Whom a gateway authenticated when the run began."""
+        return (await self._first_fact()).attributes.get("publishedby")
+
+    async def metadata(self) -> dict[str, Any]:
+        return await metadata_of(self._log, await self._first_fact())
+
+    async def stored(self, sha256: str) -> bytes:
+        """The very bytes that a hash in the audit trail was taken of."""
+        for fact in (await self.tree()).facts:
+            if fact.attributes.get("datasha256") == sha256.lower():
+                return await self._log.data(fact)
+        raise NotFound(f"run {self.id!r:.200} has no data with that SHA-256. Give all its 64 digits.")
+
+    async def _first_fact(self) -> Fact:
         root = self._root or (await self.tree()).root
-        return root.attributes.get("publishedby") if root else None
+        assert root
+        return root
 
     async def _description(self, tree: Tree) -> Description:
         return Description(self._mesh.bus, tree, await self._mesh.replicas() if tree.status == "waiting" else Counter())

@@ -171,6 +171,11 @@ class RunSummary(BaseModel):
     """The codes of the failures that count against the run."""
 
 
+class FailedRun(RunSummary):
+    position: int
+    """Its place among the failed runs, for the next page."""
+
+
 class RunView(RunSummary):
     metadata: dict[str, Any]
     called: str | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any, NoReturn
@@ -24,6 +25,7 @@ from handfast.contracts import documents
 from handfast.contracts.doubles import fits_protobuf, with_integers
 from handfast.contracts.exceptions import HandfastError, NotFound, Refusal, UsageError
 from handfast.contracts.schemas import Schema, resolve
+from handfast.coordinator.describing import metadata_of
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.tree import Tree
@@ -34,6 +36,7 @@ from handfast.gateway.roles import OPERATOR, PUBLISHER, VIEWER, Forbidden, Princ
 
 JSON = "application/json"
 
+_MEANT_AS_JSON = re.compile(r'\s*\{\s*["}]')
 _MOST_LOOKED_AT = 1000
 """For one page of tasks, which has to count them too."""
 
@@ -114,7 +117,7 @@ class Tasks(RequestHandler):
             run = await self._start(params)
             if not params.configuration.return_immediately:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(LONGEST_WAIT), aclosing(standings(run)) as changes:
+                    async with asyncio.timeout(LONGEST_WAIT), aclosing(standings(run, self._caller)) as changes:
                         async for _ in changes:
                             pass
             return apply_history_length(await self._task(run, await run.tree()), params.configuration)
@@ -152,7 +155,7 @@ class Tasks(RequestHandler):
     async def on_cancel_task(self, params: a2a.CancelTaskRequest, context: ServerCallContext) -> a2a.Task:
         with _as_a2a_errors():
             run, tree = await self._find(params.id, OPERATOR)
-            if not (await standing_of(run, tree)).has_ended:
+            if not (await standing_of(run, tree, self._caller)).has_ended:
                 with contextlib.suppress(Refusal):  # It ended just now.
                     await self._mesh.cancel(run.id, by=self._caller.name, reason="asked over A2A")
                 if (task := await self._task(run, await run.tree())).status.state == a2a.TASK_STATE_CANCELED:
@@ -224,8 +227,8 @@ class Tasks(RequestHandler):
             except ValueError:
                 raise errors.InvalidParamsError(message="the data holds a number that JSON cannot.") from None
             return json.dumps(with_integers(value), sort_keys=True).encode()
-        text = exact[0] if exact else "\n".join(part.text for part in message.parts)
-        if exact or isinstance(parsed(text.encode()), dict):
+        text = (exact[0] if exact else "\n".join(part.text for part in message.parts)).removeprefix("\ufeff")
+        if exact or _MEANT_AS_JSON.match(text):
             documents.parse(text.encode())
             return text.encode()
         if (field := text_field(self._exposed.input.accepts)) is None:
@@ -243,10 +246,10 @@ class Tasks(RequestHandler):
 
     async def _task(self, run: Run, tree: Tree, *, as_begun: bool = False) -> a2a.Task:
         assert tree.root
-        log, standing = self._mesh.bus.log, await standing_of(run, tree)
+        log, standing = self._mesh.bus.log, await standing_of(run, tree, self._caller)
         if as_begun:  # A stream tells of the end in updates, however quickly that came.
             standing = Standing(None, None, "it has begun", tree.root.at)
-        given = parsed((await log.attribute(tree.root, "metadata") or "{}").encode()).get("a2a")
+        given = (await metadata_of(log, tree.root)).get("a2a")
         given = given if isinstance(given, dict) else {}
         ids = {"taskId": run.id, "contextId": str(given.get("context_id", run.id))}
         parts = _parts(parsed(await log.data(tree.root)))
@@ -257,7 +260,7 @@ class Tasks(RequestHandler):
     async def _updates(self, run: Run, task: a2a.Task) -> AsyncGenerator[_Update]:
         yield task
         ids, told = {"taskId": task.id, "contextId": task.context_id}, None
-        async with aclosing(standings(run)) as changes:
+        async with aclosing(standings(run, self._caller)) as changes:
             async for standing in changes:
                 for artifact in _artifacts(standing):
                     yield ParseDict(ids | {"artifact": artifact, "lastChunk": True}, a2a.TaskArtifactUpdateEvent())

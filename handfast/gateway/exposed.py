@@ -12,8 +12,9 @@ from handfast.contracts.exceptions import NotFound, RunFailed, UsageError, missi
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.publisher import model_of
 from handfast.coordinator.run import Run
-from handfast.coordinator.tree import Tree
+from handfast.coordinator.tree import Step, Tree
 from handfast.coordinator.views import Answer
+from handfast.gateway.roles import Principal
 
 
 class NotInstalled(UsageError):
@@ -59,11 +60,12 @@ class Standing(NamedTuple):
         return bool(self.answer or self.failure)
 
 
-async def standing_of(run: Run, tree: Tree) -> Standing:
+async def standing_of(run: Run, tree: Tree, caller: Principal) -> Standing:
     waits = {
-        f"a person in {group}" if step.journal and (group := step.journal[-1].attributes.get("group")) else step.agent
+        wait
         for step in tree.steps
         if step.is_open() and not (step.gathering and tree.join_of(step))
+        for wait in _people_asked(step) or [step.agent]
     }
     ended = sum(not step.is_open() for step in tree.steps)
     progress = f"steps ended: {ended}. Waiting for {', '.join(sorted(waits)[:10]) or 'its inputs'}"
@@ -72,13 +74,18 @@ async def standing_of(run: Run, tree: Tree) -> Standing:
     try:
         return Standing(await run.answer_in(tree), None, progress, at)
     except RunFailed as failure:
-        return Standing(None, failure, progress, at)
+        return Standing(None, caller.may_know(failure), progress, at)
 
 
-async def standings(run: Run) -> AsyncGenerator[Standing]:
+def _people_asked(step: Step) -> list[str]:
+    lasts = [one.journal[-1].attributes for one in (step, *step.calls) if one.journal and one.is_open()]
+    return [f"a person in {last['group']}" for last in lasts if "group" in last]
+
+
+async def standings(run: Run, caller: Principal) -> AsyncGenerator[Standing]:
     """After each change and at least every few seconds, until it has ended."""
     async with aclosing(run.trees()) as trees:
         async for tree in trees:
-            yield (standing := await standing_of(run, tree))
+            yield (standing := await standing_of(run, tree, caller))
             if standing.has_ended:
                 return

@@ -14,6 +14,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from pydantic import BaseModel, Field, ValidationError
 
+from handfast.contracts import documents
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import (
     BusError,
@@ -121,6 +122,8 @@ class Tools:
                 hint = suggestion(call.name, [*agents, *self._readers])
                 raise MCPError(types.INVALID_PARAMS, f"there is no tool {call.name!r:.100}.{hint}")
             run_id: Any = dict(request.meta or {}).get(RUN_ID)
+            if unknown := documents.unknown_keys(call.arguments, [agents[call.name].input.accepts]):
+                raise UsageError(" ".join(f"{key!r} is not an argument.{hint}" for key, hint in unknown))
             data = json.dumps(call.arguments or {}).encode()
             run = await self._mesh.call(call.name, data, run_id=run_id, by=self._caller.name)
             return await self._result(run, request, agents[call.name].contract)
@@ -134,7 +137,7 @@ class Tools:
         self._caller.need_run(await run.published_by(), VIEWER)
         standing, count = None, 0
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._wait), contextlib.aclosing(standings(run)) as changes:
+            async with asyncio.timeout(self._wait), contextlib.aclosing(standings(run, self._caller)) as changes:
                 async for standing in changes:
                     if not standing.has_ended:
                         count += 1

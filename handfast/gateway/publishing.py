@@ -13,12 +13,13 @@ from pydantic import BaseModel, Field, ValidationError
 
 from handfast.contracts import documents
 from handfast.contracts.escalated import ESCALATED
-from handfast.contracts.exceptions import InvalidEvent, UsageError, explain
+from handfast.contracts.exceptions import InvalidEvent, RunFailed, UsageError, explain
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.views import Answer
-from handfast.gateway.roles import PUBLISHER, VIEWER, Principal
+from handfast.gateway.roles import OPERATOR, PUBLISHER, VIEWER, Principal
 from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles, run_path
+from handfast.telemetry import traces
 
 LONGEST_WAIT = 300
 STRUCTURED = "application/cloudevents+json"
@@ -31,9 +32,11 @@ class Started(BaseModel):
     status: Literal["accepted", "unhandled", "waiting", "answered"]
     """unhandled: it is stored, and no agent is subscribed. waiting: the timeout passed, and the run goes on."""
     result: Answer | None = None
+    warnings: list[str] = []
+    """One for each field of the event that no registered model has."""
 
 
-class CloudEvent(BaseModel):
+class CloudEvent(BaseModel, extra="allow"):
     specversion: Literal["1.0"]
     id: str = Field(min_length=1)
     source: str = Field(min_length=1)
@@ -57,7 +60,7 @@ class Options:
         if not isinstance(metadata, dict):
             raise UsageError("the header Handfast-Metadata must hold a JSON object.")
         if self.idempotency_key:  # An empty one is a variable that was not set, and not a key for all such requests.
-            run_id = _bytes(self.idempotency_key).decode(errors="backslashreplace")
+            run_id = _text(self.idempotency_key)
         return {"run_id": run_id, "metadata": metadata, "token_budget": self.token_budget, "by": caller.name}
 
 
@@ -83,7 +86,9 @@ async def publish(
     version: Version = None,
 ) -> Response:
     """Start a run with an event. The body is its data."""
-    data = documents.as_utf8(await request.body(), "the body")
+    if "ce-specversion" in request.headers or _is_structured(request):
+        return await _publish_cloudevent(request, mesh, caller, given, wait, timeout, type, version)
+    data = await _body(request)
     return await _publish(mesh, caller, type, data, wait, timeout, version=version, **given.keywords(caller))
 
 
@@ -92,9 +97,29 @@ async def publish_cloudevent(
     request: Request, mesh: TheMesh, caller: Caller, given: Given, wait: Wait = None, timeout: Timeout = 30
 ) -> Response:
     """Start a run with a CloudEvent, structured or binary. Its source and id make the run's id."""
-    event, data = _cloudevent(request, documents.as_utf8(await request.body(), "the body"))
-    keywords = given.keywords(caller, f"{event.source}#{event.id}")
-    return await _publish(mesh, caller, event.type, data, wait, timeout, version=event.dataversion, **keywords)
+    return await _publish_cloudevent(request, mesh, caller, given, wait, timeout)
+
+
+@router.post(
+    "/runs/{run_id:text}/events/{type:text}",
+    status_code=202,
+    response_model=Started,
+    openapi_extra=roles(PUBLISHER, OPERATOR, requestBody=_ANY_JSON),
+)
+async def publish_later(
+    run_id: str,
+    type: str,
+    request: Request,
+    mesh: TheMesh,
+    caller: Caller,
+    idempotency_key: Annotated[str, Header(min_length=1, description="The event is added once for each.")],
+    version: Version = None,
+) -> Response:
+    """Add a later business event to a run. A publisher may do so for the runs that it started."""
+    run, data = mesh.run(run_id), await _body(request)
+    caller.need_run(await run.published_by(), OPERATOR)
+    await run.publish_json(type, data, key=_text(idempotency_key), version=version, by=caller.name)
+    return _answer(Started(run_id=run.id, status="accepted", warnings=await mesh.publisher.unknown_fields(type, data)))
 
 
 @router.post("/agents/{agent:text}/call", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_ANY_JSON))
@@ -102,8 +127,9 @@ async def call(
     agent: str, request: Request, mesh: TheMesh, caller: Caller, given: Given, timeout: Timeout = 30
 ) -> Response:
     """Give one agent an event, and wait for its answer. The body is the event's data."""
-    run = await mesh.call(agent, documents.as_utf8(await request.body(), "the body"), **given.keywords(caller))
-    return await _await(run, caller, None, timeout)
+    run = await mesh.call(agent, data := await _body(request), **given.keywords(caller))
+    warnings = await mesh.publisher.unknown_fields((await mesh.contract(agent)).input.name, data)
+    return await _await(run, caller, None, timeout, warnings)
 
 
 @router.get("/runs/{run_id:text}/result", responses=ANSWERS, openapi_extra=roles(VIEWER, PUBLISHER))
@@ -117,7 +143,7 @@ async def result(
     """Wait for a run's result. A publisher may do so for the runs that it started."""
     if type is not None:
         await _check_awaited(mesh, caller, type)
-    return await _await(mesh.run(run_id), caller, type, timeout)
+    return await _await(mesh.run(run_id), caller, type, timeout, [])
 
 
 async def _check_awaited(mesh: Mesh, caller: Principal, event_type: str) -> None:
@@ -133,12 +159,34 @@ async def _publish(
     if wait is not None:
         await _check_awaited(mesh, caller, wait)
     run = await mesh.publish_json(event_type, data, **keywords)
+    warnings = await mesh.publisher.unknown_fields(event_type, data)
     if wait is not None:
-        return await _await(run, caller, wait, timeout)
-    return _answer(Started(run_id=run.id, status="unhandled" if run.unhandled else "accepted"))
+        return await _await(run, caller, wait, timeout, warnings)
+    return _answer(Started(run_id=run.id, status="unhandled" if run.unhandled else "accepted", warnings=warnings))
 
 
-async def _await(run: Run, caller: Principal, event_type: str | None, timeout: float) -> Response:
+async def _publish_cloudevent(
+    request: Request,
+    mesh: Mesh,
+    caller: Principal,
+    given: Options,
+    wait: str | None,
+    timeout: float,
+    event_type: str | None = None,
+    version: int | None = None,
+) -> Response:
+    event, data = _cloudevent(request, await _body(request))
+    if event_type not in (None, event.type):
+        raise InvalidEvent(f"the CloudEvent's type is {event.type!r:.200}, and the path's is not. Use /api/events.")
+    keywords, others = given.keywords(caller, f"{event.source}#{event.id}"), dict(event.model_extra or {})
+    trace: dict[str, str] = {name: str(others.pop(name)) for name in ("traceparent", "tracestate") if name in others}
+    keywords["metadata"] |= {"cloudevent": others} if others else {}
+    with traces.continuing(trace):
+        version = version if event.dataversion is None else event.dataversion
+        return await _publish(mesh, caller, event.type, data, wait, timeout, version=version, **keywords)
+
+
+async def _await(run: Run, caller: Principal, event_type: str | None, timeout: float, warnings: list[str]) -> Response:
     caller.need_run(await run.published_by(), VIEWER)
     try:
         if event_type is None:
@@ -146,8 +194,10 @@ async def _await(run: Run, caller: Principal, event_type: str | None, timeout: f
         else:
             answer = Answer(type=event_type, data=await run.result_json(event_type, timeout))
     except TimeoutError:
-        return _answer(Started(run_id=run.id, status="waiting"))
-    return _answer(Started(run_id=run.id, status="answered", result=answer))
+        return _answer(Started(run_id=run.id, status="waiting", warnings=warnings))
+    except RunFailed as failure:
+        raise caller.may_know(failure) from None
+    return _answer(Started(run_id=run.id, status="answered", result=answer, warnings=warnings))
 
 
 def _answer(started: Started) -> Response:
@@ -158,7 +208,7 @@ def _answer(started: Started) -> Response:
 def _cloudevent(request: Request, body: bytes) -> tuple[CloudEvent, bytes]:
     content_type = request.headers.get("content-type", "application/json")
     try:
-        if not content_type.lower().startswith(STRUCTURED):
+        if not _is_structured(request):
             attributes = {name[3:]: unquote(value) for name, value in request.headers.items() if name[:3] == "ce-"}
             return CloudEvent.model_validate(attributes | {"datacontenttype": content_type}), body
         event = CloudEvent.model_validate(documents.parse(body))
@@ -170,6 +220,18 @@ def _cloudevent(request: Request, body: bytes) -> tuple[CloudEvent, bytes]:
         return event, base64.b64decode(event.data_base64) if event.data_base64 else json.dumps(event.data).encode()
     except ValueError:
         raise InvalidEvent("data_base64 is not base64.") from None
+
+
+def _is_structured(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith(STRUCTURED)
+
+
+async def _body(request: Request) -> bytes:
+    return documents.as_utf8(await request.body(), "the body")
+
+
+def _text(header: str) -> str:
+    return _bytes(header).decode(errors="backslashreplace")
 
 
 def _bytes(header: str) -> bytes:

@@ -7,7 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel
 
-from handfast.contracts.exceptions import HandfastError
+from handfast.contracts.errors import UnhandledException
+from handfast.contracts.exceptions import HandfastError, RunFailed
 
 ADMIN, OPERATOR, VIEWER, PUBLISHER, APPROVER = "admin", "operator", "viewer", "publisher", "approver"
 ANYONE = "anyone"
@@ -60,3 +61,10 @@ class Principal(BaseModel, frozen=True):
         """A publisher has the runs that it started. `roles` have them all."""
         if not (self.has(*roles) or (self.has(PUBLISHER) and published_by == self.name)):
             raise Forbidden(f"{self.name} did not start this run, and does not have the role {' or '.join(roles)}.")
+
+    def may_know(self, failure: RunFailed) -> RunFailed:
+        """The text of an exception that nobody meant to raise is only for those who can read the run."""
+        if self.has(VIEWER) or UnhandledException.__error_code__ not in f"{failure} {failure.detail}":
+            return failure
+        reason = "an agent met an error that it does not handle. A viewer of the run can read what it was."
+        return RunFailed(failure.run_id, failure.code, reason, failure.agent, failure.detail)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from operator import attrgetter
 from typing import Annotated, Any
 
 from fastapi import Header, Query, Request, Response
@@ -15,7 +16,7 @@ from pydantic import BaseModel
 from handfast.contracts.exceptions import HandfastError, Refusal
 from handfast.coordinator.audit import AuditRow
 from handfast.coordinator.run import Run
-from handfast.coordinator.views import EventView, Reopened, RunSummary, RunView, StepDetail, Text, to_json
+from handfast.coordinator.views import EventView, FailedRun, Reopened, RunSummary, RunView, StepDetail, Text, to_json
 from handfast.gateway.roles import OPERATOR, VIEWER
 from handfast.gateway.routing import Caller, Limit, TheMesh, guarded_router, page, reply, roles
 
@@ -39,12 +40,19 @@ class Cancelled(BaseModel):
     """How many steps were open."""
 
 
-@router.get("/runs", response_model=list[RunSummary], openapi_extra=roles(VIEWER))
+@router.get("/runs", response_model=list[FailedRun | RunSummary], openapi_extra=roles(VIEWER))
 async def list_runs(
-    request: Request, mesh: TheMesh, limit: Limit = 50, before: str | None = None, failed: bool = False
+    request: Request,
+    mesh: TheMesh,
+    limit: Limit = 50,
+    before: str | None = None,
+    failed: bool = False,
+    position: Annotated[int | None, Query(ge=1, lt=10**18)] = None,
 ) -> Response:
     """Newest first. With `failed`, the runs that have a failure to redrive."""
-    return page(request, await mesh.runs(limit + 1, before=before, failed=failed), limit, before=lambda run: run.run_id)
+    found = await mesh.runs(limit + 1, before=before, failed=failed, position=position)
+    cursor = {"position": attrgetter("position")} if failed else {"before": attrgetter("run_id")}
+    return page(request, found, limit, **cursor)
 
 
 @router.get("/runs/{run_id:text}", response_model=RunView, openapi_extra=roles(VIEWER))
@@ -63,6 +71,12 @@ async def show_step(run_id: str, step_id: str, mesh: TheMesh) -> Response:
 @router.get("/runs/{run_id:text}/audit", response_model=list[AuditRow], openapi_extra=roles(VIEWER))
 async def audit_run(run_id: str, mesh: TheMesh, verify: bool = False) -> Response:
     return reply(await mesh.run(run_id).audit(verify=verify))
+
+
+@router.get("/runs/{run_id:text}/audit/{sha256:text}", openapi_extra=roles(VIEWER))
+async def stored_data(run_id: str, sha256: str, mesh: TheMesh) -> Response:
+    """The very bytes that one of the audit trail's hashes was taken of."""
+    return Response(await mesh.run(run_id).stored(sha256), media_type="application/json")
 
 
 _STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}

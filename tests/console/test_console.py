@@ -144,7 +144,7 @@ async def test_answering_an_escalation_through_the_form_on_a_phone(page, stack, 
     await page.get_by_label("Item").fill("seats")
     await page.get_by_label("Count", exact=True).fill("many")
     await page.get_by_role("button", name="Send the answer").click()
-    for field, words in (("Percent", "maximum of 50"), ("Urgent", "required"), ("Count", "integer")):
+    for field, words in (("Percent", "maximum of 50"), ("Urgent", "required"), ("Count", "must be a whole number")):
         await expect(page.get_by_label(field, exact=True)).to_have_accessible_description(re.compile(words))
         await expect(page.get_by_label(field, exact=True)).to_have_attribute("aria-invalid", "true")
     await expect(page.get_by_label("Percent")).to_be_focused()
@@ -177,6 +177,10 @@ async def test_the_form_sends_only_what_it_shows(page, stack, gateway):
         at: NaiveDatetime
         fee: Line | None = Line(item="fee", count=5)
         notify: list[str] = ["all-staff"]
+        reviewers: list[str] = Field(default_factory=lambda: ["legal"])
+        rate: float
+        cap: float | Literal["auto"]
+        price: Decimal
 
     class Doubt(AgentError, code="DOUBT"):
         pay: Bank
@@ -198,9 +202,20 @@ async def test_the_form_sends_only_what_it_shows(page, stack, gateway):
     await page.get_by_role("button", name="Send the answer").click()
     await expect(page.get_by_label("Number")).to_be_focused()
     await page.keyboard.type("42")
+    for field, typed in (("Rate", ".5"), ("Cap", "auto"), ("Price", "10,50")):
+        await page.get_by_label(field, exact=True).fill(typed)
+    await page.get_by_role("button", name="Send the answer").click()
+    await expect(page.get_by_label("Price")).to_have_accessible_description(re.compile("must be a number"))
+    await page.get_by_label("Price").fill("10.50")
     await page.get_by_role("button", name="Send the answer").click()
     assert await run.result(Payout) == Payout(
-        pay=Card(kind="card", number="42"), at="2030-01-02T09:00", fee=None, notify=[]
+        pay=Card(kind="card", number="42"),
+        at="2030-01-02T09:00",
+        fee=None,
+        notify=[],
+        rate=0.5,
+        cap="auto",
+        price="10.50",
     )
 
 
@@ -210,7 +225,9 @@ async def test_declining_a_flows_approval_is_an_answer(page, stack, gateway):
     route.edge(asked, route.output("end", {"text": "{{ask.output.approved ? 'paid' : 'held'}}"}))
     await stack.serve(route)
     run = await stack.mesh.publish(Left())
-    await sign_in(page, gateway, f"inbox/{(await until(stack.mesh.inbox))[0].id}")
+    await sign_in(page, gateway, f"runs/{run.id}")
+    await expect(page.get_by_text("its node ask, which waits for a person in finance").first).to_be_visible()
+    await page.goto(f"{gateway.url}/#/inbox/{(await until(stack.mesh.inbox))[0].id}")
     await page.get_by_role("button", name="Decline").click()
     assert await run.result(Right) == Right(text="held")
 

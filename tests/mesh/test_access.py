@@ -41,6 +41,8 @@ ALLOWED = {
     "GET /api/runs/{}/result": READERS | {"publisher"},
     "GET /api/runs/{}/events": READERS,
     "GET /api/runs/{}/audit": READERS,
+    "GET /api/runs/{}/audit/{}": READERS,
+    "POST /api/runs/{}/events/{}": {"publisher", "operator"},
     "GET /api/runs/{}/steps/{}": READERS,
     "POST /api/runs/{}/redrive": {"operator"},
     "POST /api/runs/{}/cancel": {"operator"},

@@ -5,14 +5,20 @@ import hashlib
 import io
 import json
 import time
+from typing import Annotated
+
+import pytest
+from pydantic import AfterValidator
 
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, agent, join
 from handfast.bus.facts import LATER, OUT, Address, draft
+from handfast.contracts.exceptions import InvalidEvent
 from handfast.coordinator.replay import Replay
+from handfast.llm import Tool
 
 from support import settled, until
 from support.events import Answer, Ask, Left, Middle, Right
-from support.openai_server import says, serving
+from support.openai_server import calls, says, serving
 
 
 class Down(AgentError, code="DOWN"): ...
@@ -59,6 +65,46 @@ async def test_a_runs_audit_has_each_step_with_its_hashes_and_who_decided(stack,
     )
     assert (joined.gathered_sha256, joined.output) == ([own.output_sha256], "test.answer v1")
     assert all(row.verified for row in (root, fallback, own, joined))
+
+
+async def test_an_answer_that_the_model_refused_is_no_decision(stack, mesh):
+    class Checked(Event, name="checked"):
+        text: Annotated[str, AfterValidator(lambda text: str(int(text)))]
+
+    @agent(owner="a", errors={Down: Escalate("people")})
+    async def checker(ask: Ask) -> Checked:
+        raise Down
+
+    await stack.serve(checker)
+    run = await mesh.publish(Ask())
+    [case] = await until(mesh.inbox)
+    with pytest.raises(InvalidEvent):
+        await mesh.decide(case.id, result={"text": "no number"}, by="first")
+    await mesh.decide(case.id, reject="no", by="second")
+    await settled(run)
+    assert [(row.decided_by, row.decision) for row in await run.audit()][-1] == ("second", "reject")
+
+
+async def test_an_approval_names_its_tool_and_its_hash_leads_to_the_arguments(stack, mesh, provider):
+    def refund(cents: int) -> str:
+        """Pays money back."""
+        return "done"
+
+    @agent(owner="a")
+    async def helpdesk(ask: Ask, ctx: Context) -> Answer:
+        return Answer(text=await ctx.llm.ask("Help.", tools=[Tool(refund, approval=Escalate("people"))]))
+
+    answers = iter([calls("refund", {"cents": 3000}), says("paid")])
+    provider.answer = lambda _: next(answers)
+    await stack.serve(helpdesk)
+    run = await mesh.publish_json("test.ask", b'{"text":  "as it came"}', run_id="r")
+    await mesh.decide((await until(mesh.inbox))[0].id, approve=True, by="person")
+    await settled(run)
+    root, approval, _ = await run.audit(verify=True)
+    assert (approval.input, approval.decided_by, approval.verified) == ("tool refund", "person", True)
+    assert hashlib.sha256(asked := await run.stored(approval.input_sha256)).hexdigest() == approval.input_sha256
+    assert json.loads(asked)["asked"]["detail"]["arguments"] == {"cents": 3000}
+    assert (await stack.cli("audit", "r", "--data", root.output_sha256)).out == '{"text":  "as it came"}'
 
 
 async def test_a_time_range_has_only_its_own_rows(stack, mesh):
@@ -122,6 +168,28 @@ async def test_replay_shows_what_differs(stack, mesh):
     mended, changed, same = await replayed(stack, new)
     assert [tuple(dict(one).values()) for one in changed.differences] == [("output.data.text", "a", "A", "changed")]
     assert (same.verdict, mended.answered_by, mended.differences[0].before) == ("same", "person", "DOWN")
+
+
+async def test_the_replay_command_tells_failures_apart_and_prints_only_its_report(stack, mesh):
+    @agent(owner="a")
+    async def worker(ask: Ask) -> Answer:
+        raise KeyError("old")
+
+    async def replay(raised, *options):
+        (path := stack.folder / "new.py").write_text(
+            "from handfast import agent\nfrom support.events import Answer, Ask\nprint('importing')\n"
+            f"@agent(owner='a')\ndef worker(ask: Ask) -> Answer:\n    print('working')\n    raise {raised}\n"
+        )
+        return await stack.cli("replay", "worker", path, *options)
+
+    await stack.serve(worker)
+    await settled(await mesh.publish(Ask(), run_id="r"))
+    assert [one["verdict"] for one in json.loads((await replay("KeyError('old')", "--json")).out)] == ["same"]
+    assert (await replay("ValueError('a typo')")).out.splitlines() == [
+        "run r",
+        "  it now fails: ValueError: a typo (at new.py:7)",
+        '  exception: "KeyError" → "ValueError"',
+    ]
 
 
 async def test_replay_answers_from_the_record_or_refuses(stack, mesh, provider):

@@ -1,6 +1,7 @@
 """A FastStream application in the mesh."""
 
 import json
+from collections import Counter
 
 import pytest
 from faststream import Context, FastStream
@@ -10,8 +11,8 @@ from handfast import Event, Rename, agent
 from handfast.contracts.exceptions import DeclarationError
 from handfast.faststream import AppMesh, forward
 
-from support import until
-from support.events import Answer, Ask, Left
+from support import Stack, until
+from support.events import Answer, Ask, Left, Right
 
 
 class Newer(Event, name="test.answer", version=2, changes={2: [Rename("text", "words")]}):
@@ -75,12 +76,42 @@ async def test_forward_keeps_what_is_of_another_type_too_large_or_without_a_stea
     assert await stack.mesh.run("good").result(Left) == Left(text="é")
     kept = [json.loads(fact.data) for fact in facts if fact.address.label == "handfast.unforwarded"]
     assert sorted((one["reason"][:20], one["is_whole"]) for one in kept) == [
-        ("it is v2, and nothin", True),
+        ("it is version '2', w", True),
         ("its ce-type is 'test", True),
         ("run_id= gives no id,", True),
         ("run_id= or metadata=", True),
         ("the event is over th", False),
     ]
+
+
+async def test_each_namespace_gets_every_message_of_each_type_and_drops_none(stack, tmp_path):
+    name = stack.settings["namespace"] + "x"
+
+    def application(settings):
+        app = FastStream(broker := NatsBroker(settings["url"], logger=None))
+        mesh = AppMesh(app, **settings)
+        for model in (Left, Right):
+            forward(broker, name, model, stream=JStream(name), run_id=lambda event: event.text, mesh=mesh)
+        return app
+
+    async def stored(one):
+        facts = await until(lambda: all_of(one))
+        return Counter(fact.address.label for fact in facts)
+
+    async def all_of(one):
+        return facts if len(facts := await one.facts()) >= 9 else None
+
+    async with (
+        Stack(tmp_path, **stack.settings | {"namespace": name + "y"}) as other,
+        application(stack.settings) as app,
+        application(other.settings),
+    ):
+        for number in range(8):
+            headers = {"ce-type": "test.right" if number % 2 else "test.left"}
+            await app.broker.publish({"text": str(number), "customer": "one"}, name, headers=headers)
+        await app.broker.publish({"text": "7", "customer": "another"}, name, headers=headers)
+        for one in (stack, other):
+            assert await stored(one) == {"test.left": 4, "test.right": 4, "handfast.unforwarded": 1}
 
 
 def test_a_source_that_would_lose_messages_is_refused():

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from decimal import Decimal
 from typing import Literal
 
 import jsonschema_rs
@@ -24,6 +25,7 @@ from handfast import (
     converter,
     join,
 )
+from handfast.contracts.outlines import outline
 from handfast.gateway.routing import run_path
 
 from support import restart, settled, until
@@ -39,6 +41,7 @@ class Line(BaseModel):
 class Order(Event, name="order.placed"):
     customer: str
     lines: list[Line] = []
+    price: Decimal = Decimal(0)
 
 
 class Down(AgentError, code="DOWN"):
@@ -100,17 +103,53 @@ async def test_a_wait_that_times_out_can_be_taken_up_and_one_that_fails_keeps_it
 async def test_a_cloudevent_from_the_official_sdk_starts_one_run(stack, gateway, encode):
     await stack.serve(one := echo())
     attributes = {"type": "test.ask", "source": "/crm é", "id": "7", "datacontenttype": "application/json"}
-    message = encode(CloudEvent(attributes, {"text": "hi"}))
-    for _ in range(2):
-        sent = await gateway.post("/api/events?wait=test.answer", headers=message.headers, content=message.body)
+    message = encode(CloudEvent(attributes | {"subject": "s", "tenant": "t"}, {"text": "hi"}))
+    for path in ("/api/events", "/api/events/test.ask"):
+        sent = await gateway.post(f"{path}?wait=test.answer", headers=message.headers, content=message.body)
         assert (sent.json()["run_id"], sent.json()["result"]["data"]) == ("/crm é#7", {"text": "hi"})
-    assert len(one.heard) == 1
+    problem(await gateway.post("/api/events/test.answer", headers=message.headers, content=message.body), 422)
+    [(_, metadata)] = one.heard
+    assert (metadata["cloudevent"]["subject"], metadata["cloudevent"]["tenant"]) == ("s", "t")
+
+
+async def test_a_publisher_adds_a_later_event_to_its_own_run_once(stack, gateway):
+    await stack.serve(one := echo())
+    own, other = (gateway.grant(name, "publisher") | {"Idempotency-Key": "k"} for name in ("own", "other"))
+    await gateway.post("/api/events/test.ask", json={"text": "first"}, headers=own)
+    path = "/api/runs/k/events/test.ask"
+    for _ in range(2):
+        assert (await gateway.post(path, json={"text": "later"}, headers=own)).status_code == 202
+    problem(await gateway.post(path, json={"text": "changed"}, headers=own), 409)
+    problem(await gateway.post(path, json={"text": "later"}, headers=other), 403)
+    problem(await gateway.post(path, json={"text": "no key"}), 422)
+    await settled(run := stack.mesh.run("k"))
+    assert sorted(text for text, _ in one.heard) == ["first", "later"]
+    assert [row.published_by for row in await run.audit() if row.kind == "event"] == ["own", "own"]
+
+
+async def test_only_a_viewer_is_told_the_text_of_an_unhandled_exception(stack, gateway):
+    @agent(owner="a")
+    async def broken(ask: Ask) -> Left:
+        raise ValueError("internals")
+
+    @join(owner="b", deadline=60)
+    def both(ask: Ask, left: Left) -> Answer: ...
+
+    @agent(owner="b", subscribe=False)
+    async def caller(ask: Ask, ctx: Context) -> Left:
+        return await ctx.call(broken, ask)
+
+    await stack.serve(broken, both, caller)
+    for path in ("agents/broken/call", "agents/caller/call", "events/test.ask?wait=test.answer"):
+        refused = await gateway.post(f"/api/{path}", json={}, headers=gateway.grant("shop", "publisher"))
+        assert "internals" not in str(problem(refused, 424))
+    assert "internals" in problem(await gateway.post("/api/agents/broken/call", json={}), 424)["detail"]
 
 
 async def test_bad_input_is_named_and_starts_nothing(stack, gateway):
     await stack.register(shop)
-    found = problem(await gateway.post("/api/events/order.placed", json={"lines": [{"count": 0}]}), 422)
-    assert {error["field"] for error in found["errors"]} == {"customer", "lines.0.count"}
+    found = problem(await gateway.post("/api/events/order.placed", json={"lines": [{"count": 0}], "price": "1,5"}), 422)
+    assert {error["field"] for error in found["errors"]} == {"customer", "lines.0.count", "price"}
     assert (
         "Did you mean 'order.placed'" in problem(await gateway.post("/api/events/order.plced", json={}), 404)["detail"]
     )
@@ -122,8 +161,9 @@ async def test_bad_input_is_named_and_starts_nothing(stack, gateway):
     problem(await gateway.get("/api/nothing"), 404)
     problem(await gateway.delete("/api/runs"), 405)
     assert await stack.facts() == []
-    saved = '{"customer": "a"}\r\n'.encode("utf-8-sig")
-    assert (await gateway.post("/api/events/order.placed", content=saved)).status_code == 202
+    saved = '{"customer": "a", "prise": "1.5"}\r\n'.encode("utf-8-sig")
+    taken = await gateway.post("/api/events/order.placed", content=saved)
+    assert (taken.status_code, "Did you mean 'price'" in taken.json()["warnings"][0]) == (202, True)
 
 
 async def test_the_size_limit_holds_with_and_without_a_length(stack):
@@ -224,6 +264,10 @@ async def test_lists_are_paged(stack, gateway):
     assert await paged("/api/inbox?limit=3", "run_id") == [["r 1&", "r 1&", "r 5&"], ["r 5&"]]
     assert await paged("/api/agents?limit=2", "name") == [["echo", "other"], ["shop"]]
     assert await paged("/api/contracts?limit=2", "type") == [["order.placed", "test.answer"], ["test.ask"]]
+    first = await gateway.get("/api/runs?limit=1&failed=true")
+    await stack.mesh.redrive("r 4&")
+    await settled(stack.mesh.run("r 4&"))
+    assert await paged(first.links["next"]["url"], "run_id") == [["r 2&"], ["r 0&"]]
 
 
 async def test_deciding_redriving_and_cancelling_record_who_did(stack, gateway):
@@ -326,6 +370,22 @@ async def test_an_event_types_versions_with_differences_and_converters(stack, ga
         ("notes[].count", None, "integer (over 0)"),
     ]
     assert (await gateway.get("/api/agents/writer")).json()["outputs"][0]["name"] == "review"
+
+
+def test_each_member_of_a_union_has_lines_of_its_own():
+    class Card(BaseModel):
+        kind: Literal["card"]
+        number: int
+
+    class Bank(BaseModel):
+        kind: Literal["bank"]
+        number: str
+
+    class Payout(BaseModel):
+        pay: Card | Bank | None
+
+    fields = outline(Payout.model_json_schema())
+    assert (fields["pay(card).number"], fields["pay(bank).number"]) == ("integer", "string")
 
 
 async def test_it_is_ready_only_while_the_server_answers(own_stack, server):

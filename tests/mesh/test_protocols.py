@@ -108,6 +108,7 @@ async def test_mcp_keeps_codes_and_roles_and_a_long_run_is_picked_up(stack, gate
             {"tries": 2},
         )
         assert (await called(client, "echo", text=1))["code"] == "INVALID_INPUT"
+        assert "Did you mean 'text'" in (await called(client, "echo", txet="a"))["reason"]
         assert (await called(client, "handfast_list_runs"))["code"] == "FORBIDDEN"
         one.gate.clear()
         with monkeypatch.context() as patch:
@@ -180,6 +181,7 @@ async def test_a2a_tasks_fail_with_codes_are_cancelled_and_belong_to_who_began_t
         assert MessageToDict(failed.status.message.parts[1].data) == {"code": "DOWN", "detail": {"tries": 2}}
         for part, error in (
             ({"data": {"text": 1}}, errors.InvalidParamsError),
+            ({"text": '\ufeff{"text": "a",}'}, errors.InvalidParamsError),
             ({"raw": ""}, errors.ContentTypeNotSupportedError),
         ):
             with pytest.raises(error):
@@ -247,6 +249,7 @@ async def test_a_remote_agent_has_a_ladder_and_its_task_outlives_our_replica(sta
             with pytest.raises(RunFailed) as raised:
                 await result(name, "fail")
             assert raised.value.code == code
+            assert code != "DOWN" or raised.value.reason == "it is down (tries=2)"
         one.heard.clear()
         one.gate.clear()
         async with elsewhere.service(far()):

@@ -4,7 +4,7 @@ import { createContext, type ReactNode, useContext, useEffect, useId, useRef, us
 import type { Problem } from "../api";
 import { exactNumber, isObject, NUMBER, parse } from "../json";
 import type { Json, Schema } from "../types";
-import { label } from "../words";
+import { complaint, label } from "../words";
 import { blank, hint, memberOf, type Shape, shapeOf } from "./schema";
 
 const FormContext = createContext<{ root: Schema; errors: Problem["errors"] }>({ root: {}, errors: [] });
@@ -45,11 +45,7 @@ function Field(props: Props) {
   const isGroup = ["object", "list", "union"].includes(shape.kind);
   const within = (field: string) => !isGroup && (!props.path || field.startsWith(`${props.path}.`));
   const own = errors.flatMap(({ field, message }) =>
-    field === props.path
-      ? [label(message.replace(/^is required$/, "this is required"))]
-      : within(field)
-        ? [`${field}: ${message}`]
-        : [],
+    field === props.path ? [complaint(message)] : within(field) ? [`${field}: ${message}`] : [],
   );
   const optional = (!props.required || shape.nullable) && <span className="quiet"> (optional)</span>;
   const notes = (
@@ -239,19 +235,24 @@ function NumberInput({ shared, value, empty, onChange }: Control) {
   const [text, setText] = useState(value == null ? "" : typeof value === "string" ? value : JSON.stringify(value));
   function change(typed: string) {
     setText(typed);
-    const number = typed.trim();
+    const number = typed
+      .trim()
+      .replace(/^\+(?=[\d.])/, "")
+      .replace(/^(-?)\.(?=\d)/, (_, sign) => `${sign}0.`);
     onChange(NUMBER.test(number) && isFinite(Number(number)) ? exactNumber(number) : number || empty);
   }
   return <input {...shared} value={text} onChange={({ target }) => change(target.value)} />;
 }
 
-function JsonInput({ shared, value, empty, onChange }: Control) {
+function JsonInput({ shape, shared, value, empty, onChange }: Control) {
   function change(area: HTMLTextAreaElement) {
+    const typed = area.value.trim();
+    area.setCustomValidity("");
     try {
-      onChange(area.value.trim() ? parse(area.value) : empty);
-      area.setCustomValidity("");
+      onChange(typed ? parse(typed) : empty);
     } catch (error) {
-      area.setCustomValidity(`This must be JSON. ${(error as Error).message}`);
+      if (shape.members.some((member) => member.type === "string") && !/^["[{]/.test(typed)) onChange(typed);
+      else area.setCustomValidity(`This must be JSON. ${(error as Error).message}`);
     }
   }
   const text = JSON.stringify(value, null, 2);

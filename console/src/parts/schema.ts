@@ -48,7 +48,6 @@ export function blank(given: Schema, root: Schema, required: boolean, depth = 0)
   if (kind === "choice" && choices.length === 1 && !nullable) return choices[0];
   // A default that a hint cannot tell is put in the form, so that nothing is recorded that the person did not see.
   if (schema.default && typeof schema.default === "object") return schema.default;
-  if (kind === "list" && !nullable) return [];
   if (!required || depth > 8) return undefined;
   if (nullable) return null;
   if (kind !== "object") return kind === "list" ? [] : undefined;
