@@ -1,4 +1,5 @@
 # A team's service: any project with a pyproject.toml that depends on handfast.
+#   pip wheel --no-deps --wheel-dir wheels path/to/handfast    # unless your own package index has it
 #   docker build -f path/to/Dockerfile -t legal .
 # In handfast's own checkout, it builds the image of the demo and the gateway. Node.js is there for the console.
 FROM node:22-bookworm-slim AS node
@@ -8,11 +9,23 @@ COPY --from=node /usr/local /opt/node
 ENV PATH=/opt/venv/bin:$PATH:/opt/node/bin HANDFAST_CONSOLE=required
 ARG EXTRAS=""
 COPY . /source
-RUN python -m venv /opt/venv && pip install --no-cache-dir "/source${EXTRAS}" \
-    && mkdir /app && cd /source \
-    && find . -name '.?*' -prune -o -path ./handfast -prune -o -path ./build -prune -o -name node_modules -prune -o -type f \
-       ! \( -name '*.creds' -o -name '*.key' -o -name '*.nk' -o -name '*.pem' -o -name 'handfast-tokens.json*' \) \
-       -exec cp --parents {} /app \;
+RUN <<'END'
+set -e
+python -m venv /opt/venv
+cd /source
+[ ! -d wheels ] || pip install --no-cache-dir wheels/*.whl
+if grep -q '^\[build-system\]' pyproject.toml; then
+    pip install --no-cache-dir ".${EXTRAS}"
+else # It is no package, so only what it needs is installed.
+    python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+        <pyproject.toml | pip install --no-cache-dir --requirement /dev/stdin
+fi
+mkdir /app
+find . -name '.?*' -prune -o -name node_modules -prune -o -name venv -prune \
+    -o -path ./handfast -prune -o -path ./build -prune -o -path ./wheels -prune \
+    -o -type f -regextype posix-extended ! -name 'handfast-tokens.json*' \
+    ! -regex '.*\.(creds|env|jks|key|nk|nkey|p12|pem|pfx|seed|zip)' -exec cp --parents {} /app \;
+END
 
 FROM python:3.13-slim-bookworm
 COPY --from=build /opt/venv /opt/venv

@@ -11,6 +11,7 @@ config:
     enabled: true
     fileStore:
       pvc: {size: 50Gi}
+    memoryStore: {enabled: true, maxSize: 64Mi}
     merge:
       sync_interval: always
   merge:

@@ -41,7 +41,8 @@ class Stops:
 
     def __init__(self, bus: Bus, agent: str) -> None:
         self._bus, self._agent = bus, agent
-        self._heard: set[str] = set()
+        self._heard: dict[str, int] = {}
+        """With the stop's sequence: one from before a step's cause was for a run that has since been pruned."""
         self._forgotten_through = 0
         self._running: dict[asyncio.Task[object], Turn] = {}
         self._checks: set[asyncio.Task[None]] = set()
@@ -51,14 +52,17 @@ class Stops:
         self._bus.connection.on_reconnect.append(self._check_all)
 
     def may_be_stopped(self, turn: Turn) -> bool:
-        return turn.step in self._heard or turn.cause.seq <= self._forgotten_through
+        return self._is_heard(turn) or turn.cause.seq <= self._forgotten_through
+
+    def _is_heard(self, turn: Turn) -> bool:
+        return self._heard.get(turn.step, 0) > turn.cause.seq
 
     @contextlib.contextmanager
     def running(self, turn: Turn) -> Iterator[None]:
         """Cancel the current task if the step is stopped meanwhile."""
         task = asyncio.current_task()
         assert task
-        if turn.step in self._heard:
+        if self._is_heard(turn):
             raise asyncio.CancelledError
         self._running[task] = turn
         try:
@@ -68,10 +72,10 @@ class Stops:
 
     def _hear(self, notice: Notice) -> None:
         if len(self._heard) >= _STOPS_REMEMBERED:
-            self._heard, self._forgotten_through = set(), notice.seq
+            self._heard, self._forgotten_through = {}, notice.seq
         if header(notice.headers, "ce-format") is None:  # The step's own write will find it.
             return
-        self._heard.add(notice.address.step)
+        self._heard[notice.address.step] = notice.seq
         self._cancel(notice.address.step)
 
     def _cancel(self, step: str) -> None:

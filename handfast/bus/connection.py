@@ -28,6 +28,9 @@ from handfast.contracts.exceptions import BusError, BusUnavailable, StoreFull, U
 logger = logging.getLogger("handfast")
 T = TypeVar("T")
 
+# Python 3.11 says this whenever a connection that was upgraded to TLS ends.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
+
 OLDEST_SERVER = (2, 12)
 REQUEST_TIMEOUT = 5.0
 _RECONNECT_WAIT = 0.25
@@ -38,6 +41,7 @@ _WRITE_IN_FLIGHT = 10164
 _TOO_FEW_NODES_YET = 10005
 _NO_JETSTREAM = (10039, 10076)
 _NO_ROOM = (10002, 10023, 10047)
+_NO_MEMORY = 10028
 _STORE_FAILED = 10077
 
 
@@ -47,6 +51,10 @@ class Refused(BusError):
     def __init__(self, code: int, description: str) -> None:
         super().__init__(f"NATS refused the request: {description} (error {code})")
         self.code = code
+
+
+class TooFewNodes(BusUnavailable):
+    """The cluster cannot place so many copies, though more nodes may be starting."""
 
 
 class NotPermitted(BusError):
@@ -215,7 +223,9 @@ class Connection:
         try:
             answer = await self.ask_once(subject, data, timeout, headers)
         except BusUnavailable:
-            if self._reach.failed(asked_at, time.monotonic(), is_write=is_write) and len(self.client.servers) > 1:
+            # One address may be a balancer's, with every node behind it.
+            has_choice = self.is_clustered or len(self.client.servers) > 1
+            if self._reach.failed(asked_at, time.monotonic(), is_write=is_write) and has_choice:
                 await self.client.force_reconnect()
             raise
         self._reach.answered(is_write=is_write)
@@ -231,9 +241,11 @@ class Connection:
         try:
             return await retrying(attempt)
         except tenacity.RetryError as error:
+            if isinstance(last := error.last_attempt.exception(), TooFewNodes):
+                raise last from None
             raise BusUnavailable(
                 f"NATS at {self.settings.address} did not answer within {self.settings.bus_timeout:g} s "
-                f"({error.last_attempt.exception()}). Check that the server is running."
+                f"({last}). Check that the server is running."
             ) from None
 
     def _report_trouble(self, state: tenacity.RetryCallState) -> None:
@@ -310,10 +322,12 @@ class Connection:
             )
             return
         fix = "`handfast admin permissions` prints what it needs."
-        message = f"this NATS user has no permission for {denied[1]} to {denied[2]}. {fix}"
+        # nats-py has put the subject in lower case.
+        subject = next((asked for asked, _ in self._asked.values() if asked.lower() == denied[2]), denied[2])
+        message = f"this NATS user has no permission for {denied[1]} to {subject}. {fix}"
         if denied[2] == f"{self._inbox}.*".lower():
             self._deaf = message
-        refused = [answer for subject, answer in self._asked.values() if self._deaf or subject.lower() == denied[2]]
+        refused = [answer for asked, answer in self._asked.values() if self._deaf or asked.lower() == denied[2]]
         for answer in refused:
             _fail(answer, NotPermitted, message)
         if not refused and not self._deaf:
@@ -360,10 +374,22 @@ class Connection:
 def classify(code: int, status: int, description: str) -> BusError:
     """Sort JetStream's errors into definite refusals and the ones after which a request must be tried again."""
     if code in _NO_ROOM or (code == _STORE_FAILED and "maximum" in description):
-        return StoreFull(f"the NATS store is full ({description}). Give JetStream more room; nothing stored is lost.")
+        return StoreFull(
+            f"the NATS store is full ({description}); nothing stored is lost. Run `handfast prune`, or give it more "
+            "room with `handfast admin streams --max-size` or the server's max_file_store."
+        )
     if code in _NO_JETSTREAM:
         return BusError(f"NATS says: {description}. Start nats-server with JetStream on (-js), for this account.")
-    if code in (_WRITE_IN_FLIGHT, _TOO_FEW_NODES_YET) or status == 503:
+    if code == _NO_MEMORY:
+        return BusError(
+            "JetStream has no room in memory, where handfast lists the live replicas. Set its max_memory_store to 64MB."
+        )
+    if code == _TOO_FEW_NODES_YET:
+        return TooFewNodes(
+            f"too few nodes are up, or have the room, for that many copies ({description}). "
+            "Start more, or ask for fewer replicas or a smaller size."
+        )
+    if code == _WRITE_IN_FLIGHT or status == 503:
         return BusUnavailable(description)
     return Refused(code, description)
 

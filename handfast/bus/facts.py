@@ -42,6 +42,7 @@ LATER = "_later"
 # Attributes that every fact of a run copies from its cause. The ones ending in "ref" name a blob.
 INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref", "tokenbudget", "traceparent", "tracestate")
 
+_FINDS_ITS_CAUSE = frozenset(("causationid", "causationagent", "causationseq", "lineage"))
 _ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
 _STEP_TOKEN = re.compile(r"(\w+)(?:-g([0-9]{1,9}))?(?:-([eno])\w+)?")
 _PLAIN_RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -168,8 +169,18 @@ class Fact:
 
     @property
     def is_foreign(self) -> bool:
-        """Something else wrote it. Permissions cannot prevent that, since they do not cover reply addresses."""
-        return "format" not in self.attributes or self.attributes.get("specversion") != "1.0"
+        """Something else wrote it, or left out what its kind needs.
+
+        Permissions cannot prevent that, since they do not cover reply addresses.
+        """
+        attributes, address = self.attributes, self.address
+        if "format" not in attributes or attributes.get("specversion") != "1.0":
+            return True
+        if attributes["format"] != FORMAT or address.kind in (NOTE, STOP):
+            return False
+        if address.kind in (OUT, REPLY, ASK):
+            return "dataversion" not in attributes and not address.label.startswith("_")
+        return address.kind not in (WAIT, PARKED, TO, ANSWER) or not attributes.keys() >= _FINDS_ITS_CAUSE
 
     @property
     def ends_its_journal(self) -> bool:
@@ -181,7 +192,7 @@ class Fact:
         """Why this message, which sits where an event should, cannot be taken for one."""
         attributes = self.attributes
         if self.is_foreign:
-            return "it is not a handfast CloudEvent"
+            return "it is not a handfast CloudEvent, with a format and a dataversion"
         if attributes["format"] != FORMAT:
             return f"it is in format {attributes['format']!r}, and this release reads {FORMAT}: upgrade handfast"
         if attributes.get("type") != self.address.label:

@@ -63,6 +63,21 @@ class Log:
         self._seen: TTLCache[Address, Fact] = TTLCache(
             _CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda fact: _FACT_OVERHEAD + len(fact.data or b"")
         )
+        self.on_pruning: list[Callable[[], None]] = [self._seen.clear]
+        """Whoever keeps facts must forget them then, since a new run may take a pruned one's addresses."""
+
+    async def hear_of_pruning(self) -> None:
+        def forget(*_: object) -> None:
+            for callback in self.on_pruning:
+                callback()
+
+        await self._connection.listen(f"{self._echo}._pruned", forget)
+        self._connection.on_reconnect.append(forget)
+
+    async def purge(self, **which: str | int) -> None:
+        await self.stream.purge(**which)
+        self._seen.clear()
+        await self._connection.send(f"{self._echo}._pruned")
 
     def check_size(self, size: int) -> None:
         limit = self._connection.settings.max_event_bytes

@@ -25,6 +25,7 @@ class Replica(NamedTuple):
 class Presence:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._namespace = connection, connection.settings.namespace
+        self._fence = f"{self._namespace}.alive._prune"
         self.stream = Stream(
             connection,
             f"{self._namespace}_presence",
@@ -61,6 +62,20 @@ class Presence:
         processes = list({replica.process for replica in announced})
         answers = dict(zip(processes, await asyncio.gather(*map(self._answers, processes)), strict=True))
         return [replica for replica in announced if answers[replica.process]]
+
+    async def fence(self) -> tuple[int, int]:
+        """The log sequence at which a live `prune` is cutting, or 0, and the revision of that."""
+        try:
+            message = await self.stream.get(last_by_subj=self._fence)
+        except Refused as error:
+            if error.code == NO_STREAM:
+                return 0, 0
+            raise
+        return (int(message.data) if message.data.isdigit() else 0, message.seq) if message else (0, 0)
+
+    async def move_fence(self, cut: int, revision: int) -> int | None:
+        """The new revision, or None if that one no longer stands. It is forgotten as a replica is."""
+        return await self.stream.write(self._fence, b"%d" % cut, "", guard=self._fence, after=revision)
 
     async def _answers(self, process: str) -> bool:
         try:

@@ -11,7 +11,7 @@ from contextlib import aclosing
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from handfast.bus.connection import Connection, NotPermitted, Refused
+from handfast.bus.connection import REQUEST_TIMEOUT, Connection, NotPermitted, Refused, TooFewNodes
 from handfast.bus.facts import FORMAT
 from handfast.contracts.exceptions import BusError, StoreReplaced
 
@@ -92,10 +92,15 @@ class Stream:
         """Also puts back the policy that nothing is dropped. Returns what `info` does."""
         config = (await self.info())["config"] | _KEEPING | self._config
         config |= {name: value for name, value in (("num_replicas", replicas), ("max_bytes", max_bytes)) if value}
-        try:
-            return await self.connection.api(f"STREAM.UPDATE.{self.name}", config)
-        except Refused as error:
-            raise BusError(f"cannot change {self.name}. {error}") from None
+        subject, request = f"$JS.API.STREAM.UPDATE.{self.name}", json.dumps(config).encode()
+
+        async def once() -> dict[str, Any]:
+            try:
+                return await self.connection.ask_once(subject, request, REQUEST_TIMEOUT)
+            except (Refused, TooFewNodes) as error:  # The cluster is up, so no more nodes are waited for.
+                raise BusError(f"cannot change {self.name}: {error}") from None
+
+        return await self.connection.retry(once)
 
     def drops_messages(self, config: dict[str, Any]) -> bool:
         """Whether the server's configuration of this stream has a limit that `update` would remove."""

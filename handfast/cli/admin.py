@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from cyclopts import App
@@ -13,10 +14,13 @@ from handfast.bus.settings import Settings
 from handfast.cli.auditing import age
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
+from handfast.contracts.contract import Contract
 from handfast.contracts.declaring import AGENT_NAME, is_event_name
 from handfast.contracts.exceptions import Refusal, StoreFull, UsageError, suggestion
 from handfast.coordinator import backups
 from handfast.coordinator.doctor import examine
+from handfast.coordinator.flows.source import FlowInvalid
+from handfast.coordinator.flows.typing import UNKNOWN_AGENT
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.permissions import Permissions, Role
 from handfast.coordinator.pruning import Pruner
@@ -111,16 +115,29 @@ async def permissions(
         return print_json(making.of_role(role or "gateway"))
     if publishes and not (all(map(is_event_name, publishes)) and re.fullmatch(AGENT_NAME, publisher or team)):
         raise UsageError("--publishes takes an event type, and --publisher a name of letters, digits, _ and -.")
-    if targets:
-        known = [one.contract for found in compiled(load_apart(targets), Snapshot()).values() for one in found]
-    else:
-        async with Mesh() as mesh:
-            known = list((await mesh.registry.refresh()).current().values())
+    known = await _contracts(targets)
     own, others = [one for one in known if one.owner == team], [one for one in known if one.owner != team]
     if not (own or publishes):
         hint = suggestion(team, {one.owner for one in known}) or " Before its first deploy, name its files."
         raise UsageError(f"team {team!r} has no agent, and publishes nothing.{hint}")
     return print_json(making.of_team(own, others, publisher or team, publishes or ()))
+
+
+async def _contracts(targets: Sequence[str]) -> list[Contract]:
+    """The registry is read if there are no files, or if a flow in them needs agents that they do not have."""
+
+    def declared_over(base: Snapshot) -> dict[str, Contract]:
+        return {one.name: one.contract for found in compiled(declared, base).values() for one in found}
+
+    if declared := load_apart(targets):
+        try:
+            return list(declared_over(Snapshot()).values())
+        except FlowInvalid as error:
+            if UNKNOWN_AGENT not in str(error):
+                raise
+    async with Mesh() as mesh:
+        catalog = await mesh.registry.refresh()
+    return list((dict(catalog.current()) | declared_over(catalog.snapshot())).values())
 
 
 @admin.command
@@ -131,6 +148,8 @@ async def backup(file: Path, /) -> None:
         file: A new file.
     """
     async with Mesh() as mesh:
+        if not any([(await stream.bounds())[1] for stream in mesh.bus.lasting_streams]):
+            raise Refusal(f"the namespace {mesh.settings.namespace} has never held anything. Check HANDFAST_NAMESPACE.")
         manifest = await backups.back_up(mesh.bus, file)
     say(f"Wrote {plural(manifest.facts, 'fact')} to {file}. It holds every event's data, unencrypted.")
 

@@ -42,6 +42,7 @@ async def examine(mesh: Mesh, monitors: list[str]) -> list[Check]:
         account = await mesh.bus.connection.api("INFO")
     checks += [*_fsync(nodes), *_replicas(streams, mesh.bus.connection.is_clustered)]
     checks += _limits(mesh.bus.lasting_streams, streams)
+    checks += _memory(nodes)
     checks += _headroom(streams, account, nodes)
     return checks + [check async for check in _agents(mesh)] + await _open_steps(mesh)
 
@@ -51,7 +52,7 @@ async def _jetstream_of(url: str) -> dict[str, Any]:
 
     try:
         async with httpx.AsyncClient(timeout=5) as client:
-            return dict((await client.get(f"{url.rstrip('/')}/jsz")).json())
+            return dict((await client.get(f"{'' if '://' in url else 'http://'}{url.rstrip('/')}/jsz")).json())
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, TypeError):
         return {}
 
@@ -67,6 +68,12 @@ def _fsync(nodes: dict[str, dict[str, Any]]) -> Iterator[Check]:
             yield Check(check="fsync", verdict="ok", found=f"{url} syncs every write")
         else:
             yield Check(check="fsync", verdict="problem", found=f"{url} loses writes if its power fails", fix=_FSYNC)
+
+
+def _memory(nodes: dict[str, dict[str, Any]]) -> Iterator[Check]:
+    for url in (url for url, node in nodes.items() if node.get("config", {}).get("max_memory") == 0):
+        found, fix = f"{url} has no store in memory, for the list of replicas", "set its max_memory_store to 64MB."
+        yield Check(check="memory", verdict="problem", found=found, fix=fix)
 
 
 def _replicas(streams: list[dict[str, Any]], clustered: bool) -> Iterator[Check]:
@@ -101,7 +108,7 @@ def _headroom(streams: list[dict[str, Any]], account: dict[str, Any], nodes: dic
     found = f"{name} is {shares[name]:.0%} full"
     if shares[name] < _NEARLY_FULL:
         return [Check(check="headroom", verdict="ok", found=found)]
-    fix = "run `handfast prune`, or give it more room. A full store refuses new runs."
+    fix = "run `handfast prune`, or raise `handfast admin streams --max-size` or the server's max_file_store."
     return [Check(check="headroom", verdict="problem" if shares[name] >= _FULL else "warning", found=found, fix=fix)]
 
 
@@ -117,7 +124,10 @@ async def _agents(mesh: Mesh) -> AsyncGenerator[Check]:
             found = f"{agent.name} has no replica alive, and a backlog of {agent.backlog:,}"
             fix = f"have team {agent.owner} start it, or run `handfast retire {agent.name} --abandon`."
         yield Check(check="agents", verdict="problem" if agent.backlog else "warning", found=found, fix=fix)
-    if not unwell:
+    if not agents:
+        found = f"the namespace {mesh.settings.namespace} has none"
+        yield Check(check="agents", verdict="warning", found=found, fix="check HANDFAST_NAMESPACE, or deploy one.")
+    elif not unwell:
         yield Check(check="agents", verdict="ok", found=f"{len(agents)} registered, each with a replica alive")
 
 

@@ -2,36 +2,65 @@
 
 `prune` raises the fence and then looks for additions. A writer adds its fact and then looks at the fence. So at least
 one of them sees the other, and no addition is confirmed and then removed.
+
+The fence is kept in memory, and falls by itself. So it needs no room in a full store, and does not outlast its prune.
 """
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
+from handfast.bus.client import Bus
 from handfast.bus.facts import Fact
-from handfast.bus.table import Table
-from handfast.contracts.exceptions import NotFound, Refusal
+from handfast.contracts.exceptions import BusError, NotFound, Refusal
 
-_KEY = "pruned"
-
-
-@asynccontextmanager
-async def raised(table: Table, first: int, cut: int) -> AsyncIterator[None]:
-    """Shuts the runs that began before `cut`, for good unless the block fails. The log now begins at `first`."""
-    if not (row := await table.replace(await table.get(_KEY), b"%d" % max(first, cut))):
-        raise Refusal("another prune is under way, so nothing was removed.")
-    try:
-        yield
-    except Refusal:
-        await table.replace(row, b"%d" % first)
-        raise
+_RENEWED_AFTER = 2.0
 
 
-@asynccontextmanager
-async def adding_to(table: Table, root: Fact) -> AsyncIterator[None]:
+class Fence:
+    """While it is entered, shuts the runs that began before `cut`."""
+
+    def __init__(self, bus: Bus, cut: int) -> None:
+        self._presence, self._cut, self._revision = bus.presence, cut, 0
+        self._writing = asyncio.Lock()
+
+    async def __aenter__(self) -> Fence:
+        standing, self._revision = await self._presence.fence()
+        if standing or not await self._write(self._cut):
+            raise Refusal("another prune is under way, so nothing was removed.")
+        self._renewing = asyncio.create_task(self._keep_up())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async with self._writing:
+            self._renewing.cancel()
+        with contextlib.suppress(BusError):
+            await self._write(0)
+
+    async def confirm(self) -> None:
+        """That it has stood all along, and will for some seconds more."""
+        if not await self._write(self._cut):
+            raise Refusal("the prune was interrupted, and has removed only whole runs. Prune again.")
+
+    async def _keep_up(self) -> None:
+        with contextlib.suppress(BusError):
+            while await self._write(self._cut):
+                await asyncio.sleep(_RENEWED_AFTER)
+
+    async def _write(self, cut: int) -> bool:
+        async with self._writing:
+            revision = await self._presence.move_fence(cut, self._revision)
+            self._revision = revision or self._revision
+            return revision is not None
+
+
+@contextlib.asynccontextmanager
+async def adding_to(bus: Bus, root: Fact) -> AsyncIterator[None]:
     async def check() -> None:
-        if (fence := (await table.get(_KEY)).value).isdigit() and root.seq < int(fence):
+        # In this order, since the fence falls only after its runs are gone.
+        if root.seq < (await bus.presence.fence())[0] or not await bus.log.at(root.address.run, root.seq):
             raise NotFound("the run has been pruned, or is being pruned. Start a new one.")
 
     await check()

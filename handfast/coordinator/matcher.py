@@ -52,6 +52,7 @@ class Matcher(Worker):
         self._awaited: TTLCache[str, Address] = TTLCache(_FACTS_REMEMBERED, 600)
         """For a trigger, a fact that must be stored before its lists are whole."""
         self._watched: set[str] = set()
+        self.log.on_pruning += [self._heard.clear, self._closed.clear, self._awaited.clear]
 
     async def follow_registry(self) -> None:
         if (since := self.since) is None:

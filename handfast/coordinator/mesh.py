@@ -190,8 +190,10 @@ class Mesh:
         async def of_root(root: Fact) -> RunSummary | None:
             if not root.address.is_root:
                 return None
-            tree = Tree((await self.bus.log.read(matching(root.address.run), [root])).facts, catalog)
-            return await Description(self.bus, tree, alive).summary() if tree.root else None
+            known = [] if root.is_foreign else [root]
+            tree = Tree((await self.bus.log.read(matching(root.address.run), known)).facts, catalog)
+            is_first = tree.root and tree.root.seq == root.seq  # A stray message may look like a second root.
+            return await Description(self.bus, tree, alive).summary() if is_first else None
 
         if failed:
             past = await self._recovery.position_of(previous) if previous and position is None else position

@@ -61,7 +61,7 @@ class Permissions:
             verbs = ("CREATE", "UPDATE", "DELETE", "PURGE", "SNAPSHOT", "RESTORE")
             allow += [f"$JS.API.STREAM.{verb}.{stream}" for verb in verbs for stream in self._streams]
             allow += [f"$JS.SNAPSHOT.{verb}.{stream}.>" for verb in ("ACK", "RESTORE") for stream in self._streams]
-            allow += [f"$JS.API.CONSUMER.CREATE.{self._log}.*"]
+            allow += [f"$JS.API.CONSUMER.CREATE.{self._log}.*", f"{ns}.alive._prune", f"{ns}.stored._pruned"]
         return self._block(allow, [], serves=False)
 
     def _reading(self) -> list[str]:

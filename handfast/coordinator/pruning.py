@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from contextlib import aclosing
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -11,7 +12,7 @@ from handfast.agents.llm.budget import purse_key
 from handfast.bus.client import Bus
 from handfast.bus.facts import ROOT, Fact, matching
 from handfast.contracts.exceptions import Refusal
-from handfast.coordinator import fence
+from handfast.coordinator.fence import Fence
 from handfast.coordinator.paging import batches
 from handfast.coordinator.tree import Tree
 from handfast.registry.store import Registry
@@ -48,13 +49,13 @@ class Pruner:
         cut, pruned, removed = await self._scan(cutoff, set(blobs))
         if dry_run:
             return pruned
-        async with fence.raised(self._bus.table, first, cut):
+        # Whole runs first. If this process dies among them, the next prune finds no part of a run without its root.
+        purges: list[dict[str, Any]] = [{"filter": matching(run).subject(log.prefix)} for _, run in self._straddling]
+        async with Fence(self._bus, cut) as fence:
             await self._refuse_if_reopened(last, cut)
-        # Whole runs first. If this process dies now, the next prune finds no part of a run without its root.
-        for _, run in self._straddling:
-            await log.stream.purge(filter=matching(run).subject(log.prefix))
-        if cut > first:
-            await log.stream.purge(seq=cut)
+            for which in [*purges, *[{"seq": cut}] * (cut > first)]:
+                await fence.confirm()
+                await log.purge(**which)
         for run in self._with_budgets:
             await self._bus.table.remove(purse_key(run))
         for run, owned in blobs.items():

@@ -89,7 +89,7 @@ class Recovery:
                 await circuit_of(self._bus.table, step.agent).change(
                     lambda old: old.due_for_a_trial(self._log.stream.now())
                 )
-            async with fence.adding_to(self._bus.table, tree.root or step.cause):
+            async with fence.adding_to(self._bus, tree.root or step.cause):
                 if (await self._log.append(turn.entry(TO, REDRIVE, order))).ours:
                     reopened.append(step)
             await self._bus.table.remove(index.key_of(step.journal[-1]))

@@ -85,7 +85,7 @@ class Run:
             raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
         attributes = root.heritage() | ({"publishedby": storable(by, 200)} if by else {})
-        async with fence.adding_to(self._mesh.bus.table, root):
+        async with fence.adding_to(self._mesh.bus, root):
             with spans.sending(self._token, sent.name, self.id, root):
                 await self._mesh.publisher.store(address, sent, data, attributes, f"the key {key!r:.200}", model)
 

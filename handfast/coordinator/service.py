@@ -16,10 +16,11 @@ from handfast.agents.llm.wire import Provider
 from handfast.agents.runner import Runner
 from handfast.agents.worker import Worker
 from handfast.bus.client import Bus
-from handfast.bus.facts import NONE, OUT, Address
+from handfast.bus.facts import NONE, OUT, ROOT, Address
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
 from handfast.bus.settings import Settings
+from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import DeclarationError, HandfastError, StoreReplaced, UsageError
 from handfast.coordinator.desk import Desk
 from handfast.coordinator.flows.builder import Flow
@@ -101,7 +102,7 @@ class Service:
             cleanup.push_async_callback(self._clients.close)
             await self._registry.watch()
             self._hire(distinct([*self._agents, *await self._compiled_flows()]))
-            await asyncio.gather(*(self._check_permissions(worker.agent.name) for worker in self._workers))
+            await asyncio.gather(*(self._check_permissions(worker.contract) for worker in self._workers))
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
             gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
@@ -121,11 +122,13 @@ class Service:
             self._cleanup, self._phase = cleanup.pop_all(), None
         return self
 
-    async def _check_permissions(self, agent: str) -> None:
+    async def _check_permissions(self, contract: Contract) -> None:
         """Before registering: a handler whose outcome cannot be stored would run again and again."""
         log, ledger = self._bus.log, self._bus.ledger
-        await log.stream.check_permission(Address("-", OUT, agent, "-", NONE).subject(log.prefix))
-        await ledger.stream.check_permission(ledger.subject(f"agent.{agent}"))
+        await log.stream.check_permission(Address("-", OUT, contract.name, "-", NONE).subject(log.prefix))
+        await ledger.stream.check_permission(ledger.subject(f"agent.{contract.name}"))
+        if contract.flow and "schedule" in contract.flow.document:
+            await log.stream.check_permission(Address("-", OUT, ROOT, "-", contract.input.name).subject(log.prefix))
 
     def why_not_ready(self) -> str | None:
         """None while it takes work."""

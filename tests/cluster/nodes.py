@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 
 import trustme
@@ -31,6 +32,7 @@ class Cluster(contextlib.AsyncExitStack):
                 authorization={"users": users, "timeout": 10},
                 cluster={
                     "name": "test",
+                    "no_advertise": True,
                     "listen": f"127.0.0.1:{self._routes[own]}",
                     # The nodes must not learn each other's own ports, or they would go around the proxies.
                     "advertise": f"127.0.0.1:{self._proxies[(own + 1) % 3, own]}",
@@ -47,14 +49,25 @@ class Cluster(contextlib.AsyncExitStack):
     async def __aenter__(self):
         self._links = set()
         for pair, port in self._proxies.items():
-            proxy = await asyncio.start_server(lambda *ends, pair=pair: self._carry(pair, *ends), "127.0.0.1", port)
+            carry = functools.partial(self._carry, pair, self._routes[pair[1]])
+            proxy = await asyncio.start_server(carry, "127.0.0.1", port)
             self.callback(proxy.close)
         for node in self.nodes:
             await asyncio.to_thread(node.start)  # The proxies need the loop meanwhile.
             self.push_async_callback(asyncio.to_thread, node.stop)
         return self
 
-    async def _carry(self, pair, reader, writer):
+    async def balancer(self):
+        """One address for all, as a Kubernetes service is. It chooses the first node that is not cut off."""
+
+        async def choose(*ends):
+            await self._carry((), self.nodes[self.cut_off == 0].port, *ends)
+
+        proxy = await asyncio.start_server(choose, "127.0.0.1", port := free_port())
+        self.callback(proxy.close)
+        return f"nats://127.0.0.1:{port}"
+
+    async def _carry(self, pair, port, reader, writer):
         """A cut drops nothing and closes nothing. Bytes just stop arriving, as when a cable is pulled."""
 
         async def pump(source, target):
@@ -67,5 +80,5 @@ class Cluster(contextlib.AsyncExitStack):
 
         self._links.add(asyncio.current_task())
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._routes[pair[1]])
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
             await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))

@@ -111,6 +111,17 @@ async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
     assert checker.complaints(messages, accepted, emitter="legal") == []
 
 
+async def test_a_service_behind_a_balancer_leaves_a_node_that_is_cut_off(cluster, tmp_path):
+    async with Stack(tmp_path, **cluster.user("anything") | {"url": cluster.nodes[2].url, "bus_timeout": 120}) as stack:
+        await stack.spawn("teams.renewal", url=await cluster.balancer())
+        refused = await stack.cli("admin", "streams", "--replicas", "5")
+        assert ("too few nodes" in refused.err, refused.err.count("\n")) == (True, 1), refused.err
+        cluster.cut_off = 0
+        run = await stack.mesh.publish(renewal.Requested(mark="a"), run_id="a")
+        assert (await run.result(renewal.Packaged, 90)).marks == ["a"] * 5
+        cluster.cut_off = None
+
+
 async def test_a_single_servers_backup_is_restored_with_three_copies(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
     (tmp_path / "go").touch()

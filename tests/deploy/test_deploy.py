@@ -21,7 +21,7 @@ DEPLOY = ROOT / "deploy"
 VALUES = {
     "image": "registry.example/legal:1",
     "nats": {"caSecret": "nats-tls"},
-    "env": {"OTEL_SDK_DISABLED": True},
+    "env": {"OTEL_SDK_DISABLED": True, "HANDFAST_MAX_EVENT_BYTES": 134217728, "HANDFAST_MODEL": "m"},
     "service": {"secret": "legal", "targets": ["a.py"], "scaling": {"enabled": True, "agents": {"legal": "a.b"}}},
     "gateway": {"enabled": True, "secret": "gateway", "tokensSecret": "tokens"},
     "prune": {"enabled": True, "secret": "admin"},
@@ -41,6 +41,9 @@ def test_the_chart(tmp_path):
     [scaler] = [one for one in made if one["kind"] == "ScaledObject"]
     assert [one["metadata"]["consumer"] for one in scaler["spec"]["triggers"]] == ["legal~input~a~b", "legal~mail"]
     assert {one["kind"] for one in made} == {"Deployment", "PodDisruptionBudget", "ScaledObject", "Service", "CronJob"}
+    pod = next(one for one in made if one["kind"] == "Deployment")["spec"]["template"]["spec"]
+    variables = {one["name"]: one.get("value") for one in pod["containers"][0]["env"]}
+    assert [variables[name] for name in VALUES["env"]] == ["true", "134217728", "m"]
     (rendered := tmp_path / "rendered.yaml").write_text(yaml.safe_dump_all(one for one in made if one is not scaler))
     validate = (f"{sysconfig.get_path('scripts')}/kubernetes-validate", "--strict", rendered)
     run(*validate)
@@ -49,6 +52,25 @@ def test_the_chart(tmp_path):
         run(*validate)
     with pytest.raises(AssertionError, match="set service.secret"):
         run("helm", "template", DEPLOY / "chart", "--set", "image=a")
+
+
+@pytest.mark.timeout(600)
+def test_the_dockerfiles_script_builds_an_ordinary_project_and_leaves_its_secrets_out(tmp_path):
+    source, app, venv = tmp_path / "source", tmp_path / "app", tmp_path / "venv"
+    run(sys.executable, "-m", "handfast", "init", source)
+    kept, secret = {"helpers.py", "prompts/a.txt", "flows/a.yaml"}, {".env", "legal.env", "a/b.nkey", "monday.zip"}
+    for name in kept | secret:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).touch()
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", source / "wheels", ROOT)
+    script = (DEPLOY / "Dockerfile").read_text().partition("<<'END'\n")[2].partition("\nEND")[0]
+    for inside, here in (("/opt/venv", venv), ("/source", source), ("/app", app)):
+        script = script.replace(f" {inside}", f" {here}")
+    path = os.pathsep.join([str(venv / "bin"), sysconfig.get_path("scripts"), os.environ["PATH"]])
+    run("sh", "-c", script, env=os.environ | {"PATH": path, "EXTRAS": ""})
+    copied = {str(file.relative_to(app)) for file in app.rglob("*") if file.is_file()}
+    assert (kept <= copied, secret & copied) == (True, set())
+    run(venv / "bin/handfast", "export", "app.py", cwd=app)
 
 
 def test_the_systemd_unit(tmp_path):

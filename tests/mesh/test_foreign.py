@@ -87,6 +87,25 @@ async def test_one_in_an_open_steps_journal_fails_it_for_a_redrive(stack, mesh, 
     assert "foreign" not in heard
 
 
+async def test_so_does_one_that_lacks_what_its_kind_needs(stack, mesh, stranger):
+    _, gate, served = agents()
+    await stack.serve(*served)
+    places = {"to": "_decision-1", "parked": "_escalation-1", "out": "test~left", "junk": "_none"}
+    runs = [await mesh.publish(Ask(text="parked")) for _ in places]
+    await until(lambda: mesh.inbox(run_id=runs[-1].id))
+    await stack.caught_up("left")
+    for run, (kind, label) in zip(runs, places.items(), strict=True):
+        step = step_id((await run.tree()).root.address.step, "left")
+        await stranger(f"run.{run.id}.{kind}.left.{step}.{label}", headers={"ce-specversion": "1.0", "ce-format": "1"})
+    await stranger(f"run.{runs[0].id}.out._root.other.test~right")
+    gate.set()
+    for run in runs:
+        assert await mesh.redrive(run.id)
+    for run in runs:
+        assert (await run.result(Left, timeout=30)).text == "parked"
+    assert [run.run_id for run in await mesh.runs()] == [run.id for run in reversed(runs)]
+
+
 async def test_none_changes_a_run_that_has_ended_or_stops_a_service(stack, mesh, stranger, gateway):
     heard, gate, served = agents()
     gate.set()

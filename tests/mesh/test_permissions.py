@@ -70,6 +70,8 @@ def both(ask: Ask, left: Left) -> Answer:
 
 route = Flow("route", owner="c", input=Answer, output=Right)
 route.chain(route.agent("help", "helper", {"text": "{{input.text}}"}), route.output("end", "{{help.output}}"))
+scheduled = Flow("route", owner="c", input=Answer, output=Right, schedule={"cron": "0 0 1 1 *", "timezone": "UTC"})
+scheduled.output("end", {"text": "a"})
 TEAMS = {"a": [first], "b": [spare, helper], "c": [both, route]}
 
 
@@ -114,6 +116,7 @@ async def test_each_user_can_do_all_of_its_own_work(user, provider, tmp_path, ca
         await gateway.decide(case.id, reject="no")
         assert (await settled(run)).status == "failed"
         assert await gateway.redrive(run.id)
+        await gateway.run(run.id).publish_json("test.middle", b"{}", key="later")
         await gateway.cancel(run.id)
         assert (await (await gateway.call("helper", Right(text="a"))).answer(30)).data == {"text": "a"}
         assert (await gateway.inbox(), {one.replicas for one in await gateway.agents()}) == ([], {1})
@@ -141,6 +144,8 @@ async def test_a_team_is_refused_anothers_outcome_contract_and_decision(user):
             lambda: ours.publish(Ask()),
             lambda: Service(first, helper, **user("a")).__aenter__(),
             lambda: meshes["gateway"].bus.log.append(Turn.first("both", root).draft("out", "test.answer", b"{}")),
+            lambda: Service(scheduled, **user("c")).__aenter__(),
+            lambda: Pruner(meshes["operator"].bus, ours.registry, 0, failed_too=False).prune(dry_run=False),
             lambda: meshes["operator"].bus.log.stream.purge(seq=2),
             lambda: Mesh(**user("deaf")).__aenter__(),
         ):

@@ -1,19 +1,21 @@
 """Streams, backups, the stores of earlier releases, pruning and the doctor."""
 
 import asyncio
+import contextlib
+import json
 import zipfile
 
 import pytest
 
-from handfast import Mesh, agent
+from handfast import Flow, Mesh, agent, join
 from handfast.bus.embedded import EmbeddedServer
-from handfast.contracts.exceptions import NotFound, Refusal, UsageError
+from handfast.contracts.exceptions import BusError, NotFound, Refusal, StoreFull, UsageError
 from handfast.coordinator import backups
 from handfast.coordinator.doctor import examine
 from handfast.coordinator.pruning import Pruner
 
 from support import TESTS, Stack, free_port, settled, until
-from support.events import Answer, Ask, Left
+from support.events import Answer, Ask, Left, Right
 from teams import parked
 
 AGENTS = (parked.check, parked.joined, parked.last)
@@ -167,6 +169,85 @@ async def test_an_addition_that_a_prune_overtakes_is_not_confirmed(mesh, monkeyp
         await run.publish(Left(), key="late")
 
 
+async def test_a_prune_that_fails_leaves_its_runs_open_to_more(mesh, monkeypatch):
+    async def refuse(**_):
+        with pytest.raises(Refusal, match="another prune"):
+            await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)
+        raise BusError("refused")
+
+    await settled(run := await mesh.publish(Ask()))
+    monkeypatch.setattr(mesh.bus.log.stream, "purge", refuse)
+    with pytest.raises(BusError):
+        await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)
+    await run.publish(Left(), key="late")
+    assert len((await run.show()).events) == 2
+
+
+async def test_prune_makes_room_in_a_server_that_is_full(nats_program, tmp_path):
+    async def fill(write):
+        with contextlib.suppress(StoreFull):
+            for number in range(1000):
+                await write(number)
+            pytest.fail("there is still room")
+
+    with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_file_store": 1_000_000}) as server:
+        async with Mesh(server.url) as mesh:
+            for size in (50_000, 1000, 0):
+                await fill(lambda _, size=size: mesh.publish(Ask(text="x" * size)))
+            await fill(lambda number: mesh.bus.table.put(str(number), b""))
+            assert (await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)).runs > 10
+            await mesh.publish(Ask(text="x" * 50_000))
+
+
+async def test_a_pruned_runs_id_starts_a_run_that_has_nothing_of_the_old_one(stack, mesh):
+    gate = asyncio.Event()
+
+    @agent(owner="a")
+    async def left(ask: Ask) -> Left:
+        if ask.text == "new":
+            await gate.wait()
+        return Left(text=ask.text)
+
+    @agent(owner="a")
+    async def right(ask: Ask) -> Right:
+        if ask.text == "old":
+            await asyncio.Event().wait()
+        return Right(text=ask.text)
+
+    @join(owner="b", deadline=60)
+    def both(ask: Ask, left: Left, right: Right) -> Answer:
+        return Answer(text=f"{ask.text} {left.text} {right.text}")
+
+    await stack.serve(left, right, both)
+    await (await mesh.publish(Ask(text="old"), run_id="r")).result(Left)
+    await mesh.cancel("r")
+    await stack.caught_up("left", "right")
+    assert (await stack.cli("prune", "--older-than", "0s")).out == "Removed 1 run.\n"
+    run = await mesh.publish(Ask(text="new"), run_id="r")
+    assert await run.result(Right, 30) == Right(text="new")
+    gate.set()
+    assert await run.result(Answer, 30) == Answer(text="new new new")
+
+
+async def test_a_server_with_no_store_in_memory_and_a_mistyped_namespace_are_named(stack, nats_program, tmp_path):
+    with EmbeddedServer(nats_program, tmp_path / "other", jetstream={"max_memory_store": 0}) as server:
+        assert "max_memory_store" in (await stack.cli("admin", "streams", url=server.url)).err
+    refused = await stack.cli("admin", "backup", "mesh.zip")
+    assert (refused.status, "HANDFAST_NAMESPACE" in refused.err, (tmp_path / "mesh.zip").exists()) == (1, True, False)
+
+
+async def test_a_new_flows_permissions_need_only_its_own_file(stack):
+    @agent(owner="b", subscribe=False)
+    async def helper(left: Left) -> Right: ...
+
+    route = Flow("route", owner="a", input=Left, output=Right)
+    route.chain(route.agent("help", "helper", {"text": "a"}), route.output("end", "{{help.output}}"))
+    (stack.folder / "route.json").write_text(json.dumps(route.document()))
+    await stack.register(helper)
+    made = (await stack.cli("admin", "permissions", "a", "route.json")).json["publish"]
+    assert (".route." in str(made["allow"]), "helper~mail" in str(made["deny"])) == (True, True)
+
+
 async def test_size_limits_follow_the_server_at_hand(stack, nats_program, tmp_path):
     await stack.mesh.publish(Ask())
     assert (await stack.cli("admin", "streams", "--max-size", "100MB")).status == 0
@@ -196,7 +277,7 @@ async def test_the_doctor_finds_each_problem_and_its_fix_mends_it(nats_program, 
     async def dead(ask: Ask) -> Answer: ...
 
     async def verdicts():
-        return {(one.check, one.verdict): one for one in await examine(stack.mesh, [f"http://127.0.0.1:{port}"])}
+        return {(one.check, one.verdict): one for one in await examine(stack.mesh, [f"127.0.0.1:{port}"])}
 
     port = free_port()
     config = {"http": f"127.0.0.1:{port}", "jetstream": {"sync_interval": "2m"}}
@@ -215,6 +296,7 @@ async def test_the_doctor_finds_each_problem_and_its_fix_mends_it(nats_program, 
                 "headroom",
                 "agents",
             }
+            assert "loses writes" in found["fsync", "problem"].found
             assert "handfast retire dead" in found["agents", "problem"].fix
             assert found["open steps", "ok"].found.startswith("dead in run")
             streams = (await stack.cli("admin", "streams", "--max-size", "1GB", "--json")).json

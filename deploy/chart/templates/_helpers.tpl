@@ -53,7 +53,7 @@ env:
   - {name: HANDFAST_TLS_CA, value: /etc/handfast/ca/ca.crt}
   {{- end }}
   {{- range $name, $value := .root.Values.env }}
-  - {name: {{ quote $name }}, value: {{ quote $value }}}
+  - {name: {{ quote $name }}, value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}}
   {{- end }}
 {{- end }}
 
