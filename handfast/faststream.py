@@ -17,6 +17,7 @@ from faststream import AckPolicy, FastStream, StreamMessage
 from faststream.asgi import AsgiFastStream
 
 from handfast.agents.agent import Agent, Options, agent
+from handfast.agents.secrets import redact
 from handfast.bus.settings import Settings
 from handfast.contracts import documents
 from handfast.contracts.declaring import Site
@@ -39,7 +40,7 @@ _PAUSE_AFTER_TROUBLE = 1.0
 _IN_FLIGHT = 64
 _RECLAIM_AFTER_MS = 5000
 _KEPT_OF_A_LARGE_MESSAGE = 512
-_BRIDGES: WeakValueDictionary[tuple[int, str, str], _Bridge] = WeakValueDictionary()
+_ROUTES: WeakValueDictionary[tuple[int, str, int], _Routes] = WeakValueDictionary()
 
 
 class AppMesh(Mesh):
@@ -120,9 +121,10 @@ def forward(
         )
     name, wanted = str(getattr(topic, "name", topic)), type_of(event).name
     bridge = _Bridge(broker, name, event, _given_both(run_id), _given_both(metadata or (lambda _: {})), mesh)
-    _BRIDGES[id(broker), name, wanted] = bridge
+    known = mesh or broker.context.get("mesh")
+    bridge.routes = _ROUTES.setdefault((id(broker), name, id(known)), _Routes())
+    bridge.routes.setdefault(wanted, bridge)
     if not group:  # Each namespace gets every message.
-        known = mesh or broker.context.get("mesh")
         bridge.namespace = (known.settings if isinstance(known, Mesh) else Settings.load()).namespace
         group = "".join(mark if mark.isalnum() else "-" for mark in f"{bridge.namespace}-{name}-{wanted}")
 
@@ -131,7 +133,8 @@ def forward(
 
     async def forwarding(message: Any) -> None:
         # On a topic with several types, the broker may give a message to the subscriber for another.
-        await _BRIDGES.get((id(broker), name, _headers(message).get("ce-type", "")), bridge).carry(message)
+        sent = _headers(message).get("ce-type", wanted)
+        await (bridge if sent == wanted else bridge.routes.get(sent, bridge)).carry(message)
 
     for arguments, own in _subscriptions(broker, topic, group, options):
         broker.subscriber(
@@ -201,6 +204,10 @@ def _subscriptions(
     return [([topic], ({"group_id": group} if kinds & {"kafka", "confluent"} else {}) | options)]
 
 
+class _Routes(dict[str, "_Bridge"]):
+    """By type, the bridges from one topic into one mesh."""
+
+
 class _Bridge:
     def __init__(
         self,
@@ -213,6 +220,7 @@ class _Bridge:
     ) -> None:
         self._broker, self._topic, self._model, self._run_id, self._metadata = broker, topic, model, run_id, metadata
         self._mesh, self._opening = mesh, asyncio.Lock()
+        self.routes = _Routes()
         self.namespace: str | None = None
         """The one that its group is named after, if any."""
 
@@ -236,6 +244,8 @@ class _Bridge:
         headers = _headers(message)
         if (sent := headers.get("ce-type", wanted := type_of(self._model).name)) != wanted:
             raise InvalidEvent(f"its ce-type is {sent!r:.100}")
+        if "ce-type" not in headers and len(self.routes) > 1:
+            raise InvalidEvent(f"it has no ce-type, and could be any of {', '.join(self.routes)}")
         mesh.bus.log.check_size(len(message.body))
         documents.parse(data := documents.as_utf8(message.body, "it"))
         version = headers.get("ce-dataversion", str(type_of(self._model).version))
@@ -272,7 +282,9 @@ class _Bridge:
         run_id = f"unforwarded-{hashlib.sha256(f'{self._topic} {wanted} '.encode() + body).hexdigest()[:24]}"
         logger.warning("a message on %s is kept as run %s, since: %s", self._topic, run_id, reason)
         for kept in (body, body[:_KEPT_OF_A_LARGE_MESSAGE]):
-            event = Unforwarded(topic=self._topic, wanted=wanted, reason=storable(reason), is_whole=kept is body)
+            event = Unforwarded(
+                topic=self._topic, wanted=wanted, reason=storable(redact(reason)), is_whole=kept is body
+            )
             try:
                 event.text = kept.decode()
             except UnicodeDecodeError:

@@ -7,6 +7,7 @@ import contextlib
 from weakref import WeakValueDictionary
 
 from handfast.agents.conversions import Conversions
+from handfast.agents.secrets import redact
 from handfast.bus.facts import ASK, LATER, ROOT, Address, Fact
 from handfast.bus.log import Log
 from handfast.contracts.errors import InvalidInput, NoConverter
@@ -39,6 +40,12 @@ class Reader:
         return await self.convert(data, EventType(wanted.name, fact.number("dataversion")), model, origin)
 
     async def convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
+        try:
+            return await self._convert(data, sent, model, origin)
+        except InvalidInput as error:  # It may quote what a validator or a converter raised.
+            raise InvalidInput(redact(str(error))) from None
+
+    async def _convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
         if sent == type_of(model):
             try:
                 return decode(model, data)

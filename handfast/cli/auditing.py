@@ -65,6 +65,8 @@ async def audit(
         data: Print instead the very bytes that this SHA-256 of the run's was taken of.
     """
     if data is not None:
+        if run is None or since or until or verify or json:
+            raise UsageError("--data goes with a run's id, and no other option.")
         await _print_stored(run, data)
         return
     if (run is None) == (since is None) or (until and not since):
@@ -97,9 +99,7 @@ async def audit(
         say(f"The stored data of {plural(count, 'row')} has its recorded hashes.")
 
 
-async def _print_stored(run: str | None, sha256: str) -> None:
-    if run is None:
-        raise UsageError("--data goes with a run's id.")
+async def _print_stored(run: str, sha256: str) -> None:
     async with Mesh() as mesh:
         data = await mesh.run(run).stored(sha256)
     if sys.stdout.isatty():

@@ -17,6 +17,9 @@ from handfast.bus.facts import Fact
 from handfast.contracts.exceptions import BusError, NotFound, Refusal
 
 _RENEWED_AFTER = 2.0
+_BETWEEN_LOOKS = 0.1
+GRACE = 1.0
+"""For the writes of those who looked just before it was raised. One that lands later may outlast its run."""
 
 
 class Fence:
@@ -58,11 +61,18 @@ class Fence:
 
 @contextlib.asynccontextmanager
 async def adding_to(bus: Bus, root: Fact) -> AsyncIterator[None]:
-    async def check() -> None:
-        # In this order, since the fence falls only after its runs are gone.
-        if root.seq < (await bus.presence.fence())[0] or not await bus.log.at(root.address.run, root.seq):
-            raise NotFound("the run has been pruned, or is being pruned. Start a new one.")
+    async def is_shut() -> bool:
+        return root.seq < (await bus.presence.fence())[0]
 
-    await check()
+    async def refuse_if_gone() -> None:
+        """After `is_shut`, since the fence falls only once its runs are gone."""
+        if not await bus.log.at(root.address.run, root.seq):
+            raise NotFound("the run has been pruned. Start a new one.")
+
+    if await is_shut():
+        raise Refusal("the run is being pruned, so nothing was added to it. Try again, to see whether it has stayed.")
+    await refuse_if_gone()
     yield
-    await check()
+    while await is_shut():  # If the prune has seen the addition, it removes nothing.
+        await asyncio.sleep(_BETWEEN_LOOKS)
+    await refuse_if_gone()

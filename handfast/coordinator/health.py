@@ -28,7 +28,10 @@ def health_endpoints(host: str, port: int, *, alive: Probe, ready: Probe) -> Ite
             self.send_header("Content-Type", "text/plain")
             self.end_headers()
             with contextlib.suppress(OSError):
-                self.wfile.write(f"{trouble or 'ok'}\n".encode())
+                self.wfile.write(f"{trouble or 'ok'}\n".encode() if self.command == "GET" else b"")
+
+        def do_HEAD(self) -> None:
+            self.do_GET()
 
         def log_message(self, format: str, *args: object) -> None: ...
 

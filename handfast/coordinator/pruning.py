@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import heapq
 from contextlib import aclosing
 from typing import Any
@@ -12,7 +13,7 @@ from handfast.agents.llm.budget import purse_key
 from handfast.bus.client import Bus
 from handfast.bus.facts import ROOT, Fact, matching
 from handfast.contracts.exceptions import Refusal
-from handfast.coordinator.fence import Fence
+from handfast.coordinator.fence import GRACE, Fence
 from handfast.coordinator.paging import batches
 from handfast.coordinator.tree import Tree
 from handfast.registry.store import Registry
@@ -51,9 +52,11 @@ class Pruner:
             return pruned
         # Whole runs first. If this process dies among them, the next prune finds no part of a run without its root.
         purges: list[dict[str, Any]] = [{"filter": matching(run).subject(log.prefix)} for _, run in self._straddling]
+        purges += [{"seq": cut}] * (cut > max(first, 1))
         async with Fence(self._bus, cut) as fence:
+            await asyncio.sleep(GRACE if purges else 0)
             await self._refuse_if_reopened(last, cut)
-            for which in [*purges, *[{"seq": cut}] * (cut > first)]:
+            for which in purges:
                 await fence.confirm()
                 await log.purge(**which)
         for run in self._with_budgets:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from handfast.coordinator.mesh import Mesh
 
 _LONGEST_QUIET = 5.0
+_FEWEST_DIGITS = 12
 
 
 class Run:
@@ -137,10 +138,13 @@ class Run:
 
     async def stored(self, sha256: str) -> bytes:
         """The very bytes that a hash in the audit trail was taken of."""
-        for fact in (await self.tree()).facts:
-            if fact.attributes.get("datasha256") == sha256.lower():
-                return await self._log.data(fact)
-        raise NotFound(f"run {self.id!r:.200} has no data with that SHA-256. Give all its 64 digits.")
+        wanted, facts = sha256.lower(), (await self.tree()).facts
+        found = {digits: fact for fact in facts if (digits := fact.attributes.get("datasha256", "")).startswith(wanted)}
+        if len(found) != 1 or len(wanted) < _FEWEST_DIGITS:
+            raise NotFound(
+                f"run {self.id!r:.200} has no one hash that begins so. Give {_FEWEST_DIGITS} digits or more."
+            )
+        return await self._log.data(found.popitem()[1])
 
     async def _first_fact(self) -> Fact:
         root = self._root or (await self.tree()).root

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import base64
-import json
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
-from urllib.parse import unquote
 
 from fastapi import Depends, Header, Query, Request, Response
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel
 
 from handfast.contracts import documents
 from handfast.contracts.escalated import ESCALATED
-from handfast.contracts.exceptions import InvalidEvent, RunFailed, UsageError, explain
+from handfast.contracts.exceptions import RunFailed, UsageError
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.views import Answer
-from handfast.gateway.roles import OPERATOR, PUBLISHER, VIEWER, Principal
+from handfast.gateway.incoming import STRUCTURED, CloudEvent, Incoming, body_of, incoming
+from handfast.gateway.roles import ADMIN, OPERATOR, PUBLISHER, VIEWER, Forbidden, Principal
 from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles, run_path
 from handfast.telemetry import traces
 
 LONGEST_WAIT = 300
-STRUCTURED = "application/cloudevents+json"
 
 router = guarded_router()
 
@@ -34,17 +31,6 @@ class Started(BaseModel):
     result: Answer | None = None
     warnings: list[str] = []
     """One for each field of the event that no registered model has."""
-
-
-class CloudEvent(BaseModel, extra="allow"):
-    specversion: Literal["1.0"]
-    id: str = Field(min_length=1)
-    source: str = Field(min_length=1)
-    type: str
-    datacontenttype: str = Field(default="application/json", pattern=r"^[^;]*[/+]json\s*(;.*)?$")
-    dataversion: int | None = None
-    data: Any = None
-    data_base64: str | None = None
 
 
 @dataclass
@@ -86,10 +72,7 @@ async def publish(
     version: Version = None,
 ) -> Response:
     """Start a run with an event. The body is its data."""
-    if "ce-specversion" in request.headers or _is_structured(request):
-        return await _publish_cloudevent(request, mesh, caller, given, wait, timeout, type, version)
-    data = await _body(request)
-    return await _publish(mesh, caller, type, data, wait, timeout, version=version, **given.keywords(caller))
+    return await _publish(mesh, caller, await incoming(request, type, version), given, wait, timeout)
 
 
 @router.post("/events", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_CLOUD))
@@ -97,7 +80,7 @@ async def publish_cloudevent(
     request: Request, mesh: TheMesh, caller: Caller, given: Given, wait: Wait = None, timeout: Timeout = 30
 ) -> Response:
     """Start a run with a CloudEvent, structured or binary. Its source and id make the run's id."""
-    return await _publish_cloudevent(request, mesh, caller, given, wait, timeout)
+    return await _publish(mesh, caller, await incoming(request), given, wait, timeout)
 
 
 @router.post(
@@ -112,14 +95,20 @@ async def publish_later(
     request: Request,
     mesh: TheMesh,
     caller: Caller,
-    idempotency_key: Annotated[str, Header(min_length=1, description="The event is added once for each.")],
+    idempotency_key: Annotated[str | None, Header(description="The event is added once for each.")] = None,
     version: Version = None,
 ) -> Response:
     """Add a later business event to a run. A publisher may do so for the runs that it started."""
-    run, data = mesh.run(run_id), await _body(request)
-    caller.need_run(await run.published_by(), OPERATOR)
-    await run.publish_json(type, data, key=_text(idempotency_key), version=version, by=caller.name)
-    return _answer(Started(run_id=run.id, status="accepted", warnings=await mesh.publisher.unknown_fields(type, data)))
+    caller.need_run(await (run := mesh.run(run_id)).published_by(), OPERATOR)
+    event, catalog = await incoming(request, type, version), await mesh.registry.refresh()
+    # A join would take it for that agent's answer, which may be one that a person has to approve.
+    if not caller.has(ADMIN) and (author := next((one for one in catalog.agents if type in catalog.writes(one)), None)):
+        raise Forbidden(f"{type} is what {author} answers with, so only an administrator may add one to a run.")
+    if not (key := _text(idempotency_key) if idempotency_key else event.id):
+        raise UsageError("give the header Idempotency-Key, so that the event is added only once.")
+    await run.publish_json(type, event.data, key=key, version=event.version, by=caller.name)
+    warnings = await mesh.publisher.unknown_fields(type, event.data)
+    return _answer(Started(run_id=run.id, status="accepted", warnings=warnings))
 
 
 @router.post("/agents/{agent:text}/call", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_ANY_JSON))
@@ -127,7 +116,7 @@ async def call(
     agent: str, request: Request, mesh: TheMesh, caller: Caller, given: Given, timeout: Timeout = 30
 ) -> Response:
     """Give one agent an event, and wait for its answer. The body is the event's data."""
-    run = await mesh.call(agent, data := await _body(request), **given.keywords(caller))
+    run = await mesh.call(agent, data := await body_of(request), **given.keywords(caller))
     warnings = await mesh.publisher.unknown_fields((await mesh.contract(agent)).input.name, data)
     return await _await(run, caller, None, timeout, warnings)
 
@@ -154,36 +143,18 @@ async def _check_awaited(mesh: Mesh, caller: Principal, event_type: str) -> None
 
 
 async def _publish(
-    mesh: Mesh, caller: Principal, event_type: str, data: bytes, wait: str | None, timeout: float, **keywords: Any
+    mesh: Mesh, caller: Principal, event: Incoming, given: Options, wait: str | None, timeout: float
 ) -> Response:
     if wait is not None:
         await _check_awaited(mesh, caller, wait)
-    run = await mesh.publish_json(event_type, data, **keywords)
-    warnings = await mesh.publisher.unknown_fields(event_type, data)
+    keywords = given.keywords(caller, event.id)
+    keywords["metadata"] |= {"cloudevent": event.attributes} if event.attributes else {}
+    with traces.continuing(event.trace):
+        run = await mesh.publish_json(event.type, event.data, version=event.version, **keywords)
+    warnings = await mesh.publisher.unknown_fields(event.type, event.data)
     if wait is not None:
         return await _await(run, caller, wait, timeout, warnings)
     return _answer(Started(run_id=run.id, status="unhandled" if run.unhandled else "accepted", warnings=warnings))
-
-
-async def _publish_cloudevent(
-    request: Request,
-    mesh: Mesh,
-    caller: Principal,
-    given: Options,
-    wait: str | None,
-    timeout: float,
-    event_type: str | None = None,
-    version: int | None = None,
-) -> Response:
-    event, data = _cloudevent(request, await _body(request))
-    if event_type not in (None, event.type):
-        raise InvalidEvent(f"the CloudEvent's type is {event.type!r:.200}, and the path's is not. Use /api/events.")
-    keywords, others = given.keywords(caller, f"{event.source}#{event.id}"), dict(event.model_extra or {})
-    trace: dict[str, str] = {name: str(others.pop(name)) for name in ("traceparent", "tracestate") if name in others}
-    keywords["metadata"] |= {"cloudevent": others} if others else {}
-    with traces.continuing(trace):
-        version = version if event.dataversion is None else event.dataversion
-        return await _publish(mesh, caller, event.type, data, wait, timeout, version=version, **keywords)
 
 
 async def _await(run: Run, caller: Principal, event_type: str | None, timeout: float, warnings: list[str]) -> Response:
@@ -203,31 +174,6 @@ async def _await(run: Run, caller: Principal, event_type: str | None, timeout: f
 def _answer(started: Started) -> Response:
     path = run_path(started.run_id)
     return reply(started, 200 if started.result else 202, **({"location": path} if len(path) < 2000 else {}))
-
-
-def _cloudevent(request: Request, body: bytes) -> tuple[CloudEvent, bytes]:
-    content_type = request.headers.get("content-type", "application/json")
-    try:
-        if not _is_structured(request):
-            attributes = {name[3:]: unquote(value) for name, value in request.headers.items() if name[:3] == "ce-"}
-            return CloudEvent.model_validate(attributes | {"datacontenttype": content_type}), body
-        event = CloudEvent.model_validate(documents.parse(body))
-    except ValidationError as error:
-        raise InvalidEvent(
-            f"not a CloudEvent with JSON data: {explain(error)}. Send plain JSON to /api/events/TYPE instead."
-        ) from None
-    try:
-        return event, base64.b64decode(event.data_base64) if event.data_base64 else json.dumps(event.data).encode()
-    except ValueError:
-        raise InvalidEvent("data_base64 is not base64.") from None
-
-
-def _is_structured(request: Request) -> bool:
-    return request.headers.get("content-type", "").lower().startswith(STRUCTURED)
-
-
-async def _body(request: Request) -> bytes:
-    return documents.as_utf8(await request.body(), "the body")
 
 
 def _text(header: str) -> str:

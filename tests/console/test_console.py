@@ -195,6 +195,7 @@ async def test_the_form_sends_only_what_it_shows(page, stack, gateway):
     await page.get_by_role("button", name="Fill in what the agent found").click()
     await expect(page.get_by_label("Iban")).to_have_value("XX1")
     await expect(page.get_by_label("Notify 1", exact=True)).to_have_value("all-staff")
+    await expect(page.get_by_role("group", name="Reviewers")).to_contain_text("gets the agent's own default")
     await page.get_by_role("button", name="Remove Notify 1").click()
     await page.get_by_role("button", name="Leave out").click()
     await page.get_by_label("At", exact=True).fill("2030-01-02T09:00")

@@ -104,7 +104,7 @@ async def test_an_approval_names_its_tool_and_its_hash_leads_to_the_arguments(st
     assert (approval.input, approval.decided_by, approval.verified) == ("tool refund", "person", True)
     assert hashlib.sha256(asked := await run.stored(approval.input_sha256)).hexdigest() == approval.input_sha256
     assert json.loads(asked)["asked"]["detail"]["arguments"] == {"cents": 3000}
-    assert (await stack.cli("audit", "r", "--data", root.output_sha256)).out == '{"text":  "as it came"}'
+    assert (await stack.cli("audit", "r", "--data", root.output_sha256[:12])).out == '{"text":  "as it came"}'
 
 
 async def test_a_time_range_has_only_its_own_rows(stack, mesh):

@@ -1,5 +1,7 @@
 """A FastStream application in the mesh."""
 
+import contextlib
+import itertools
 import json
 from collections import Counter
 
@@ -87,31 +89,26 @@ async def test_forward_keeps_what_is_of_another_type_too_large_or_without_a_stea
 async def test_each_namespace_gets_every_message_of_each_type_and_drops_none(stack, tmp_path):
     name = stack.settings["namespace"] + "x"
 
-    def application(settings):
-        app = FastStream(broker := NatsBroker(settings["url"], logger=None))
-        mesh = AppMesh(app, **settings)
-        for model in (Left, Right):
-            forward(broker, name, model, stream=JStream(name), run_id=lambda event: event.text, mesh=mesh)
-        return app
-
     async def stored(one):
         facts = await until(lambda: all_of(one))
         return Counter(fact.address.label for fact in facts)
 
     async def all_of(one):
-        return facts if len(facts := await one.facts()) >= 9 else None
+        return facts if len(facts := await one.facts()) >= 11 else None
 
-    async with (
-        Stack(tmp_path, **stack.settings | {"namespace": name + "y"}) as other,
-        application(stack.settings) as app,
-        application(other.settings),
-    ):
+    async with contextlib.AsyncExitStack() as cleanup:
+        other = await cleanup.enter_async_context(Stack(tmp_path, **stack.settings | {"namespace": name + "y"}))
+        app = FastStream(broker := NatsBroker(stack.settings["url"], logger=None))
+        for one, model in itertools.product((stack, other), (Left, Right)):
+            forward(broker, name, model, stream=JStream(name), run_id=lambda event: event.text, mesh=one.mesh)
+        await cleanup.enter_async_context(app)
+        await broker.publish({"text": "of no type"}, name)
         for number in range(8):
             headers = {"ce-type": "test.right" if number % 2 else "test.left"}
             await app.broker.publish({"text": str(number), "customer": "one"}, name, headers=headers)
         await app.broker.publish({"text": "7", "customer": "another"}, name, headers=headers)
         for one in (stack, other):
-            assert await stored(one) == {"test.left": 4, "test.right": 4, "handfast.unforwarded": 1}
+            assert await stored(one) == {"test.left": 4, "test.right": 4, "handfast.unforwarded": 3}
 
 
 def test_a_source_that_would_lose_messages_is_refused():

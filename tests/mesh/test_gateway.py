@@ -9,7 +9,7 @@ import jsonschema_rs
 import pytest
 from cloudevents.core.bindings import http as binding
 from cloudevents.core.v1.event import CloudEvent
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from handfast import (
     AgentError,
@@ -122,6 +122,9 @@ async def test_a_publisher_adds_a_later_event_to_its_own_run_once(stack, gateway
     problem(await gateway.post(path, json={"text": "changed"}, headers=own), 409)
     problem(await gateway.post(path, json={"text": "later"}, headers=other), 403)
     problem(await gateway.post(path, json={"text": "no key"}), 422)
+    problem(await gateway.post("/api/runs/k/events/test.answer", json={}, headers=own), 403)
+    other_type = {"ce-specversion": "1.0", "ce-id": "1", "ce-source": "s", "ce-type": "test.left"}
+    problem(await gateway.post(path, json={}, headers=own | other_type), 422)
     await settled(run := stack.mesh.run("k"))
     assert sorted(text for text, _ in one.heard) == ["first", "later"]
     assert [row.published_by for row in await run.audit() if row.kind == "event"] == ["own", "own"]
@@ -139,8 +142,18 @@ async def test_only_a_viewer_is_told_the_text_of_an_unhandled_exception(stack, g
     async def caller(ask: Ask, ctx: Context) -> Left:
         return await ctx.call(broken, ask)
 
-    await stack.serve(broken, both, caller)
-    for path in ("agents/broken/call", "agents/caller/call", "events/test.ask?wait=test.answer"):
+    class Checked(Event, name="checked"):
+        @model_validator(mode="after")
+        def look_up(self):
+            raise ConnectionError("internals at postgres://admin:hunter2@db")
+
+    @agent(owner="b")
+    async def picky(checked: Checked) -> None: ...
+
+    await stack.serve(broken, both, caller, picky)
+    told = problem(await gateway.post("/api/agents/picky/call", json={}), 424)["detail"]
+    assert ("internals" in told, "hunter2" in told) == (True, False)
+    for path in ("agents/broken/call", "agents/caller/call", "agents/picky/call", "events/test.ask?wait=test.answer"):
         refused = await gateway.post(f"/api/{path}", json={}, headers=gateway.grant("shop", "publisher"))
         assert "internals" not in str(problem(refused, 424))
     assert "internals" in problem(await gateway.post("/api/agents/broken/call", json={}), 424)["detail"]

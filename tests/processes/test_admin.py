@@ -145,7 +145,7 @@ async def test_nothing_is_added_to_a_run_that_is_being_pruned_or_is_gone(stack, 
 
     async def add_and_purge(**which):
         for adding in (run.publish(Left(), key="late"), mesh.redrive(run.id)):
-            with pytest.raises(NotFound, match="being pruned"):
+            with pytest.raises(Refusal, match="being pruned"):
                 await adding
         await purge(**which)
 
@@ -167,6 +167,26 @@ async def test_an_addition_that_a_prune_overtakes_is_not_confirmed(mesh, monkeyp
     monkeypatch.setattr(mesh.publisher, "store", prune_and_store)
     with pytest.raises(NotFound, match="has been pruned"):
         await run.publish(Left(), key="late")
+
+
+async def test_an_addition_that_is_under_way_as_the_fence_rises_stands(mesh, monkeypatch):
+    await settled(run := await mesh.publish(Ask()))
+    store, pruning = mesh.publisher.store, []
+
+    async def is_raised():
+        return (await mesh.bus.presence.fence())[0]
+
+    async def store_behind_the_fence(*given):
+        pruning.append(asyncio.create_task(Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)))
+        await until(is_raised)
+        return await store(*given)
+
+    monkeypatch.setattr("handfast.coordinator.pruning.GRACE", 5)
+    monkeypatch.setattr(mesh.publisher, "store", store_behind_the_fence)
+    await run.publish(Left(), key="late")
+    with pytest.raises(Refusal, match="was added to just now"):
+        await pruning[0]
+    assert len((await run.show()).events) == 2
 
 
 async def test_a_prune_that_fails_leaves_its_runs_open_to_more(mesh, monkeypatch):

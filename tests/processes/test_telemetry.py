@@ -115,7 +115,8 @@ def test_opentelemetry_is_not_imported_while_it_is_off():
 async def test_a_service_is_ready_only_while_it_takes_work(own_stack, server):
     async def answers(path, text):
         async with httpx.AsyncClient(verify=False) as client:
-            response = await client.get(f"http://127.0.0.1:{port}/{path}")
+            response = await client.get(url := f"http://127.0.0.1:{port}/{path}")
+            assert (await client.head(url)).status_code in (200, 503)
         return (response.status_code, response.text) == (200 if text == "ok" else 503, f"{text}\n")
 
     @agent(owner="a")

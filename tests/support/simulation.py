@@ -65,7 +65,7 @@ def histories(draw):
         seq = len(history.facts) + 1
         fact = Fact(
             Address("run", OUT, agent, step, label),
-            {"specversion": "1.0", "format": "1"} | attributes,
+            {"specversion": "1.0", "format": "1", "dataversion": "1"} | attributes,
             b"{}",
             seq,
             float(seq),

@@ -132,6 +132,14 @@ function List({ shape, name, path, value, onChange }: Control) {
   }
   return (
     <>
+      {value === undefined && (
+        <p className="quiet">
+          Left alone, this gets the agent's own default.{" "}
+          <button type="button" className="link" onClick={() => onChange([])}>
+            Make it empty
+          </button>
+        </p>
+      )}
       {items.map((item, index) => (
         <div className="item" key={`${removals}.${index}`}>
           <Field
