@@ -18,8 +18,9 @@ from handfast.agents.llm.budget import Booking, booking
 from handfast.agents.once import LOST
 from handfast.agents.reading import Reader
 from handfast.agents.seat import Seat
+from handfast.agents.stopping import is_stopped
 from handfast.bus.client import Bus
-from handfast.bus.facts import NOTE, OUT, STOP, TO, Address, Fact, StepToken, digest, draft, matching
+from handfast.bus.facts import NOTE, OUT, TO, Address, Fact, StepToken, digest, draft, matching
 from handfast.contracts.contract import Contract
 from handfast.contracts.errors import ApprovalRequired, Failure, InvalidInput
 from handfast.contracts.events import E, type_of
@@ -119,8 +120,7 @@ class StepHost:
         return booking(self._bus, self._turn.run, limit, digest(self._turn.identity, key), prompt, answer, seconds)
 
     async def is_stopped(self) -> bool:
-        turn = self._turn
-        return bool(await self._log.addresses(matching(turn.run, STOP, turn.agent, turn.step)))
+        return await is_stopped(self._bus, self._turn)
 
     async def stream(self, text: str) -> None:
         await self._log.stream_text(self._turn.run, self._turn.agent, StepToken.parse(self._turn.step).id, text)

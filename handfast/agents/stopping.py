@@ -28,6 +28,10 @@ async def stop_step(bus: Bus, turn: Turn, order: Order) -> bool:
     return True
 
 
+async def is_stopped(bus: Bus, turn: Turn) -> bool:
+    return bool(await bus.log.addresses(matching(turn.run, STOP, turn.agent, turn.step)))
+
+
 async def withdraw(bus: Bus, cause: Fact, wait: Fact, order: Order) -> None:
     """Take back what a wait asked of a person or a fallback."""
     if wait.address.verb == ESCALATION:
@@ -90,5 +94,5 @@ class Stops:
 
     async def _check(self, turn: Turn) -> None:
         with contextlib.suppress(BusError):
-            if (await self._bus.log.read(matching(turn.run, STOP, turn.agent, turn.step))).facts:
+            if await is_stopped(self._bus, turn):
                 self._cancel(turn.step)

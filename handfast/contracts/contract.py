@@ -182,6 +182,10 @@ class Contract(Stored, frozen=True):
         return self.error(code) if declared else ErrorSpec(code=code, ladder=tuple(fallbacks))
 
     @property
+    def is_scheduled(self) -> bool:
+        return self.flow is not None and "schedule" in self.flow.document
+
+    @property
     def fallbacks(self) -> list[str]:
         return sorted({rung.agent for error in self.errors for rung in error.ladder if isinstance(rung, Fallback)})
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -126,12 +125,12 @@ class Audit:
             outcome is not None and (last.address.label == FAILED or last.is_foreign),
             last.address.kind == STOP,
         )
-        is_approval = kind_of(step) == "approval"
+        is_approval = (kind := kind_of(step)) == "approval"
         return AuditRow(
             time=moment(last.at),
             run_id=run_id,
             step=str(StepToken(step.id, generation, "")),
-            kind=kind_of(step),
+            kind=kind,
             agent=step.agent,
             node=began.attributes.get("node"),
             contract_version=versions.index(contract) + 1 if contract in versions else None,
@@ -158,9 +157,9 @@ class Audit:
 
     async def _deeds(self, journal: Sequence[Fact]) -> list[tuple[str, str]]:
         deeds: list[tuple[str, str]] = []
-        for fact, following in itertools.zip_longest(journal, journal[1:]):
+        for position, fact in enumerate(journal):
             with contextlib.suppress(InvalidInput):
-                if fact.address.verb == DECISION and not _reopens(following, journal):
+                if fact.address.verb == DECISION and not _was_refused(journal, position):
                     decision = await body(self.log, fact, Decision)
                     deeds.append((decision.by, decision.action))
                 elif fact.address.verb in (REDRIVE, STOPPED, CANCELLED):
@@ -176,11 +175,10 @@ class Audit:
             return False
 
 
-def _reopens(fact: Fact | None, journal: Sequence[Fact]) -> bool:
-    """Whether it asks an earlier question again, as it does when the agent's model has refused the answer."""
-    if fact is None or (escalation := fact.attributes.get("escalation")) is None:
-        return False
-    return any(other.seq < fact.seq and other.attributes.get("escalation") == escalation for other in journal)
+def _was_refused(journal: Sequence[Fact], decision: int) -> bool:
+    """If the agent's model refuses an answer, the fact after it asks what the one before it did."""
+    around = [fact.attributes.get("escalation") for fact in journal[decision - 1 : decision + 2 : 2]]
+    return len(around) == 2 and around[0] is not None and around[0] == around[1]
 
 
 def _hash(fact: Fact) -> str:

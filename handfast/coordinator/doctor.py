@@ -71,9 +71,10 @@ def _fsync(nodes: dict[str, dict[str, Any]]) -> Iterator[Check]:
 
 
 def _memory(nodes: dict[str, dict[str, Any]]) -> Iterator[Check]:
-    for url in (url for url, node in nodes.items() if node.get("config", {}).get("max_memory") == 0):
-        found, fix = f"{url} has no store in memory, for the list of replicas", "set its max_memory_store to 64MB."
-        yield Check(check="memory", verdict="problem", found=found, fix=fix)
+    for url, node in nodes.items():
+        if node.get("config", {}).get("max_memory") == 0:
+            found, fix = f"{url} has no store in memory, for the list of replicas", "set its max_memory_store to 64MB."
+            yield Check(check="memory", verdict="problem", found=found, fix=fix)
 
 
 def _replicas(streams: list[dict[str, Any]], clustered: bool) -> Iterator[Check]:

@@ -8,7 +8,7 @@ import getpass
 import logging
 import uuid
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
@@ -171,7 +171,7 @@ class Mesh:
 
     async def runs(
         self, limit: int = 50, *, before: str | None = None, failed: bool = False, position: int | None = None
-    ) -> Sequence[RunSummary]:
+    ) -> list[RunSummary]:
         """The newest runs. `before` is the id of the last run of the previous page.
 
         With `failed`, the runs that have a failure to redrive, latest failure first. Each of those has a `position`,
@@ -182,10 +182,11 @@ class Mesh:
         previous = None if before is None else await self.run(before).tree()
         catalog, alive = await self.registry.refresh(), await self.replicas()
 
-        async def of_failure(found: tuple[Tree, int]) -> FailedRun | None:
+        async def of_failure(found: tuple[Tree, int]) -> RunSummary | None:
             tree, place = found
-            summary = await Description(self.bus, tree, alive).summary() if tree.root else None
-            return FailedRun(**dict(summary), position=place) if summary else None
+            if tree.root is None:
+                return None
+            return FailedRun(**dict(await Description(self.bus, tree, alive).summary()), position=place)
 
         async def of_root(root: Fact) -> RunSummary | None:
             if not root.address.is_root:

@@ -76,7 +76,6 @@ class Permissions:
 
     def _of_agent(self, contract: Contract) -> list[str]:
         ns, name = self._ns, contract.name
-        is_scheduled = contract.flow and "schedule" in contract.flow.document
         return [
             f"{ns}.run.*.*.{name}.*.*",
             f"{ns}.registry.agent.{name}",
@@ -84,7 +83,7 @@ class Permissions:
             f"{ns}.text.*.{name}.*",
             f"{ns}.table.*.*.*.*.{run_token(name)}.*.*",
             *(f"{ns}.table.{state}.{name}" for state in ("breaker", "rate", "schedule")),
-            *([f"{ns}.run.*.out._root.*.{label_token(contract.input.name)}"] if is_scheduled else ()),
+            *([f"{ns}.run.*.out._root.*.{label_token(contract.input.name)}"] if contract.is_scheduled else ()),
         ]
 
     def _consuming(self, names: Iterable[str]) -> list[str]:

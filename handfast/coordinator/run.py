@@ -15,7 +15,7 @@ from handfast.agents import spans
 from handfast.agents.journal import Order
 from handfast.agents.llm.budget import purse_of
 from handfast.agents.outcomes import body, failure_of
-from handfast.bus.facts import ASK, LATER, OUT, REPLY, STOP, Address, Fact, digest, matching, run_token
+from handfast.bus.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, Fact, digest, matching, run_token
 from handfast.bus.log import Notice
 from handfast.contracts.declaring import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure, storable
@@ -147,8 +147,12 @@ class Run:
         return await self._log.data(found.popitem()[1])
 
     async def _first_fact(self) -> Fact:
-        root = self._root or (await self.tree()).root
-        assert root
+        """Without reading the whole run."""
+        if self._root:
+            return self._root
+        facts, _ = await self._log.read(matching(self._token, agent=ROOT))
+        if (root := Tree(facts, self._mesh.registry.catalog).root) is None:
+            raise self._not_found()
         return root
 
     async def _description(self, tree: Tree) -> Description:

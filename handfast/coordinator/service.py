@@ -127,7 +127,7 @@ class Service:
         log, ledger = self._bus.log, self._bus.ledger
         await log.stream.check_permission(Address("-", OUT, contract.name, "-", NONE).subject(log.prefix))
         await ledger.stream.check_permission(ledger.subject(f"agent.{contract.name}"))
-        if contract.flow and "schedule" in contract.flow.document:
+        if contract.is_scheduled:
             await log.stream.check_permission(Address("-", OUT, ROOT, "-", contract.input.name).subject(log.prefix))
 
     def why_not_ready(self) -> str | None:

@@ -117,7 +117,7 @@ async def call(
 ) -> Response:
     """Give one agent an event, and wait for its answer. The body is the event's data."""
     run = await mesh.call(agent, data := await body_of(request), **given.keywords(caller))
-    warnings = await mesh.publisher.unknown_fields((await mesh.contract(agent)).input.name, data)
+    warnings = await mesh.publisher.unknown_fields(mesh.registry.catalog.agent(agent).contract.input.name, data)
     return await _await(run, caller, None, timeout, warnings)
 
 

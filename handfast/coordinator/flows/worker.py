@@ -46,7 +46,7 @@ class FlowWorker(Worker):
         while True:
             contract = self.registry.catalog.current().get(self.agent.name)
             try:
-                if contract and contract.flow and (contract is not last or "schedule" in contract.flow.document):
+                if contract and contract.flow and (contract is not last or contract.is_scheduled):
                     await tick(self.runner.bus, publisher, contract)
                 last = contract
             except HandfastError as error:
