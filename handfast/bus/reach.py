@@ -1,6 +1,7 @@
 """When to leave a cluster's node for another. No I/O.
 
 A node that has lost the others still answers pings, and for a while reads too. Only a write needs them.
+So reads and writes are watched apart, and one kind that works does not vouch for the other.
 """
 
 from __future__ import annotations
@@ -12,17 +13,19 @@ _PATIENCE = (3.0, *[1.0] * 12, 10.0)
 
 class Reach:
     def __init__(self) -> None:
-        self._since: float | None = None
-        self._moves, self._write_failed = 0, False
+        self._since: dict[bool, float] = {}
+        """By whether it is of writes: since when none has been answered on this node."""
+        self._moves = {False: 0, True: 0}
 
     def answered(self, *, is_write: bool) -> None:
-        if is_write or not self._write_failed:
-            self._since, self._moves, self._write_failed = None, 0, False
+        self._since.pop(is_write, None)
+        self._moves[is_write] = 0
 
     def failed(self, asked_at: float, now: float, *, is_write: bool) -> bool:
         """Whether to move now."""
-        self._since, self._write_failed = self._since or asked_at, self._write_failed or is_write
-        if now - self._since < _PATIENCE[min(self._moves, len(_PATIENCE) - 1)]:
+        if now - self._since.setdefault(is_write, asked_at) < _PATIENCE[min(self._moves[is_write], len(_PATIENCE) - 1)]:
             return False
-        self._since, self._moves = now, self._moves + 1
+        for kind in self._since:
+            self._since[kind] = now
+            self._moves[kind] += 1
         return True

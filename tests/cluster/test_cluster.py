@@ -66,7 +66,14 @@ async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
         """The time is the promise itself: until a run that began after the fault has ended."""
         fault()
         struck = time.monotonic()
-        took = (await until(lambda: [end for began, end in finished if began > struck], timeout=90))[0] - struck
+
+        def ended():
+            for wait in waits:
+                if wait.done():
+                    wait.result()  # Says why, if one has failed.
+            return [end for began, end in finished if began > struck]
+
+        took = (await until(ended, timeout=90))[0] - struck
         print(f"\n{what}: work resumed after {took:.1f} s", end="")
         assert took < PROMISED
         await until(lambda: sum(began > struck for began, _ in finished) >= 40)

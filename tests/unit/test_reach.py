@@ -19,6 +19,20 @@ def test_a_node_that_answers_some_reads_is_not_left_for_failing_others():
     assert list(moves(Reach(), 40, is_write=False, reads_work=True)) == []
 
 
+def test_a_node_that_answers_writes_and_no_reads_is_left():
+    reach, moved = Reach(), []
+    for now in range(2, 7):
+        moved += [now] * reach.failed(now - 1, now, is_write=False)
+        reach.answered(is_write=True)
+    assert moved == [4, 5, 6]
+
+
+def test_reads_and_writes_that_both_fail_move_it_no_faster():
+    reach = Reach()
+    moved = [now for now in range(2, 40) for kind in (True, False) if reach.failed(now - 1, now, is_write=kind)]
+    assert moved == [*range(4, 17), 26, 36]
+
+
 def test_a_write_that_works_starts_it_afresh():
     reach = Reach()
     list(moves(reach, 40, is_write=True))
