@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import socket
 
 import trustme
 
@@ -22,6 +23,7 @@ class Cluster(contextlib.AsyncExitStack):
         tls = {"cert_file": str(pem), "key_file": str(pem), "timeout": 10}
         self._routes = [free_port() for _ in range(3)]
         self._proxies = {pair: free_port() for pair in itertools.permutations(range(3), 2)}
+        (nowhere := self.enter_context(socket.socket())).bind(("127.0.0.1", 0))  # It never listens.
         self.nodes = [
             EmbeddedServer(
                 program,
@@ -34,8 +36,8 @@ class Cluster(contextlib.AsyncExitStack):
                     "name": "test",
                     "no_advertise": True,
                     "listen": f"127.0.0.1:{self._routes[own]}",
-                    # The nodes must not learn each other's own ports, or they would go around the proxies.
-                    "advertise": f"127.0.0.1:{self._proxies[(own + 1) % 3, own]}",
+                    # Told a real address, a node might go around its proxy, or through one that is cut for another.
+                    "advertise": f"127.0.0.1:{nowhere.getsockname()[1]}",
                     "routes": [
                         f"nats://127.0.0.1:{port}" for (source, _), port in self._proxies.items() if source == own
                     ],
