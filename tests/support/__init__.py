@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from handfast.bus.facts import matching
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 HANDFAST = [sys.executable, "-m", "handfast"]
+_PORTS = iter(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
 
 
 async def until(check, timeout=60):
@@ -35,9 +37,12 @@ async def until(check, timeout=60):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the range that the system hands out, so that no outgoing connection takes it before it is used."""
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 @contextlib.asynccontextmanager
