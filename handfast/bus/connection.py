@@ -80,8 +80,8 @@ class Listener:
                 await asyncio.wait_for(self._subscription.drain(), 1)  # type: ignore[no-untyped-call]
             elif self._subscription:
                 await self._subscription.unsubscribe()
-        if self._subscription and isinstance(client := self._subscription._conn, WireClient):
-            client.forget(self._subscription)
+        if self._subscription:
+            WireClient.forget(self._subscription)
 
 
 class Connection:
@@ -112,7 +112,7 @@ class Connection:
     @property
     def server(self) -> dict[str, Any]:
         """What the server said of itself."""
-        return self.client._server_info
+        return self.client.server_info
 
     @property
     def is_clustered(self) -> bool:
@@ -279,9 +279,8 @@ class Connection:
             )
             self._check_version(client)
         except Exception as error:
-            client._closed_cb = client._disconnected_cb = None
             with contextlib.suppress(Exception):
-                await client.close()
+                await client.close_silently()
             raise self._cannot_connect(error) from None
         # Given to connect(), these would make the first attempt endless and hide a wrong password.
         client.options.update(allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=_RECONNECT_WAIT)

@@ -2,6 +2,9 @@
 
 nats-py handles each header's characters in Python, which was a quarter of all the time that a run took. So headers
 pass through it here as one block of text, and messages go straight to their callbacks.
+
+This is the only module that uses private names of nats-py. pyproject.toml pins its minor version for that reason,
+and tests/unit/test_nats_private_names.py fails when one of the names changes.
 """
 
 from __future__ import annotations
@@ -48,8 +51,21 @@ class WireClient(Client):
         assert subscription._id == expected
         return subscription
 
-    def forget(self, subscription: Subscription) -> None:
-        self._callbacks.pop(subscription._id, None)
+    @staticmethod
+    def forget(subscription: Subscription) -> None:
+        """Drop a subscription's callback from the client that made it, which may have been replaced since."""
+        if isinstance(client := subscription._conn, WireClient):
+            client._callbacks.pop(subscription._id, None)
+
+    @property
+    def server_info(self) -> dict[str, Any]:
+        """Return what the server said about itself when this client connected."""
+        return self._server_info
+
+    async def close_silently(self) -> None:
+        """Close the client without calling its callbacks for a disconnection and for a close."""
+        self._closed_cb = self._disconnected_cb = None
+        await self.close()
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         if (callback := self._callbacks.get(sid)) is None:

@@ -1,0 +1,65 @@
+"""These tests fail when nats-py changes a private name that handfast/bus/wire.py relies on."""
+
+import ast
+import inspect
+import re
+import tomllib
+from importlib.metadata import version
+
+import pytest
+from nats.aio.client import Client
+from nats.aio.subscription import Subscription
+from nats.protocol.command import hpub_cmd
+
+from support import ROOT
+
+METHODS = {
+    "_process_msg": ["self", "sid", "subject", "reply", "data", "headers"],
+    "_send_publish": ["self", "subject", "reply", "payload", "payload_size", "headers"],
+    "_send_command": ["self", "cmd"],
+    "_flush_pending": ["self", "force_flush"],
+}
+CLIENT_ATTRIBUTES = {"_sid": 0, "_flush_queue": None, "_server_info": {}, "_closed_cb": None, "_disconnected_cb": None}
+SUBSCRIPTION_ATTRIBUTES = {"_id", "_conn"}
+NAMES = {*METHODS, *CLIENT_ATTRIBUTES, *SUBSCRIPTION_ATTRIBUTES}
+
+
+def private_names(path):
+    """Return the private attributes that a file uses. Outside wire.py, those of `self` are the file's own."""
+    nodes = [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Attribute)]
+    if path.name != "wire.py":
+        nodes = [node for node in nodes if ast.unparse(node.value) != "self"]
+    return {node.attr for node in nodes if re.match("_[a-z]", node.attr)}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_private_method_keeps_its_signature(name):
+    method = getattr(Client, name)
+    assert inspect.iscoroutinefunction(method)
+    assert list(inspect.signature(method).parameters) == METHODS[name]
+
+
+def test_the_private_attributes_exist():
+    client = Client()
+    assert {name: getattr(client, name) for name in CLIENT_ATTRIBUTES} == CLIENT_ATTRIBUTES
+    subscription = Subscription(client, 7)
+    assert subscription._id == 7
+    assert subscription._conn is client
+
+
+def test_the_publish_command_keeps_its_arguments():
+    assert hpub_cmd("a", "b", b"head", b"body") == b"HPUB a b 4 8\r\nheadbody\r\n"
+
+
+def test_only_the_wire_module_uses_private_names_and_all_of_them_are_checked():
+    bus = ROOT / "handfast" / "bus"
+    assert private_names(bus / "wire.py") - {"_callbacks"} == NAMES
+    for path in (ROOT / "handfast").rglob("*.py"):
+        if path != bus / "wire.py":
+            assert not private_names(path) & NAMES, path
+
+
+def test_the_minor_version_is_pinned():
+    major, minor = map(int, version("nats-py").split(".")[:2])
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    assert f"nats-py[nkeys]>={major}.{minor},<{major}.{minor + 1}" in dependencies
