@@ -14,7 +14,15 @@ from handfast.agents.agent import Agent, Options, agent
 from handfast.agents.context import Context
 from handfast.contracts.declaring import Site
 from handfast.contracts.doubles import fits_protobuf, with_integers
-from handfast.contracts.errors import AgentError, Failure, HttpRejected, HttpUnavailable, InvalidOutput, Passed
+from handfast.contracts.errors import (
+    AgentError,
+    Failure,
+    HttpRejected,
+    HttpUnavailable,
+    InvalidOutput,
+    Passed,
+    carry_over,
+)
 from handfast.contracts.events import Event, decode, encode
 from handfast.contracts.exceptions import BusError, InvalidEvent, UsageError, missing_extra
 
@@ -143,22 +151,27 @@ def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentE
                 with contextlib.suppress(TypeError, InvalidEvent):
                     failure = Failure.of(error(**with_integers(told.get("detail", {}))))
                     words = reason.removeprefix(f"{failure.code}: ") or failure.reason
-                    raise Passed(failure.model_copy(update={"reason": words}))
+                    raise Passed(
+                        Failure(code=failure.code, reason=words, detail=failure.detail, retry_after=failure.retry_after)
+                    )
         state = a2a.TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
-        raise RemoteFailed(reason, state=state.replace("unspecified", "lost"))
+        failed = RemoteFailed(reason, state=state.replace("unspecified", "lost"))
+        # The remote agent's text comes with no mark, so it is judged as any unmarked failure is.
+        failed.__quotes_exception__ = Failure(code=failed.code, reason=reason).may_quote_exception
+        raise failed
     usable = [one for one in task.artifacts if artifact in (None, one.name) and any(map(_is_usable, one.parts))]
     if not (parts := list(filter(_is_usable, usable[-1].parts if usable else said * (artifact is None)))):
         raise InvalidOutput(f"the remote agent's answer has no text or data{f' named {artifact!r}' * bool(artifact)}")
-    problems = []
+    problems: list[InvalidEvent] = []
     for reading in _readings(parts, output):
         try:
             event = decode(output, reading().encode())
             if event.model_fields_set or not output.model_fields:  # Else it is something else, and all defaults.
                 return event
-            problems.append("without any of the output's fields")
+            problems.append(InvalidEvent("without any of the output's fields"))
         except InvalidEvent as error:
-            problems.append(str(error))
-    raise InvalidOutput(f"the remote agent's answer is {problems[0]}")
+            problems.append(error)
+    raise carry_over(problems[0], InvalidOutput(f"the remote agent's answer is {problems[0]}"))
 
 
 def _is_usable(part: a2a.Part) -> bool:

@@ -2,13 +2,13 @@ import { createContext, useContext, useState } from "react";
 import useSWR from "swr";
 import { parse } from "./json";
 import { token } from "./session";
-import type { Me } from "./types";
+import type { FieldProblem, Me } from "./types";
 
 export class Problem extends Error {
   constructor(
     message: string,
     readonly status = 0,
-    readonly errors: { field: string; message: string }[] = [],
+    readonly errors: FieldProblem[] = [],
   ) {
     super(message.charAt(0).toUpperCase() + message.slice(1));
   }

@@ -160,6 +160,16 @@ export interface StepDetail {
   said: Spoken[];
 }
 
+/** A path lists the keys and indexes that lead to a field. */
+export type Path = (string | number)[];
+
+export interface FieldProblem {
+  path: Path;
+  kind: string;
+  message: string;
+  expected: string | number | null;
+}
+
 export interface Escalation {
   id: string;
   run_id: string;
@@ -167,6 +177,7 @@ export interface Escalation {
   to: string;
   code: string;
   reason: string;
+  question: string;
   detail: Record<string, Json>;
   note: string | null;
   input_type: string;

@@ -1,6 +1,6 @@
 /** How the console says things. */
 
-import type { Escalation, Moment, Step, Usage } from "./types";
+import type { FieldProblem, Moment, Step, Usage } from "./types";
 
 export function plural(count: number, noun: string): string {
   return `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
@@ -22,32 +22,27 @@ export function label(key: string): string {
   return spaced.charAt(0).toUpperCase() + spaced.slice(1);
 }
 
-const PLAINER: [RegExp, string][] = [
-  [/^is required$/, "this is required"],
-  [/^.* is not of type "integer"$/s, "this must be a whole number"],
-  [/^.* is not (of type "number"|a "decimal")$/s, "this must be a number, such as 10.5"],
-  [/^.* has less than (\d+ items?)$/s, "this needs at least $1"],
-  [/^.* has more than (\d+ items?)$/s, "this takes at most $1"],
-  [/^".*" does not match "(.*)"$/s, "this must match the pattern $1"],
-];
+function plainer({ kind, expected }: FieldProblem): string | undefined {
+  if (kind === "missing") return "this is required";
+  if (expected === null) return undefined;
+  if (kind === "type" && expected === "integer") return "this must be a whole number";
+  if ((kind === "type" && expected === "number") || (kind === "format" && expected === "decimal"))
+    return "this must be a number, such as 10.5";
+  if (kind === "too_few_items") return `this needs at least ${plural(Number(expected), "item")}`;
+  if (kind === "too_many_items") return `this takes at most ${plural(Number(expected), "item")}`;
+  if (kind === "pattern") return `this must match the pattern ${expected}`;
+  return undefined;
+}
 
-/** What the gateway says of a field, for somebody who is no programmer. */
-export function complaint(message: string): string {
-  const words = PLAINER.reduce((text, [pattern, plainer]) => text.replace(pattern, plainer), message);
+/** Say what is wrong with a field, for somebody who is no programmer. */
+export function complaint(problem: FieldProblem): string {
+  const words = plainer(problem) ?? problem.message;
   return words.charAt(0).toUpperCase() + words.slice(1);
 }
 
 export function tokens(usage: Usage): string {
   const cost = usage.cost === null ? "" : `, costing ${usage.cost.toPrecision(3)}`;
   return `${usage.input_tokens.toLocaleString()} tokens in, ${usage.output_tokens.toLocaleString()} out${cost}`;
-}
-
-/** An error's reason ends with its detail, as Python would write it. The case shows that detail in full. */
-export function question({ reason, detail }: Escalation): string {
-  const starts = Object.keys(detail)
-    .map((key) => reason.indexOf(` (${key}=`))
-    .filter((start) => start > 0);
-  return starts.length && reason.endsWith(")") ? reason.slice(0, Math.min(...starts)) : reason;
 }
 
 export function waitsFor(step: Step): string {

@@ -111,5 +111,4 @@ class Caller:
         if end.address.kind == STOP and not end.is_foreign:
             reason = f"{agent} did not answer within {spoken(within)}" if within else f"the call of {agent} was stopped"
             return CallFailed(reason, agent=agent, with_code="TIMEOUT" if within else "CANCELLED")
-        failure = await failure_of(self._log, end)
-        return CallFailed(failure.reason, agent=agent, with_code=failure.code, with_detail=failure.detail)
+        return (await failure_of(self._log, end)).as_call_failed(agent)

@@ -20,7 +20,7 @@ from handfast.agents.threads import in_thread, to_the_end
 from handfast.bus.facts import digest
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.declaring import Duration, seconds
-from handfast.contracts.errors import CallFailed, InvalidOutput
+from handfast.contracts.errors import CallFailed, InvalidOutput, carry_over
 from handfast.contracts.events import E, Event, EventType, encode, type_of
 from handfast.contracts.exceptions import InvalidEvent, UsageError
 from handfast.contracts.schemas import in_one_order
@@ -212,4 +212,4 @@ def checked(event: object, allowed: Sequence[type[Event]], verb: str, where: str
     try:
         return type_of(model), encode(event, model)
     except InvalidEvent as error:
-        raise InvalidOutput(f"what the handler {verb} is {error}") from None
+        raise carry_over(error, InvalidOutput(f"what the handler {verb} is {error}")) from None

@@ -9,9 +9,9 @@ from handfast.contracts.changes import is_declared, route
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.converters import nearest, ways_to
 from handfast.contracts.edits import Edit
-from handfast.contracts.errors import InvalidInput, NoConverter
+from handfast.contracts.errors import InvalidInput, NoConverter, carry_over
 from handfast.contracts.events import E, Event, decode, encode, type_of
-from handfast.contracts.exceptions import InvalidEvent
+from handfast.contracts.exceptions import FieldProblem, InvalidEvent
 from handfast.registry.fit import misfits, model_for
 from handfast.registry.lineage import Lineages
 
@@ -36,7 +36,10 @@ class Conversions:
         try:
             event: Event = decode(way.model, edits.convert(data, route))
         except (InvalidEvent, edits.CannotConvert) as error:
-            raise InvalidInput(f"{origin} is v{sent}, and cannot be read as v{wanted.version}: {error}") from None
+            unreadable = InvalidInput(f"{origin} is v{sent}, and cannot be read as v{wanted.version}: {error}")
+            if isinstance(error, edits.CannotConvert):
+                unreadable.__problems__ = (error.field_problem(),)
+            raise carry_over(error, unreadable) from None
         if not way.functions:
             return event  # type: ignore[return-value]
         try:
@@ -45,17 +48,20 @@ class Conversions:
                 raise TypeError(f"it returned a {type(converted).__name__}")
             return decode(model, encode(converted))
         except Exception as error:
-            raise InvalidInput(f"the converter of {origin} from v{sent} failed: {error!r}") from None
+            failed = InvalidInput(f"the converter of {origin} from v{sent} failed: {error!r}")
+            failed.__quotes_exception__ = True
+            raise failed from None
 
-    def problems(self, data: bytes, sent: int, reader: EventSpec) -> list[str]:
+    def problems(self, data: bytes, sent: int, reader: EventSpec) -> list[FieldProblem]:
         """What a reader whose code is not at hand would refuse, as far as its schema says."""
         reader = model_for(reader, sent)
         if (route := self._route(sent, reader)) is None:
-            return [f"nothing converts v{sent} to v{reader.version}, which an agent reads"]
+            message = f"nothing converts v{sent} to v{reader.version}, which an agent reads"
+            return [FieldProblem(path=(), kind="conversion", message=message)]
         try:
             return documents.problems(reader.accepts, documents.parse(edits.convert(data, route)))
         except edits.CannotConvert as error:
-            return [str(error)]
+            return [error.field_problem()]
 
     def _route(self, sent: int, reader: EventSpec) -> list[Edit] | None:
         """Versions that declare no changes are crossed only if the registry's models show that none are needed."""

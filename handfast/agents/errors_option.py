@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -75,5 +74,5 @@ def _try_condition(condition: str, error: ErrorSpec, site: Site) -> None:
         except cel.ExpressionError as problem:
             problems.append(problem)
     # A key or an index that only these made-up details lack is no mistake.
-    if len(problems) == _TRIALS and not re.match("KeyError|IndexError|.*(No such key|out of bounds)", str(problems[0])):
+    if len(problems) == _TRIALS and not isinstance(problems[0], cel.MissingItem):
         raise site.mistake(f"when={condition!r} cannot be worked out for {error.code}. {problems[0]}")

@@ -26,6 +26,7 @@ from handfast.contracts.errors import (
     Timeout,
     UndeclaredError,
     UnhandledException,
+    storable,
 )
 from handfast.contracts.events import EventType
 
@@ -83,7 +84,10 @@ async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: C
 def _without_secrets(ending: Result | Failure) -> Result | Failure:
     if isinstance(ending, Result):
         return ending
-    return ending.model_copy(update={"reason": redact(ending.reason), "detail": redact_all(ending.detail)})
+    short = ending.reason_without_detail and redact(ending.reason_without_detail)
+    return ending.model_copy(
+        update={"reason": redact(ending.reason), "reason_without_detail": short, "detail": redact_all(ending.detail)}
+    )
 
 
 def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failure:
@@ -100,9 +104,19 @@ def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failu
             undeclared = UndeclaredError(
                 f"{failure.code or name} is not in the contract; add {name} to errors=. It said: {failure.reason}"
             )
-            return Failure.of(undeclared).model_copy(update={"detail": {"code": failure.code, **failure.detail}})
+            detail = {"code": failure.code, **failure.detail}
+            return Failure.of(undeclared).model_copy(
+                update={"detail": detail, "quotes_exception": failure.quotes_exception}
+            )
     # The traceback may show secrets, and every team can read the log: it goes to this service's own output.
     logger.error("%s raised an exception in run %.200r", agent.name, run_id, exc_info=error)
     frame = traceback.extract_tb(error.__traceback__)[-1:]
     place = "".join(f" (at {Path(last.filename).name}:{last.lineno})" for last in frame)
-    return Failure.of(UnhandledException("".join(traceback.format_exception_only(error)).strip() + place))
+    failure = Failure.of(UnhandledException("".join(traceback.format_exception_only(error)).strip() + place))
+    return failure.model_copy(update={"exception_type": _type_name(type(error))})
+
+
+def _type_name(kind: type[BaseException]) -> str:
+    """Name an exception's class as a traceback does."""
+    is_plain = kind.__module__ in ("builtins", "__main__")
+    return storable(kind.__qualname__ if is_plain else f"{kind.__module__}.{kind.__qualname__}")

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 from handfast.bus.facts import ASK, NOTE, OUT, PARKED, WAIT, Address, Fact, StepToken, digest, draft, step_id
 from handfast.contracts.errors import Failure
+from handfast.contracts.exceptions import FieldProblem
 from handfast.contracts.policies import Escalate
 
 # Waits.
@@ -44,6 +45,8 @@ class Wait(BaseModel, frozen=True):
     """The fallback's name, or the group that is asked."""
     note: str | None = None
     """Why what was tried before did not help."""
+    problems: tuple[FieldProblem, ...] | None = None
+    """This lists the bad fields of a person's answer, if the agent refused it and opened the escalation again."""
 
 
 class Suspended(Exception):

@@ -10,7 +10,7 @@ from handfast.agents.conversions import Conversions
 from handfast.agents.secrets import redact
 from handfast.bus.facts import ASK, LATER, ROOT, Address, Fact
 from handfast.bus.log import Log
-from handfast.contracts.errors import InvalidInput, NoConverter
+from handfast.contracts.errors import InvalidInput, NoConverter, carry_over
 from handfast.contracts.escalated import ESCALATED
 from handfast.contracts.events import E, EventType, decode, type_of
 from handfast.contracts.exceptions import InvalidEvent
@@ -43,14 +43,14 @@ class Reader:
         try:
             return await self._convert(data, sent, model, origin)
         except InvalidInput as error:  # It may quote what a validator or a converter raised.
-            raise InvalidInput(redact(str(error))) from None
+            raise carry_over(error, InvalidInput(redact(str(error)))) from None
 
     async def _convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
         if sent == type_of(model):
             try:
                 return decode(model, data)
             except InvalidEvent as error:
-                raise InvalidInput(f"{origin} is {error}") from None
+                raise carry_over(error, InvalidInput(f"{origin} is {error}")) from None
         conversions = self._for(await self.registry.current())
         if any(party.spec.version == sent.version for party in conversions.lineages[sent.name].history):
             with contextlib.suppress(NoConverter, InvalidInput):

@@ -38,12 +38,23 @@ from handfast.agents.journal import (
 from handfast.agents.ladder import Climb, climb
 from handfast.agents.outcomes import body, failure_of, outcome, relay, write
 from handfast.agents.reading import Reader
+from handfast.agents.secrets import redact
 from handfast.agents.stopping import Stops, stop_step, withdraw
 from handfast.bus.client import Bus
 from handfast.bus.facts import ANSWER, FAILED, NONE, OUT, REPLY, TO, Fact, StepToken, digest, draft, matching
-from handfast.contracts.errors import AgentError, CircuitOpen, Failure, InvalidOutput, Rejected, WorkerCrashed
+from handfast.contracts.errors import (
+    AgentError,
+    CircuitOpen,
+    Failure,
+    InvalidOutput,
+    Rejected,
+    WorkerCrashed,
+    quotes_exception,
+    storable,
+)
 from handfast.contracts.escalated import ESCALATED, Escalated
 from handfast.contracts.events import Event, EventType, encode, type_of
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN
 from handfast.contracts.policies import Escalate, Fallback
 from handfast.registry.store import Registry
 from handfast.telemetry import metrics, traces
@@ -152,17 +163,30 @@ class Runner:
                 return await self._wait(turn, rung, failure, None, {})
         return ending
 
-    async def failed(self, turn: Turn, failure: Failure, *, attempted: bool = False, note: str | None = None) -> Fact:
+    async def failed(
+        self,
+        turn: Turn,
+        failure: Failure,
+        *,
+        attempted: bool = False,
+        note: str | None = None,
+        note_quotes_exception: bool = False,
+    ) -> Fact:
         rung = climb(self.contract.error(failure.code), failure, turn.journal, turn.step)
         if rung is None:
-            final = failure.model_copy(update={"reason": f"{failure.reason}; then {note}"}) if note else failure
-            return await self._finish(turn, final, attempted=attempted)
+            if note:
+                quotes = failure.may_quote_exception or note_quotes_exception
+                reason = f"{failure.reason}; then {note}"
+                failure = failure.model_copy(
+                    update={"reason": reason, "reason_without_detail": None, "quotes_exception": quotes}
+                )
+            return await self._finish(turn, failure, attempted=attempted)
         return await self._wait(turn, rung, failure, note, _counted(turn, attempted))
 
-    async def _climb_on(self, turn: Turn, wait: Fact, note: str) -> Fact:
+    async def _climb_on(self, turn: Turn, wait: Fact, note: str, *, note_quotes_exception: bool = False) -> Fact:
         failure = (await body(self.log, wait, Wait)).failure
         if failure.code != CircuitOpen.__error_code__:
-            return await self.failed(turn, failure, note=note)
+            return await self.failed(turn, failure, note=note, note_quotes_exception=note_quotes_exception)
         # An open breaker never fails a step. It goes back among those that wait for the handler.
         now = self.log.stream.now()
         return turn.wait(RETRY, Wait(failure=failure, note=note), now, now, code=failure.code)
@@ -211,10 +235,10 @@ class Runner:
                 result = self._result(await self.reader.event(fact, model) if model else None)
                 return await self._finish(turn, result, answeredby=fact.attributes.get("answeredby", fallback))
             failure = await failure_of(self.log, fact)
-            note = f"{fallback} failed with {failure.code}: {failure.reason}"
+            note, quotes = f"{fallback} failed with {failure.code}: {failure.reason}", failure.may_quote_exception
         except AgentError as error:
-            note = f"the answer of {fallback} was refused: {error}"
-        return await self._climb_on(turn, wait, note)
+            note, quotes = f"the answer of {fallback} was refused: {error}", quotes_exception(error)
+        return await self._climb_on(turn, wait, note, note_quotes_exception=quotes)
 
     async def _decided(self, turn: Turn, wait: Fact, decision: Decision, again: bool) -> Fact | Denied:
         asked = await body(self.log, wait, Wait)
@@ -231,7 +255,11 @@ class Runner:
             return await self._finish(turn, self._result(event), answeredby=decision.by)
         except AgentError as error:  # Only the model's own validators can tell, so the escalation opens again.
             kept = {name: wait.attributes.get(name, "") for name in ("code", "rung", "group", "escalation")}
-            asked = asked.model_copy(update={"note": str(error)})
+            problems = tuple(
+                problem.model_copy(update={"message": storable(redact(problem.message))})
+                for problem in error.__problems__[:MOST_PROBLEMS_SHOWN]
+            )
+            asked = asked.model_copy(update={"note": str(error), "problems": problems})
             return turn.wait(ESCALATION, asked, due_of(wait), self.log.stream.now(), **kept)
 
     def _output(self, event_type: str | None) -> type[Event] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,8 +20,7 @@ from handfast.contracts.declaring import AGENT_NAME, is_event_name
 from handfast.contracts.exceptions import Refusal, StoreFull, UsageError, suggestion
 from handfast.coordinator import backups
 from handfast.coordinator.doctor import examine
-from handfast.coordinator.flows.source import FlowInvalid
-from handfast.coordinator.flows.typing import UNKNOWN_AGENT
+from handfast.coordinator.flows.source import UnknownAgent
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.permissions import Permissions, Role
 from handfast.coordinator.pruning import Pruner
@@ -130,11 +130,8 @@ async def _contracts(targets: Sequence[str]) -> list[Contract]:
         return {one.name: one.contract for found in compiled(declared, base).values() for one in found}
 
     if declared := load_apart(targets):
-        try:
+        with contextlib.suppress(UnknownAgent):
             return list(declared_over(Snapshot()).values())
-        except FlowInvalid as error:
-            if UNKNOWN_AGENT not in str(error):
-                raise
     async with Mesh() as mesh:
         catalog = await mesh.registry.refresh()
     return list((dict(catalog.current()) | declared_over(catalog.snapshot())).values())

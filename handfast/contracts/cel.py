@@ -17,6 +17,18 @@ class ExpressionError(ValueError):
     """An expression cannot be parsed, or has no value for these variables."""
 
 
+class TypeMismatch(ExpressionError):
+    """An operator or a function was given a value of the wrong type."""
+
+
+class UndefinedName(ExpressionError):
+    """An expression uses a variable or a function that does not exist."""
+
+
+class MissingItem(ExpressionError):
+    """An expression reads a key or an index that these values do not have."""
+
+
 @functools.lru_cache(maxsize=1024)
 def _compile(expression: str) -> Any:
     import cel  # It takes a third of a second, and most agents have no expression.
@@ -39,4 +51,13 @@ def evaluate(expression: str, values: Mapping[str, Any]) -> Any:
     try:
         return program.execute(dict(values))
     except Exception as error:  # The library raises assorted built-in errors.
-        raise ExpressionError(f"{type(error).__name__}: {error}") from None
+        raise _class_for(error)(f"{type(error).__name__}: {error}") from None
+
+
+def _class_for(error: Exception) -> type[ExpressionError]:
+    """Classify an error of the CEL library. The library tells some cases apart only by its own text."""
+    if isinstance(error, TypeError):
+        return TypeMismatch
+    if isinstance(error, LookupError) or re.search("No such key|out of bounds", str(error)):
+        return MissingItem
+    return UndefinedName if "Undefined variable or function" in str(error) else ExpressionError

@@ -39,7 +39,7 @@ class Site:
         return f"{self.frame.f_code.co_filename}:{self.line}"
 
     def mistake(self, message: str) -> DeclarationError:
-        return DeclarationError(f"{self}: {message}")
+        return DeclarationError(message, str(self))
 
 
 def is_agent_name(name: object) -> bool:

@@ -15,10 +15,22 @@ import jsonschema_rs
 import pydantic_core
 from pydantic import AnyUrl, Field, TypeAdapter, ValidationError
 
-from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, InvalidEvent, field_path, suggestion
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, FieldProblem, InvalidEvent, suggestion
 from handfast.contracts.schemas import Schema, resolve
 
 _LONGEST_MESSAGE = 200
+_KINDS = {
+    "type": "type",
+    "format": "format",
+    "pattern": "pattern",
+    "minItems": "too_few_items",
+    "maxItems": "too_many_items",
+    **dict.fromkeys(("additionalProperties", "unevaluatedProperties"), "unknown"),
+    **dict.fromkeys(("minLength", "maxLength"), "length"),
+    **dict.fromkeys(("enum", "const"), "choice"),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "range"),
+}
+"""This maps a keyword of JSON Schema to the kind of problem that breaking it is."""
 _FORMATS: dict[str, Any] = {
     "date-time": datetime,
     "date": date,
@@ -77,15 +89,15 @@ def unknown_keys(value: Any, schemas: list[Schema]) -> list[tuple[str, str]]:
     ]
 
 
-def problems(schema: Schema, value: Any) -> list[str]:
-    """One line for each field of `value` that the schema refuses."""
+def problems(schema: Schema, value: Any) -> list[FieldProblem]:
+    """Return a problem for each field of `value` that the schema refuses."""
     return checker(schema)(value)
 
 
-def checker(schema: Schema) -> Callable[[Any], list[str]]:
+def checker(schema: Schema) -> Callable[[Any], list[FieldProblem]]:
     formats = {name: _as_pydantic_reads(kind) for name, kind in _FORMATS.items()}
     validator = jsonschema_rs.validator_for(schema, formats=formats, validate_formats=True, offline=True)
-    return lambda value: list(dict.fromkeys(line for one in validator.iter_errors(value) for line in _describe(one)))
+    return lambda value: list(dict.fromkeys(found for one in validator.iter_errors(value) for found in _describe(one)))
 
 
 def _as_pydantic_reads(kind: type) -> Callable[[str], bool]:
@@ -108,10 +120,10 @@ def _distance(errors: list[jsonschema_rs.ValidationError]) -> tuple[bool, int, i
     return has_another_tag, -max(len(error.instance_path) for error in errors), len(errors)
 
 
-def _describe(error: jsonschema_rs.ValidationError) -> Iterator[str]:
+def _describe(error: jsonschema_rs.ValidationError) -> Iterator[FieldProblem]:
     kind, path = error.kind, error.instance_path
     if isinstance(kind, jsonschema_rs.ValidationErrorKind.Required):
-        yield f"{field_path([*path, kind.property])}: is required"
+        yield FieldProblem(path=(*path, kind.property), kind="missing", message="is required")
     elif isinstance(kind, jsonschema_rs.ValidationErrorKind.AnyOf | jsonschema_rs.ValidationErrorKind.OneOfNotValid):
         meant = min(kind.context, key=_distance)
         for inner in meant:
@@ -120,4 +132,19 @@ def _describe(error: jsonschema_rs.ValidationError) -> Iterator[str]:
         message = error.message
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[:60]}…{message[-120:]}"
-        yield f"{field_path(path)}: {message}"
+        word = _KINDS.get(kind.name, "invalid")
+        yield FieldProblem(path=tuple(path), kind=word, message=message, expected=_expected(kind))
+
+
+def _expected(kind: jsonschema_rs.ValidationErrorKind) -> str | int | None:
+    """Return what the schema asks for, so that a form can say it in its own words."""
+    kinds = jsonschema_rs.ValidationErrorKind
+    if isinstance(kind, kinds.Type):
+        return " or ".join(kind.types)
+    if isinstance(kind, kinds.Format):
+        return kind.format
+    if isinstance(kind, kinds.Pattern):
+        return kind.pattern
+    if isinstance(kind, kinds.MinItems | kinds.MaxItems):
+        return kind.limit
+    return None

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import pydantic_core
 
 from handfast.contracts import cel
+from handfast.contracts.exceptions import FieldProblem
 
 EACH = "[]"
 Path = tuple[str, ...]
@@ -22,6 +23,16 @@ Kind = Literal["int", "float", "Decimal", "str", "bool", "list"]
 
 class CannotConvert(ValueError):
     """An edit has no result for this value."""
+
+    def __init__(self, problem: str, path: Path = ()) -> None:
+        super().__init__(f"{path_text(path)}: {problem}" if path else problem)
+        self.problem, self.path = problem, path
+
+    def field_problem(self) -> FieldProblem:
+        """Blame the edited field. An edit of a list's items blames the list, since it does not know the index."""
+        if EACH in self.path:
+            return FieldProblem(path=self.path[: self.path.index(EACH)], kind="conversion", message=str(self))
+        return FieldProblem(path=self.path, kind="conversion", message=self.problem)
 
 
 @dataclass(frozen=True)
@@ -100,7 +111,7 @@ def convert(data: bytes, edits: Sequence[Edit]) -> bytes:
         try:
             apply(edit, value)
         except CannotConvert as error:
-            raise CannotConvert(f"{path_text(edit.path)}: {error}".removeprefix(": ")) from None
+            raise CannotConvert(str(error), edit.path) from None
     return pydantic_core.to_json(value)
 
 

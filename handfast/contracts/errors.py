@@ -5,14 +5,22 @@ from __future__ import annotations
 import math
 import re
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transform, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
 
 from handfast.contracts.declaring import Duration, Site, as_seconds
-from handfast.contracts.exceptions import explain
+from handfast.contracts.exceptions import FieldProblem, InvalidEvent, RunFailed, explain
 
 LONGEST_REASON = 2000
+
+# Releases up to 0.2.0 stored a failure's code and text only, and these patterns read what they stored. A gateway on
+# such a release looks for the same phrases in what this release stores, so the phrases must stay in our messages.
+_OLD_QUOTE_OF_AN_EXCEPTION = re.compile("UNHANDLED_EXCEPTION|a validator raised|the converter of")
+_OLD_EXCEPTION_TYPE = re.compile(r"^[\w.<>]+(?=:| \(at |$)", re.MULTILINE)
+
+
+AnyError = TypeVar("AnyError", bound="AgentError")
 
 
 def _positional(*, default: Any, kw_only: bool) -> Any:
@@ -41,6 +49,10 @@ class AgentError(_TakesFields):
     # Under private names, so that the detail may have fields called code, detail or message.
     __error_code__: ClassVar[str] = ""
     __detail_model__: ClassVar[type[BaseModel]] = create_model("AgentError")
+    # `carry_over` and `Failure.as_call_failed` set these on the errors that handfast raises.
+    __quotes_exception__ = False
+    __problems__ = tuple[FieldProblem, ...]()
+    __call_failure__ = cast("Failure | None", None)
 
     def __init_subclass__(cls, *, code: str | None = None) -> None:
         super().__init_subclass__()
@@ -73,11 +85,44 @@ class AgentError(_TakesFields):
     def __str__(self) -> str:
         given = [(name, value) for name, value in self.__detail__ if value is not None and value != {}]
         detail = ", ".join(f"{name}={value!r}" for name, value in given)
-        message = self.args[0] if self.args else (type(self).__doc__ or "").strip().partition("\n")[0]
+        message = _message_of(self)
         return f"{message} ({detail})" if message and detail else message or detail or self.__error_code__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **dict(self.__detail__)), self.args, {"retry_after": self.retry_after}
+
+
+def _message_of(error: AgentError) -> str:
+    """Return the error's text without its detail."""
+    return str(error.args[0]) if error.args else (type(error).__doc__ or "").strip().partition("\n")[0]
+
+
+def carry_over(cause: BaseException, error: AnyError) -> AnyError:
+    """Give `error`, whose message repeats that of `cause`, the field problems and the exception mark of `cause`."""
+    if isinstance(cause, InvalidEvent):
+        error.__quotes_exception__, error.__problems__ = cause.quotes_exception, tuple(cause.problems)
+    elif isinstance(cause, AgentError):
+        error.__quotes_exception__, error.__problems__ = cause.__quotes_exception__, cause.__problems__
+    return error
+
+
+def quotes_exception(error: AgentError) -> bool:
+    """Return whether the error's text may quote an exception that nobody meant to raise.
+
+    A handler may copy the text of an error that it caught into an error of its own, and the copy counts too.
+    """
+    text = str(error)
+    if error.__quotes_exception__ or UnhandledException.__error_code__ in f"{error.__error_code__} {text}":
+        return True
+    caught, seen = error.__cause__ or error.__context__, set[int]()
+    while caught is not None and id(caught) not in seen:
+        seen.add(id(caught))
+        if isinstance(caught, InvalidEvent) and caught.quotes_exception and str(caught) in text:
+            return True
+        if isinstance(caught, AgentError) and caught.__quotes_exception__ and _message_of(caught) in text:
+            return True
+        caught = caught.__cause__ or caught.__context__
+    return False
 
 
 def _detail_model(error: type[AgentError], site: Site) -> type[BaseModel]:
@@ -110,6 +155,32 @@ class Failure(BaseModel, frozen=True):
     reason: str
     detail: dict[str, Any] = {}
     retry_after: float | None = None
+    reason_without_detail: str | None = None
+    """This is set if the reason ends with a rendering of the detail."""
+    exception_type: str | None = None
+    """This names the class of the exception that the step's own handler did not handle."""
+    quotes_exception: bool | None = None
+    """This is None if an older release or another language wrote the failure, so read `may_quote_exception`."""
+
+    @property
+    def may_quote_exception(self) -> bool:
+        """Return whether the reason must be kept from those who cannot read the run."""
+        if self.quotes_exception is None:
+            return _OLD_QUOTE_OF_AN_EXCEPTION.search(f"{self.code} {self.reason} {self.detail}") is not None
+        return self.quotes_exception
+
+    @property
+    def known_exception_type(self) -> str | None:
+        """Return `exception_type`, or the type that an older release put at the start of the reason."""
+        if self.quotes_exception is None and self.code == UnhandledException.__error_code__:
+            found = _OLD_EXCEPTION_TYPE.search(self.reason)
+            return found[0] if found else None
+        return self.exception_type
+
+    def prefixed(self, prefix: str) -> Failure:
+        """Return a copy whose reason begins by saying where the failure happened."""
+        short = self.reason_without_detail and storable(prefix + self.reason_without_detail)
+        return self.model_copy(update={"reason": storable(prefix + self.reason), "reason_without_detail": short})
 
     @field_validator("reason", mode="before")
     @classmethod
@@ -123,7 +194,39 @@ class Failure(BaseModel, frozen=True):
         detail = error.__detail__.model_dump(mode="json", by_alias=True)
         wait = None if error.retry_after is None else float(as_seconds(error.retry_after))
         usable = None if wait is None or not math.isfinite(wait) else max(wait, 0)
-        return cls(code=error.__error_code__, reason=str(error), detail=detail, retry_after=usable)
+        reason, message = str(error), _message_of(error)
+        return cls(
+            code=error.__error_code__,
+            reason=reason,
+            detail=detail,
+            retry_after=usable,
+            reason_without_detail=storable(message)
+            if message and reason.startswith(message) and message != reason
+            else None,
+            quotes_exception=quotes_exception(error),
+        )
+
+    @classmethod
+    def of_called_agent(cls, error: CallFailed) -> Failure:
+        """Return the failure of the agent that was called, for a flow to fail with."""
+        original = error.__call_failure__
+        return cls(
+            code=error.with_code,
+            reason=_message_of(error),
+            detail=error.with_detail,
+            reason_without_detail=original.reason_without_detail if original else None,
+            quotes_exception=quotes_exception(error),
+        )
+
+    def as_call_failed(self, agent: str) -> CallFailed:
+        """Return the error that `ctx.call` raises when the agent that it called fails in this way."""
+        error = CallFailed(self.reason, agent=agent, with_code=self.code, with_detail=self.detail)
+        error.__quotes_exception__, error.__call_failure__ = self.may_quote_exception, self
+        return error
+
+    def as_run_failed(self, run_id: str, agent: str | None = None) -> RunFailed:
+        """Return the error that is raised to somebody who waits for the run's result."""
+        return RunFailed(run_id, self.code, self.reason, agent, self.detail, quotes_exception=self.may_quote_exception)
 
 
 def code_of(error: object, option: str) -> str:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from handfast.contracts.changes import Change, read_changes
 from handfast.contracts.declaring import LONGEST_EVENT_NAME, Site, is_event_name, whole_number
-from handfast.contracts.exceptions import InvalidEvent, explain
+from handfast.contracts.exceptions import InvalidEvent, field_problems, listed
 from handfast.contracts.roundtrip import losses
 
 
@@ -102,10 +102,11 @@ def decode(model: type[E], data: bytes) -> E:
     try:
         return model.model_validate_json(data)
     except ValidationError as error:
-        problem = explain(error)
+        problems = field_problems(error)
+        invalid = InvalidEvent(f"not a valid {type_of(model)}: {listed(problems)}", problems)
     except Exception as error:  # Pydantic lets through whatever else a user's validator raises.
-        problem = f"a validator raised {error!r}"
-    raise InvalidEvent(f"not a valid {type_of(model)}: {problem}")
+        invalid = InvalidEvent(f"not a valid {type_of(model)}: a validator raised {error!r}", quotes_exception=True)
+    raise invalid
 
 
 def encode(event: Event, model: type[Event] | None = None) -> bytes:

@@ -3,12 +3,46 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 MOST_PROBLEMS_SHOWN = 20
+
+_PYDANTIC_KINDS = {
+    "missing": "missing",
+    "extra_forbidden": "unknown",
+    "int_from_float": "type",
+    "string_pattern_mismatch": "pattern",
+    "too_short": "too_few_items",
+    "too_long": "too_many_items",
+    **dict.fromkeys(("string_too_short", "string_too_long"), "length"),
+    **dict.fromkeys(("enum", "literal_error"), "choice"),
+    **dict.fromkeys(("greater_than", "greater_than_equal", "less_than", "less_than_equal"), "range"),
+}
+
+
+class FieldProblem(BaseModel, frozen=True):
+    """A field problem says what is wrong with one field. Programs read `path` and `kind`, and people read `message`."""
+
+    path: tuple[str | int, ...]
+    """These keys and indexes lead to the field. The path is empty if the whole value is wrong."""
+    kind: str
+    """This word is stable between releases. docs/gateway.md lists the kinds."""
+    message: str
+    expected: str | int | None = None
+    """This is the type, format, pattern or number of items that a JSON Schema asks for, if the kind has one."""
+
+    def __str__(self) -> str:
+        return f"{field_path(self.path)}: {self.message}"
+
+    @classmethod
+    def from_pydantic(cls, error: Mapping[str, Any]) -> FieldProblem:
+        """Convert one item of `ValidationError.errors()`."""
+        name = error["type"]
+        kind = "type" if name.endswith(("_type", "_parsing")) else _PYDANTIC_KINDS.get(name, "invalid")
+        return cls(path=error["loc"], kind=kind, message=error["msg"])
 
 
 class HandfastError(Exception):
@@ -18,6 +52,11 @@ class HandfastError(Exception):
 class DeclarationError(HandfastError, TypeError):
     """An event, error, agent or join is declared in a way that cannot work."""
 
+    def __init__(self, problem: str, site: str | None = None) -> None:
+        super().__init__(f"{site}: {problem}" if site else problem)
+        self.problem = problem
+        """This is the message without the file and line that it begins with."""
+
 
 class UsageError(HandfastError, ValueError):
     """An argument or a setting is wrong."""
@@ -26,10 +65,14 @@ class UsageError(HandfastError, ValueError):
 class InvalidEvent(UsageError):
     """An event's data does not fit its type, or is over the size limit."""
 
-    def __init__(self, message: str | None, problems: Iterable[str] = ()) -> None:
+    def __init__(
+        self, message: str | None, problems: Iterable[FieldProblem] = (), *, quotes_exception: bool = False
+    ) -> None:
         super().__init__(message)
         self.problems = list(problems)
-        """Where they are known: a line for each bad field, as `path: what is wrong`."""
+        """This lists the bad fields, if they are known."""
+        self.quotes_exception = quotes_exception
+        """This is true if the message quotes an exception that a validator raised by accident."""
 
 
 class TooLarge(InvalidEvent):
@@ -76,10 +119,19 @@ class RunFailed(Refusal):
     """The awaited result can no longer come. `code` says why, and `agent` whose step it was, if any."""
 
     def __init__(
-        self, run_id: str, code: str, reason: str, agent: str | None = None, detail: dict[str, Any] | None = None
+        self,
+        run_id: str,
+        code: str,
+        reason: str,
+        agent: str | None = None,
+        detail: dict[str, Any] | None = None,
+        *,
+        quotes_exception: bool = False,
     ) -> None:
         super().__init__(run_id, code, reason, agent, detail)
         self.run_id, self.code, self.reason, self.agent, self.detail = run_id, code, reason, agent, detail or {}
+        self.quotes_exception = quotes_exception
+        """This is true if the reason may quote an unexpected exception, which the gateway hides from publishers."""
 
     def __str__(self) -> str:
         where = f" in {self.agent}" if self.agent else ""
@@ -100,12 +152,18 @@ def field_path(parts: Iterable[str | int]) -> str:
     return ".".join(map(str, parts)) or "(the whole value)"
 
 
-def listed(problems: list[str], separator: str = "; ") -> str:
+def listed(problems: Sequence[str | FieldProblem], separator: str = "; ") -> str:
     hidden = len(problems) - MOST_PROBLEMS_SHOWN
-    return separator.join(problems[:MOST_PROBLEMS_SHOWN] + ([f"and {hidden} more"] if hidden > 0 else []))
+    shown = [str(problem) for problem in problems[:MOST_PROBLEMS_SHOWN]]
+    return separator.join(shown + ([f"and {hidden} more"] if hidden > 0 else []))
+
+
+def field_problems(error: ValidationError) -> list[FieldProblem]:
+    """Return a problem for each field that Pydantic refused."""
+    found = error.errors(include_url=False, include_input=False, include_context=False)
+    return [FieldProblem.from_pydantic(one) for one in found]
 
 
 def explain(error: ValidationError) -> str:
     """Name each bad field. The values are left out, since they may be secret."""
-    problems = error.errors(include_url=False, include_input=False, include_context=False)
-    return listed([f"{field_path(problem['loc'])}: {problem['msg']}" for problem in problems])
+    return listed(field_problems(error))

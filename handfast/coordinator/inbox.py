@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -22,7 +21,15 @@ from handfast.contracts import documents
 from handfast.contracts.contract import Contract
 from handfast.contracts.errors import ApprovalRequired, InvalidInput
 from handfast.contracts.events import Event, encode, type_of
-from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError, listed, suggestion
+from handfast.contracts.exceptions import (
+    AlreadyAnswered,
+    FieldProblem,
+    InvalidEvent,
+    NotFound,
+    UsageError,
+    listed,
+    suggestion,
+)
 from handfast.contracts.schemas import Schema
 from handfast.coordinator.flows.nodes.approval import ANSWER_NEEDED
 from handfast.coordinator.flows.versions import Version
@@ -41,6 +48,8 @@ class Escalation(BaseModel):
     to: str
     code: str
     reason: str
+    question: str
+    """This is the reason without the detail that it may end with, for a page that shows the detail apart."""
     detail: dict[str, Any]
     note: str | None
     """Why what was tried before did not help."""
@@ -112,7 +121,8 @@ class Inbox:
             return {"type": sent.name, "version": sent.version, "result": (result or b"").decode()}
         # A misspelt field would silently leave the right one at its default.
         problems = [
-            f"{key}: is not a field.{hint}" for key, hint in documents.unknown_keys(value, [spec.accepts, spec.emits])
+            FieldProblem(path=(key,), kind="unknown", message=f"is not a field.{hint}")
+            for key, hint in documents.unknown_keys(value, [spec.accepts, spec.emits])
         ]
         if problems := problems + documents.problems(spec.accepts, value):
             lines = listed(problems, "\n  ")
@@ -139,9 +149,8 @@ class Inbox:
             return True
         following = await self._following(standing)
         if following and following.attributes.get("escalation") == escalation:
-            note = (await body(self._log, following, Wait)).note or ""
-            problems = re.split(r" v\d+: ", note, maxsplit=1)[-1].split("; ")
-            raise InvalidEvent(f"the escalation stays open, since {note}", [one for one in problems if ": " in one])
+            reopened = await body(self._log, following, Wait)
+            raise InvalidEvent(f"the escalation stays open, since {reopened.note or ''}", reopened.problems or ())
         return following is not None
 
     async def _following(self, fact: Fact) -> Fact | None:
@@ -222,6 +231,7 @@ class Inbox:
             agent=wait.address.agent,
             to=asked.target or "",
             **asked.failure.model_dump(include={"code", "reason", "detail"}),
+            question=asked.failure.reason_without_detail or asked.failure.reason,
             note=asked.note,
             input_type=wait.cause_type,
             input=parsed(await self._log.data(cause)) if cause and shown else None,

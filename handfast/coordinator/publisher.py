@@ -75,7 +75,7 @@ class Publisher:
         conversions = Conversions(catalog.lineages)
         own_version_first = sorted(readers, key=lambda reader: reader.version != spec.version)
         for _, alike in itertools.groupby(own_version_first, key=lambda reader: reader.version != spec.version):
-            if found := dict.fromkeys(line for one in alike for line in conversions.problems(data, spec.version, one)):
+            if found := dict.fromkeys(bad for one in alike for bad in conversions.problems(data, spec.version, one)):
                 lines = listed(list(found), "\n  ")
                 raise InvalidEvent(f"not a valid {spec.type}:\n  {lines}", found)
         return spec.type

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any, Literal, NoReturn
@@ -24,7 +23,7 @@ from handfast.agents.step_host import StepHost
 from handfast.bus.client import Bus
 from handfast.bus.facts import FAILED, NONE, OUT, REPLY, Fact, digest, matching
 from handfast.bus.settings import Settings
-from handfast.contracts.errors import AgentError, CallFailed, Failure, UnhandledException
+from handfast.contracts.errors import AgentError, Failure
 from handfast.contracts.events import EventType, type_of
 from handfast.contracts.exceptions import UsageError, field_path
 from handfast.contracts.policies import Escalate
@@ -131,9 +130,9 @@ class Replay:
 
     def _comparable(self, ending: Result | Failure) -> dict[str, Any]:
         if isinstance(ending, Failure):
-            # Not its reason, which may hold a line's number.
-            is_unhandled = ending.code == UnhandledException.__error_code__
-            kind = {"exception": re.split("[: ]", ending.reason)[0]} if is_unhandled else {}
+            # The reason is not compared, since it may hold a line's number. A flow raises no exception of its own.
+            exception = None if self._agent.contract.flow else ending.known_exception_type
+            kind = {"exception": exception} if exception else {}
             return {"error": ending.code, **kind, **({"detail": ending.detail} if ending.detail else {}), "emitted": []}
         sent = [one and self._event(one[0].name, one[1]) for one in (ending.output, *ending.emitted)]
         return {"output": sent[0], "emitted": sent[1:]}
@@ -213,8 +212,7 @@ class _Recorded(StepHost):
             node = terms and terms.attributes.get("node")
             self.refuse(f"the node {node} with this input" if node else f"a call of {agent} with this event")
         if end.address.label == FAILED:
-            failure = await failure_of(self._log, end)
-            raise CallFailed(failure.reason, agent=agent, with_code=failure.code, with_detail=failure.detail)
+            raise (await failure_of(self._log, end)).as_call_failed(agent)
         if end.address.label == NONE:
             return None
         return Answered(EventType(end.address.label, end.number("dataversion")), await self._log.data(end))

@@ -59,8 +59,7 @@ class Run:
         try:
             return await self._mesh.reader.event(fact, model)
         except AgentError as error:
-            failure = Failure.of(error)
-            raise RunFailed(self.id, failure.code, failure.reason) from None
+            raise Failure.of(error).as_run_failed(self.id) from None
 
     async def result_json(self, event_type: str, timeout: Duration | None = None) -> Any:
         """Like `result`, for callers that have no model: the data as its producer wrote it."""
@@ -109,7 +108,7 @@ class Run:
         step = tree.called
         if step and step.outcome and step.failed:
             failure = await failure_of(self._log, step.outcome)
-            raise RunFailed(self.id, failure.code, failure.reason, step.agent, failure.detail)
+            raise failure.as_run_failed(self.id, step.agent)
         if step and (outcome := step.outcome):
             label = outcome.address.label if outcome.address.holds_event else None
             return Answer(type=label, data=parsed(await self._log.data(outcome)))
@@ -304,7 +303,7 @@ class Run:
             raise RunFailed(self.id, "NO_RESULT", f"no step that is still open can lead to {event_type}")
         outcome = max((step.journal[-1] for step in blocking), key=lambda fact: fact.seq)
         failure = await failure_of(self._log, outcome)
-        raise RunFailed(self.id, failure.code, failure.reason, outcome.address.agent, failure.detail)
+        raise failure.as_run_failed(self.id, outcome.address.agent)
 
     async def _raise_if_cancelled(self, tree: Tree) -> None:
         if tree.cancellation:

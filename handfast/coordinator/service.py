@@ -26,8 +26,7 @@ from handfast.coordinator.desk import Desk
 from handfast.coordinator.flows.builder import Flow
 from handfast.coordinator.flows.compiling import flow_agents
 from handfast.coordinator.flows.running import FlowRunner, flow_agent
-from handfast.coordinator.flows.source import FlowInvalid
-from handfast.coordinator.flows.typing import UNKNOWN_AGENT
+from handfast.coordinator.flows.source import UnknownAgent
 from handfast.coordinator.flows.worker import FlowWorker
 from handfast.coordinator.health import health_endpoints
 from handfast.coordinator.join_runner import JoinRunner
@@ -161,8 +160,8 @@ class Service:
             try:
                 base = (await self._registry.refresh()).snapshot()
                 return [self._as_registered(agent) for agent in flow_agents(self._flows, base, beside)]
-            except FlowInvalid as error:
-                if UNKNOWN_AGENT not in str(error) or time.monotonic() > give_up_at:
+            except UnknownAgent:
+                if time.monotonic() > give_up_at:
                     raise
             await asyncio.sleep(0.2)
         return []

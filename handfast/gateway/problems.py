@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -42,10 +42,11 @@ _STATUSES = {
 }
 
 
-class FieldProblem(BaseModel):
+class FieldProblem(exceptions.FieldProblem, frozen=True):
+    """A field problem says what is wrong with one field of the request."""
+
     field: str
-    """The path, with dots."""
-    message: str
+    """This is the path, joined with dots."""
 
 
 class Failure(BaseModel):
@@ -70,9 +71,10 @@ class Problem(BaseModel):
     """With status 424, why the run's result cannot come."""
 
 
-def problem(status: int, detail: str, problems: Iterable[str] = (), failure: Failure | None = None) -> Response:
-    parts = [line.partition(": ") for line in problems][:MOST_PROBLEMS_SHOWN]
-    errors = [FieldProblem(field=field, message=message) for field, _, message in parts]
+def problem(
+    status: int, detail: str, problems: Sequence[exceptions.FieldProblem] = (), failure: Failure | None = None
+) -> Response:
+    errors = [FieldProblem(field=field_path(one.path), **dict(one)) for one in problems[:MOST_PROBLEMS_SHOWN]]
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors, failure=failure)
     return Response(to_json(body), status, {"WWW-Authenticate": "Bearer"} if status == 401 else {}, MEDIA_TYPE)
 
@@ -81,8 +83,12 @@ def answer(error: Exception) -> Response:
     if isinstance(error, RequestValidationError) and isinstance(error.body, bytes):
         return problem(415, "send the body with the header Content-Type: application/json.")
     if isinstance(error, RequestValidationError):
-        lines = [f"{field_path(one['loc'][1:] or one['loc'])}: {one['msg']}" for one in error.errors()]
-        return problem(422, f"the request is not valid: {listed(lines)}", lines)
+        # FastAPI begins each location with the part of the request, such as "body" or "query".
+        found = [
+            exceptions.FieldProblem.from_pydantic({**one, "loc": one["loc"][1:] or one["loc"]})
+            for one in error.errors()
+        ]
+        return problem(422, f"the request is not valid: {listed(found)}", found)
     if isinstance(error, HTTPException):
         response = problem(error.status_code, error.detail)
         response.headers.update(error.headers or {})
@@ -90,7 +96,8 @@ def answer(error: Exception) -> Response:
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             failure = Failure.of(error) if isinstance(error, exceptions.RunFailed) else None
-            return problem(status, str(error), getattr(error, "problems", ()), failure)
+            problems = error.problems if isinstance(error, exceptions.InvalidEvent) else []
+            return problem(status, str(error), problems, failure)
     logger.error("a request failed", exc_info=error)
     return problem(500, "the gateway failed. Its log says why.")
 

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel
 
-from handfast.contracts.errors import UnhandledException
 from handfast.contracts.exceptions import HandfastError, RunFailed
 
 ADMIN, OPERATOR, VIEWER, PUBLISHER, APPROVER = "admin", "operator", "viewer", "publisher", "approver"
 ANYONE = "anyone"
 """In a route's list: whoever has a valid token."""
-
-_QUOTES_AN_EXCEPTION = re.compile(f"{UnhandledException.__error_code__}|a validator raised|the converter of")
 
 
 class NotSignedIn(HandfastError):
@@ -67,7 +63,7 @@ class Principal(BaseModel, frozen=True):
 
     def may_know(self, failure: RunFailed) -> RunFailed:
         """The text of an exception that nobody meant to raise is only for those who can read the run."""
-        if self.has(VIEWER) or not _QUOTES_AN_EXCEPTION.search(f"{failure} {failure.detail}"):
+        if self.has(VIEWER) or not failure.quotes_exception:
             return failure
         reason = "an agent met an error that it does not handle. A viewer of the run can read what it was."
         return RunFailed(failure.run_id, failure.code, reason, failure.agent, failure.detail)

@@ -91,12 +91,9 @@ def _errors(old: Contract, new: Contract) -> Iterator[Finding]:
 
 
 def _fallbacks(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
-    for caller, problem in fallback_problems(contract, proposal.new):
-        cause, _, fix = problem.rpartition(". ")
+    for caller, cause, fix in fallback_problems(contract, proposal.new):
         identity, affects = f"fallback:{caller.name}:{contract.name}", [Affected.of(caller)]
-        yield Finding(
-            id=identity, verdict="breaking", agent=contract.name, message=f"{cause}.", fix=fix, affects=affects
-        )
+        yield Finding(id=identity, verdict="breaking", agent=contract.name, message=cause, fix=fix, affects=affects)
     known = proposal.old[contract.name].fallbacks if contract.name in proposal.old else []
     for name in (name for name in contract.fallbacks if name not in proposal.new and name not in proposal.removed):
         yield Finding(

@@ -7,7 +7,7 @@ import { Fields } from "../parts/Form";
 import { blank, shapeOf } from "../parts/schema";
 import { to } from "../place";
 import type { Escalation, Json } from "../types";
-import { question, when } from "../words";
+import { when } from "../words";
 
 type Decided = { by: string; taken_up: boolean };
 
@@ -52,7 +52,7 @@ export function Case({ id }: { id: string }) {
       {back}
       <Heading>{`A question for ${one.to}`}</Heading>
       <p className="notice waiting">
-        <Text>{question(one)}</Text>
+        <Text>{one.question}</Text>
       </p>
       {one.note && <p>Before this: {visible(one.note)}</p>}
       <p className="quiet">
@@ -95,7 +95,8 @@ function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Deci
     fields.join() === "approved" &&
     schema?.properties?.approved.type === "boolean";
   const found = isYesOrNo ? [] : Object.entries(one.detail).filter(([key]) => fields.includes(key));
-  const placed = problem?.errors.length && problem.errors.every(({ field }) => fields.includes(field.split(".")[0]));
+  const placed =
+    problem?.errors.length && problem.errors.every(({ path }) => fields.some((field) => field === path[0]));
 
   const decide = (action: string, value = result) =>
     act(async () => {

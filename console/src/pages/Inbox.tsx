@@ -2,7 +2,7 @@ import { Heading, Paged } from "../parts/basics";
 import { visible } from "../parts/Data";
 import { to } from "../place";
 import type { Escalation } from "../types";
-import { question, when } from "../words";
+import { when } from "../words";
 
 export function Inbox() {
   return (
@@ -17,7 +17,7 @@ export function Inbox() {
                   <small className="quiet">
                     {one.agent} asks {one.to} · run {visible(one.run_id.slice(0, 60))}
                   </small>
-                  <strong>{visible(question(one).slice(0, 300))}</strong>
+                  <strong>{visible(one.question.slice(0, 300))}</strong>
                   <small className="quiet">
                     Since {when(one.since)}
                     {one.expires && ` · answer by ${when(one.expires)}`}

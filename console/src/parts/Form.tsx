@@ -3,7 +3,7 @@
 import { createContext, type ReactNode, useContext, useEffect, useId, useRef, useState } from "react";
 import type { Problem } from "../api";
 import { exactNumber, isObject, NUMBER, parse } from "../json";
-import type { Json, Schema } from "../types";
+import type { Json, Path, Schema } from "../types";
 import { complaint, label } from "../words";
 import { blank, hint, memberOf, type Shape, shapeOf } from "./schema";
 
@@ -12,7 +12,7 @@ const FormContext = createContext<{ root: Schema; errors: Problem["errors"] }>({
 interface Props {
   schema: Schema;
   name: string;
-  path: string;
+  path: Path;
   required: boolean;
   value: Json;
   onChange: (value: Json) => void;
@@ -24,7 +24,7 @@ export function Fields(props: { schema: Schema; value: Json; onChange: (value: J
   const [asJson, setAsJson] = useState(false);
   const box = useRef<HTMLDivElement>(null);
   useEffect(() => box.current?.querySelector<HTMLElement>("[aria-invalid=true]")?.focus(), [props.problem]);
-  const whole = { ...props, name: "Data", path: "", required: true };
+  const whole = { ...props, name: "Data", path: [], required: true };
   const shape = shapeOf(props.schema, props.schema);
   return (
     <div ref={box}>
@@ -43,10 +43,12 @@ function Field(props: Props) {
   const id = useId();
   const shape = shapeOf(props.schema, root);
   const isGroup = ["object", "list", "union"].includes(shape.kind);
-  const within = (field: string) => !isGroup && (!props.path || field.startsWith(`${props.path}.`));
-  const own = errors.flatMap(({ field, message }) =>
-    field === props.path ? [complaint(message)] : within(field) ? [`${field}: ${message}`] : [],
-  );
+  const own = errors.flatMap((problem) => {
+    if (!props.path.every((part, index) => part === problem.path[index])) return [];
+    if (problem.path.length === props.path.length) return [complaint(problem)];
+    // A group leaves the problems of its parts to their own fields.
+    return isGroup ? [] : [`${problem.path.join(".")}: ${problem.message}`];
+  });
   const optional = (!props.required || shape.nullable) && <span className="quiet"> (optional)</span>;
   const notes = (
     <div id={`${id}-notes`}>
@@ -92,7 +94,7 @@ function Properties({ shape, path, value, onChange }: Props & { shape: Shape }) 
       key={key}
       schema={field}
       name={field.title ?? label(key)}
-      path={path ? `${path}.${key}` : key}
+      path={[...path, key]}
       required={shape.schema.required?.includes(key) ?? false}
       value={Object.hasOwn(held, key) ? held[key] : undefined}
       onChange={(item) => onChange({ ...held, [key]: item })}
@@ -145,7 +147,7 @@ function List({ shape, name, path, value, onChange }: Control) {
           <Field
             schema={schema}
             name={`${name} ${index + 1}`}
-            path={`${path}.${index}`}
+            path={[...path, index]}
             required
             value={item}
             onChange={(changed) => onChange(items.with(index, changed))}

@@ -160,7 +160,7 @@ def checker(schema: Schema) -> Callable[[str], Checked]:
         try:
             value = documents.parse(arguments.encode(errors="replace"))
             problems = [f"{key}: is not a parameter" for key, _ in documents.unknown_keys(value, [schema])]
-            problems += documents.problems(schema, value)
+            problems += map(str, documents.problems(schema, value))
         except ValueError as error:
             raise ToolError(f"the arguments cannot be checked: {error}") from None
         if problems or not isinstance(value, dict):

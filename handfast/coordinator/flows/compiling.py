@@ -13,7 +13,7 @@ from handfast.coordinator.flows.builder import Flow
 from handfast.coordinator.flows.document import Document, parse
 from handfast.coordinator.flows.graph import Graph
 from handfast.coordinator.flows.running import flow_agent
-from handfast.coordinator.flows.source import FlowInvalid, Source
+from handfast.coordinator.flows.source import FlowInvalid, Source, UnknownAgent
 from handfast.coordinator.flows.structure import Problem, naming_problems, shape_problems
 from handfast.coordinator.flows.typing import Typing, plain_spec
 from handfast.registry.proposal import Proposal
@@ -35,16 +35,16 @@ def flow_agents(flows: Sequence[Flow], base: Snapshot, beside: Sequence[Contract
     for flow in flows:
         mesh = Proposal(base, [*beside, *(agent.contract for agent in agents)])
         typing = Typing(checked_graph(flow.source), mesh.new, mesh.after)
-        _refuse(flow.source, typing.problems)
+        _refuse(flow.source, typing.problems, UnknownAgent if typing.names_unknown_agent else FlowInvalid)
         agents.append(flow_agent(_contract(typing.document, typing)))
         agents[-1].site = flow.source.at(("id",)).rstrip(":")
     return agents
 
 
-def _refuse(source: Source, problems: Iterable[Problem]) -> None:
+def _refuse(source: Source, problems: Iterable[Problem], error: type[FlowInvalid] = FlowInvalid) -> None:
     lines = [f"{source.at(place)} {message}" for place, message in problems]
     if lines:
-        raise FlowInvalid(listed(list(dict.fromkeys(lines)), "\n"))
+        raise error(listed(list(dict.fromkeys(lines)), "\n"))
 
 
 def _contract(document: Document, typing: Typing) -> Contract:

@@ -121,11 +121,8 @@ def parse(source: Source) -> Document:
         problems = []
         for problem in error.errors():
             place = _place(problem["loc"], source.data)
-            message = (
-                problem["msg"]
-                .removeprefix("Value error, ")
-                .replace("Extra inputs are not permitted", "is not a key here")
-            )
+            is_extra = problem["type"] == "extra_forbidden"
+            message = "is not a key here" if is_extra else problem["msg"].removeprefix("Value error, ")
             within_the_node = place[2:] if place[:1] == ("nodes",) else ()
             problems.append(f"{source.at(place)} {field_path(within_the_node or place)}: {message}")
         raise FlowInvalid(listed(problems, "\n")) from None

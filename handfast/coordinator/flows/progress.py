@@ -95,7 +95,7 @@ class Progress:
         except FlowError as error:
             raise FlowError(f"after the node {name}: {error}") from None
         if ending.failure and not any(taken for _, taken, _ in passage.edges):
-            raise Passed(ending.failure.model_copy(update={"reason": f"in the node {name}: {ending.failure.reason}"}))
+            raise Passed(ending.failure.prefixed(f"in the node {name}: "))
         self._settle(self._resolved(name, ran=True))
 
     def handles(self, node: str, code: str) -> bool:

@@ -27,6 +27,10 @@ class FlowInvalid(UsageError):
     """Each line names a place in a flow, and what is wrong there."""
 
 
+class UnknownAgent(FlowInvalid):
+    """A flow names an agent that is not known. The flow may become valid once that agent has registered."""
+
+
 @dataclass
 class Source:
     name: str

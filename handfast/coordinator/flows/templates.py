@@ -112,4 +112,4 @@ def evaluate(expression: str, variable: Callable[[str], Any]) -> Any:
     except (KeyError, TypeError):
         raise FlowError(f"there is no {expression}") from None
     except ValueError as error:
-        raise FlowError(f"{expression} has no value: {error}") from None
+        raise FlowError(f"{expression} has no value: {error}") from error

@@ -21,7 +21,6 @@ from handfast.coordinator.flows.source import Place
 from handfast.coordinator.flows.structure import Problem, certain
 from handfast.registry.lineage import Lineages
 
-UNKNOWN_AGENT = "is an unknown agent."
 TICK = shapes.record({"tick": {"type": "string", "format": "date-time"}})
 _TEXT: Schema = {"type": "string"}
 _ERROR = shapes.record({"code": _TEXT, "reason": _TEXT, "detail": {}})
@@ -35,6 +34,7 @@ class Typing:
     def __init__(self, graph: Graph, agents: Mapping[str, Contract], lineages: Lineages) -> None:
         self.graph, self.document, self._agents, self._lineages = graph, graph.document, agents, lineages
         self.problems: list[Problem] = []
+        self.names_unknown_agent = False
         self.outputs: dict[str, Schema] = {}
         self.bodies: dict[str, Schema] = {}
         """The output of each node's step, which for a loop is its body's."""
@@ -55,7 +55,8 @@ class Typing:
         for code, steps in self.document.errors.items():
             for name in filter(None, (step.fallback for step in steps)):
                 if name not in self._agents:
-                    self.problem(f"the fallback {name!r} {UNKNOWN_AGENT}", ("errors", code))
+                    self.names_unknown_agent = True
+                    self.problem(f"the fallback {name!r} is an unknown agent.", ("errors", code))
         positions = {node.id: position for position, node in enumerate(self.document.nodes)}
         for name in self.graph.order:
             self._node, self._place, self._ended = name, ("nodes", positions[name]), False
@@ -208,11 +209,11 @@ class Typing:
             try:
                 results.append(templates.evaluate(expression, values.__getitem__))
             except FlowError as error:
-                errors.append(str(error))
-        if not results and "TypeError" in errors[0]:
+                errors.append(error)
+        if not results and isinstance(errors[0].__cause__, cel.TypeMismatch):
             self.problem(f"the types do not fit in {errors[0]}. Convert one, with double(), int() or string()")
-        elif not results and "Undefined variable or function" in errors[0]:
-            self.problem(errors[0])
+        elif not results and isinstance(errors[0].__cause__, cel.UndefinedName):
+            self.problem(str(errors[0]))
         kinds = sorted(set(map(json_type, results)))
         return {"type": kinds[0], shapes.GUESS: True} if len(kinds) == 1 and kinds != ["null"] else {}
 
@@ -234,11 +235,13 @@ class Typing:
 
     def calls(self, agent: str, value: Any) -> Schema:
         contract = self._agents.get(agent)
+        if contract is None:
+            self.names_unknown_agent = True
         if contract is None or contract.join:
             why = (
                 "is a join, which cannot be called."
                 if contract
-                else f"{UNKNOWN_AGENT}{suggestion(agent, self._agents)}"
+                else f"is an unknown agent.{suggestion(agent, self._agents)}"
             )
             self.problem(f"{agent!r} {why}", ("params", "agent"))
             return {}

@@ -20,7 +20,16 @@ from handfast.agents.context import Context
 from handfast.agents.host import Answered
 from handfast.agents.journal import Suspended
 from handfast.agents.step_host import StepHost
-from handfast.contracts.errors import AgentError, CallFailed, Failure, FlowError, InvalidOutput, Passed, Timeout
+from handfast.contracts.errors import (
+    AgentError,
+    CallFailed,
+    Failure,
+    FlowError,
+    InvalidOutput,
+    Passed,
+    Timeout,
+    carry_over,
+)
 from handfast.contracts.events import Event, decode
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.coordinator.flows import templates
@@ -56,7 +65,7 @@ class Walk:
             await self._walk()
             return decode(model_of(self._version.contract.outputs[0]), pydantic_core.to_json(self._progress.result()))
         except InvalidEvent as error:
-            raise InvalidOutput(f"the flow's output is {error}") from None
+            raise carry_over(error, InvalidOutput(f"the flow's output is {error}")) from None
         except (Suspended, asyncio.CancelledError):
             goes_on = True
             raise
@@ -143,7 +152,7 @@ class Walk:
         await asyncio.gather(*(lane() for _ in range(node.params.concurrency)))
         if failures:
             first = failures[index := min(failures)]
-            return Ending(failure=first.model_copy(update={"reason": f"item {index}: {first.reason}"}))
+            return Ending(failure=first.prefixed(f"item {index}: "))
         return Ending(outputs)
 
     async def _step(self, visit: Visit, item: str, lookup: Lookup) -> Ending:
@@ -169,7 +178,7 @@ class Walk:
             sent = Answered(contract.input.type, pydantic_core.to_json(given))
             answered = await self._host.call(key, contract.name, sent, None, terms)
         except CallFailed as error:
-            raise Passed(Failure(code=error.with_code, reason=error.args[0], detail=error.with_detail)) from None
+            raise Passed(Failure.of_called_agent(error)) from None
         except InvalidEvent as error:
             raise FlowError(str(error)) from None
         finally:

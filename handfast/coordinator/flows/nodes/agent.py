@@ -32,5 +32,4 @@ class AgentNode(Node, frozen=True):
             event = given.lookup("event")
             return await given.context.call(self.params.agent, event, returns=given.returns, within=self.timeout)
         except CallFailed as error:
-            reason = f"{self.params.agent}: {error.args[0]}"
-            raise Passed(Failure(code=error.with_code, reason=reason, detail=error.with_detail)) from None
+            raise Passed(Failure.of_called_agent(error).prefixed(f"{self.params.agent}: ")) from None

@@ -44,4 +44,4 @@ class Approval(Node, frozen=True):
 
     async def perform(self, given: Performance) -> Any:
         question, detail = fill(self.params.question, given.lookup), render(self.params.show, given.lookup)
-        raise Passed(Failure(code=ANSWER_NEEDED, reason=question, detail=detail))
+        raise Passed(Failure(code=ANSWER_NEEDED, reason=question, detail=detail, quotes_exception=False))

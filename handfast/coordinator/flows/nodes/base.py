@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJson
 
 from handfast.agents.context import Context
 from handfast.contracts.declaring import AGENT_NAME, LONGEST_DURATION
+from handfast.contracts.exceptions import DeclarationError
 from handfast.contracts.policies import Escalate, Fallback, Retry, Rung
 from handfast.contracts.schemas import Schema
 from handfast.coordinator.flows.templates import Lookup
@@ -69,8 +70,8 @@ class Step(Part, frozen=True):
             raise ValueError("a rung has exactly one of retry, fallback and escalate")
         try:
             self.rung()
-        except TypeError as mistake:
-            raise ValueError(str(mistake).partition(": ")[2]) from None
+        except DeclarationError as mistake:
+            raise ValueError(mistake.problem) from None
         return self
 
     def rung(self) -> Rung:

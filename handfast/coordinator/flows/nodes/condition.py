@@ -35,7 +35,9 @@ class Condition(Node, frozen=True):
 
     def evaluate(self, lookup: Lookup) -> bool:
         if not (answer := holds(self.params.expression, lookup)) and self.params.error:
-            raise Passed(Failure(code=self.params.error, reason=f"{self.params.expression} is false"))
+            raise Passed(
+                Failure(code=self.params.error, reason=f"{self.params.expression} is false", quotes_exception=False)
+            )
         return answer
 
 
