@@ -18,32 +18,32 @@ console: .venv/tools
 # The console in Chromium, and the API under generated requests.
 test-web: console .venv/schemathesis/bin/schemathesis
 	cd console && npm run --silent check
-	$(BIN)/pytest -n 2 tests/console tests/fuzz $(ARGS)
+	$(BIN)/pytest -n 2 tests/system/console tests/system/fuzz $(ARGS)
 
 # Other brokers and languages. Needs Node.js, redis-server and rabbitmq-server.
 test-edges: .venv/tools
 	cd examples/typescript && npm ci --silent --ignore-scripts && npm run --silent build
-	cd tests/edges && npm ci --silent --ignore-scripts
-	$(BIN)/pytest -n 2 --dist worksteal tests/edges $(ARGS)
+	cd tests/system/edges && npm ci --silent --ignore-scripts
+	$(BIN)/pytest -n 2 --dist worksteal tests/system/edges $(ARGS)
 
 # Three nodes with TLS and a user for each team, under load and faults.
 test-cluster: .venv/tools
-	$(BIN)/pytest -s tests/cluster $(ARGS)
+	$(BIN)/pytest -s tests/system/cluster $(ARGS)
 
 bench: .venv/tools
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 
 # Validates deploy/ without running it. Needs helm and docker-compose on PATH.
 test-deploy: .venv/tools
-	$(BIN)/pytest tests/deploy $(ARGS)
+	$(BIN)/pytest tests/system/deploy $(ARGS)
 
 # MODEL_SERVER is a command that takes a port, and serves an OpenAI-compatible API there.
 test-model: .venv/tools
 	@test -n "$(MODEL_SERVER)" || { echo "Set MODEL_SERVER: see docs/contributing.md."; exit 2; }
-	MODEL_SERVER="$(MODEL_SERVER)" $(BIN)/pytest tests/model $(ARGS)
+	MODEL_SERVER="$(MODEL_SERVER)" $(BIN)/pytest tests/system/model $(ARGS)
 
 chaos: .venv/tools
-	cd tests && ../$(BIN)/python -m chaos $(ARGS)
+	cd tests && ../$(BIN)/python -m system.chaos $(ARGS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -13,8 +13,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from handfast.cli.targets import load
-from handfast.registry.catalog import Catalog
-from handfast.registry.records import Deployed
+from handfast.core.catalog import Catalog
+from handfast.core.records import Deployed
 
 AGENT = """
 class In{n}(Event, name="type{before}", version=1):

@@ -19,7 +19,7 @@ import jsonschema_rs
 from pydantic import BaseModel
 
 from handfast.contracts.compat import compare, compare_stored
-from handfast.contracts.schemas import schema_of
+from handfast.contracts.schema.json_schema import schema_of
 
 
 def load(source: str, name: str) -> type[BaseModel]:

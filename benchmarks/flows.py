@@ -8,8 +8,8 @@ from pathlib import Path
 import uvloop
 
 from handfast import Event, Flow, Mesh, Service, agent
-from handfast.bus.binary import find_server
-from handfast.bus.embedded import EmbeddedServer
+from handfast.bus.server.binary import find_server
+from handfast.bus.server.embedded import EmbeddedServer
 
 
 class Start(Event, name="start"): ...

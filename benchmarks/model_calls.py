@@ -19,10 +19,10 @@ import uvloop
 from aiohttp import web
 
 from handfast import Context, Event, Mesh, agent
-from handfast.bus import child
-from handfast.bus.binary import find_server
-from handfast.bus.embedded import EmbeddedServer
-from handfast.bus.facts import OUT, matching
+from handfast.bus.server import child
+from handfast.bus.server.binary import find_server
+from handfast.bus.server.embedded import EmbeddedServer
+from handfast.core.facts import OUT, matching
 
 CALLS, SECONDS = 500, 2
 CHUNKS = [{"choices": [{"delta": {"content": "word "}}]}] * 10 + [

@@ -16,9 +16,9 @@ import time
 from pathlib import Path
 
 from handfast import AgentError, Escalate, Event, Mesh, Retry, agent
-from handfast.bus import child
-from handfast.bus.binary import find_server
-from handfast.bus.embedded import EmbeddedServer
+from handfast.bus.server import child
+from handfast.bus.server.binary import find_server
+from handfast.bus.server.embedded import EmbeddedServer
 
 
 class Ask(Event, name="ask"):

@@ -13,10 +13,10 @@ import uuid
 from pathlib import Path
 
 from handfast import Mesh
-from handfast.bus import child
-from handfast.bus.binary import find_server
-from handfast.bus.embedded import EmbeddedServer
-from handfast.bus.facts import ROOT, digest, matching, step_id
+from handfast.bus.server import child
+from handfast.bus.server.binary import find_server
+from handfast.bus.server.embedded import EmbeddedServer
+from handfast.core.facts import ROOT, digest, matching, step_id
 
 import teams
 

@@ -11,7 +11,7 @@ import psutil
 from rig import Rig, in_lanes, measure
 
 from handfast import Event, Mesh, agent
-from handfast.bus.facts import OUT, Address, draft
+from handfast.core.facts import OUT, Address, draft
 
 import teams
 

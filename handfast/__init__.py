@@ -2,19 +2,18 @@
 
 from handfast.agents.agent import Agent, agent
 from handfast.agents.context import Context
+from handfast.agents.join import join
 from handfast.agents.prompt import prompt
-from handfast.contracts.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype
 from handfast.contracts.converters import converter
 from handfast.contracts.errors import AgentError
-from handfast.contracts.escalated import Escalated
-from handfast.contracts.events import Event
+from handfast.contracts.events import Escalated, Event
 from handfast.contracts.exceptions import HandfastError, RunConflict, RunFailed
 from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry
-from handfast.coordinator.flows.builder import Flow
-from handfast.coordinator.join import join
+from handfast.contracts.versions.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.service import Service
+from handfast.flows.builder import Flow
 
 __all__ = [
     "Add",

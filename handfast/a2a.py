@@ -12,19 +12,19 @@ from urllib.parse import urlsplit
 
 from handfast.agents.agent import Agent, Options, agent
 from handfast.agents.context import Context
-from handfast.contracts.declaring import Site
-from handfast.contracts.doubles import fits_protobuf, with_integers
+from handfast.contracts.declarations import Site
 from handfast.contracts.errors import (
     AgentError,
     Failure,
     HttpRejected,
     HttpUnavailable,
     InvalidOutput,
-    Passed,
+    RemoteFailure,
     carry_over,
 )
 from handfast.contracts.events import Event, decode, encode
 from handfast.contracts.exceptions import BusError, InvalidEvent, UsageError, missing_extra
+from handfast.contracts.schema.documents import fits_protobuf, with_integers
 
 try:
     from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
@@ -151,7 +151,7 @@ def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentE
                 with contextlib.suppress(TypeError, InvalidEvent):
                     failure = Failure.of(error(**with_integers(told.get("detail", {}))))
                     words = reason.removeprefix(f"{failure.code}: ") or failure.reason
-                    raise Passed(
+                    raise RemoteFailure(
                         Failure(code=failure.code, reason=words, detail=failure.detail, retry_after=failure.retry_after)
                     )
         state = a2a.TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()

@@ -17,17 +17,17 @@ from faststream import AckPolicy, FastStream, StreamMessage
 from faststream.asgi import AsgiFastStream
 
 from handfast.agents.agent import Agent, Options, agent
-from handfast.agents.secrets import redact
-from handfast.bus.settings import Settings
-from handfast.contracts import documents
-from handfast.contracts.declaring import Site
+from handfast.contracts.declarations import Site
 from handfast.contracts.errors import AgentError, NoConverter, storable
 from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.exceptions import HandfastError, InvalidEvent, RunConflict, StoreReplaced, TooLarge, UsageError
-from handfast.coordinator.flows.builder import Flow
+from handfast.contracts.schema import documents
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
+from handfast.flows.builder import Flow
+from handfast.settings import Settings
 from handfast.telemetry import traces
+from handfast.telemetry.secrets import redact
 
 __all__ = ["AppMesh", "Unforwarded", "forward"]
 

@@ -4,8 +4,8 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from handfast.bus.binary import RELEASE, find_server
-from handfast.bus.embedded import EmbeddedServer
+from handfast.bus.server.binary import RELEASE, find_server
+from handfast.bus.server.embedded import EmbeddedServer
 
 from support import Stack, openai_server
 from support.gateway import serving

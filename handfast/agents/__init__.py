@@ -1,1 +1,1 @@
-"""Agents: the decorator, the context that a handler gets, and the runner that takes a step to its outcome."""
+"""What an agent's author touches: the `@agent`, `@join` and `@prompt` decorators, and a handler's context."""

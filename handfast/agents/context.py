@@ -1,9 +1,11 @@
-"""What a handler knows of the run that it works for."""
+"""The `Context` through which a handler reads its run, calls others and stores the results of `ctx.once`."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
+import functools
 import inspect
 import json
 from collections import Counter
@@ -11,19 +13,21 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_type_hints, overload
 
-from handfast.agents.host import Answered, Host
-from handfast.agents.llm.asking import LLM
-from handfast.agents.once import Memo
-from handfast.agents.threads import in_thread, to_the_end
-from handfast.bus.facts import digest
+import pydantic_core
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
 from handfast.contracts.contract import Contract, EventSpec
-from handfast.contracts.declaring import Duration, seconds
+from handfast.contracts.declarations import Duration, seconds
 from handfast.contracts.errors import CallFailed, InvalidOutput, carry_over
 from handfast.contracts.events import E, Event, EventType, encode, type_of
-from handfast.contracts.exceptions import InvalidEvent, UsageError
-from handfast.contracts.schemas import in_one_order
+from handfast.contracts.exceptions import InvalidEvent, UsageError, explain
+from handfast.contracts.schema.json_schema import in_one_order
+from handfast.core.facts import digest
+from handfast.llm.ask import LLM
+from handfast.llm.host import Answered, Host
+from handfast.threads import in_thread, to_the_end
 
 if TYPE_CHECKING:
     from handfast.agents.http import Http
@@ -31,6 +35,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MOST_EMITS = 10_000
+# Whatever a function returns, something is stored: its effect has happened, and must not happen again.
+LOST = b'{"kept":"lost","value":null}'
+_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -213,3 +220,44 @@ def checked(event: object, allowed: Sequence[type[Event]], verb: str, where: str
         return type_of(model), encode(event, model)
     except InvalidEvent as error:
         raise carry_over(error, InvalidOutput(f"what the handler {verb} is {error}")) from None
+
+
+class Memo:
+    def __init__(self, key: str, function: Callable[[], Any], returns: Any) -> None:
+        self._call = f"ctx.once({key!r:.100})"
+        self._untyped = (hint := _annotation(function) if returns is None else returns) is Any
+        try:  # In a list, since a model by itself would take no config from here.
+            self._adapter: TypeAdapter[Any] = TypeAdapter(list[hint], config=_CONFIG)  # type: ignore[valid-type]
+        except PydanticUserError:
+            raise InvalidOutput(f"{self._call} cannot store a {hint}. Return something that JSON can carry.") from None
+
+    def dump(self, value: Any) -> bytes:
+        try:
+            data = self._adapter.dump_json([value], by_alias=True, warnings=False)
+            plain = not self._untyped or pydantic_core.from_json(data) == [value]
+        except ValueError:
+            return LOST
+        return b'{"kept":"%s","value":%s}' % (b"whole" if plain else b"untyped", data)
+
+    def load(self, stored: bytes) -> Any:
+        """The first caller too gets what was stored, so that a retry can see nothing different."""
+        kept, _, data = stored[:-1].partition(b',"value":')
+        if stored == LOST:
+            raise InvalidOutput(
+                f"the function of {self._call} has run, but its result was too big, or not something that JSON can "
+                "carry. Return less. To run it again, use another key."
+            )
+        if self._untyped and kept.endswith(b'"untyped"'):
+            raise InvalidOutput(f"the result of {self._call} is not plain JSON. Name its type with returns=.")
+        try:
+            return self._adapter.validate_json(data)[0]
+        except ValidationError as error:
+            raise InvalidOutput(f"the result of {self._call} does not fit its type: {explain(error)}") from None
+
+
+def _annotation(function: Callable[[], Any]) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    with contextlib.suppress(NameError, TypeError):
+        return get_type_hints(function, include_extras=True).get("return", Any)
+    return Any

@@ -11,9 +11,9 @@ from typing import Any
 
 import httpx
 
-from handfast.agents.host import Host
-from handfast.agents.retry_after import retry_after
 from handfast.contracts.errors import HttpAuth, HttpRateLimit, HttpRejected, HttpTimeout, HttpUnavailable
+from handfast.llm.host import Host
+from handfast.llm.wire import retry_after
 
 TIMEOUT = httpx.Timeout(30, connect=10)
 _HEADER = "Idempotency-Key"

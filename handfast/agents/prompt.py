@@ -9,11 +9,11 @@ from typing import Any, Unpack
 
 from handfast.agents.agent import Agent, Options, check_options
 from handfast.agents.context import Context
-from handfast.agents.llm.asking import AskOptions, read_options
-from handfast.contracts.declaring import Site
+from handfast.contracts.declarations import Site
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.signature import read_signature
+from handfast.llm.ask import AskOptions, read_options
 
 
 def prompt(

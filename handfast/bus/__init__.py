@@ -1,1 +1,1 @@
-"""The only room that knows NATS: the fact log, the pull loop, blobs, presence and the embedded server."""
+"""The only package that knows NATS: the connection, the fact log, the pull loop, blobs and presence."""

@@ -16,9 +16,9 @@ from nats.js.api import ObjectMeta, ObjectMetaOptions
 from nats.js.object_store import ObjectStore
 
 from handfast.bus.connection import Connection, Refused, classify
-from handfast.bus.facts import is_run_token
 from handfast.bus.stream import Stream
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent
+from handfast.core.facts import is_run_token
 
 # Small enough that a full pull of such messages stays well below what the server will queue for one client.
 _LARGEST_BODY = 128 * 1024

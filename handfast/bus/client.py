@@ -7,8 +7,8 @@ from handfast.bus.connection import Connection
 from handfast.bus.ledger import Ledger
 from handfast.bus.log import Log
 from handfast.bus.presence import Presence
-from handfast.bus.settings import Settings
 from handfast.bus.table import Table
+from handfast.settings import Settings
 
 
 class Bus:

@@ -20,10 +20,10 @@ import tenacity
 from nats.aio.client import Client, RawCredentials
 from nats.aio.subscription import Subscription
 
-from handfast.bus.reach import Reach
-from handfast.bus.settings import Settings
+from handfast.bus.failover import Failover
 from handfast.bus.wire import Received, WireClient, outgoing
 from handfast.contracts.exceptions import BusError, BusUnavailable, StoreFull, UsageError
+from handfast.settings import Settings
 
 logger = logging.getLogger("handfast")
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class Connection:
         self._inbox = self.new_inbox()
         self._deaf: str | None = None
         """Why no answer can be heard, if the inbox was refused."""
-        self._reach = Reach()
+        self._reach = Failover()
         self._numbers = itertools.count()
         self._asked: dict[str, tuple[str, asyncio.Future[Received]]] = {}
         self._last_error: Exception | None = None

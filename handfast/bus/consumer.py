@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from handfast.bus.connection import Refused
-from handfast.bus.facts import Address, label_token
 from handfast.bus.log import Log
+from handfast.core.facts import Address, label_token
 
 _NO_CONSUMER = 10014
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from handfast.bus.connection import Listener
-from handfast.bus.facts import Fact, matching
 from handfast.bus.log import Log, Notice
+from handfast.core.facts import Fact, matching
 
 
 class Hearing:

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 from handfast.bus.connection import Connection
 from handfast.bus.presence import Presence, Replica
-from handfast.bus.settings import Settings
 from handfast.contracts.exceptions import BusError
+from handfast.settings import Settings
 
 logger = logging.getLogger("handfast")
 

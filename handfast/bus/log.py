@@ -10,11 +10,11 @@ from cachetools import TTLCache
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
-from handfast.bus.facts import ASK, OUT, ROOT, STOP, Address, Fact, matching
-from handfast.bus.settings import MEGABYTE
 from handfast.bus.stream import Message, Stream
 from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
+from handfast.core.facts import ASK, OUT, ROOT, STOP, Address, Fact, matching
+from handfast.settings import MEGABYTE
 from handfast.telemetry import traces
 
 _LONGEST_ATTRIBUTE = 4096

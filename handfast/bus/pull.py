@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from handfast.bus.connection import Listener
 from handfast.bus.consumer import Consumer
-from handfast.bus.facts import OUT, Address, Fact
 from handfast.bus.heartbeat import Heartbeat, Hold
 from handfast.bus.wire import Received, from_block
 from handfast.contracts.exceptions import BusError, HandfastError
+from handfast.core.facts import OUT, Address, Fact
 
 logger = logging.getLogger("handfast")
 

@@ -12,8 +12,8 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from handfast.bus.connection import REQUEST_TIMEOUT, Connection, NotPermitted, Refused, TooFewNodes
-from handfast.bus.facts import FORMAT
 from handfast.contracts.exceptions import BusError, StoreReplaced
+from handfast.core.facts import FORMAT
 
 _NO_MESSAGE = 10037
 _NAME_IN_USE = 10058

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
-from typing import NamedTuple
+from collections.abc import AsyncGenerator, Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from handfast.bus.connection import Connection, NotPermitted
 from handfast.bus.stream import Message, Stream
 from handfast.contracts.exceptions import StoreFull
+
+S = TypeVar("S", bound=BaseModel)
 
 
 class Row(NamedTuple):
@@ -61,3 +66,31 @@ class Table:
 
     def _row(self, message: Message) -> Row:
         return Row(message.subject.removeprefix(self._prefix), message.data, message.seq)
+
+
+class Shared(Generic[S]):
+    """One row of the table as a Pydantic model, which replicas change by compare-and-set."""
+
+    def __init__(self, table: Table, key: str, model: type[S]) -> None:
+        self._table, self._key, self._model = table, key, model
+        self._changing = asyncio.Lock()
+
+    async def read(self) -> S:
+        return self._parse((await self._table.get(self._key)).value)
+
+    async def change(self, step: Callable[[S], S]) -> tuple[S, S]:
+        """The state before and after."""
+        if (state := await self.read()) == step(state):
+            return state, state
+        async with self._changing:
+            while True:
+                row = await self._table.get(self._key)
+                new = step(old := self._parse(row.value))
+                if new == old or await self._table.replace(row, new.model_dump_json().encode()):
+                    return old, new
+
+    def _parse(self, value: bytes) -> S:
+        try:
+            return self._model.model_validate_json(value)
+        except ValidationError:
+            return self._model()

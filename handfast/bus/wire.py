@@ -4,7 +4,7 @@ nats-py handles each header's characters in Python, which was a quarter of all t
 pass through it here as one block of text, and messages go straight to their callbacks.
 
 This is the only module that uses private names of nats-py. pyproject.toml pins its minor version for that reason,
-and tests/unit/test_nats_private_names.py fails when one of the names changes.
+and tests/bus/test_nats_private_names.py fails when one of the names changes.
 """
 
 from __future__ import annotations

@@ -11,20 +11,21 @@ from cyclopts import App
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.text import Text
 
-from handfast.bus.settings import Settings
-from handfast.cli.auditing import age
+from handfast.cli.audit import age
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
 from handfast.contracts.contract import Contract
-from handfast.contracts.declaring import AGENT_NAME, is_event_name
+from handfast.contracts.declarations import AGENT_NAME, is_event_name
 from handfast.contracts.exceptions import Refusal, StoreFull, UsageError, suggestion
-from handfast.coordinator import backups
-from handfast.coordinator.doctor import examine
-from handfast.coordinator.flows.source import UnknownAgent
 from handfast.coordinator.mesh import Mesh
-from handfast.coordinator.permissions import Permissions, Role
-from handfast.coordinator.pruning import Pruner
-from handfast.registry.snapshot import Snapshot
+from handfast.core.snapshot import Snapshot
+from handfast.flows.format.source import UnknownAgent
+from handfast.ops.backup import back_up
+from handfast.ops.backup import restore as restore_backup
+from handfast.ops.doctor import examine
+from handfast.ops.permissions import Permissions, Role
+from handfast.ops.prune import Pruner
+from handfast.settings import Settings
 
 admin = App(
     name="admin",
@@ -147,7 +148,7 @@ async def backup(file: Path, /) -> None:
     async with Mesh() as mesh:
         if not any([(await stream.bounds())[1] for stream in mesh.bus.lasting_streams]):
             raise Refusal(f"the namespace {mesh.settings.namespace} has never held anything. Check HANDFAST_NAMESPACE.")
-        manifest = await backups.back_up(mesh.bus, file)
+        manifest = await back_up(mesh.bus, file)
     say(f"Wrote {plural(manifest.facts, 'fact')} to {file}. It holds every event's data, unencrypted.")
 
 
@@ -159,7 +160,7 @@ async def restore(file: Path, /) -> None:
         file: What `handfast admin backup` wrote.
     """
     async with Mesh() as mesh:
-        manifest = await backups.restore(mesh.bus, file)
+        manifest = await restore_backup(mesh.bus, file)
     say(f"Restored {plural(manifest.facts, 'fact')}, as of {local_time(manifest.time)}. Now start the services.")
 
 

@@ -19,11 +19,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from handfast.cli.project import SNAPSHOT, Project
-from handfast.cli.targets import Target, compiled, file_of, load_apart
+from handfast.cli.targets import SNAPSHOT, Project, Target, compiled, file_of, load_apart
 from handfast.contracts.exceptions import HandfastError, UsageError, explain
-from handfast.coordinator.flows.builder import Flow
-from handfast.registry.snapshot import FORMAT, Snapshot
+from handfast.core.snapshot import FORMAT, Snapshot
+from handfast.flows.builder import Flow
 
 _DECLARES_AN_AGENT = re.compile(rb"\b(agent|join)\s*\([^)]*\bowner\s*=|^\s*@(\w+\.)?(agent|join)\b", re.MULTILINE)
 _NOT_AGENTS = re.compile(r"\..*|tests?|test_.*|.*_test\.py|conftest\.py|node_modules|__pycache__|build|dist")

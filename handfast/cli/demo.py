@@ -13,14 +13,14 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from handfast.bus import child
-from handfast.bus.settings import Settings
-from handfast.cli.drawing import draw, live_view
+from handfast.bus.server import child
 from handfast.cli.local import embedded_server, exit_on_signals, start_command, start_gateway, without_settings
 from handfast.cli.output import print_json, show
+from handfast.cli.run_tree import draw, live_view
 from handfast.contracts.exceptions import HandfastError, UsageError
 from handfast.coordinator.mesh import Mesh
 from handfast.demo import traffic
+from handfast.settings import Settings
 
 TEAMS = ("sales", "finance", "legal", "support", "renewals")
 _PATIENCE = 120

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from handfast.bus import child
-from handfast.bus.settings import Settings
+from handfast.bus.server import child
 from handfast.cli.local import embedded_server, exit_on_signals, start_command, start_gateway
 from handfast.cli.output import say
 from handfast.cli.targets import Target, or_default
 from handfast.contracts.exceptions import UsageError
 from handfast.coordinator.mesh import Mesh
+from handfast.settings import Settings
 
 
 def dev(*targets: str, data: Path = Path(".handfast"), port: int | None = None) -> None:

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from handfast.contracts.documents import as_utf8
 from handfast.contracts.exceptions import UsageError
+from handfast.contracts.schema.documents import as_utf8
 
 File = Annotated[str, Parameter(allow_leading_hyphen=True)]
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from handfast.cli.output import print_json, print_table, say
-from handfast.cli.project import Project
-from handfast.cli.targets import Target, load, prints_aside
+from handfast.cli.targets import Project, Target, load, prints_aside
 from handfast.contracts.exceptions import UsageError
-from handfast.coordinator.flows import mermaid
-from handfast.coordinator.flows.builder import Flow
-from handfast.coordinator.flows.compiling import checked_graph
-from handfast.coordinator.flows.document import Document
-from handfast.coordinator.flows.versions import Version
 from handfast.coordinator.mesh import Mesh
+from handfast.flows.builder import Flow
+from handfast.flows.check.compiling import checked_graph
+from handfast.flows.export import mermaid
+from handfast.flows.format.document import Document
+from handfast.flows.versions import Version
 
 
 async def graph(flow: str | None = None, /) -> None:

@@ -1,4 +1,4 @@
-"""`handfast gateway` and `handfast token`."""
+"""The commands that open the mesh to other tools: `gateway`, `token`, `mcp` and `asyncapi`."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ from urllib.parse import quote
 
 from cyclopts import Parameter
 
-from handfast.cli.local import exit_on_signals, quiet_collector, run_loop
-from handfast.cli.logs import log_to_stderr
+from handfast.cli.local import exit_on_signals, log_to_stderr, quiet_collector, run_loop
 from handfast.cli.output import AsJson, complain, print_json, print_table, say
 from handfast.contracts.exceptions import UsageError
-from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.mesh import Mesh, user_name
 from handfast.telemetry import metrics, traces
 
 PORT = 8080
@@ -39,7 +38,7 @@ def gateway(
 
 
 async def _serve(host: str, port: int, or_any_port: bool) -> None:
-    from handfast.gateway import app, server, tokens
+    from handfast.gateway import app, tokens
     from handfast.gateway.settings import GatewaySettings
 
     settings, mesh = GatewaySettings.load(), Mesh(bus_timeout=os.environ.get("HANDFAST_BUS_TIMEOUT") or _BUS_TIMEOUT)
@@ -50,21 +49,21 @@ async def _serve(host: str, port: int, or_any_port: bool) -> None:
     metrics.start("gateway")
     application = app.create_app(mesh, settings, secret)
     try:
-        listener = server.listen(host, port)
+        listener = app.listen(host, port)
     except UsageError:
         if not or_any_port:
             raise
-        listener = server.listen(host, 0)
+        listener = app.listen(host, 0)
     with listener:
         async with mesh:
-            url = settings.public_url or server.url_of(listener)
+            url = settings.public_url or app.url_of(listener)
             if not app.has_console():
                 say(app.NO_CONSOLE)
             if len(secret) < _SHORTEST_SAFE_TOKEN:
                 complain("HANDFAST_TOKEN is short enough to guess. Use what `openssl rand -hex 32` prints.", "warning")
             say(f"The gateway is at {url}" + ("" if settings.token else f". Sign in with: {sign_in_link(url, secret)}"))
             quiet_collector()
-            await server.server_for(application).serve([listener])
+            await app.server_for(application).serve([listener])
 
 
 def _is_not_a_stream_cut_short(record: logging.LogRecord) -> bool:
@@ -113,3 +112,31 @@ def token(
         return print_json({"name": name, "roles": granted, "token": secret, "link": link})
     say(f"{settings.tokens_file} keeps only its hash, so this is shown once. In a browser: {link}")
     return print(secret)
+
+
+async def mcp(*, read_only: bool = False, wait: float = 50) -> None:
+    """Serve MCP on standard input and output: the exposed agents as tools, and tools that read contracts and runs.
+
+    Args:
+        read_only: Offer no agent.
+        wait: After how many seconds a call answers STILL_RUNNING, with the run's id.
+    """
+    from handfast.gateway import exposed, roles
+
+    if not 0 < wait < float("inf"):
+        raise UsageError("--wait takes seconds, more than zero.")
+    exposed.need_extra("`mcp`", "mcp")
+    from mcp.server.stdio import stdio_server
+
+    from handfast.gateway.mcp_tools import Tools
+
+    caller = roles.Principal(name=f"{user_name()} over MCP", roles=(roles.VIEWER, *[roles.PUBLISHER] * (not read_only)))
+    async with Mesh() as mesh, stdio_server() as (reading, writing):
+        server = Tools(mesh, caller, wait).server()
+        await server.run(reading, writing, server.create_initialization_options())
+
+
+async def asyncapi(*, json: AsJson = True) -> None:
+    """Print the whole mesh as an AsyncAPI 3 document."""
+    async with Mesh() as mesh:
+        print_json(await mesh.asyncapi())

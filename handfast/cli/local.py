@@ -1,22 +1,27 @@
-"""What the commands that keep running share: a loop, an embedded server, and child processes."""
+"""What the long-running commands share: an event loop, logging, an embedded server, and child processes."""
 
 from __future__ import annotations
 
 import asyncio
 import gc
+import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Coroutine, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from handfast.bus import child
-from handfast.bus.binary import find_server
-from handfast.bus.embedded import EmbeddedServer
-from handfast.bus.settings import Settings
-from handfast.cli.output import say
+from handfast.bus.server import child
+from handfast.bus.server.binary import find_server
+from handfast.bus.server.embedded import EmbeddedServer
+from handfast.cli.output import printable, say
+from handfast.settings import Settings
+from handfast.telemetry.place import log_fields
+from handfast.telemetry.secrets import redact
 
 
 def run_loop(work: Coroutine[Any, Any, None]) -> None:
@@ -63,3 +68,37 @@ def exit_on_signals(status: int) -> None:
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda *_: sys.exit(status))
+
+
+class _Lines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = {name: value for name, value in log_fields().items() if name.endswith("_id") and name != "span_id"}
+        ids = " ".join(f"{name.removesuffix('_id')}={value!r:.80}" for name, value in fields.items())
+        return super().formatMessage(record) + (f" [{ids}]" if ids else "")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(redact(super().format(record)))
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        trace = self.formatException(record.exc_info) if record.exc_info else record.exc_text
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": redact(record.getMessage()),
+        }
+        return json.dumps(fields | log_fields() | ({"exception": redact(trace)} if trace else {}))
+
+
+def log_to_stderr(settings: Settings) -> None:
+    """Unless the agents' own code has set logging up."""
+    handler = logging.StreamHandler()
+    lines = _Lines("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+    handler.setFormatter(_Json() if settings.log_format == "json" else lines)
+    logging.basicConfig(handlers=[handler])
+    # nats-py draws this warning each time that a TLS connection ends.
+    logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
+    logger = logging.getLogger("handfast")
+    logger.setLevel(logger.level or logging.INFO)

@@ -10,22 +10,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from handfast.cli import (
-    admin,
-    auditing,
-    checking,
-    deciding,
-    demo,
-    dev,
-    flows,
-    gateway,
-    init,
-    inspecting,
-    protocols,
-    publish,
-    pull,
-    serve,
-)
+from handfast.cli import admin, audit, check, decisions, demo, dev, flows, gateway, init, publish, pull, serve, status
 from handfast.cli.output import complain
 from handfast.contracts.errors import InvalidInput
 from handfast.contracts.exceptions import HandfastError, Refusal, StoreFull
@@ -49,25 +34,25 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     serve.serve,
     gateway.gateway,
     gateway.token,
-    protocols.mcp,
+    gateway.mcp,
     publish.publish,
-    inspecting.agents,
-    inspecting.retire,
-    inspecting.runs,
-    inspecting.show,
-    inspecting.watch,
-    deciding.inbox,
-    deciding.decide,
-    deciding.redrive,
-    deciding.cancel,
-    deciding.budget,
-    auditing.audit,
-    auditing.replay,
-    checking.check,
-    checking.export,
-    checking.versions,
+    status.agents,
+    status.retire,
+    status.runs,
+    status.show,
+    status.watch,
+    decisions.inbox,
+    decisions.decide,
+    decisions.redrive,
+    decisions.cancel,
+    decisions.budget,
+    audit.audit,
+    audit.replay,
+    check.check,
+    check.export,
+    check.versions,
     pull.pull,
-    protocols.asyncapi,
+    gateway.asyncapi,
     flows.graph,
     flows.schema,
     flows.promote,
@@ -91,7 +76,7 @@ def _run() -> int:
     except CycloptsError as error:
         complain(f"{error} See `handfast {' '.join([*(error.command_chain or ()), '--help'])}`.")
         return WRONG_USE
-    except checking.Reported:
+    except check.Reported:
         return ANSWER_IS_NO
     except (Refusal, StoreFull, TimeoutError) as error:
         complain(str(error))

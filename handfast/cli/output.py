@@ -14,7 +14,7 @@ from rich.highlighter import JSONHighlighter
 from rich.table import Table
 from rich.text import Text
 
-from handfast.coordinator.views import to_json
+from handfast.coordinator.views.models import to_json
 
 AsJson = Annotated[bool, Parameter(name="--json", help="Print only JSON.")]
 

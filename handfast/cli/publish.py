@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from handfast.cli.drawing import draw, live_view
 from handfast.cli.files import File, read_json
 from handfast.cli.output import AsJson, complain, err, print_json, printable, say
+from handfast.cli.run_tree import draw, live_view
 from handfast.contracts.exceptions import RunFailed, UsageError
 from handfast.coordinator.mesh import Mesh
 

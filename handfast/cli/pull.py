@@ -10,7 +10,7 @@ from typing import Any
 from handfast.cli.files import File, write_text
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.exceptions import UsageError, missing_extra
-from handfast.contracts.schemas import Schema, resolve
+from handfast.contracts.schema.json_schema import Schema, resolve
 from handfast.coordinator.mesh import Mesh
 
 _HEADER = "# Written by `handfast pull`. It is yours to edit: keep only the fields that you use."

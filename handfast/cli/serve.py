@@ -1,25 +1,31 @@
-"""`handfast serve`."""
+"""`handfast serve`.
+
+Under `handfast dev` it also retires agents that were renamed or deleted in the editor, so that no run waits for them.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import signal
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from handfast.bus.settings import Settings
-from handfast.cli import forgetting
-from handfast.cli.local import quiet_collector, run_loop
-from handfast.cli.logs import log_to_stderr
-from handfast.cli.project import Project
-from handfast.cli.targets import Declared, load, or_default
+from handfast.cli.local import log_to_stderr, quiet_collector, run_loop
+from handfast.cli.output import say
+from handfast.cli.targets import Declared, Project, Target, load, or_default
+from handfast.contracts.exceptions import NotFound
+from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
+from handfast.core.facts import digest
+from handfast.settings import Settings
 
 logger = logging.getLogger("handfast")
 
@@ -37,7 +43,7 @@ def serve(
     """
     agents = load(or_default(targets), may_be_empty=remember is not None)
     if remember:
-        asyncio.run(forgetting.remember(remember, targets[0], {agent.name: agent.owner for agent in agents}))
+        asyncio.run(retire_removed_agents(remember, targets[0], {agent.name: agent.owner for agent in agents}))
         agents = agents or load(targets)
     log_to_stderr(Settings.load())
     quiet_collector()
@@ -73,3 +79,29 @@ def _cancel_on_signals() -> None:
     assert task
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
+
+
+async def retire_removed_agents(folder: Path, target: str, owners: Mapping[str, str]) -> None:
+    """Record a target's agents and their owners, and retire those that it, or a file that is gone, no longer has."""
+    path, name = Target.parse(target).path, Target.parse(target).name
+    own = folder / f"{digest(str(path or target), name or '')}.json"
+    async with Mesh() as mesh:
+        alive = await mesh.replicas()
+        for memory in folder.glob("*.json"):
+            with contextlib.suppress(FileNotFoundError):  # Another target's process has just dealt with it.
+                before = json.loads(memory.read_text())
+                if memory == own or (before["path"] and not Path(before["path"]).exists()):
+                    for agent, owner in before["owners"].items():
+                        if owners.get(agent) != owner and not alive[agent]:
+                            await _retire(mesh, agent, removed=agent not in owners)
+                    memory.unlink()
+    draft = own.with_suffix(".tmp")
+    draft.write_text(json.dumps({"path": path and str(path), "owners": dict(owners)}))
+    draft.replace(own)
+
+
+async def _retire(mesh: Mesh, agent: str, *, removed: bool) -> None:
+    with contextlib.suppress(NotFound):
+        await mesh.retire(agent, abandon=removed)
+        if removed:
+            say(f"Retired {agent}, which is no longer in the code.")

@@ -1,4 +1,7 @@
-"""Finds the agents that a target names: a file or a module, with `:name` to pick one."""
+"""Finds the agents that a target names: a file or a module, with `:name` to pick one.
+
+A project gives its default targets in the `[tool.handfast]` table of its pyproject.toml.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +9,57 @@ import contextlib
 import importlib
 import importlib.util
 import sys
+import tomllib
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, StringConstraints, ValidationError
 
 from handfast.agents.agent import Agent
-from handfast.cli.project import Project
-from handfast.contracts.declaring import is_agent_name
-from handfast.contracts.exceptions import HandfastError, UsageError, suggestion
+from handfast.contracts.declarations import is_agent_name
+from handfast.contracts.exceptions import HandfastError, UsageError, explain, suggestion
 from handfast.coordinator import foreign
-from handfast.coordinator.flows.builder import Flow
-from handfast.coordinator.flows.compiling import flow_agents
-from handfast.registry.snapshot import Snapshot
+from handfast.core.snapshot import Snapshot
+from handfast.flows.builder import Flow
+from handfast.flows.check.compiling import flow_agents
 
+SNAPSHOT = "handfast.json"
 FLOW_FILES = (".yaml", ".yml", ".json")
 
 Declared = Agent[..., Any] | Flow
+
+
+class Acceptance(BaseModel, extra="forbid"):
+    id: str
+    reason: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Project(BaseModel, extra="forbid"):
+    targets: list[str] = []
+    accept: list[Acceptance] = []
+
+    @classmethod
+    def load(cls, folder: Path = Path()) -> Project:
+        path = folder / "pyproject.toml"
+        try:
+            tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool", {})
+            return cls.model_validate(tools.get("handfast", {}) if isinstance(tools, dict) else {})
+        except FileNotFoundError:
+            return cls()
+        except ValidationError as error:
+            raise UsageError(
+                f"{path}: [tool.handfast] must be a table with targets, and accept entries that each have an id and "
+                f"a reason. {explain(error)}"
+            ) from None
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot read {path}: {error}") from None
+
+    @property
+    def accepted(self) -> dict[str, str]:
+        return {entry.id: entry.reason for entry in self.accept}
 
 
 class Target(NamedTuple):

@@ -12,13 +12,13 @@ from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field
 
-from handfast.contracts.changes import Change
-from handfast.contracts.compat.stored import schemas_of
-from handfast.contracts.declaring import AGENT_NAME, EVENT_NAME
+from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME
 from handfast.contracts.errors import BUILT_IN, FAULTS, CircuitOpen, Timeout, UnhandledException, WorkerCrashed
 from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.policies import Breaker, Fallback, RateLimit, Retry, Rung
-from handfast.contracts.schemas import Schema
+from handfast.contracts.schema.json_schema import Schema
+from handfast.contracts.schema.stored import schemas_of
+from handfast.contracts.versions.changes import Change
 
 _SERVER_TROUBLE = ("LLM_UNAVAILABLE", "LLM_TIMEOUT", "HTTP_UNAVAILABLE", "HTTP_TIMEOUT", "TOOL_UNAVAILABLE")
 

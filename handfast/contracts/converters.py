@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from handfast.contracts.declaring import Site
+from handfast.contracts.declarations import Site
 from handfast.contracts.events import Event, type_of
 from handfast.contracts.signature import read_signature
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transf
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
 
-from handfast.contracts.declaring import Duration, Site, as_seconds
+from handfast.contracts.declarations import Duration, Site, as_seconds
 from handfast.contracts.exceptions import FieldProblem, InvalidEvent, RunFailed, explain
 
 LONGEST_REASON = 2000
@@ -189,7 +189,7 @@ class Failure(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, error: AgentError) -> Failure:
-        if isinstance(error, Passed):
+        if isinstance(error, RemoteFailure):
             return error.failure
         detail = error.__detail__.model_dump(mode="json", by_alias=True)
         wait = None if error.retry_after is None else float(as_seconds(error.retry_after))
@@ -411,7 +411,7 @@ class StepLimit(AgentError, code="STEP_LIMIT"):
 BUILT_IN.update({error.__error_code__: error for error in AgentError.__subclasses__()})
 
 
-class Passed(AgentError):
+class RemoteFailure(AgentError):
     """Carries a failure whose code no class here declares, as when a flow fails with its agent's."""
 
     def __init__(self, failure: Failure) -> None:

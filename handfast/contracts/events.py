@@ -1,17 +1,19 @@
-"""Events: named, versioned Pydantic models, and their JSON."""
+"""Events are named, versioned Pydantic models. This module defines them, their JSON, and the built-in `Escalated`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date
+from datetime import date, datetime
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from handfast.contracts.changes import Change, read_changes
-from handfast.contracts.declaring import LONGEST_EVENT_NAME, Site, is_event_name, whole_number
+from handfast.contracts.declarations import LONGEST_EVENT_NAME, Site, is_event_name, whole_number
 from handfast.contracts.exceptions import InvalidEvent, field_problems, listed
-from handfast.contracts.roundtrip import losses
+from handfast.contracts.schema.roundtrip import losses
+from handfast.contracts.versions.changes import Change, read_changes
+
+ESCALATED = "handfast.escalated"
 
 
 class EventType(NamedTuple):
@@ -119,3 +121,17 @@ def encode(event: Event, model: type[Event] | None = None) -> bytes:
         raise InvalidEvent(f"this {declared} cannot be written as JSON: {error}") from None
     decode(model, data)
     return data
+
+
+class Escalated(Event, name=ESCALATED, version=1):
+    """A step is waiting for a person. Subscribe to it like any event, to tell them."""
+
+    id: str
+    """What `handfast decide` takes."""
+    run_id: str
+    agent: str
+    to: str
+    code: str
+    reason: str
+    detail: dict[str, Any]
+    expires: datetime | None

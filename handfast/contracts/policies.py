@@ -7,9 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from handfast.contracts import cel
-from handfast.contracts.data import Declared
-from handfast.contracts.declaring import Duration, Site, is_agent_name, seconds, whole_number
+from handfast.contracts import expressions
+from handfast.contracts.declarations import Declared, Duration, Site, is_agent_name, seconds, whole_number
 from handfast.contracts.errors import AgentError, code_of
 
 
@@ -126,7 +125,7 @@ def _condition(when: str | None) -> str | None:
     if not isinstance(when, str):
         raise Site.here().mistake(f"when= is stored in the contract, so it is text. {example}")
     try:
-        cel.variables(when)
-    except cel.ExpressionError as error:
+        expressions.variables(when)
+    except expressions.ExpressionError as error:
         raise Site.here().mistake(f"when= cannot be read ({error}). {example}") from None
     return when

@@ -11,7 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError
 
 from handfast.contracts.contract import EventSpec
-from handfast.contracts.declaring import Site
+from handfast.contracts.declarations import Site
 from handfast.contracts.events import Event, type_of, why_not_an_event
 
 

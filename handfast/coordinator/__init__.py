@@ -1,1 +1,1 @@
-"""Runs and their status, joins, and the two ways to use a mesh: `Mesh` publishes and reads, `Service` hosts agents."""
+"""The two ways to use a mesh: `Mesh` publishes events and reads runs, and `Service` hosts agents."""

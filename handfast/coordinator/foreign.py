@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal, NoReturn
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from handfast.agents.agent import Agent
-from handfast.contracts import documents
 from handfast.contracts.contract import Contract, ErrorSpec, EventSpec
-from handfast.contracts.declaring import AGENT_NAME, EVENT_NAME, LONGEST_EVENT_NAME
+from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME, LONGEST_EVENT_NAME
 from handfast.contracts.exceptions import InvalidEvent, UsageError, explain
-from handfast.contracts.schemas import Schema
-from handfast.coordinator.flows.typing import plain_spec
-from handfast.coordinator.flows.versions import agent_for
+from handfast.contracts.schema import documents
+from handfast.contracts.schema.json_schema import Schema
+from handfast.flows.check.types import plain_spec
+from handfast.flows.versions import agent_for
 
 SUFFIX = ".contract.json"
 

@@ -11,13 +11,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from handfast.agents import index, spans
-from handfast.agents.journal import CLOSED, DECISION, DUE, ESCALATION, Decision, Wait, answer, due_of, escalation_id
-from handfast.agents.outcomes import body
 from handfast.bus.client import Bus
-from handfast.bus.facts import ANSWER, TO, Fact, is_run_token, matching
 from handfast.bus.table import Row
-from handfast.contracts import documents
 from handfast.contracts.contract import Contract
 from handfast.contracts.errors import ApprovalRequired, InvalidInput
 from handfast.contracts.events import Event, encode, type_of
@@ -30,12 +25,17 @@ from handfast.contracts.exceptions import (
     listed,
     suggestion,
 )
-from handfast.contracts.schemas import Schema
-from handfast.coordinator.flows.nodes.approval import ANSWER_NEEDED
-from handfast.coordinator.flows.versions import Version
-from handfast.coordinator.gather import Closing
+from handfast.contracts.schema import documents
+from handfast.contracts.schema.json_schema import Schema
 from handfast.coordinator.paging import checked_in_batches
-from handfast.coordinator.views import moment, parsed
+from handfast.coordinator.views.models import moment, parsed
+from handfast.core.facts import ANSWER, TO, Fact, is_run_token, matching
+from handfast.core.join import Closing
+from handfast.core.journal import CLOSED, DECISION, DUE, ESCALATION, Decision, Wait, answer, due_of, escalation_id
+from handfast.engine import index, spans
+from handfast.engine.outcomes import body
+from handfast.flows.nodes.approval import ANSWER_NEEDED
+from handfast.flows.versions import Version
 from handfast.registry.store import Registry
 
 _SECONDS_TO_HEAR_BACK = 5

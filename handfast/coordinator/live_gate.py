@@ -8,19 +8,19 @@ from contextlib import aclosing
 from typing import Any
 
 from handfast.agents.agent import Agent
-from handfast.agents.conversions import Conversions
-from handfast.agents.reading import Reader
 from handfast.bus.client import Bus
-from handfast.bus.facts import OUT, Fact, matching
 from handfast.contracts.errors import AgentError
 from handfast.contracts.events import Event, type_of
 from handfast.contracts.exceptions import ContractRefused, InvalidEvent
 from handfast.coordinator.roster import Roster
-from handfast.coordinator.tree import Tree
-from handfast.registry.findings import Affected, Finding, Report
+from handfast.core.facts import OUT, Fact, matching
+from handfast.core.run import Tree
+from handfast.core.snapshot import Party
+from handfast.registry.conversions import Conversions
 from handfast.registry.gate import review
-from handfast.registry.proposal import Proposal
-from handfast.registry.snapshot import Party
+from handfast.registry.gate.findings import Affected, Finding, Report
+from handfast.registry.gate.proposal import Proposal
+from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
 
 logger = logging.getLogger("handfast")

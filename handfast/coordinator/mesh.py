@@ -14,32 +14,32 @@ from typing import Any, NamedTuple, Self
 
 import pydantic_core
 
-from handfast.agents.journal import Decision, Order
-from handfast.agents.reading import Reader
 from handfast.bus.client import Bus
-from handfast.bus.facts import ROOT, Fact, matching, run_token
-from handfast.bus.settings import Settings
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, encode, type_of
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, UsageError
-from handfast.coordinator.audit import Audit, AuditRow
-from handfast.coordinator.describing import Description
 from handfast.coordinator.eagerness import Eagerness
-from handfast.coordinator.flows.running import flow_agent
 from handfast.coordinator.inbox import Escalation, Inbox
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.paging import checked_in_batches, head
-from handfast.coordinator.publisher import Publisher, Start, model_of
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
-from handfast.coordinator.tree import Tree
-from handfast.coordinator.versions import TypeView, VersionView, type_view, versions
-from handfast.coordinator.views import AgentView, FailedRun, Reopened, RunSummary
+from handfast.coordinator.views.audit import Audit, AuditRow
+from handfast.coordinator.views.description import Description
+from handfast.coordinator.views.models import AgentView, FailedRun, Reopened, RunSummary
+from handfast.coordinator.views.versions import TypeView, VersionView, type_view, versions
+from handfast.core.facts import ROOT, Fact, matching, run_token
+from handfast.core.journal import Decision, Order
+from handfast.core.lineage import Lineages
+from handfast.core.run import Tree
+from handfast.engine.publisher import Publisher, Start, model_of
+from handfast.flows.running import flow_agent
 from handfast.registry import asyncapi
-from handfast.registry.lineage import Lineages
+from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
+from handfast.settings import Settings
 from handfast.telemetry import traces
 
 logger = logging.getLogger("handfast")

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable
 
-from handfast.agents import index
-from handfast.agents.admission import circuit_of
-from handfast.agents.journal import CANCELLED, REDRIVE, Order, Turn
-from handfast.agents.stopping import stop_step
 from handfast.bus.client import Bus
-from handfast.bus.facts import STOP, TO, StepToken, digest, draft, matching
 from handfast.contracts.errors import DeadlineExceeded, InputFailed, Rejected
 from handfast.contracts.exceptions import Refusal
-from handfast.coordinator import fence
-from handfast.coordinator.tree import Step, Tree
+from handfast.coordinator import prune_lock
+from handfast.core.facts import STOP, TO, StepToken, digest, draft, matching
+from handfast.core.journal import CANCELLED, REDRIVE, Order, Turn
+from handfast.core.run import Step, Tree
+from handfast.engine import index
+from handfast.engine.admission import circuit_of
+from handfast.engine.stopping import stop_step
 from handfast.registry.store import Registry
 
 _FOR_WANT_OF_AN_INPUT = (InputFailed.__error_code__, DeadlineExceeded.__error_code__)
@@ -89,7 +89,7 @@ class Recovery:
                 await circuit_of(self._bus.table, step.agent).change(
                     lambda old: old.due_for_a_trial(self._log.stream.now())
                 )
-            async with fence.adding_to(self._bus, tree.root or step.cause):
+            async with prune_lock.adding_to(self._bus, tree.root or step.cause):
                 if (await self._log.append(turn.entry(TO, REDRIVE, order))).ours:
                     reopened.append(step)
             await self._bus.table.remove(index.key_of(step.journal[-1]))

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
 
-from handfast.agents import index
-from handfast.agents.admission import circuit_of
-from handfast.agents.journal import Order, is_wait
-from handfast.agents.outcomes import outcome, relay, write
-from handfast.agents.queues import deadline_consumer, input_consumer, mail_consumer, parked_consumer, soon_consumer
-from handfast.agents.stopping import withdraw
 from handfast.bus.client import Bus
 from handfast.bus.consumer import Consumer
-from handfast.bus.facts import OUT, matching
 from handfast.contracts.errors import Failure, Retired
 from handfast.coordinator.paging import checked_in_batches, head
-from handfast.coordinator.tree import Step, Tree
-from handfast.coordinator.views import AgentView, moment
-from handfast.registry.catalog import Catalog, Registered
+from handfast.coordinator.views.models import AgentView, moment
+from handfast.core.catalog import Catalog, Registered
+from handfast.core.facts import OUT, matching
+from handfast.core.journal import Order, is_wait
+from handfast.core.run import Step, Tree
+from handfast.engine import index
+from handfast.engine.admission import circuit_of
+from handfast.engine.outcomes import outcome, relay, write
+from handfast.engine.queues import deadline_consumer, input_consumer, mail_consumer, parked_consumer, soon_consumer
+from handfast.engine.stopping import withdraw
 
 
 class Roster:

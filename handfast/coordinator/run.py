@@ -11,22 +11,22 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-from handfast.agents import spans
-from handfast.agents.journal import Order
-from handfast.agents.llm.budget import purse_of
-from handfast.agents.outcomes import body, failure_of
-from handfast.bus.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, Fact, digest, matching, run_token
 from handfast.bus.log import Notice
-from handfast.contracts.declaring import Duration, as_seconds, spoken
+from handfast.contracts.declarations import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
-from handfast.coordinator import fence
-from handfast.coordinator.audit import Audit, AuditRow
-from handfast.coordinator.describing import Description, metadata_of
-from handfast.coordinator.tree import Tree
-from handfast.coordinator.views import Answer, EventView, RunView, StepDetail, Text, parsed
+from handfast.coordinator import prune_lock
+from handfast.coordinator.views.audit import Audit, AuditRow
+from handfast.coordinator.views.description import Description, metadata_of
+from handfast.coordinator.views.models import Answer, EventView, RunView, StepDetail, Text, parsed
 from handfast.coordinator.watching import watch
+from handfast.core.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, Fact, digest, matching, run_token
+from handfast.core.journal import Order
+from handfast.core.run import Tree
+from handfast.engine import spans
+from handfast.engine.outcomes import body, failure_of
+from handfast.llm.budget import budget_of
 
 if TYPE_CHECKING:
     from handfast.coordinator.mesh import Mesh
@@ -85,7 +85,7 @@ class Run:
             raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
         attributes = root.heritage() | ({"publishedby": storable(by, 200)} if by else {})
-        async with fence.adding_to(self._mesh.bus, root):
+        async with prune_lock.adding_to(self._mesh.bus, root):
             with spans.sending(self._token, sent.name, self.id, root):
                 await self._mesh.publisher.store(address, sent, data, attributes, f"the key {key!r:.200}", model)
 
@@ -192,7 +192,7 @@ class Run:
             raise UsageError("the tokens to add must be a whole number, 1 or more.")
         if not (root and "tokenbudget" in root.attributes):
             raise UsageError(f"run {self.id!r:.200} has no token budget to add to.")
-        purse = purse_of(self._mesh.bus.table, self._token)
+        purse = budget_of(self._mesh.bus.table, self._token)
         await purse.change(lambda old: old.model_copy(update={"added": old.added + tokens}))
 
     async def tree(self) -> Tree:

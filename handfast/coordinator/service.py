@@ -11,30 +11,30 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self
 
 from handfast.agents.agent import Agent
-from handfast.agents.clients import Clients
-from handfast.agents.llm.wire import Provider
-from handfast.agents.runner import Runner
-from handfast.agents.worker import Worker
 from handfast.bus.client import Bus
-from handfast.bus.facts import NONE, OUT, ROOT, Address
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
-from handfast.bus.settings import Settings
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import DeclarationError, HandfastError, StoreReplaced, UsageError
-from handfast.coordinator.desk import Desk
-from handfast.coordinator.flows.builder import Flow
-from handfast.coordinator.flows.compiling import flow_agents
-from handfast.coordinator.flows.running import FlowRunner, flow_agent
-from handfast.coordinator.flows.source import UnknownAgent
-from handfast.coordinator.flows.worker import FlowWorker
 from handfast.coordinator.health import health_endpoints
-from handfast.coordinator.join_runner import JoinRunner
 from handfast.coordinator.live_gate import LiveGate
-from handfast.coordinator.matcher import Matcher
+from handfast.coordinator.orphans import OrphanedSteps
 from handfast.coordinator.roster import Roster
-from handfast.coordinator.succession import Succession
+from handfast.coordinator.sidecar import SidecarApi
+from handfast.core.facts import NONE, OUT, ROOT, Address
+from handfast.engine.join_runner import JoinRunner
+from handfast.engine.matcher import Matcher
+from handfast.engine.runner import Runner
+from handfast.engine.worker import Worker
+from handfast.flows.builder import Flow
+from handfast.flows.check.compiling import flow_agents
+from handfast.flows.format.source import UnknownAgent
+from handfast.flows.running import FlowRunner, flow_agent
+from handfast.flows.worker import FlowWorker
+from handfast.llm.clients import Clients
+from handfast.llm.wire import Provider
 from handfast.registry.store import Registry
+from handfast.settings import Settings
 from handfast.telemetry import metrics, traces
 
 logger = logging.getLogger("handfast")
@@ -78,7 +78,7 @@ class Service:
         self._workers: list[Worker] = []
         self._former: set[str] = set()
         self._newest_since: dict[str, float] = {}
-        self._successions: dict[str, Succession] = {}
+        self._successions: dict[str, OrphanedSteps] = {}
         self._connected_at = 0.0
         self._bus.connection.on_reconnect.append(self._note_reconnect)
         self._cleanup = contextlib.AsyncExitStack()
@@ -115,7 +115,7 @@ class Service:
             for worker in self._workers:
                 await worker.start()
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
-            cleanup.push_async_callback((await Desk(self._bus, self._registry).open()).stop)
+            cleanup.push_async_callback((await SidecarApi(self._bus, self._registry).open()).stop)
             if metrics.instruments:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
             self._cleanup, self._phase = cleanup.pop_all(), None
@@ -177,7 +177,7 @@ class Service:
             else:
                 self._workers.append(Worker(Runner(*parts), self._heartbeat))
         self._heartbeat.replicas = [Replica(one.name, one.contract.digest, self._heartbeat.process) for one in agents]
-        self._successions = {agent.name: Succession(self._bus, agent.name) for agent in agents}
+        self._successions = {agent.name: OrphanedSteps(self._bus, agent.name) for agent in agents}
 
     def _as_registered(self, flow: Agent[..., Any]) -> Agent[..., Any]:
         """A replica that restarts must not undo a promotion or a rollback. In `dev`, the file is the last word."""

@@ -7,11 +7,11 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from handfast.bus.client import Bus
-from handfast.bus.facts import NOTE, matching
 from handfast.bus.log import Notice
-from handfast.coordinator.describing import event_view
-from handfast.coordinator.tree import Tree
-from handfast.coordinator.views import EventView, Text
+from handfast.coordinator.views.description import event_view
+from handfast.coordinator.views.models import EventView, Text
+from handfast.core.facts import NOTE, matching
+from handfast.core.run import Tree
 
 _LONGEST_QUIET = 2.0
 _MOST_UNREAD = 10_000

@@ -20,18 +20,18 @@ from a2a.utils.task import apply_history_length, validate_history_length
 from fastapi import Request, Response
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from handfast.bus.facts import digest
-from handfast.contracts import documents
-from handfast.contracts.doubles import fits_protobuf, with_integers
 from handfast.contracts.exceptions import HandfastError, NotFound, Refusal, UsageError
-from handfast.contracts.schemas import Schema, resolve
-from handfast.coordinator.describing import metadata_of
+from handfast.contracts.schema import documents
+from handfast.contracts.schema.documents import fits_protobuf, with_integers
+from handfast.contracts.schema.json_schema import Schema, resolve
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
-from handfast.coordinator.tree import Tree
-from handfast.coordinator.views import moment, parsed
+from handfast.coordinator.views.description import metadata_of
+from handfast.coordinator.views.models import moment, parsed
+from handfast.core.facts import digest
+from handfast.core.run import Tree
 from handfast.gateway.exposed import Exposed, Standing, standing_of, standings
-from handfast.gateway.publishing import LONGEST_WAIT
+from handfast.gateway.publish import LONGEST_WAIT
 from handfast.gateway.roles import OPERATOR, PUBLISHER, VIEWER, Forbidden, Principal
 
 JSON = "application/json"

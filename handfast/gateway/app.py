@@ -1,20 +1,22 @@
-"""Puts the gateway together."""
+"""Builds the gateway's application from its routes, and serves it on a socket."""
 
 from __future__ import annotations
 
+import socket
 from importlib.metadata import version
 from pathlib import Path
 
+import uvicorn
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from handfast.contracts.exceptions import HandfastError, StoreReplaced
+from handfast.contracts.exceptions import HandfastError, StoreReplaced, UsageError
 from handfast.coordinator.mesh import Mesh
-from handfast.gateway import contracts, inbox, openapi, problems, protocols, publishing, runs, signing_in
-from handfast.gateway.guard import Doorkeeper, Guard
+from handfast.gateway import contracts, inbox, openapi, problems, protocols, publish, runs, sign_in
+from handfast.gateway.guard import Authenticator, Guard
 from handfast.gateway.settings import GatewaySettings
 
 CONSOLE = Path(__file__).with_name("static")
@@ -24,6 +26,7 @@ NO_CONSOLE = (
 )
 
 _open = APIRouter(include_in_schema=False)
+_SECONDS_TO_FINISH = 3
 
 
 def has_console() -> bool:
@@ -62,14 +65,44 @@ def create_app(mesh: Mesh, settings: GatewaySettings, administrators_token: str)
         telemetry={"tracing": False, "logs": False, "operation_spans": False},
     )
     app.state.mesh, app.state.settings, app.state.lost = mesh, settings, False
-    app.state.doorkeeper = Doorkeeper(settings, administrators_token)
-    for module in (publishing, runs, inbox, contracts, signing_in, openapi, protocols):
+    app.state.authenticator = Authenticator(settings, administrators_token)
+    for module in (publish, runs, inbox, contracts, sign_in, openapi, protocols):
         app.include_router(module.router)
-    app.include_router(signing_in.open_router)
+    app.include_router(sign_in.open_router)
     app.include_router(_open)
     if has_console():
         app.mount("/assets", StaticFiles(directory=CONSOLE / "assets"))
     for kind in (HandfastError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, problems.handle)
-    app.add_middleware(Guard, app.state.doorkeeper, mesh.settings.max_event_bytes)
+    app.add_middleware(Guard, app.state.authenticator, mesh.settings.max_event_bytes)
     return app
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"cannot listen at {host}:{port}: {error}. Choose another with --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio only sets it on sockets that it made.
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def server_for(app: FastAPI) -> uvicorn.Server:
+    """Run it with `await server.serve([listener])`."""
+    return uvicorn.Server(
+        uvicorn.Config(
+            app,
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+        )
+    )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from fastapi import Request, Response
 
 from handfast.contracts.contract import Contract
-from handfast.coordinator.versions import TypeView
-from handfast.coordinator.views import AgentView
+from handfast.coordinator.views.models import AgentView
+from handfast.coordinator.views.versions import TypeView
 from handfast.gateway.roles import PUBLISHER, VIEWER
 from handfast.gateway.routing import Limit, TheMesh, guarded_router, page, reply, roles
 

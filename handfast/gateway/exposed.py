@@ -10,10 +10,10 @@ from typing import NamedTuple
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.exceptions import NotFound, RunFailed, UsageError, missing_extra
 from handfast.coordinator.mesh import Mesh
-from handfast.coordinator.publisher import model_of
 from handfast.coordinator.run import Run
-from handfast.coordinator.tree import Step, Tree
-from handfast.coordinator.views import Answer
+from handfast.coordinator.views.models import Answer
+from handfast.core.run import Step, Tree
+from handfast.engine.publisher import model_of
 from handfast.gateway.roles import Principal
 
 

@@ -35,7 +35,7 @@ _HEADERS = {
 }
 
 
-class Doorkeeper:
+class Authenticator:
     def __init__(self, settings: GatewaySettings, administrators_token: str) -> None:
         self._administrator = hashed(administrators_token)
         self._named = NamedTokens(settings.tokens_file)
@@ -55,8 +55,8 @@ class Doorkeeper:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, doorkeeper: Doorkeeper, largest_body: int) -> None:
-        self._app, self._doorkeeper, self._largest_body = app, doorkeeper, largest_body
+    def __init__(self, app: ASGIApp, authenticator: Authenticator, largest_body: int) -> None:
+        self._app, self._doorkeeper, self._largest_body = app, authenticator, largest_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

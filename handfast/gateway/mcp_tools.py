@@ -14,7 +14,6 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from pydantic import BaseModel, Field, ValidationError
 
-from handfast.contracts import documents
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import (
     BusError,
@@ -25,10 +24,11 @@ from handfast.contracts.exceptions import (
     explain,
     suggestion,
 )
-from handfast.contracts.schemas import Schema, components_of, plain, resolve
+from handfast.contracts.schema import documents
+from handfast.contracts.schema.json_schema import Schema, components_of, plain, resolve
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
-from handfast.coordinator.views import to_json
+from handfast.coordinator.views.models import to_json
 from handfast.gateway.exposed import Exposed, exposed_agents, standings
 from handfast.gateway.roles import PUBLISHER, VIEWER, Forbidden, Principal
 

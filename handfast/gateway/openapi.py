@@ -7,12 +7,12 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from handfast.contracts.schemas import components_of
-from handfast.coordinator.publisher import model_of
+from handfast.contracts.schema.json_schema import components_of
+from handfast.core.catalog import Catalog
+from handfast.engine.publisher import model_of
 from handfast.gateway import problems
 from handfast.gateway.roles import PUBLISHER, VIEWER
 from handfast.gateway.routing import TheMesh, guarded_router, reply, roles
-from handfast.registry.catalog import Catalog
 
 router = guarded_router("")
 

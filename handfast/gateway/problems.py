@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from handfast.contracts import exceptions
 from handfast.contracts.errors import InvalidInput
 from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, field_path, listed
-from handfast.coordinator.views import to_json
+from handfast.coordinator.views.models import to_json
 from handfast.gateway.exposed import NotInstalled
 from handfast.gateway.oidc import ProviderUnavailable
 from handfast.gateway.roles import Forbidden, NotSignedIn

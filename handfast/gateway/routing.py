@@ -12,7 +12,7 @@ from starlette.convertors import Convertor, register_url_convertor
 
 from handfast.contracts.exceptions import NotFound
 from handfast.coordinator.mesh import Mesh
-from handfast.coordinator.views import to_json
+from handfast.coordinator.views.models import to_json
 from handfast.gateway.roles import Principal
 
 T = TypeVar("T")

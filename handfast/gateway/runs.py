@@ -14,9 +14,18 @@ from fastapi.sse import format_sse_event
 from pydantic import BaseModel
 
 from handfast.contracts.exceptions import HandfastError, Refusal
-from handfast.coordinator.audit import AuditRow
 from handfast.coordinator.run import Run
-from handfast.coordinator.views import EventView, FailedRun, Reopened, RunSummary, RunView, StepDetail, Text, to_json
+from handfast.coordinator.views.audit import AuditRow
+from handfast.coordinator.views.models import (
+    EventView,
+    FailedRun,
+    Reopened,
+    RunSummary,
+    RunView,
+    StepDetail,
+    Text,
+    to_json,
+)
 from handfast.gateway.roles import OPERATOR, VIEWER
 from handfast.gateway.routing import Caller, Limit, TheMesh, guarded_router, page, reply, roles
 

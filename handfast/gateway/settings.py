@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Json, SecretStr, field_validator, model_validator
 
-from handfast.bus.settings import Environment
 from handfast.gateway.roles import Role
+from handfast.settings import Environment
 
 
 class GatewaySettings(Environment, frozen=True):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from handfast.bus.facts import FORMAT, label_token
-from handfast.bus.settings import Settings
-from handfast.contracts.schemas import components_of, draft_7
-from handfast.registry.catalog import Catalog
-from handfast.registry.snapshot import Party
+from handfast.contracts.schema.json_schema import components_of, draft_7
+from handfast.core.catalog import Catalog
+from handfast.core.facts import FORMAT, label_token
+from handfast.core.snapshot import Party
+from handfast.settings import Settings
 
 _PARAMETERS = {
     "run": "The run's id, or a hash of it if it is not fit for a subject.",

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
-from handfast.contracts.changes import Hops, is_declared, route
 from handfast.contracts.compat import compare_stored
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.converters import nearest
-from handfast.contracts.edits import Drop, parse_path
-from handfast.contracts.reshaping import Reshaped, reshape
-from handfast.contracts.schemas import Schema
+from handfast.contracts.schema.json_schema import Schema
+from handfast.contracts.versions.changes import Hops, is_declared, route
+from handfast.contracts.versions.edits import Drop, parse_path
+from handfast.contracts.versions.reshape import Reshaped, reshape
 
 NO_CONVERTER = "no-converter"
 LOST = "lost"

@@ -13,12 +13,12 @@ import pydantic_core
 from handfast.bus.client import Bus
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.exceptions import BusError, ContractRefused
-from handfast.registry.catalog import Catalog
-from handfast.registry.findings import Report
+from handfast.core.catalog import Catalog
+from handfast.core.records import FORMAT, RECORD, Deployed, Published, Record, Retirement
+from handfast.core.snapshot import Party, parties_in
 from handfast.registry.gate import review
-from handfast.registry.proposal import Proposal
-from handfast.registry.records import FORMAT, RECORD, Deployed, Published, Record, Retirement
-from handfast.registry.snapshot import Party, parties_in
+from handfast.registry.gate.findings import Report
+from handfast.registry.gate.proposal import Proposal
 
 logger = logging.getLogger("handfast")
 

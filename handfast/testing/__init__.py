@@ -3,8 +3,7 @@
 pytest finds the fixture `handfast_mesh` by itself once handfast is installed.
 """
 
-from handfast.testing.contexts import FakeContext, context
+from handfast.testing.fakes import FakeContext, Script, context, tool_call
 from handfast.testing.sandbox import Sandbox, StandIn
-from handfast.testing.scripts import Script, tool_call
 
 __all__ = ["FakeContext", "Sandbox", "Script", "StandIn", "context", "tool_call"]

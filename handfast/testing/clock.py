@@ -8,17 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from handfast.agents.admission import circuit_of, pace_of
-from handfast.agents.journal import EVENT, FALLBACK, NODES, call_id, due_of, is_wait
-from handfast.agents.ladder import climb
-from handfast.agents.worker import time_up
-from handfast.bus.facts import Fact, matching
 from handfast.contracts.errors import CircuitOpen, Failure
-from handfast.contracts.escalated import ESCALATED
-from handfast.coordinator.gather import closed, decide, due, gather
+from handfast.contracts.events import ESCALATED
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
-from handfast.coordinator.tree import Step, Tree
+from handfast.core.facts import Fact, matching
+from handfast.core.join import closed, decide, due, gather
+from handfast.core.journal import EVENT, FALLBACK, NODES, call_id, due_of, is_wait
+from handfast.core.ladder import climb
+from handfast.core.run import Step, Tree
+from handfast.engine.admission import circuit_of, pace_of
+from handfast.engine.worker import time_up
 
 _LONGEST_SETTLING = 60
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 import pytest
 
-from handfast.bus.binary import find_server
-from handfast.bus.embedded import EmbeddedServer
+from handfast.bus.server.binary import find_server
+from handfast.bus.server.embedded import EmbeddedServer
 from handfast.testing.sandbox import Sandbox
 
 

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from handfast.agents.agent import Agent, agent
-from handfast.bus.settings import Settings
-from handfast.contracts.declaring import Duration, seconds
+from handfast.contracts.declarations import Duration, seconds
 from handfast.contracts.errors import BUILT_IN, AgentError
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import UsageError
-from handfast.coordinator.flows.builder import Flow
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
+from handfast.flows.builder import Flow
+from handfast.settings import Settings
 from handfast.testing.clock import Clock
-from handfast.testing.scripts import Script
+from handfast.testing.fakes import Script
 
 
 @dataclass

@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from handfast.bus.binary import find_server
-from handfast.bus.embedded import EmbeddedServer
-from handfast.coordinator import backups
+from handfast.bus.server.binary import find_server
+from handfast.bus.server.embedded import EmbeddedServer
+from handfast.ops import backup
 
 from support import TESTS, Stack, run_command
 
@@ -36,7 +36,7 @@ async def main(version, checkout=TESTS.parent):
         done = await run_command(sys.executable, "-c", PARK, env=environment, cwd=folder)
         assert (done.status, done.out.startswith(str(checkout))) == (0, True), done
         async with stack:
-            await backups.back_up(stack.mesh.bus, TESTS / f"stores/{version}.zip")
+            await backup.back_up(stack.mesh.bus, TESTS / f"stores/{version}.zip")
 
 
 asyncio.run(main(*sys.argv[1:]))

@@ -16,8 +16,8 @@ from typing import NamedTuple
 from aiohttp import web
 
 from handfast import Mesh, Service
-from handfast.bus import child
-from handfast.bus.facts import matching
+from handfast.bus.server import child
+from handfast.core.facts import matching
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent

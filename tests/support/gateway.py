@@ -5,8 +5,8 @@ import contextlib
 
 import httpx
 
-from handfast.gateway import server, tokens
-from handfast.gateway.app import create_app
+from handfast.gateway import tokens
+from handfast.gateway.app import create_app, listen, server_for, url_of
 from handfast.gateway.settings import GatewaySettings
 
 ADMIN = "the-administrators-token"
@@ -36,10 +36,10 @@ def bearer(token):
 
 @contextlib.asynccontextmanager
 async def serving(stack, mesh=None, port=0, **settings):
-    with server.listen("127.0.0.1", port) as listener:
-        url = server.url_of(listener)
+    with listen("127.0.0.1", port) as listener:
+        url = url_of(listener)
         settings = GatewaySettings.load(tokens_file=stack.folder / "tokens.json", **settings)
-        running = server.server_for(app := create_app(mesh or stack.mesh, settings, ADMIN))
+        running = server_for(app := create_app(mesh or stack.mesh, settings, ADMIN))
         running.capture_signals = contextlib.nullcontext
         running.config.timeout_graceful_shutdown = 0.1
         task = asyncio.create_task(running.serve([listener]))

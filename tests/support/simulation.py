@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from hypothesis import strategies as st
 
-from handfast.bus.facts import FAILED, NONE, OUT, ROOT, Address, Fact, step_id
 from handfast.contracts.contract import Contract, EventSpec, JoinInput, JoinSpec
-from handfast.registry.catalog import Catalog
-from handfast.registry.records import Deployed
+from handfast.core.catalog import Catalog
+from handfast.core.facts import FAILED, NONE, OUT, ROOT, Address, Fact, step_id
+from handfast.core.records import Deployed
 
 TRIGGER = "t"
 TYPES = [TRIGGER, "a", "b", "c", "d"]

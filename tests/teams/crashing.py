@@ -9,11 +9,11 @@ import signal
 from pathlib import Path
 
 from handfast import AgentError, Context, Escalate, Escalated, Fallback, Retry, Service, agent, join
-from handfast.agents import attempt
 from handfast.bus.connection import Connection
 from handfast.bus.pull import Puller
 from handfast.bus.stream import Stream
 from handfast.contracts.errors import WorkerCrashed
+from handfast.engine import attempt
 
 from support.events import Answer, Ask, Left, Middle, Right
 from teams import note
@@ -111,7 +111,7 @@ async def serve():
 
 
 if __name__ == "__main__":
-    from handfast.bus.child import _die_with_us
+    from handfast.bus.server.child import _die_with_us
 
     inject()
     while True:

@@ -4,8 +4,8 @@ import os
 import signal
 
 from handfast import Event, agent
-from handfast.bus.facts import REPLY
 from handfast.bus.log import Log
+from handfast.core.facts import REPLY
 
 append = Log.append
 

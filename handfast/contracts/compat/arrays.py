@@ -6,18 +6,16 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from handfast.contracts.compat.nodes import Node
 from handfast.contracts.compat.results import ITEM, Doubt, refuses
+from handfast.contracts.compat.rules import ProverLike
 from handfast.contracts.compat.samples import Sampler
 from handfast.contracts.compat.shapes import Shape, item_of
 
-if TYPE_CHECKING:
-    from handfast.contracts.compat.prover import Prover
 
-
-def array_doubts(prover: Prover, shape: Shape, reader: Node) -> Iterator[Doubt]:
+def array_doubts(prover: ProverLike, shape: Shape, reader: Node) -> Iterator[Doubt]:
     keys, sampler, (least, most) = reader.keys, prover.sampler, shape.size("Items")
     if not prover.shapes(shape.item(shape.width)):
         most = min(most, shape.width)
@@ -46,7 +44,7 @@ def _long(sampler: Sampler, shape: Shape, length: int) -> Iterator[Any]:
     yield from sampler.array(shape, length, dict(enumerate(islice(sampler.of_term(shape.item(0)), length))))
 
 
-def _unique_doubts(prover: Prover, shape: Shape, reader: Node, most: float) -> Iterator[Doubt]:
+def _unique_doubts(prover: ProverLike, shape: Shape, reader: Node, most: float) -> Iterator[Doubt]:
     is_set = reader.document.pydantic and reader.keys.get("x-set")
     suspects = partial(prover.sampler.of, shape)
     if most > 1 and not any(shape.all("uniqueItems")):
@@ -63,7 +61,7 @@ def _unique_doubts(prover: Prover, shape: Shape, reader: Node, most: float) -> I
             yield Doubt("type", "may hold items that the reader cannot put in a set", suspects)
 
 
-def _contains_doubts(prover: Prover, shape: Shape, reader: Node, wanted: Node) -> Iterator[Doubt]:
+def _contains_doubts(prover: ProverLike, shape: Shape, reader: Node, wanted: Node) -> Iterator[Doubt]:
     least, most = shape.size("Items")
     fitting = [not refuses(prover.doubts(shape.item(index), wanted)) for index in range(shape.width + 1)]
     fewest = sum(fitting[: min(least, shape.width)]) + fitting[-1] * max(least - shape.width, 0)

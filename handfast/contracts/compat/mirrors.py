@@ -5,9 +5,9 @@ An event is read back with the writer's own model before it is sent, so what tha
 
 from __future__ import annotations
 
-from handfast.contracts.compat.fingerprints import UNSURE
-from handfast.contracts.compat.leaves import LENGTHS, NUMBER_KEYWORDS
 from handfast.contracts.compat.nodes import Node
+from handfast.contracts.schema.fingerprints import UNSURE
+from handfast.contracts.schema.leaves import LENGTHS, NUMBER_KEYWORDS
 
 _TYPE = ("type", "format", "x-set", "x-strip", "x-case", "x-enum", "x-open", "x-tag", "x-secret")
 _SIZES = ("minItems", "maxItems", "minProperties", "maxProperties")

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from handfast.contracts.compat.leaves import Json
+from handfast.contracts.schema.leaves import Json
 
 _SINCE = {
     6: ("const", "contains", "propertyNames"),

@@ -7,28 +7,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from handfast.contracts.compat.mirrors import mirrors, same_siblings
 from handfast.contracts.compat.nodes import NOTHING, TEXT, Node, Term, made
 from handfast.contracts.compat.patterns import Pattern, matches
 from handfast.contracts.compat.renames import Renames
 from handfast.contracts.compat.results import ANY_KEY, ITEM, Doubt, refuses
+from handfast.contracts.compat.rules import ProverLike
 from handfast.contracts.compat.samples import as_key, text_matching
 from handfast.contracts.compat.scalars import text_exists
 from handfast.contracts.compat.shapes import Shape, shapes_of
 
-if TYPE_CHECKING:
-    from handfast.contracts.compat.prover import Prover
 
-
-def object_doubts(prover: Prover, shape: Shape, reader: Node) -> list[Doubt]:
+def object_doubts(prover: ProverLike, shape: Shape, reader: Node) -> list[Doubt]:
     check = _Check(prover, shape, reader)
     return [*check.fields(), *check.extras(), *check.others(), *check.names(), *check.sizes(), *check.dependents()]
 
 
 class _Check:
-    def __init__(self, prover: Prover, shape: Shape, reader: Node) -> None:
+    def __init__(self, prover: ProverLike, shape: Shape, reader: Node) -> None:
         self.prover, self.sampler, self.shape, self.reader = prover, prover.sampler, shape, reader
         self.read: set[str] = set()
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
-from handfast.contracts.compat import leaves, scalars
+from handfast.contracts.compat import scalars
 from handfast.contracts.compat.arrays import array_doubts
 from handfast.contracts.compat.mirrors import mirrors, shares_validators
 from handfast.contracts.compat.nodes import Node, Term
@@ -17,6 +17,7 @@ from handfast.contracts.compat.results import Doubt, refuses
 from handfast.contracts.compat.samples import Sampler
 from handfast.contracts.compat.shapes import Shape, TooLarge, listed, outside, shapes_of
 from handfast.contracts.compat.unions import any_of_doubts, one_of_doubts, pieces
+from handfast.contracts.schema import leaves
 
 _MOST_STEPS = 50_000
 _MOST_DOUBTS = 100

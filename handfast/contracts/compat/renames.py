@@ -6,21 +6,18 @@ import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from handfast.contracts.compat.nodes import Node, Term
 from handfast.contracts.compat.results import Doubt, Path
+from handfast.contracts.compat.rules import ProverLike
 from handfast.contracts.compat.shapes import Shape, shapes_of
-
-if TYPE_CHECKING:
-    from handfast.contracts.compat.prover import Prover
 
 _SAME_NAME = 2.0
 _ALIKE = 0.75
 
 
 class Renames:
-    def __init__(self, prover: Prover, shape: Shape, reader: Node, read: set[str], absent: list[str]) -> None:
+    def __init__(self, prover: ProverLike, shape: Shape, reader: Node, read: set[str], absent: list[str]) -> None:
         self.prover, self.shape, self.reader, self.read, self.absent = prover, shape, reader, read, absent
 
     def source(self, key: str) -> Path | None:

@@ -14,10 +14,11 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from handfast.contracts.compat import leaves, patterns
-from handfast.contracts.compat.leaves import Json
+from handfast.contracts.compat import patterns
 from handfast.contracts.compat.nodes import Term
 from handfast.contracts.compat.shapes import Shape, exact, shapes_of
+from handfast.contracts.schema import leaves
+from handfast.contracts.schema.leaves import Json
 
 TEXTS = ("a", "", "A", " ", "1", "a b", "a@example.com", "ABC", "é", " a ", "-", "https://example.com/", "a" * 300)
 NUMBERS = (1, 0, -1, 2, 0.5, -0.5, 3, 7, 100, 0.001, 1001, -1001, 10**9 + 7, -(10**9) - 7, 2**53)

@@ -9,12 +9,13 @@ from fractions import Fraction
 from itertools import chain
 from typing import Any
 
-from handfast.contracts.compat import leaves, patterns
-from handfast.contracts.compat.leaves import Json
+from handfast.contracts.compat import patterns
 from handfast.contracts.compat.nodes import Node
 from handfast.contracts.compat.results import Doubt
 from handfast.contracts.compat.samples import Sampler, text_matching
 from handfast.contracts.compat.shapes import Bound, Shape, exact, kind_of, listed
+from handfast.contracts.schema import leaves
+from handfast.contracts.schema.leaves import Json
 
 _WORDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
 _NOUNS = {"string": "text", "number": "a number", "boolean": "true or false", "object": "an object", "array": "a list"}

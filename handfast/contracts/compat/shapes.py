@@ -12,9 +12,9 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from handfast.contracts.compat.leaves import Json
 from handfast.contracts.compat.nodes import NOTHING, TEXT, Node, Term, made
 from handfast.contracts.compat.patterns import Pattern, matches
+from handfast.contracts.schema.leaves import Json
 
 _MOST_SHAPES = 5_000
 _TRUSTED_FORMATS: dict[str, Json] = {

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic_core import SchemaValidator
 
-from handfast.contracts.compat import leaves
-from handfast.contracts.compat.leaves import Json
+from handfast.contracts.schema import leaves
+from handfast.contracts.schema.leaves import Json
 
 _ANY = {"type": "any"}
 

@@ -6,21 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
-from typing import TYPE_CHECKING
 
 from handfast.contracts.compat.mirrors import mirrors
 from handfast.contracts.compat.nodes import Node, made
 from handfast.contracts.compat.results import Doubt, refuses
+from handfast.contracts.compat.rules import ProverLike
 from handfast.contracts.compat.samples import mingled
 from handfast.contracts.compat.shapes import Shape, shapes_of
-
-if TYPE_CHECKING:
-    from handfast.contracts.compat.prover import Prover
 
 _MOST_PIECES = 256
 
 
-def any_of_doubts(prover: Prover, shape: Shape, reader: Node, members: list[Node]) -> Iterator[Doubt]:
+def any_of_doubts(prover: ProverLike, shape: Shape, reader: Node, members: list[Node]) -> Iterator[Doubt]:
     tags = [path[0] for path in reader.keys.get("x-tag", ()) if len(path) == 1]
     if "x-tag" in reader.keys and shape.kind == "object" and not any(tag in shape.required for tag in tags):
         problem = "tells the reader which member of a union it has, and the writer may not send it"
@@ -39,7 +36,7 @@ def any_of_doubts(prover: Prover, shape: Shape, reader: Node, members: list[Node
     yield from (doubt.or_else(rest) for doubt in nearest or [replace(rest, kind="type", problem="has no valid value")])
 
 
-def _crashes(prover: Prover, shape: Shape, reader: Node, others: list[Node]) -> Iterator[Doubt]:
+def _crashes(prover: ProverLike, shape: Shape, reader: Node, others: list[Node]) -> Iterator[Doubt]:
     """A validator that is handed another member's raw value may raise a TypeError, which fails the whole union."""
     if shape.kind == "null" or "x-tag" in reader.keys:
         return
@@ -49,7 +46,7 @@ def _crashes(prover: Prover, shape: Shape, reader: Node, others: list[Node]) -> 
         yield Doubt("validator", problem, partial(prover.sampler.of, shape))
 
 
-def _distance(prover: Prover, shape: Shape, member: Node) -> tuple[int, int]:
+def _distance(prover: ProverLike, shape: Shape, member: Node) -> tuple[int, int]:
     """Like Pydantic, prefer the member whose tag fits, and then the one that has a place for the most keys."""
     if shape.kind != "object":
         return 0, 0
@@ -59,7 +56,7 @@ def _distance(prover: Prover, shape: Shape, member: Node) -> tuple[int, int]:
     return wrong, -sum(key in fields for key in shape.keys)
 
 
-def one_of_doubts(prover: Prover, shape: Shape, reader: Node) -> Iterator[Doubt]:
+def one_of_doubts(prover: ProverLike, shape: Shape, reader: Node) -> Iterator[Doubt]:
     members = reader.children("oneOf")
     yield from any_of_doubts(prover, shape, reader, members)
     for pair in combinations([member for member in members if not prover.apart(shape, member)], 2):
@@ -69,7 +66,7 @@ def one_of_doubts(prover: Prover, shape: Shape, reader: Node) -> Iterator[Doubt]
             )
 
 
-def pieces(prover: Prover, shape: Shape, reader: Node) -> list[Shape]:
+def pieces(prover: ProverLike, shape: Shape, reader: Node) -> list[Shape]:
     """The shape cut into cases, where a reader may take each case though no one of its members takes them all."""
     if shape.only or not any(word in reader.keys for word in ("anyOf", "oneOf", "enum", "const")):
         return []
@@ -87,7 +84,7 @@ def pieces(prover: Prover, shape: Shape, reader: Node) -> list[Shape]:
     return []
 
 
-def _number_pieces(prover: Prover, shape: Shape, members: list[Node]) -> list[Shape]:
+def _number_pieces(prover: ProverLike, shape: Shape, members: list[Node]) -> list[Shape]:
     low, high = shape.low[0], shape.high[0]
     if shape.is_integer and shape.step and (high - low) / shape.step < _MOST_PIECES:
         return [replace(shape, only=(value,)) for value in range(int(low), int(high) + 1, int(shape.step))]

@@ -6,8 +6,8 @@ from faststream.nats import JStream, NatsBroker
 from pydantic import Field
 
 from handfast import Context, Event
-from handfast.bus.settings import Settings
 from handfast.faststream import AppMesh, forward
+from handfast.settings import Settings
 
 REQUESTS, PACKAGES = "crm.renewals.requested", "crm.renewals.packaged"
 

@@ -1,0 +1,116 @@
+"""The commands that read the mesh, and `retire`."""
+
+from __future__ import annotations
+
+from rich.text import Text
+
+from handfast.cli import output
+from handfast.cli.output import COLOURS, AsJson, local_time, plural, print_json, print_table, printable
+from handfast.cli.run_tree import draw
+from handfast.contracts.declarations import spoken
+from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.views.models import Text as Spoken
+
+
+async def agents(*, retired: bool = False, json: AsJson = False) -> None:
+    """List the registered agents, with their live replicas and backlogs.
+
+    Args:
+        retired: Also list retired agents that owe nothing.
+    """
+    async with Mesh() as mesh:
+        found = await mesh.agents(retired=retired)
+    if json:
+        return print_json(found)
+    rows = [
+        [
+            agent.name + (" (retired)" if agent.retired else " (breaker open)" if agent.breaker == "open" else ""),
+            agent.owner,
+            Text(str(agent.replicas), "green" if agent.replicas else "red"),
+            agent.backlog,
+            agent.input + (f" + {len(agent.gathers)}" if agent.gathers else ""),
+            ", ".join(agent.outputs) or "-",
+        ]
+        for agent in found
+    ]
+    columns = ["name", "owner", "replicas", "backlog", "input", "outputs"]
+    return print_table(columns, rows, empty="No agent is registered. Start some with `handfast serve`.")
+
+
+async def retire(agent: str, /, *, abandon: bool = False) -> None:
+    """End an agent's subscription. Stopping it is not enough: events wait for a stopped agent.
+
+    Args:
+        agent: The agent's name.
+        abandon: Also fail, with the code RETIRED, the steps that it still owes.
+    """
+    async with Mesh() as mesh:
+        owed, abandoned = await mesh.retire(agent, abandon=abandon)
+    print(f"{agent} is retired and gets no new events.")
+    if abandoned:
+        print(f"{plural(abandoned, 'step')} that it owed failed with RETIRED.")
+    if owed:
+        print(
+            f"It still owes {plural(owed, 'step')}. A running replica will finish that work; "
+            f"otherwise give it up with `handfast retire {agent} --abandon`."
+        )
+
+
+async def runs(*, limit: int = 50, before: str | None = None, failed: bool = False, json: AsJson = False) -> None:
+    """List runs, newest first.
+
+    Args:
+        limit: How many to list.
+        before: List the runs that are older than this one.
+        failed: List only the runs that have a failure to redrive.
+    """
+    async with Mesh() as mesh:
+        found = await mesh.runs(limit, before=before, failed=failed)
+    if json:
+        return print_json(found)
+    rows = [
+        [
+            run.run_id,
+            run.type,
+            Text(run.status, COLOURS[run.status]),
+            local_time(run.started),
+            spoken(run.duration),
+            ", ".join(run.codes + run.waiting_on) or "-",
+        ]
+        for run in found
+    ]
+    return print_table(["run", "type", "status", "started", "took", "why"], rows, empty="There are no runs.")
+
+
+async def show(run: str, /, *, json: AsJson = False) -> None:
+    """Draw one run: its steps, how long each took, and whom it waits for. With --json, the events' data too.
+
+    Args:
+        run: The run's id.
+    """
+    async with Mesh() as mesh:
+        view = await mesh.run(run).show(data=json)
+    if json:
+        print_json(view)
+    else:
+        output.show(draw(view))
+
+
+async def watch(run: str, /, *, json: AsJson = False) -> None:
+    """Follow a run until no step is open: its events, and what its models are saying. With --json, an object a line.
+
+    Args:
+        run: The run's id.
+    """
+    speaking = None
+    async with Mesh() as mesh:
+        async for item in mesh.run(run).watch():
+            step = item.step if isinstance(item, Spoken) else None
+            if json:
+                text = item.model_dump_json() + "\n"
+            elif isinstance(item, Spoken):
+                text = ("" if step == speaking else "\n" * bool(speaking) + f"{item.agent}: ") + item.text
+            else:
+                text = "\n" * bool(speaking) + f"{local_time(item.time)}  {item.type} from {item.agent or 'outside'}\n"
+            print(printable(text), end="", flush=True)
+            speaking = step

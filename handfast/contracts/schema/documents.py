@@ -1,0 +1,175 @@
+"""JSON from outside, checked against stored schemas when the model's code is not at hand.
+
+This includes JSON that has passed through protobuf, as A2A's data parts have, where every number is a double.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Annotated, Any
+from uuid import UUID
+
+import jsonschema_rs
+import pydantic_core
+from pydantic import AnyUrl, Field, TypeAdapter, ValidationError
+
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, FieldProblem, InvalidEvent, suggestion
+from handfast.contracts.schema.json_schema import Schema, resolve
+
+_LONGEST_MESSAGE = 200
+_KINDS = {
+    "type": "type",
+    "format": "format",
+    "pattern": "pattern",
+    "minItems": "too_few_items",
+    "maxItems": "too_many_items",
+    **dict.fromkeys(("additionalProperties", "unevaluatedProperties"), "unknown"),
+    **dict.fromkeys(("minLength", "maxLength"), "length"),
+    **dict.fromkeys(("enum", "const"), "choice"),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "range"),
+}
+"""This maps a keyword of JSON Schema to the kind of problem that breaking it is."""
+_FORMATS: dict[str, Any] = {
+    "date-time": datetime,
+    "date": date,
+    "time": time,
+    "duration": timedelta,
+    "uuid": UUID,
+    "uri": AnyUrl,
+    "decimal": Annotated[Decimal, Field(allow_inf_nan=True)],
+}
+_DEEPEST = 25
+
+
+def as_utf8(data: bytes, name: str) -> bytes:
+    """JSON as people save it: perhaps with a byte-order mark, or as UTF-16."""
+    try:
+        return data.decode(json.detect_encoding(data)).encode()
+    except UnicodeError as error:
+        raise InvalidEvent(f"{name} is not UTF-8 (byte {getattr(error, 'start', 0)}). Save it as UTF-8.") from None
+
+
+def parse(data: bytes) -> Any:
+    """Read JSON as an agent will, and refuse a repeated key, of which one value would be lost."""
+    try:
+        pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidEvent(f"not valid JSON: {error}") from None
+    return json.loads(data, object_pairs_hook=_without_repeats, parse_float=_finite)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise InvalidEvent(f"the number {text[:40]} is too large for a float. Send it as text.")
+    return number
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidEvent(f"the key {key!r} appears twice in one object. Remove one of them.")
+    return value
+
+
+def same_json(one: bytes, other: bytes) -> bool:
+    """Whether two documents differ in nothing but layout and the order of keys."""
+    return one == other or len({json.dumps(json.loads(data), sort_keys=True) for data in (one, other)}) == 1
+
+
+def unknown_keys(value: Any, schemas: list[Schema]) -> list[tuple[str, str]]:
+    """The top-level keys that none of the schemas has a place for, each with a suggestion."""
+    tops = [resolve(schema, schema) for schema in schemas]
+    if not isinstance(value, dict) or any(top.get("additionalProperties") or "properties" not in top for top in tops):
+        return []
+    known = {name for top in tops for name in top["properties"]}
+    return [
+        (key[:80], suggestion(key, known)) for key in [key for key in value if key not in known][:MOST_PROBLEMS_SHOWN]
+    ]
+
+
+def problems(schema: Schema, value: Any) -> list[FieldProblem]:
+    """Return a problem for each field of `value` that the schema refuses."""
+    return checker(schema)(value)
+
+
+def checker(schema: Schema) -> Callable[[Any], list[FieldProblem]]:
+    formats = {name: _as_pydantic_reads(kind) for name, kind in _FORMATS.items()}
+    validator = jsonschema_rs.validator_for(schema, formats=formats, validate_formats=True, offline=True)
+    return lambda value: list(dict.fromkeys(found for one in validator.iter_errors(value) for found in _describe(one)))
+
+
+def _as_pydantic_reads(kind: type) -> Callable[[str], bool]:
+    """The standard's formats are narrower than Pydantic's: they have no naive datetime, for one."""
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+
+    def accepts(text: str) -> bool:
+        try:
+            adapter.validate_python(text)
+        except ValidationError:
+            return False
+        return True
+
+    return accepts
+
+
+def _distance(errors: list[jsonschema_rs.ValidationError]) -> tuple[bool, int, int]:
+    """Of a union's members, the one that was meant has the right tag, and got deepest with the fewest complaints."""
+    has_another_tag = any(isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Constant) for error in errors)
+    return has_another_tag, -max(len(error.instance_path) for error in errors), len(errors)
+
+
+def _describe(error: jsonschema_rs.ValidationError) -> Iterator[FieldProblem]:
+    kind, path = error.kind, error.instance_path
+    if isinstance(kind, jsonschema_rs.ValidationErrorKind.Required):
+        yield FieldProblem(path=(*path, kind.property), kind="missing", message="is required")
+    elif isinstance(kind, jsonschema_rs.ValidationErrorKind.AnyOf | jsonschema_rs.ValidationErrorKind.OneOfNotValid):
+        meant = min(kind.context, key=_distance)
+        for inner in meant:
+            yield from _describe(inner)
+    else:
+        message = error.message
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[:60]}…{message[-120:]}"
+        word = _KINDS.get(kind.name, "invalid")
+        yield FieldProblem(path=tuple(path), kind=word, message=message, expected=_expected(kind))
+
+
+def _expected(kind: jsonschema_rs.ValidationErrorKind) -> str | int | None:
+    """Return what the schema asks for, so that a form can say it in its own words."""
+    kinds = jsonschema_rs.ValidationErrorKind
+    if isinstance(kind, kinds.Type):
+        return " or ".join(kind.types)
+    if isinstance(kind, kinds.Format):
+        return kind.format
+    if isinstance(kind, kinds.Pattern):
+        return kind.pattern
+    if isinstance(kind, kinds.MinItems | kinds.MaxItems):
+        return kind.limit
+    return None
+
+
+def with_integers(value: Any) -> Any:
+    """Whole numbers as integers again. One that may have lost digits is refused, not taken for its neighbour."""
+    if isinstance(value, dict):
+        return {key: with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_integers(item) for item in value]
+    if not (isinstance(value, float) and value.is_integer() and abs(value) <= 2**64):
+        return value
+    if abs(value) >= 2**53:
+        raise InvalidEvent(f"{value:.0f} may have lost digits in a data part. Send the JSON as a text part instead.")
+    return int(value)
+
+
+def fits_protobuf(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < _DEEPEST and all(fits_protobuf(item, depth + 1) for item in items)
+    return not isinstance(value, int | float) or abs(value) <= sys.float_info.max

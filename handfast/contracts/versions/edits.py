@@ -1,0 +1,217 @@
+"""The edits that declared changes come down to, and what each does to an event's JSON."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, Literal
+
+import pydantic_core
+
+from handfast.contracts import expressions
+from handfast.contracts.exceptions import FieldProblem
+
+EACH = "[]"
+Path = tuple[str, ...]
+Kind = Literal["int", "float", "Decimal", "str", "bool", "list"]
+
+
+class CannotConvert(ValueError):
+    """An edit has no result for this value."""
+
+    def __init__(self, problem: str, path: Path = ()) -> None:
+        super().__init__(f"{path_text(path)}: {problem}" if path else problem)
+        self.problem, self.path = problem, path
+
+    def field_problem(self) -> FieldProblem:
+        """Blame the edited field. An edit of a list's items blames the list, since it does not know the index."""
+        if EACH in self.path:
+            return FieldProblem(path=self.path[: self.path.index(EACH)], kind="conversion", message=str(self))
+        return FieldProblem(path=self.path, kind="conversion", message=self.problem)
+
+
+@dataclass(frozen=True)
+class Relocate:
+    source: Path
+    path: Path
+
+    @property
+    def scope(self) -> Path:
+        """The innermost object that holds both places."""
+        shared = 0
+        while shared < min(len(self.source), len(self.path)) - 1 and self.source[shared] == self.path[shared]:
+            shared += 1
+        return self.path[:shared]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Sets a field unless it is there."""
+
+    path: Path
+    value: Any
+
+
+@dataclass(frozen=True)
+class Drop:
+    path: Path
+
+
+@dataclass(frozen=True)
+class Cast:
+    path: Path
+    old: Kind
+    new: Kind
+
+
+@dataclass(frozen=True)
+class Translate:
+    path: Path
+    pairs: tuple[tuple[Any, Any], ...]
+
+    def __call__(self, value: Any) -> Any:
+        return next(
+            (new for old, new in self.pairs if old == value and isinstance(old, bool) == isinstance(value, bool)), value
+        )
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Sets fields of the objects at `path`, all from their values before."""
+
+    path: Path
+    fields: tuple[tuple[str, str], ...]
+
+
+Edit = Relocate | Fill | Drop | Cast | Translate | Evaluate
+
+
+def parse_path(text: str) -> Path:
+    return tuple(re.findall(r"\[\]|[^.\[\]]+", text))
+
+
+def path_text(path: Path) -> str:
+    return ".".join(path).replace(f".{EACH}", EACH)
+
+
+def convert(data: bytes, edits: Sequence[Edit]) -> bytes:
+    """Raises CannotConvert."""
+    if not edits:
+        return data
+    try:
+        value = pydantic_core.from_json(data)
+    except ValueError as error:
+        raise CannotConvert(f"it is not JSON: {error}") from None
+    for edit in edits:
+        try:
+            apply(edit, value)
+        except CannotConvert as error:
+            raise CannotConvert(str(error), edit.path) from None
+    return pydantic_core.to_json(value)
+
+
+def apply(edit: Edit, event: Any) -> None:
+    match edit:
+        case Relocate():
+            depth = len(edit.scope)
+            for holder in _objects(event, edit.scope):
+                for value in _take(holder, edit.source[depth:]):
+                    _put(holder, edit.path[depth:], value)
+        case Fill():
+            for holder in _objects(event, edit.path[:-1]):
+                holder.setdefault(edit.path[-1], copy.deepcopy(edit.value))
+        case Drop():
+            for holder in _objects(event, edit.path[:-1]):
+                holder.pop(edit.path[-1], None)
+        case Cast():
+            _replace(event, edit.path, lambda value: cast(value, edit.old, edit.new))
+        case Translate():
+            _replace(event, edit.path, lambda value: copy.deepcopy(edit(value)))
+        case Evaluate():
+            for holder in _objects(event, edit.path):
+                holder.update({name: computed(expression, holder) for name, expression in edit.fields})
+
+
+def cast(value: Any, old: Kind, new: Kind) -> Any:
+    """Null stays null. Nothing is rounded: a value that the new type cannot hold is an error."""
+    if value is None:
+        return None
+    if new == "list":
+        return [value]
+    if old == "list":
+        if not isinstance(value, list) or len(value) != 1:
+            raise CannotConvert("only a list of one item can become one value")
+        return value[0]
+    if new == "str":
+        return value if isinstance(value, str) else json.dumps(value)
+    if new == "bool" and value in ("true", "false", 0, 1):
+        return value in ("true", 1)
+    try:
+        number = Decimal(int(value) if isinstance(value, bool) else str(value))
+        if new == "Decimal" and number.is_finite():
+            return str(number)
+        if new == "float" and math.isfinite(number) and Decimal(str(float(number))) == number:
+            return float(number)
+        if new == "int" and number.adjusted() < 1000 and number == int(number):
+            return int(number)
+    except (ArithmeticError, ValueError):
+        pass
+    raise CannotConvert(f"a value that is no {new} cannot become one")
+
+
+def computed(expression: str, fields: dict[str, Any]) -> Any:
+    """A field that is not there reads as null."""
+    try:
+        result = expressions.evaluate(
+            expression, {name: fields.get(name) for name in expressions.variables(expression)}
+        )
+        return pydantic_core.to_jsonable_python(result)
+    except ValueError as error:
+        raise CannotConvert(f"{expression} has no value ({error})") from None
+
+
+def _at(value: Any, path: Path) -> Iterator[Any]:
+    if not path:
+        yield value
+    elif path[0] == EACH and isinstance(value, list):
+        for item in value:
+            yield from _at(item, path[1:])
+    elif isinstance(value, dict) and path[0] in value:
+        yield from _at(value[path[0]], path[1:])
+
+
+def _objects(value: Any, path: Path) -> Iterator[dict[str, Any]]:
+    return (found for found in _at(value, path) if isinstance(found, dict))
+
+
+def _replace(event: Any, path: Path, new: Callable[[Any], Any]) -> None:
+    for holder in _at(event, path[:-1]):
+        if path[-1] == EACH and isinstance(holder, list):
+            holder[:] = map(new, holder)
+        elif isinstance(holder, dict) and path[-1] in holder:
+            holder[path[-1]] = new(holder[path[-1]])
+
+
+def _take(holder: Any, path: Path) -> list[Any]:
+    """The value, if it is there. An object that this leaves empty goes with it."""
+    if not isinstance(holder, dict) or path[0] not in holder:
+        return []
+    if len(path) == 1:
+        return [holder.pop(path[0])]
+    taken = _take(holder[path[0]], path[1:])
+    if taken and not holder[path[0]]:
+        del holder[path[0]]
+    return taken
+
+
+def _put(holder: dict[str, Any], path: Path, value: Any) -> None:
+    for key in path[:-1]:
+        if not isinstance(holder.get(key), dict):
+            holder[key] = {}
+        holder = holder[key]
+    holder[path[-1]] = value

@@ -1,0 +1,236 @@
+"""What readers are told about agents and runs. The CLI's `--json` prints these models."""
+
+from __future__ import annotations
+
+import json
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import pydantic_core
+from pydantic import BaseModel
+
+from handfast.core.run import Status
+from handfast.llm.history import ToolCall
+
+PATH = "path"
+"""The verb of the note in which a flow keeps its path."""
+
+
+class AgentView(BaseModel):
+    name: str
+    owner: str
+    kind: Literal["agent", "join", "flow"]
+    description: str
+    contract: str
+    input: str
+    gathers: list[str]
+    outputs: list[str]
+    emits: list[str]
+    """Those of the outputs that it sends with `ctx.emit`."""
+    fallbacks: list[str]
+    calls: list[str]
+    """For a flow, the agents that its nodes call."""
+    errors: list[str]
+    subscribed: bool
+    retired: bool
+    replicas: int
+    """How many are alive."""
+    backlog: int
+    """The work that is queued or running. Steps that wait for a retry, a fallback or a person are not in it."""
+    breaker: Literal["open", "closed"] | None
+    next_trial: datetime | None
+
+
+class EventView(BaseModel):
+    id: str
+    type: str
+    version: int
+    agent: str | None
+    """Who produced it; None if it was published from outside."""
+    time: datetime
+    data: Any
+
+
+class Moment(BaseModel):
+    """Something that happened to a step on its way."""
+
+    what: str
+    """retry, fallback, escalation, expired, decision, failed, redrive or stopped."""
+    time: datetime
+    code: str | None = None
+    reason: str | None = None
+    note: str | None = None
+    to: str | None = None
+    """The fallback, or the group that was asked."""
+    until: datetime | None = None
+    escalation: str | None = None
+    action: str | None = None
+    by: str | None = None
+
+
+class Text(BaseModel):
+    """A piece of what a model is saying."""
+
+    agent: str
+    step: str
+    text: str
+
+
+class Usage(BaseModel):
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    """Of the requests to models that have a price."""
+    unpriced_requests: int
+
+
+class CallView(BaseModel):
+    id: str
+    agent: str
+    """For an approval, the agent that asks."""
+    kind: Literal["call", "approval"]
+    node: str | None = None
+    """Set if it is a node of a flow."""
+    status: str
+    code: str | None
+    history: list[Moment]
+
+
+class Crossing(BaseModel):
+    to: str
+    taken: bool
+    why: str
+
+
+class PathEntry(BaseModel):
+    """One visit of a flow's node."""
+
+    node: str
+    status: Literal["waiting", "completed", "failed"]
+    code: str | None = None
+    edges: list[Crossing] = []
+
+
+class Reopened(BaseModel):
+    run_id: str
+    agent: str
+    code: str | None
+
+
+class StepView(BaseModel):
+    id: str
+    agent: str
+    status: Literal["waiting", "completed", "failed", "cancelled"]
+    input: str
+    """The id of the event that it answers."""
+    output: str | None = None
+    """The type of the event that it returned."""
+    events: list[str] = []
+    """The ids of the events that it returned and emitted."""
+    started: datetime
+    gathered: list[str] = []
+    """For a join, the ids of the events that it chose besides its trigger."""
+    duration: float
+    """Seconds from its input to its outcome, or until now."""
+    attempts: int = 0
+    """How many have ended, since the last redrive."""
+    answered_by: str | None = None
+    """The fallback or the person whose answer it adopted."""
+    history: list[Moment] = []
+    calls: list[CallView] = []
+    tool_calls: list[ToolCall] = []
+    path: list[PathEntry] = []
+    """For a flow, as of its end or its latest long wait."""
+    usage: Usage | None = None
+    """With that of its fallbacks and of the agents that it called."""
+    code: str | None = None
+    reason: str | None = None
+    detail: dict[str, Any] | None = None
+    absorbed: bool = False
+    """It failed, and a join did without it."""
+    replicas: int | None = None
+    """For a waiting step, how many replicas of its agent are alive."""
+    wait: str | None = None
+    """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation, call, approval, nodes,
+    breaker, or rate_limit, which says only that its agent is at its limit."""
+    waits_for: list[str] = []
+    """The agents that can still bring a join an input, or the fallback, or the group that was asked."""
+    deadline: datetime | None = None
+    """When that wait ends."""
+
+
+class RunSummary(BaseModel):
+    run_id: str
+    type: str
+    status: Status
+    started: datetime
+    duration: float
+    waiting_on: list[str]
+    codes: list[str]
+    """The codes of the failures that count against the run."""
+
+
+class FailedRun(RunSummary):
+    position: int
+    """Its place among the failed runs, for the next page."""
+
+
+class RunView(RunSummary):
+    metadata: dict[str, Any]
+    called: str | None
+    """The agent that the run is a call of."""
+    published_by: str | None
+    """Whom a gateway authenticated."""
+    trace_id: str | None
+    cancellation: Moment | None
+    usage: Usage | None
+    usage_by_agent: dict[str, Usage]
+    token_budget: int | None
+    steps: list[StepView]
+    events: list[EventView]
+
+
+class Answer(BaseModel):
+    """What an agent that was called returned. Both are None if it returned nothing."""
+
+    type: str | None
+    data: Any
+
+
+class Part(BaseModel):
+    """What a step, or one that was taken for it, received and produced."""
+
+    id: str
+    agent: str
+    kind: Literal["step", "fallback", "call", "node", "approval"]
+    node: str | None
+    status: str
+    inputs: list[EventView]
+    outputs: list[EventView]
+
+
+class StepDetail(BaseModel):
+    parts: list[Part]
+    """The step itself comes first."""
+    said: list[Text]
+    """What models answered."""
+
+
+def to_json(value: Any, **options: Any) -> str:
+    """Views as JSON. Unlike Pydantic's own, this carries any text, even half a surrogate pair."""
+    return json.dumps(
+        value, default=lambda one: vars(one) if isinstance(one, BaseModel) else one.isoformat(), **options
+    )
+
+
+def moment(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC)
+
+
+def parsed(data: bytes) -> Any:
+    """JSON as a value. Anything else is kept and shown as text."""
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError:
+        return data.decode(errors="backslashreplace")

@@ -1,0 +1,180 @@
+"""Puts events from outside into the log, once each."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from handfast.bus.log import Log
+from handfast.contracts.contract import Contract, EventSpec
+from handfast.contracts.errors import storable
+from handfast.contracts.events import Event, EventType, decode, encode, type_of
+from handfast.contracts.exceptions import (
+    InvalidEvent,
+    NotFound,
+    RunConflict,
+    UsageError,
+    listed,
+    suggestion,
+)
+from handfast.contracts.schema import documents
+from handfast.core.catalog import Catalog
+from handfast.core.facts import ASK, OUT, ROOT, TO, Address, Fact, digest, draft, run_token
+from handfast.core.journal import CALL, Call, Turn
+from handfast.core.snapshot import Party
+from handfast.engine import spans
+from handfast.registry.conversions import Conversions
+from handfast.registry.store import Registry
+
+LARGEST_METADATA = 64 * 1024
+
+
+class Start(NamedTuple):
+    """What a run begins with, besides its event."""
+
+    run_id: str
+    metadata: Mapping[str, Any] | None = None
+    token_budget: int | None = None
+    by: str | None = None
+    called: Contract | None = None
+
+
+class Publisher:
+    def __init__(self, log: Log, registry: Registry, name: str, accepted: Mapping[str, str]) -> None:
+        self._log, self._registry, self._name, self._accepted = log, registry, name, accepted
+        self._registered: set[type[Event]] = set()
+
+    async def encode(self, event: Event) -> tuple[EventType, bytes]:
+        """Check an event, and register its model the first time."""
+        model = type(event)
+        if not isinstance(event, Event):
+            raise InvalidEvent(f"only an instance of an Event can be published, and this is a {model.__name__}.")
+        data = encode(event)
+        self._log.check_size(len(data))
+        if model not in self._registered:
+            await self._registry.add_publisher(self._name, EventSpec.of(model), self._accepted)
+            self._registered.add(model)
+        return type_of(model), data
+
+    async def check_json(
+        self, event_type: str, data: bytes, version: int | None, only: EventSpec | None = None
+    ) -> EventType:
+        """Check JSON against the registry: the models of those who read the type, or else of those who write it.
+
+        With `only`, no other reader will see it.
+        """
+        self._log.check_size(len(data))
+        catalog = await self._registry.refresh()
+        spec = only if only and version in (None, only.version) else model_of(catalog, event_type, version)
+        readers = [only] if only else [reader for _, reader in catalog.readers(event_type)]
+        readers += [] if any(reader.version == spec.version for reader in readers) else [spec]
+        documents.parse(data)
+        conversions = Conversions(catalog.lineages)
+        own_version_first = sorted(readers, key=lambda reader: reader.version != spec.version)
+        for _, alike in itertools.groupby(own_version_first, key=lambda reader: reader.version != spec.version):
+            if found := dict.fromkeys(bad for one in alike for bad in conversions.problems(data, spec.version, one)):
+                lines = listed(list(found), "\n  ")
+                raise InvalidEvent(f"not a valid {spec.type}:\n  {lines}", found)
+        return spec.type
+
+    async def unknown_fields(self, event_type: str, data: bytes) -> list[str]:
+        """A remark for each top-level key that no registered model has: allowed, but probably misspelt."""
+        models = [party.spec for party in (await self._registry.current()).lineages[event_type].history]
+        unknown = documents.unknown_keys(json.loads(data), [spec.accepts for spec in models])
+        return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
+
+    async def start_run(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Fact:
+        run_id, token_budget, called = start.run_id, start.token_budget, start.called
+        if token_budget is not None and (type(token_budget) is not int or not 0 <= token_budget < 10**15):
+            raise UsageError(f"the token budget is {token_budget!r}, and must be a whole number, zero or more.")
+        if not isinstance(run_id, str):
+            raise UsageError(f"run_id={run_id!r} must be text. Pass it through str().")
+        token = run_token(run_id)
+        attributes = await self._log.stash(token, "metadata", _metadata_json(start.metadata)) if start.metadata else {}
+        attributes |= await self._log.stash(token, "correlationid", run_id)
+        attributes |= {} if token_budget is None else {"tokenbudget": str(token_budget)}
+        attributes |= {"called": called.name} if called else {}
+        attributes |= {"publishedby": storable(start.by, 200)} if start.by else {}
+        address = Address(token, OUT, ROOT, digest(token, ROOT), sent.name)
+        if called and not called.join:
+            address = address._replace(kind=ASK, step=f"{address.step}-i")
+        with spans.sending(token, sent.name, run_id):
+            root = await self.store(address, sent, data, attributes, f"the run id {run_id!r:.200}", model)
+        if called and not called.join:
+            await self._log.append(Turn.first(called.name, root).entry(TO, CALL, Call()))
+        return root
+
+    async def store(
+        self,
+        address: Address,
+        sent: EventType,
+        data: bytes,
+        attributes: dict[str, str],
+        subject: str,
+        model: type[Event] | None,
+    ) -> Fact:
+        """Store an event, or find the same one stored. `subject` names what must be unique, for the error."""
+        if model:
+            attributes = attributes | {"publisher": f"{self._name}/{EventSpec.of(model).digest}"}
+        standing, ours = await self._log.append(draft(address, data, attributes | {"dataversion": str(sent.version)}))
+        if ours:
+            return standing
+        stored = EventType(standing.address.label, standing.number("dataversion"))
+        if (called := standing.attributes.get("called")) != attributes.get("called"):
+            raise RunConflict(f"{subject} was already used for {f'a call of {called}' if called else f'a {stored}'}.")
+        if len({one.get("publishedby") for one in (standing.attributes, attributes)} - {None}) > 1:
+            raise RunConflict(f"{subject} was already used by somebody else. Use another.")
+        if stored != sent:
+            raise RunConflict(f"{subject} was already used for a {stored}. Use another for this {sent}.")
+        if not _same(await self._log.data(standing), data, model):
+            raise RunConflict(f"{subject} was already used for a {sent} with other data. Use another for this one.")
+        return standing
+
+
+def model_of(catalog: Catalog, event_type: str, version: int | None = None) -> EventSpec:
+    """The fullest model of a version, by default of the highest that is written now: its owner's, if it has one."""
+    lineage, names = catalog.lineages[event_type], catalog.lineages.names
+    if not lineage.history:
+        known = (
+            f" It has: {listed(names, ', ')}."
+            if names
+            else " It is empty: start agents with `handfast dev` or `serve`."
+        )
+        raise NotFound(f"the registry has no event type {event_type!r:.200}.{suggestion(event_type, names) or known}")
+
+    def standing(party: Party) -> tuple[bool, bool, int, bool]:
+        is_current = any(other.spec.digest == party.spec.digest for other in lineage.current)
+        by_owner = party.owner == lineage.owner
+        return (
+            is_current and party.role == "writes",
+            is_current or bool(version and party.role == "writes"),
+            party.spec.version,
+            by_owner,
+        )
+
+    parties = [party for party in reversed(lineage.history) if version in (None, party.spec.version)]
+    if not parties:
+        versions = sorted({party.spec.version for party in lineage.history})
+        raise NotFound(f"nobody reads or writes {event_type} v{version}. The registry has versions {versions}.")
+    return max(parties, key=standing).spec
+
+
+def _same(stored: bytes, data: bytes, model: type[Event] | None) -> bool:
+    with contextlib.suppress(ValueError):
+        # Comparing models as well allows for sets, which each process writes in an order of its own.
+        return documents.same_json(stored, data) or (model is not None and decode(model, stored) == decode(model, data))
+    return False
+
+
+def _metadata_json(metadata: Mapping[str, Any]) -> str:
+    try:
+        text = json.dumps({**metadata}, allow_nan=False, separators=(",", ":"))
+        documents.parse(text.encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"metadata must be a mapping that JSON can carry: {error}") from None
+    if len(text) > LARGEST_METADATA:
+        raise UsageError(f"metadata is over the limit of {LARGEST_METADATA:,} bytes. Put large data in the event.")
+    return text

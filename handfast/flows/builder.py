@@ -1,0 +1,170 @@
+"""`Flow`: builds in Python the same document that a file holds."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+from pydantic import BaseModel
+
+from handfast.agents.agent import Agent
+from handfast.contracts.declarations import Duration, Site
+from handfast.contracts.events import Event, type_of
+from handfast.flows.format import source
+from handfast.flows.format.document import parse
+
+Time = Duration | str
+Form = type[BaseModel] | Mapping[str, Any]
+
+
+class NodeOptions(TypedDict, total=False):
+    timeout: Time
+    errors: Mapping[str, Sequence[Mapping[str, Any]]]
+    set: Mapping[str, Any]
+
+
+class FlowOptions(TypedDict, total=False):
+    description: str
+    schemas: Mapping[str, Mapping[str, Any]]
+    state: Mapping[str, Mapping[str, Any]]
+    hosts: Sequence[str]
+    max_steps: int
+    timeout: Time
+    errors: Mapping[str, Sequence[Mapping[str, Any]]]
+    concurrency: int
+    schedule: Mapping[str, str]
+    expose: bool
+
+
+class Flow:
+    """Each method adds a node and returns its id. The flow starts at the first."""
+
+    def __init__(
+        self,
+        id: str,
+        *,
+        owner: str,
+        input: str | type[Event],
+        output: str | type[Event],
+        **options: Unpack[FlowOptions],
+    ) -> None:
+        head = {"version": 1, "id": id, "owner": owner, "input": _name(input), "output": _name(output)}
+        site = Site.here()
+        self.source = source.Source(
+            site.frame.f_code.co_filename, head | {**options, "nodes": [], "edges": []}, {(): site.line}
+        )
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """A flow from a YAML or JSON file."""
+        flow = cls.__new__(cls)
+        flow.source = source.read(Path(path))
+        return flow
+
+    @property
+    def name(self) -> str:
+        return parse(self.source).id
+
+    @property
+    def owner(self) -> str:
+        return parse(self.source).owner
+
+    def document(self) -> dict[str, Any]:
+        return parse(self.source).data()
+
+    def agent(self, id: str, agent: str | Agent[..., Any], input: Any, **options: Unpack[NodeOptions]) -> str:
+        return self._node(id, "agent", options, agent=agent if isinstance(agent, str) else agent.name, input=input)
+
+    def llm(
+        self,
+        id: str,
+        prompt: str,
+        *,
+        output: Form | None = None,
+        system: str | None = None,
+        model: str | None = None,
+        max_tokens: int | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> str:
+        return self._node(
+            id, "llm", options, prompt=prompt, output=_schema(output), system=system, model=model, max_tokens=max_tokens
+        )
+
+    def http(
+        self,
+        id: str,
+        url: str,
+        *,
+        method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"] = "GET",
+        headers: Mapping[str, str] | None = None,
+        body: Any = None,
+        response: Mapping[str, Any] | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> str:
+        return self._node(id, "http", options, url=url, method=method, headers=headers, body=body, response=response)
+
+    def transform(self, id: str, value: Any, **options: Unpack[NodeOptions]) -> str:
+        return self._node(id, "transform", options, value=value)
+
+    def condition(self, id: str, expression: str, *, error: str | None = None, **options: Unpack[NodeOptions]) -> str:
+        return self._node(id, "condition", options, expression=expression, error=error)
+
+    def loop(
+        self, id: str, over: Any, do: Mapping[str, Any], *, concurrency: int = 4, **options: Unpack[NodeOptions]
+    ) -> str:
+        return self._node(id, "loop", options, over=over, do=do, concurrency=concurrency)
+
+    def approval(
+        self,
+        id: str,
+        to: str,
+        *,
+        question: str | None = None,
+        show: Mapping[str, Any] | None = None,
+        form: Form | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> str:
+        return self._node(id, "approval", options, to=to, question=question, show=show, form=_schema(form))
+
+    def wait(
+        self,
+        id: str,
+        *,
+        duration: Time | None = None,
+        until: str | None = None,
+        event: str | type[Event] | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> str:
+        return self._node(id, "wait", options, duration=duration, until=until, event=event and _name(event))
+
+    def output(self, id: str, value: Any) -> str:
+        return self._node(id, "output", {}, value=value)
+
+    def edge(
+        self, source: str, to: str, *, condition: str | None = None, default: bool = False, error: str | None = None
+    ) -> None:
+        self._add("edges", {"from": source, "to": to, "condition": condition, "default": default, "error": error})
+
+    def chain(self, *nodes: str) -> None:
+        """A plain edge from each node to the next."""
+        for earlier, later in itertools.pairwise(nodes):
+            self.edge(earlier, later)
+
+    def _node(self, id: str, kind: str, options: NodeOptions, **params: Any) -> str:
+        given = {name: value for name, value in params.items() if value is not None or name == "value"}
+        self._add("nodes", {"id": id, "type": kind, "params": given, **options})
+        return id
+
+    def _add(self, section: str, item: dict[str, Any]) -> None:
+        self.source.lines[section, len(self.source.data[section])] = Site.here().line
+        self.source.data[section].append(item)
+
+
+def _name(event: str | type[Event]) -> str:
+    return event if isinstance(event, str) else type_of(event).name
+
+
+def _schema(form: Form | None) -> Mapping[str, Any] | None:
+    return form.model_json_schema() if isinstance(form, type) else form

@@ -1,0 +1,1 @@
+"""Checks a flow's structure and types, and compiles a valid flow into a contract."""

@@ -1,0 +1,1 @@
+"""Writes flows in other formats."""

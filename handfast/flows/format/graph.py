@@ -1,0 +1,69 @@
+"""A flow's shape: which edges go back, which nodes form a cycle, and which come before which."""
+
+from __future__ import annotations
+
+from handfast.flows.format.document import Document
+
+
+class Graph:
+    """Sets of nodes are bit masks. Nodes that cannot be reached from the first are left out."""
+
+    def __init__(self, document: Document) -> None:
+        self.document, self.edges = document, document.edges
+        self.nodes = {node.id: node for node in document.nodes}
+        self.bit = {name: 1 << number for number, name in enumerate(self.nodes)}
+        self.leaving: dict[str, list[int]] = {name: [] for name in self.nodes}
+        for number, edge in enumerate(self.edges):
+            self.leaving[edge.source].append(number)
+        self.back: set[int] = set()
+        self.order = self._search()
+        """Each node comes after all that have a forward edge to it."""
+        self.rank = {name: position for position, name in enumerate(self.order)}
+        self.entering: dict[str, list[int]] = {name: [] for name in self.order}
+        for number, edge in enumerate(self.edges):
+            if edge.source in self.rank:
+                self.entering[edge.to].append(number)
+        self.upstream = self._reaching(with_back_edges=True)
+        forward = self._reaching(with_back_edges=False)
+        self.cycle: dict[str, tuple[str, ...]] = {}
+        """For each node, all those that it shares a cycle with, itself included, in order."""
+        self.before: dict[str, int] = {}
+        """The nodes that are over whenever this one starts: those outside its cycle, and earlier in the same round."""
+        for name in self.order:
+            if name not in self.cycle:
+                on_a_cycle = self.upstream[name] & self.bit[name]
+                members = tuple(other for other in self.order if self._mutual(name, other)) if on_a_cycle else (name,)
+                self.cycle |= dict.fromkeys(members, members)
+            own = sum(self.bit[member] for member in self.cycle[name])
+            self.before[name] = (self.upstream[name] & ~own) | forward[name]
+
+    def precedes(self, earlier: str, later: str) -> bool:
+        return bool(self.before[later] & self.bit[earlier])
+
+    def _mutual(self, one: str, other: str) -> bool:
+        return bool(self.upstream[one] & self.bit[other] and self.upstream[other] & self.bit[one])
+
+    def _search(self) -> list[str]:
+        start = self.document.nodes[0].id
+        path, seen, on_path, finished = [(start, iter(self.leaving[start]))], {start}, {start}, []
+        while path:
+            if (number := next(path[-1][1], None)) is None:
+                finished.append(path.pop()[0])
+                on_path.remove(finished[-1])
+            elif (target := self.edges[number].to) in on_path:
+                self.back.add(number)
+            elif target not in seen:
+                seen.add(target)
+                on_path.add(target)
+                path.append((target, iter(self.leaving[target])))
+        return finished[::-1]
+
+    def _reaching(self, *, with_back_edges: bool) -> dict[str, int]:
+        masks, previous = dict.fromkeys(self.order, 0), None
+        while masks != previous:
+            previous = dict(masks)
+            for name in self.order:
+                for number in self.entering[name]:
+                    if with_back_edges or number not in self.back:
+                        masks[name] |= masks[self.edges[number].source] | self.bit[self.edges[number].source]
+        return masks

@@ -1,0 +1,126 @@
+"""What every kind of node has."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema, model_validator
+
+from handfast.agents.context import Context
+from handfast.contracts.declarations import AGENT_NAME, LONGEST_DURATION
+from handfast.contracts.exceptions import DeclarationError
+from handfast.contracts.policies import Escalate, Fallback, Retry, Rung
+from handfast.contracts.schema.json_schema import Schema
+from handfast.flows.templates import Lookup
+
+if TYPE_CHECKING:
+    from handfast.flows.check.types import Typing
+
+IDENTIFIER = r"^[A-Za-z_][A-Za-z0-9_]{0,63}$"
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_DURATION = r"^([0-9]+(?:\.[0-9]+)?) ?(ms|s|m|h|d)$"
+
+
+def _in_seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value.total_seconds() if hasattr(value, "total_seconds") else value
+    if not (found := re.match(_DURATION, value)):
+        raise ValueError("a duration is seconds, or a number with ms, s, m, h or d")
+    return float(found[1]) * _UNITS[found[2]]
+
+
+def _above_zero(seconds: float) -> float:
+    if not seconds:
+        raise ValueError("a time limit must be above zero. For none, leave it out")
+    return seconds
+
+
+Seconds = Annotated[
+    float,
+    Field(ge=0, le=LONGEST_DURATION.total_seconds()),
+    BeforeValidator(_in_seconds),
+    WithJsonSchema({"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": _DURATION}]}),
+]
+Limit = Annotated[Seconds, AfterValidator(_above_zero)]
+
+
+class Part(BaseModel, extra="forbid", frozen=True, validate_by_name=True, use_attribute_docstrings=True): ...
+
+
+class RetryRung(Part, frozen=True):
+    attempts: int = Field(default=3, ge=1)
+    delay: Seconds = 1
+    backoff: float = Field(default=2, ge=1, le=100)
+    max_delay: Seconds | None = None
+
+
+class Step(Part, frozen=True):
+    """One rung of a ladder: exactly one of retry, fallback and escalate."""
+
+    retry: RetryRung | None = None
+    fallback: str | None = Field(default=None, pattern=f"^{AGENT_NAME}$")
+    escalate: str | None = None
+    within: Limit | None = None
+    when: str | None = None
+
+    @model_validator(mode="after")
+    def _is_a_rung(self) -> Step:
+        if [self.retry, self.fallback, self.escalate].count(None) != 2:
+            raise ValueError("a rung has exactly one of retry, fallback and escalate")
+        try:
+            self.rung()
+        except DeclarationError as mistake:
+            raise ValueError(mistake.problem) from None
+        return self
+
+    def rung(self) -> Rung:
+        if self.retry:
+            return Retry(**dict(self.retry), when=self.when)
+        if self.fallback:
+            return Fallback(self.fallback, within=self.within or 300, when=self.when)
+        return Escalate(self.escalate or "", within=self.within, when=self.when)
+
+
+Ladders = dict[str, list[Step]]
+
+
+class NodeContext(NamedTuple):
+    """What a node that is a step of its own runs with."""
+
+    context: Context
+    lookup: Lookup
+    returns: Any
+    """The model of its output."""
+    hosts: list[str]
+
+
+class Node(Part, frozen=True):
+    id: str = Field(default="body", pattern=IDENTIFIER)
+    timeout: Limit | None = None
+    errors: Ladders = {}
+    """For each error code, the rungs to climb before the node fails."""
+    set: dict[str, Any] = {}
+    """Shared fields to write once the node has succeeded."""
+
+    is_step: ClassVar[bool] = True
+    """It has effects or waits, so it runs as a step with a journal. The others are worked out again when needed."""
+    waits_long: ClassVar[bool] = False
+    may_use_secrets: ClassVar[bool] = False
+
+    def templates(self) -> dict[str, Any]:
+        """The parameters that may hold references."""
+        return {}
+
+    def typed(self, typing: Typing) -> Schema:
+        """Check the parameters, and give the schema of the output."""
+        raise NotImplementedError
+
+    def evaluate(self, lookup: Lookup) -> Any:
+        raise NotImplementedError
+
+    async def perform(self, given: NodeContext) -> Any:
+        raise NotImplementedError
+
+    def ladders(self) -> dict[str, tuple[Rung, ...]]:
+        return {code: tuple(step.rung() for step in steps) for code, steps in self.errors.items()}

@@ -1,0 +1,38 @@
+"""One node, run for each item of a list. Its output is the list of their outputs, in order."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+from handfast.contracts.schema.json_schema import Schema
+from handfast.flows.nodes.agent import AgentNode
+from handfast.flows.nodes.base import Node, Part
+from handfast.flows.nodes.http import HttpNode
+from handfast.flows.nodes.llm import LlmNode
+from handfast.flows.nodes.transform import Transform
+
+if TYPE_CHECKING:
+    from handfast.flows.check.types import Typing
+
+MOST_ITEMS = 10_000
+
+
+class LoopParams(Part, frozen=True):
+    over: Any
+    do: Annotated[AgentNode | LlmNode | HttpNode | Transform, Field(discriminator="type")]
+    """It also has `item` and `index` to refer to."""
+    concurrency: int = Field(default=4, ge=1, le=256)
+
+
+class Loop(Node, frozen=True):
+    type: Literal["loop"]
+    params: LoopParams
+    is_step = False
+
+    def templates(self) -> dict[str, Any]:
+        return {"over": self.params.over}
+
+    def typed(self, typing: Typing) -> Schema:
+        return {"type": "array", "items": typing.for_each(self.params.over, self.params.do)}

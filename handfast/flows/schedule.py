@@ -1,0 +1,52 @@
+"""Publishes a flow's input at each tick of its schedule. Every replica tries, and a run's id makes that once."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from datetime import UTC, datetime, timedelta
+
+from pydantic import BaseModel
+
+from handfast.bus.client import Bus
+from handfast.bus.table import Shared
+from handfast.contracts.contract import Contract
+from handfast.contracts.exceptions import RunConflict
+from handfast.engine.publisher import Publisher, Start
+from handfast.flows.format.document import Schedule
+
+ON_TIME = timedelta(minutes=1)
+MOST_CAUGHT_UP = 1000
+
+
+class Ticked(BaseModel, frozen=True):
+    format: int = 1
+    schedule: str = ""
+    through: datetime | None = None
+
+
+def due_ticks(schedule: Schedule, after: datetime, now: datetime) -> list[datetime]:
+    """The ticks to publish, oldest first. One that is over a minute old was missed."""
+    ticks: list[datetime] = []
+    for tick in schedule.ticks(now.replace(microsecond=0) + timedelta(seconds=1), backwards=True):
+        tick = tick.astimezone(UTC)
+        wanted = now - tick <= ON_TIME or schedule.missed == "all" or (schedule.missed == "latest" and not ticks)
+        if tick <= after or not wanted or len(ticks) == MOST_CAUGHT_UP:
+            break
+        ticks.append(tick)
+    return ticks[::-1]
+
+
+async def tick(bus: Bus, publisher: Publisher, contract: Contract) -> None:
+    """Publish what is due. A schedule that is new or changed has missed nothing."""
+    assert contract.flow
+    stored = contract.flow.document.get("schedule")
+    shared, key = Shared(bus.table, f"schedule.{contract.name}", Ticked), json.dumps(stored, sort_keys=True)
+    now = datetime.fromtimestamp(bus.log.stream.now(), UTC)
+    _, state = await shared.change(lambda old: old if old.schedule == key else Ticked(schedule=key, through=now))
+    for moment in due_ticks(Schedule.model_validate(stored), state.through or now, now) if stored else ():
+        text = moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+        with contextlib.suppress(RunConflict):
+            data = json.dumps({"tick": text}).encode()
+            await publisher.start_run(Start(f"{contract.name}@{text}"), contract.input.type, data)
+        await shared.change(lambda old, at=moment: old.model_copy(update={"through": max(at, old.through or at)}))  # type: ignore[misc]

@@ -1,0 +1,250 @@
+"""Routes that start runs, with an event or with a call of one agent.
+
+A request carries its event as plain JSON, or as a CloudEvent in structured or binary mode.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import unquote
+
+from fastapi import Depends, Header, Query, Request, Response
+from pydantic import BaseModel, Field, ValidationError
+
+from handfast.contracts.events import ESCALATED
+from handfast.contracts.exceptions import InvalidEvent, RunFailed, UsageError, explain
+from handfast.contracts.schema import documents
+from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.run import Run
+from handfast.coordinator.views.models import Answer
+from handfast.gateway.roles import ADMIN, OPERATOR, PUBLISHER, VIEWER, Forbidden, Principal
+from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles, run_path
+from handfast.telemetry import traces
+
+STRUCTURED = "application/cloudevents+json"
+LONGEST_WAIT = 300
+
+router = guarded_router()
+
+
+class CloudEvent(BaseModel, extra="allow"):
+    specversion: Literal["1.0"]
+    id: str = Field(min_length=1)
+    source: str = Field(min_length=1)
+    type: str
+    datacontenttype: str = Field(default="application/json", pattern=r"^[^;]*[/+]json\s*(;.*)?$")
+    dataversion: int | None = None
+    data: Any = None
+    data_base64: str | None = None
+
+
+class Incoming(NamedTuple):
+    type: str
+    data: bytes
+    version: int | None
+    id: str | None = None
+    attributes: Mapping[str, Any] = {}
+    """Those of a CloudEvent that have no other place."""
+    trace: Mapping[str, str] = {}
+
+
+async def body_of(request: Request) -> bytes:
+    return documents.as_utf8(await request.body(), "the body")
+
+
+async def incoming(request: Request, event_type: str | None = None, version: int | None = None) -> Incoming:
+    """With no type from the path, it must be a CloudEvent."""
+    is_structured = request.headers.get("content-type", "").lower().startswith(STRUCTURED)
+    if event_type is not None and not (is_structured or "ce-specversion" in request.headers):
+        return Incoming(event_type, await body_of(request), version)
+    try:
+        event, data = (_structured if is_structured else _binary)(request, await body_of(request))
+    except ValidationError as error:
+        raise InvalidEvent(
+            f"not a CloudEvent with JSON data: {explain(error)}. Send plain JSON to /api/events/TYPE instead."
+        ) from None
+    if event_type not in (None, event.type):
+        raise InvalidEvent(f"the CloudEvent's type is {event.type!r:.200}, and the path names another.")
+    others = dict(event.model_extra or {})
+    trace: dict[str, str] = {name: str(others.pop(name)) for name in ("traceparent", "tracestate") if name in others}
+    version = version if event.dataversion is None else event.dataversion
+    return Incoming(event.type, data, version, f"{event.source}#{event.id}", others, trace)
+
+
+def _binary(request: Request, body: bytes) -> tuple[CloudEvent, bytes]:
+    attributes = {name[3:]: unquote(value) for name, value in request.headers.items() if name[:3] == "ce-"}
+    content_type = request.headers.get("content-type", "application/json")
+    return CloudEvent.model_validate(attributes | {"datacontenttype": content_type}), body
+
+
+def _structured(_: Request, body: bytes) -> tuple[CloudEvent, bytes]:
+    event = CloudEvent.model_validate(documents.parse(body))
+    try:
+        return event, base64.b64decode(event.data_base64) if event.data_base64 else json.dumps(event.data).encode()
+    except ValueError:
+        raise InvalidEvent("data_base64 is not base64.") from None
+
+
+class Started(BaseModel):
+    run_id: str
+    status: Literal["accepted", "unhandled", "waiting", "answered"]
+    """unhandled: it is stored, and no agent is subscribed. waiting: the timeout passed, and the run goes on."""
+    result: Answer | None = None
+    warnings: list[str] = []
+    """One for each field of the event that no registered model has."""
+
+
+@dataclass
+class Options:
+    idempotency_key: Annotated[
+        str | None, Header(description="The run's id. The same request with it again starts nothing new.")
+    ] = None
+    handfast_metadata: Annotated[str | None, Header(description="The run's metadata, as a JSON object.")] = None
+    token_budget: Annotated[int | None, Query(ge=0, lt=10**15)] = None
+
+    def keywords(self, caller: Principal, run_id: str | None = None) -> dict[str, Any]:
+        metadata = documents.parse(_bytes(self.handfast_metadata or "{}"))
+        if not isinstance(metadata, dict):
+            raise UsageError("the header Handfast-Metadata must hold a JSON object.")
+        if self.idempotency_key:  # An empty one is a variable that was not set, and not a key for all such requests.
+            run_id = _text(self.idempotency_key)
+        return {"run_id": run_id, "metadata": metadata, "token_budget": self.token_budget, "by": caller.name}
+
+
+Given = Annotated[Options, Depends()]
+Wait = Annotated[str | None, Query(description="Wait for the run's first event of this type.")]
+Timeout = Annotated[float, Query(ge=0, le=LONGEST_WAIT, description="How many seconds to wait at most.")]
+Version = Annotated[int | None, Query(ge=1, description="By default, the highest that is written now.")]
+
+ANSWERS: dict[int | str, dict[str, Any]] = {200: {"model": Started}, 202: {"model": Started}}
+_ANY_JSON = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
+_CLOUD = {"required": True, "content": {STRUCTURED: {"schema": CloudEvent.model_json_schema()}}}
+
+
+@router.post("/events/{type:text}", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_ANY_JSON))
+async def publish(
+    type: str,
+    request: Request,
+    mesh: TheMesh,
+    caller: Caller,
+    given: Given,
+    wait: Wait = None,
+    timeout: Timeout = 30,
+    version: Version = None,
+) -> Response:
+    """Start a run with an event. The body is its data."""
+    return await _publish(mesh, caller, await incoming(request, type, version), given, wait, timeout)
+
+
+@router.post("/events", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_CLOUD))
+async def publish_cloudevent(
+    request: Request, mesh: TheMesh, caller: Caller, given: Given, wait: Wait = None, timeout: Timeout = 30
+) -> Response:
+    """Start a run with a CloudEvent, structured or binary. Its source and id make the run's id."""
+    return await _publish(mesh, caller, await incoming(request), given, wait, timeout)
+
+
+@router.post(
+    "/runs/{run_id:text}/events/{type:text}",
+    status_code=202,
+    response_model=Started,
+    openapi_extra=roles(PUBLISHER, OPERATOR, requestBody=_ANY_JSON),
+)
+async def publish_later(
+    run_id: str,
+    type: str,
+    request: Request,
+    mesh: TheMesh,
+    caller: Caller,
+    idempotency_key: Annotated[str | None, Header(description="The event is added once for each.")] = None,
+    version: Version = None,
+) -> Response:
+    """Add a later business event to a run. A publisher may do so for the runs that it started."""
+    caller.need_run(await (run := mesh.run(run_id)).published_by(), OPERATOR)
+    event, catalog = await incoming(request, type, version), await mesh.registry.refresh()
+    # A join would take it for that agent's answer, which may be one that a person has to approve.
+    if not caller.has(ADMIN) and (author := next((one for one in catalog.agents if type in catalog.writes(one)), None)):
+        raise Forbidden(f"{type} is what {author} answers with, so only an administrator may add one to a run.")
+    if not (key := _text(idempotency_key) if idempotency_key else event.id):
+        raise UsageError("give the header Idempotency-Key, so that the event is added only once.")
+    await run.publish_json(type, event.data, key=key, version=event.version, by=caller.name)
+    warnings = await mesh.publisher.unknown_fields(type, event.data)
+    return _answer(Started(run_id=run.id, status="accepted", warnings=warnings))
+
+
+@router.post("/agents/{agent:text}/call", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_ANY_JSON))
+async def call(
+    agent: str, request: Request, mesh: TheMesh, caller: Caller, given: Given, timeout: Timeout = 30
+) -> Response:
+    """Give one agent an event, and wait for its answer. The body is the event's data."""
+    run = await mesh.call(agent, data := await body_of(request), **given.keywords(caller))
+    warnings = await mesh.publisher.unknown_fields(mesh.registry.catalog.agent(agent).contract.input.name, data)
+    return await _await(run, caller, None, timeout, warnings)
+
+
+@router.get("/runs/{run_id:text}/result", responses=ANSWERS, openapi_extra=roles(VIEWER, PUBLISHER))
+async def result(
+    run_id: str,
+    mesh: TheMesh,
+    caller: Caller,
+    type: Annotated[str | None, Query(description="An event type. For a call, leave it out.")] = None,
+    timeout: Timeout = 30,
+) -> Response:
+    """Wait for a run's result. A publisher may do so for the runs that it started."""
+    if type is not None:
+        await _check_awaited(mesh, caller, type)
+    return await _await(mesh.run(run_id), caller, type, timeout, [])
+
+
+async def _check_awaited(mesh: Mesh, caller: Principal, event_type: str) -> None:
+    if event_type == ESCALATED:  # The case is for its approvers, and not for whoever it is about.
+        caller.need([VIEWER])
+    else:
+        await mesh.model_of(event_type)
+
+
+async def _publish(
+    mesh: Mesh, caller: Principal, event: Incoming, given: Options, wait: str | None, timeout: float
+) -> Response:
+    if wait is not None:
+        await _check_awaited(mesh, caller, wait)
+    keywords = given.keywords(caller, event.id)
+    keywords["metadata"] |= {"cloudevent": event.attributes} if event.attributes else {}
+    with traces.continuing(event.trace):
+        run = await mesh.publish_json(event.type, event.data, version=event.version, **keywords)
+    warnings = await mesh.publisher.unknown_fields(event.type, event.data)
+    if wait is not None:
+        return await _await(run, caller, wait, timeout, warnings)
+    return _answer(Started(run_id=run.id, status="unhandled" if run.unhandled else "accepted", warnings=warnings))
+
+
+async def _await(run: Run, caller: Principal, event_type: str | None, timeout: float, warnings: list[str]) -> Response:
+    caller.need_run(await run.published_by(), VIEWER)
+    try:
+        if event_type is None:
+            answer = await run.answer(timeout)
+        else:
+            answer = Answer(type=event_type, data=await run.result_json(event_type, timeout))
+    except TimeoutError:
+        return _answer(Started(run_id=run.id, status="waiting", warnings=warnings))
+    except RunFailed as failure:
+        raise caller.may_know(failure) from None
+    return _answer(Started(run_id=run.id, status="answered", result=answer, warnings=warnings))
+
+
+def _answer(started: Started) -> Response:
+    path = run_path(started.run_id)
+    return reply(started, 200 if started.result else 202, **({"location": path} if len(path) < 2000 else {}))
+
+
+def _text(header: str) -> str:
+    return _bytes(header).decode(errors="backslashreplace")
+
+
+def _bytes(header: str) -> bytes:
+    """As they were sent."""
+    return header.encode("latin-1")

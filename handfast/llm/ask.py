@@ -1,0 +1,126 @@
+"""`ctx.llm`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+from pydantic import PydanticUserError
+
+from handfast.contracts.contract import Contract
+from handfast.contracts.declarations import Duration, Site, seconds, whole_number
+from handfast.contracts.errors import LlmBadRequest, LlmNotConfigured
+from handfast.contracts.exceptions import DeclarationError, suggestion
+from handfast.core.facts import digest
+from handfast.llm.conversation import Conversation, Limits
+from handfast.llm.history import History, ToolCall
+from handfast.llm.host import StepContext
+from handfast.llm.output import Output
+from handfast.llm.tools import AgentTool, Tool, Toolset, by_name
+from handfast.llm.wire import Prompt, messages_of
+
+T = TypeVar("T")
+
+_OURS_TO_SET = {"model", "messages", "stream", "tools", "response_format", "max_tokens", "max_completion_tokens", "n"}
+
+
+class AskOptions(TypedDict, total=False):
+    model: str | Sequence[str]
+    """One, or several to fall back through. By default HANDFAST_MODEL."""
+    system: str
+    tools: Sequence[Toolset | Callable[..., Any]]
+    repairs: int
+    """How many times an invalid answer is shown its errors."""
+    max_turns: int
+    """How many times the model may answer with tool calls."""
+    max_tokens: int
+    max_tool_output: int
+    """In characters."""
+    context_budget: int
+    """In tokens. Older messages are summarised to stay within it."""
+    timeout: Duration
+    """For one request."""
+    within: Duration
+    """For the whole conversation, less the time that it waits for agents and people."""
+    key: str
+    """What the stored answers are found by again. By default, the prompt."""
+    options: Mapping[str, Any]
+    """Further fields of the request, such as temperature."""
+
+
+class LLM:
+    def __init__(self, context: StepContext) -> None:
+        self._context, self._asked = context, Counter[str]()
+        self.tool_calls: list[ToolCall] = []
+        """What this attempt's conversations have really called, from the record."""
+
+    @overload
+    async def ask(self, prompt: Prompt, **options: Unpack[AskOptions]) -> str: ...
+
+    @overload
+    async def ask(self, prompt: Prompt, *, output: type[T], **options: Unpack[AskOptions]) -> T: ...
+
+    async def ask(self, prompt: Prompt, *, output: Any = str, **options: Unpack[AskOptions]) -> Any:
+        """Ask a model, and return its answer as a valid `output`. Every failure raises an error with a code."""
+        context, clients = self._context, self._context._host.clients
+        try:
+            limits, toolsets = read_options(options)
+        except DeclarationError as mistake:  # Trying again cannot help.
+            raise LlmBadRequest(str(mistake)) from None
+        try:
+            shape = Output.of(output)
+        except (TypeError, PydanticUserError):
+            raise LlmBadRequest(f"output= takes a type that Pydantic can validate, not {output!r:.100}") from None
+        system = "\n\n".join(filter(None, [options.get("system"), shape.instruction if toolsets else None]))
+        messages = messages_of(prompt, system)
+        mark = digest(context.idempotency_key, options.get("key") or json.dumps([messages, shape.format], default=str))
+        self._asked[mark] += 1
+        key = f"\0ask {mark}.{self._asked[mark]}"
+        provider = await clients.provider()
+        chosen = options.get("model") or clients.settings.model or provider.default_model
+        if not chosen:
+            raise LlmNotConfigured("no model is named. Set HANDFAST_MODEL, or pass model=")
+        models = [name.strip() for name in chosen.split(",")] if isinstance(chosen, str) else list(chosen)
+        async with contextlib.AsyncExitStack() as stack:
+            offers = [
+                offer for toolset in toolsets for offer in await stack.enter_async_context(toolset.offers(context))
+            ]
+            conversation = Conversation(
+                context, provider, key, models, History(messages), shape, by_name(offers), limits,
+                options.get("options", {}), self.tool_calls,
+            )  # fmt: skip
+            return await conversation.run()
+
+
+def read_options(options: AskOptions) -> tuple[Limits, list[Toolset]]:
+    """Raises DeclarationError."""
+    known = AskOptions.__annotations__.keys()
+    for name in options.keys() - known:
+        hint = suggestion(name, known) or f' A field of the request goes in options={{"{name}": ...}}.'
+        raise Site.here().mistake(f"ask has no option {name}=.{hint}")
+    for name in _OURS_TO_SET & options.get("options", {}).keys():
+        raise Site.here().mistake(f"options= may not set {name!r}, which handfast sets itself.")
+    try:
+        json.dumps(dict(options.get("options", {})), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise Site.here().mistake(f"options= must be plain JSON: {error}.") from None
+    repairs, max_tokens = options.get("repairs", 2), options.get("max_tokens")
+    limits = Limits(
+        repairs=repairs and whole_number(repairs, "repairs"),
+        max_turns=whole_number(options.get("max_turns", 10), "max_turns"),
+        max_tokens=None if max_tokens is None else whole_number(max_tokens, "max_tokens"),
+        max_tool_output=whole_number(options.get("max_tool_output", 20_000), "max_tool_output"),
+        context_budget=whole_number(options.get("context_budget", 60_000), "context_budget"),
+        timeout=seconds(options.get("timeout", 180), "timeout"),
+        within=seconds(options.get("within", 900), "within"),
+    )
+    return limits, [_toolset(tool) for tool in options.get("tools", ())]
+
+
+def _toolset(tool: Toolset | Callable[..., Any]) -> Toolset:
+    if isinstance(contract := getattr(tool, "contract", None), Contract):
+        return AgentTool(contract.name)
+    return tool if isinstance(tool, Toolset) else Tool(tool)

@@ -1,0 +1,108 @@
+"""A run's token budget. Each request first sets aside the most that it can use, so processes cannot overspend it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from handfast.bus.client import Bus
+from handfast.bus.table import Shared, Table
+from handfast.contracts.errors import BudgetExceeded
+from handfast.contracts.exceptions import BusError
+
+USUAL_ANSWER = 4096
+"""Under a budget, the most tokens that an answer may have unless `max_tokens` says otherwise."""
+_SHORTEST_ANSWER = 16
+_GRACE_SECONDS = 10
+
+
+class Hold(BaseModel, frozen=True):
+    request: str
+    tokens: int
+    until: float
+
+
+class TokenBudget(BaseModel, frozen=True):
+    """What a run has spent of its token budget, and what requests in flight have set aside."""
+
+    format: int = 1
+    spent: int = 0
+    added: int = 0
+    """Granted after the run began."""
+    holds: dict[str, Hold] = {}
+
+    def tidied(self, now: float, request: str) -> TokenBudget:
+        """Nobody knows what a request used if its process died, so all that it set aside counts as spent."""
+        kept = {name: hold for name, hold in self.holds.items() if hold.until > now and hold.request != request}
+        lost = sum(hold.tokens for name, hold in self.holds.items() if name not in kept)
+        return TokenBudget(spent=self.spent + lost, added=self.added, holds=kept)
+
+    def holding(self, name: str, limit: int, prompt: int, wanted: Hold) -> TokenBudget:
+        """With the hold, or a smaller one if that is all that there will ever be. Unchanged if there is no room now."""
+        free = limit + self.added - self.spent - sum(hold.tokens for hold in self.holds.values())
+        if free < wanted.tokens and (self.holds or free < prompt + _SHORTEST_ANSWER):
+            return self
+        hold = wanted.model_copy(update={"tokens": min(free, wanted.tokens)})
+        return self.model_copy(update={"holds": self.holds | {name: hold}})
+
+    def settled(self, name: str, used: int) -> TokenBudget:
+        if name not in self.holds:
+            return self
+        kept = {other: hold for other, hold in self.holds.items() if other != name}
+        return TokenBudget(spent=self.spent + used, added=self.added, holds=kept)
+
+
+def budget_key(run: str) -> str:
+    return f"budget.{run}"
+
+
+def budget_of(table: Table, run: str) -> Shared[TokenBudget]:
+    return Shared(table, budget_key(run), TokenBudget)
+
+
+@dataclass
+class Booking:
+    max_tokens: int | None
+    cut_short: BudgetExceeded | None = None
+    """What to raise if the answer is truncated, when it was the budget that limited it."""
+    used: int | None = None
+    """Set it once that is known. Otherwise everything that was set aside counts."""
+
+
+@contextlib.asynccontextmanager
+async def booking(
+    bus: Bus, run: str, limit: int | None, request: str, prompt: int, answer: int | None, seconds: float
+) -> AsyncIterator[Booking]:
+    if limit is None:
+        yield Booking(answer)
+        return
+    budget, name, now, pause = budget_of(bus.table, run), uuid.uuid4().hex[:12], bus.log.stream.now, 0.02
+    wanted = prompt + (answer or USUAL_ANSWER)
+
+    def hold(old: TokenBudget) -> TokenBudget:
+        if name in old.holds:  # The write was stored, and only its answer was lost.
+            return old
+        asked = Hold(request=request, tokens=wanted, until=now() + seconds + _GRACE_SECONDS)
+        return old.tidied(now(), request).holding(name, limit, prompt, asked)
+
+    while name not in (state := (await budget.change(hold))[1]).holds:
+        if not state.holds or limit + state.added - state.spent < prompt + _SHORTEST_ANSWER:
+            raise _exceeded(limit, state, f"a prompt of up to {prompt:,} tokens may not fit")
+        await asyncio.sleep(pause := min(pause * 2, 1))  # Other requests will give back what they do not use.
+    held = state.holds[name].tokens
+    granted = Booking(held - prompt, _exceeded(limit, state, "the answer did not fit") if held < wanted else None)
+    try:
+        yield granted
+    finally:
+        used = held if granted.used is None else granted.used
+        with contextlib.suppress(BusError):
+            await asyncio.shield(budget.change(lambda old: old.settled(name, used)))
+
+
+def _exceeded(limit: int, budget: TokenBudget, why: str) -> BudgetExceeded:
+    return BudgetExceeded(f"{why} in what is left of the run's budget", budget=limit + budget.added, spent=budget.spent)

@@ -1,0 +1,104 @@
+"""The tools of an MCP server."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from handfast.contracts.declarations import Duration, Site
+from handfast.contracts.errors import LlmBadRequest, LlmNotConfigured, ToolUnavailable
+from handfast.contracts.exceptions import missing_extra, suggestion
+from handfast.contracts.policies import Escalate
+from handfast.llm.host import StepContext
+from handfast.llm.tools import Offer, ToolError, Toolset, checker
+
+_SECONDS_TO_CONNECT = 30
+_MOST_PAGES = 100
+_INVALID_PARAMS = -32602
+
+
+class MCPTools(Toolset):
+    """The tools named in `allow`, of the server at a URL or started by a command.
+
+    The list is required: a server can add a tool at any time, and the model would be offered it.
+    `headers` are for a URL, and `env` for a command.
+    """
+
+    def __init__(
+        self,
+        server: str | Sequence[str],
+        *,
+        allow: Sequence[str],
+        approval: Escalate | None = None,
+        timeout: Duration | None = 60,
+        headers: Mapping[str, str] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(approval, timeout)
+        if not server or (isinstance(server, str) and not server.startswith(("http://", "https://"))):
+            raise Site.here().mistake('MCPTools takes a URL, or a command as a list: ["python", "server.py"].')
+        if isinstance(allow, str) or not allow:
+            raise Site.here().mistake('allow= lists the tools that the model may call, like allow=["search"].')
+        self._server, self._allow, self._headers, self._env = server, list(allow), headers, env
+
+    @contextlib.asynccontextmanager
+    async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
+        stack = contextlib.AsyncExitStack()
+        try:
+            client, listed = await self._connect(stack)
+            for name in (name for name in self._allow if name not in listed):
+                raise LlmBadRequest(f"the MCP server has no tool {name!r}.{suggestion(name, listed)}")
+            yield [self._offer(client, listed[name]) for name in self._allow]
+        finally:
+            # Closed apart from any error on its way out, which the client's task group would wrap.
+            with contextlib.suppress(Exception):
+                await stack.aclose()
+
+    async def _connect(self, stack: contextlib.AsyncExitStack) -> tuple[Any, dict[str, Any]]:
+        try:
+            import httpx2
+            import mcp
+            from mcp.client.streamable_http import streamable_http_client
+        except ImportError:
+            raise LlmNotConfigured(missing_extra("an MCP tool", "mcp")) from None
+        try:
+            transport: Any
+            if isinstance(self._server, str):
+                web = httpx2.AsyncClient(headers=self._headers, timeout=httpx2.Timeout(None, connect=10))
+                transport = streamable_http_client(self._server, http_client=await stack.enter_async_context(web))
+            else:
+                command, *arguments = self._server
+                transport = mcp.StdioServerParameters(command=command, args=arguments, env=dict(self._env or {}))
+            client = await stack.enter_async_context(mcp.Client(transport, read_timeout_seconds=_SECONDS_TO_CONNECT))
+            listed: dict[str, Any] = {}
+            cursor = None
+            for _ in range(_MOST_PAGES):
+                page = await client.list_tools(cursor=cursor)
+                listed |= {tool.name: tool for tool in page.tools}
+                if not (cursor := page.next_cursor):
+                    break
+        except Exception as error:  # Only its type: the message may quote the URL or the command.
+            raise ToolUnavailable(f"the MCP server cannot be reached: {_kind(error)}") from None
+        return client, listed
+
+    def _offer(self, client: Any, tool: Any) -> Offer:
+        async def run(arguments: str, _: StepContext) -> str:
+            try:
+                result = await client.call_tool(tool.name, json.loads(arguments), (self.timeout or 86_400) + 1)
+            except Exception as error:
+                if getattr(error, "code", None) == _INVALID_PARAMS:
+                    raise ToolError(str(error)) from None
+                raise ToolUnavailable(f"the MCP server failed in {tool.name}: {_kind(error)}") from None
+            text = "\n".join(getattr(part, "text", f"({part.type})") for part in result.content)
+            if result.is_error:
+                raise ToolError(text)
+            return text or json.dumps(result.structured_content)
+
+        schema = tool.input_schema
+        return Offer(tool.name, tool.description or "", schema, checker(schema), run, self.approval, self.timeout)
+
+
+def _kind(error: BaseException) -> str:
+    return _kind(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else type(error).__name__

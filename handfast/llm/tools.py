@@ -1,0 +1,192 @@
+"""Tools that a model may call: typed functions, other agents, and an MCP server's."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import math
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_type_hints
+
+import pydantic_core
+from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
+
+from handfast.contracts.declarations import Duration, Site, seconds
+from handfast.contracts.errors import CallFailed, LlmBadRequest
+from handfast.contracts.exceptions import explain, listed
+from handfast.contracts.policies import Escalate
+from handfast.contracts.schema import documents
+from handfast.contracts.schema.json_schema import Schema
+from handfast.llm.host import Answered, StepContext
+from handfast.threads import in_thread
+
+
+class ToolError(Exception):
+    """Raise this in a tool to tell the model what went wrong. Any other error ends the attempt."""
+
+
+class Checked(NamedTuple):
+    shown: dict[str, Any]
+    """The arguments in JSON's terms, for the approver and the record."""
+    given: Any
+    """The very same, as the tool takes them."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One tool, as the model sees it and the runtime calls it."""
+
+    name: str
+    description: str
+    schema: Schema
+    check: Callable[[str], Checked]
+    """Raises ToolError."""
+    run: Callable[[Any, StepContext], Awaitable[str]]
+    approval: Escalate | None
+    timeout: float | None
+    in_a_thread: bool = False
+
+
+class Toolset:
+    def __init__(self, approval: Escalate | None, timeout: Duration | None) -> None:
+        if approval is not None and (not isinstance(approval, Escalate) or approval.when):
+            raise Site.here().mistake(
+                'approval= says whom to ask, like approval=Escalate(to="finance"), with no when=.'
+            )
+        self.approval, self.timeout = approval, None if timeout is None else seconds(timeout, "timeout")
+
+    def offers(self, context: StepContext) -> AbstractAsyncContextManager[Sequence[Offer]]:
+        raise NotImplementedError
+
+
+class Tool(Toolset):
+    """A typed function as a tool. Wrap one only to give it options: a bare function works too.
+
+    Its docstring is its description. A parameter of type `Context` gets one with an idempotency key for this call.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        approval: Escalate | None = None,
+        timeout: Duration | None = 60,
+    ) -> None:
+        super().__init__(approval, timeout)
+        site, self._function, self._name = Site.here(), function, name or getattr(function, "__name__", "")
+        if not callable(function) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self._name):
+            raise site.mistake(f"{function!r} cannot be a tool. Pass a named function, or give Tool a name=.")
+        try:
+            hints = get_type_hints(function, include_extras=True)
+            parameters = inspect.signature(function).parameters.values()
+            self._contexts = [name for name, hint in hints.items() if getattr(hint, "__name__", "") == "Context"]
+            fields: dict[str, Any] = {
+                one.name: (hints[one.name], ... if one.default is one.empty else one.default)
+                for one in parameters
+                if one.name not in self._contexts
+            }
+            self._arguments = create_model(self._name, __config__=ConfigDict(extra="forbid"), **fields)
+            self._schema = self._arguments.model_json_schema()
+        except (KeyError, NameError, PydanticUserError) as error:
+            raise site.mistake(
+                f"each parameter of the tool {self._name} needs a type that JSON can carry: {error}"
+            ) from None
+
+    @asynccontextmanager
+    async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
+        description = inspect.getdoc(self._function) or ""
+        blocks = not inspect.iscoroutinefunction(self._function)
+        yield [
+            Offer(self._name, description, self._schema, self._check, self._run, self.approval, self.timeout, blocks)
+        ]
+
+    def _check(self, arguments: str) -> Checked:
+        try:
+            valid = self._arguments.model_validate_json(arguments)
+        except ValidationError as error:
+            raise ToolError(f"the arguments are wrong: {explain(error)}") from None
+        if not _is_finite(valid.model_dump()):
+            raise ToolError("the arguments are wrong: a number is not finite")
+        return Checked(valid.model_dump(mode="json"), dict(valid))
+
+    async def _run(self, arguments: dict[str, Any], context: StepContext) -> str:
+        given = arguments | dict.fromkeys(self._contexts, context)
+        if context._in_a_thread:
+            result = await in_thread(lambda: self._function(**given), self._name)
+        else:
+            result = await self._function(**given)
+        return (
+            result
+            if isinstance(result, str)
+            else pydantic_core.to_json(result, fallback=str, bytes_mode="base64").decode()
+        )
+
+
+class AgentTool(Toolset):
+    """A registered agent as a tool. Its contract and its error codes are the description."""
+
+    def __init__(self, agent: str, *, approval: Escalate | None = None, within: Duration | None = None) -> None:
+        super().__init__(approval, None)
+        self._agent, self._within = agent, None if within is None else seconds(within, "within")
+
+    @asynccontextmanager
+    async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
+        contract = await context._callable(self._agent)
+        lines = [contract.description]
+        lines += [f"Returns {spec.name}: {json.dumps(_plain(spec.emits))}" for spec in contract.outputs]
+        lines += [f"May fail with: {', '.join(error.code for error in contract.errors)}."] * bool(contract.errors)
+
+        async def run(arguments: str, own: StepContext) -> str:
+            sent = Answered(contract.input.type, arguments.encode())
+            try:
+                answered = await own._host.call(own.idempotency_key, self._agent, sent, self._within)
+            except CallFailed as error:
+                raise ToolError(f"{error.with_code}: {error.args[0]}") from None
+            return answered.data.decode() if answered else "null"
+
+        schema = contract.input.accepts
+        yield [Offer(self._agent, "\n".join(lines).strip(), _plain(schema), checker(schema), run, self.approval, None)]
+
+
+def checker(schema: Schema) -> Callable[[str], Checked]:
+    def check(arguments: str) -> Checked:
+        try:
+            value = documents.parse(arguments.encode(errors="replace"))
+            problems = [f"{key}: is not a parameter" for key, _ in documents.unknown_keys(value, [schema])]
+            problems += map(str, documents.problems(schema, value))
+        except ValueError as error:
+            raise ToolError(f"the arguments cannot be checked: {error}") from None
+        if problems or not isinstance(value, dict):
+            raise ToolError(f"the arguments are wrong: {listed(problems) or 'they must be an object'}")
+        if not _is_finite(value):
+            raise ToolError("the arguments are wrong: a number is not finite")
+        return Checked(value, json.dumps(value))
+
+    return check
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def by_name(offers: Sequence[Offer]) -> dict[str, Offer]:
+    named = {offer.name: offer for offer in offers}
+    if len(named) < len(offers):
+        raise LlmBadRequest("two tools have the same name. Give one another, with Tool(function, name=...)")
+    return named
+
+
+def _plain(node: Any) -> Any:
+    """A stored schema without the keywords that only the gate needs."""
+    if isinstance(node, list):
+        return [_plain(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    is_schema = not all(isinstance(value, dict) for value in node.values())
+    return {key: _plain(value) for key, value in node.items() if not (is_schema and key.startswith("x-"))}

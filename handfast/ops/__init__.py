@@ -1,0 +1,1 @@
+"""Tools for whoever operates a mesh: replay, backup, prune, doctor and permissions."""

@@ -1,0 +1,127 @@
+"""The gate's checks of joins: inputs that nobody produces, that two produce, or that can come too late."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from handfast.contracts.contract import Contract, JoinInput
+from handfast.contracts.declarations import spoken
+from handfast.contracts.policies import Retry, Rung
+from handfast.core.catalog import Catalog
+from handfast.registry.gate.findings import Affected, Finding
+from handfast.registry.gate.proposal import Proposal
+
+
+def join_findings(proposal: Proposal) -> Iterator[Finding]:
+    for join in (contract for contract in proposal.new.values() if contract.join):
+        was = proposal.old.get(join.name)
+        now = _Branches(join, proposal.new_wiring)
+        before = _Branches(was, proposal.old_wiring) if was and was.join else None
+        involved = ({join.name} | now.agents | (before.agents if before else set())) & (
+            proposal.checked | proposal.removed
+        )
+        if not involved:
+            continue
+        subject = min(
+            involved, key=lambda name: (name not in proposal.changed | proposal.removed, name != join.name, name)
+        )
+        known = {finding.id for finding in before.findings(subject, None)} if before else set()
+        for finding in now.findings(subject, before):
+            if finding.id in known:
+                finding.verdict = "warning"
+            if finding.id not in known or join.name in proposal.checked:
+                yield finding
+
+
+class _Branches:
+    """What follows from a join's trigger."""
+
+    def __init__(self, join: Contract, wiring: Catalog) -> None:
+        assert join.join
+        self._join, self._spec = join, join.join
+        self._makers: dict[str, list[Contract]] = {}
+        types = [join.input.name]
+        for cause in types:
+            for contract in (wiring.agents[name].contract for name in wiring.subscribed(cause) if name != join.name):
+                for made in {spec.name for spec in contract.writes} - {join.input.name}:
+                    types += [made] * (made not in self._makers)
+                    self._makers.setdefault(made, []).append(contract)
+        self.agents = {contract.name for makers in self._makers.values() for contract in makers}
+        self._longest: dict[str, tuple[float, str]] = {join.input.name: (0, "")}
+
+    def findings(self, subject: str, before: _Branches | None) -> Iterator[Finding]:
+        for wanted in self._spec.inputs:
+            makers, name = self._makers.get(wanted.event.name, []), wanted.event.name
+            if len(makers) < (wanted.quorum or 1) and not any(name in (s.name for s in one.emits) for one in makers):
+                yield self._too_few(subject, wanted, len(makers), len(before._makers.get(name, [])) if before else 0)
+            elif len(makers) > 1 and wanted.need != "list":
+                both = " and ".join(str(Affected.of(maker)) for maker in makers)
+                message = f"{both} produce {name}, and the join {self._join.name} would take whichever comes first."
+                yield self._finding(
+                    "two-producers", "unproven", subject, wanted, message, "take `list[T]`, or keep one."
+                )
+            slowest, culprit = self._latest(name)
+            if slowest > self._spec.deadline:
+                wait = "for ever" if math.isinf(slowest) else f"for {spoken(slowest)}"
+                message = (
+                    f"the ladder of {culprit} can hold up {name} {wait}, "
+                    f"and the join {self._join.name} has a deadline of {spoken(self._spec.deadline)}."
+                )
+                verdict = "unproven" if wanted.need == "required" else "warning"
+                yield self._finding(
+                    "deadline", verdict, subject, wanted, message, "shorten the ladder, or move the deadline."
+                )
+
+    def _too_few(self, subject: str, wanted: JoinInput, now: int, before: int) -> Finding:
+        name, needed = wanted.event.name, wanted.need == "required" or bool(wanted.quorum)
+        who = f"only {now} of the {wanted.quorum} agents needed produce" if now else "no agent produces"
+        message = (
+            f"{who} {name} from {self._join.input.name}{' any more' * (before > now)}, for the join {self._join.name}."
+        )
+        if before > now:
+            verdict = "breaking" if needed else "lossy"
+            finding = self._finding(
+                "no-producer", verdict, subject, wanted, message, "have the join do without it first."
+            )
+            return finding.model_copy(update={"stops_a_start": needed})
+        # With no branch known at all, the rest of the mesh is out of sight or yet to be deployed.
+        verdict = "breaking" if needed and self.agents else "warning"
+        return self._finding("no-producer", verdict, subject, wanted, message, "deploy its producer before runs begin.")
+
+    def _finding(self, rule: str, verdict: str, subject: str, wanted: JoinInput, message: str, fix: str) -> Finding:
+        return Finding(
+            id=f"{rule}:{wanted.event.name}:{self._join.name}",
+            verdict=verdict,
+            agent=subject,
+            message=message,
+            fix=fix,
+            affects=[Affected.of(self._join)],
+            event=wanted.event.name,
+            stops_a_start=False,
+        )
+
+    def _latest(self, event_type: str) -> tuple[float, str]:
+        """How long declared ladders can hold up an event after the trigger, and whose holds it up the longest."""
+        if event_type not in self._longest:
+            self._longest[event_type] = (0, "")  # A loop is gone round once.
+            for maker in self._makers.get(event_type, ()):
+                (upstream, culprit), own = self._latest(maker.input.name), longest_wait(maker)
+                slower = (upstream + own, maker.name if own >= upstream else culprit)
+                self._longest[event_type] = max(self._longest[event_type], slower)
+        return self._longest[event_type]
+
+
+def longest_wait(contract: Contract) -> float:
+    ladders = [sum(_wait(rung, contract.timeout or 0) for rung in error.ladder) for error in contract.errors]
+    return max(ladders, default=0)
+
+
+def _wait(rung: Rung, timeout: float) -> float:
+    if not isinstance(rung, Retry):
+        return math.inf if rung.within is None else rung.within
+    waits = [
+        min(rung.delay * rung.backoff**n * (1 + rung.jitter), rung.max_delay)
+        for n in range(min(rung.attempts - 1, 100))
+    ]
+    return sum(waits) + max(rung.attempts - 101, 0) * max(waits, default=0) + rung.attempts * timeout

@@ -1,0 +1,70 @@
+"""Turns stored facts into the models that a reader declares, or says why it cannot."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from weakref import WeakValueDictionary
+
+from handfast.bus.log import Log
+from handfast.contracts.errors import InvalidInput, NoConverter, carry_over
+from handfast.contracts.events import ESCALATED, E, EventType, decode, type_of
+from handfast.contracts.exceptions import InvalidEvent
+from handfast.core.catalog import Catalog
+from handfast.core.facts import ASK, LATER, ROOT, Address, Fact
+from handfast.registry.conversions import Conversions
+from handfast.registry.store import Registry
+from handfast.telemetry.secrets import redact
+
+
+class Reader:
+    def __init__(self, log: Log, registry: Registry, conversions: Conversions | None = None) -> None:
+        """With `conversions`, those are used instead of the registry's."""
+        self.log, self.registry = log, registry
+        self._fixed, self._conversions = conversions, conversions
+        self.once_locks: WeakValueDictionary[Address, asyncio.Lock] = WeakValueDictionary()
+
+    async def event(self, fact: Fact, model: type[E]) -> E:
+        """Raises InvalidInput or NoConverter."""
+        wanted, author = type_of(model), fact.address.agent
+        origin = f"{wanted.name} from {'a publisher' if author in (ROOT, LATER) else author}"
+        if fact.address.label != wanted.name:
+            raise InvalidInput(f"this step is for {fact.address.label}, and the agent now takes {wanted.name}")
+        if defect := fact.defect or (fact.address.kind != ASK and await self._not_in_contract(author, wanted.name)):
+            raise InvalidInput(f"{origin} cannot be read: {defect}")
+        try:
+            data = await self.log.data(fact)
+        except InvalidEvent as error:
+            raise InvalidInput(f"{origin} cannot be read: {error}") from None
+        return await self.convert(data, EventType(wanted.name, fact.number("dataversion")), model, origin)
+
+    async def convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
+        try:
+            return await self._convert(data, sent, model, origin)
+        except InvalidInput as error:  # It may quote what a validator or a converter raised.
+            raise carry_over(error, InvalidInput(redact(str(error)))) from None
+
+    async def _convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
+        if sent == type_of(model):
+            try:
+                return decode(model, data)
+            except InvalidEvent as error:
+                raise carry_over(error, InvalidInput(f"{origin} is {error}")) from None
+        conversions = self._for(await self.registry.current())
+        if any(party.spec.version == sent.version for party in conversions.lineages[sent.name].history):
+            with contextlib.suppress(NoConverter, InvalidInput):
+                return conversions.read(data, sent.version, model, origin)
+        # The writer may have registered a moment ago.
+        return self._for(await self.registry.refresh()).read(data, sent.version, model, origin)
+
+    def _for(self, catalog: Catalog) -> Conversions:
+        if self._conversions is None or not (self._fixed or self._conversions.lineages is catalog.lineages):
+            self._conversions = Conversions(catalog.lineages)
+        return self._conversions
+
+    async def _not_in_contract(self, author: str, event_type: str) -> str | None:
+        if author in (ROOT, LATER) or event_type == ESCALATED or event_type in self.registry.catalog.writes(author):
+            return None
+        if event_type in (await self.registry.refresh()).writes(author):
+            return None
+        return f"no contract of {author} has that output"

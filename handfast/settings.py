@@ -1,0 +1,122 @@
+"""Settings: each field is read from the environment variable `HANDFAST_<FIELD>`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import ssl
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    BaseModel,
+    Field,
+    FilePath,
+    NonNegativeFloat,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from handfast.contracts.declarations import AGENT_NAME
+from handfast.contracts.exceptions import UsageError
+
+MEGABYTE = 1024 * 1024
+
+
+class Environment(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    @classmethod
+    def load(cls, **given: Any) -> Self:
+        """Read the environment. Arguments other than None take precedence."""
+        values = {name: value for name in cls.model_fields if (value := os.environ.get(f"HANDFAST_{name.upper()}"))}
+        try:
+            return cls.model_validate(values | {name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problems = [
+                "".join(f"HANDFAST_{str(name).upper()}: " for name in problem["loc"][:1])
+                + problem["msg"].removeprefix("Value error, ")
+                for problem in error.errors()
+            ]
+            raise UsageError(f"a setting is wrong. {'; '.join(problems)}") from None
+
+
+class Settings(Environment, frozen=True):
+    url: str = Field(default="nats://127.0.0.1:4222", repr=False)
+    namespace: str = Field(default="handfast", pattern=r"^[A-Za-z][A-Za-z0-9-]{0,31}$")
+    publisher: str = Field(default="publisher", pattern=f"^{AGENT_NAME}$")
+    nats_user: str | None = None
+    nats_password: SecretStr | None = None
+    nats_token: SecretStr | None = None
+    nats_creds: FilePath | None = None
+    nats_nkey: FilePath | None = None
+    tls_ca: FilePath | None = None
+    tls_cert: FilePath | None = None
+    tls_key: FilePath | None = None
+    nats_server: str | None = None
+    replicas: int | None = Field(default=None, ge=1, le=5)
+    model: str | None = None
+    prices: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = {}
+    image_tokens: int = Field(default=4000, ge=0)
+    max_event_bytes: int = Field(default=64 * MEGABYTE, ge=1024)
+    max_hops: int = Field(default=100, ge=1)
+    max_loop_facts: int = Field(default=10_000, ge=1)
+    ack_wait: float = Field(default=5.0, ge=0.5)
+    drain_timeout: float = Field(default=25.0, ge=0)
+    bus_timeout: float = Field(default=45.0, gt=0)
+    health_host: str = "127.0.0.1"
+    health_port: int | None = Field(default=None, ge=1, le=65535)
+    log_format: Literal["text", "json"] = "text"
+
+    @field_validator("url")
+    @classmethod
+    def _with_schemes(cls, urls: str) -> str:
+        whole = [url if "://" in url else f"nats://{url}" for url in map(str.strip, urls.split(","))]
+        for url in whole:
+            try:
+                parts = urlsplit(url)
+                usable = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0
+            except ValueError:  # Its message may quote a password.
+                usable = False
+            if not usable:
+                raise ValueError("write nats://HOST:PORT or tls://HOST:PORT, with commas between several")
+        return ",".join(whole)
+
+    @field_validator("prices", mode="before")
+    @classmethod
+    def _from_json(cls, prices: object) -> object:
+        try:
+            return json.loads(prices) if isinstance(prices, str) else prices
+        except ValueError:
+            raise ValueError(
+                'write JSON with the price of a million tokens in and out: {"my-model": [0.5, 2]}'
+            ) from None
+
+    @model_validator(mode="after")
+    def _in_pairs(self) -> Self:
+        if (self.nats_user is None) != (self.nats_password is None):
+            raise ValueError("set both HANDFAST_NATS_USER and HANDFAST_NATS_PASSWORD, or neither")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("HANDFAST_TLS_KEY needs HANDFAST_TLS_CERT")
+        return self
+
+    @property
+    def servers(self) -> list[str]:
+        return self.url.split(",")
+
+    @property
+    def address(self) -> str:
+        """The URL without any credentials in it, for messages."""
+        return ",".join(re.sub(r"//.*@", "//", server) for server in self.servers)
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not (self.tls_ca or self.tls_cert):
+            return None
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            if self.tls_cert:
+                context.load_cert_chain(self.tls_cert, self.tls_key)
+        except OSError as error:
+            raise UsageError(f"HANDFAST_TLS_CA, _CERT and _KEY must be PEM files that match: {error}") from None
+        return context

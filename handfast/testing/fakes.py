@@ -1,0 +1,143 @@
+"""Fakes for testing a handler with no mesh: a context, and a language model that follows a script."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pydantic_core
+
+from handfast.agents.context import Context, checked
+from handfast.contracts.contract import Contract
+from handfast.contracts.errors import AgentError, LlmNotConfigured
+from handfast.contracts.events import E, Event, decode, encode, type_of
+from handfast.contracts.exceptions import UsageError
+from handfast.contracts.policies import Escalate
+from handfast.llm.budget import Booking
+from handfast.llm.clients import Clients
+from handfast.llm.host import Answered
+from handfast.llm.wire import Completion, Request, ToolRequest
+from handfast.settings import Settings
+
+_NEEDS_A_MESH = "waiting for another agent or a person needs a mesh. Use the fixture handfast_mesh."
+
+
+def tool_call(tool: str, /, **arguments: Any) -> Completion:
+    """A reply in which the model calls a tool."""
+    return Completion(
+        tool_calls=[ToolRequest(id="call", name=tool, arguments=pydantic_core.to_json(arguments).decode())]
+    )
+
+
+class Script:
+    """Replies, in order: text, a value to send as JSON, a `tool_call`, an error to raise, or a function of the request.
+
+    A word counts as a token.
+    """
+
+    default_model: str | None = "scripted"
+
+    def __init__(self, *replies: Any) -> None:
+        self.replies = list(replies)
+        self.requests: list[Request] = []
+
+    async def complete(self, request: Request, on_text: Callable[[str], Awaitable[None]]) -> Completion:
+        self.requests.append(dataclasses.replace(request, messages=list(request.messages)))
+        if not self.replies:
+            raise LlmNotConfigured(f"the test has scripted no reply for request {len(self.requests)}. Add one")
+        reply = self.replies.pop(0)
+        reply = reply(request) if callable(reply) else reply
+        if isinstance(reply, AgentError):
+            raise reply
+        if not isinstance(reply, Completion):
+            reply = Completion(text=reply if isinstance(reply, str) else pydantic_core.to_json(reply).decode())
+        await on_text(reply.text)
+        asked = sum(len(str(message.get("content")).split()) for message in request.messages)
+        return reply.model_copy(update={"input_tokens": asked, "output_tokens": len(reply.text.split())})
+
+    async def close(self) -> None:
+        pass
+
+
+@dataclass
+class _Memory:
+    events: Sequence[Event]
+    clients: Clients
+    attempt_id: str = "test"
+    fresh: bool = False
+    locks: dict[str, asyncio.Lock] = field(default_factory=dict)
+    kept: dict[str, bytes] = field(default_factory=dict)
+
+    async def every(self, model: type[E]) -> list[E]:
+        wanted = type_of(model)
+        return [decode(model, encode(event)) for event in self.events if type_of(type(event)) == wanted]
+
+    async def nearest(self, model: type[E]) -> E | None:
+        return next(reversed(await self.every(model)), None)
+
+    async def convert(self, answered: Answered, model: type[E]) -> E:
+        return decode(model, answered.data)
+
+    def lock(self, key: str) -> asyncio.Lock:
+        return self.locks.setdefault(key, asyncio.Lock())
+
+    async def recall(self, key: str) -> bytes | None:
+        return self.kept.get(key)
+
+    async def keep(self, key: str, value: bytes, verb: str = "once", **attributes: str) -> bytes:
+        return self.kept.setdefault(key, value)
+
+    async def contract_of(self, agent: str) -> Contract | None:
+        raise UsageError(_NEEDS_A_MESH)
+
+    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+        raise UsageError(_NEEDS_A_MESH)
+
+    async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
+        raise UsageError(_NEEDS_A_MESH)
+
+    @contextlib.asynccontextmanager
+    async def booking(self, key: str, prompt: int, answer: int | None, seconds: float) -> AsyncIterator[Booking]:
+        yield Booking(answer)
+
+    async def is_stopped(self) -> bool:
+        return False
+
+    async def stream(self, text: str) -> None:
+        pass
+
+    def time_at_work(self) -> float:
+        return time.monotonic()
+
+
+@dataclass(eq=False, kw_only=True)
+class FakeContext(Context):
+    emitted: list[Event] = field(default_factory=list)
+
+    def emit(self, event: Event) -> None:
+        checked(event, [type(event)] if isinstance(event, Event) else [], "emitted", "emits=")
+        self.emitted.append(event)
+
+
+def context(
+    *events: Event,
+    run_id: str = "test-run",
+    attempt: int = 1,
+    metadata: Mapping[str, Any] | None = None,
+    script: Script | None = None,
+) -> FakeContext:
+    """A context whose run holds these events. It remembers `once` results, so passing it twice acts as a retry."""
+    return FakeContext(
+        run_id=run_id,
+        attempt=attempt,
+        idempotency_key=uuid.uuid4().hex,
+        metadata=metadata or {},
+        _host=_Memory(events, Clients(Settings(), script or Script())),
+        _may_emit=(),
+    )

@@ -1,0 +1,141 @@
+"""Under load on three nodes, with TLS and each team's generated permissions."""
+
+import asyncio
+import contextlib
+import os
+import ssl
+import time
+
+import pytest
+from nodes import Cluster
+
+from handfast import Mesh
+from handfast.contracts.exceptions import BusError
+from handfast.ops import backup
+from handfast.ops.doctor import examine
+from handfast.ops.permissions import Permissions
+
+from support import TESTS, Stack, until
+from system.chaos import checker
+from teams import parked, renewal
+
+PROMISED = float(os.environ.get("RESUME_WITHIN", 15))
+AGENTS = [renewal.sales, renewal.finance, renewal.legal, renewal.support, renewal.renewal]
+
+
+def users():
+    making, contracts = Permissions("handfast"), [one.contract for one in AGENTS]
+    blocks = {"admin": making.of_role("admin"), "shop": making.of_team([], contracts, "shop", ["renewal.requested"])}
+    for own in contracts:
+        blocks[own.owner] = making.of_team([own], [one for one in contracts if one is not own], "", [])
+    named = [{"user": name, "password": "p", "permissions": block} for name, block in blocks.items()]
+    return [*named, {"user": "anything", "password": "p"}]
+
+
+@pytest.fixture
+async def cluster(nats_program, tmp_path):
+    async with Cluster(nats_program, tmp_path, users()) as cluster:
+        cluster.user = lambda name: {"url": cluster.url, "nats_user": name, "nats_password": "p", "tls_ca": cluster.ca}
+        yield cluster
+
+
+@pytest.mark.timeout(900)
+async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
+    accepted, finished = [], []
+
+    async def keep_publishing(lane):
+        for number in range(10**6):
+            began, mark = time.monotonic(), f"{lane}-{number}"
+            run = await shop.publish(renewal.Requested(mark=mark), run_id=mark)
+            accepted.append(mark)
+            waits.add(asyncio.create_task(finish(run, began)))
+            await asyncio.sleep(0.25)  # The load itself.
+
+    async def finish(run, began):
+        assert (await run.result(renewal.Packaged)).marks == [run.id] * 5
+        finished.append((began, time.monotonic()))
+
+    async def leader():
+        return int((await admin.mesh.bus.log.stream.info())["cluster"]["leader"][-1])
+
+    async def healthy():
+        with contextlib.suppress(BusError):
+            return ("replicas", "ok") in [(one.check, one.verdict) for one in await examine(admin.mesh, [])]
+
+    async def resumes(what, fault):
+        """The time is the promise itself: until a run that began after the fault has ended."""
+        fault()
+        struck = time.monotonic()
+
+        def ended():
+            for wait in waits:
+                if wait.done():
+                    wait.result()  # Says why, if one has failed.
+            return [end for began, end in finished if began > struck]
+
+        took = (await until(ended, timeout=90))[0] - struck
+        print(f"\n{what}: work resumed after {took:.1f} s", end="")
+        assert took < PROMISED
+        await until(lambda: sum(began > struck for began, _ in finished) >= 40)
+
+    def stop(node, *, hard):
+        node.process.kill() if hard else node.process.terminate()
+
+    async def start(node):
+        await asyncio.to_thread(node.stop)
+        await asyncio.to_thread(node.start)
+        await until(healthy, timeout=180)
+
+    async with (
+        Stack(tmp_path, **cluster.user("admin")) as admin,
+        Mesh(**cluster.user("shop"), publisher="shop") as shop,
+    ):
+        assert {(await one.info())["config"]["num_replicas"] for one in admin.mesh.bus.streams} == {3}
+        await asyncio.gather(*(admin.spawn(f"teams.renewal:{one.name}", nats_user=one.owner) for one in AGENTS))
+        waits, load = set(), [asyncio.create_task(keep_publishing(lane)) for lane in range(4)]
+        await until(lambda: len(finished) >= 40)
+        node = cluster.nodes[await leader()]
+        await resumes("the leader is killed", lambda: stop(node, hard=True))
+        assert ("replicas", "problem") in [(one.check, one.verdict) for one in await examine(admin.mesh, [])]
+        await start(node)
+        for node in cluster.nodes:
+            await resumes("a node is restarted", lambda node=node: stop(node, hard=False))
+            await start(node)
+        isolated = await leader()
+        await resumes("the leader is cut off", lambda: setattr(cluster, "cut_off", isolated))
+        await resumes("the cut heals", lambda: setattr(cluster, "cut_off", None))
+        await until(healthy, timeout=180)
+        assert not [lane for lane in load if lane.done()]
+        for lane in load:
+            lane.cancel()
+        await asyncio.wait_for(asyncio.gather(*waits), 120)
+        await admin.caught_up(*(one.name for one in AGENTS))
+        assert [process.poll() for process in admin.processes] == [None] * 5
+        assert not [process for process in admin.processes if "no permission" in process.log.read_text()]
+    options = {"user": "anything", "password": "p", "tls": ssl.create_default_context(cafile=cluster.ca)}
+    messages = await checker.read_log(cluster.nodes[0].url, **options)
+    print(f"\n{len(accepted)} runs, {len(messages)} facts")
+    assert checker.complaints(messages, accepted, emitter="legal") == []
+
+
+async def test_a_service_behind_a_balancer_leaves_a_node_that_is_cut_off(cluster, tmp_path):
+    async with Stack(tmp_path, **cluster.user("anything") | {"url": cluster.nodes[2].url, "bus_timeout": 120}) as stack:
+        await stack.spawn("teams.renewal", url=await cluster.balancer())
+        refused = await stack.cli("admin", "streams", "--replicas", "5")
+        assert ("too few nodes" in refused.err, refused.err.count("\n")) == (True, 1), refused.err
+        cluster.cut_off = 0
+        run = await stack.mesh.publish(renewal.Requested(mark="a"), run_id="a")
+        assert (await run.result(renewal.Packaged, 90)).marks == ["a"] * 5
+        cluster.cut_off = None
+
+
+async def test_a_single_servers_backup_is_restored_with_three_copies(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
+    (tmp_path / "go").touch()
+    async with Mesh(**cluster.user("admin")) as mesh:
+        await backup.restore(mesh.bus, max((TESTS / "stores").glob("*.zip")))
+    async with Stack(tmp_path, **cluster.user("anything")) as stack:
+        assert (await stack.mesh.bus.log.stream.info())["config"]["num_replicas"] == 3
+        await stack.serve(parked.check, parked.joined, parked.last)
+        assert await parked.finish(stack.mesh) == parked.SIZES
+        await backup.back_up(stack.mesh.bus, tmp_path / "again.zip")
