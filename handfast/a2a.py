@@ -1,4 +1,4 @@
-"""An A2A agent somewhere else, as an agent of the mesh."""
+"""This module defines `remote`, which makes an external A2A (Agent2Agent) agent an agent of the mesh."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class RemoteFailed(AgentError, code="REMOTE_FAILED"):
     """The remote task ended without a result, or asks for more than it was given."""
 
     state: str
-    """failed, canceled, rejected, input_required, auth_required, or lost."""
+    """This is one of failed, canceled, rejected, input_required, auth_required and lost."""
 
 
 def remote(
@@ -62,10 +62,12 @@ def remote(
     description: str = "",
     **options: Unpack[Options],
 ) -> Agent[..., Any]:
-    """`url` is where the remote agent's card is found, under /.well-known/. The other options are `@agent`'s.
+    """Declare an agent that sends its input to a remote A2A agent, and returns that agent's answer.
 
-    The input is sent as a data part, or as what `text` makes of it. `headers` may be a function, for a token.
-    The output is read from the last artifact that has text or data, or the last one named `artifact`.
+    The remote agent's card is read from /.well-known/ under `url`. The input is sent as a data part, or as the string
+    that `text` returns for it. `headers` may be a function, so that it can supply a fresh token. The output is read
+    from the last artifact that has text or data, or from the last one named `artifact`. The other options are those of
+    `@agent`.
     """
     if "name" not in options or not isinstance(url, str) or not url.startswith(("http://", "https://")):
         raise Site.here().mistake('write remote("https://...", name=..., owner=..., input=..., output=...).')
@@ -87,7 +89,7 @@ def remote(
 
 
 def _as_parts(data: bytes) -> list[dict[str, Any]]:
-    with contextlib.suppress(InvalidEvent):  # A data part would round it.
+    with contextlib.suppress(InvalidEvent):  # Fall back to text if a data part would round an integer.
         with_integers(json.loads(data, parse_int=float))
         if fits_protobuf(value := json.loads(data)):
             return [{"data": value, "mediaType": _JSON}]
@@ -107,7 +109,11 @@ async def _client(url: str, ctx: Context) -> Client:
 
 
 async def _finished(client: Client, parts: list[dict[str, Any]], ctx: Context) -> a2a.Task:
-    """A crash or a timeout finds the same task again. Only an attempt after one that failed begins another."""
+    """Start a remote task, and return it once it has stopped running.
+
+    After a crash or a timeout, the same task is found again. A new task is started only if an earlier attempt's task
+    has failed.
+    """
     for number in itertools.count():
 
         async def send(key: str = f"{ctx.idempotency_key}-{number}") -> dict[str, Any]:
@@ -156,17 +162,20 @@ def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentE
                     )
         state = a2a.TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
         failed = RemoteFailed(reason, state=state.replace("unspecified", "lost"))
-        # The remote agent's text comes with no mark, so it is judged as any unmarked failure is.
+        # The remote agent does not say whether its text quotes an exception, so infer that from the text.
         failed.__quotes_exception__ = Failure(code=failed.code, reason=reason).may_quote_exception
         raise failed
     usable = [one for one in task.artifacts if artifact in (None, one.name) and any(map(_is_usable, one.parts))]
-    if not (parts := list(filter(_is_usable, usable[-1].parts if usable else said * (artifact is None)))):
-        raise InvalidOutput(f"the remote agent's answer has no text or data{f' named {artifact!r}' * bool(artifact)}")
+    fallback = said if artifact is None else []
+    if not (parts := list(filter(_is_usable, usable[-1].parts if usable else fallback))):
+        named = f" named {artifact!r}" if artifact else ""
+        raise InvalidOutput(f"the remote agent's answer has no text or data{named}")
     problems: list[InvalidEvent] = []
     for reading in _readings(parts, output):
         try:
             event = decode(output, reading().encode())
-            if event.model_fields_set or not output.model_fields:  # Else it is something else, and all defaults.
+            # An answer that sets no field is unrelated data, which is valid only because every field has a default.
+            if event.model_fields_set or not output.model_fields:
                 return event
             problems.append(InvalidEvent("without any of the output's fields"))
         except InvalidEvent as error:
@@ -179,7 +188,7 @@ def _is_usable(part: a2a.Part) -> bool:
 
 
 def _readings(parts: list[a2a.Part], output: type[Event]) -> Iterator[Callable[[], str]]:
-    """The JSON that the parts may stand for, the most exact first. A stream's chunks are joined as they are."""
+    """Yield functions that each read the parts as JSON, the most exact first. Text chunks are joined unchanged."""
     if exact := "".join(part.text for part in parts if part.media_type == _JSON):
         yield lambda: exact
     for data in (part.data for part in parts if part.HasField("data")):

@@ -1,4 +1,8 @@
-"""The mesh from a FastStream application, and events from any FastStream broker into the mesh."""
+"""This module connects handfast to FastStream.
+
+`AppMesh` opens the mesh inside a FastStream application, and `forward` starts runs from the messages of any FastStream
+broker.
+"""
 
 from __future__ import annotations
 
@@ -44,9 +48,10 @@ _ROUTES: WeakValueDictionary[tuple[int, str, int], _Routes] = WeakValueDictionar
 
 
 class AppMesh(Mesh):
-    """A `Mesh` that is open while the application runs, and hosts agents and flows in it.
+    """This `Mesh` is open while a FastStream application runs, and hosts agents and flows in that application.
 
-    They start once the application's brokers have and drain before those stop, so an agent may publish to a broker.
+    The agents start after the application's brokers and drain before the brokers stop, so an agent may publish to a
+    broker.
     """
 
     def __init__(self, app: FastStream | AsgiFastStream, *agents: Agent[..., Any] | Flow, **options: Any) -> None:
@@ -60,7 +65,10 @@ class AppMesh(Mesh):
         app.after_shutdown(self._connected.aclose)
 
     def subscriber(self, *, owner: str, **options: Unpack[Options]) -> Callable[[Callable[P, R]], Agent[P, R]]:
-        """As `@agent`, and hosted here: it gets every event of its parameter's type, in its own version."""
+        """Declare an agent as `@agent` does, and host it in this application.
+
+        The agent gets every event of its parameter's type, converted to the version that it declares.
+        """
         declare = agent(owner=owner, **options)
 
         def host(handler: Callable[P, R]) -> Agent[P, R]:
@@ -124,7 +132,7 @@ def forward(
     known = mesh or broker.context.get("mesh")
     bridge.routes = _ROUTES.setdefault((id(broker), name, id(known)), _Routes())
     bridge.routes.setdefault(wanted, bridge)
-    if not group:  # Each namespace gets every message.
+    if not group:  # The default group is named after the namespace, so that each namespace gets every message.
         bridge.namespace = (known.settings if isinstance(known, Mesh) else Settings.load()).namespace
         group = "".join(mark if mark.isalnum() else "-" for mark in f"{bridge.namespace}-{name}-{wanted}")
 
@@ -143,10 +151,15 @@ def forward(
 
 
 async def _steadily_parsed(raw: Any, parse: Callable[[Any], Awaitable[StreamMessage[Any]]]) -> StreamMessage[Any]:
-    """FastStream makes up a new id at each delivery if the producer gave none. Here it is the broker's own, or None."""
+    """Parse a message so that its ids are the same on every delivery.
+
+    If the producer gave no id, FastStream generates a new one at each delivery. Replace it with the broker's own id, or
+    with None.
+    """
     try:
         message: Any = await parse(raw)
-    except UnicodeDecodeError:  # A Redis entry with a binary field. As text, it is not valid, and so is kept.
+    except UnicodeDecodeError:
+        # This Redis entry has a binary field. Its repr is not a valid event, so it is stored as `Unforwarded`.
         message = await parse(raw := raw | {"data": {b"__data__": repr(raw["data"]).encode()}})
     again = await parse(raw)
     if message.message_id != again.message_id:
@@ -172,7 +185,7 @@ def _given_both(function: Callable[..., R]) -> Callable[[Event, StreamMessage[An
 def _subscriptions(
     broker: Any, topic: Any, group: str, options: dict[str, Any]
 ) -> list[tuple[list[Any], dict[str, Any]]]:
-    """What each kind of broker needs so that a message which was not acknowledged comes again."""
+    """Return the arguments for each `broker.subscriber` call, chosen so that unacknowledged messages come again."""
     kinds = {
         kind.__module__.split(".")[1] for kind in type(broker).__mro__ if kind.__module__.startswith("faststream.")
     }
@@ -191,7 +204,7 @@ def _subscriptions(
             raise Site.here().mistake(
                 "plain NATS drops what is published while the bridge is down. Name a JetStream stream with stream=."
             )
-        # Given by name, FastStream would overwrite the live stream's limits.
+        # If FastStream were given only the stream's name, it would overwrite the live stream's limits.
         options = options | {"stream": JStream(stream, declare=False) if isinstance(stream, str) else stream}
         config = ConsumerConfig(ack_wait=_RECLAIM_AFTER_MS / 1000, filter_subjects=[])
         usual = {"durable": group, "pull_sub": PullSub(), "deliver_policy": DeliverPolicy.NEW, "config": config}
@@ -205,10 +218,12 @@ def _subscriptions(
 
 
 class _Routes(dict[str, "_Bridge"]):
-    """By type, the bridges from one topic into one mesh."""
+    """This maps each event type to its bridge, for one topic and one mesh."""
 
 
 class _Bridge:
+    """A bridge starts a run for each message of one event type on one topic. Each `forward` call creates one."""
+
     def __init__(
         self,
         broker: Any,
@@ -222,7 +237,7 @@ class _Bridge:
         self._mesh, self._opening = mesh, asyncio.Lock()
         self.routes = _Routes()
         self.namespace: str | None = None
-        """The one that its group is named after, if any."""
+        """This is the namespace that the consumer group is named after, or None if the user named the group."""
 
     async def carry(self, message: StreamMessage[Any]) -> None:
         try:
@@ -230,10 +245,11 @@ class _Bridge:
             try:
                 await self._publish(mesh, message)
             except (UsageError, RunConflict) as error:
-                entry = _redis_id(message.raw_message)  # It stays in its stream, and has nowhere to be rejected to.
+                # A Redis entry stays in its stream, and has no dead-letter queue to be rejected to.
+                entry = _redis_id(message.raw_message)
                 reason = f"{str(error).removesuffix('.')}. It is the entry {entry}." if entry else str(error)
                 if not await self._keep(mesh, message, reason) and not entry:
-                    return await message.reject()  # So that a dead-letter queue, if there is one, has the whole.
+                    return await message.reject()  # A dead-letter queue, if there is one, then gets the whole message.
         except Exception as error:
             logger.error("%s waits: %s", self._topic, error, exc_info=not isinstance(error, HandfastError))
             await asyncio.sleep(_PAUSE_AFTER_TROUBLE)
@@ -268,7 +284,7 @@ class _Bridge:
             with traces.continuing(headers):
                 run = await mesh.publish(event, run_id=run_id, metadata=metadata | {"forwarded": source})
         except RunConflict:
-            # A default such as the present time, or a deploy, makes another event of the very same message.
+            # The same message can give a different event after a deploy, or through a default such as the time.
             if (await mesh.run(run_id).metadata()).get("forwarded") != source:
                 raise
         else:
@@ -277,7 +293,7 @@ class _Bridge:
                 raise RunConflict(f"the run id {run_id!r:.200} was already used for another message with these fields.")
 
     async def _keep(self, mesh: Mesh, message: StreamMessage[Any], reason: str) -> bool:
-        """Returns whether all of it could be kept."""
+        """Publish a message that cannot be forwarded as an `Unforwarded` event. Return whether its whole body fit."""
         body, wanted = message.body, type_of(self._model).name
         run_id = f"unforwarded-{hashlib.sha256(f'{self._topic} {wanted} '.encode() + body).hexdigest()[:24]}"
         logger.warning("a message on %s is kept as run %s, since: %s", self._topic, run_id, reason)
@@ -290,13 +306,13 @@ class _Bridge:
             except UnicodeDecodeError:
                 event.base64 = base64.b64encode(kept).decode()
             with contextlib.suppress(TooLarge):
-                with contextlib.suppress(RunConflict):  # It was kept before, for a reason in other words.
+                with contextlib.suppress(RunConflict):  # The message was stored before, with a different reason.
                     await mesh.publish(event, run_id=run_id)
                 return event.is_whole
         return False
 
     async def _connected(self) -> Mesh:
-        """The application's mesh, or else one of its own, which stays open for as long as the event loop runs."""
+        """Return the application's mesh, or else open a mesh that stays open for as long as the event loop runs."""
         async with self._opening:
             self._mesh = self._mesh or self._broker.context.get("mesh")
             if not isinstance(self._mesh, Mesh):

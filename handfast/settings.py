@@ -1,4 +1,4 @@
-"""Settings: each field is read from the environment variable `HANDFAST_<FIELD>`."""
+"""This module defines handfast's settings. Each field is read from the environment variable `HANDFAST_<FIELD>`."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ MEGABYTE = 1024 * 1024
 
 
 class Environment(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """This is the base class of the settings that are loaded from `HANDFAST_*` environment variables."""
+
     @classmethod
     def load(cls, **given: Any) -> Self:
         """Read the environment. Arguments other than None take precedence."""
@@ -43,6 +45,8 @@ class Environment(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
 
 class Settings(Environment, frozen=True):
+    """These settings say how a process connects to the mesh, and which limits and defaults it applies."""
+
     url: str = Field(default="nats://127.0.0.1:4222", repr=False)
     namespace: str = Field(default="handfast", pattern=r"^[A-Za-z][A-Za-z0-9-]{0,31}$")
     publisher: str = Field(default="publisher", pattern=f"^{AGENT_NAME}$")
@@ -107,7 +111,7 @@ class Settings(Environment, frozen=True):
 
     @property
     def address(self) -> str:
-        """The URL without any credentials in it, for messages."""
+        """Return the URL without its credentials, for use in messages."""
         return ",".join(re.sub(r"//.*@", "//", server) for server in self.servers)
 
     def tls(self) -> ssl.SSLContext | None:

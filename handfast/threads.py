@@ -1,4 +1,4 @@
-"""Runs blocking code beside the event loop."""
+"""This module runs blocking code in threads, so that it does not hold up the event loop."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ _unfinished: set[asyncio.Task[Any]] = set()
 
 
 async def in_thread(call: Callable[[], Any], name: str) -> Any:
-    """A thread for each call, not a pool: one that never returns must block neither the next step nor the exit."""
+    """Run `call` in a new daemon thread and return its result.
+
+    No pool is used, because a call that never returns must block neither the next step nor the process's exit.
+    """
     future: Future[tuple[Any, BaseException | None]] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
             future.set_result((call(), None))
-        except BaseException as error:  # Passed as a value, since a future cannot hold StopIteration.
+        except BaseException as error:  # Pass the error as a value, since a future cannot hold StopIteration.
             future.set_result((None, error))
 
     threading.Thread(target=contextvars.copy_context().run, args=[run], name=name, daemon=True).start()
@@ -33,7 +36,10 @@ async def in_thread(call: Callable[[], Any], name: str) -> Any:
 
 
 async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
-    """Goes on if the caller is cancelled: a thread cannot be, so what waits for it and stores its result must not."""
+    """Await `work`, and let it finish even if the caller is cancelled.
+
+    A thread cannot be cancelled, so the coroutine that waits for it and stores its result must not be either.
+    """
     _unfinished.add(task := asyncio.create_task(work))
     task.add_done_callback(_unfinished.discard)
     return await asyncio.shield(task)

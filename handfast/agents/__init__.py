@@ -1,1 +1,1 @@
-"""What an agent's author touches: the `@agent`, `@join` and `@prompt` decorators, and a handler's context."""
+"""This package holds the API for writing agents: the `@agent`, `@join` and `@prompt` decorators, and `Context`."""

@@ -1,4 +1,4 @@
-"""The `Context` through which a handler reads its run, calls others and stores the results of `ctx.once`."""
+"""This module defines `Context`, through which a handler reads its run, calls agents and stores results."""
 
 from __future__ import annotations
 
@@ -35,22 +35,31 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MOST_EMITS = 10_000
-# Whatever a function returns, something is stored: its effect has happened, and must not happen again.
+# `ctx.once` stores this in place of a result that cannot be stored, so that the function's effect is not repeated.
 LOST = b'{"kept":"lost","value":null}'
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
 
 
 @dataclass(eq=False, kw_only=True)
 class Context:
+    """A context gives a handler access to its run, other agents, language models and HTTP.
+
+    A handler receives one by declaring a parameter of this type. The context reaches the mesh through a `Host`, which
+    the engine implements for a real step and `handfast.testing` implements for a test.
+    """
+
     run_id: str
     attempt: int
-    """1 at first."""
+    """Attempts are numbered from 1."""
     idempotency_key: str
-    """The same each time this step runs, and different for every other step. Give it to services that you call."""
+    """This key is the same each time the step runs, and unique to the step. Give it to services that you call."""
     metadata: Mapping[str, Any]
-    """What the run was published with."""
+    """This is the metadata that the run was published with."""
     stopped: bool = False
-    """True once the result is no longer wanted. An async handler is cancelled then; a plain def can check this."""
+    """This becomes true when the result is no longer wanted.
+
+    An async handler is cancelled at that point. A plain def handler can check this flag.
+    """
 
     _host: Host = field(repr=False)
     _may_emit: Sequence[type[Event]] = field(repr=False)
@@ -68,17 +77,17 @@ class Context:
 
     @cached_property
     def http(self) -> Http:
-        """An httpx client on a shared pool. It sends the idempotency key, and turns failures into codes."""
+        """Return an httpx client on a shared pool, which sends the idempotency key and raises errors with codes."""
         from handfast.agents.http import Http
 
         return Http(self._host, self.idempotency_key)
 
     async def get(self, model: type[E]) -> E | None:
-        """The event of this type that led to this step, else the run's latest one, else None."""
+        """Return the event of this type that led to this step, or else the run's latest one, or else None."""
         return await self._host.nearest(model)
 
     async def all(self, model: type[E]) -> list[E]:
-        """The run's events of this type so far, oldest first."""
+        """Return the run's events of this type so far, oldest first."""
         return await self._host.every(model)
 
     def emit(self, event: Event) -> None:
@@ -189,17 +198,17 @@ class Context:
         waiting = asyncio.run_coroutine_threadsafe(call, self._loop)
         self._on_stop.add(waiting.cancel)
         try:
-            if self.stopped:  # Just now, on the loop's thread.
+            if self.stopped:  # The loop's thread may have stopped the context since the check above.
                 waiting.cancel()
             return waiting.result()
-        except CancelledError:  # An Exception, which the handler might catch and carry on from.
+        except CancelledError:  # This class is an Exception, so the handler might catch it and carry on.
             raise asyncio.CancelledError from None
         finally:
             self._on_stop.discard(waiting.cancel)
 
 
 def _steady(event: Event, data: bytes) -> str:
-    """The same text in every process, so that a call is found again after a crash."""
+    """Return the event's JSON with its sets in a fixed order, so that a call is found again after a crash."""
     schema = EventSpec.of(type(event)).emits
     return json.dumps(in_one_order(json.loads(data), schema, schema)) if "'x-set'" in str(schema) else data.decode()
 
@@ -209,7 +218,7 @@ def _own_type(event: object) -> list[type[Event]]:
 
 
 def checked(event: object, allowed: Sequence[type[Event]], verb: str, where: str) -> tuple[EventType, bytes]:
-    """The type and JSON of something that a handler wants to send, if its contract allows it."""
+    """Return the type and JSON of an event that a handler sends. Raise InvalidOutput if the contract forbids it."""
     sent = event.__event__ if isinstance(event, Event) else None
     model = next((model for model in allowed if model.__event__ == sent), None)
     if model is None or not isinstance(event, Event):
@@ -223,10 +232,12 @@ def checked(event: object, allowed: Sequence[type[Event]], verb: str, where: str
 
 
 class Memo:
+    """A memo serialises the result of one `ctx.once` call for storage, and reads it back as its declared type."""
+
     def __init__(self, key: str, function: Callable[[], Any], returns: Any) -> None:
         self._call = f"ctx.once({key!r:.100})"
         self._untyped = (hint := _annotation(function) if returns is None else returns) is Any
-        try:  # In a list, since a model by itself would take no config from here.
+        try:  # The type is wrapped in a list, because TypeAdapter accepts no config for a bare Pydantic model.
             self._adapter: TypeAdapter[Any] = TypeAdapter(list[hint], config=_CONFIG)  # type: ignore[valid-type]
         except PydanticUserError:
             raise InvalidOutput(f"{self._call} cannot store a {hint}. Return something that JSON can carry.") from None
@@ -240,7 +251,7 @@ class Memo:
         return b'{"kept":"%s","value":%s}' % (b"whole" if plain else b"untyped", data)
 
     def load(self, stored: bytes) -> Any:
-        """The first caller too gets what was stored, so that a retry can see nothing different."""
+        """Return the stored result. The first attempt reads it this way too, so that a retry sees the same value."""
         kept, _, data = stored[:-1].partition(b',"value":')
         if stored == LOST:
             raise InvalidOutput(

@@ -1,4 +1,4 @@
-"""`ctx.http`: an httpx client for one step, on the service's shared pool."""
+"""This module implements `ctx.http`, an httpx client for one step that uses the service's shared connection pool."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _HEADER = "Idempotency-Key"
 _NOT_MODIFIED = 304
 _sending = ContextVar("sending", default=False)
 
-# httpx logs each request's whole URL.
+# httpx logs each request's whole URL, which may hold a secret, so drop its log records for these requests.
 logging.getLogger("httpx").addFilter(lambda _: not _sending.get())
 
 
 class Http(httpx.AsyncClient):
-    """Sends the step's idempotency key, and raises an error with a code for any answer but a success."""
+    """This client sends the step's idempotency key, and raises an error with a code for an unsuccessful response."""
 
     def __init__(self, host: Host, key: str) -> None:
         super().__init__(transport=httpx.AsyncBaseTransport(), timeout=TIMEOUT)
@@ -33,7 +33,7 @@ class Http(httpx.AsyncClient):
         self._first_write: bytes | None = None
 
     def allowing(self, *statuses: int) -> Http:
-        """A client that returns these statuses instead of raising: `await ctx.http.allowing(404).get(url)`."""
+        """Return a client that does not raise for these statuses: `await ctx.http.allowing(404).get(url)`."""
         lenient = copy.copy(self)
         lenient._allowed |= set(statuses)
         return lenient
@@ -41,14 +41,14 @@ class Http(httpx.AsyncClient):
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         if _HEADER not in request.headers:
             request.headers[_HEADER] = await self._key_for(request)
-        # Only the host: a path or a query may be a secret, as a webhook's is.
+        # Errors name only the host, because a path or a query may be a secret, as in a webhook's URL.
         call = f"{request.method} {request.url.scheme}://{request.url.netloc.decode()}"
         read = request.extensions["timeout"]["read"] if "timeout" in request.extensions else TIMEOUT.read
         if self.auth and options.get("auth", httpx.USE_CLIENT_DEFAULT) is httpx.USE_CLIENT_DEFAULT:
             options["auth"] = self.auth
         before = _sending.set(True)
         try:
-            async with asyncio.timeout(read and 2 * read):  # httpx's own starts again with each byte.
+            async with asyncio.timeout(read and 2 * read):  # httpx's own timeout restarts with each byte.
                 response = await self._host.clients.http.send(request, **options)
         except (TimeoutError, httpx.TimeoutException):
             raise HttpTimeout(f"{call} timed out") from None
@@ -67,7 +67,11 @@ class Http(httpx.AsyncClient):
         raise kind(f"{call} was refused", status=status, retry_after=retry_after(response.headers))
 
     async def _key_for(self, request: httpx.Request) -> str:
-        """A server would take a step's second write for a repeat of its first, so each further one gets a suffix."""
+        """Return the idempotency key for a request.
+
+        A server would mistake a step's second write for a repeat of its first. So every write that differs from the
+        first gets a suffix, which is a hash of the request.
+        """
         if request.method in ("GET", "HEAD", "OPTIONS"):
             return self._key
         boundary = request.headers.get("content-type", "").partition("boundary=")[2].encode()

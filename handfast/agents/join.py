@@ -1,4 +1,4 @@
-"""The `@join` decorator."""
+"""This module defines `@join`, which declares an agent that waits for several events of one run."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ def join(
     quorum: int | Mapping[str, int] | None = None,
     **options: Unpack[Options],
 ) -> Callable[[Callable[P, R]], Agent[P, R]]:
-    """Declare a function that runs once for each trigger, its first parameter, with what other agents made of it.
+    """Declare a function that runs once for each trigger event, with the events that other agents derived from it.
 
-    The other parameters are matched by type among the trigger's descendants: `T` is required, `T | None` is optional
-    and `list[T]` gathers every one. `quorum` closes each list, or the lists that it names, at that many.
+    The first parameter is the trigger. The others are matched by type among the trigger's descendants: `T` is
+    required, `T | None` is optional and `list[T]` gathers every one. `quorum` is the number of events at which a list
+    is complete: give one number for all the lists, or a mapping from parameter names to numbers.
     """
     check_options(owner, options)
     if deadline is None:

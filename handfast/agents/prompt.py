@@ -1,4 +1,4 @@
-"""The `@prompt` decorator: an agent that is only a template and an output type."""
+"""This module defines `@prompt`, which declares an agent from only a prompt template and an output type."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from handfast.llm.ask import AskOptions, read_options
 def prompt(
     template: str, /, *, owner: str = "", ask: AskOptions | None = None, **options: Unpack[Options]
 ) -> Callable[[Callable[[Any], Event]], Agent[..., Any]]:
-    """Declare an agent that fills `{field}` in from its input, and has a model answer with its output type.
+    """Declare an agent that fills in a template from its input event, and asks a language model for its output.
 
-    The function gives only the name and the types; its body is never run. `ask` holds options for `ctx.llm.ask`.
+    Each `{field}` in the template names a field of the input. The function gives only the name and the types, and its
+    body is never run. `ask` holds options for `ctx.llm.ask`.
     """
     check_options(owner, options)
     asking = ask or AskOptions()

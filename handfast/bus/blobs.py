@@ -1,4 +1,4 @@
-"""The object store, for whatever is too big for one message."""
+"""This module stores data that is too big for one message in a JetStream object store."""
 
 from __future__ import annotations
 
@@ -20,17 +20,21 @@ from handfast.bus.stream import Stream
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent
 from handfast.core.facts import is_run_token
 
-# Small enough that a full pull of such messages stays well below what the server will queue for one client.
+# This is small enough that a full pull of such messages stays well below what the server will queue for one client.
 _LARGEST_BODY = 128 * 1024
 
 
 class Blob(NamedTuple):
+    """A blob records when an object was stored, and the subjects of its metadata and of its chunks."""
+
     at: float
     meta: str
     chunks: str
 
 
 class Blobs:
+    """This class reads and writes the namespace's object store. A message refers to a large body by its name."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection, self._bucket = connection, f"{connection.settings.namespace}_blobs"
         self.stream = Stream(
@@ -42,12 +46,16 @@ class Blobs:
 
     @property
     def largest_body(self) -> int:
-        """Half the server's limit is left for headers: nats-py does not count them, and the server hangs up."""
+        """Return the size of the largest body that is sent in one message.
+
+        Half the server's limit is left for headers, because nats-py does not count them and the server disconnects a
+        client that exceeds the limit.
+        """
         return min(_LARGEST_BODY, self._connection.client.max_payload // 2)
 
     async def put(self, folder: str, data: bytes) -> str:
         async def attempt() -> str:
-            # A new name each time, because two puts of one name leak chunks.
+            # Use a new name for each attempt, because two puts of one name leak chunks.
             name = f"{folder}/{uuid.uuid4().hex}"
             meta = ObjectMeta(name=name, options=ObjectMetaOptions(max_chunk_size=self.largest_body))
             try:
@@ -64,7 +72,7 @@ class Blobs:
         """Read chunk by chunk from the leader. nats-py's get takes quadratic time, and can hang after a reconnect."""
         meta = f"$O.{self._bucket}.M.{base64.urlsafe_b64encode(name[:200].encode(errors='replace')).decode()}"
         if found := await self.stream.get(last_by_subj=meta):
-            with contextlib.suppress(ValueError, TypeError, KeyError, Refused):  # It is not ours.
+            with contextlib.suppress(ValueError, TypeError, KeyError, Refused):  # handfast did not write this object.
                 info = json.loads(found.data)
                 chunks = self.stream.walk(f"$O.{self._bucket}.C.{info['nuid']}", end=found.seq)
                 data = b"".join([chunk.data async for chunk in chunks])
@@ -78,10 +86,10 @@ class Blobs:
             await self._store().delete(name)
 
     async def older_than(self, time: float) -> dict[str, list[Blob]]:
-        """The runs' blobs, by run."""
+        """Return the blobs that were stored before `time`, grouped by run. Blobs that belong to no run are left out."""
         found: dict[str, list[Blob]] = {}
         async for meta in self.stream.walk(f"$O.{self._bucket}.M.*", end=await self.stream.first_since(time) - 1):
-            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # It is not ours.
+            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # handfast did not write it.
                 info = json.loads(meta.data)
                 if is_run_token(run := info["name"].partition("/")[0]) and info["nuid"].isalnum():
                     found.setdefault(run, []).append(Blob(meta.at, meta.subject, f"$O.{self._bucket}.C.{info['nuid']}"))

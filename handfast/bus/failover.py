@@ -1,20 +1,22 @@
-"""When to leave a cluster's node for another. No I/O.
+"""This module decides when a connection should fail over to another node of the cluster. It does no I/O.
 
-A node that has lost the others still answers pings, and for a while reads too. Only a write needs them.
-So reads and writes are watched apart, and one kind that works does not vouch for the other.
+A node that is cut off from the others still answers pings, and for a while it answers reads too. Only a write needs the
+other nodes. So reads and writes are tracked separately, and a success of one kind does not reset the other.
 """
 
 from __future__ import annotations
 
-# During an election no node answers, so the next ones are tried quickly. In the end it is patient again, or an
-# overloaded cluster would never get an answer through.
+# These are the seconds to wait before each successive failover. During an election no node answers, so the next nodes
+# are tried quickly. The last wait is long again, or an overloaded cluster would never have time to answer.
 _PATIENCE = (3.0, *[1.0] * 12, 10.0)
 
 
 class Failover:
+    """This class tracks how long one connection's reads and writes have gone unanswered."""
+
     def __init__(self) -> None:
         self._since: dict[bool, float] = {}
-        """By whether it is of writes: since when none has been answered on this node."""
+        """For writes (True) and reads (False), this is the time since which this node has answered none."""
         self._moves = {False: 0, True: 0}
 
     def answered(self, *, is_write: bool) -> None:
@@ -22,7 +24,7 @@ class Failover:
         self._moves[is_write] = 0
 
     def failed(self, asked_at: float, now: float, *, is_write: bool) -> bool:
-        """Whether to move now."""
+        """Record an unanswered request, and return whether to fail over now."""
         if now - self._since.setdefault(is_write, asked_at) < _PATIENCE[min(self._moves[is_write], len(_PATIENCE) - 1)]:
             return False
         for kind in self._since:

@@ -1,4 +1,4 @@
-"""An append-only list of records in which every writer has seen every earlier record. The registry is kept in one."""
+"""This module defines the append-only list of records that the registry is stored in."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class Entry(NamedTuple):
 
 
 class Ledger:
+    """A ledger is a stream whose appends are conditional, so every writer has seen every earlier record."""
+
     def __init__(self, connection: Connection, blobs: Blobs) -> None:
         namespace = connection.settings.namespace
         self._connection, self._blobs = connection, blobs
@@ -40,7 +42,7 @@ class Ledger:
         return f"{self._prefix}.{key}"
 
     async def append(self, key: str, record: bytes, after: int) -> bool:
-        """Add a record if `after` is still the last one."""
+        """Append a record if `after` is still the last revision, and return whether it was appended."""
         headers = ""
         if len(record) > self._blobs.largest_body:
             headers, record = f"{_BLOB}: {await self._blobs.put('_registry.', record)}\r\n", b""
@@ -48,7 +50,7 @@ class Ledger:
         return seq is not None
 
     async def since(self, revision: int) -> list[Entry]:
-        """Every record after `revision`."""
+        """Return every record after `revision`."""
         _, last = await self.stream.bounds()
         records: list[Entry] = []
         for start in range(revision + 1, last + 1, _READS_AT_ONCE):

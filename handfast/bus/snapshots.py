@@ -1,4 +1,4 @@
-"""JetStream's own snapshots of a stream, which keep each message's sequence and time."""
+"""This module saves and restores a stream with JetStream's snapshots, which keep each message's sequence and time."""
 
 from __future__ import annotations
 

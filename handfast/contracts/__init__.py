@@ -1,4 +1,4 @@
-"""What agents promise each other: events, errors and contracts. Nothing here does I/O."""
+"""This package defines what agents promise each other: events, errors and contracts. Nothing here does I/O."""
 
 from handfast.contracts.compat import compare
 

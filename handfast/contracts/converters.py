@@ -1,4 +1,7 @@
-"""Converters written in Python, for what declared changes cannot say. One serves only readers that import it."""
+"""This module defines `@converter`, for conversions between event versions that `changes=` cannot express.
+
+A converter is Python code, so it applies only to readers that import it.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,14 @@ F = TypeVar("F", bound=Callable[[Any], Event])
 
 
 class Way(NamedTuple):
-    """A model that can be read, and the functions that then make the reader's own model of it."""
+    """A way pairs an event class that can be decoded with the converters that turn it into the reader's class."""
 
     model: type[Event]
     functions: tuple[Callable[[Any], Event], ...]
 
 
 def converter(function: F) -> F:
-    """Declare a function from one version of an event to another. Readers of the model that it returns then use it."""
+    """Declare a function that converts one version of an event to another. Readers of the returned class use it."""
     site = Site.here()
     signature = read_signature(function, type(NotImplemented), site)
     if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.may_return_none:
@@ -39,7 +42,7 @@ def converter(function: F) -> F:
 
 
 def ways_to(model: type[Event]) -> dict[int, Way]:
-    """By version: the model itself, and every one from which converters lead to it."""
+    """Return a `Way` for each event version that can be read as `model`: its own, and any that converters lead from."""
     ways = {type_of(model).version: Way(model, ())}
     todo = list(ways.values())
     for way in todo:
@@ -51,9 +54,10 @@ def ways_to(model: type[Event]) -> dict[int, Way]:
 
 
 def nearest(sent: int, own: int, versions: Iterable[int]) -> int:
-    """The version that a reader takes an event as: never one further off, which may lack fields.
+    """Return the member of `versions` that an event of version `sent` is decoded as, for a reader of version `own`.
 
-    The gate and the reader both choose by this.
+    This is the version closest to `sent` on the way to `own`. A version outside that range is never chosen, because it
+    may lack fields. The compatibility gate and the reader both use this function, so they agree.
     """
     on_the_way = [version for version in versions if min(sent, own) <= version <= max(sent, own)]
     return min(on_the_way, key=lambda version: abs(version - sent))

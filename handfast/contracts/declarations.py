@@ -1,4 +1,8 @@
-"""What all declarations share: the rules for names and durations, the line to blame for a mistake, and a base class."""
+"""This module holds what the declarations of events, errors, agents and policies share.
+
+It checks names and durations, finds the line of the user's code to report a mistake at, and defines the base class of
+the policies.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ _MACHINERY = re.compile(
 
 @dataclass(frozen=True)
 class Site:
-    """The place in the user's code that is declaring something right now."""
+    """A site is the line of the user's code that is making a declaration. Errors in the declaration point to it."""
 
     frame: FrameType
     line: int
@@ -79,7 +83,7 @@ def seconds(value: Duration, option: str, *, zero: bool = False) -> float:
 
 
 def spoken(duration: float) -> str:
-    """A duration as people say it: 12 ms, 3.5 s, 4 h."""
+    """Format a number of seconds for people to read, such as 12 ms, 3.5 s or 4 h."""
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
         if duration >= size:
             return f"{round(duration / size, 1):g} {unit}"
@@ -87,7 +91,10 @@ def spoken(duration: float) -> str:
 
 
 class Declared(BaseModel, frozen=True):
-    """Each has a constructor that checks a declaration. What the registry holds is validated without it."""
+    """This is the base class of the policies, each of which has a constructor that checks the user's arguments.
+
+    Pydantic validation bypasses that constructor, so a policy that is read from the registry skips those checks.
+    """
 
     def _set(self, **fields: Any) -> None:
         BaseModel.__init__(self, **fields)

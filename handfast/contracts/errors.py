@@ -1,4 +1,7 @@
-"""Error codes: the ones that agents declare, and the ones that handfast itself ends a step with."""
+"""This module defines `AgentError`, the built-in error codes, and `Failure`, which is an error's stored form.
+
+The first line of an error class's docstring is the message of an error that is raised without one.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +27,12 @@ AnyError = TypeVar("AnyError", bound="AgentError")
 
 
 def _positional(*, default: Any, kw_only: bool) -> Any:
-    """Only tells type checkers that the message may be given without a keyword."""
+    """Tell type checkers that the message may be given without a keyword. This does nothing at run time."""
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(_positional,))
 class _TakesFields(Exception):
-    """Makes type checkers derive each subclass's constructor from its annotations."""
+    """This base class makes type checkers derive each subclass's constructor from its annotations."""
 
     if TYPE_CHECKING:
         code: Any
@@ -46,7 +49,7 @@ class AgentError(_TakesFields):
         _message: str = _positional(default="", kw_only=False)
         retry_after: Duration | None = None
 
-    # Under private names, so that the detail may have fields called code, detail or message.
+    # These names are private, so that the detail may have fields called code, detail or message.
     __error_code__: ClassVar[str] = ""
     __detail_model__: ClassVar[type[BaseModel]] = create_model("AgentError")
     # `carry_over` and `Failure.as_call_failed` set these on the errors that handfast raises.
@@ -143,13 +146,13 @@ def _detail_model(error: type[AgentError], site: Site) -> type[BaseModel]:
 
 
 def storable(text: str, longest: int = LONGEST_REASON) -> str:
-    """Text that JSON can carry, cut to a length."""
+    """Return the text with invalid Unicode escaped so that JSON can carry it, and cut to `longest` characters."""
     text = text[: longest + 1].encode(errors="backslashreplace").decode()
     return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
 class Failure(BaseModel, frozen=True):
-    """Why a step failed, as the log keeps it."""
+    """A failure records why a step failed, in the form that the log stores."""
 
     code: str
     reason: str
@@ -412,7 +415,7 @@ BUILT_IN.update({error.__error_code__: error for error in AgentError.__subclasse
 
 
 class RemoteFailure(AgentError):
-    """Carries a failure whose code no class here declares, as when a flow fails with its agent's."""
+    """This error carries a failure whose code no local class declares, as when a flow fails with an agent's code."""
 
     def __init__(self, failure: Failure) -> None:
         Exception.__init__(self, failure.reason)
@@ -420,7 +423,7 @@ class RemoteFailure(AgentError):
 
 
 FINAL = frozenset(error.__error_code__ for error in (ForeignMessage, HopLimit, Retired, Rejected, ApprovalRequired))
-"""The codes that take no policy."""
+"""No error policy can be declared for these codes."""
 FAULTS = frozenset(error.__error_code__ for error in (Timeout, UnhandledException, UndeclaredError, InvalidOutput))
-"""The codes that show a handler to be broken."""
+"""These codes show that the handler itself is broken."""
 BEFORE_THE_HANDLER = frozenset(error.__error_code__ for error in (InvalidInput, NoConverter, HopLimit, InputFailed))

@@ -83,7 +83,7 @@ E = TypeVar("E", bound=Event)
 
 
 def why_not_an_event(candidate: object) -> str | None:
-    """Say why this cannot stand where an event type is wanted, with the fix."""
+    """Return a message that says why `candidate` is not an event type and how to fix that, or None if it is one."""
     if isinstance(candidate, type) and issubclass(candidate, Event) and candidate.__event__:
         return None
     if isinstance(candidate, type) and issubclass(candidate, BaseModel):
@@ -112,7 +112,7 @@ def decode(model: type[E], data: bytes) -> E:
 
 
 def encode(event: Event, model: type[Event] | None = None) -> bytes:
-    """The event's JSON, checked by reading it back: assignment and `model_construct` skip validation."""
+    """Return the event's JSON. Check it by decoding it, because assignment and `model_construct` skip validation."""
     model = model or type(event)
     declared = type_of(model)
     try:

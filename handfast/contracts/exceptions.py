@@ -1,4 +1,4 @@
-"""What handfast raises to its callers. Every message names the cause and, where there is one, the fix."""
+"""This module defines the exceptions that handfast raises to callers. Each message names the cause and any fix."""
 
 from __future__ import annotations
 
@@ -96,11 +96,11 @@ class StoreFull(BusError):
 
 
 class StoreReplaced(BusError):
-    """The streams that this process was using have been deleted, and what it remembers of them is wrong."""
+    """The streams that this process was using have been deleted, so its cached state is no longer valid."""
 
 
 class Refusal(HandfastError):
-    """The request was understood, and the answer is no."""
+    """The request was understood, but handfast refuses to carry it out."""
 
 
 class RunConflict(Refusal):
@@ -116,7 +116,7 @@ class ContractRefused(Refusal):
 
 
 class RunFailed(Refusal):
-    """The awaited result can no longer come. `code` says why, and `agent` whose step it was, if any."""
+    """The run can no longer produce the awaited result. `code` says why, and `agent` names the failed agent, if any."""
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ def missing_extra(feature: str, extra: str) -> str:
 
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing."""
+    """Return a "Did you mean" sentence with the closest known name, or an empty string if none is close."""
     nearest = difflib.get_close_matches(wanted[:200], list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 

@@ -1,4 +1,8 @@
-"""What an error code leads to, and how hard an agent may be driven. Each is plain data in the agent's contract."""
+"""This module defines an agent's policies, each of which is stored as plain data in the agent's contract.
+
+`Retry`, `Fallback` and `Escalate` say what to do about an error. The list of them for one error code is called a
+ladder, and each item is a rung. `Breaker` and `RateLimit` limit when the handler is called.
+"""
 
 from __future__ import annotations
 
@@ -85,9 +89,10 @@ Rung = Annotated[Retry | Fallback | Escalate, Field(discriminator="rung")]
 
 
 class Breaker(Declared, frozen=True):
-    """After `failures` in a row on any replicas, call the handler no more until one trial, `reset` later, succeeds.
+    """Stop calling the handler after `failures` consecutive failures, counted over all replicas.
 
-    `on` lists the errors that count. By default those are the handler's faults, and its errors that have a Retry.
+    After `reset`, the circuit breaker allows one trial attempt, and closes if that succeeds. `on` lists the errors that
+    count. By default those are the handler's faults, and its errors that have a Retry.
     """
 
     failures: int
@@ -102,7 +107,7 @@ class Breaker(Declared, frozen=True):
 
 
 class RateLimit(Declared, frozen=True):
-    """Start at most `calls` attempts `per` period over all replicas, evenly spaced. `burst` may start at once."""
+    """Start at most `calls` attempts `per` period over all replicas, evenly spaced. Up to `burst` may start at once."""
 
     calls: int
     per: float

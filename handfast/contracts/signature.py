@@ -1,4 +1,4 @@
-"""Reads a handler's annotations, and says what is wrong with them."""
+"""This module reads a handler's inputs and outputs from its annotations, and reports mistakes in them."""
 
 from __future__ import annotations
 
@@ -24,11 +24,13 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
+    """A signature lists the events that a handler takes and returns. The decorators build a contract from it."""
+
     inputs: tuple[Parameter, ...]
     context: str | None
-    """The name of the parameter that takes the Context."""
+    """This is the name of the parameter that takes the Context, if there is one."""
     positional: tuple[str, ...]
-    """The parameters that may be passed by position, in order."""
+    """These parameters may be passed by position, in this order."""
     outputs: tuple[type[Event], ...]
     may_return_none: bool
 
@@ -100,7 +102,7 @@ def _hints(handler: Callable[..., Any], label: str, site: Site) -> dict[str, Any
 
 
 def _members(hint: Any) -> tuple[Any, ...]:
-    hint = getattr(hint, "__value__", hint)  # An alias made by the `type` statement.
+    hint = getattr(hint, "__value__", hint)  # Unwrap an alias made by the `type` statement.
     if get_origin(hint) in (Union, types.UnionType):
         return tuple(member for part in get_args(hint) for member in _members(part))
     return (hint,)

@@ -1,4 +1,4 @@
-"""A service's endpoints for whoever supervises it. They answer from a thread, as its heartbeats do."""
+"""This module serves a service's /healthz and /readyz endpoints. Like its heartbeats, they run in a thread."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from http import HTTPStatus
 from handfast.contracts.exceptions import UsageError
 
 Probe = Callable[[], str | None]
-"""None if all is well, and otherwise what is not."""
+"""A probe returns None if all is well, and otherwise a description of the problem."""
 
 
 @contextlib.contextmanager

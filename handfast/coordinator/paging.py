@@ -1,4 +1,4 @@
-"""Fills a page from a stream of candidates, each of which takes a few reads to check."""
+"""This module fills a page of results from a stream of candidates, each of which takes a few reads to check."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _CHECKS_AT_ONCE = 25
 async def batches(
     candidates: AsyncGenerator[T], check: Callable[[T], Awaitable[R | None]], limit: int | None = None
 ) -> AsyncGenerator[R]:
-    """The first `limit` results that are not None, in order. No candidate is checked that could not be among them."""
+    """Yield the first `limit` results of `check` that are not None, in order.
+
+    Candidates are checked concurrently, in batches that are never larger than the number of results still wanted.
+    """
     if limit is not None and limit < 1:
         raise UsageError(f"the limit is {limit}, and must be 1 or more.")
     wanted = limit or sys.maxsize
@@ -40,7 +43,7 @@ async def checked_in_batches(
 
 
 async def head(items: AsyncGenerator[T], most: int | None) -> AsyncGenerator[T]:
-    """The first so many, or with None all."""
+    """Yield the first `most` items, or all of them if `most` is None."""
     async with aclosing(items):
         async for item in items:
             yield item

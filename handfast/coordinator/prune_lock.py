@@ -20,7 +20,10 @@ from handfast.core.facts import Fact
 _RENEWED_AFTER = 2.0
 _BETWEEN_LOOKS = 0.1
 GRACE = 1.0
-"""Seconds to wait for writers that checked just before the lock was taken. A later write may outlast its run."""
+"""`prune` waits this many seconds for writers that checked the lock just before it was taken.
+
+A write that lands later than that may be left behind when its run is removed.
+"""
 
 
 class PruneLock:
@@ -62,6 +65,8 @@ class PruneLock:
 
 @contextlib.asynccontextmanager
 async def adding_to(bus: Bus, root: Fact) -> AsyncIterator[None]:
+    """Guard a write to the run that begins with `root`. Raise if the run is being pruned or has been pruned."""
+
     async def is_locked() -> bool:
         return root.seq < (await bus.presence.fence())[0]
 

@@ -1,4 +1,8 @@
-"""The circuit breaker and the rate limit, as pure functions from a state and the time to the next state."""
+"""This module holds the state of an agent's circuit breaker and of its rate limit.
+
+The methods are pure functions of a state and the time. `handfast.engine.admission` stores the states, which all of the
+agent's replicas share.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +12,22 @@ from handfast.contracts.policies import Breaker, RateLimit
 
 
 class Circuit(BaseModel, frozen=True):
+    """A circuit is the state of one agent's circuit breaker: closed, open, or running a trial attempt."""
+
     format: int = 1
     failures: int = 0
-    """In a row."""
+    """This counts consecutive failures."""
     code: str | None = None
-    """Of the latest failure."""
+    """This is the error code of the latest failure."""
     open_until: float | None = None
-    """When the next trial may begin. None while the breaker is closed."""
+    """The next trial may begin at this time. It is None while the breaker is closed."""
     trial: str | None = None
-    """The step that is being tried."""
+    """This is the step that is running as the trial, if any."""
     reset: float = 0
-    """The pause that `open_until` was worked out with."""
+    """This is the `Breaker.reset` that `open_until` was computed with."""
 
     def under(self, breaker: Breaker) -> Circuit:
-        """A deploy that shortens the pause shortens the present one too."""
+        """Return the state adjusted to `breaker`, so that deploying a shorter `reset` shortens the current wait too."""
         if self.open_until is None or self.trial or breaker.reset >= self.reset:
             return self
         return self.model_copy(
@@ -29,7 +35,7 @@ class Circuit(BaseModel, frozen=True):
         )
 
     def admits(self, step: str, now: float) -> bool:
-        """The trial's own step is let in again, since its replica may have died."""
+        """Return whether the step may run. The trial step is admitted again, because its replica may have died."""
         return self.open_until is None or now >= self.open_until or self.trial == step
 
     def entered(self, step: str, now: float, longest_trial: float) -> Circuit:
@@ -38,9 +44,9 @@ class Circuit(BaseModel, frozen=True):
         return self.model_copy(update={"trial": step, "open_until": now + longest_trial})
 
     def left(self, breaker: Breaker, now: float, code: str | None, *, was_trial: bool) -> Circuit:
-        """After an attempt. `code` is None unless it failed in a way that counts."""
+        """Return the state after an attempt. `code` is None unless the attempt failed with an error that counts."""
         if self.open_until is not None and not was_trial:
-            return self  # It began before the breaker opened, and says nothing about now.
+            return self  # The attempt began before the breaker opened, so its outcome is out of date.
         if code is None:
             return Circuit()
         trips = self.open_until is not None or self.failures + 1 >= breaker.failures
@@ -51,17 +57,19 @@ class Circuit(BaseModel, frozen=True):
         return self.model_copy(update={"open_until": now}) if self.open_until and not self.trial else self
 
     def withdrawn(self, step: str, now: float) -> Circuit:
-        """After an attempt that showed nothing either way."""
+        """Return the state after an attempt that did not show whether the handler works. Another trial may begin."""
         return self.model_copy(update={"trial": None, "open_until": now}) if self.trial == step else self
 
 
 class Pace(BaseModel, frozen=True):
+    """A pace is the state of one agent's rate limit. Each attempt books one interval, which moves `booked_until` on."""
+
     format: int = 1
     booked_until: float = 0.0
     interval: float = 0.0
-    """Of the limit that the booking was made under."""
+    """This is the time between attempts under the limit that applied at the latest booking."""
     ahead: float = 0.0
-    """How far ahead it reached when it was made."""
+    """This is how far in the future `booked_until` was at the latest booking."""
 
     def wait(self, limit: RateLimit, now: float) -> float:
         return max(self._until(limit) - (limit.burst - 1) * limit.per / limit.calls - now, 0)
@@ -71,7 +79,7 @@ class Pace(BaseModel, frozen=True):
         return Pace(booked_until=until, interval=limit.per / limit.calls, ahead=until - now)
 
     def _until(self, limit: RateLimit) -> float:
-        """A deploy that raises the limit shortens what is booked to match."""
+        """Return `booked_until`, brought forward in proportion if a deploy has raised the limit since the booking."""
         interval = limit.per / limit.calls
         return (
             self.booked_until - self.ahead * (1 - interval / self.interval)

@@ -1,4 +1,4 @@
-"""One event type over time: who owns it, what changed in each version, and which are deprecated."""
+"""This module derives an event type's owner, declared changes and deprecations from its registration history."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from handfast.core.snapshot import Party
 
 
 class Lineage:
+    """A lineage holds the past and current readers and writers of one event type, over all its versions."""
+
     def __init__(self, history: Sequence[Party], current: Sequence[Party]) -> None:
         self._declarations = [*history, *current]
         self.history = list({(p.name, p.role, p.spec.digest): p for p in self._declarations}.values())
-        """In the order in which they first appeared."""
+        """These are the distinct declarations, in the order in which they first appeared."""
         self.current = current
 
     @cached_property
     def owner(self) -> str | None:
-        """The first team to produce it, of those that still do."""
+        """Return the team that owns the event type: of the teams that still write it, the one that wrote it first."""
         writing = {party.owner for party in self.current if party.role == "writes" and party.owner}
         return next((party.owner for party in self.history if party.role == "writes" and party.owner in writing), None)
 
@@ -33,7 +35,11 @@ class Lineage:
         return ranks
 
     def hops(self, reader: EventSpec | None = None) -> dict[int, tuple[Change, ...]]:
-        """For each version the owner's latest word stands; else the reader's, another writer's, or another reader's."""
+        """Return the declared changes that lead to each event version.
+
+        Where declarations differ, the owner's latest one wins. After it come that of `reader`, those of other writers,
+        and those of other readers, in this order.
+        """
         readers, writers, owners = ([party.spec for party in rank] for rank in self._by_rank)
         specs = [*readers, *writers, *([reader] if reader else []), *owners]
         return {version: changes for spec in specs for version, changes in spec.changes.items()}
@@ -44,13 +50,17 @@ class Lineage:
         return {version: day for party in owners for version, day in party.spec.deprecated.items()}
 
     def writers_of(self, version: int) -> list[Party]:
-        """The models that events of a version may come from. JSON from outside is checked by a reader's."""
+        """Return the parties whose schemas an event of this version may have been written with.
+
+        If the version has no writer, its readers stand in, because JSON from outside is checked against a reader's
+        schema.
+        """
         found = [party for party in self.history if party.spec.version == version]
         written = [party for party in found if party.role == "writes"]
         return written or [Party(name=party.name, owner=None, spec=party.spec.as_writer()) for party in found]
 
     def before(self, writer: Party) -> list[EventSpec]:
-        """The models that the same team wrote before this one, oldest first."""
+        """Return the specs that the same agent or team wrote before this one, oldest first."""
         earlier = []
         for party in self.history:
             if party.role == "writes" and (party.name == writer.name or (party.owner and party.owner == writer.owner)):
@@ -61,6 +71,8 @@ class Lineage:
 
 
 class Lineages:
+    """This class maps each event type's name to its `Lineage`, which it builds on first use."""
+
     def __init__(self, history: Iterable[Party], current: Iterable[Party]) -> None:
         self._history, self._current = _by_type(history), _by_type(current)
         self._made: dict[str, Lineage] = {}

@@ -1,4 +1,4 @@
-"""What is known of a mesh at one time: the gate's baseline, and the file that `handfast export` writes."""
+"""This module defines `Snapshot`, the compatibility gate's baseline and the file that `handfast export` writes."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ FORMAT = 1
 
 
 class Party(BaseModel, frozen=True):
-    """Somebody who reads or writes one model of an event."""
+    """A party is an agent or a publisher that reads or writes an event type, with the schema that it uses."""
 
     name: str
     owner: str | None
-    """None for a publisher, or for whoever is not known."""
+    """This is the party's team. It is None for a publisher, or if the team is not known."""
     spec: EventSpec
     role: Literal["writes", "reads"] = "writes"
     since: datetime | None = None
@@ -29,7 +29,10 @@ class Party(BaseModel, frozen=True):
 
 
 def writers_in(contract: Contract) -> Iterator[Party]:
-    """What an agent that does not subscribe returns reaches only whoever called it."""
+    """Return a party for each event that the agent writes for others to read.
+
+    The return value of an agent that does not subscribe reaches only its caller, so it is left out.
+    """
     specs = contract.writes if contract.subscribes else contract.emits
     return (Party(name=contract.name, owner=contract.owner, spec=spec) for spec in specs)
 
@@ -43,15 +46,17 @@ def parties_in(contracts: Iterable[Contract]) -> list[Party]:
 
 
 class Snapshot(BaseModel, frozen=True):
+    """A snapshot holds the contracts that are known of a mesh at one time."""
+
     format: int = FORMAT
     whole_mesh: bool = False
-    """It came from a registry. Otherwise there may be readers and writers that it does not show."""
+    """This is true if the snapshot came from a registry. Otherwise it may omit some readers and writers."""
     agents: tuple[Contract, ...] = ()
     publishers: tuple[Party, ...] = ()
     history: tuple[Party, ...] = ()
-    """Every model that was ever registered, oldest first. Stored events outlive their writers."""
+    """This holds every event schema that was ever registered, oldest first, because events outlive their writers."""
     sources: dict[str, str] = {}
-    """For each agent, a name for the file or service that it shares with others."""
+    """This maps each agent to a name for the file or service that it belongs to."""
 
     @classmethod
     def of(cls, sources: dict[str, list[Contract]]) -> Self:
@@ -59,13 +64,13 @@ class Snapshot(BaseModel, frozen=True):
         return cls(agents=agents, sources={one.name: source for source, ones in sources.items() for one in ones})
 
     def text(self) -> str:
-        """The same mesh always gives the same text, so that a committed snapshot's diff shows what changed."""
+        """Return JSON that is always the same for the same mesh, so that a committed snapshot has a useful diff."""
         rest = self.model_dump(mode="json", exclude_defaults=True)
         stored = {"format": self.format, "whole_mesh": self.whole_mesh, "agents": []} | rest
         return pydantic_core.to_json(stored, indent=1).decode() + "\n"
 
     def overlaid(self, newer: Snapshot) -> Snapshot:
-        """Both together. Where they have the same agent, `newer` stands."""
+        """Return the two snapshots merged. Where both have the same agent, the contract in `newer` wins."""
         agents = {contract.name: contract for contract in (*self.agents, *newer.agents)}
         return Snapshot(
             whole_mesh=self.whole_mesh or newer.whole_mesh,

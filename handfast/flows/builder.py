@@ -1,4 +1,4 @@
-"""`Flow`: builds in Python the same document that a file holds."""
+"""This module defines `Flow`, which builds in Python the same document that a flow's YAML or JSON file holds."""
 
 from __future__ import annotations
 
@@ -39,7 +39,11 @@ class FlowOptions(TypedDict, total=False):
 
 
 class Flow:
-    """Each method adds a node and returns its id. The flow starts at the first."""
+    """This class builds a flow, which is a graph of nodes that runs as one agent.
+
+    Each method that is named after a node type adds a node and returns its id. `edge` and `chain` connect the nodes.
+    The flow starts at the first node that was added.
+    """
 
     def __init__(
         self,
@@ -58,7 +62,7 @@ class Flow:
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """A flow from a YAML or JSON file."""
+        """Read a flow from a YAML or JSON file."""
         flow = cls.__new__(cls)
         flow.source = source.read(Path(path))
         return flow
@@ -148,7 +152,7 @@ class Flow:
         self._add("edges", {"from": source, "to": to, "condition": condition, "default": default, "error": error})
 
     def chain(self, *nodes: str) -> None:
-        """A plain edge from each node to the next."""
+        """Add an unconditional edge from each node to the next."""
         for earlier, later in itertools.pairwise(nodes):
             self.edge(earlier, later)
 

@@ -1,1 +1,1 @@
-"""The HTTP way in. It keeps no state, and calls the same `Mesh` as the command line."""
+"""The gateway is the mesh's HTTP API. It keeps no state, and calls the same `Mesh` as the command line."""

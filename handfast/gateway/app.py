@@ -1,4 +1,4 @@
-"""Builds the gateway's application from its routes, and serves it on a socket."""
+"""This module builds the gateway's FastAPI application from its routes, and serves it on a socket."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ async def console() -> Response:
 
 @_open.get("/healthz")
 async def alive(request: Request) -> Response:
-    """Fails only for what a new start would mend."""
+    """Answer the liveness probe, which fails only for a problem that a restart would fix."""
     return problems.problem(503, "the store was replaced") if request.app.state.lost else PlainTextResponse("ok\n")
 
 
@@ -55,13 +55,13 @@ async def ready(request: Request) -> Response:
 
 
 def create_app(mesh: Mesh, settings: GatewaySettings, administrators_token: str) -> FastAPI:
-    """`mesh` must be open for as long as the application is served."""
+    """Build the gateway's application. `mesh` must stay open for as long as the application is served."""
     app = FastAPI(
         title="handfast",
         version=version("handfast"),
         openapi_url=None,
         redirect_slashes=False,
-        # A span for each of the console's polls would drown the runs' traces, and its logs quote requests.
+        # A span for each of the console's polls would drown the runs' traces, and FastAPI's logs quote requests.
         telemetry={"tracing": False, "logs": False, "operation_spans": False},
     )
     app.state.mesh, app.state.settings, app.state.lost = mesh, settings, False
@@ -94,7 +94,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 def server_for(app: FastAPI) -> uvicorn.Server:
-    """Run it with `await server.serve([listener])`."""
+    """Return a uvicorn server for the application. Run it with `await server.serve([listener])`."""
     return uvicorn.Server(
         uvicorn.Config(
             app,

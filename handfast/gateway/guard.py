@@ -1,4 +1,4 @@
-"""What every request passes before it reaches a route: its token, and the limit on its size.
+"""This module checks each request's token and size before the request reaches a route.
 
 A token is only ever taken from the Authorization header. A browser never adds that by itself, as it does a cookie, so
 another site's page cannot act for whoever is signed in.
@@ -20,7 +20,7 @@ from handfast.gateway.tokens import ADMINISTRATOR, NamedTokens, hashed
 from handfast.telemetry import traces
 
 OPEN_PATHS = ("/", "/healthz", "/readyz", "/auth/provider", "/auth/token")
-"""With the console's files under /assets/, all that needs no token. None says anything of the mesh."""
+"""Only these paths and the console's files under /assets/ need no token. None reveals anything about the mesh."""
 
 _LARGEST_OPEN_BODY = 16 * 1024
 _HEADERS = {
@@ -36,6 +36,8 @@ _HEADERS = {
 
 
 class Authenticator:
+    """An authenticator identifies the caller from the administrator's token, a named token or an OIDC token."""
+
     def __init__(self, settings: GatewaySettings, administrators_token: str) -> None:
         self._administrator = hashed(administrators_token)
         self._named = NamedTokens(settings.tokens_file)
@@ -55,6 +57,8 @@ class Authenticator:
 
 
 class Guard:
+    """This ASGI middleware authenticates each request, limits its size, and adds security headers to the response."""
+
     def __init__(self, app: ASGIApp, authenticator: Authenticator, largest_body: int) -> None:
         self._app, self._doorkeeper, self._largest_body = app, authenticator, largest_body
 

@@ -1,4 +1,4 @@
-"""Routes for the people who answer escalations. An approver sees only those of their own groups."""
+"""These routes let people answer escalations. An approver sees only the escalations of their own groups."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ class Decision(BaseModel, extra="forbid"):
     action: Literal["result", "retry", "approve", "reject"]
     result: dict[str, Any] | None = None
     type: str | None = None
-    """The result's event type, if the agent can return several."""
+    """This names the result's event type, if the agent can return several."""
     reason: str = ""
-    """A rejection needs one."""
+    """A rejection must give a reason."""
 
 
 class Decided(BaseModel):
     by: str
     taken_up: bool
-    """False: it is stored, and the agent takes it up when a replica is running."""
+    """If this is false, the decision is stored, and the agent acts on it once a replica is running."""
 
 
 @router.get("/inbox", response_model=list[Escalation], openapi_extra=roles(VIEWER, APPROVER))
@@ -41,7 +41,7 @@ async def list_inbox(
     run_id: str | None = None,
     agent: str | None = None,
 ) -> Response:
-    """The open escalations, oldest first."""
+    """List the open escalations, oldest first."""
     groups = to if caller.has(VIEWER) else [group for group in caller.groups if to in (None, group)]
     found = await mesh.inbox(limit + 1, to=groups, run_id=run_id, agent=agent, after=after)
     return page(request, found, limit, after=lambda escalation: escalation.position)
@@ -49,7 +49,7 @@ async def list_inbox(
 
 @router.get("/inbox/{id:text}", response_model=Escalation, openapi_extra=roles(VIEWER, APPROVER))
 async def show_escalation(id: str, mesh: TheMesh, caller: Caller) -> Response:
-    """The case, and the schemas of the results that it takes."""
+    """Return an escalation, with the schemas of the results that it accepts."""
     if not caller.has(VIEWER):
         caller.need_group(await mesh.asked_group(id))
     return reply(await mesh.escalation(id))
@@ -57,7 +57,7 @@ async def show_escalation(id: str, mesh: TheMesh, caller: Caller) -> Response:
 
 @router.post("/inbox/{id:text}/decide", response_model=Decided, openapi_extra=roles(APPROVER))
 async def decide(id: str, decision: Decision, mesh: TheMesh, caller: Caller) -> Response:
-    """The decision is recorded under the token's name."""
+    """Answer an escalation. The decision is recorded under the token's name."""
     caller.need_group(await mesh.asked_group(id))
     if ("result" in decision.model_fields_set) != (decision.action == "result"):
         raise UsageError('give "result" with the action "result", and with no other.')

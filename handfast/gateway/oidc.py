@@ -1,4 +1,4 @@
-"""Bearer tokens that an OpenID Connect provider has signed, and the console's way to get one."""
+"""This module verifies bearer tokens that an OpenID Connect provider has signed, and obtains them for the console."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ _CLOCK_SKEW = 30
 
 
 class ProviderUnavailable(HandfastError):
-    """The identity provider cannot be asked."""
+    """The identity provider cannot be reached, or its answer cannot be used."""
 
 
 class Provider:
+    """This class is the gateway's client for one identity provider. It caches the endpoints and the signing keys."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         try:
             import cryptography  # noqa: F401
@@ -67,7 +69,10 @@ class Provider:
         )
 
     def _roles(self, claims: dict[str, Any]) -> tuple[str, ...]:
-        """A bare "admin" at the provider is about some other application, so it grants nothing here."""
+        """Return the roles that the claims grant, through the "handfast:" prefix or HANDFAST_OIDC_ROLES.
+
+        A bare "admin" at the provider refers to some other application, so by itself it grants nothing here.
+        """
         values: Any = claims
         path = self.settings.oidc_roles_claim
         for key in [path] if path in claims else path.split("."):
@@ -76,7 +81,8 @@ class Provider:
         roles = []
         for value in (value for value in values if isinstance(value, str)):
             roles += (self.settings.oidc_roles or {}).get(value, [])
-            roles += [value.removeprefix(ROLE_PREFIX)] * value.startswith(ROLE_PREFIX)
+            if value.startswith(ROLE_PREFIX):
+                roles.append(value.removeprefix(ROLE_PREFIX))
         return tuple(dict.fromkeys(filter(is_role, roles)))
 
     async def endpoint(self, name: str) -> str:
@@ -86,7 +92,7 @@ class Provider:
         return self._endpoints[name]
 
     async def exchange(self, code: str, verifier: str, redirect_uri: str) -> str:
-        """The ID token for an authorization code."""
+        """Exchange an authorization code for an ID token, and verify that token."""
         client, secret = self.settings.oidc_client_id or "", self.settings.oidc_client_secret
         form = {"grant_type": "authorization_code", "code": code, "code_verifier": verifier, "client_id": client}
         answer = await _json(

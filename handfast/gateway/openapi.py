@@ -1,4 +1,4 @@
-"""The OpenAPI document: the routes, and a path with its own schema for each registered event."""
+"""This module builds the OpenAPI document, which has the routes and a typed path for each registered event type."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Every error is answered as application/problem+json (RFC 9457)."""
+"""This module turns every error into an application/problem+json response (RFC 9457)."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _STATUSES = {
     exceptions.UsageError: 422,
     exceptions.RunFailed: 424,
     exceptions.Refusal: 409,
-    InvalidInput: 409,  # What the log holds cannot be read.
+    InvalidInput: 409,  # An event that is stored in the log cannot be read.
     exceptions.StoreFull: 507,
     exceptions.BusError: 503,
     ProviderUnavailable: 503,
@@ -68,7 +68,7 @@ class Problem(BaseModel):
     detail: str
     errors: list[FieldProblem] = []
     failure: Failure | None = None
-    """With status 424, why the run's result cannot come."""
+    """With status 424, this says why the run cannot produce its result."""
 
 
 def problem(

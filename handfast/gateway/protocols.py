@@ -1,4 +1,4 @@
-"""Routes for MCP and A2A. Their packages are extras, and slow to import, so each is imported at its first request."""
+"""These routes serve MCP and A2A. Their packages are optional and slow to import, so each is imported on first use."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ async def _load(feature: str, extra: str, module: str) -> None:
 
 
 class _McpExchange(Response):
-    """Each request gets a server of its own, so no session ties a client to one gateway."""
+    """This response handles one request with a new MCP server, so that no session ties a client to one gateway."""
 
     def __init__(self, mesh: Mesh, caller: Principal) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Routes that start runs, with an event or with a call of one agent.
+"""These routes start runs, with an event or with a call of one agent.
 
 A request carries its event as plain JSON, or as a CloudEvent in structured or binary mode.
 """
@@ -43,12 +43,14 @@ class CloudEvent(BaseModel, extra="allow"):
 
 
 class Incoming(NamedTuple):
+    """This holds the event that a request carries, whether it came as plain JSON or as a CloudEvent."""
+
     type: str
     data: bytes
     version: int | None
     id: str | None = None
     attributes: Mapping[str, Any] = {}
-    """Those of a CloudEvent that have no other place."""
+    """These are the CloudEvent's remaining attributes, which are stored in the run's metadata."""
     trace: Mapping[str, str] = {}
 
 
@@ -57,7 +59,7 @@ async def body_of(request: Request) -> bytes:
 
 
 async def incoming(request: Request, event_type: str | None = None, version: int | None = None) -> Incoming:
-    """With no type from the path, it must be a CloudEvent."""
+    """Read the event from a request. If the path gives no `event_type`, the request must be a CloudEvent."""
     is_structured = request.headers.get("content-type", "").lower().startswith(STRUCTURED)
     if event_type is not None and not (is_structured or "ce-specversion" in request.headers):
         return Incoming(event_type, await body_of(request), version)
@@ -92,14 +94,19 @@ def _structured(_: Request, body: bytes) -> tuple[CloudEvent, bytes]:
 class Started(BaseModel):
     run_id: str
     status: Literal["accepted", "unhandled", "waiting", "answered"]
-    """unhandled: it is stored, and no agent is subscribed. waiting: the timeout passed, and the run goes on."""
+    """"unhandled" means that the event is stored, but no agent subscribes to it.
+
+    "waiting" means that the timeout passed, and the run goes on.
+    """
     result: Answer | None = None
     warnings: list[str] = []
-    """One for each field of the event that no registered model has."""
+    """There is one warning for each field of the event that no registered schema has."""
 
 
 @dataclass
 class Options:
+    """These are the headers and query parameters that the routes which start a run share."""
+
     idempotency_key: Annotated[
         str | None, Header(description="The run's id. The same request with it again starts nothing new.")
     ] = None
@@ -110,7 +117,8 @@ class Options:
         metadata = documents.parse(_bytes(self.handfast_metadata or "{}"))
         if not isinstance(metadata, dict):
             raise UsageError("the header Handfast-Metadata must hold a JSON object.")
-        if self.idempotency_key:  # An empty one is a variable that was not set, and not a key for all such requests.
+        # An empty key comes from an unset variable. Ignore it, or all such requests would share one run.
+        if self.idempotency_key:
             run_id = _text(self.idempotency_key)
         return {"run_id": run_id, "metadata": metadata, "token_budget": self.token_budget, "by": caller.name}
 
@@ -166,7 +174,7 @@ async def publish_later(
     """Add a later business event to a run. A publisher may do so for the runs that it started."""
     caller.need_run(await (run := mesh.run(run_id)).published_by(), OPERATOR)
     event, catalog = await incoming(request, type, version), await mesh.registry.refresh()
-    # A join would take it for that agent's answer, which may be one that a person has to approve.
+    # A join would mistake the event for that agent's output, which a person may have had to approve.
     if not caller.has(ADMIN) and (author := next((one for one in catalog.agents if type in catalog.writes(one)), None)):
         raise Forbidden(f"{type} is what {author} answers with, so only an administrator may add one to a run.")
     if not (key := _text(idempotency_key) if idempotency_key else event.id):
@@ -201,7 +209,7 @@ async def result(
 
 
 async def _check_awaited(mesh: Mesh, caller: Principal, event_type: str) -> None:
-    if event_type == ESCALATED:  # The case is for its approvers, and not for whoever it is about.
+    if event_type == ESCALATED:  # An escalation is meant for its approvers, and not for the publisher that it is about.
         caller.need([VIEWER])
     else:
         await mesh.model_of(event_type)
@@ -246,5 +254,5 @@ def _text(header: str) -> str:
 
 
 def _bytes(header: str) -> bytes:
-    """As they were sent."""
+    """Return the header's bytes as they were sent. Starlette decodes headers as Latin-1."""
     return header.encode("latin-1")

@@ -1,4 +1,4 @@
-"""Who is asking, and what their roles let them do."""
+"""This module defines the gateway's roles, and checks what a caller's roles allow."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from handfast.contracts.exceptions import HandfastError, RunFailed
 
 ADMIN, OPERATOR, VIEWER, PUBLISHER, APPROVER = "admin", "operator", "viewer", "publisher", "approver"
 ANYONE = "anyone"
-"""In a route's list: whoever has a valid token."""
+"""In a route's list of roles, this admits anybody who has a valid token."""
 
 
 class NotSignedIn(HandfastError):
@@ -37,6 +37,8 @@ Role = Annotated[str, AfterValidator(checked_role)]
 
 
 class Principal(BaseModel, frozen=True):
+    """A principal is an authenticated caller, with the name and the roles that its token grants."""
+
     name: str
     roles: tuple[str, ...]
 
@@ -57,12 +59,12 @@ class Principal(BaseModel, frozen=True):
             raise Forbidden(f"this escalation is for another group than those that {self.name} approves for.")
 
     def need_run(self, published_by: str | None, *roles: str) -> None:
-        """A publisher has the runs that it started. `roles` have them all."""
+        """Raise Forbidden unless the caller has one of `roles`, or is the publisher that started the run."""
         if not (self.has(*roles) or (self.has(PUBLISHER) and published_by == self.name)):
             raise Forbidden(f"{self.name} did not start this run, and does not have the role {' or '.join(roles)}.")
 
     def may_know(self, failure: RunFailed) -> RunFailed:
-        """The text of an exception that nobody meant to raise is only for those who can read the run."""
+        """Return the failure, hiding the text of an unexpected exception from a caller who cannot read the run."""
         if self.has(VIEWER) or not failure.quotes_exception:
             return failure
         reason = "an agent met an error that it does not handle. A viewer of the run can read what it was."

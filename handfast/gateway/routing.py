@@ -1,4 +1,4 @@
-"""What the routes share: their roles, ids in paths, and pages."""
+"""This module holds what the routes share: role checks, the encoding of ids in paths, and pagination."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ ROLES = "x-roles"
 LARGEST_PAGE = 500
 
 _UNSENDABLE = ("", ".", "..")
-"""A client drops these from a path, even if they are escaped. So they are written after a "="."""
+"""A client drops these segments from a path even if they are escaped, so they are written with the prefix "="."""
 
 
 class _Text(Convertor[str]):
+    """This path convertor lets a segment hold any text, such as an id with an escaped slash."""
+
     regex = "[^/]+"
 
     def convert(self, value: str) -> str:
@@ -47,7 +49,7 @@ def run_path(run_id: str) -> str:
 
 
 class _Guarded(APIRoute):
-    """Checks the roles before the body is read. A route that names none is the administrator's."""
+    """This route checks the caller's roles before it reads the body. If it names no role, it requires admin."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler, roles = super().get_route_handler(), (self.openapi_extra or {}).get(ROLES, [])
@@ -64,7 +66,7 @@ def guarded_router(prefix: str = "/api") -> APIRouter:
 
 
 def roles(*allowed: str, **more: Any) -> dict[str, Any]:
-    """For a route's `openapi_extra`."""
+    """Return the `openapi_extra` of a route that admits these roles. `_Guarded` enforces it."""
     return {ROLES: list(allowed), **more}
 
 
@@ -90,7 +92,7 @@ def reply(value: Any, status: int = 200, **headers: str) -> Response:
 
 
 def page(request: Request, items: Sequence[T], limit: int, **cursor: Callable[[T], object]) -> Response:
-    """`items` has one more than the limit if there is a next page."""
+    """Return one page, with a Link header if there is another. Pass `limit + 1` items to show that there is."""
     if len(items) <= limit:
         return reply(items)
     query = dict(request.query_params) | {name: str(read(items[limit - 1])) for name, read in cursor.items()}

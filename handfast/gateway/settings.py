@@ -1,4 +1,4 @@
-"""The gateway's settings, from `HANDFAST_<FIELD>` like the mesh's."""
+"""This module defines the gateway's settings. Like the mesh's, they are read from `HANDFAST_<FIELD>` variables."""
 
 from __future__ import annotations
 

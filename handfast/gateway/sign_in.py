@@ -1,4 +1,4 @@
-"""Routes with which the console learns who is signed in, and signs in at an identity provider."""
+"""These routes tell the console who is signed in, and let it sign in at an identity provider."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Code(BaseModel):
 
 @router.get("/me", response_model=Principal, openapi_extra=roles(ANYONE))
 async def me(caller: Caller) -> Response:
-    """The token's name and roles."""
+    """Return the token's name and roles."""
     return reply(caller)
 
 
@@ -41,7 +41,7 @@ async def provider(request: Request) -> Response:
 
 @open_router.post("/token")
 async def token(request: Request, given: Code) -> Response:
-    """The gateway makes this request for the console, which talks to no other host."""
+    """Exchange an authorization code for a token on behalf of the console, which talks to no other host."""
     if (found := _provider(request)) is None:
         raise NotFound("this gateway has no identity provider for browsers. Set HANDFAST_OIDC_CLIENT_ID.")
     return reply({"token": await found.exchange(given.code, given.verifier, given.redirect_uri)})

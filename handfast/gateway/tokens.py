@@ -1,4 +1,4 @@
-"""Named tokens. Their file holds only hashes, and is read again when it changes."""
+"""This module manages the gateway's named tokens, which `handfast token` stores in a file as hashes only."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ class Grant(BaseModel, extra="forbid"):
 
 
 class Grants(BaseModel, extra="forbid"):
+    """This is the content of the tokens file: the hash and the roles of each name's token."""
+
     format: Literal[1] = 1
     tokens: dict[str, Grant] = {}
 
@@ -49,7 +51,7 @@ class Grants(BaseModel, extra="forbid"):
 
 
 def change(path: Path, name: str, grant: Grant | None) -> None:
-    """Give a name a token in place of any that it has or, with None, take its token away."""
+    """Set the token for `name`, replacing any that it has. If `grant` is None, revoke its token."""
     if name == ADMINISTRATOR or not (name.strip() and name.isprintable() and len(name) <= 200):
         raise UsageError(f"a token's name is up to 200 printable characters, and is not {ADMINISTRATOR}.")
     try:
@@ -66,13 +68,16 @@ def change(path: Path, name: str, grant: Grant | None) -> None:
 
 
 class NamedTokens:
+    """This class finds the caller for a named token, and reads the tokens file again whenever it changes."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._mark = path, _mark(path)
         self._by_hash = _by_hash(Grants.load(path))
 
     def principal(self, token: str) -> Principal | None:
         if (mark := _mark(self._path)) != self._mark:
-            self._mark, self._by_hash = mark, {}  # An edit that went wrong may have been a revocation.
+            # Forget the old tokens first, because an edit that broke the file may have been a revocation.
+            self._mark, self._by_hash = mark, {}
             try:
                 self._by_hash = _by_hash(Grants.load(self._path))
             except UsageError as error:

@@ -1,4 +1,4 @@
-"""Calls to language models: conversations, typed answers, tools and token budgets.
+"""This package calls language models. It provides conversations, typed answers, tools and token budgets.
 
 The names exported here are what goes into `ctx.llm.ask` besides text: pictures and tools.
 """

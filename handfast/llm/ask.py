@@ -1,4 +1,4 @@
-"""`ctx.llm`."""
+"""This module implements `ctx.llm`. It checks the options of `ask`, and runs a `Conversation` for each call."""
 
 from __future__ import annotations
 
@@ -28,34 +28,38 @@ _OURS_TO_SET = {"model", "messages", "stream", "tools", "response_format", "max_
 
 
 class AskOptions(TypedDict, total=False):
+    """These are the keyword arguments of `ctx.llm.ask`."""
+
     model: str | Sequence[str]
-    """One, or several to fall back through. By default HANDFAST_MODEL."""
+    """This names a language model, or several to try in order. The default is HANDFAST_MODEL."""
     system: str
     tools: Sequence[Toolset | Callable[..., Any]]
     repairs: int
-    """How many times an invalid answer is shown its errors."""
+    """The model is shown the errors in an invalid answer, and asked again, at most this many times."""
     max_turns: int
-    """How many times the model may answer with tool calls."""
+    """The model may answer with tool calls at most this many times."""
     max_tokens: int
     max_tool_output: int
-    """In characters."""
+    """A tool's result is cut off after this many characters."""
     context_budget: int
-    """In tokens. Older messages are summarised to stay within it."""
+    """Older messages are summarised to keep the conversation within this many tokens."""
     timeout: Duration
-    """For one request."""
+    """This is the time limit for one request."""
     within: Duration
-    """For the whole conversation, less the time that it waits for agents and people."""
+    """This is the time limit for the whole conversation. Time spent waiting for agents and people does not count."""
     key: str
-    """What the stored answers are found by again. By default, the prompt."""
+    """A later attempt finds the stored answers by this key. By default it finds them by the prompt."""
     options: Mapping[str, Any]
-    """Further fields of the request, such as temperature."""
+    """These are further fields of the request, such as temperature."""
 
 
 class LLM:
+    """This class is `ctx.llm`, through which a handler asks a language model."""
+
     def __init__(self, context: StepContext) -> None:
         self._context, self._asked = context, Counter[str]()
         self.tool_calls: list[ToolCall] = []
-        """What this attempt's conversations have really called, from the record."""
+        """These are the tool calls of this attempt's conversations, as recorded and not as the model reports them."""
 
     @overload
     async def ask(self, prompt: Prompt, **options: Unpack[AskOptions]) -> str: ...
@@ -96,7 +100,7 @@ class LLM:
 
 
 def read_options(options: AskOptions) -> tuple[Limits, list[Toolset]]:
-    """Raises DeclarationError."""
+    """Return the limits and the toolsets that the options specify. Raise DeclarationError if an option is invalid."""
     known = AskOptions.__annotations__.keys()
     for name in options.keys() - known:
         hint = suggestion(name, known) or f' A field of the request goes in options={{"{name}": ...}}.'

@@ -1,4 +1,7 @@
-"""A run's token budget. Each request first sets aside the most that it can use, so processes cannot overspend it."""
+"""This module enforces a run's token budget.
+
+Each request first reserves the most tokens that it can use, so concurrent processes cannot overspend the budget.
+"""
 
 from __future__ import annotations
 
@@ -16,34 +19,42 @@ from handfast.contracts.errors import BudgetExceeded
 from handfast.contracts.exceptions import BusError
 
 USUAL_ANSWER = 4096
-"""Under a budget, the most tokens that an answer may have unless `max_tokens` says otherwise."""
+"""Under a budget, an answer may have at most this many tokens, unless `max_tokens` is given."""
 _SHORTEST_ANSWER = 16
 _GRACE_SECONDS = 10
 
 
 class Hold(BaseModel, frozen=True):
+    """A hold reserves tokens for one request in flight, and expires at `until`."""
+
     request: str
     tokens: int
     until: float
 
 
 class TokenBudget(BaseModel, frozen=True):
-    """What a run has spent of its token budget, and what requests in flight have set aside."""
+    """A token budget records the tokens that a run has spent, and those that its requests in flight have reserved."""
 
     format: int = 1
     spent: int = 0
     added: int = 0
-    """Granted after the run began."""
+    """These tokens were granted after the run began."""
     holds: dict[str, Hold] = {}
 
     def tidied(self, now: float, request: str) -> TokenBudget:
-        """Nobody knows what a request used if its process died, so all that it set aside counts as spent."""
+        """Return the budget without expired holds, and without any earlier hold for `request`.
+
+        Nobody knows what a request used if its process died, so all the tokens of those holds count as spent.
+        """
         kept = {name: hold for name, hold in self.holds.items() if hold.until > now and hold.request != request}
         lost = sum(hold.tokens for name, hold in self.holds.items() if name not in kept)
         return TokenBudget(spent=self.spent + lost, added=self.added, holds=kept)
 
     def holding(self, name: str, limit: int, prompt: int, wanted: Hold) -> TokenBudget:
-        """With the hold, or a smaller one if that is all that there will ever be. Unchanged if there is no room now."""
+        """Return the budget with the hold added, or unchanged if there is no room for it now.
+
+        The hold is reduced to what is left if no other hold could give tokens back.
+        """
         free = limit + self.added - self.spent - sum(hold.tokens for hold in self.holds.values())
         if free < wanted.tokens and (self.holds or free < prompt + _SHORTEST_ANSWER):
             return self
@@ -67,17 +78,20 @@ def budget_of(table: Table, run: str) -> Shared[TokenBudget]:
 
 @dataclass
 class Booking:
+    """A booking tells one request how long its answer may be, and collects the number of tokens that it used."""
+
     max_tokens: int | None
     cut_short: BudgetExceeded | None = None
-    """What to raise if the answer is truncated, when it was the budget that limited it."""
+    """If the budget lowered `max_tokens`, this is the error to raise when the answer is truncated."""
     used: int | None = None
-    """Set it once that is known. Otherwise everything that was set aside counts."""
+    """Set this once the usage is known. Otherwise all the reserved tokens count as spent."""
 
 
 @contextlib.asynccontextmanager
 async def booking(
     bus: Bus, run: str, limit: int | None, request: str, prompt: int, answer: int | None, seconds: float
 ) -> AsyncIterator[Booking]:
+    """Reserve tokens for one request, and settle its usage on exit. Raise BudgetExceeded if the prompt cannot fit."""
     if limit is None:
         yield Booking(answer)
         return
@@ -85,7 +99,7 @@ async def booking(
     wanted = prompt + (answer or USUAL_ANSWER)
 
     def hold(old: TokenBudget) -> TokenBudget:
-        if name in old.holds:  # The write was stored, and only its answer was lost.
+        if name in old.holds:  # An earlier write was stored, but its acknowledgement was lost.
             return old
         asked = Hold(request=request, tokens=wanted, until=now() + seconds + _GRACE_SECONDS)
         return old.tidied(now(), request).holding(name, limit, prompt, asked)

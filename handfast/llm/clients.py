@@ -1,4 +1,4 @@
-"""The connection pools that a service's handlers share. Each is made when it is first used."""
+"""This module holds the connection pools that a service's handlers share."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Clients:
+    """This class holds a service's language model provider and HTTP client, and creates each on first use."""
+
     def __init__(self, settings: Settings, provider: Provider | None = None) -> None:
         self.settings, self._provider = settings, provider
         self._importing = asyncio.Lock()

@@ -1,7 +1,7 @@
-"""One `ask`: model turns and tool calls until there is a valid answer.
+"""This module runs one `ctx.llm.ask`: it alternates model turns and tool calls until there is a valid answer.
 
-Each turn and each tool's result is stored as it happens. Asking again goes through the record first, so after a crash
-or a retry nothing is paid for or done twice.
+Each turn and each tool's result is stored as it happens. Asking again replays the stored records first, so after a
+crash or a retry nothing is paid for or done twice.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ _MOST_CALLS_IN_A_TURN = 32
 
 @dataclass(frozen=True)
 class Limits:
+    """These are the limits of one conversation, with defaults applied. `AskOptions` describes them."""
+
     repairs: int
     max_turns: int
     max_tokens: int | None
@@ -43,6 +45,8 @@ class Limits:
 
 @dataclass
 class Conversation:
+    """A conversation holds the state of one `ctx.llm.ask` call. `LLM.ask` builds it and awaits `run`."""
+
     context: StepContext
     provider: Provider
     key: str
@@ -74,7 +78,8 @@ class Conversation:
                 elif not turn.tool_calls or turn.truncated:
                     return self.output.parse(_text(turn))
             except (ValueError, errors.AgentError) as problem:
-                if is_current:  # A retry or a redrive starts again from before what went wrong.
+                # Skip an earlier attempt's bad turn, so that a retry or a redrive resumes from before it.
+                if is_current:
                     self._mend(turn, problem)
                 continue
             if not turn.summarises:
@@ -85,9 +90,10 @@ class Conversation:
                 await self._use_tools(turn)
 
     def _mend(self, turn: ModelTurn, problem: ValueError | errors.AgentError) -> None:
+        """Ask the model to repair an invalid answer, or move to the next model if this one cannot."""
         if isinstance(problem, errors.AgentError):
             return self._try_next_model(problem)
-        # With tools on offer the answer's form is only asked for, since some servers cannot enforce both at once.
+        # A request with tools only asks for the output schema, since some servers cannot enforce both at once.
         if was_unenforced := bool(not self._tools_are_done and self.output.format and turn.text.strip()):
             self._tools_are_done = True
         if self._repairs == self.limits.repairs and not was_unenforced:
@@ -101,7 +107,8 @@ class Conversation:
     def _try_next_model(self, failure: errors.AgentError) -> None:
         self._failures.append(failure)
         self._repairs, self._tools_are_done = 0, not self.tools
-        if len(self._failures) == len(self.models):  # If waiting could help with any of them, the ladder should know.
+        # Every model has failed. Prefer to raise a failure that is retried by default, since a retry may help.
+        if len(self._failures) == len(self.models):
             raise next((one for one in self._failures if one.code in DEFAULT_LADDERS), failure)
 
     async def _next_turn(self) -> ModelTurn:
@@ -137,7 +144,7 @@ class Conversation:
         seconds, prompt = min(self.limits.timeout, self._time_left()), request.most_prompt_tokens(settings.image_tokens)
         async with host.booking(key, prompt, request.max_tokens, seconds) as booking:
             try:
-                async with asyncio.timeout(seconds):  # The client's own starts again with each byte.
+                async with asyncio.timeout(seconds):  # The HTTP client's own timeout restarts with each byte.
                     request = dataclasses.replace(request, max_tokens=booking.max_tokens)
                     self._concealer.held = ""
                     completion = await self._complete(request, quietly=bool(summarises))
@@ -172,7 +179,7 @@ class Conversation:
         return completion
 
     async def _stream(self, text: str) -> None:
-        """Pieces that arrive together are passed on together, so a busy replica sends fewer messages."""
+        """Queue text for streaming. Chunks that arrive together are batched, so a busy replica sends fewer messages."""
         if text and not self._unsent:
             self._sending = asyncio.create_task(self._pass_on())
         self._unsent += text
@@ -199,7 +206,7 @@ class Conversation:
             self.history.messages.append({"role": "tool", "tool_call_id": wanted.id, "content": content})
 
     async def _recorded(self, key: str, wanted: ToolRequest) -> ToolCall:
-        async with self._host.lock(key):  # An earlier attempt's thread may still be at it.
+        async with self._host.lock(key):  # An earlier attempt's thread may still be running this tool call.
             if self._replaying and (stored := await self._host.recall(key)):
                 return ToolCall.model_validate_json(stored)
         call = ToolCall(tool=wanted.name, arguments=wanted.arguments)
@@ -218,7 +225,7 @@ class Conversation:
         if MASK in self._concealer.whole(shown := json.dumps(checked.shown, ensure_ascii=False)):
             raise ToolError("the arguments hold a credential, which may not be passed on")
         if offer.approval:
-            # A default may differ each time that it is made. What was shown first is what runs.
+            # A generated default may differ on each attempt, so run with the arguments that the approver first saw.
             first = await self._host.keep(f"{key}.arguments", shown.encode())
             if checked.shown != json.loads(first) and (checked := offer.check(first.decode())).shown != json.loads(
                 first
@@ -270,7 +277,7 @@ def _text(turn: ModelTurn) -> str:
 
 
 def _summary(turn: ModelTurn) -> str:
-    """A part of one will not do: the model might do again what the rest says is done."""
+    """Return the text of a summary. Reject a truncated one, since the model might repeat work that it omits."""
     if turn.truncated:
         raise errors.LlmTruncated(f"the summary by {turn.model} was cut off. Raise context_budget")
     if not _text(turn).strip():
@@ -286,7 +293,7 @@ def _described(offer: Offer) -> Message:
 
 
 def _usage(turn: ModelTurn, prices: Mapping[str, tuple[float, float]]) -> dict[str, str]:
-    """As attributes, so that a run's totals need no bodies read."""
+    """Return the turn's token counts and cost as attributes, so that a run can be totalled without reading bodies."""
     used = (turn.input_tokens or 0, turn.output_tokens or 0)
     attributes = {"inputtokens": str(used[0]), "outputtokens": str(used[1])}
     if price := prices.get(turn.model):
@@ -299,7 +306,7 @@ async def _nobody(_: str) -> None:
 
 
 def _chat_attributes(model: str) -> dict[str, str]:
-    """The attributes of a request to a model. The provider is named for the protocol that is spoken."""
+    """Return the span attributes of a request. The provider's name is that of the protocol, whatever the server."""
     return {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai", "gen_ai.request.model": model}
 
 

@@ -1,4 +1,4 @@
-"""A conversation's history: the records that are stored as it happens, and the messages that the model is sent.
+"""This module defines a conversation's stored records, and the list of messages that the language model is sent.
 
 When the messages outgrow the context budget, `History` chooses which of them to summarise. Nothing here does I/O.
 """
@@ -14,21 +14,23 @@ from handfast.llm.wire import Completion, Message, size, without_images
 
 TURN, TOOL = "turn", "tool"
 BYTES_IN_A_TOKEN = 3
-"""A cautious average."""
+"""This is a cautious average, which tends to overestimate the number of tokens."""
 _INSTRUCTION = (
     "Summarise this part of a conversation briefly. Keep every fact, number, name, tool result and open task."
 )
 
 
 class ModelTurn(Completion):
+    """A model turn is one completion as it is stored, with the language model and the attempt that produced it."""
+
     model: str
     attempt: str
     summarises: int = 0
-    """If it is a summary, how many messages it stands for."""
+    """If the turn is a summary, this is the number of messages that it replaces."""
 
 
 class ToolCall(BaseModel):
-    """A tool call as the runtime made or refused it, which may not be what the model says."""
+    """This records a tool call as the runtime made or refused it, which may differ from what the model claims."""
 
     tool: str
     arguments: Any
@@ -37,6 +39,8 @@ class ToolCall(BaseModel):
 
 
 class History:
+    """A history holds the messages for the next request, and replaces the oldest with a summary when asked to."""
+
     def __init__(self, messages: list[Message]) -> None:
         self.messages = list(messages)
         # Instructions, and the request that is being worked on, are never summarised.
@@ -47,7 +51,7 @@ class History:
         self._summary: Message | None = None
 
     def overflow(self, budget: int) -> int:
-        """How many of the oldest messages to summarise now. 0 if they fit, or nothing can be done."""
+        """Return how many of the oldest messages to summarise, or 0 if they fit or none can be summarised."""
         if size(without_images(self.messages)[0]) <= budget * BYTES_IN_A_TOKEN:
             return 0
         older, count, taken = self._older(), 0, 0
@@ -74,6 +78,6 @@ class History:
             self.messages = [message for message in replaced if id(message) not in gone]
 
     def _older(self) -> list[Message]:
-        """All that may be summarised: not the latest exchange, which the model has yet to answer."""
+        """Return the messages that may be summarised. The latest exchange, which awaits an answer, is left out."""
         latest = max(position for position, message in enumerate(self.messages) if message["role"] != "tool")
         return [message for message in self.messages[:latest] if id(message) not in self._kept]

@@ -1,4 +1,4 @@
-"""The tools of an MCP server."""
+"""This module offers the tools of an MCP server to a language model."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ _INVALID_PARAMS = -32602
 
 
 class MCPTools(Toolset):
-    """The tools named in `allow`, of the server at a URL or started by a command.
+    """This toolset offers the tools named in `allow`, from an MCP server at a URL or started by a command.
 
-    The list is required: a server can add a tool at any time, and the model would be offered it.
-    `headers` are for a URL, and `env` for a command.
+    `allow` is required because a server can add a tool at any time, and the model would be offered it. `headers` are
+    for a URL, and `env` is for a command.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class MCPTools(Toolset):
                 raise LlmBadRequest(f"the MCP server has no tool {name!r}.{suggestion(name, listed)}")
             yield [self._offer(client, listed[name]) for name in self._allow]
         finally:
-            # Closed apart from any error on its way out, which the client's task group would wrap.
+            # Close the stack without passing it the current exception, which the client's task group would wrap.
             with contextlib.suppress(Exception):
                 await stack.aclose()
 
@@ -79,7 +79,7 @@ class MCPTools(Toolset):
                 listed |= {tool.name: tool for tool in page.tools}
                 if not (cursor := page.next_cursor):
                     break
-        except Exception as error:  # Only its type: the message may quote the URL or the command.
+        except Exception as error:  # Report only the type, since the message may quote the URL or the command.
             raise ToolUnavailable(f"the MCP server cannot be reached: {_kind(error)}") from None
         return client, listed
 

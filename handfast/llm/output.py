@@ -1,4 +1,4 @@
-"""The type that an answer must have: its schema for the model, and the check of what comes back."""
+"""This module turns the `output=` type of `ctx.llm.ask` into a JSON Schema, and validates answers against the type."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
 
 
 class Output:
+    """An output holds the response format that a language model is sent for one type, and parses its answers."""
+
     def __init__(self, kind: Any) -> None:
         self._is_text = kind is str
         self._wrapped = not (isinstance(kind, type) and issubclass(kind, BaseModel)) or issubclass(kind, RootModel)
@@ -36,7 +38,7 @@ class Output:
         return Output(kind)
 
     def parse(self, text: str) -> Any:
-        """Raises ValueError, in words that the model can act on."""
+        """Return the answer as the output type, or raise ValueError with a message that the model can act on."""
         if not text.strip():
             raise ValueError("the answer is empty")
         if self._is_text:
@@ -55,7 +57,7 @@ def _subschemas(node: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _can_be_strict(node: dict[str, Any]) -> bool:
-    """Strict mode has no open dicts, tuples, sets or values of any type, and refuses a schema that has them."""
+    """Return whether strict mode accepts the schema. It refuses open dicts, tuples, sets and values of any type."""
     unsupported = {"prefixItems", "patternProperties", "oneOf", "allOf", "uniqueItems"} & node.keys()
     typed = {"type", "$ref", "anyOf", "enum", "const"} & node.keys()
     formatted = node.get("format") in (None, "date-time", "date", "time", "duration", "email", "uuid")

@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible server, through the openai package. Every way that it can fail becomes a code."""
+"""This module calls any OpenAI-compatible server through the openai package, and maps each failure to an error code."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ LONGEST_ANSWER = 8 * 1024 * 1024
 _MOST_CONNECTIONS = 10_000
 _TIMEOUT = {"timeout": httpx2.Timeout(None, connect=10).as_dict()}
 _GATEWAY_GAVE_UP = (502, 504, 524)
-"""The model may have run all the same."""
+"""After one of these statuses the model may still have run, so the request's tokens count as spent."""
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum context|prompt is too long|too many tokens", re.I)
 
 
 class OpenAIProvider:
+    """This is the `Provider` that is used outside tests. OPENAI_API_KEY and OPENAI_BASE_URL configure it."""
+
     default_model: str | None = None
 
     def __init__(self) -> None:
@@ -35,7 +37,7 @@ class OpenAIProvider:
             raise errors.LlmNotConfigured("set OPENAI_API_KEY, or OPENAI_BASE_URL for another compatible server")
         if url and not url.startswith(("http://", "https://")):
             raise errors.LlmNotConfigured("OPENAI_BASE_URL must begin with https:// or http://")
-        # The default transport looks through all its connections for each request.
+        # Use aiohttp, because the default transport scans all its connections for each request.
         self._http = openai.DefaultAioHttpClient(limits=httpx2.Limits(max_connections=_MOST_CONNECTIONS))
         self._client = openai.AsyncOpenAI(base_url=url, api_key=key or "none", http_client=self._http)
         headers = {**self._client.auth_headers, **self._client.default_headers}
@@ -58,7 +60,8 @@ class OpenAIProvider:
         body = {**request.options, "model": request.model, "messages": request.messages}
         body |= {name: value for name, value in optional.items() if value}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        # One for each turn of the loop. In lockstep, none of a burst would be sent until all were ready.
+        # Let one request start in each iteration of the event loop. Otherwise a burst of requests would advance in
+        # lockstep, and none would be sent until all were ready.
         async with self._turnstile:
             await asyncio.sleep(0)
         try:
@@ -68,7 +71,7 @@ class OpenAIProvider:
             while cause.__cause__ and not isinstance(cause, aiohttp.ClientError):
                 cause = cause.__cause__
             failure = errors.LlmUnavailable(f"the connection to the model's server failed: {type(cause).__name__}")
-            # The package reports a connection that broke later as one that could not be made.
+            # The package reports a broken connection as a failure to connect, so look at the underlying cause.
             unsent = isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             raise (_unspent(failure) if unsent else failure) from None
         except openai.APIError as error:
@@ -77,9 +80,11 @@ class OpenAIProvider:
             raise errors.LlmUnavailable("the server's answer is not a chat completion. Check OPENAI_BASE_URL") from None
 
     async def _exchange(self, body: dict[str, Any], on_text: Callable[[str], Awaitable[None]]) -> Completion:
-        """Not through the client's `post`, which retries as the ladder does, and is a third of a call's cost.
+        """Send one request and assemble its response.
 
-        Chunks are taken as plain JSON: the package's own models accept any shape, and are slow to build.
+        This bypasses the client's `post`, whose retries duplicate the agent's Retry policy and which takes a third of a
+        call's cost. Chunks are read as plain JSON, because the package's own classes accept any shape and are slow to
+        build.
         """
         assembly, content = _Assembly(), json.dumps(body).encode()
         request = httpx2.Request("POST", self._url, headers=self._headers, content=content, extensions=_TIMEOUT)
@@ -105,6 +110,8 @@ def _error_in(content: bytes) -> Any:
 
 
 class _Assembly:
+    """An assembly collects the chunks of a response into one `Completion`."""
+
     def __init__(self) -> None:
         self._text: list[str] = []
         self._refusal: list[str] = []

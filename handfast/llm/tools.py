@@ -1,4 +1,7 @@
-"""Tools that a model may call: typed functions, other agents, and an MCP server's."""
+"""This module defines the tools that a language model may call: typed functions and other agents.
+
+`handfast.llm.mcp` adds the tools of an MCP server.
+"""
 
 from __future__ import annotations
 
@@ -29,21 +32,23 @@ class ToolError(Exception):
 
 
 class Checked(NamedTuple):
+    """This holds the validated arguments of a tool call, in two forms."""
+
     shown: dict[str, Any]
-    """The arguments in JSON's terms, for the approver and the record."""
+    """These are the arguments as JSON values, which the approver sees and the log stores."""
     given: Any
-    """The very same, as the tool takes them."""
+    """These are the same arguments in the form that the tool takes."""
 
 
 @dataclass(frozen=True)
 class Offer:
-    """One tool, as the model sees it and the runtime calls it."""
+    """An offer describes one tool to the language model, and holds the functions that the runtime calls it with."""
 
     name: str
     description: str
     schema: Schema
     check: Callable[[str], Checked]
-    """Raises ToolError."""
+    """This function validates the JSON arguments, and raises ToolError if they are wrong."""
     run: Callable[[Any, StepContext], Awaitable[str]]
     approval: Escalate | None
     timeout: float | None
@@ -51,6 +56,8 @@ class Offer:
 
 
 class Toolset:
+    """This is the base class of the items in `tools=`. Each supplies one or more offers for a conversation."""
+
     def __init__(self, approval: Escalate | None, timeout: Duration | None) -> None:
         if approval is not None and (not isinstance(approval, Escalate) or approval.when):
             raise Site.here().mistake(
@@ -63,7 +70,7 @@ class Toolset:
 
 
 class Tool(Toolset):
-    """A typed function as a tool. Wrap one only to give it options: a bare function works too.
+    """This class makes a typed function a tool. Wrap a function only to give it options: a bare function works too.
 
     Its docstring is its description. A parameter of type `Context` gets one with an idempotency key for this call.
     """
@@ -127,7 +134,7 @@ class Tool(Toolset):
 
 
 class AgentTool(Toolset):
-    """A registered agent as a tool. Its contract and its error codes are the description."""
+    """This class makes a registered agent a tool. The description comes from its contract and its error codes."""
 
     def __init__(self, agent: str, *, approval: Escalate | None = None, within: Duration | None = None) -> None:
         super().__init__(approval, None)
@@ -138,7 +145,8 @@ class AgentTool(Toolset):
         contract = await context._callable(self._agent)
         lines = [contract.description]
         lines += [f"Returns {spec.name}: {json.dumps(_plain(spec.emits))}" for spec in contract.outputs]
-        lines += [f"May fail with: {', '.join(error.code for error in contract.errors)}."] * bool(contract.errors)
+        if contract.errors:
+            lines.append(f"May fail with: {', '.join(error.code for error in contract.errors)}.")
 
         async def run(arguments: str, own: StepContext) -> str:
             sent = Answered(contract.input.type, arguments.encode())
@@ -183,7 +191,7 @@ def by_name(offers: Sequence[Offer]) -> dict[str, Offer]:
 
 
 def _plain(node: Any) -> Any:
-    """A stored schema without the keywords that only the gate needs."""
+    """Return a stored schema without the keywords that only the compatibility gate needs."""
     if isinstance(node, list):
         return [_plain(item) for item in node]
     if not isinstance(node, dict):

@@ -1,4 +1,4 @@
-"""What a language model is asked and what it answers, in the terms of Chat Completions and its HTTP headers."""
+"""This module defines the requests to a language model and its responses, following the Chat Completions API."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LONGEST = 86_400
 
 @dataclass(frozen=True)
 class Image:
-    """A picture in a prompt: the bytes of a PNG, JPEG, GIF or WebP file, or a URL that the provider can fetch."""
+    """An image in a prompt is the bytes of a PNG, JPEG, GIF or WebP file, or a URL that the provider can fetch."""
 
     source: bytes | str = field(repr=False)
 
@@ -61,7 +61,7 @@ def _content(content: Any) -> Any:
 
 
 def without_images(messages: Sequence[Message]) -> tuple[list[Message], int]:
-    """The messages with a word in place of each picture, and how many there were."""
+    """Return the messages with a placeholder in place of each image, and the number of images."""
     plain, count = [], 0
     for message in messages:
         if isinstance(parts := message.get("content"), list):
@@ -87,7 +87,10 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def most_prompt_tokens(self, per_image: int) -> int:
-        """No tokenizer makes more than one token of a byte. The rest is for what a chat template adds."""
+        """Return an upper bound on the number of tokens in the prompt.
+
+        No tokenizer makes more than one token from a byte. The constants allow for what a chat template adds.
+        """
         messages, images = without_images(self.messages)
         extras = (size(self.tools) + 256 if self.tools else 0) + (
             size(self.response_format) if self.response_format else 0
@@ -118,7 +121,7 @@ class Completion(BaseModel):
 
 
 def _as_json(arguments: str) -> str:
-    """Some servers refuse a history in which the model's own arguments are not JSON."""
+    """Return the arguments if they are a JSON object, or else "{}". Some servers refuse invalid JSON in a history."""
     try:
         return arguments if isinstance(json.loads(arguments), dict) else "{}"
     except (ValueError, RecursionError):
@@ -126,10 +129,12 @@ def _as_json(arguments: str) -> str:
 
 
 class Provider(Protocol):
+    """A provider sends a conversation's requests to a language model. `OpenAIProvider` is the real implementation."""
+
     default_model: str | None
 
     async def complete(self, request: Request, on_text: Callable[[str], Awaitable[None]]) -> Completion:
-        """One request, never retried. Raises an AgentError, with `unspent` set if the provider did no work."""
+        """Send one request, without retrying. Raise an AgentError, with `unspent` set if the server did no work."""
 
     async def close(self) -> None: ...
 

@@ -1,1 +1,1 @@
-"""Who exists: contracts, their owners and their subscriptions."""
+"""The registry records the mesh's agents: their contracts, their owners and their subscriptions."""

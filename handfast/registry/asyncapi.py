@@ -1,4 +1,4 @@
-"""The whole mesh as one AsyncAPI 3 document. No I/O."""
+"""This module describes the whole mesh as one AsyncAPI 3 document. It does no I/O."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _PARAMETERS = {
 
 
 def document(catalog: Catalog, settings: Settings, revision: int) -> dict[str, Any]:
-    """A channel for each event type, and an operation for each of its present readers and writers."""
+    """Return a document with a channel for each event type, and an operation for each current reader and writer."""
     channels, operations, messages, schemas = (dict[str, Any]() for _ in range(4))
     for name in catalog.lineages.names:
         parties, owner = catalog.lineages[name].current, catalog.lineages[name].owner

@@ -1,4 +1,4 @@
-"""Brings an event of any version to the one that a reader declares."""
+"""This module converts an event from the version that was sent to the version that a reader declares."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from handfast.registry.fit import misfits, model_for
 
 
 class Conversions:
-    """For one state of the registry."""
+    """This class converts events between versions. It caches routes, so it is valid for one state of the registry."""
 
     def __init__(self, lineages: Lineages) -> None:
         self.lineages = lineages
         self._routes: dict[tuple[int, str], list[Edit] | None] = {}
 
     def read(self, data: bytes, sent: int, model: type[E], origin: str) -> E:
-        """Raises NoConverter or InvalidInput."""
+        """Return `data`, an event of version `sent`, as a `model`. Raise NoConverter or InvalidInput on failure."""
         ways, wanted = ways_to(model), type_of(model)
         way = ways[nearest(sent, wanted.version, ways)]
         route = self._route(sent, EventSpec.of(way.model))
@@ -54,7 +54,7 @@ class Conversions:
             raise failed from None
 
     def problems(self, data: bytes, sent: int, reader: EventSpec) -> list[FieldProblem]:
-        """What a reader whose code is not at hand would refuse, as far as its schema says."""
+        """Return the problems that a reader would find in `data`, judging by its schema alone, without its code."""
         reader = model_for(reader, sent)
         if (route := self._route(sent, reader)) is None:
             message = f"nothing converts v{sent} to v{reader.version}, which an agent reads"
@@ -65,7 +65,10 @@ class Conversions:
             return [error.field_problem()]
 
     def _route(self, sent: int, reader: EventSpec) -> list[Edit] | None:
-        """Versions that declare no changes are crossed only if the registry's models show that none are needed."""
+        """Return the edits that convert version `sent` to the reader's version, or None if no conversion is known.
+
+        A version that declares no changes is crossed only if the registered schemas show that none are needed.
+        """
         if (sent, reader.digest) not in self._routes:
             lineage = self.lineages[reader.name]
             hops, writers = lineage.hops(reader), lineage.writers_of(sent)

@@ -1,4 +1,7 @@
-"""Whether one reader can read one writer, through the declared changes between their versions. No I/O."""
+"""This module checks whether a reader can read a writer's events, after the declared changes between versions.
+
+The compatibility gate and `Conversions` both use it. It does no I/O.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,15 @@ LOST = "lost"
 
 
 class Misfit(NamedTuple):
+    """A misfit describes one way in which a writer's events may not be valid for a reader."""
+
     verdict: str
     kind: str
     path: str
     message: str
     example: Any = None
     other: str | None = None
-    """For a suspected rename, the field that the writer sends instead."""
+    """If a rename is suspected, this is the field that the writer sends instead."""
 
     @property
     def is_proven(self) -> bool:
@@ -34,13 +39,16 @@ class Misfit(NamedTuple):
 
 
 def model_for(reader: EventSpec, sent: int) -> EventSpec:
-    """The reader's own model, or one from which its Python converters lead to that."""
+    """Return the spec that the reader decodes version `sent` with: its own, or the input of a Python converter."""
     models = {spec.version: spec for spec in (*reader.converts, reader)}
     return models[nearest(sent, reader.version, models)]
 
 
 def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[EventSpec] = ()) -> list[Misfit]:
-    """`earlier` are the models that the writer's team wrote before, whose fields the reader may be relying on."""
+    """Return the problems that `reader` may have with the events of `writer`.
+
+    `earlier` holds the specs that the writer's team wrote before, whose fields the reader may rely on.
+    """
     reader = model_for(reader, writer.version)
     if writer.type == reader.type and (writer.emits, writer.accepts) == (reader.emits, reader.accepts):
         return []
@@ -53,7 +61,7 @@ def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[
             message = f"After its conversion, {finding.path} is not known to fit. {finding.message}"
             found.append(Misfit("unproven", finding.kind, finding.path, message))
         elif finding.kind == "renamed" and declared:
-            # A reader holds only some fields, so one that it ignores may well be unrelated to one that it lacks.
+            # A reader declares only some fields, so a field that it ignores may be unrelated to one that it misses.
             verdict = "lossy" if alike(finding.path, finding.other or "") else "warning"
             found.append(Misfit(verdict, finding.kind, finding.path, finding.message, other=finding.other or ""))
         else:
@@ -72,7 +80,7 @@ def _arriving(writer: EventSpec, reader: EventSpec, hops: Hops) -> Reshaped:
 
 
 def _lost(arriving: Reshaped, reader: EventSpec, hops: Hops, earlier: Sequence[EventSpec]) -> Iterator[Misfit]:
-    """Fields that used to arrive, and for which the reader would now quietly take its default."""
+    """Yield a misfit for each field that used to be sent, and for which the reader would now silently use a default."""
     if not earlier or (strict := _all_required(reader.accepts)) == reader.accepts:
         return
     if missing := _missing(arriving.schema, strict):

@@ -1,1 +1,1 @@
-"""Traces, metrics, and what a log line says of where it was written."""
+"""This package provides traces, metrics, the context fields of log lines, and the redaction of credentials."""

@@ -1,4 +1,4 @@
-"""The metrics that a service reports. Their attributes come from contracts, so there are only so many."""
+"""This module defines a service's metrics. Their attributes come from contracts, so their cardinality is bounded."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ _TOKENS = [4**power for power in range(13)]
 
 
 class Instruments:
+    """This class holds the process's OpenTelemetry instruments. `start` creates it if metrics are on."""
+
     def __init__(self, meter: Any) -> None:
         self.backlogs: dict[str, int] = {}
         self.breakers: dict[str, int] = {}
@@ -42,7 +44,7 @@ class Instruments:
 
 
 instruments: Instruments | None = None
-"""None while metrics are off."""
+"""This is None while metrics are off."""
 
 
 def start(service: str) -> None:

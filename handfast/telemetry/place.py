@@ -1,4 +1,4 @@
-"""Which step the current task or thread works for."""
+"""This module tracks which step the current task or thread is running, for logs and metrics."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ PLACE: ContextVar[Place | None] = ContextVar("place", default=None)
 
 
 def log_fields() -> dict[str, str]:
-    """For a log line: `run_id`, `agent`, `step_id`, `trace_id` and `span_id`, as far as they are known."""
+    """Return those of `run_id`, `agent`, `step_id`, `trace_id` and `span_id` that are known, for a log line."""
     place = PLACE.get()
     fields = {name: value for name, value in place._asdict().items() if value is not None} if place else {}
     return fields | dict(zip(("trace_id", "span_id"), traces.current_ids() or (), strict=False))

@@ -1,4 +1,4 @@
-"""Whether OpenTelemetry is on in this process, and its set-up. While it is off, it is not even imported."""
+"""This module decides whether OpenTelemetry is on, and sets it up. While it is off, it is not even imported."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 def provider(signal: Signal, service: str) -> Any | None:
-    """The program's own provider if it has set one, else one that the OTEL_* variables ask for, else None."""
+    """Return the program's own provider, or else a new one if the OTEL_* variables ask for it, or else None."""
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return None
     if own := _own(signal):

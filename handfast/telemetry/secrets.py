@@ -1,4 +1,4 @@
-"""Keeps credentials out of what is stored or logged. Every team can read the log."""
+"""This module keeps credentials out of what is stored or logged, because every team can read the mesh's log."""
 
 from __future__ import annotations
 
@@ -29,12 +29,16 @@ def mask(text: str, values: list[str]) -> str:
 
 
 class Concealer:
-    """For data that is acted on, where a wrong guess would be a wrong result: masks known credentials only."""
+    """A concealer masks known credentials in data that is acted on, either whole or as a stream of pieces.
+
+    Unlike `redact`, it does not mask text that only looks like a credential, because a wrong guess would corrupt a
+    result.
+    """
 
     def __init__(self, known: list[str]) -> None:
         self._values = [value for value in known if not _WORD_OR_NUMBER.fullmatch(value)]
         self.held = ""
-        """The end of the pieces so far, while it may be the start of a credential."""
+        """This is the end of the stream so far, which is held back while it may be the start of a credential."""
 
     def whole(self, text: str) -> str:
         return mask(text, self._values)
@@ -53,12 +57,12 @@ class Concealer:
 
 
 def redact(text: str) -> str:
-    """For errors and logs: masks known credentials, and text that has the shape of one."""
+    """Mask known credentials, and any text that looks like a credential. Use this for errors and logs."""
     return _LOOKS_SECRET.sub(MASK, mask(text, known_credentials()))
 
 
 def redact_record(record: logging.LogRecord) -> bool:
-    """A filter for a logger, so that it holds whichever handlers the user has set up."""
+    """Redact a log record. This is a filter for a logger, so it applies whichever handlers the user has set up."""
     if (masked := redact(message := record.getMessage())) != message:
         record.msg, record.args = masked, ()
     if record.exc_info:

@@ -1,6 +1,7 @@
-"""Spans. Each fact carries the `traceparent` of the span that wrote it, and so a run is one trace in any process.
+"""This module creates OpenTelemetry spans.
 
-No span holds an event's data or an error's text.
+Each fact carries the `traceparent` of the span that wrote it, so a run is one trace across all processes. No span holds
+an event's data or an error's text.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _stamp: ContextVar[tuple[str, Carrier] | None] = ContextVar("stamp", default=Non
 
 
 def start(service: str) -> None:
-    """The first caller to find tracing on names the service."""
+    """Start tracing if it is configured. The first call that finds it configured sets the service's name."""
     global _provider, _tracer
     if _tracer is None and (_provider := provider("traces", service)):
         _tracer = _provider.get_tracer("handfast")
@@ -32,7 +33,7 @@ def is_on() -> bool:
 
 
 class Span:
-    """Does nothing by itself, which is what callers get while tracing is off."""
+    """This base class is a span that does nothing. Callers get one while tracing is off."""
 
     def __enter__(self) -> Span:
         return self
@@ -44,13 +45,15 @@ class Span:
     def fail(self, code: str) -> None: ...
 
     def drop(self) -> None:
-        """Nothing happened after all, so it is not exported."""
+        """Discard the span without exporting it, because it turned out to cover no work."""
 
 
 NO_SPAN = Span()
 
 
 class _Recorded(Span):
+    """This class wraps an OpenTelemetry span, and makes it the current span while it is entered."""
+
     def __init__(self, span: Any, run: str | None) -> None:
         self._span, self._run, self._dropped = span, run, False
         self._undo = contextlib.ExitStack()
@@ -93,8 +96,11 @@ def span(
     parent: Carrier | None = None,
     since: float | None = None,
 ) -> Span:
-    """With `run`, the facts that are written to that run meanwhile become its children. `parent` is a fact's
-    attributes; without one, the parent is the current span."""
+    """Return a new span, to be used as a context manager.
+
+    If `run` is given, facts that are written to that run inside the span become its children. `parent` is the
+    attributes of a fact. Without it, the parent is the current span.
+    """
     if _tracer is None:
         return NO_SPAN
     from opentelemetry import trace
@@ -108,7 +114,10 @@ def span(
 
 
 def _context_of(attributes: Carrier) -> Any:
-    """A run whose publisher had tracing off has no parent span. Every process makes up the same one for it."""
+    """Return the trace context that a fact's attributes carry.
+
+    A run whose publisher had tracing off has no parent span, so every process derives the same one from the run's id.
+    """
     from opentelemetry import trace
 
     if trace.get_current_span(context := _propagator().extract(attributes)).get_span_context().is_valid:
@@ -122,7 +131,7 @@ def _context_of(attributes: Carrier) -> Any:
 
 
 def link(attributes: Carrier) -> None:
-    """The current span also follows from the one that wrote this fact."""
+    """Link the current span to the span that wrote the fact with these attributes."""
     if _tracer is not None and "traceparent" in attributes:
         from opentelemetry import trace
 
@@ -146,7 +155,7 @@ def stamp(run: str, attributes: dict[str, str]) -> None:
 
 
 def current_ids() -> tuple[str, str] | None:
-    """Of the trace and the span."""
+    """Return the current trace id and span id, or None if there is no current span."""
     if _tracer is None:
         return None
     from opentelemetry import trace
@@ -160,7 +169,7 @@ def trace_id(attributes: Carrier) -> str | None:
 
 
 def _propagator() -> Any:
-    """Always W3C's, which is what CloudEvents names, whatever OTEL_PROPAGATORS says."""
+    """Return the W3C Trace Context propagator, whatever OTEL_PROPAGATORS says, because CloudEvents specifies it."""
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     return TraceContextTextMapPropagator()

@@ -1,4 +1,4 @@
-"""The pytest plugin. Its fixtures are not async, so they work with any way of running async tests."""
+"""This module is the pytest plugin. Its fixtures are not async, so they work with any way of running async tests."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from handfast.testing.sandbox import Sandbox
 
 @pytest.fixture(scope="session")
 def handfast_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    """The URL of a nats-server that lasts for the test session."""
+    """Start a nats-server that lasts for the test session, and provide its URL."""
     program = find_server(os.environ.get("HANDFAST_NATS_SERVER"), print)
     with EmbeddedServer(program, tmp_path_factory.mktemp("handfast")) as server:
         yield server.url

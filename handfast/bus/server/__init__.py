@@ -1,1 +1,1 @@
-"""A local nats-server: finding or installing the program, and running it as a child process."""
+"""This package finds or installs the nats-server program, and runs it locally as a child process."""

@@ -1,4 +1,4 @@
-"""Finds a nats-server that is new enough, or gets one into the user's cache."""
+"""This module finds a nats-server that is new enough, or downloads one into the user's cache."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Failed(Exception):
 
 
 def find_server(chosen: str | None, say: Callable[[str], None]) -> Path:
-    """The path from the setting, else from PATH, else from the cache, where it is put the first time."""
+    """Return the path of nats-server: `chosen`, or else the one on PATH, or else a cached one, installed if need be."""
     if chosen:
         path = shutil.which(chosen)
         if not path or not is_new_enough(path):
@@ -91,7 +91,7 @@ def _on_debian() -> bool:
 
 
 def _from_debian(work: Path) -> Path:
-    """Run apt on lists of its own, which needs no root and leaves the machine's packages alone."""
+    """Download Debian's package with private apt lists, which needs no root and leaves installed packages alone."""
     mirrors = _run(work, "apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
     mirror = next((uri for uri in mirrors if re.search(r"/debian(\.list)?/$", uri) and "docker" not in uri), None)
     if mirror is None:

@@ -1,4 +1,4 @@
-"""Child processes that do not outlive this one."""
+"""This module starts and stops child processes that must not outlive this process."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def spawn(command: Sequence[str | os.PathLike[str]], **options: Any) -> subproce
 
 
 def _die_with_us() -> Callable[[], object] | None:
-    """On Linux, the kernel ends the child even if we are killed with no chance to."""
+    """Return a `preexec_fn` that has Linux kill the child when this process dies, even if it dies by SIGKILL."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl

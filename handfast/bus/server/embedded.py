@@ -1,4 +1,4 @@
-"""A real nats-server as a child process: on loopback, syncing every write, with its data in one folder."""
+"""This module runs a real nats-server as a child process, for local development and tests."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _LONGEST_START = 120
 
 
 class EmbeddedServer:
-    """Port 0 takes any free one. `config` is added to the server's configuration."""
+    """An embedded server keeps its data in one folder, syncs every write, and listens on loopback by default.
+
+    Port 0 takes any free port. `config` is added to the server's configuration.
+    """
 
     def __init__(self, program: Path, folder: Path, *, host: str = "127.0.0.1", port: int = 0, **config: Any) -> None:
         self.program, self.folder, self.host, self.port, self.config = program, folder.resolve(), host, port, config

@@ -1,4 +1,4 @@
-"""Each version of an event type: who reads and writes it, what changed, and its history."""
+"""This module builds the views of an event type's versions: their readers, writers, changes and history."""
 
 from __future__ import annotations
 
@@ -21,19 +21,21 @@ class Registration(BaseModel):
     team: str | None
     role: str
     model: str
-    """The digest of the model."""
+    """This is the digest of the event's schema."""
     since: datetime | None
 
 
 class VersionView(BaseModel):
+    """This view summarises one version of an event type."""
+
     type: str
     version: int
     owner: str | None
     writers: list[Affected]
     readers: list[Affected]
-    """Those whose current contract has it, or that still have a live replica with it."""
+    """These agents read this version, either in their current contract or on a replica that is still live."""
     changes: list[str] | None
-    """Since the version before. None if nothing is declared."""
+    """These are the declared changes since the previous version, or None if none are declared."""
     sunset: date | None
     history: list[Registration]
 
@@ -50,24 +52,28 @@ class Converter(BaseModel):
 
 
 class VersionDetail(VersionView):
+    """This view adds a version's schema, and how it differs from the previous version, to the summary."""
+
     json_schema: Schema
     fields: dict[str, str]
     differences: list[FieldChange]
-    """From the version before."""
+    """These fields differ from the previous version."""
     converters: list[Converter]
-    """The readers that bring another version to this one with Python code."""
+    """These readers convert another version to this one with Python code."""
 
 
 class TypeView(BaseModel):
+    """This view describes one event type with all its versions."""
+
     type: str
     owner: str | None
     current: int
-    """The version that JSON is published as by default."""
+    """JSON is published as this version by default."""
     versions: list[VersionDetail]
 
 
 def type_view(catalog: Catalog, views: Sequence[VersionView]) -> TypeView:
-    """From the views of all of one type's versions."""
+    """Return the view of an event type, given the views of all its versions."""
     name, details = views[0].type, list[VersionDetail]()
     for view in views:
         schema = model_of(catalog, name, view.version).accepts

@@ -1,4 +1,7 @@
-"""The schemas of a flow's values. `{}` is a value that nothing is known of, and is checked when the flow runs."""
+"""This module holds the operations on JSON Schemas that a flow's type checker uses.
+
+The schema `{}` stands for a value that nothing is known about. Such a value is checked when the flow runs.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,12 @@ from handfast.contracts.schema.json_schema import Schema, resolve
 from handfast.contracts.schema.samples import json_type
 
 GUESS = "x-guess"
-"""Marks a value of which only the type is known, as an expression's."""
+"""This keyword marks a value of which only the type is known, such as the result of an expression."""
 _DEEPEST = 12
 
 
 def inlined(node: Any, root: Schema | None = None, within: tuple[str, ...] = ()) -> Any:
-    """A schema that can be moved, since it has no references. Where it is recursive, it allows anything."""
+    """Return the schema with its references inlined, so that it can be embedded. A recursive part allows anything."""
     if isinstance(node, list):
         return [inlined(item, root, within) for item in node]
     if not isinstance(node, dict):
@@ -36,7 +39,7 @@ def inlined(node: Any, root: Schema | None = None, within: tuple[str, ...] = ())
 
 
 def _mapped(node: Schema, change: Callable[[Any], Any], dropping: set[str]) -> Schema:
-    """Changes the schemas inside one, and not what is data or the name of a field."""
+    """Apply `change` to each subschema, leaving literal data and field names alone, and omit the `dropping` keys."""
 
     def changed(key: str, value: Any) -> Any:
         if key == "properties" and isinstance(value, dict):
@@ -47,7 +50,10 @@ def _mapped(node: Schema, change: Callable[[Any], Any], dropping: set[str]) -> S
 
 
 def with_doubles(value: Any, node: Schema) -> Any:
-    """CEL tells 10 from 10.0, and JSON does not: a number is a double however it was written."""
+    """Return the value with each integer made a float where the schema says "number".
+
+    CEL distinguishes 10 from 10.0 and JSON does not, so a number must be a double however it was written.
+    """
     if type(value) is int:
         types = kinds(node)
         return float(value) if "number" in types and "integer" not in types and abs(value) <= 2**53 else value
@@ -61,7 +67,7 @@ def with_doubles(value: Any, node: Schema) -> Any:
 
 def options(node: Schema | bool) -> list[Schema]:
     if isinstance(node, bool):
-        return [{}] * node
+        return [{}] if node else []
     union = node.get("anyOf") or node.get("oneOf")
     if isinstance(node.get("type"), list):
         union = [{**node, "type": one} for one in node["type"]]
@@ -74,7 +80,7 @@ def union(parts: Sequence[Schema]) -> Schema:
 
 
 def kinds(node: Schema) -> set[str]:
-    """Its JSON types. Empty if they are not known."""
+    """Return the JSON types that the schema allows, or an empty set if they are not known."""
     found: set[str] = set()
     for option in options(node):
         listed = [option["const"]] if "const" in option else option.get("enum", ())
@@ -89,7 +95,7 @@ def record(fields: dict[str, Schema]) -> Schema:
 
 
 def field_of(node: Schema, key: str) -> Schema | None:
-    """None if there is no such field."""
+    """Return the schema of the field `key`, or None if there is no such field."""
     found = []
     for option in options(node):
         if key in option.get("properties", ()):
@@ -110,7 +116,7 @@ def field_names(node: Schema) -> list[str]:
 
 
 def trusting(node: Schema, wanted: Schema) -> Schema:
-    """Where only a run can tell, take a value to be what is wanted: it is validated then."""
+    """Return `node` with its unknown or guessed parts assumed to be as `wanted`. They are validated at run time."""
     fits = kinds(wanted) | ({"integer"} if "number" in kinds(wanted) else set())
     if not node or (GUESS in node and (not kinds(wanted) or kinds(node) <= fits)):
         return wanted or {key: value for key, value in node.items() if key != GUESS}
@@ -125,7 +131,7 @@ def trusting(node: Schema, wanted: Schema) -> Schema:
 
 
 def reading(node: Schema, paths: Collection[tuple[str, ...]]) -> Schema:
-    """What a reader that uses only these paths relies on."""
+    """Return the part of the schema that a reader relies on if it uses only these paths."""
     if () in paths:
         return _without_code(node)  # type: ignore[no-any-return]
     if len(parts := options(node)) > 1:
@@ -142,7 +148,10 @@ def reading(node: Schema, paths: Collection[tuple[str, ...]]) -> Schema:
 
 
 def _without_code(node: Any) -> Any:
-    """A flow runs nobody's validators, and does not mind fields being added."""
+    """Return the schema without Python-only keywords and defaults, and allowing extra fields.
+
+    A flow runs no Pydantic validators, and is not affected when a field is added.
+    """
     if isinstance(node, list):
         return [_without_code(item) for item in node]
     if not isinstance(node, dict):

@@ -1,4 +1,4 @@
-"""Checks of a flow that need no registry: its names, its edges, its cycles and its shared fields."""
+"""This module holds the checks of a flow that need no registry: its names, edges, cycles and shared state fields."""
 
 from __future__ import annotations
 
@@ -58,11 +58,11 @@ def shape_problems(graph: Graph) -> Iterator[Problem]:
 
 
 def certain(graph: Graph) -> dict[str, int]:
-    """For each node, the nodes that have succeeded whenever it runs."""
+    """Return, for each node, a bit mask of the nodes that are certain to have succeeded whenever it runs."""
     may_fail = {edge.source for edge in graph.edges if edge.error}
     sure: dict[str, int] = {}
     for name in graph.order:
-        # A back edge can start a node without those before it only if the cycle has several ways in.
+        # A back edge can start a node before its predecessors have run only if the cycle has several entries.
         entries = sum(
             graph.edges[n].source not in graph.cycle[name] for one in graph.cycle[name] for n in graph.entering[one]
         )
@@ -70,7 +70,7 @@ def certain(graph: Graph) -> dict[str, int]:
         mask = -1 if ways and name != graph.order[0] else 0
         for edge in (graph.edges[number] for number in ways):
             mask &= sure.get(edge.source, 0) | (0 if edge.error else graph.bit[edge.source])
-        # A branch that is always taken, and is over by now, has run too.
+        # A node on an unconditional branch that must finish before this node has also succeeded.
         for earlier in graph.order[: graph.rank[name]] if len(ways) > 1 else ():
             plain = (graph.edges[number] for number in graph.entering[earlier] if not graph.edges[number].label)
             if (

@@ -1,4 +1,4 @@
-"""Checks a flow's references and values against the registry's contracts, and finds out what the flow relies on."""
+"""This module checks a flow's references and values against the registry's contracts."""
 
 from __future__ import annotations
 
@@ -33,17 +33,23 @@ def plain_spec(name: str, schema: Schema, version: int = 1) -> EventSpec:
 
 
 class Typing:
+    """This class type-checks one flow when it is constructed, and records which data the flow relies on.
+
+    It visits the nodes in order, and each node's `typed` method calls back into it. The errors are collected in
+    `problems`. The other attributes are used to compile the flow's contract.
+    """
+
     def __init__(self, graph: Graph, agents: Mapping[str, Contract], lineages: Lineages) -> None:
         self.graph, self.document, self._agents, self._lineages = graph, graph.document, agents, lineages
         self.problems: list[Problem] = []
         self.names_unknown_agent = False
         self.outputs: dict[str, Schema] = {}
         self.bodies: dict[str, Schema] = {}
-        """The output of each node's step, which for a loop is its body's."""
+        """This holds the output schema of each node's step. For a loop, that is the output of its body."""
         self.used: defaultdict[str, set[tuple[str, ...]]] = defaultdict(set)
-        """The paths that are read, in the input and in each node's output."""
+        """These are the paths that the flow reads, in its input and in each node's output."""
         self.called: dict[str, tuple[Contract, Schema]] = {}
-        """For each node that calls an agent, its contract and what it is sent."""
+        """For each node that calls an agent, this holds the agent's contract and the schema of what it is sent."""
         self.awaited: dict[str, EventSpec] = {}
         self.results: list[Schema] = []
         self._sure, self._local = certain(graph), dict[str, Schema]()
@@ -90,7 +96,7 @@ class Typing:
         self.problems.append(((*self._place, *place), message))
 
     def _event(self, name: str, place: Place, *, scheduled: bool = False) -> EventSpec:
-        """The fullest model of a type. Of one that nobody has declared, nothing is known."""
+        """Return the most complete schema known for an event type. An undeclared type may be any object."""
         if scheduled:
             return plain_spec(name, TICK)
         if name in self.document.schemas:
@@ -113,7 +119,7 @@ class Typing:
         return plain_spec(name, {"type": "object"})
 
     def declared(self, schema: Schema, place: Place) -> Schema:
-        """A schema of an object that the flow gives itself."""
+        """Check that a schema written in the flow describes an object, and return it with its references inlined."""
         try:
             documents.problems(schema, {})
         except ValueError as error:
@@ -169,7 +175,7 @@ class Typing:
         return {"input": self.input.emits, "metadata": {}, **self._local}.get(name)
 
     def of(self, value: Any) -> Schema:
-        """The schema of a template's value."""
+        """Return the schema of a template's value."""
         if isinstance(value, dict):
             return shapes.record({key: self.of(item) for key, item in value.items()})
         if isinstance(value, list):
@@ -190,7 +196,7 @@ class Typing:
         return schema or {}
 
     def _of_expression(self, expression: str) -> Schema:
-        """CEL has no checker here, so an expression is tried on values that its references may have."""
+        """Infer an expression's schema by evaluating it on sample values, since no CEL type checker is available."""
         try:
             paths = templates.references(expression)
         except expressions.ExpressionError:
@@ -249,9 +255,10 @@ class Typing:
             return {}
         sent = self._fitting(value, contract.input, f"the input of {agent}", ("params", "input"))
         self.called[self._node] = contract, sent
-        return shapes.union(
-            [shapes.inlined(spec.emits) for spec in contract.outputs] + [{"type": "null"}] * contract.may_return_none
-        )
+        returned = [shapes.inlined(spec.emits) for spec in contract.outputs]
+        if contract.may_return_none:
+            returned.append({"type": "null"})
+        return shapes.union(returned)
 
     def awaits(self, event_type: str) -> Schema:
         self.awaited[self._node] = self._event(event_type, ("params", "event"))

@@ -1,1 +1,1 @@
-"""Writes flows in other formats."""
+"""This package writes flows in other formats."""

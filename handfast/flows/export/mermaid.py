@@ -1,4 +1,4 @@
-"""A flow, or the whole mesh, as a Mermaid flowchart."""
+"""This module draws a flow, or the whole mesh, as a Mermaid flowchart."""
 
 from __future__ import annotations
 
@@ -45,5 +45,5 @@ def of_mesh(contracts: Iterable[Contract]) -> str:
 
 
 def _label(text: str) -> str:
-    """Anything that Mermaid or HTML could read as syntax is written as an entity."""
+    """Return a quoted label, with anything that Mermaid or HTML could read as syntax written as an entity."""
     return '"' + re.sub(r"[^\w .:=,*+/-]", lambda found: f"#{ord(found[0])};", text) + '"'

@@ -1,4 +1,4 @@
-"""Reads a flow's file into plain data, and remembers the line of every value."""
+"""This module reads a flow's file into plain data, and records the line of every value for error messages."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ LARGEST_FILE = 1024 * 1024
 MOST_VALUES = 100_000
 DEEPEST = 50
 
-# YAML 1.2's plain scalars: `on` and `no` are words, and neither 010 nor 12:30 is a number.
+# Plain scalars follow YAML 1.2: `on` and `no` are words, and neither 010 nor 12:30 is a number.
 _WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,30})(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[12]?[0-9]{1,2})?")
 
 
 class FlowInvalid(UsageError):
-    """Each line names a place in a flow, and what is wrong there."""
+    """A flow is not valid. Each line of the message names a place in the flow, and says what is wrong there."""
 
 
 class UnknownAgent(FlowInvalid):
@@ -33,12 +33,14 @@ class UnknownAgent(FlowInvalid):
 
 @dataclass
 class Source:
+    """A source holds a flow's data before validation, with the file and the line that each value came from."""
+
     name: str
     data: Any = None
     lines: dict[Place, int] = field(default_factory=dict)
 
     def at(self, place: Place) -> str:
-        """The file, the line, and the node if the place is in one."""
+        """Return the prefix of an error message: the file, the line, and the node if the place is in one."""
         line = next((self.lines[place[:end]] for end in range(len(place), -1, -1) if place[:end] in self.lines), None)
         node = self.data["nodes"][place[1]] if place[:1] == ("nodes",) and len(place) > 1 else None
         label = f" node {node['id']}:" if isinstance(node, dict) and "id" in node else ""
@@ -68,6 +70,8 @@ def read(path: Path) -> Source:
 
 
 class _Builder:
+    """This class fills a `Source` from YAML text, and limits the depth and the number of values."""
+
     def __init__(self, source: Source) -> None:
         self._source, self._values = source, 0
 
@@ -91,7 +95,8 @@ class _Builder:
             return [self._value(item, (*place, number)) for number, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
-        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON escapes in pairs.
+        # Join the surrogate pairs that JSON uses to escape some characters.
+        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if getattr(node, "style", None):
             return text
         if number := _NUMBER.fullmatch(text):
