@@ -247,11 +247,16 @@ class _Bridge:
             except (UsageError, RunConflict) as error:
                 # A Redis entry stays in its stream, and has no dead-letter queue to be rejected to.
                 entry = _redis_id(message.raw_message)
-                reason = f"{str(error).removesuffix('.')}. It is the entry {entry}." if entry else str(error)
+                reason = f"{str(error).removesuffix('.')}. Its Redis stream entry is {entry}." if entry else str(error)
                 if not await self._keep(mesh, message, reason) and not entry:
                     return await message.reject()  # A dead-letter queue, if there is one, then gets the whole message.
         except Exception as error:
-            logger.error("%s waits: %s", self._topic, error, exc_info=not isinstance(error, HandfastError))
+            logger.error(
+                "a message on %s could not be forwarded, and will be tried again: %s",
+                self._topic,
+                error,
+                exc_info=not isinstance(error, HandfastError),
+            )
             await asyncio.sleep(_PAUSE_AFTER_TROUBLE)
             return await message.nack()
         return await message.ack()
@@ -278,7 +283,9 @@ class _Bridge:
         except Exception as error:
             raise InvalidEvent(f"run_id= or metadata= raised {error!r}") from None
         if not (is_steady and run_id):
-            raise InvalidEvent("run_id= gives no id, or another each time, so a redelivery would start a second run")
+            raise InvalidEvent(
+                "run_id= gives no id, or a different one each time, so a redelivery would start a second run"
+            )
         source = {"topic": self._topic, "sha256": hashlib.sha256(message.body).hexdigest()}
         try:
             with traces.continuing(headers):
@@ -319,7 +326,10 @@ class _Bridge:
                 self._mesh = await Mesh().__aenter__()
                 self._closing = asyncio.create_task(self._close_at_the_end(self._mesh))
         if self.namespace not in (None, self._mesh.settings.namespace):
-            raise UsageError(f"its group is that of the namespace {self.namespace}. Make the AppMesh before forward().")
+            raise UsageError(
+                f"the consumer group is named after the namespace {self.namespace}, but the mesh uses another. "
+                "Create the AppMesh before calling forward()."
+            )
         return self._mesh
 
     async def _close_at_the_end(self, mesh: Mesh) -> None:

@@ -51,7 +51,7 @@ def _check_template(template: str, model: type[Event], site: Site) -> None:
     try:
         places = [place for _, place, _, _ in string.Formatter().parse(template) if place is not None]
     except (ValueError, TypeError) as error:
-        raise site.mistake(f"the template cannot be read: {error}. Write a brace that is only text twice.") from None
+        raise site.mistake(f"the template cannot be read: {error}. For a literal brace, write {{{{ or }}}}.") from None
     for name in (place.partition(".")[0].partition("[")[0] for place in places):
         if name not in model.model_fields:
             hint = suggestion(name, model.model_fields) or f" It has: {', '.join(model.model_fields)}."

@@ -34,8 +34,8 @@ def converter(function: F) -> F:
     source, target = signature.inputs[0].model, signature.outputs[0]
     if type_of(source).name != type_of(target).name or type_of(source) == type_of(target):
         raise site.mistake(
-            f"{function.__name__} goes from {type_of(source)} to {type_of(target)}. A converter joins two versions of "
-            "one event type; between types, write an agent."
+            f"{function.__name__} goes from {type_of(source)} to {type_of(target)}. A converter must take and "
+            "return different versions of one event type. To turn one type into another, write an agent."
         )
     target.__converters__[type_of(source).version] = (source, function)
     return function

@@ -66,7 +66,7 @@ class AgentError(_TakesFields):
                     f'{cls.__name__} has code={code!r}. A code is up to 64 letters, digits and "_", like "DECLINED".'
                 )
             if code in BUILT_IN:
-                raise site.mistake(f"{code} is one of handfast's own codes. Give {cls.__name__} another.")
+                raise site.mistake(f"{code} is one of handfast's own codes. Give {cls.__name__} a different code.")
             cls.__error_code__ = code
         cls.__detail_model__ = _detail_model(cls, site)
         if "code" not in cls.__detail_model__.model_fields:

@@ -68,14 +68,16 @@ class Event(BaseModel):
     @classmethod
     def __pydantic_on_complete__(cls) -> None:
         if cls.__event__ and (lost := losses(cls)):
-            raise Site.here().mistake(f"{cls.__name__} would lose data on its way. {' '.join(lost)}")
+            raise Site.here().mistake(f"{cls.__name__} would lose data when it is sent as JSON. {' '.join(lost)}")
 
 
 def _sunsets(declared: object, version: int) -> dict[int, date]:
     if not isinstance(declared, Mapping) or not all(
         type(number) is int and 1 <= number <= version and type(day) is date for number, day in declared.items()
     ):
-        raise Site.here().mistake("deprecated= gives versions their last day, like deprecated={1: date(2030, 6, 30)}.")
+        raise Site.here().mistake(
+            "deprecated= must map each deprecated version to its last day, like deprecated={1: date(2030, 6, 30)}."
+        )
     return dict(sorted(declared.items()))
 
 

@@ -44,7 +44,7 @@ class Retry(Declared, frozen=True):
         first = seconds(delay, "delay", zero=True)
         longest = max(300, first * 2) if max_delay is None else seconds(max_delay, "max_delay", zero=True)
         if longest < first:
-            raise Site.here().mistake("max_delay= is less than delay=. Raise it, or leave it out.")
+            raise Site.here().mistake("max_delay= is less than delay=. Increase max_delay=, or leave it out.")
         self._set(
             rung="retry",
             attempts=whole_number(attempts, "attempts"),

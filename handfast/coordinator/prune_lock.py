@@ -76,7 +76,7 @@ async def adding_to(bus: Bus, root: Fact) -> AsyncIterator[None]:
             raise NotFound("the run has been pruned. Start a new one.")
 
     if await is_locked():
-        raise Refusal("the run is being pruned, so nothing was added to it. Try again, to see whether it has stayed.")
+        raise Refusal("the run is being pruned, so nothing was added to it. Try again when the prune has ended.")
     await refuse_if_gone()
     yield
     while await is_locked():  # If the prune has seen the addition, it removes nothing.

@@ -129,7 +129,9 @@ class Provider:
         found = await _json("GET", f"{(self.settings.oidc_issuer or '').rstrip('/')}/.well-known/openid-configuration")
         endpoints = {name: url for name, url in found.items() if isinstance(url, str) and is_safe(url)}
         if found.get("issuer") != self.settings.oidc_issuer or "jwks_uri" not in endpoints:
-            raise ProviderUnavailable(f"the provider calls itself {found.get('issuer')!r}. Check HANDFAST_OIDC_ISSUER.")
+            raise ProviderUnavailable(
+                f"the identity provider's issuer is {found.get('issuer')!r}. Check HANDFAST_OIDC_ISSUER."
+            )
         keys = (await _json("GET", endpoints["jwks_uri"])).get("keys", [])
         self._keys = [key for key in keys if isinstance(key, dict) and key.get("use", "sig") == "sig"]
         self._endpoints, self._fetched = endpoints, time.monotonic()

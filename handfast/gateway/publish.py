@@ -168,7 +168,7 @@ async def publish_later(
     request: Request,
     mesh: TheMesh,
     caller: Caller,
-    idempotency_key: Annotated[str | None, Header(description="The event is added once for each.")] = None,
+    idempotency_key: Annotated[str | None, Header(description="The event is added only once per key.")] = None,
     version: Version = None,
 ) -> Response:
     """Add a later business event to a run. A publisher may do so for the runs that it started."""
@@ -176,7 +176,7 @@ async def publish_later(
     event, catalog = await incoming(request, type, version), await mesh.registry.refresh()
     # A join would mistake the event for that agent's output, which a person may have had to approve.
     if not caller.has(ADMIN) and (author := next((one for one in catalog.agents if type in catalog.writes(one)), None)):
-        raise Forbidden(f"{type} is what {author} answers with, so only an administrator may add one to a run.")
+        raise Forbidden(f"{type} is an output of {author}, so only an administrator may add one to a run.")
     if not (key := _text(idempotency_key) if idempotency_key else event.id):
         raise UsageError("give the header Idempotency-Key, so that the event is added only once.")
     await run.publish_json(type, event.data, key=key, version=event.version, by=caller.name)

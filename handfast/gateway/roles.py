@@ -56,7 +56,7 @@ class Principal(BaseModel, frozen=True):
 
     def need_group(self, group: str) -> None:
         if group not in self.groups and not self.has(ADMIN):
-            raise Forbidden(f"this escalation is for another group than those that {self.name} approves for.")
+            raise Forbidden(f"{self.name} is not an approver for the group that this escalation is assigned to.")
 
     def need_run(self, published_by: str | None, *roles: str) -> None:
         """Raise Forbidden unless the caller has one of `roles`, or is the publisher that started the run."""

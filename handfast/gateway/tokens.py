@@ -45,7 +45,7 @@ class Grants(BaseModel, extra="forbid"):
         except FileNotFoundError:
             return cls()
         except ValidationError as error:
-            raise UsageError(f"{path} is not a file of tokens as `handfast token` writes. {explain(error)}") from None
+            raise UsageError(f"{path} is not in the format that `handfast token` writes. {explain(error)}") from None
         except (OSError, UnicodeError) as error:
             raise UsageError(f"cannot read {path}: {error}") from None
 
@@ -81,7 +81,7 @@ class NamedTokens:
             try:
                 self._by_hash = _by_hash(Grants.load(self._path))
             except UsageError as error:
-                logger.error("no named token works until this is mended: %s", error)
+                logger.error("no named token works until the tokens file is fixed: %s", error)
         return self._by_hash.get(hashed(token))
 
 

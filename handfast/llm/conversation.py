@@ -86,7 +86,9 @@ class Conversation:
                 self._turns += is_current
                 if self._turns > self.limits.max_turns:
                     turns = self.limits.max_turns
-                    raise errors.LlmLimit(f"the model was still calling tools after {turns} turns. Raise max_turns")
+                    raise errors.LlmLimit(
+                        f"the model was still calling tools after {turns} turns. Increase max_turns= in ctx.llm.ask"
+                    )
                 await self._use_tools(turn)
 
     def _mend(self, turn: ModelTurn, problem: ValueError | errors.AgentError) -> None:
@@ -192,7 +194,9 @@ class Conversation:
 
     def _time_left(self) -> float:
         if (left := self._give_up_at - self._host.time_at_work()) <= 0.005:
-            raise errors.LlmLimit(f"there was no answer within {spoken(self.limits.within)}. Raise within")
+            raise errors.LlmLimit(
+                f"the conversation passed its {spoken(self.limits.within)} limit. Increase within= in ctx.llm.ask"
+            )
         return left
 
     async def _use_tools(self, turn: ModelTurn) -> None:
@@ -272,14 +276,16 @@ def _text(turn: ModelTurn) -> str:
     if turn.refusal:
         raise errors.LlmRefused(f"{turn.model} refused: {turn.refusal}")
     if turn.truncated:
-        raise errors.LlmTruncated(f"the answer of {turn.model} was cut off. Raise max_tokens, or ask for less")
+        raise errors.LlmTruncated(
+            f"the answer of {turn.model} was cut off. Increase max_tokens=, or ask for a shorter answer"
+        )
     return turn.text
 
 
 def _summary(turn: ModelTurn) -> str:
     """Return the text of a summary. Reject a truncated one, since the model might repeat work that it omits."""
     if turn.truncated:
-        raise errors.LlmTruncated(f"the summary by {turn.model} was cut off. Raise context_budget")
+        raise errors.LlmTruncated(f"the summary by {turn.model} was cut off. Increase context_budget= in ctx.llm.ask")
     if not _text(turn).strip():
         raise errors.LlmInvalidOutput(f"the summary by {turn.model} is empty")
     return turn.text

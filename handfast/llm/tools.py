@@ -186,7 +186,7 @@ def _is_finite(value: Any) -> bool:
 def by_name(offers: Sequence[Offer]) -> dict[str, Offer]:
     named = {offer.name: offer for offer in offers}
     if len(named) < len(offers):
-        raise LlmBadRequest("two tools have the same name. Give one another, with Tool(function, name=...)")
+        raise LlmBadRequest("two tools have the same name. Rename one with Tool(function, name=...)")
     return named
 
 

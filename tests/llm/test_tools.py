@@ -72,7 +72,7 @@ async def test_a_loop_ends_at_its_limits_of_turns_and_time():
     assert len(script.requests) == 4
     script = Script(tool_call("wait", seconds=0), "done")
     assert await context(script=script).llm.ask("Go", tools=[wait], max_turns=1) == "done"
-    with pytest.raises(AgentError, match="no answer within 200 ms"):
+    with pytest.raises(AgentError, match="passed its 200 ms limit"):
         await context(script=Script(tool_call("wait", seconds=50))).llm.ask("Go", tools=[wait], within=0.2)
     with pytest.raises(AgentError, match='options={"temperature"'):
         await context().llm.ask("Go", temperature=0)

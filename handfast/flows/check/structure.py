@@ -20,7 +20,7 @@ def naming_problems(document: Document) -> Iterator[Problem]:
     names: set[str] = set()
     for position, node in enumerate(document.nodes):
         if "id" not in node.model_fields_set or node.id in names or node.id in _TAKEN:
-            yield ("nodes", position), "it needs an id of its own, and not a word that expressions use, such as input"
+            yield ("nodes", position), "it needs a unique id that is not a reserved word, such as input"
         names.add(node.id)
     for position, edge in enumerate(document.edges):
         for key, name in (("from", edge.source), ("to", edge.to)):

@@ -88,7 +88,8 @@ class Typing:
                 )
                 if not (main and other and main.input.name == other.input.name):
                     self.problem(
-                        f"the fallback {name} must be an agent that takes what this node's agent does", ("errors", code)
+                        f"the fallback {name} must be an agent with the same input type as this node's agent",
+                        ("errors", code),
                     )
         return node.typed(self)
 

@@ -89,7 +89,7 @@ class _Builder:
     def _value(self, node: yaml.Node, place: Place) -> Any:
         self._values += 1
         if self._values > MOST_VALUES or len(place) > DEEPEST:
-            raise self._problem(node, "its aliases repeat this without end, or too often. Write less of it by alias")
+            raise self._problem(node, "its aliases repeat this without end, or too often. Use fewer YAML aliases")
         self._source.lines.setdefault(place, node.start_mark.line + 1)
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, (*place, number)) for number, item in enumerate(node.value)]
