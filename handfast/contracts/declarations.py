@@ -1,7 +1,6 @@
 """This module holds what the declarations of events, errors, agents and policies share.
 
-It checks names and durations, finds the line of the user's code to report a mistake at, and defines the base class of
-the policies.
+It checks names and durations, finds the line of the user's code to report a mistake at, and defines `Declared`.
 """
 
 from __future__ import annotations
@@ -91,9 +90,9 @@ def spoken(duration: float) -> str:
 
 
 class Declared(BaseModel, frozen=True):
-    """This is the base class of the policies, each of which has a constructor that checks the user's arguments.
+    """This is the base class of policies and event changes, whose constructors check the user's arguments.
 
-    Pydantic validation bypasses that constructor, so a policy that is read from the registry skips those checks.
+    Pydantic validation bypasses the constructor, so a value that is read from the registry skips those checks.
     """
 
     def _set(self, **fields: Any) -> None:
