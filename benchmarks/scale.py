@@ -11,7 +11,8 @@ import psutil
 from rig import Rig, in_lanes, measure
 
 from handfast import Event, Mesh, agent
-from handfast.core.facts import OUT, Address, draft
+from handfast.core.entries import Output, draft
+from handfast.core.facts import OUT, Address
 
 import teams
 
@@ -82,7 +83,9 @@ async def leader(_):
     """Guarded 1 KB writes with nothing reading them, 256 at once: to one log, and to two namespaces on one server."""
 
     async def write(mesh):
-        await mesh.bus.log.append(draft(Address(uuid.uuid4().hex, OUT, "a", "s", "t"), teams.NOTES.encode(), {}))
+        await mesh.bus.log.append(
+            draft(Address(uuid.uuid4().hex, OUT, "a", "s", "t"), Output(), teams.NOTES.encode(), {})
+        )
 
     async with Rig() as rig, Mesh(rig.server.url, namespace="second") as second:
         for meshes in ([rig.mesh], [rig.mesh, second]):

@@ -19,7 +19,7 @@ from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, 
 from handfast.contracts.schema.json_schema import schema_of
 from handfast.contracts.schema.samples import samples
 from handfast.contracts.signature import Signature, distinct, read_signature, spec_of
-from handfast.core.ladder import holds
+from handfast.core.transition import holds
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -106,6 +106,11 @@ class Agent(Generic[P, R]):
                 for model, sources in zip(self.models, converters, strict=True)
             ]
             self._converters, self._contract = converters, self._contract.reading(specs)
+        return self._contract
+
+    @property
+    def served_contract(self) -> Contract:
+        """The contract as `contract` last gave it. The engine reads this for each step, so it looks for nothing new."""
         return self._contract
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

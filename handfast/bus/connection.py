@@ -67,6 +67,7 @@ class Listener:
     def __init__(self, connection: Connection, subject: str, callback: Callable[[Received], None], queue: str) -> None:
         self._connection, self.subject, self._callback, self._queue = connection, subject, callback, queue
         self._subscription: Subscription | None = None
+        self.on_reconnect: Callable[[], None] | None = None
 
     async def attach(self) -> None:
         with contextlib.suppress(nats.errors.ConnectionClosedError):
@@ -96,7 +97,7 @@ class Connection:
         self._inbox = self.new_inbox()
         self._deaf: str | None = None
         """Why no answer can be heard, if the inbox was refused."""
-        self._reach = Failover()
+        self._failover = Failover()
         self._numbers = itertools.count()
         self._asked: dict[str, tuple[str, asyncio.Future[Received]]] = {}
         self._last_error: Exception | None = None
@@ -213,7 +214,7 @@ class Connection:
             raise BusUnavailable("it has no leader")  # A replica has answered from its own copy, which may be behind.
         return answer
 
-    async def check_reach(self, subject: str) -> None:
+    async def check_node(self, subject: str) -> None:
         """Write to a stream once, only to find out whether this node has lost the others."""
         with contextlib.suppress(BusError):
             await self._watched(subject, b"", _SHORT_TIMEOUT, "")
@@ -225,10 +226,10 @@ class Connection:
         except BusUnavailable:
             # One address may be a balancer's, with every node behind it.
             has_choice = self.is_clustered or len(self.client.servers) > 1
-            if self._reach.failed(asked_at, time.monotonic(), is_write=is_write) and has_choice:
+            if self._failover.failed(asked_at, time.monotonic(), is_write=is_write) and has_choice:
                 await self.client.force_reconnect()
             raise
-        self._reach.answered(is_write=is_write)
+        self._failover.answered(is_write=is_write)
         return answer
 
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -349,7 +350,7 @@ class Connection:
         self._deaf = None
         if self.patient:
             logger.info("reconnected to NATS")
-        for callback in self.on_reconnect:
+        for callback in filter(None, [*self.on_reconnect, *(listener.on_reconnect for listener in self.listeners)]):
             callback()
 
     async def _closed(self) -> None:

@@ -1,14 +1,50 @@
-"""A durable consumer of the log: one agent's place in one kind of fact."""
+"""The log's durable consumers. Each is one agent's place in one kind of fact, and the agent's replicas share it.
+
+A consumer's filter never changes, because one whose filter is widened skips the facts that it has already passed.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, NamedTuple
 
 from handfast.bus.connection import Refused
-from handfast.bus.log import Log
-from handfast.core.facts import Address, label_token
+from handfast.bus.log import MOST_CONSUMERS, Log
+from handfast.contracts.contract import Contract
+from handfast.contracts.exceptions import BusError
+from handfast.core.catalog import Catalog
+from handfast.core.facts import (
+    ANSWER,
+    CALL,
+    FAILED,
+    NONE,
+    OUT,
+    PARKED,
+    REPLY,
+    TO,
+    WAIT,
+    addressed,
+    label_token,
+    matching,
+)
 
+Purpose = Literal["input", "calls", "mail", "soon", "parked", "replies", "watch", "deadline"]
+"""What a consumer delivers:
+
+- input: the events that start a step.
+- calls: the requests that start a step.
+- mail: the prompts that run the handler, such as a retry that is due, a join's inputs or a redrive.
+- soon: short waits, which are their own timers, and the prompts that need no handler.
+- parked: long waits.
+- replies: for a flow, the outcomes of the agents that it has called.
+- watch: for a join or a flow, one type of outcome that it waits for.
+- deadline: for a join, its triggers again, as timers.
+"""
+TIMERS_HELD = 256
+"""A join's triggers fall due in order, so only the oldest need to be held as timers."""
 _NO_CONSUMER = 10014
+_TOO_MANY_CONSUMERS = 10026
 
 
 class Progress(NamedTuple):
@@ -19,11 +55,17 @@ class Progress(NamedTuple):
 
 
 class Consumer:
-    def __init__(self, log: Log, agent: str, purpose: str, pattern: Address, *more: Address, window: int = -1) -> None:
-        """`window` is how many facts may be unacknowledged at once; -1 is no limit."""
-        self.log, self.patterns, self._window = log, [pattern, *more], window
-        self.name = f"{agent}~{purpose}" + ("" if pattern.label == "*" else f"~{label_token(pattern.label)}")
+    def __init__(self, log: Log, agent: str, purpose: Purpose, label: str = "*") -> None:
+        self.log, self.agent, self.purpose = log, agent, purpose
+        self.name = f"{agent}~{purpose}" + ("" if label == "*" else f"~{label_token(label)}")
         self.path = f"{log.stream.name}.{self.name}"
+        if purpose in ("input", "watch", "deadline"):
+            self.patterns = [matching(kind=OUT, label=label)]
+        elif purpose in ("calls", "replies"):
+            self.patterns = [matching(kind=addressed(CALL if purpose == "calls" else REPLY, agent))]
+        else:
+            kinds = {"mail": [TO], "soon": [WAIT, ANSWER], "parked": [PARKED]}[purpose]
+            self.patterns = [matching(kind=kind, agent=agent) for kind in kinds]
 
     def config(self, start: int) -> dict[str, Any]:
         return {
@@ -32,37 +74,92 @@ class Consumer:
             "deliver_policy": "by_start_sequence",
             "opt_start_seq": max(start, 1),
             "ack_policy": "explicit",
-            "ack_wait": int(self.log.stream.connection.settings.ack_wait * 1e9),
-            "max_ack_pending": self._window,
+            "ack_wait": int(self.log.connection.settings.ack_wait * 1e9),
+            "max_ack_pending": TIMERS_HELD if self.purpose == "deadline" else -1,
             "max_deliver": -1,  # Past any limit, the server would drop the fact with only an advisory.
             "max_waiting": 4096,
         }
 
-    async def ensure(self, start: int) -> None:
-        """Create the consumer at sequence `start`, unless it exists."""
-        connection, info = self.log.stream.connection, await self._info()
-        config = self.config(info["config"]["opt_start_seq"] if info else start)
-        if info and info["config"]["ack_wait"] == config["ack_wait"]:
-            return
+    async def ensure(self, start: Callable[[], Awaitable[int | None]]) -> bool:
+        """Create the consumer unless it exists. `start` gives its first sequence, or None to leave it missing."""
+        if info := await self._info():
+            config = self.config(info["config"]["opt_start_seq"])
+            if info["config"]["ack_wait"] != config["ack_wait"]:
+                await self._create(config)
+        elif (first := await start()) is None:
+            return False
+        else:
+            try:
+                await self._create(self.config(first))
+            except Refused:
+                if not await self._info():  # Otherwise another replica has just created it, with another start.
+                    raise
+        return True
+
+    async def reserve(self, start: int) -> None:
+        """Create the consumer of an agent that is about to be registered."""
         try:
-            await connection.api(
-                f"CONSUMER.CREATE.{self.path}", {"stream_name": self.log.stream.name, "config": config}
-            )
+            await self._create(self.config(start))
         except Refused:
-            if info or not await self._info():  # Otherwise another replica created it first, at another start.
+            if not (info := await self._info()):
                 raise
+            if start == 1 < info["config"]["opt_start_seq"]:  # An earlier start without a backfill left it behind.
+                await self.delete()
+                await self._create(self.config(start))
+
+    async def _create(self, config: dict[str, Any]) -> None:
+        request = {"stream_name": self.log.stream.name, "config": config}
+        try:
+            await self.log.connection.api(f"CONSUMER.CREATE.{self.path}", request)
+        except Refused as error:
+            if error.code != _TOO_MANY_CONSUMERS:
+                raise
+            raise BusError(
+                f"the server has no room for the consumers of {self.agent}. Run `handfast admin upgrade` to raise the "
+                f"log's limit to {MOST_CONSUMERS:,}, raise max_consumers of the NATS account, or retire unused agents."
+            ) from None
+
+    async def delete(self) -> None:
+        with self._if_it_exists():
+            await self.log.connection.api(f"CONSUMER.DELETE.{self.path}")
 
     async def progress(self) -> Progress | None:
-        info = await self._info()
-        if info is None:
+        if (info := await self._info()) is None:
             return None
         done_through = max(info["ack_floor"]["stream_seq"], info["config"]["opt_start_seq"] - 1)
         return Progress(info["num_pending"] + info["num_ack_pending"], done_through)
 
     async def _info(self) -> dict[str, Any] | None:
+        with self._if_it_exists():
+            return await self.log.connection.api(f"CONSUMER.INFO.{self.path}")
+        return None
+
+    @contextlib.contextmanager
+    def _if_it_exists(self) -> Any:
         try:
-            return await self.log.stream.connection.api(f"CONSUMER.INFO.{self.path}")
+            yield
         except Refused as error:
-            if error.code == _NO_CONSUMER:
-                return None
-            raise
+            if error.code != _NO_CONSUMER:
+                raise
+
+
+def consumers_of(log: Log, contract: Contract, catalog: Catalog) -> list[Consumer]:
+    """Return the consumers that a replica of this contract pulls from."""
+    name, event_type, known = contract.name, contract.input.name, catalog.agents.get(contract.name)
+    purposes: list[Purpose] = ["mail", "soon", "parked"]
+    consumers = [Consumer(log, name, purpose) for purpose in purposes]
+    watched = set[str]()
+    if contract.join:
+        # A step on the way to an input can settle it with any outcome at all, so each of those wakes the join.
+        watched = {FAILED, NONE, *contract.join.types, *catalog.on_the_way(event_type, contract.join.types)}
+        watched.discard(event_type)
+        consumers.append(Consumer(log, name, "deadline", event_type))
+    else:
+        consumers.append(Consumer(log, name, "calls"))
+    if contract.flow:
+        versions = [contract, *(known.history.values() if known else ())]
+        watched = {spec.name for version in versions if version.flow for spec in version.context}
+        consumers.append(Consumer(log, name, "replies"))
+    if contract.subscribes or (known and known.subscribed_since(event_type)):
+        consumers.append(Consumer(log, name, "input", event_type))
+    return consumers + [Consumer(log, name, "watch", label) for label in sorted(watched)]

@@ -15,11 +15,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from handfast.bus.connection import Connection
-from handfast.bus.presence import Presence, Replica
+from handfast.bus.presence import NEW_PROCESS, Presence, Replica
 from handfast.contracts.exceptions import BusError
 from handfast.settings import Settings
 
 logger = logging.getLogger("handfast")
+
+_ANNOUNCEMENTS_A_SECOND = 500
+_LONGEST_SILENCE = 4.0
 
 
 @dataclass(eq=False)
@@ -34,12 +37,13 @@ class Hold:
 
 class Heartbeat:
     def __init__(self, settings: Settings) -> None:
-        self.process = uuid.uuid4().hex[:16]
+        self.process = NEW_PROCESS + uuid.uuid4().hex[:16]
+        self.pull_loops = 0
         self.holds: set[Hold] = set()
         self.replicas: list[Replica] = []
         self._settings = settings
         self._interval = min(1.0, settings.ack_wait / 5)
-        self._loop_ran = time.monotonic()
+        self._loop_ran, self._stall_ended = time.monotonic(), 0.0
         self._started: Future[None] = Future()
         self._stopped: Future[None] = Future()
         self._stop: Future[None] = Future()
@@ -75,7 +79,7 @@ class Heartbeat:
         await asyncio.gather(
             self._keep_announcing(connection, presence),
             self._keep_renewing(connection, watched),
-            presence.keep_in_reach(self.replicas),
+            presence.keep_checking_the_node(self.replicas),
         )
 
     async def _keep_announcing(self, connection: Connection, presence: Presence) -> None:
@@ -89,7 +93,9 @@ class Heartbeat:
                     await presence.announce(replica)
             if not self._started.done():
                 self._started.set_result(None)
-            await asyncio.sleep(self._interval)
+            await asyncio.sleep(
+                min(max(self._interval, len(self.replicas) / _ANNOUNCEMENTS_A_SECOND), _LONGEST_SILENCE)
+            )
 
     async def _keep_renewing(self, connection: Connection, watched: asyncio.AbstractEventLoop) -> None:
         while True:
@@ -109,5 +115,12 @@ class Heartbeat:
             if now - hold.since > self._interval / 2 and not given_up:
                 await connection.send(hold.reply, b"+WPI")
 
+    def stalled_since(self, moment: float) -> bool:
+        """Return whether the event loop has stood still for half a lease, as in a frozen process, since that moment."""
+        return self._stall_ended > moment or time.monotonic() - self._loop_ran > self._settings.ack_wait / 2
+
     def _note_that_loop_ran(self) -> None:
-        self._loop_ran = time.monotonic()
+        now = time.monotonic()
+        if self.stalled_since(now):
+            self._stall_ended = now
+        self._loop_ran = now

@@ -1,24 +1,31 @@
-"""The fact log: every run's facts, in one stream that never drops a message."""
+"""The log: every run's facts, in one stream that never drops a message. Facts are decoded here, as they leave it."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cachetools import TTLCache
+from pydantic import BaseModel, ValidationError
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
-from handfast.bus.stream import Message, Stream
+from handfast.bus.stream import Message, Stream, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
+from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
-from handfast.core.facts import ASK, OUT, ROOT, STOP, Address, Fact, matching
+from handfast.core.entries import Fact, Stopped, stored
+from handfast.core.facts import ROOT, STOP, Address, matching
 from handfast.settings import MEGABYTE
 from handfast.telemetry import traces
 
+M = TypeVar("M", bound=BaseModel)
+
+MOST_CONSUMERS = 200_000
+"""An agent has four or five consumers, and a join a few more. The server's own default is 1,000 for a stream."""
 _LONGEST_ATTRIBUTE = 4096
-_READS_AT_ONCE = 32
+_READS_AT_ONCE = 64
 _CACHE_BYTES = 24 * MEGABYTE
 _CACHE_SECONDS = 60
 _FACT_OVERHEAD = 3000
@@ -26,12 +33,14 @@ _FACT_OVERHEAD = 3000
 
 class Snapshot(NamedTuple):
     facts: list[Fact]
-    """In the order in which they were stored."""
+    """The facts in the order in which they were stored."""
     now: float
-    """The server's time when the snapshot was whole."""
+    """The server's time when it listed them."""
 
 
-class Notice(NamedTuple):
+class Notification(NamedTuple):
+    """The server's announcement that it has stored a fact. It has the fact's headers and no body."""
+
     address: Address
     headers: str
 
@@ -39,17 +48,21 @@ class Notice(NamedTuple):
     def seq(self) -> int:
         return int(header(self.headers, "Nats-Sequence") or 0)
 
+    def fact(self) -> Fact:
+        at = timestamp(header(self.headers, "Nats-Time-Stamp") or "")
+        return stored(self.address, from_block(self.headers), None, self.seq, at)
+
 
 class Written(NamedTuple):
     fact: Fact
-    """What stands in the log."""
+    """The fact that stands in the log."""
     ours: bool
 
 
 class Log:
     def __init__(self, connection: Connection, blobs: Blobs) -> None:
         namespace = connection.settings.namespace
-        self._connection, self._blobs = connection, blobs
+        self.connection, self._blobs = connection, blobs
         self.prefix, self._echo = f"{namespace}.run", f"{namespace}.stored"
         self._text = f"{namespace}.text"
         self.stream = Stream(
@@ -57,45 +70,56 @@ class Log:
             f"{namespace}_log",
             subjects=[f"{self.prefix}.>"],
             deny_delete=True,
+            max_consumers=MOST_CONSUMERS,
             republish={"src": f"{self.prefix}.>", "dest": f"{self._echo}.>", "headers_only": True},
         )
-        # Facts never change, so one that was seen can be kept. That one is missing is never kept.
+        self.now = self.stream.now
+        # A fact never changes, so it can be cached. That a fact is missing is never cached.
         self._seen: TTLCache[Address, Fact] = TTLCache(
             _CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda fact: _FACT_OVERHEAD + len(fact.data or b"")
         )
         self.on_pruning: list[Callable[[], None]] = [self._seen.clear]
-        """Whoever keeps facts must forget them then, since a new run may take a pruned one's addresses."""
+        """Whoever caches facts must forget them when runs are pruned, since a new run may take an old one's id."""
 
     async def hear_of_pruning(self) -> None:
         def forget(*_: object) -> None:
             for callback in self.on_pruning:
                 callback()
 
-        await self._connection.listen(f"{self._echo}._pruned", forget)
-        self._connection.on_reconnect.append(forget)
+        await self.connection.listen(f"{self._echo}._pruned", forget)
+        self.connection.on_reconnect.append(forget)
+
+    async def make_room_for_consumers(self) -> bool:
+        """Give a log that an older release created a limit of its own, and return whether it lacked one."""
+        lacks: bool = self.stream.stored_config["max_consumers"] <= 0
+        if lacks:
+            await self.stream.change(max_consumers=MOST_CONSUMERS)
+        return lacks
 
     async def purge(self, **which: str | int) -> None:
         await self.stream.purge(**which)
         self._seen.clear()
-        await self._connection.send(f"{self._echo}._pruned")
+        await self.connection.send(f"{self._echo}._pruned")
 
     def check_size(self, size: int) -> None:
-        limit = self._connection.settings.max_event_bytes
+        limit = self.connection.settings.max_event_bytes
         if size > limit:
             raise TooLarge(
                 f"the event is over the limit of {limit:,} bytes. "
                 "Send a reference to the data instead, or raise HANDFAST_MAX_EVENT_BYTES."
             )
 
+    # Writing.
+
     async def append(self, fact: Fact, after: int = 0) -> Written:
-        """Add a draft to its step's journal, if that still ends at sequence `after` (0: if it is empty)."""
+        """Add a draft to its journal, if that still ends at sequence `after`. With 0, the journal must be empty."""
         address = fact.address
         if len(fact.data or b"") > self._blobs.largest_body:
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
             fact.data = b""
         traces.stamp(address.run, fact.attributes)
         # A run has one root, whether it was published or began with a call.
-        journal = matching(address.run, agent=address.agent, step="*" if address.is_root else address.step)
+        journal = matching(address.run, agent=ROOT) if address.is_root else address.journal
         seq = await self.stream.write(
             address.subject(self.prefix),
             fact.data or b"",
@@ -104,25 +128,40 @@ class Log:
             after=after,
         )
         if seq is not None:
-            fact.seq, fact.at = seq, self.stream.now()
+            fact.seq, fact.at = seq, self.now()
             return Written(fact, True)
-        later = [found for found in (await self.read(journal)).facts if found.seq > after]
-        if not later:  # A foreign message was written over one of its facts, and hides behind that one.
-            message = await self.stream.get(last_by_subj=journal.subject(self.prefix))
-            if message is None:
+        if (standing := await self._first_after(journal, after)) is None:
+            # A malformed message was written over one of the journal's facts, and is hidden behind that fact.
+            if (last := await self.last(journal)) is None:
                 raise NotFound(f"run {address.run} has been pruned.")
-            if (last := self._decode(message)) and not last.is_foreign:
-                return Written(last, False)
-            return await self.append(fact, message.seq)
-        standing = later[0]
-        # It is ours if an earlier try was stored and only its answer was lost.
+            return await self.append(fact, last.seq) if last.is_malformed else Written(last, False)
+        # The fact is ours if an earlier try was stored and only its acknowledgement was lost.
         ours = standing.attributes == fact.attributes
-        if not ours and "dataref" in fact.attributes:
+        if not ours and fact.is_large:
             await self._blobs.discard(fact.attributes["dataref"])
         return Written(standing, ours)
 
+    async def _first_after(self, journal: Address, seq: int) -> Fact | None:
+        # Searching from a sequence is quick if that is recent, and listing is quick if the journal is short.
+        if seq and (found := await self.next(journal, seq)) and not found.is_malformed:
+            return found
+        return next((fact for fact in (await self.read(journal)).facts if fact.seq > seq), None)
+
+    async def stash(self, run: str, name: str, value: str) -> dict[str, str]:
+        """Return the attribute that carries a value of any length. A long one goes through the object store."""
+        longest = self.longest_attribute
+        if len(value) <= longest and len(escape(value)) <= longest:
+            return {name: value}
+        return {f"{name}ref": await self._blobs.put(run, value.encode(errors="surrogatepass"))}
+
+    @property
+    def longest_attribute(self) -> int:
+        return min(_LONGEST_ATTRIBUTE, self._blobs.largest_body // 8)
+
+    # Reading facts.
+
     async def read(self, pattern: Address, known: Iterable[Fact] = ()) -> Snapshot:
-        """All the facts of one run that match. Those that are `known` are not fetched again."""
+        """Return all the facts of one run that match. Those that are `known` are not fetched again."""
         listing = await self.stream.list(pattern.subject(self.prefix))
         have = {fact.address: fact for fact in known}
         facts, missing = [], []
@@ -139,95 +178,124 @@ class Log:
         listing = await self.stream.list(pattern.subject(self.prefix))
         return list(filter(None, map(Address.parse, listing.subjects)))
 
+    async def count(self, run: str) -> int:
+        return (await self.stream.count(matching(run).subject(self.prefix))).subjects
+
     async def get(self, address: Address, seq: int = 0) -> Fact | None:
-        """The fact at an address. Knowing its sequence makes that quicker."""
-        if fact := self._seen.get(address):
+        """Return the fact at an address. Knowing its sequence makes that quicker."""
+        if (fact := self._seen.get(address)) and seq in (0, fact.seq):
             return fact
-        message = await (
-            self.stream.get(seq=seq) if seq else self.stream.get(last_by_subj=address.subject(self.prefix))
-        )
-        fact = self._decode(message) if message else None
-        if fact and fact.is_foreign and not seq:  # It was written with no guard, perhaps over a fact. The first stands.
-            message = await self.stream.get(next_by_subj=address.subject(self.prefix), seq=1)
-            fact = self._decode(message) if message else None
+        fact = await (self._fetch(seq=seq) if seq else self.last(address))
+        if fact and fact.is_malformed and not seq:  # It had no guard, so it may cover a fact. The first one stands.
+            fact = await self.next(address, 0)
         return self.remember(fact) if fact and fact.address == address else None
 
     async def at(self, run: str, seq: int) -> Fact | None:
-        """The fact at a sequence, if it is this run's."""
-        message = await self.stream.get(seq=seq) if seq else None
-        fact = self._decode(message) if message else None
+        """Return the fact at a sequence, if it is this run's."""
+        fact = await self._fetch(seq=seq) if seq else None
         return fact if fact and fact.address.run == run else None
 
+    async def last(self, pattern: Address) -> Fact | None:
+        return await self._fetch(last_by_subj=pattern.subject(self.prefix))
+
+    async def next(self, pattern: Address, after: int) -> Fact | None:
+        return await self._fetch(next_by_subj=pattern.subject(self.prefix), seq=after + 1)
+
     async def cause_of(self, fact: Fact) -> Fact | None:
-        """The event that a fact's step answers."""
-        kind = ASK if (fact.cause or "").endswith("-i") else OUT
-        agent, seq = fact.attributes.get("causationagent", ""), fact.number("causationseq")
-        return (
-            await self.get(Address(fact.address.run, kind, agent, fact.cause or "", fact.cause_type), seq)
-            if seq
-            else None
-        )
+        """Return the event or the request that a fact's step answers."""
+        if not (seq := fact.cause_seq):
+            return None
+        address = fact.cause_address
+        cause = await (self.get(address, seq) if address else self.at(fact.address.run, seq))
+        return cause if cause and cause.event_id == fact.cause_id else None
 
     async def walk(self, pattern: Address, start: int = 1, end: int | None = None) -> AsyncGenerator[Fact]:
         async for message in self.stream.walk(pattern.subject(self.prefix), start, end):
-            if fact := self._decode(message):
+            if fact := _decode(message):
                 yield fact
 
     async def walk_back(self, pattern: Address, before: int | None = None) -> AsyncGenerator[Fact]:
         async for message in self.stream.walk_back(pattern.subject(self.prefix), before):
-            if fact := self._decode(message):
+            if fact := _decode(message):
                 yield fact
 
     async def is_cancelled(self, run: str) -> bool:
-        return any(not fact.is_foreign for fact in (await self.read(matching(run, STOP, ROOT))).facts)
-
-    async def count(self, run: str) -> int:
-        return await self.stream.count(matching(run).subject(self.prefix))
+        return any(isinstance(fact.entry, Stopped) for fact in (await self.read(matching(run, STOP, ROOT))).facts)
 
     def remember(self, fact: Fact) -> Fact:
-        if len(fact.data or b"") <= self._blobs.largest_body and not fact.is_foreign:
+        if fact.data is not None and len(fact.data) <= self._blobs.largest_body and not fact.is_malformed:
             self._seen[fact.address] = fact
         return fact
 
+    async def _fetch(self, **request: str | int) -> Fact | None:
+        return _decode(message) if (message := await self.stream.get(**request)) else None
+
+    # Reading what a fact holds.
+
     async def data(self, fact: Fact) -> bytes:
-        if "dataref" in fact.attributes:
+        """Return a fact's whole data. Raises InvalidEvent if that is missing."""
+        if fact.is_large:
             return await self._blob(fact, "dataref")
-        whole = fact if fact.data is not None else await self.at(fact.address.run, fact.seq)
-        if whole is None or whole.data is None or whole.address != fact.address:
+        whole = fact if fact.data is not None else await self.get(fact.address, fact.seq)
+        if whole is None or whole.data is None:
             raise InvalidEvent("it is not in the log")
         return whole.data
 
-    async def attribute(self, fact: Fact, name: str) -> str | None:
-        """An attribute that was stored through `stash`."""
+    async def body(self, fact: Fact, model: type[M]) -> M:
+        """Return the data of one of handfast's own facts. Raises InvalidInput."""
+        try:
+            return model.model_validate_json(await self.data(fact))
+        except (ValidationError, InvalidEvent):
+            raise InvalidInput(f"the fact {fact.address.label} of {fact.address.agent} cannot be read") from None
+
+    async def failure(self, outcome: Fact) -> Failure:
+        """Return why a step failed."""
+        if outcome.is_malformed:
+            return Failure.of(ForeignMessage())
+        try:
+            return await self.body(outcome, Failure)
+        except InvalidInput as error:
+            return Failure.of(error)
+
+    async def _unstash(self, fact: Fact, name: str) -> str | None:
         if f"{name}ref" in fact.attributes:
             return (await self._blob(fact, f"{name}ref")).decode(errors="surrogatepass")
         return fact.attributes.get(name)
 
-    async def stash(self, run: str, name: str, value: str) -> dict[str, str]:
-        """The attribute that carries a value of any length: a long one goes through the object store."""
-        longest = min(_LONGEST_ATTRIBUTE, self._blobs.largest_body // 8)
-        if len(value) <= longest and len(escape(value)) <= longest:
-            return {name: value}
-        return {f"{name}ref": await self._blobs.put(run, value.encode(errors="surrogatepass"))}
-
     async def run_id(self, fact: Fact) -> str:
-        run_id = await self.attribute(fact, "correlationid")
+        run_id = await self._unstash(fact, "correlationid")
         return fact.address.run if run_id is None else run_id
 
-    async def watch(self, pattern: Address, callback: Callable[[Notice], None]) -> Listener:
-        """Hear of facts once they are stored. Some may be missed, so read the log as well."""
+    async def metadata(self, fact: Fact) -> str:
+        """Return the run's metadata as JSON."""
+        return await self._unstash(fact, "metadata") or "{}"
+
+    async def emits(self, outcome: Fact) -> str:
+        """Return the events that are stored with an outcome, as JSON."""
+        return await self._unstash(outcome, "emits") or "[]"
+
+    async def _blob(self, fact: Fact, attribute: str) -> bytes:
+        name = fact.attributes[attribute]
+        if not name.startswith(f"{fact.address.run}/"):
+            raise InvalidEvent("it refers to data outside its own run")
+        return await self._blobs.get(name)
+
+    # Listening.
+
+    async def watch(self, pattern: Address, callback: Callable[[Notification], None]) -> Listener:
+        """Hear of facts once they are stored. A notification can be missed, so read the log as well."""
 
         def heard(message: Received) -> None:
             if address := Address.parse(message.subject):
-                callback(Notice(address, message.headers))
+                callback(Notification(address, message.headers))
 
-        return await self._connection.listen(pattern.subject(self._echo), heard)
+        return await self.connection.listen(pattern.subject(self._echo), heard)
 
     async def stream_text(self, run: str, agent: str, step: str, text: str) -> None:
-        """Pass on what a model is saying to whoever is watching. It is not stored."""
+        """Pass on what a language model is saying to whoever is watching. It is not stored."""
         for start in range(0, len(text), piece := self._blobs.largest_body // 4):
             data = text[start : start + piece].encode(errors="replace")
-            await self._connection.send(f"{self._text}.{run}.{agent}.{step}", data)
+            await self.connection.send(f"{self._text}.{run}.{agent}.{step}", data)
 
     async def watch_text(self, run: str, callback: Callable[[str, str, str], None]) -> Listener:
         """The callback gets the agent, its step, and the text."""
@@ -236,15 +304,9 @@ class Log:
             *_, agent, step = message.subject.split(".")
             callback(agent, step, message.data.decode(errors="replace"))
 
-        return await self._connection.listen(f"{self._text}.{run}.*.*", heard)
+        return await self.connection.listen(f"{self._text}.{run}.*.*", heard)
 
-    async def _blob(self, fact: Fact, attribute: str) -> bytes:
-        name = fact.attributes[attribute]
-        if not name.startswith(f"{fact.address.run}/"):
-            raise InvalidEvent("it refers to data outside its own run")
-        return await self._blobs.get(name)
 
-    @staticmethod
-    def _decode(message: Message) -> Fact | None:
-        address = Address.parse(message.subject)
-        return address and Fact(address, from_block(message.headers), message.data, message.seq, message.at)
+def _decode(message: Message) -> Fact | None:
+    address = Address.parse(message.subject)
+    return address and stored(address, from_block(message.headers), message.data, message.seq, message.at)

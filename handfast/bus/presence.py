@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from handfast.bus.connection import Connection, Refused
 from handfast.bus.stream import NO_STREAM, Stream
 from handfast.contracts.exceptions import BusUnavailable
 
+NEW_PROCESS = "v2-"
+"""The id of a process that reads facts of format 2 begins with this."""
 _REMEMBERED_NANOSECONDS = 10 * 10**9
 _PING_TIMEOUT = 2.0
 _BETWEEN_CHECKS = 0.5
@@ -21,11 +23,15 @@ class Replica(NamedTuple):
     """The digest of the contract that it runs."""
     process: str
 
+    @property
+    def takes_requests(self) -> bool:
+        return self.process.startswith(NEW_PROCESS)
+
 
 class Presence:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._namespace = connection, connection.settings.namespace
-        self._fence = f"{self._namespace}.alive._prune"
+        self._prune_lock = f"{self._namespace}.alive._prune"
         self.stream = Stream(
             connection,
             f"{self._namespace}_presence",
@@ -45,37 +51,37 @@ class Presence:
     async def announce(self, replica: Replica) -> None:
         await self._connection.send(".".join([self._namespace, "alive", *replica]))
 
-    async def keep_in_reach(self, replicas: Sequence[Replica]) -> None:
+    async def keep_checking_the_node(self, replicas: Sequence[Replica]) -> None:
         """On a cluster, until cancelled. An idle replica on a node that is cut off would otherwise never notice."""
         while self._connection.is_clustered and replicas:
-            await self._connection.check_reach(".".join([self._namespace, "alive", *replicas[0]]))
+            await self._connection.check_node(".".join([self._namespace, "alive", *replicas[0]]))
             await asyncio.sleep(_BETWEEN_CHECKS)
 
-    async def alive(self, agent: str = "*") -> list[Replica]:
+    async def alive(self, agent: str = "*", *, only: Callable[[Replica], bool] = bool) -> list[Replica]:
         try:
             listing = await self.stream.list(f"{self._namespace}.alive.{agent}.*.*")
         except Refused as error:
             if error.code == NO_STREAM:  # The server has restarted, and no replica is back yet.
                 return []
             raise
-        announced = [Replica(*subject.split(".")[2:]) for subject in listing.subjects]
+        announced = list(filter(only, (Replica(*subject.split(".")[2:]) for subject in listing.subjects)))
         processes = list({replica.process for replica in announced})
         answers = dict(zip(processes, await asyncio.gather(*map(self._answers, processes)), strict=True))
         return [replica for replica in announced if answers[replica.process]]
 
-    async def fence(self) -> tuple[int, int]:
+    async def prune_lock(self) -> tuple[int, int]:
         """The log sequence at which a live `prune` is cutting, or 0, and the revision of that."""
         try:
-            message = await self.stream.get(last_by_subj=self._fence)
+            message = await self.stream.get(last_by_subj=self._prune_lock)
         except Refused as error:
             if error.code == NO_STREAM:
                 return 0, 0
             raise
         return (int(message.data) if message.data.isdigit() else 0, message.seq) if message else (0, 0)
 
-    async def move_fence(self, cut: int, revision: int) -> int | None:
+    async def set_prune_lock(self, cut: int, revision: int) -> int | None:
         """The new revision, or None if that one no longer stands. It is forgotten as a replica is."""
-        return await self.stream.write(self._fence, b"%d" % cut, "", guard=self._fence, after=revision)
+        return await self.stream.write(self._prune_lock, b"%d" % cut, "", guard=self._prune_lock, after=revision)
 
     async def _answers(self, process: str) -> bool:
         try:

@@ -16,7 +16,8 @@ from handfast.bus.consumer import Consumer
 from handfast.bus.heartbeat import Heartbeat, Hold
 from handfast.bus.wire import Received, from_block
 from handfast.contracts.exceptions import BusError, HandfastError
-from handfast.core.facts import OUT, Address, Fact
+from handfast.core.entries import Fact, stored
+from handfast.core.facts import Address
 
 logger = logging.getLogger("handfast")
 
@@ -24,6 +25,10 @@ MOST_ASIDE = 2000
 _LARGEST_PULL = 128
 _IN_A_ROW_WHEN_ALONE = 16
 _PAUSE_AFTER_TROUBLE = 0.25
+_PAUSE_WHILE_RETIRED = 2.0
+_IDLE_PULLS_A_SECOND = 200
+_LONGEST_DELAY = 86_400
+"""A longer delay could overflow the server's nanoseconds. A timer that comes back early is only handed back again."""
 _PULL_EXPIRED = "408"
 
 
@@ -51,7 +56,7 @@ LET_GO = Later(-1)
 Handler = Callable[[Delivery], Awaitable[Later | None]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Slots:
     """Bounds how many facts one or more pull loops ask for."""
 
@@ -96,14 +101,23 @@ def stepping_aside(task: asyncio.Task[None] | None) -> Iterator[None]:
 
 
 class Puller:
-    def __init__(self, consumer: Consumer, start: int, slots: Slots, heartbeat: Heartbeat, handler: Handler) -> None:
+    """Pulls from one consumer. `start` is as for `Consumer.ensure`."""
+
+    def __init__(
+        self,
+        consumer: Consumer,
+        start: Callable[[], Awaitable[int | None]],
+        slots: Slots,
+        heartbeat: Heartbeat,
+        handler: Handler,
+    ) -> None:
         self._consumer, self._start, self._slots, self._heartbeat = consumer, start, slots, heartbeat
         self._handler = handler
         self._connection = consumer.log.stream.connection
         self._held: dict[int, Hold] = {}
         self._credit = 0
         self._spent = asyncio.Event()
-        self._trust_until = 0.0
+        self._pulled_at = self._silent_at = 0.0
         self._rest_until = 0.0
         self._old_through = 0
         self._last_number = self._in_a_row = 0
@@ -115,21 +129,21 @@ class Puller:
 
     async def start(self) -> None:
         await self._attach()
-        self._connection.on_reconnect.append(self._start_over)
+        self._heartbeat.pull_loops += 1
         self._task = asyncio.create_task(self._run())
 
     async def stop(self) -> None:
         """Ask for no more. The work in hand goes on."""
         self._stopping = True
         if self._task:
-            self._connection.on_reconnect.remove(self._start_over)
+            self._heartbeat.pull_loops -= 1
             self._task.cancel()
         if self._inbox:
             await self._inbox.stop(drain=True)
 
     async def _run(self) -> None:
         # Only new work is held back for the ones that stand aside: they may be waiting for what the other loops bring.
-        new_work = self._consumer.patterns[0].kind == OUT
+        new_work = self._consumer.purpose == "input"
         while not self._stopping:
             try:
                 if self._must_attach:
@@ -150,20 +164,25 @@ class Puller:
         """Start from a new inbox, so that nothing that answers an abandoned pull is taken for fresh."""
         if self._inbox:
             await self._inbox.stop()
-        await self._consumer.ensure(self._start)
+        if not await self._consumer.ensure(self._start):
+            self._rest_until = time.monotonic() + _PAUSE_WHILE_RETIRED
+            return
         _, self._old_through = await self._consumer.log.stream.bounds()
         self._inbox = await self._connection.listen(self._connection.new_inbox(), self._arrived)
+        self._inbox.on_reconnect = self._start_over
         self._must_attach = False
 
     async def _pull(self, batch: int) -> None:
         assert self._inbox
         ack_wait = self._connection.settings.ack_wait
-        expires = min(2.0, ack_wait * 0.3)
-        self._credit, self._trust_until = batch, time.monotonic() + ack_wait * 0.7
+        # A pull that is lost shows only when it fails to expire, so pulls are short unless there are very many.
+        expires = max(min(2.0, ack_wait * 0.3), self._heartbeat.pull_loops / _IDLE_PULLS_A_SECOND)
+        self._credit, self._pulled_at = batch, time.monotonic()
+        self._silent_at = self._pulled_at + expires + ack_wait * 0.4
         self._spent.clear()
         request = b'{"batch":%d,"expires":%d}' % (batch, expires * 1e9)
         await self._connection.send(f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer.path}", request, self._inbox.subject)
-        silence = asyncio.get_running_loop().call_later(ack_wait * 0.7, self._start_over)
+        silence = asyncio.get_running_loop().call_later(self._silent_at - self._pulled_at, self._start_over)
         try:
             await self._spent.wait()
         finally:
@@ -180,7 +199,8 @@ class Puller:
             self._spent.set()
             return
         now = time.monotonic()
-        if now > self._trust_until:
+        is_old = now - self._pulled_at > self._connection.settings.ack_wait * 0.7
+        if now > self._silent_at or (is_old and self._heartbeat.stalled_since(self._pulled_at)):
             # This process was frozen or blocked, and the server may since have given the fact to another replica.
             self._start_over()
             return
@@ -198,7 +218,7 @@ class Puller:
         assert address, "the consumer's filter has the shape of an address"
         hold = self._held[seq] = Hold(message.reply, self._slots.patience, now)
         self._heartbeat.holds.add(hold)
-        fact = Fact(address, from_block(message.headers), message.data, seq, nanoseconds / 1e9)
+        fact = stored(address, from_block(message.headers), message.data, seq, nanoseconds / 1e9)
         delivery = Delivery(fact, deliveries > 1, seq <= self._old_through, self._in_a_row >= _IN_A_ROW_WHEN_ALONE)
         task = asyncio.create_task(self._handle(delivery, hold), context=self._context.copy())
         self._slots.busy.add(task)
@@ -224,4 +244,4 @@ class Puller:
 
 
 def _nak(delay: float) -> bytes:
-    return b'-NAK {"delay":%d}' % (delay * 1e9) if delay > 0 else b"-NAK"
+    return b'-NAK {"delay":%d}' % (min(delay, _LONGEST_DELAY) * 1e9) if delay > 0 else b"-NAK"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import math
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
@@ -13,8 +14,9 @@ from typing import Any, NamedTuple
 
 from handfast.bus.connection import REQUEST_TIMEOUT, Connection, NotPermitted, Refused, TooFewNodes
 from handfast.contracts.exceptions import BusError, StoreReplaced
-from handfast.core.facts import FORMAT
 
+FORMAT = "1"
+"""The format of the streams themselves. Each fact and each record also names its own."""
 _NO_MESSAGE = 10037
 _NAME_IN_USE = 10058
 NO_STREAM = 10059
@@ -25,6 +27,7 @@ _MOST_IN_A_WINDOW = 128
 _PAST_EVERY_SUBJECT = 2**31 - 1
 _NEVER = 10**17
 _LONGEST_PURGE = 600
+_CLOCK_TRUSTED_FOR = 1.0
 _KEEPING = {"max_age": 0, "max_msgs_per_subject": -1, "discard": "new"}
 
 
@@ -43,6 +46,12 @@ class Listing(NamedTuple):
     """The server's time when it answered."""
 
 
+class Count(NamedTuple):
+    subjects: int
+    last_seq: int
+    now: float
+
+
 def timestamp(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
 
@@ -51,8 +60,11 @@ class Stream:
     def __init__(self, connection: Connection, name: str, **config: Any) -> None:
         self.connection, self.name = connection, name
         self._config = {"name": name, "storage": "file", "discard": "new", **config}
+        self.stored_config: dict[str, Any] = {}
+        """The configuration that the server had when this process connected."""
         self._identity: str | None = None
-        self._clock_ahead = 0.0
+        self._clock_offset = time.time() - time.monotonic()
+        self._clock_checked_at = -math.inf
 
     async def ensure(self) -> None:
         """Create the stream unless it exists. An existing one keeps the limits that its operator gave it."""
@@ -63,6 +75,7 @@ class Stream:
                 raise
             await self._create(self.connection.settings.replicas or 3)
             info = await self.connection.api(f"STREAM.INFO.{self.name}")
+        self._clock_offset, self.stored_config = timestamp(info["ts"]) - time.monotonic(), info["config"]
         metadata = info["config"].get("metadata", {})
         found, self._identity = metadata.get("format"), metadata.get("identity")
         if found != FORMAT:
@@ -90,8 +103,12 @@ class Stream:
 
     async def update(self, replicas: int | None, max_bytes: int | None) -> dict[str, Any]:
         """Also puts back the policy that nothing is dropped. Returns what `info` does."""
-        config = (await self.info())["config"] | _KEEPING | self._config
+        config = _KEEPING | self._config
         config |= {name: value for name, value in (("num_replicas", replicas), ("max_bytes", max_bytes)) if value}
+        return await self.change(**config)
+
+    async def change(self, **settings: Any) -> dict[str, Any]:
+        config = (await self.info())["config"] | settings
         subject, request = f"$JS.API.STREAM.UPDATE.{self.name}", json.dumps(config).encode()
 
         async def once() -> dict[str, Any]:
@@ -198,9 +215,9 @@ class Stream:
             if not page or len(subjects) >= info["total"]:
                 return Listing([*subjects], info["state"]["last_seq"], timestamp(info["ts"]))
 
-    async def count(self, pattern: str) -> int:
-        total: int = (await self.info({"subjects_filter": pattern, "offset": _PAST_EVERY_SUBJECT}))["total"]
-        return total
+    async def count(self, pattern: str) -> Count:
+        info = await self.info({"subjects_filter": pattern, "offset": _PAST_EVERY_SUBJECT})
+        return Count(info["total"], info["state"]["last_seq"], timestamp(info["ts"]))
 
     async def bounds(self) -> tuple[int, int]:
         """The first and the last sequence."""
@@ -208,11 +225,17 @@ class Stream:
         return state["first_seq"], state["last_seq"]
 
     def now(self) -> float:
-        """The server's time, as well as it is known here. Deadlines use this clock, so that replicas agree."""
-        return time.time() + self._clock_ahead
+        """Return the server's time. Time limits use only that clock, so a step of this machine's changes none."""
+        return time.monotonic() + self._clock_offset
+
+    async def checked_now(self) -> float:
+        """Return the server's time, and ask the server unless it has just said. Its own clock may have stepped."""
+        if time.monotonic() - self._clock_checked_at > _CLOCK_TRUSTED_FOR:
+            await self.info()
+        return self.now()
 
     async def info(self, request: dict[str, Any] | None = None) -> dict[str, Any]:
-        asked = time.time()
+        asked = time.monotonic()
         try:
             info = await self.connection.api(f"STREAM.INFO.{self.name}", request)
         except Refused as error:
@@ -223,5 +246,6 @@ class Stream:
             raise StoreReplaced(f"the stream {self.name} was deleted and made anew. Restart this process.")
         # The server read its clock at some time between the question and the answer.
         server = timestamp(info["ts"])
-        self._clock_ahead = min(max(self._clock_ahead, server - time.time()), server - asked)
+        self._clock_offset = min(max(self._clock_offset, server - time.monotonic()), server - asked)
+        self._clock_checked_at = asked
         return info

@@ -47,15 +47,20 @@ class Table:
         return None if revision is None else Row(row.key, value, revision)
 
     async def remove(self, key: str) -> None:
-        """By an empty value that soon expires: that needs no more permission than writing the row did."""
-        with contextlib.suppress(
-            StoreFull, NotPermitted
-        ):  # Readers check each row against the log, and will try again.
+        """Write an empty value that soon expires, which needs no more permission than writing the row did."""
+        # Readers check each row against the log, and will try to remove it again.
+        with contextlib.suppress(StoreFull, NotPermitted):
             await self._connection.jetstream(self._prefix + key, b"", "Nats-TTL: 1s\r\n")
 
     async def count(self, pattern: str) -> int:
-        """May include rows that were removed a moment ago."""
-        return await self.stream.count(self._prefix + pattern)
+        """The count may include rows that were removed a moment ago."""
+        return (await self.stream.count(self._prefix + pattern)).subjects
+
+    async def keys(self, pattern: str) -> tuple[list[str], int]:
+        """Return the keys that match, and a revision after which `rows` has any that are missing from them."""
+        _, revision = await self.stream.bounds()
+        listing = await self.stream.list(self._prefix + pattern)
+        return [subject.removeprefix(self._prefix) for subject in listing.subjects], revision
 
     async def rows(self, pattern: str, *, newest_first: bool = False, past: int | None = None) -> AsyncGenerator[Row]:
         """`past` is the revision at which an earlier listing ended."""

@@ -11,6 +11,7 @@ from cyclopts import App
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.text import Text
 
+from handfast.bus.log import MOST_CONSUMERS
 from handfast.cli.audit import age
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
@@ -78,6 +79,17 @@ async def streams(*, replicas: int | None = None, max_size: str | None = None, j
     ]
     rows = [["-" if value is None else value for value in one.values()] for one in found]
     return print_json(found) if json else print_table(list(found[0]), rows, empty="")
+
+
+@admin.command
+async def upgrade() -> None:
+    """Bring a store that an older release created up to date. It is safe to repeat, and to interrupt.
+
+    A flow that an older release began needs no command: it is migrated when it is next woken.
+    """
+    async with Mesh() as mesh:
+        changed = await mesh.bus.log.make_room_for_consumers()
+    print(f"The log now has room for {MOST_CONSUMERS:,} consumers." if changed else "The store is up to date.")
 
 
 def _size(text: str) -> int:

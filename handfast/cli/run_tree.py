@@ -126,7 +126,8 @@ def _details(step: StepView) -> Iterator[str]:
         if call.kind == "call" and not (call.node or step.path):
             yield f"called {call.agent}: {call.code or call.status}"
     for visit in step.path:
-        yield f"{_MARKS[visit.status]} {visit.node}" + (f": {visit.code}" if visit.code else "")
+        name = visit.node if visit.round == 1 else f"{visit.node}, round {visit.round}"
+        yield f"{_MARKS[visit.status]} {name}" + (f": {visit.code}" if visit.code else "")
         yield from (f"    {'to' if edge.taken else 'not to'} {edge.to}: {edge.why}" for edge in visit.edges)
     for used in step.tool_calls[-_MOST_HISTORY:]:
         arguments = json.dumps(used.arguments, ensure_ascii=False)

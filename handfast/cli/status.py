@@ -52,7 +52,8 @@ async def retire(agent: str, /, *, abandon: bool = False) -> None:
     if owed:
         print(
             f"It still owes {plural(owed, 'step')}. A running replica will finish that work; "
-            f"otherwise give it up with `handfast retire {agent} --abandon`."
+            f"otherwise give it up with `handfast retire {agent} --abandon`. "
+            "Retiring it again once it owes nothing removes its consumers."
         )
 
 

@@ -22,13 +22,14 @@ from handfast.contracts.versions.changes import Change
 
 _SERVER_TROUBLE = ("LLM_UNAVAILABLE", "LLM_TIMEOUT", "HTTP_UNAVAILABLE", "HTTP_TIMEOUT", "TOOL_UNAVAILABLE")
 
+DEFAULT_CRASH_TRIES = 4
 # A crash or a timeout is often transient, and so is an exception from a client library. The rest would only repeat.
 DEFAULT_LADDERS: dict[str, tuple[Rung, ...]] = {
     Timeout.__error_code__: (Retry(attempts=3),),
     UnhandledException.__error_code__: (Retry(attempts=3),),
     **{code: (Retry(attempts=5, delay=2),) for code in ("LLM_RATE_LIMIT", "HTTP_RATE_LIMIT")},
     **{code: (Retry(attempts=3),) for code in _SERVER_TROUBLE},
-    WorkerCrashed.__error_code__: (Retry(attempts=4, delay=0.5, backoff=1, jitter=1),),
+    WorkerCrashed.__error_code__: (Retry(attempts=DEFAULT_CRASH_TRIES, delay=0.5, backoff=1, jitter=1),),
 }
 
 

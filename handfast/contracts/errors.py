@@ -422,6 +422,8 @@ class RemoteFailure(AgentError):
         self.failure = failure
 
 
+ANSWER_NEEDED = "ANSWER_NEEDED"
+"""The code with which a flow's approval node asks its question."""
 FINAL = frozenset(error.__error_code__ for error in (ForeignMessage, HopLimit, Retired, Rejected, ApprovalRequired))
 """No error policy can be declared for these codes."""
 FAULTS = frozenset(error.__error_code__ for error in (Timeout, UnhandledException, UndeclaredError, InvalidOutput))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
@@ -13,8 +13,8 @@ from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME, LONGEST_EVEN
 from handfast.contracts.exceptions import InvalidEvent, UsageError, explain
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.check.types import plain_spec
-from handfast.flows.versions import agent_for
+from handfast.flows.shapes import plain_spec
+from handfast.flows.versions import agent_for, no_handler
 
 SUFFIX = ".contract.json"
 
@@ -71,10 +71,7 @@ def foreign_agent(data: bytes, source: str) -> Agent[..., Any]:
         retries_by_default=False,
     )
 
-    async def elsewhere(*_: object) -> NoReturn:
-        raise AssertionError
-
-    made = agent_for(contract, elsewhere, 1)
+    made = agent_for(contract, no_handler, 1)
     made.site, made.runs_elsewhere = f"{source}:1", True
     return made
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from handfast.bus.client import Bus
+from handfast.bus.follow import LiveView
 from handfast.bus.table import Row
 from handfast.contracts.contract import Contract
-from handfast.contracts.errors import ApprovalRequired, InvalidInput
+from handfast.contracts.errors import ANSWER_NEEDED, ApprovalRequired, InvalidInput
 from handfast.contracts.events import Event, encode, type_of
 from handfast.contracts.exceptions import (
     AlreadyAnswered,
@@ -29,13 +31,13 @@ from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
 from handfast.coordinator.paging import checked_in_batches
 from handfast.coordinator.views.models import moment, parsed
-from handfast.core.facts import ANSWER, TO, Fact, is_run_token, matching
-from handfast.core.join import Closing
-from handfast.core.journal import CLOSED, DECISION, DUE, ESCALATION, Decision, Wait, answer, due_of, escalation_id
-from handfast.engine import index, spans
-from handfast.engine.outcomes import body
-from handfast.flows.nodes.approval import ANSWER_NEEDED
-from handfast.flows.versions import Version
+from handfast.core.bodies import Closing, Decision, WaitDetail
+from handfast.core.entries import ESCALATION, Decided, Due, Fact, Wait
+from handfast.core.facts import ANSWER, PARKED, TO, WAIT, escalation_id, is_run_token, matching
+from handfast.core.step import Step, draft_answer
+from handfast.core.transition import Expire, is_in_time, timer_action
+from handfast.engine import spans
+from handfast.engine.journal import INBOX, index_malformed, read_journal, row_address, row_key, row_pattern
 from handfast.registry.store import Registry
 
 _SECONDS_TO_HEAR_BACK = 5
@@ -68,6 +70,13 @@ class Escalation(BaseModel):
     expires: datetime | None
 
 
+class _Case(NamedTuple):
+    step: Step
+    wait: Fact
+    """The step's latest wait for this escalation. An answer that the agent refuses leads to another."""
+    entry: Wait
+
+
 class Inbox:
     def __init__(self, bus: Bus, registry: Registry) -> None:
         self._bus, self._log, self._registry = bus, bus.log, registry
@@ -75,23 +84,23 @@ class Inbox:
     async def list(
         self, limit: int, groups: Sequence[str | None], after: int | None, **filters: str | None
     ) -> list[Escalation]:
-        patterns = {index.pattern(index.INBOX, topic=group, **filters) for group in groups}
+        patterns = {row_pattern(INBOX, topic=group, **filters) for group in groups}
         pages = [await checked_in_batches(self._bus.table.rows(one, past=after), self._open, limit) for one in patterns]
         return sorted(itertools.chain(*pages), key=lambda escalation: escalation.position or 0)[:limit]
 
     async def count(self, **filters: str | None) -> int:
-        return await self._bus.table.count(index.pattern(index.INBOX, **filters))
+        return await self._bus.table.count(row_pattern(INBOX, **filters))
 
     async def get(self, escalation: str) -> Escalation:
-        wait = await self._find_open(escalation)
-        view = await self._view(wait, whole=True)
-        if not _is_approval(wait):
-            contract = await self._contract(wait)
+        case = await self._find_open(escalation)
+        view = await self._view(case.wait, case.entry, whole=True)
+        if not _is_approval(case.entry):
+            contract = await self._contract(case.step)
             view.outputs = {spec.name: spec.accepts for spec in contract.outputs}
             view.may_return_none = contract.may_return_none
-        for closed in [fact for fact in await self._journal(wait) if fact.address.verb == CLOSED][-1:]:
-            for name, chosen in (await body(self._log, closed, Closing)).inputs.items():
-                facts = [await self._log.at(wait.address.run, seq) for _, _, seq in chosen]
+        if closed := case.step.closing:
+            for name, chosen in (await self._log.body(closed, Closing)).inputs.items():
+                facts = [await self._log.at(case.step.run, seq) for _, _, seq in chosen]
                 view.gathered[name] = [parsed(await self._log.data(fact)) for fact in facts if fact]
         return view
 
@@ -99,8 +108,9 @@ class Inbox:
         self, escalation: str, result: Event | bytes | None, event_type: str | None
     ) -> dict[str, Any]:
         """The fields of a decision that gives this result, which is checked against the agent's contract."""
-        _check_action(wait := await self._find_open(escalation), "result")
-        contract = await self._contract(wait)
+        case = await self._find_open(escalation)
+        _check_action(case.entry, "result")
+        contract = await self._contract(case.step)
         sent = None
         if isinstance(result, Event):
             sent, result = type_of(type(result)), encode(result)
@@ -132,108 +142,120 @@ class Inbox:
         return {"type": spec.name, "version": spec.version, "result": (result or b"").decode()}
 
     async def decide(self, escalation: str, decision: Decision) -> bool:
-        """Returns whether the agent has taken the decision up yet. It is stored either way."""
-        wait = await self._find_open(escalation)
-        _check_action(wait, decision.action)
-        fact = answer(wait, TO if decision.action == "retry" else ANSWER, DECISION, decision)
-        with spans.decision_on(wait, decision.action) as span:
-            standing, ours = await self._log.append(fact, wait.seq)
-            if not ours:
-                span.drop()
-        await self._bus.table.remove(index.key_of(wait))
-        if not ours:
-            raise await self._too_late(escalation, standing)
-        if not await self._bus.presence.alive(wait.address.agent):
-            return False
-        if decision.action == "retry":
-            return True
-        following = await self._following(standing)
-        if following and following.attributes.get("escalation") == escalation:
-            reopened = await body(self._log, following, Wait)
+        """Store a decision, and return whether the agent has taken it up yet."""
+        step, wait, entry = await self._find_open(escalation)
+        _check_action(entry, decision.action)
+        async with LiveView(self._log, step.pattern) as view:
+            fact = draft_answer(wait, TO if decision.action == "retry" else ANSWER, Decided(), decision)
+            with spans.decision_on(wait, decision.action) as span:
+                standing, ours = await self._log.append(fact, wait.seq)
+                if not ours:
+                    span.drop()
+            await self._bus.table.remove(row_key(wait))
+            # The server's own time for the decision counts, and only a read gives that.
+            standing = await self._log.at(step.run, standing.seq) or standing
+            if not (ours and is_in_time(standing, wait)):
+                raise await self._too_late(escalation, wait, standing)
+            if not await self._bus.presence.alive(step.agent):
+                return False
+            if decision.action == "retry":
+                return True
+            response = await self._response(step, standing, view)
+        if response and isinstance(response.entry, Wait) and response.entry.escalation == escalation:
+            reopened = await self._log.body(response, WaitDetail)
             raise InvalidEvent(f"the escalation stays open, since {reopened.note or ''}", reopened.problems or ())
-        return following is not None
+        return response is not None
 
-    async def _following(self, fact: Fact) -> Fact | None:
-        """The agent's answer to a decision. Its model's validators may refuse what its schema allowed."""
+    async def _response(self, step: Step, decision: Fact, view: LiveView) -> Fact | None:
+        """Wait a little for the agent's response to a decision. Its validators may refuse what its schema allowed."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_HEAR_BACK):
-                while not (later := [other for other in await self._journal(fact) if other.seq > fact.seq]):
-                    await asyncio.sleep(0.02)
-                return later[0]
-        return None
+                while not step.response_to(decision):
+                    await view.refresh()
+                    for fact in view.facts:
+                        step.add(fact)
+                    if not step.response_to(decision):
+                        await view.wait(1)
+        return step.response_to(decision)
 
-    async def _journal(self, fact: Fact) -> Sequence[Fact]:
-        return (await self._log.read(fact.address._replace(kind="*", label="*"), [fact])).facts
+    async def _contract(self, step: Step) -> Contract:
+        known = (await self._registry.refresh()).agent(step.agent)
+        if not (step.call and step.call.flow):
+            return known.contract
+        from handfast.flows.versions import (
+            version_of,  # Most commands never meet a flow, and start sooner without this.
+        )
 
-    async def _contract(self, wait: Fact) -> Contract:
-        known, first = (await self._registry.refresh()).agent(wait.address.agent), (await self._journal(wait))[0]
-        if "node" in first.attributes:
-            return Version(known.history[first.attributes["flow"]]).node_contract(first.attributes["node"])
-        return known.contract
+        return version_of(known.history[step.call.flow]).node_contract(step.call.node)
 
     async def group_of(self, escalation: str) -> str:
-        """Also if it has been answered."""
-        return (await self._find(escalation))[0].attributes.get("group", "")
+        """Return the group that an escalation is assigned to, even if it has been answered."""
+        return (await self._find(escalation)).entry.group
 
-    async def _find_open(self, escalation: str) -> Fact:
-        wait, *later = await self._find(escalation)
-        if later:
-            raise await self._too_late(escalation, later[0])
-        return wait
+    async def _find_open(self, escalation: str) -> _Case:
+        case = await self._find(escalation)
+        answer = case.step.response_to(case.wait)
+        if answer or isinstance(timer_action(case.wait, await self._log.stream.checked_now()), Expire):
+            raise await self._too_late(escalation, case.wait, answer)
+        if await self._log.is_cancelled(case.step.run):
+            raise AlreadyAnswered(f"{escalation} was withdrawn, as its run was cancelled.")
+        return case
 
-    async def _find(self, escalation: str) -> Sequence[Fact]:
-        """The wait, and the facts that follow it."""
+    async def _find(self, escalation: str) -> _Case:
         run = escalation.partition("@")[2]
-        addresses = await self._log.addresses(matching(run)) if is_run_token(run) else []
-        first = [
-            one
-            for one in addresses
-            if one.verb == ESCALATION and escalation_id(run, one.step, one.position) == escalation
-        ]
-        facts = (await self._log.read(first[0]._replace(kind="*", label="*"))).facts if first else []
-        waits = [fact for fact in facts if fact.attributes.get("escalation") == escalation]
-        if not waits:
-            raise NotFound(f"there is no escalation {escalation!r:.200}. `handfast inbox` lists them.")
-        return [fact for fact in facts if fact.seq >= waits[-1].seq]
+        for kind in (PARKED, WAIT) if is_run_token(run) else ():
+            for address in await self._log.addresses(matching(run, kind)):
+                is_it = address.verb == ESCALATION and escalation_id(run, address.step, address.position) == escalation
+                if is_it and (first := await self._log.get(address)) and (cause := await self._log.cause_of(first)):
+                    step = Step(address.agent, cause, address.step)
+                    await read_journal(self._log, step)
+                    for fact in reversed(step.journal):
+                        if isinstance(fact.entry, Wait) and fact.entry.escalation == escalation:
+                            return _Case(step, fact, fact.entry)
+        raise NotFound(f"there is no escalation {escalation!r:.200}. `handfast inbox` lists them.")
 
-    async def _too_late(self, escalation: str, winner: Fact) -> AlreadyAnswered:
-        when = moment(winner.at).strftime("%Y-%m-%d %H:%M:%S UTC")
-        if winner.address.verb == DECISION and not winner.is_foreign:
-            decision = await body(self._log, winner, Decision)
+    async def _too_late(self, escalation: str, wait: Fact, answer: Fact | None) -> AlreadyAnswered:
+        assert isinstance(wait.entry, Wait)
+        if answer is None or isinstance(answer.entry, Due) or not is_in_time(answer, wait):
+            expired_at = min(wait.entry.due or math.inf, answer.at if answer else math.inf)
+            return AlreadyAnswered(f"{escalation} expired at {_utc(expired_at)}.")
+        when = _utc(answer.at)
+        if isinstance(answer.entry, Decided):
+            decision = await self._log.body(answer, Decision)
             return AlreadyAnswered(f"{escalation} was already decided by {decision.by} at {when} ({decision.action}).")
-        if winner.is_foreign:
+        if answer.is_malformed:
             return AlreadyAnswered(f"{escalation} was ended by a foreign message at {when}. Redrive its run.")
-        ended = "expired" if winner.address.verb == DUE else "was withdrawn, as its step was stopped,"
-        return AlreadyAnswered(f"{escalation} {ended} at {when}.")
+        return AlreadyAnswered(f"{escalation} was withdrawn, as its step was stopped, at {when}.")
 
     async def _open(self, row: Row) -> Escalation | None:
         """Check a row of the index against the log, and drop it if it can never be right again."""
-        address = index.address_of(row)
-        journal = await self._log.addresses(whole := address._replace(kind="*", label="*"))
+        address = row_address(row)
+        journal = await self._log.addresses(address.journal)
         if address in journal and len(journal) == address.position + 1:
             wait = await self._log.get(address)
-            if not (wait and wait.address.verb == ESCALATION and "escalation" in wait.attributes):
+            if not (wait and isinstance(wait.entry, Wait) and wait.entry.escalation):
+                return None
+            if isinstance(timer_action(wait, self._log.now()), Expire):  # Its agent is down, or it would have moved on.
                 return None
             with contextlib.suppress(InvalidInput, InvalidEvent):  # One damaged case must not hide the others.
-                return (await self._view(wait, whole=False)).model_copy(update={"position": row.revision})
-            return None
-        if len(journal) > address.position:
-            await index.add_foreign(self._bus.table, (await self._log.read(whole)).facts)
+                return (await self._view(wait, wait.entry, whole=False)).model_copy(update={"position": row.revision})
+        elif len(journal) > address.position:
+            await index_malformed(self._bus.table, (await self._log.read(address.journal)).facts)
             await self._bus.table.remove(row.key)
         return None
 
-    async def _view(self, wait: Fact, *, whole: bool) -> Escalation:
-        asked, cause, due = await body(self._log, wait, Wait), await self._log.cause_of(wait), due_of(wait)
-        shown = cause and (whole or "dataref" not in cause.attributes)
+    async def _view(self, wait: Fact, entry: Wait, *, whole: bool) -> Escalation:
+        asked, cause, due = await self._log.body(wait, WaitDetail), await self._log.cause_of(wait), entry.due
+        shown = cause and (whole or not cause.is_large)
         return Escalation(
-            id=wait.attributes["escalation"],
+            id=entry.escalation,
             run_id=await self._log.run_id(wait),
             agent=wait.address.agent,
             to=asked.target or "",
             **asked.failure.model_dump(include={"code", "reason", "detail"}),
             question=asked.failure.reason_without_detail or asked.failure.reason,
             note=asked.note,
-            input_type=wait.cause_type,
+            input_type=cause.event_type if cause else "",
             input=parsed(await self._log.data(cause)) if cause and shown else None,
             outputs={},
             since=moment(wait.at),
@@ -241,14 +263,18 @@ class Inbox:
         )
 
 
-def _is_approval(wait: Fact) -> bool:
-    return wait.attributes.get("code") == ApprovalRequired.__error_code__
+def _utc(time: float) -> str:
+    return moment(time).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-def _check_action(wait: Fact, action: str) -> None:
+def _is_approval(wait: Wait) -> bool:
+    return wait.code == ApprovalRequired.__error_code__
+
+
+def _check_action(wait: Wait, action: str) -> None:
     if action != "reject" and _is_approval(wait) != (action == "approve"):
         if _is_approval(wait):
             raise UsageError("this is a tool call: approve or reject it.")
-        if wait.attributes.get("code") == ANSWER_NEEDED:
+        if wait.code == ANSWER_NEEDED:
             raise UsageError('this is a question: give a result that fits its form, such as {"approved": true}.')
         raise UsageError("this is a failed step: give a result, retry or reject.")

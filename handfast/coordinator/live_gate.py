@@ -13,8 +13,9 @@ from handfast.contracts.errors import AgentError
 from handfast.contracts.events import Event, type_of
 from handfast.contracts.exceptions import ContractRefused, InvalidEvent
 from handfast.coordinator.roster import Roster
-from handfast.core.facts import OUT, Fact, matching
-from handfast.core.run import Tree
+from handfast.core.entries import Fact
+from handfast.core.facts import OUT, matching
+from handfast.core.run import RunTree
 from handfast.core.snapshot import Party
 from handfast.registry.conversions import Conversions
 from handfast.registry.gate import review
@@ -87,9 +88,9 @@ class LiveGate:
                     break
                 if run not in seen:
                     seen.add(run)
-                    tree = Tree((await log.read(matching(run))).facts, catalog)
+                    tree = RunTree((await log.read(matching(run))).facts, catalog)
                     since = min(since or tree.facts[0].seq, tree.facts[0].seq) if tree.facts else since
-                    for step in (*tree.steps, *tree.calls.values()):
+                    for step in tree.all_steps:
                         if step.agent == agent.name and step.is_open() and not step.outcome:
                             facts += [step.cause, *(tree.scope(step)[0] if tree.join_of(step) else ())]
                             facts += [event for event in tree.events.values() if event.address.label in context]
@@ -97,7 +98,7 @@ class LiveGate:
         writers = {
             (one.name, one.spec.digest): one
             for fact in facts
-            if fact.address.label in wanted and (one := catalog.writer_of(fact))
+            if fact.event_type in wanted and (one := catalog.writer_of(fact))
         }
         lingering += writers.values()
         return facts
@@ -125,12 +126,12 @@ class LiveGate:
     ) -> list[Finding]:
         """Read events through the new models' own validators."""
         refused: dict[str, list[tuple[Fact, AgentError]]] = {}
-        for fact in (fact for fact in facts if fact.address.label in models and not fact.defect):
+        for fact in (fact for fact in facts if fact.event_type in models and not fact.defect):
             try:
-                await reader.event(fact, models[fact.address.label])
+                await reader.event(fact, models[fact.event_type])
             except AgentError as error:
                 if await self._was_readable(agent, fact, proposal):
-                    refused.setdefault(fact.address.label, []).append((fact, error))
+                    refused.setdefault(fact.event_type, []).append((fact, error))
         return [
             Finding(
                 id=f"{'owed' if owed else 'stored'}:{name}:{agent.name}",
@@ -151,10 +152,10 @@ class LiveGate:
     async def _was_readable(self, agent: Agent[..., Any], fact: Fact, proposal: Proposal) -> bool:
         """An event that the deployed contract cannot read either is no reason to refuse the next one."""
         old = proposal.old.get(agent.name)
-        spec = next((spec for spec in old.reads if spec.name == fact.address.label), None) if old else None
+        spec = next((spec for spec in old.reads if spec.name == fact.event_type), None) if old else None
         try:
             data = await self._bus.log.data(fact)
-            return spec is None or not Conversions(proposal.before).problems(data, fact.number("dataversion"), spec)
+            return spec is None or not Conversions(proposal.before).problems(data, fact.event_version, spec)
         except InvalidEvent:
             return False
 
@@ -171,5 +172,5 @@ def _abandoned(agent: Agent[..., Any], owed: list[Fact]) -> list[Finding]:
             affects=[Affected.of(agent.contract)],
             event=name,
         )
-        for name in {fact.address.label for fact in owed[:1]} - {agent.contract.input.name}
+        for name in {fact.event_type for fact in owed[:1]} - {agent.contract.input.name}
     ]

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, Self
 import pydantic_core
 
 from handfast.bus.client import Bus
+from handfast.bus.connection import NotPermitted
+from handfast.bus.follow import EarlyViews
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, encode, type_of
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, UsageError
-from handfast.coordinator.eagerness import Eagerness
 from handfast.coordinator.inbox import Escalation, Inbox
-from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.paging import checked_in_batches, head
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
@@ -30,12 +30,12 @@ from handfast.coordinator.views.audit import Audit, AuditRow
 from handfast.coordinator.views.description import Description
 from handfast.coordinator.views.models import AgentView, FailedRun, Reopened, RunSummary
 from handfast.coordinator.views.versions import TypeView, VersionView, type_view, versions
-from handfast.core.facts import ROOT, Fact, matching, run_token
-from handfast.core.journal import Decision, Order
+from handfast.core.bodies import Decision, Order
+from handfast.core.entries import Fact
+from handfast.core.facts import ROOT, matching, run_token
 from handfast.core.lineage import Lineages
-from handfast.core.run import Tree
+from handfast.core.run import RunTree
 from handfast.engine.publisher import Publisher, Start, model_of
-from handfast.flows.running import flow_agent
 from handfast.registry import asyncapi
 from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
@@ -74,7 +74,7 @@ class Mesh:
         self.reader = Reader(self.bus.log, self.registry)
         self.publisher = Publisher(self.bus.log, self.registry, self.settings.publisher, accept or {})
         self._inbox, self._recovery = Inbox(self.bus, self.registry), Recovery(self.bus, self.registry)
-        self.eagerness = Eagerness(self.bus.log)
+        self.early_views = EarlyViews(self.bus.log)
         self._said_unhandled: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -149,13 +149,16 @@ class Mesh:
 
     async def _start(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Run:
         run_id = start.run_id
+        view = None
         if isinstance(run_id, str) and not start.called:
-            await self.eagerness.before_publishing(run_token(run_id))
+            view = await self.early_views.before_publishing(run_token(run_id))
         try:
-            root = await self.publisher.start_run(start, sent, data, model)
+            root, is_new = await self.publisher.start_run(start, sent, data, model)
         except BusUnavailable as error:
             advice = f"The event may have been stored: publishing it again as run {run_id!r:.200} is safe."
             raise BusUnavailable(f"{error} {advice}") from None
+        if view is not None:
+            view.is_stale = not is_new
         if start.called:
             return Run(self, run_id, root)
         unhandled = not (await self.registry.current()).owing(sent.name, root.seq)
@@ -182,19 +185,19 @@ class Mesh:
         previous = None if before is None else await self.run(before).tree()
         catalog, alive = await self.registry.refresh(), await self.replicas()
 
-        async def of_failure(found: tuple[Tree, int]) -> RunSummary | None:
+        async def of_failure(found: tuple[RunTree, int]) -> RunSummary | None:
             tree, place = found
             if tree.root is None:
                 return None
-            return FailedRun(**dict(await Description(self.bus, tree, alive).summary()), position=place)
+            return FailedRun(**dict(await Description(self.bus, self.reader, tree, alive).summary()), position=place)
 
         async def of_root(root: Fact) -> RunSummary | None:
             if not root.address.is_root:
                 return None
-            known = [] if root.is_foreign else [root]
-            tree = Tree((await self.bus.log.read(matching(root.address.run), known)).facts, catalog)
+            known = [] if root.is_malformed else [root]
+            tree = RunTree((await self.bus.log.read(matching(root.address.run), known)).facts, catalog)
             is_first = tree.root and tree.root.seq == root.seq  # A stray message may look like a second root.
-            return await Description(self.bus, tree, alive).summary() if is_first else None
+            return await Description(self.bus, self.reader, tree, alive).summary() if is_first else None
 
         if failed:
             past = await self._recovery.position_of(previous) if previous and position is None else position
@@ -207,7 +210,7 @@ class Mesh:
         roots = self.bus.log.walk_back(matching(agent=ROOT, label=(await self.contract(agent)).input.name))
         async with contextlib.aclosing(head(roots, among)) as latest:
             async for root in latest:
-                if root.attributes.get("called") == agent and by in (None, root.attributes.get("publishedby")):
+                if root.output.called == agent and by in (None, root.output.published_by):
                     yield Run(self, await self.bus.log.run_id(root), root)
 
     async def asyncapi(self) -> dict[str, Any]:
@@ -256,13 +259,21 @@ class Mesh:
         return [versions(name, catalog.lineages[name], history[name].history, running) for name in known]
 
     async def retire(self, agent: str, *, abandon: bool = False) -> Retirement:
-        """End an agent's subscription. It still owes steps for earlier events, unless `abandon` fails those."""
+        """End an agent's subscription. It still owes steps for earlier events, unless `abandon` fails those.
+
+        If it owes nothing, its consumers are removed. Otherwise, retire it again once it has finished.
+        """
         await self.registry.retire(agent)
         if agent not in self.registry.catalog.agents:  # A publisher, which owes nothing.
             return Retirement(0, 0)
         roster, registered = Roster(self.bus, self.registry.catalog), self.registry.catalog.agent(agent)
         abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this") if abandon else 0
-        return Retirement(await roster.backlog(registered), abandoned)
+        if not (owed := await roster.backlog(registered)) and await self.registry.release(agent):
+            try:
+                await roster.free(registered)
+            except NotPermitted as error:
+                logger.warning("%s is retired, but its consumers stay: %s", agent, error)
+        return Retirement(owed, abandoned)
 
     async def flow_versions(self, flow: str) -> list[Contract]:
         """Version 1 first."""
@@ -274,6 +285,9 @@ class Mesh:
         """Have new runs take this version, whether older or newer. Raises ContractRefused if the gate does."""
         if not 1 <= version <= len(known := await self.flow_versions(flow)):
             raise UsageError(f"{flow} has no version {version}. It has 1 to {len(known)}.")
+        from handfast.coordinator.live_gate import LiveGate  # Commands that only read start sooner without these.
+        from handfast.flows.versions import flow_agent
+
         gate = LiveGate(self.bus, self.registry, [flow_agent(known[version - 1])])
         await self.registry.promote(known[version - 1], lambda: gate.admit(accept or {}, enforce=True))
 
@@ -293,7 +307,7 @@ class Mesh:
         return await self._inbox.list(limit, groups, after, run=run_id, agent=agent)
 
     async def asked_group(self, escalation_id: str) -> str:
-        """Whose an escalation is to answer, or was."""
+        """Return the group that an escalation is assigned to, even if it has been answered."""
         return await self._inbox.group_of(escalation_id)
 
     async def inbox_size(self, *, to: str | None = None, run_id: str | None = None, agent: str | None = None) -> int:
@@ -352,7 +366,7 @@ class Mesh:
         if agent is not None:
             (await self.registry.refresh()).agent(agent)
 
-        async def reopen(tree: Tree) -> list[Reopened]:
+        async def reopen(tree: RunTree) -> list[Reopened]:
             steps = await self._recovery.redrive(tree, _order(by, reason), agent=agent, code=code, bulk=run_id is None)
             return [Reopened(run_id=await self.bus.log.run_id(s.cause), agent=s.agent, code=s.code) for s in steps]
 
@@ -364,7 +378,7 @@ class Mesh:
 
     async def cancel(self, run_id: str, *, reason: str = "", by: str | None = None) -> int:
         """Stop a run's open steps, running or waiting, and return how many there were."""
-        return await self._recovery.cancel(await self.run(run_id).tree(), _order(by, reason))
+        return await self._recovery.cancel((await self.run(run_id).root()).address.run, _order(by, reason))
 
 
 def _or_new(run_id: str | None) -> str:

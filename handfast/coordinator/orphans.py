@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from handfast.bus.client import Bus
+from handfast.bus.consumer import Consumer
 from handfast.coordinator.roster import Roster
 from handfast.core.catalog import Catalog, Registered
+from handfast.core.entries import Resumed
 from handfast.core.facts import OUT, TO, matching
-from handfast.core.journal import RESUME
-from handfast.core.run import Tree
-from handfast.engine.queues import deadline_consumer, input_consumer
+from handfast.core.run import RunTree
 
 
 class OrphanedSteps:
@@ -42,13 +42,13 @@ class OrphanedSteps:
         log, event_type = self._bus.log, agent.contract.input.name
         if self._joined_through is None:
             _, self._joined_through = await log.stream.bounds()
-        timers = await deadline_consumer(log, self._name, event_type).progress()
-        inputs = await input_consumer(log, self._name, event_type).progress()
+        timers = await Consumer(log, self._name, "deadline", event_type).progress()
+        inputs = await Consumer(log, self._name, "input", event_type).progress()
         if not (timers and inputs):
             return True
         end = min(inputs.done_through, self._joined_through)
         async for trigger in log.walk(matching(kind=OUT, label=event_type), timers.done_through + 1, end):
-            tree = Tree((await log.read(matching(trigger.address.run))).facts, catalog)
+            tree = RunTree((await log.read(matching(trigger.address.run))).facts, catalog)
             if (step := tree.step(trigger.address.step, self._name)) and not step.journal:
-                await log.append(step.turn().entry(TO, RESUME))
+                await log.append(step.draft(TO, Resumed()))
         return end == self._joined_through or not inputs.backlog

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import TypeVar
 
@@ -40,6 +40,11 @@ async def checked_in_batches(
     candidates: AsyncGenerator[T], check: Callable[[T], Awaitable[R | None]], limit: int | None = None
 ) -> list[R]:
     return [result async for result in batches(candidates, check, limit)]
+
+
+async def each(items: Iterable[T]) -> AsyncGenerator[T]:
+    for item in items:
+        yield item
 
 
 async def head(items: AsyncGenerator[T], most: int | None) -> AsyncGenerator[T]:

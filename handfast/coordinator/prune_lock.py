@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator
 
 from handfast.bus.client import Bus
 from handfast.contracts.exceptions import BusError, NotFound, Refusal
-from handfast.core.facts import Fact
+from handfast.core.entries import Fact
 
 _RENEWED_AFTER = 2.0
 _BETWEEN_LOOKS = 0.1
@@ -34,7 +34,7 @@ class PruneLock:
         self._writing = asyncio.Lock()
 
     async def __aenter__(self) -> PruneLock:
-        standing, self._revision = await self._presence.fence()
+        standing, self._revision = await self._presence.prune_lock()
         if standing or not await self._write(self._cut):
             raise Refusal("another prune is under way, so nothing was removed.")
         self._renewing = asyncio.create_task(self._renew())
@@ -58,7 +58,7 @@ class PruneLock:
 
     async def _write(self, cut: int) -> bool:
         async with self._writing:
-            revision = await self._presence.move_fence(cut, self._revision)
+            revision = await self._presence.set_prune_lock(cut, self._revision)
             self._revision = revision or self._revision
             return revision is not None
 
@@ -68,7 +68,7 @@ async def adding_to(bus: Bus, root: Fact) -> AsyncIterator[None]:
     """Guard a write to the run that begins with `root`. Raise if the run is being pruned or has been pruned."""
 
     async def is_locked() -> bool:
-        return root.seq < (await bus.presence.fence())[0]
+        return root.seq < (await bus.presence.prune_lock())[0]
 
     async def refuse_if_gone() -> None:
         """Call this after `is_locked`, since the lock is released only once its runs are gone."""

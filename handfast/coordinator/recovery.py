@@ -5,21 +5,26 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable
 
 from handfast.bus.client import Bus
+from handfast.bus.follow import LiveView
 from handfast.contracts.errors import DeadlineExceeded, InputFailed, Rejected
 from handfast.contracts.exceptions import Refusal
 from handfast.coordinator import prune_lock
-from handfast.core.facts import STOP, TO, StepToken, digest, draft, matching
-from handfast.core.journal import CANCELLED, REDRIVE, Order, Turn
-from handfast.core.run import Step, Tree
-from handfast.engine import index
+from handfast.coordinator.paging import checked_in_batches, each
+from handfast.core.bodies import Order, to_bytes
+from handfast.core.entries import Cancelled, Redriven, Stopped, draft, label_of
+from handfast.core.facts import STOP, TO, Address, StepToken, digest, matching
+from handfast.core.run import RunTree
+from handfast.core.step import Step
 from handfast.engine.admission import circuit_of
-from handfast.engine.stopping import stop_step
+from handfast.engine.journal import FAILURES, add_cancelled_row, emitted_address, row_address, row_key, row_pattern
+from handfast.engine.stops import stop_step
 from handfast.registry.store import Registry
 
+_PASSES = 4
 _FOR_WANT_OF_AN_INPUT = (InputFailed.__error_code__, DeadlineExceeded.__error_code__)
 
 
-def to_redrive(tree: Tree, wanted: Callable[[Step], bool]) -> list[Step]:
+def to_redrive(tree: RunTree, wanted: Callable[[Step], bool]) -> list[Step]:
     """The wanted failures and the joins that they brought down, each join after the steps that feed it."""
     agents = tree.catalog.agents
     failures = [step for step in tree.failures if step.agent in agents and not agents[step.agent].retired]
@@ -35,36 +40,36 @@ def to_redrive(tree: Tree, wanted: Callable[[Step], bool]) -> list[Step]:
     return ordered
 
 
-def _latest_key(tree: Tree) -> str:
-    return index.key_of(tree.failures[-1].journal[-1])
+def _latest_key(tree: RunTree) -> str:
+    return row_key(tree.failures[-1].journal[-1])
 
 
 class Recovery:
     def __init__(self, bus: Bus, registry: Registry) -> None:
         self._bus, self._log, self._registry = bus, bus.log, registry
 
-    async def tree(self, run: str) -> Tree:
+    async def tree(self, run: str) -> RunTree:
         facts, _ = await self._log.read(matching(run))
-        return Tree(facts, await self._registry.refresh())
+        return RunTree(facts, await self._registry.refresh())
 
-    async def position_of(self, tree: Tree) -> int:
+    async def position_of(self, tree: RunTree) -> int:
         if not (tree.failures and (revision := (await self._bus.table.get(_latest_key(tree))).revision)):
             raise Refusal("the run at which the last page ended no longer counts as failed. Start from the first page.")
         return revision
 
     async def failed_runs(
         self, *, agent: str | None = None, code: str | None = None, past: int | None = None
-    ) -> AsyncGenerator[tuple[Tree, int]]:
+    ) -> AsyncGenerator[tuple[RunTree, int]]:
         """Each run that has such a failure counting against it, and its position, latest failure first."""
         counting: dict[str, set[str]] = {}
         open_steps: set[str] = set()
         given = set()
-        pattern = index.pattern(index.FAILURES, topic=code, agent=agent)
+        pattern = row_pattern(FAILURES, topic=code, agent=agent)
         async for row in self._bus.table.rows(pattern, newest_first=True, past=past):
-            address, tree = index.address_of(row), None
+            address, tree = row_address(row), None
             if address.run not in counting:
                 tree = await self.tree(address.run)
-                counting[address.run] = {index.key_of(step.journal[-1]) for step in tree.failures}
+                counting[address.run] = {row_key(step.journal[-1]) for step in tree.failures}
                 open_steps |= {step.token for step in tree.steps if step.is_open()}
             if row.key in counting[address.run]:
                 if address.run not in given:
@@ -76,7 +81,9 @@ class Recovery:
             elif address.step not in open_steps:  # The row of an open step may be about to come true.
                 await self._bus.table.remove(row.key)
 
-    async def redrive(self, tree: Tree, order: Order, *, agent: str | None, code: str | None, bulk: bool) -> list[Step]:
+    async def redrive(
+        self, tree: RunTree, order: Order, *, agent: str | None, code: str | None, bulk: bool
+    ) -> list[Step]:
         def wanted(step: Step) -> bool:
             # What a person rejected is reopened only by name: its run's, or its code's.
             spared = bulk and code is None and step.code == Rejected.__error_code__
@@ -84,36 +91,55 @@ class Recovery:
 
         reopened = []
         for step in to_redrive(tree, wanted):
-            turn = Turn(step.agent, step.cause, str(StepToken(step.id, step.generation + 1, "")))
+            reopening = Step(step.agent, step.cause, str(StepToken(step.id, step.generation + 1)))
             if tree.catalog.agents[step.agent].contract.breaker:  # Whoever redrives takes the cause for mended.
-                await circuit_of(self._bus.table, step.agent).change(
-                    lambda old: old.due_for_a_trial(self._log.stream.now())
-                )
+                await circuit_of(self._bus.table, step.agent).change(lambda old: old.due_for_a_trial(self._log.now()))
             async with prune_lock.adding_to(self._bus, tree.root or step.cause):
-                if (await self._log.append(turn.entry(TO, REDRIVE, order))).ours:
+                if (await self._log.append(reopening.draft(TO, Redriven(), order))).ours:
                     reopened.append(step)
-            await self._bus.table.remove(index.key_of(step.journal[-1]))
+            await self._bus.table.remove(row_key(step.journal[-1]))
         return reopened
 
-    async def cancel(self, tree: Tree, order: Order) -> int:
-        """Stop every open step, and any that follow from one that finished meanwhile. Returns how many."""
-        assert tree.root
-        if tree.status in ("completed", "unhandled"):
-            raise Refusal(f"the run is already over ({tree.status}), so there is nothing to cancel.")
-        root, stopped = tree.root, 0
-        address = root.address._replace(kind=STOP, step=digest(root.address.step, STOP), label=f"_{CANCELLED}")
-        await self._log.append(draft(address, order.model_dump_json().encode(), root.siblings_heritage()))
-        while open_steps := [step for step in (*tree.steps, *tree.calls.values()) if step.is_open()]:
-            for step in open_steps:
-                stopped += await self._stop(step, order) and step.id not in tree.calls
-            tree = await self.tree(root.address.run)
+    async def cancel(self, run: str, order: Order) -> int:
+        """Cancel a run, and return how many of its steps were open.
+
+        One fact ends the run, and every replica looks for that before it starts a handler. The stops that follow take
+        the steps out of the inbox, and are what a service that speaks only format 1 goes by.
+        """
+        async with LiveView(self._log, matching(run)) as view:
+            await view.sync()
+            tree = view.tree(await self._registry.refresh())
+            assert tree.root
+            if tree.status in ("completed", "unhandled"):
+                raise Refusal(f"the run is already over ({tree.status}), so there is nothing to cancel.")
+            await add_cancelled_row(self._bus.table, run)
+            token = digest(tree.root.address.step, STOP)
+            address = tree.root.address._replace(kind=STOP, step=token, label=label_of(Cancelled()))
+            await self._log.append(draft(address, Cancelled(), to_bytes(order), tree.root.sibling_attributes()))
+            done, stopped = set[Step](), 0
+            for _ in range(_PASSES):  # A step that ended just then may have led to others.
+                await view.sync()
+                if not (steps := [step for step in tree.all_steps if step not in done and _is_unfinished(step)]):
+                    break
+                done.update(steps)
+                were_open = await checked_in_batches(each(steps), lambda step: self._stop(step, order))
+                stopped += sum(was_open and step.is_owed for step, was_open in zip(steps, were_open, strict=True))
         return stopped
 
     async def _stop(self, step: Step, order: Order) -> bool:
-        turn = step.turn()
-        if await stop_step(self._bus, turn, order):
+        if await stop_step(self._bus, step, order):
             return True
-        # It has an outcome. Take the places of the events that it has yet to relay.
-        for position in range(turn.journal[-1].number("emitcount")):
-            await stop_step(self._bus, Turn(step.agent, step.cause, f"{turn.step}-e{position}"), order)
+        # The step has an outcome. Take the places of the events that it has yet to relay.
+        outcome, relayed = step.journal[-1], {fact.address.step for fact in step.emitted}
+        places = (emitted_address(outcome, position) for position in range(outcome.output.emit_count))
+
+        async def take(place: Address) -> None:
+            stop = place._replace(kind=STOP, label=label_of(Stopped(), 0))
+            await self._log.append(draft(stop, Stopped(), to_bytes(order), step.cause.child_attributes()))
+
+        await checked_in_batches(each(place for place in places if place.step not in relayed), take)
         return False
+
+
+def _is_unfinished(step: Step) -> bool:
+    return step.end is None or len(step.emitted) < step.end.output.emit_count

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
 
 from handfast.bus.client import Bus
-from handfast.bus.consumer import Consumer
+from handfast.bus.consumer import Consumer, Purpose, consumers_of
 from handfast.contracts.errors import Failure, Retired
-from handfast.coordinator.paging import checked_in_batches, head
+from handfast.coordinator.paging import checked_in_batches, each, head
 from handfast.coordinator.views.models import AgentView, moment
+from handfast.core.bodies import Order
 from handfast.core.catalog import Catalog, Registered
+from handfast.core.entries import Outcome
 from handfast.core.facts import OUT, matching
-from handfast.core.journal import Order, is_wait
-from handfast.core.run import Step, Tree
-from handfast.engine import index
-from handfast.engine.admission import circuit_of
-from handfast.engine.outcomes import outcome, relay, write
-from handfast.engine.queues import deadline_consumer, input_consumer, mail_consumer, parked_consumer, soon_consumer
-from handfast.engine.stopping import withdraw
+from handfast.core.run import RunTree
+from handfast.core.step import Step
+from handfast.engine.admission import circuit_of, state_keys
+from handfast.engine.journal import INBOX, Overtaken, append, draft_outcome, relay, row_address, row_pattern
+from handfast.engine.stops import withdraw
+
+_OF_WORK: tuple[Purpose, ...] = ("mail", "calls")
+_OF_WAITS: tuple[Purpose, ...] = ("soon", "parked", "replies")
 
 
 class Roster:
@@ -30,15 +34,11 @@ class Roster:
     ) -> list[AgentView]:
         """A retired agent is listed for as long as it still owes steps, or if asked for."""
 
-        async def each() -> AsyncGenerator[Registered]:
-            for name in names:
-                yield self._catalog.agents[name]
-
         async def listed(agent: Registered) -> AgentView | None:
             view = await self._view(agent, alive)
             return view if retired or view.backlog or not view.retired else None
 
-        return await checked_in_batches(each(), listed, limit)
+        return await checked_in_batches(each(self._catalog.agents[name] for name in names), listed, limit)
 
     async def _view(self, agent: Registered, alive: Counter[str]) -> AgentView:
         contract = agent.contract
@@ -67,40 +67,55 @@ class Roster:
     async def backlog(self, agent: Registered) -> int:
         name = agent.contract.name
         # A consumer's own count goes on past the end of a subscription, so what is left of those is counted in the log.
-        count = sum([1 async for _ in self._left_over(agent)])
+        count = sum([not (step.call and step.call.flow) async for step in self._left_over(agent)])
         if not agent.retired:
-            current = [input_consumer(self._log, name, one.type) for one in agent.subscriptions if one.until is None]
-            for consumer in [*current, mail_consumer(self._log, name)]:
+            inputs = [Consumer(self._log, name, "input", one.type) for one in agent.subscriptions if one.until is None]
+            for consumer in [*inputs, *(Consumer(self._log, name, purpose) for purpose in _OF_WORK)]:
                 count += progress.backlog if (progress := await consumer.progress()) else 0
         return count
 
     async def abandon(self, agent: Registered, reason: str, *, sparing: str | None = None) -> int:
-        """Fail each step that is still owed under a subscription that has ended, and say how many there were."""
+        """Fail each step that is still owed under a subscription that has ended, and return how many there were."""
         failure, count = Failure.of(Retired(reason)), 0
         async for step in self._left_over(agent):
-            turn = step.turn()
-            if step.cause.address.label == sparing:
+            if step.cause.event_type == sparing:
                 continue
-            if step.outcome:  # Its replica died while relaying what it emitted.
-                await relay(self._log, step.cause, step.outcome)
-            elif (await write(self._bus, turn, await outcome(self._log, turn, failure))).ours:
-                count += 1
-                for wait in filter(is_wait, step.journal[-1:]):
-                    await withdraw(self._bus, step.cause, wait, Order(by=step.agent, reason=reason))
+            if step.outcome:  # Its replica died while it was relaying the events that it emitted.
+                await relay(self._log, step, step.outcome)
+                continue
+            with contextlib.suppress(Overtaken):
+                failed = await append(self._bus, step, await draft_outcome(self._log, step, failure, Outcome()))
+                count += not (step.call and step.call.flow)
+                if wait := step.answered_by(failed):
+                    await withdraw(self._bus, step, wait, Order(by=step.agent, reason=reason))
         return count
 
+    async def free(self, agent: Registered) -> None:
+        """Remove what a retired agent holds on the server: its consumers, its breaker and its rate limit."""
+        contracts = agent.history.values()
+        consumers = {
+            one.name: one for contract in contracts for one in consumers_of(self._log, contract, self._catalog)
+        }
+        await checked_in_batches(each(consumers.values()), Consumer.delete)
+        if any(contract.breaker or contract.rate_limit for contract in contracts):
+            for key in state_keys(agent.contract.name):
+                await self._bus.table.remove(key)
+
     async def _left_over(self, agent: Registered) -> AsyncGenerator[Step]:
+        """Yield the open steps of the agent's ended subscriptions and, if it is retired, the open calls of it."""
         name, seen = agent.contract.name, set()
         current = {subscription.type for subscription in agent.subscriptions if subscription.until is None}
         async for run in self._runs_with_leftovers(agent, current, waiting=agent.retired):
             if run not in seen:
                 seen.add(run)
-                for step in Tree((await self._log.read(matching(run))).facts, self._catalog).steps:
-                    if step.agent == name and step.is_open() and step.cause.address.label not in current:
+                tree = RunTree((await self._log.read(matching(run))).facts, self._catalog)
+                for step in tree.all_steps if agent.retired else tree.steps:
+                    is_ended = agent.retired or (step.cause.is_event and step.cause.event_type not in current)
+                    if step.agent == name and step.is_open() and is_ended:
                         yield step
 
     async def runs_with_open_steps(self, agent: Registered, most: int | None = None) -> AsyncGenerator[str]:
-        """Every run in which the agent has an open step, and some others. A run may come more than once.
+        """Yield every run in which the agent has an open step, and some others. A run may come more than once.
 
         `most` is how many to take from the head of each queue.
         """
@@ -110,21 +125,35 @@ class Roster:
     async def _runs_with_leftovers(
         self, agent: Registered, current: set[str], *, waiting: bool, most: int | None = None
     ) -> AsyncGenerator[str]:
-        """An open step always has an unacknowledged fact on one of the agent's consumers, or is in the inbox."""
+        """An open step has an unacknowledged fact on one of its agent's consumers, or is in the inbox.
+
+        The exception is a flow that waits for its calls, and then that is true of the steps that it called.
+        """
         log, name = self._log, agent.contract.name
-        for ended in (subscription for subscription in agent.subscriptions if subscription.type not in current):
-            was_join = any(known.join for known in agent.history.values() if known.input.name == ended.type)
-            entry = (deadline_consumer if was_join else input_consumer)(log, name, ended.type)
-            start = max(await _first_unacknowledged(entry), ended.since)
-            async for event in head(log.walk(matching(kind=OUT, label=ended.type), start, ended.until), most):
-                yield event.address.run
-        if waiting:
-            for consumer in (mail_consumer(log, name), soon_consumer(log, name), parked_consumer(log, name)):
+        for ended in agent.subscriptions[agent.released_subscriptions :]:
+            if ended.type not in current:
+                was_join = any(known.join for known in agent.history.values() if known.input.name == ended.type)
+                entry = Consumer(log, name, "deadline" if was_join else "input", ended.type)
+                start = max(await _first_unacknowledged(entry), ended.since)
+                async for event in head(log.walk(matching(kind=OUT, label=ended.type), start, ended.until), most):
+                    yield event.address.run
+        for other in self._with_its_callees(agent) if waiting and not agent.is_released else ():
+            for consumer in (Consumer(log, other.contract.name, purpose) for purpose in (*_OF_WORK, *_OF_WAITS)):
+                start = max(await _first_unacknowledged(consumer), other.first_seq)
                 for pattern in consumer.patterns:
-                    async for fact in head(log.walk(pattern, await _first_unacknowledged(consumer)), most):
+                    async for fact in head(log.walk(pattern, start), most):
                         yield fact.address.run
-            async for row in head(self._bus.table.rows(index.pattern(index.INBOX, agent=name)), most):
-                yield index.address_of(row).run
+            async for row in head(self._bus.table.rows(row_pattern(INBOX, agent=other.contract.name)), most):
+                yield row_address(row).run
+
+    def _with_its_callees(self, agent: Registered) -> list[Registered]:
+        found, todo = {agent.contract.name: agent}, [agent]
+        while todo:
+            called = {name for contract in todo.pop().history.values() for name in contract.called}
+            for name in called & self._catalog.agents.keys() - found.keys():
+                found[name] = self._catalog.agents[name]
+                todo.append(found[name])
+        return list(found.values())
 
 
 async def _first_unacknowledged(consumer: Consumer) -> int:

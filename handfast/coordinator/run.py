@@ -9,34 +9,48 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from handfast.bus.log import Notice
+from handfast.bus.client import Bus
+from handfast.bus.follow import EarlyViews, LiveView
 from handfast.contracts.declarations import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
 from handfast.coordinator import prune_lock
 from handfast.coordinator.views.audit import Audit, AuditRow
-from handfast.coordinator.views.description import Description, metadata_of
+from handfast.coordinator.views.description import Description, event_view, metadata_of
 from handfast.coordinator.views.models import Answer, EventView, RunView, StepDetail, Text, parsed
-from handfast.coordinator.watching import watch
-from handfast.core.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, Fact, digest, matching, run_token
-from handfast.core.journal import Order
-from handfast.core.run import Tree
+from handfast.core.bodies import Order
+from handfast.core.entries import Fact, Output
+from handfast.core.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, digest, matching, run_token
+from handfast.core.run import RunTree
 from handfast.engine import spans
-from handfast.engine.outcomes import body, failure_of
+from handfast.engine.publisher import Publisher
 from handfast.llm.budget import budget_of
-
-if TYPE_CHECKING:
-    from handfast.coordinator.mesh import Mesh
+from handfast.registry.reader import Reader
+from handfast.registry.store import Registry
 
 _LONGEST_QUIET = 5.0
+_LONGEST_QUIET_FOR_A_WATCHER = 2.0
+_MOST_UNREAD_TEXTS = 10_000
 _FEWEST_DIGITS = 12
 
 
+class Connected(Protocol):
+    """The parts of a `Mesh` that a run's handle uses."""
+
+    bus: Bus
+    registry: Registry
+    reader: Reader
+    publisher: Publisher
+    early_views: EarlyViews
+
+    async def replicas(self) -> Counter[str]: ...
+
+
 class Run:
-    def __init__(self, mesh: Mesh, run_id: str, root: Fact | None = None, *, unhandled: bool = False) -> None:
+    def __init__(self, mesh: Connected, run_id: str, root: Fact | None = None, *, unhandled: bool = False) -> None:
         self.id = run_id
         self.unhandled = unhandled
         """Whether `publish` found that no agent is subscribed to the event."""
@@ -80,14 +94,15 @@ class Run:
     ) -> None:
         if not isinstance(key, str):
             raise UsageError(f"key={key!r} must be text.")
-        root = await self._first_fact()
+        root = await self.root()
         if await self._log.is_cancelled(self._token):
             raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
-        attributes = root.heritage() | ({"publishedby": storable(by, 200)} if by else {})
+        entry = Output(type=sent.name, version=sent.version, published_by=storable(by or "", 200))
+        attributes = root.child_attributes()
         async with prune_lock.adding_to(self._mesh.bus, root):
             with spans.sending(self._token, sent.name, self.id, root):
-                await self._mesh.publisher.store(address, sent, data, attributes, f"the key {key!r:.200}", model)
+                await self._mesh.publisher.store(address, entry, data, attributes, f"the key {key!r:.200}", model)
 
     async def answer(self, timeout: Duration | None = None) -> Answer:
         """For a run that began with `mesh.call`: what the agent returned, as JSON. Raises as `result` does."""
@@ -101,20 +116,19 @@ class Run:
             return answer
         raise TimeoutError(f"run {self.id!r:.200} has no answer after {spoken(limit or 0)}, and goes on")
 
-    async def answer_in(self, tree: Tree) -> Answer | None:
+    async def answer_in(self, tree: RunTree) -> Answer | None:
         """None while it can still come."""
-        if not (tree.root and "called" in tree.root.attributes):
+        if not (tree.root and tree.root.output.called):
             raise UsageError(f"run {self.id!r:.200} did not begin with a call. Name the type of event to wait for.")
         step = tree.called
         if step and step.outcome and step.failed:
-            failure = await failure_of(self._log, step.outcome)
+            failure = await self._log.failure(step.outcome)
             raise failure.as_run_failed(self.id, step.agent)
         if step and (outcome := step.outcome):
-            label = outcome.address.label if outcome.address.holds_event else None
-            return Answer(type=label, data=parsed(await self._log.data(outcome)))
+            return Answer(type=outcome.event_type or None, data=parsed(await self._log.data(outcome)))
         if step is None or step.stopped:
             await self._raise_if_cancelled(tree)
-            raise RunFailed(self.id, "UNHANDLED", f"the call did not reach {tree.root.attributes['called']}")
+            raise RunFailed(self.id, "UNHANDLED", f"the call did not reach {tree.root.output.called}")
         return None
 
     async def show(self, *, data: bool = True) -> RunView:
@@ -123,81 +137,140 @@ class Run:
 
     async def step(self, step_id: str) -> StepDetail:
         """What one step, and those that were taken for it, received and produced."""
-        return await Description(self._mesh.bus, await self.tree(), Counter()).detail(step_id)
+        return await Description(self._mesh.bus, self._mesh.reader, await self.tree(), Counter()).detail(step_id)
 
     async def audit(self, *, verify: bool = False) -> list[AuditRow]:
         return await Audit(self._log, verify).of_run(await self.tree())
 
     async def published_by(self) -> str | None:
-        """Whom a gateway authenticated when the run began."""
-        return (await self._first_fact()).attributes.get("publishedby")
+        """Return the name that a gateway authenticated when the run began."""
+        return (await self.root()).output.published_by or None
 
     async def metadata(self) -> dict[str, Any]:
-        return await metadata_of(self._log, await self._first_fact())
+        return await metadata_of(self._log, await self.root())
 
     async def stored(self, sha256: str) -> bytes:
-        """The very bytes that a hash in the audit trail was taken of."""
+        """Return the bytes that a hash in the audit trail was taken of."""
         wanted, facts = sha256.lower(), (await self.tree()).facts
-        found = {digits: fact for fact in facts if (digits := fact.attributes.get("datasha256", "")).startswith(wanted)}
+        found = {fact.sha256: fact for fact in facts if fact.sha256.startswith(wanted)}
         if len(found) != 1 or len(wanted) < _FEWEST_DIGITS:
             raise NotFound(
-                f"run {self.id!r:.200} has no one hash that begins so. Give {_FEWEST_DIGITS} digits or more."
+                f"the hash prefix matches no data in run {self.id!r:.200}, or more than one item. "
+                f"Give {_FEWEST_DIGITS} digits or more."
             )
         return await self._log.data(found.popitem()[1])
 
-    async def _first_fact(self) -> Fact:
-        """Without reading the whole run."""
+    async def root(self) -> Fact:
+        """Return the run's first fact, without reading the whole run."""
         if self._root:
             return self._root
         facts, _ = await self._log.read(matching(self._token, agent=ROOT))
-        if (root := Tree(facts, self._mesh.registry.catalog).root) is None:
+        if (root := RunTree(facts, self._mesh.registry.catalog).root) is None:
             raise self._not_found()
         return root
 
-    async def _description(self, tree: Tree) -> Description:
-        return Description(self._mesh.bus, tree, await self._mesh.replicas() if tree.status == "waiting" else Counter())
+    async def _description(self, tree: RunTree) -> Description:
+        return Description(
+            self._mesh.bus,
+            self._mesh.reader,
+            tree,
+            await self._mesh.replicas() if tree.status == "waiting" else Counter(),
+        )
 
     async def watch(self) -> AsyncGenerator[EventView | Text]:
-        """The run's events, earlier ones first, and what its models are saying now. It ends when no step is open."""
-        async with aclosing(watch(self._mesh.bus, self._token, self.tree)) as changes:
+        """Yield the run's events, earlier ones first, and what language models are saying, until no step is open."""
+        async with aclosing(self._changes(data=True)) as changes:
             async for change in changes:
-                if not isinstance(change, Tree):
+                if not isinstance(change, RunTree):
                     yield change
 
-    async def trees(self) -> AsyncGenerator[Tree]:
-        """The run after each change and at least every few seconds, until no step is open."""
-        async with aclosing(watch(self._mesh.bus, self._token, self.tree, data=False)) as changes:
+    async def trees(self) -> AsyncGenerator[RunTree]:
+        """Yield the run after each change and at least every few seconds, until no step is open."""
+        async with aclosing(self._changes(data=False)) as changes:
             async for change in changes:
-                if isinstance(change, Tree):
+                if isinstance(change, RunTree):
                     yield change
 
     async def follow(self, *, data: bool = True) -> AsyncGenerator[EventView | Text | RunView]:
-        """As `watch`, and the run's view, without data, after each change and at least every few seconds."""
-        async with aclosing(watch(self._mesh.bus, self._token, self.tree, data=data)) as changes:
+        """Yield what `watch` does, and the run's view without data after each change and at least every few seconds."""
+        view: RunView | None = None
+        described, described_at = None, 0.0
+        async with aclosing(self._changes(data=data)) as changes:
             async for change in changes:
-                if not isinstance(change, Tree):
+                if not isinstance(change, RunTree):
                     yield change
                     continue
-                began = time.monotonic()
-                view = await (await self._description(change)).whole(data=False)
+                description, began = await self._description(change), time.monotonic()
+                # A breaker or a rate limit can change what a step waits for, though the run has no new fact.
+                agents = {step.agent for step in view.steps if step.status == "waiting"} if view else set[str]()
+                contracts = filter(None, map(change.catalog.contract, agents))
+                is_limited = any(contract.breaker or contract.rate_limit for contract in contracts)
+                standing = len(change.facts), change.catalog.revision, description.alive
+                if view and standing == described and not is_limited:
+                    yield _aged(view, began - described_at)
+                    continue
+                view, described, described_at = await description.whole(data=False), standing, began
                 cost = time.monotonic() - began
                 yield view
                 if view.status == "waiting":  # A long, busy run must not keep its reader busy too.
                     await asyncio.sleep(min(cost * 3, _LONGEST_QUIET))
 
+    async def _changes(self, *, data: bool) -> AsyncGenerator[EventView | Text | RunTree]:
+        """Yield each piece of text and each event once, and then the tree whenever it may have changed."""
+        texts: list[Text] = []
+        given, size = set[str](), -1
+
+        def hear(agent: str, step: str, text: str) -> None:
+            if len(texts) < _MOST_UNREAD_TEXTS:
+                texts.append(Text(agent=agent, step=step, text=text))
+            view.wake()
+
+        async with LiveView(self._log, matching(self._token)) as view, contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback((await self._log.watch_text(self._token, hear)).stop)
+            while True:
+                was_quiet, heard, texts[:] = view.may_lack_facts, texts[:], []
+                for text in heard:
+                    yield text
+                if was_quiet or len(view) != size:
+                    await view.pace()
+                    tree = await self._tree_in(view)
+                    is_over = (
+                        tree.status != "waiting" and (tree := await self._tree_in(view, sure=True)).status != "waiting"
+                    )
+                    has_grown, size = len(view) != size, len(view)
+                    for event_id, fact in list(tree.shown.items()) if has_grown else ():
+                        if event_id not in given:
+                            given.add(event_id)
+                            yield await event_view(self._log, fact, with_data=data)
+                    for text in texts if is_over else ():
+                        yield text
+                    yield tree
+                    if is_over:
+                        return
+                await view.wait(_LONGEST_QUIET_FOR_A_WATCHER)
+
+    async def _tree_in(self, view: LiveView, *, sure: bool = False) -> RunTree:
+        """With `sure`, the log and the registry are asked, so that what is missing from the tree does not exist."""
+        registry = self._mesh.registry
+        await (view.sync() if sure else view.refresh())
+        tree = view.tree(await (registry.refresh() if sure else registry.current()))
+        if tree.root is None:
+            raise self._not_found()
+        return tree
+
     async def add_tokens(self, tokens: int) -> None:
         """Raise the run's token budget, as before retrying a step that failed with BUDGET_EXCEEDED."""
-        root = (await self.tree()).root
+        root = await self.root()
         if type(tokens) is not int or tokens < 1:
             raise UsageError("the tokens to add must be a whole number, 1 or more.")
-        if not (root and "tokenbudget" in root.attributes):
+        if root.token_budget is None:
             raise UsageError(f"run {self.id!r:.200} has no token budget to add to.")
-        purse = budget_of(self._mesh.bus.table, self._token)
-        await purse.change(lambda old: old.model_copy(update={"added": old.added + tokens}))
+        budget = budget_of(self._mesh.bus.table, self._token)
+        await budget.change(lambda old: old.model_copy(update={"added": old.added + tokens}))
 
-    async def tree(self) -> Tree:
+    async def tree(self) -> RunTree:
         facts, _ = await self._log.read(matching(self._token))
-        tree = Tree(facts, await self._mesh.registry.refresh())
+        tree = RunTree(facts, await self._mesh.registry.refresh())
         if tree.root is None:
             raise self._not_found()
         return tree
@@ -213,77 +286,49 @@ class Run:
         except TimeoutError:
             pass
         # A result that is already there is returned however short the timeout was.
-        facts: list[Fact] = []
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError, NotFound):
             async with asyncio.timeout(1):
-                facts = (await self._log.read(matching(self._token))).facts
-        if fact := self._result_among(facts, event_type):
-            return fact
+                if fact := _result_in(await self.tree(), event_type):
+                    return fact
         raise TimeoutError(f"run {self.id!r:.200} has no {event_type} after {spoken(limit or 0)}, and goes on")
 
-    def _result_among(self, facts: list[Fact], event_type: str) -> Fact | None:
-        alike = [fact for fact in facts if fact.address.label == event_type and fact.address.kind in (OUT, REPLY)]
-        alike = [fact for fact in alike if not fact.is_foreign]
-        if any(fact.address.kind == REPLY for fact in alike):  # Only the answer to a call from outside counts.
-            shown = Tree(facts, self._mesh.registry.catalog).shown
-            alike = [fact for fact in alike if fact.address.step in shown]
-        return next(iter(alike), None)
-
     async def _await_first(self, event_type: str) -> Fact:
-        """Notices only say when to look. What is read from the log decides."""
-        facts = [self._root] if self._root else []
-        results: list[Notice] = []
-        news, connection = asyncio.Event(), self._mesh.bus.connection
+        def matters(address: Address) -> bool:
+            if address.kind == OUT:
+                return address.label == event_type or self._may_cut_the_way(address, event_type)
+            return address.kind == STOP or (address.kind == REPLY and not (self._root and self._root.is_event))
 
-        def hear(notice: Notice) -> None:
-            address = notice.address
-            if (address.kind, address.label) == (OUT, event_type):
-                results.append(notice)
-            answers = address.kind == REPLY and facts and facts[0].address.kind == ASK
-            cuts = address.kind == STOP or (address.kind == OUT and self._may_cut_the_way(address, event_type))
-            if results or answers or cuts or not facts:
-                news.set()
-
-        hearing = await self._mesh.eagerness.hearing(self._token)
-        must_read = not (self._root and hearing.has_all_since(self._root) and self._is_on_its_way(event_type))
-        hearing.pass_to(hear)
-        connection.on_reconnect.append(news.set)
-        try:
+        async with self._mesh.early_views.claim(self._token) as view:
+            view.wakes_on = matters
+            # If the view has heard the whole run, and nothing in it matters yet, there is nothing to look at.
+            if self._root and not view.may_lack_facts and self._is_on_its_way(event_type):
+                if not any(matters(heard.address) for heard in view.heard):
+                    await view.wait(_LONGEST_QUIET)
+                first = next(
+                    (one for one in view.heard if one.address.label == event_type and one.address.kind == OUT), None
+                )
+                if first and not view.may_lack_facts and not (fact := first.fact()).is_malformed:
+                    return fact
+            if self._root:
+                view.add(self._root)
             while True:
-                epoch = connection.epoch
-                if must_read:
-                    news.clear()
-                    facts = (await self._log.read(matching(self._token), facts)).facts
-                    if found := self._result_among(facts, event_type):
-                        return found
-                    await self._raise_unless_it_can_come(facts, event_type)
-                must_read = True
-                timer = asyncio.get_running_loop().call_later(_LONGEST_QUIET, news.set)
-                await news.wait()
-                timer.cancel()
-                # Unless the link dropped, no notice was missed, and the first result heard of is the first.
-                first = results[0] if results and epoch == connection.epoch else None
-                if first and (stored := await self._log.get(first.address, first.seq)) and not stored.is_foreign:
-                    return stored
-                results.clear()
-        finally:
-            connection.on_reconnect.remove(news.set)
-            await hearing.stop()
+                tree = await self._tree_in(view)
+                if not (_result_in(tree, event_type) or tree.can_still_come(event_type)):
+                    tree = await self._tree_in(view, sure=True)
+                if fact_found := _result_in(tree, event_type):
+                    return fact_found
+                await self._raise_if_lost(tree, event_type)
+                await view.wait(_LONGEST_QUIET)
+                await view.pace()
 
     def _is_on_its_way(self, event_type: str) -> bool:
-        """Whether the run's first event alone shows that the result is not there yet, and can come."""
+        """Return whether the run's first event alone shows that the result is not there yet, and can come."""
         assert self._root
         catalog, first = self._mesh.registry.catalog, self._root.address.label
         return not self.unhandled and first != event_type and event_type in catalog.reach(frozenset([first]))
 
-    async def _raise_unless_it_can_come(self, facts: list[Fact], event_type: str) -> None:
-        if not facts:
-            raise self._not_found()
-        if not Tree(facts, await self._mesh.registry.current()).can_still_come(event_type):
-            await self._raise_if_lost(Tree(facts, await self._mesh.registry.refresh()), event_type)
-
     def _may_cut_the_way(self, outcome: Address, event_type: str) -> bool:
-        """Whether an outcome leads nowhere near the result, though its step might have been the last hope."""
+        """Return whether an outcome leads nowhere near the result, though its step might have been the last hope."""
         catalog = self._mesh.registry.catalog
         if event_type in catalog.reach(frozenset([outcome.label])):
             return False
@@ -291,7 +336,7 @@ class Run:
             return True
         return self._root is None or event_type not in catalog.reach(frozenset([self._root.address.label]))
 
-    async def _raise_if_lost(self, tree: Tree, event_type: str) -> None:
+    async def _raise_if_lost(self, tree: RunTree, event_type: str) -> None:
         if tree.can_still_come(event_type):
             return
         await self._raise_if_cancelled(tree)
@@ -302,12 +347,29 @@ class Run:
         if not blocking:
             raise RunFailed(self.id, "NO_RESULT", f"no step that is still open can lead to {event_type}")
         outcome = max((step.journal[-1] for step in blocking), key=lambda fact: fact.seq)
-        failure = await failure_of(self._log, outcome)
+        failure = await self._log.failure(outcome)
         raise failure.as_run_failed(self.id, outcome.address.agent)
 
-    async def _raise_if_cancelled(self, tree: Tree) -> None:
+    async def _raise_if_cancelled(self, tree: RunTree) -> None:
         if tree.cancellation:
-            order = await body(self._log, tree.cancellation, Order)
+            order = await self._log.body(tree.cancellation, Order)
             raise RunFailed(
                 self.id, "CANCELLED", f"{order.by} cancelled it" + (f": {order.reason}" if order.reason else "")
             )
+
+
+def _result_in(tree: RunTree, event_type: str) -> Fact | None:
+    """Of the replies to calls, only that to a call from outside counts."""
+    if not tree.event_counts[event_type] and not tree.called:
+        return None
+    results = (fact for fact in tree.shown.values() if fact.address.kind != ASK and not fact.is_malformed)
+    return next((fact for fact in results if fact.event_type == event_type), None)
+
+
+def _aged(view: RunView, seconds: float) -> RunView:
+    """Return the view of a run in which only time has passed."""
+    steps = [
+        step.model_copy(update={"duration": round(step.duration + seconds, 6)}) if step.status == "waiting" else step
+        for step in view.steps
+    ]
+    return view.model_copy(update={"duration": round(view.duration + seconds, 6), "steps": steps})

@@ -7,30 +7,33 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from handfast.agents.agent import Agent
 from handfast.bus.client import Bus
+from handfast.bus.connection import NotPermitted
+from handfast.bus.consumer import Consumer, consumers_of
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
 from handfast.contracts.contract import Contract
-from handfast.contracts.exceptions import DeclarationError, HandfastError, StoreReplaced, UsageError
+from handfast.contracts.exceptions import BusError, DeclarationError, HandfastError, StoreReplaced, UsageError
 from handfast.coordinator.health import health_endpoints
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.orphans import OrphanedSteps
+from handfast.coordinator.paging import checked_in_batches, each
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.sidecar import SidecarApi
 from handfast.core.facts import NONE, OUT, ROOT, Address
-from handfast.engine.join_runner import JoinRunner
-from handfast.engine.matcher import Matcher
+from handfast.engine.matcher import JoinDecider
 from handfast.engine.runner import Runner
-from handfast.engine.worker import Worker
+from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows.builder import Flow
 from handfast.flows.check.compiling import flow_agents
+from handfast.flows.decider import FlowDecider
 from handfast.flows.format.source import UnknownAgent
-from handfast.flows.running import FlowRunner, flow_agent
-from handfast.flows.worker import FlowWorker
+from handfast.flows.schedule import keep_ticking
+from handfast.flows.versions import flow_agent
 from handfast.llm.clients import Clients
 from handfast.llm.wire import Provider
 from handfast.registry.store import Registry
@@ -70,6 +73,7 @@ class Service:
         self._bus = Bus(self.settings, patient=True)
         self._registry = Registry(self._bus)
         self._clients = Clients(self.settings, provider)
+        self._runner = Runner(self._bus, self._registry, self._clients)
         self._heartbeat = Heartbeat(self.settings)
         self._flows = [one for one in agents if isinstance(one, Flow)]
         self._agents = distinct(one for one in agents if not isinstance(one, Flow))
@@ -78,7 +82,7 @@ class Service:
         self._workers: list[Worker] = []
         self._former: set[str] = set()
         self._newest_since: dict[str, float] = {}
-        self._successions: dict[str, OrphanedSteps] = {}
+        self._orphans: dict[str, OrphanedSteps] = {}
         self._connected_at = 0.0
         self._bus.connection.on_reconnect.append(self._note_reconnect)
         self._cleanup = contextlib.AsyncExitStack()
@@ -100,26 +104,109 @@ class Service:
             cleanup.push_async_callback(self._bus.close)
             cleanup.push_async_callback(self._clients.close)
             await self._registry.watch()
-            self._hire(distinct([*self._agents, *await self._compiled_flows()]))
-            await asyncio.gather(*(self._check_permissions(worker.contract) for worker in self._workers))
+            self._add_workers(distinct([*self._agents, *await self._compiled_flows()]))
+            await checked_in_batches(each(worker.contract for worker in self._workers), self._check_permissions)
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
-            gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
-            await self._registry.deploy(
-                [worker.contract for worker in self._workers if worker.agent.name not in self._former],
-                backfill=self._backfill,
-                gate=lambda: gate.admit(self._accepted, enforce=self._enforce),
+            await self._runner.stops.listen()
+            await self._register()
+            cleanup.callback(
+                asyncio.create_task(self._bus.presence.keep_checking_the_node(self._heartbeat.replicas)).cancel
             )
-            cleanup.callback(asyncio.create_task(self._bus.presence.keep_in_reach(self._heartbeat.replicas)).cancel)
             cleanup.push_async_callback(self._drain)
+            await checked_in_batches(each(self._workers), Worker.follow_registry)
             for worker in self._workers:
-                await worker.start()
+                if worker.contract.flow:
+                    cleanup.callback(
+                        asyncio.create_task(keep_ticking(self._bus, self._registry, worker.agent.name)).cancel
+                    )
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
             cleanup.push_async_callback((await SidecarApi(self._bus, self._registry).open()).stop)
             if metrics.instruments:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
             self._cleanup, self._phase = cleanup.pop_all(), None
         return self
+
+    async def _register(self) -> None:
+        """Pass the gate and create the consumers first, so that an agent which cannot start is not left registered."""
+        with contextlib.suppress(BusError):  # A team's user may not do this, and `handfast admin upgrade` then does.
+            await self._bus.log.make_room_for_consumers()
+        gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
+        reserved: list[Consumer] = []
+        takes_requests = await self._ready_for_requests(list(self._workers))
+
+        async def admit() -> None:
+            await gate.admit(self._accepted, enforce=self._enforce)
+            await self._reserve_consumers(reserved)
+            takes_requests.intersection_update(one.agent.name for one in self._workers if one.may_take_requests)
+
+        contracts = [worker.contract for worker in self._workers if worker.agent.name not in self._former]
+        try:
+            await self._registry.deploy(contracts, backfill=self._backfill, gate=admit, takes_requests=takes_requests)
+        except HandfastError:
+            with contextlib.suppress(BusError):
+                catalog = await self._registry.refresh()
+                await checked_in_batches(
+                    each(one for one in reserved if not catalog.contract(one.agent)), Consumer.delete
+                )
+            raise
+        await checked_in_batches(each(self._workers), self._try_requests)
+        await self._allow_requests()
+
+    async def _reserve_consumers(self, reserved: list[Consumer]) -> None:
+        log, catalog = self._bus.log, self._registry.catalog
+        _, last = await log.stream.bounds()
+
+        async def reserve(worker: Worker) -> None:
+            known = catalog.agents.get(worker.agent.name)
+            if known and not known.is_released:
+                return await self._try_requests(worker)
+            is_backfilled = self._backfill and not (known and known.subscriptions_to(worker.contract.input.name))
+            for consumer in consumers_of(log, worker.contract, catalog):
+                reads_events = consumer.purpose in ("input", "deadline", "watch")
+                reserved.append(consumer)
+                with self._unless_refused_requests(worker, consumer):
+                    await consumer.reserve(1 if is_backfilled and reads_events else last + 1)
+            return None
+
+        # Every worker is tried to the end, so that nothing is created after the failure has been cleaned up.
+        failures = await checked_in_batches(each(self._workers), lambda worker: _failure_of(reserve(worker)))
+        if failures:
+            raise failures[0]
+
+    async def _try_requests(self, worker: Worker) -> None:
+        """Create the consumer for requests of an agent that an older release registered."""
+        known = self._registry.catalog.agents[worker.agent.name]
+
+        async def start() -> int | None:
+            return None if known.is_released else known.first_seq
+
+        if worker.may_take_requests and not known.takes_requests:
+            with self._unless_refused_requests(worker, consumer := Consumer(self._bus.log, worker.agent.name, "calls")):
+                await consumer.ensure(start)
+
+    @contextlib.contextmanager
+    def _unless_refused_requests(self, worker: Worker, consumer: Consumer) -> Iterator[None]:
+        """Permissions that 0.2.0 generated do not cover requests. The agent is then called as in format 1."""
+        try:
+            yield
+        except NotPermitted as error:
+            if consumer.purpose != "calls" or worker.contract.flow:
+                raise
+            worker.may_take_requests = False
+            logger.warning("calls of %s will take longer than they need to: %s", worker.agent.name, error)
+
+    async def _ready_for_requests(self, workers: list[Worker]) -> set[str]:
+        """Return the agents among these that have no live replica which speaks only format 1."""
+        names = {worker.agent.name for worker in workers if worker.may_take_requests}
+        alive = await self._bus.presence.alive(only=lambda one: one.agent in names and not one.takes_requests)
+        return names - {replica.agent for replica in alive}
+
+    async def _allow_requests(self) -> None:
+        catalog = self._registry.catalog
+        workers = [one for one in self._workers if catalog.contract(one.agent.name) and one.may_take_requests]
+        if lacking := [one for one in workers if not catalog.takes_requests(one.agent.name)]:
+            await self._registry.allow_requests(await self._ready_for_requests(lacking))
 
     async def _check_permissions(self, contract: Contract) -> None:
         """Before registering: a handler whose outcome cannot be stored would run again and again."""
@@ -166,18 +253,13 @@ class Service:
             await asyncio.sleep(0.2)
         return []
 
-    def _hire(self, agents: list[Agent[..., Any]]) -> None:
+    def _add_workers(self, agents: list[Agent[..., Any]]) -> None:
         self._workers = []
         for agent in agents:
-            parts = agent, self._bus, self._registry, self._clients
-            if agent.contract.join:
-                self._workers.append(Matcher(JoinRunner(*parts), self._heartbeat))
-            elif agent.contract.flow:
-                self._workers.append(FlowWorker(FlowRunner(*parts), self._heartbeat))
-            else:
-                self._workers.append(Worker(Runner(*parts), self._heartbeat))
+            decider = JoinDecider if agent.contract.join else FlowDecider if agent.contract.flow else AgentDecider
+            self._workers.append(Worker(decider(self._runner, agent), self._heartbeat))
         self._heartbeat.replicas = [Replica(one.name, one.contract.digest, self._heartbeat.process) for one in agents]
-        self._successions = {agent.name: OrphanedSteps(self._bus, agent.name) for agent in agents}
+        self._orphans = {agent.name: OrphanedSteps(self._bus, agent.name) for agent in agents}
 
     def _as_registered(self, flow: Agent[..., Any]) -> Agent[..., Any]:
         """A replica that restarts must not undo a promotion or a rollback. In `dev`, the file is the last word."""
@@ -197,7 +279,7 @@ class Service:
 
     @property
     def attempts_under_way(self) -> int:
-        return sum(worker.runner.at_work for worker in self._workers)
+        return sum(worker.decider.attempts_under_way for worker in self._workers)
 
     async def forever(self) -> NoReturn:
         """Wait until cancelled. Raises if the mesh's store is deleted or replaced, since that needs a new start."""
@@ -211,10 +293,12 @@ class Service:
         while True:
             try:
                 await self._registry.refresh()
+                await self._bus.log.stream.checked_now()
+                await self._allow_requests()
                 for worker in self._workers:
                     await self._take_over_if_newest(worker)
                     await worker.follow_registry()
-                    await self._settle_succession(worker)
+                    await self._settle_orphans(worker)
             except StoreReplaced as error:
                 self._lost.set_result(error)
                 return
@@ -224,11 +308,11 @@ class Service:
                 async with asyncio.timeout(_REGISTRY_CHECK_SECONDS):
                     await self._registry.changed.wait()
 
-    async def _settle_succession(self, worker: Worker) -> None:
+    async def _settle_orphans(self, worker: Worker) -> None:
         known = self._registry.catalog.agents[worker.agent.name]
         steady = time.monotonic() - self._connected_at > _SECONDS_TO_TAKE_OVER
         if steady and not known.retired and known.contract.digest == worker.contract.digest:
-            await self._successions[worker.agent.name].settle(self._registry.catalog)
+            await self._orphans[worker.agent.name].settle(self._registry.catalog)
 
     def _note_reconnect(self) -> None:
         self._connected_at = time.monotonic()
@@ -242,7 +326,16 @@ class Service:
         if known.retired or known.contract.digest == contract.digest or await self._registry.superseded(contract):
             self._newest_since.pop(contract.name, None)
         elif time.monotonic() - self._newest_since.setdefault(contract.name, time.monotonic()) > _SECONDS_TO_TAKE_OVER:
-            await self._registry.deploy([contract])  # It passed the gate when it started.
+            taking = [contract.name] if known.takes_requests else []
+            await self._registry.deploy([contract], takes_requests=taking)  # It passed the gate when it started.
+
+
+async def _failure_of(work: Awaitable[None]) -> HandfastError | None:
+    try:
+        await work
+    except HandfastError as error:
+        return error
+    return None
 
 
 def distinct(agents: Iterable[Agent[..., Any]]) -> list[Agent[..., Any]]:

@@ -15,11 +15,11 @@ from pydantic import BaseModel, ValidationError
 
 from handfast.bus.client import Bus
 from handfast.bus.connection import Listener
+from handfast.bus.consumer import Consumer
 from handfast.contracts.errors import AgentError, Failure, InvalidInput
 from handfast.contracts.exceptions import BusError, HandfastError, NotFound, UsageError, explain
 from handfast.coordinator.foreign import foreign_agent
 from handfast.coordinator.live_gate import LiveGate
-from handfast.engine.queues import input_consumer, mail_consumer
 from handfast.flows.versions import model_of
 from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
@@ -84,8 +84,9 @@ class SidecarApi:
         known, log = (await self._registry.refresh()).agent(asked.agent), self._bus.log
         event_type = known.history.get(asked.contract, known.contract).input.name
         subscriptions = known.subscriptions_to(event_type)
-        consumers = [mail_consumer(log, asked.agent).config(known.first_seq)]
-        consumers += [input_consumer(log, asked.agent, event_type).config(one.since) for one in subscriptions[:1]]
+        consumers = [Consumer(log, asked.agent, "mail").config(known.first_seq)]
+        if since := known.subscribed_since(event_type):
+            consumers.append(Consumer(log, asked.agent, "input", event_type).config(since))
         return {"consumers": consumers, "subscriptions": [[one.since, one.until] for one in subscriptions]}
 
     async def _convert(self, asked: _Converting) -> dict[str, Any]:

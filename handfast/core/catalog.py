@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.exceptions import NotFound, suggestion
-from handfast.core.facts import Fact
+from handfast.core.entries import Fact
 from handfast.core.lineage import Lineages
 from handfast.core.records import Deployed, Published, Record, Retirement
 from handfast.core.snapshot import Party, Snapshot, parties_in, readers_in
@@ -41,6 +41,18 @@ class Registered:
     """Every contract that it has had, by digest, oldest first."""
     subscriptions: list[Subscription] = field(default_factory=list)
     retired: bool = False
+    is_released: bool = False
+    """It is retired, and has no consumers."""
+    released_subscriptions: int = 0
+    """How many of its subscriptions had ended, with nothing owed, when its consumers were last removed."""
+    takes_requests: bool = False
+    """Whether it can be called with a request. Otherwise a replica may speak only format 1."""
+
+    def subscribed_since(self, event_type: str) -> int | None:
+        """Return where the first subscription to a type begins, among those for which a step may still be owed."""
+        return next(
+            (one.since for one in self.subscriptions[self.released_subscriptions :] if one.type == event_type), None
+        )
 
     def subscriptions_to(self, event_type: str) -> list[Subscription]:
         return [subscription for subscription in self.subscriptions if subscription.type == event_type]
@@ -68,10 +80,13 @@ class Catalog:
         self._writes: defaultdict[str, frozenset[str]] = defaultdict(frozenset)
         self._reach: dict[tuple[frozenset[str], str | None, int], frozenset[str]] = {}
         self._changes: list[int] = []
+        self.revision = 0
+        """Goes up with each record, so that whoever has derived something from the catalog can tell."""
         for record in records:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
+        self.revision += 1
         self._reach.clear()
         bisect.insort(self._changes, record.at)
         vars(self).pop("lineages", None)
@@ -83,9 +98,12 @@ class Catalog:
             case Retirement():
                 self._end_writing(record.agent, record.at)
                 self.publishers = {key: party for key, party in self.publishers.items() if key[0] != record.agent}
-                if record.agent in self.agents:
-                    self.agents[record.agent].retired = True
-                    self.agents[record.agent].end_subscriptions(record.at)
+                if agent := self.agents.get(record.agent):
+                    agent.retired = True
+                    agent.end_subscriptions(record.at)
+                    if record.released:
+                        agent.is_released, agent.first_seq = True, record.at + 1
+                        agent.released_subscriptions = len(agent.subscriptions)
             case Published():
                 party = Party(name=record.publisher, owner=None, spec=record.event)
                 if replaced := self.publishers.get((party.name, party.spec.name)):
@@ -114,7 +132,8 @@ class Catalog:
         )
         self._remember([*returned, *converted, *readers_in(contract)], record)
         agent = self.agents.setdefault(contract.name, Registered(contract, record.at + 1))
-        agent.contract, agent.retired = contract, False
+        agent.contract, agent.retired, agent.is_released = contract, False, False
+        agent.takes_requests = contract.name in record.takes_requests
         agent.history.setdefault(contract.digest, contract)
         # An older replica may still be running, so a step can produce what any of the agent's contracts could.
         self._produces[contract.name, event_type] |= {spec.name for spec in contract.writes}
@@ -132,6 +151,13 @@ class Catalog:
             hint = suggestion(name, self.agents) or " `handfast agents` lists them."
             raise NotFound(f"no agent is registered as {name!r}.{hint}")
         return self.agents[name]
+
+    def contract(self, name: str) -> Contract | None:
+        """Return an agent's current contract, unless it is unknown or retired."""
+        return agent.contract if (agent := self.agents.get(name)) and not agent.retired else None
+
+    def takes_requests(self, name: str) -> bool:
+        return name in self.agents and self.agents[name].takes_requests
 
     def owing(self, event_type: str, seq: int) -> list[str]:
         """The agents that owe a step for the event of this type at this log sequence."""
@@ -200,11 +226,11 @@ class Catalog:
 
     def writer_of(self, fact: Fact) -> Party | None:
         """The model that an event was written with. JSON from outside has none."""
-        author, attributes = self.agents.get(fact.address.agent), fact.attributes
-        if author and (contract := author.history.get(attributes.get("contract", ""))):
-            specs = (spec for spec in contract.writes if spec.name == fact.address.label)
+        author, output = self.agents.get(fact.address.agent), fact.output
+        if author and (contract := author.history.get(output.contract)):
+            specs = (spec for spec in contract.writes if spec.name == output.type)
             return next((Party(name=contract.name, owner=contract.owner, spec=spec) for spec in specs), None)
-        publisher, _, digest = attributes.get("publisher", "").partition("/")
+        publisher, _, digest = output.publisher.partition("/")
         return self.history.get((publisher, "writes", digest))
 
     def writers_since(self, event_type: str, seq: int) -> list[Party]:

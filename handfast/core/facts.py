@@ -1,49 +1,39 @@
-"""Facts: the write-once entries of a run's log. This module names and describes them, and does no I/O.
+"""The address of a fact, which is one write-once message in a run's log.
 
-A fact lives at `<namespace>.run.<run>.<kind>.<agent>.<step>.<label>`. All the facts of one step form its journal,
-and each is written on condition that the one it answers is still the journal's last. So a step's history is one
-line, whoever races, and it ends in one outcome.
+A fact lives at `<namespace>.run.<run>.<kind>.<agent>.<step>.<label>`. The facts of one step form its journal, and each
+is written on condition that the one before it is still the journal's last. So a step has one history, whoever races,
+and that history ends in one outcome. The kind decides which consumer delivers a fact. `entries` says what it means.
 """
 
 from __future__ import annotations
 
 import hashlib
 import re
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import NamedTuple
 
-FORMAT = "1"
-
-# Kinds.
 OUT = "out"
-"""A step's outcome, or an event that it emitted. The label is the event's type, NONE or FAILED."""
+"""The kind of a step's outcome, and of an event that was published or emitted. Subscribers receive these."""
 REPLY = "reply"
-"""The outcome of a step that is taken as a fallback or for a call. Subscribers and joins never see it."""
+"""The kind of the outcome of a step that was called. Subscribers and joins never see it."""
+CALL = "call"
+"""The kind of a request, which calls one agent and holds its input."""
 ASK = "ask"
-"""The event that an agent is called with, by `ctx.call` or from outside. Subscribers never see it."""
+"""The kind of a call's input where that is stored by itself, as the wire protocol has it."""
 WAIT, PARKED = "wait", "parked"
-"""A short and a long wait: for a retry, a fallback, a person, or a join's inputs."""
+"""The kinds of a short and of a long wait."""
 TO, ANSWER = "to", "answer"
-"""What gives a step its next turn, with and without a call of the handler."""
+"""The kinds of a prompt that runs the handler, and of one that does not."""
 NOTE = "note"
-"""Changes nothing by itself: that an attempt has begun, a result of `ctx.once`, or a turn of a conversation."""
+"""The kind of a fact that no consumer delivers."""
 STOP = "stop"
-"""Ends a step that has no outcome, or cancels a run."""
+"""The kind of the fact that ends a step without an outcome, or that cancels a run."""
 
-# Outcomes that are not events. Any other label that begins with "_" is `_<verb>-<position in the journal>`.
-NONE = "_none"
-FAILED = "_failed"
+NONE, FAILED = "_none", "_failed"
+"""The labels of the outcomes that are not events. Any other label that begins with "_" is `_<verb>-<position>`."""
 
-# Authors that are not agents.
-ROOT = "_root"
-LATER = "_later"
+ROOT, LATER = "_root", "_later"
+"""These stand in the agent's place for a run's first event, and for one that was published to the run later."""
 
-# Attributes that every fact of a run copies from its cause. The ones ending in "ref" name a blob.
-INHERITED = ("correlationid", "correlationidref", "metadata", "metadataref", "tokenbudget", "traceparent", "tracestate")
-
-_FINDS_ITS_CAUSE = frozenset(("causationid", "causationagent", "causationseq", "lineage"))
-_ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
 _STEP_TOKEN = re.compile(r"(\w+)(?:-g([0-9]{1,9}))?(?:-([eno])\w+)?")
 _PLAIN_RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -53,7 +43,7 @@ def digest(*parts: str) -> str:
 
 
 def run_token(run_id: str) -> str:
-    """A run's place in subjects, which cannot hold dots, spaces, wildcards or much text."""
+    """Return the token for a run in subjects, which cannot hold dots, spaces, wildcards or much text."""
     return run_id if _PLAIN_RUN_ID.fullmatch(run_id) else f"={digest(run_id)}"
 
 
@@ -61,15 +51,23 @@ def is_run_token(text: str) -> bool:
     return _PLAIN_RUN_ID.fullmatch(text.removeprefix("=")) is not None
 
 
-def step_id(cause_id: str, agent: str) -> str:
-    return digest(cause_id, agent)
+def step_id(event_id: str, agent: str) -> str:
+    """Return the id of the step that a subscriber owes for an event."""
+    return digest(event_id, agent)
 
 
 def label_token(label: str) -> str:
     return label.replace(".", "~")
 
 
+def addressed(kind: str, recipient: str) -> str:
+    """Return the kind token of a request or a reply that only this agent's consumer delivers."""
+    return f"{kind}~{recipient}"
+
+
 class Address(NamedTuple):
+    """A fact's subject, without the namespace."""
+
     run: str
     kind: str
     agent: str
@@ -84,20 +82,20 @@ class Address(NamedTuple):
         return cls(tokens[2], tokens[3], tokens[4], tokens[5], tokens[6].replace("~", "."))
 
     def subject(self, prefix: str) -> str:
-        return f"{prefix}.{self.run}.{self.kind}.{self.agent}.{self.step}.{label_token(self.label)}"
+        return f"{prefix}.{self.run}.{self.kind}.{self.agent}.{self.step}.{self.label.replace('.', '~')}"
 
     @property
-    def is_event(self) -> bool:
-        return self.kind == OUT and not self.label.startswith("_")
-
-    @property
-    def holds_event(self) -> bool:
-        """Also if it is for one agent only."""
-        return self.kind in (OUT, REPLY, ASK) and not self.label.startswith("_")
+    def journal(self) -> Address:
+        """The pattern that matches every fact in the same journal."""
+        return Address(self.run, "*", self.agent, self.step, "*")
 
     @property
     def is_root(self) -> bool:
         return self.agent == ROOT and self.kind in (OUT, ASK)
+
+    @property
+    def is_outcome(self) -> bool:
+        return self.kind == OUT or self.kind.partition("~")[0] == REPLY
 
     @property
     def verb(self) -> str:
@@ -105,126 +103,64 @@ class Address(NamedTuple):
 
     @property
     def position(self) -> int:
+        """How many facts come before this one in its journal."""
         digits = self.label.rpartition("-")[2]
         return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 10 else 0
 
-    @property
-    def id(self) -> str:
-        return self.step if self.kind == OUT else f"{self.step}.{self.label}"
+
+def matching(run: str = "*", kind: str = "*", agent: str = "*", step: str = "*", label: str = "*") -> Address:
+    """Return an address with wildcards."""
+    return Address(run, kind, agent, step, label)
+
+
+EMITTED, ANNOUNCED, KEYED = "e", "n", "o"
+"""A fact beside a journal is an emitted event, the event that announces an escalation, or something stored by key."""
 
 
 class StepToken(NamedTuple):
     """The step's part of an address: `<id>[-g<generation>][-<aside><which>]`."""
 
     id: str
-    generation: int
-    """Each redrive opens the next."""
-    aside: str
-    """For a fact beside the journal: "e" for an emitted event, "n" for a notice, "o" for a result of `ctx.once`."""
+    generation: int = 0
+    """Each redrive begins a new journal, which is the step's next generation."""
+    aside: str = ""
+    """EMITTED, ANNOUNCED or KEYED for a fact that is stored beside the journal, and empty for one in it."""
 
     @classmethod
     def parse(cls, token: str) -> StepToken:
-        if "-" not in token:
-            return cls(token, 0, "")
-        found = _STEP_TOKEN.fullmatch(token)
-        return cls(found[1], int(found[2] or 0), found[3] or "") if found else cls(token, 0, "")
+        if "-" not in token or not (found := _STEP_TOKEN.fullmatch(token)):
+            return cls(token)
+        return cls(found[1], int(found[2] or 0), found[3] or "")
 
     def __str__(self) -> str:
         return f"{self.id}-g{self.generation}" if self.generation else self.id
 
 
-def matching(run: str = "*", kind: str = "*", agent: str = "*", step: str = "*", label: str = "*") -> Address:
-    """An address with wildcards."""
-    return Address(run, kind, agent, step, label)
+def beside(token: str, aside: str, which: object) -> str:
+    """Return the step token of a fact that is stored beside a journal."""
+    return f"{token}-{aside}{which}"
 
 
-@dataclass(eq=False, slots=True)
-class Fact:
-    address: Address
-    attributes: dict[str, str]
-    """The CloudEvents attributes, decoded."""
-    data: bytes | None = field(default=None, repr=False)
-    """The message's body, or None if only its headers are at hand. `Log.data` always has the whole."""
-    seq: int = 0
-    at: float = 0.0
-    """When the server stored it, by the server's clock."""
-
-    def number(self, attribute: str) -> int:
-        text = self.attributes.get(attribute, "")
-        return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else 0
-
-    @property
-    def cause(self) -> str | None:
-        """The id of the event that this fact's step answers."""
-        return self.attributes.get("causationid")
-
-    @property
-    def cause_type(self) -> str:
-        return next((name for name, ancestor in self.lineage.items() if ancestor == self.cause), "")
-
-    @property
-    def lineage(self) -> dict[str, str]:
-        """The id of the nearest ancestor of each event type."""
-        return dict(_ANCESTOR.findall(self.attributes.get("lineage", "")))
-
-    @property
-    def is_foreign(self) -> bool:
-        """Something else wrote it, or left out what its kind needs.
-
-        Permissions cannot prevent that, since they do not cover reply addresses.
-        """
-        attributes, address = self.attributes, self.address
-        if "format" not in attributes or attributes.get("specversion") != "1.0":
-            return True
-        if attributes["format"] != FORMAT or address.kind in (NOTE, STOP):
-            return False
-        if address.kind in (OUT, REPLY, ASK):
-            return "dataversion" not in attributes and not address.label.startswith("_")
-        return address.kind not in (WAIT, PARKED, TO, ANSWER) or not attributes.keys() >= _FINDS_ITS_CAUSE
-
-    @property
-    def ends_its_journal(self) -> bool:
-        """Nothing can be added after a foreign message, since each write names the fact that it follows."""
-        return self.address.kind in (OUT, REPLY, STOP) or self.is_foreign
-
-    @property
-    def defect(self) -> str | None:
-        """Why this message, which sits where an event should, cannot be taken for one."""
-        attributes = self.attributes
-        if self.is_foreign:
-            return "it is not a handfast CloudEvent, with a format and a dataversion"
-        if attributes["format"] != FORMAT:
-            return f"it is in format {attributes['format']!r}, and this release reads {FORMAT}: upgrade handfast"
-        if attributes.get("type") != self.address.label:
-            return f"its ce-type is {attributes.get('type')!r}"
-        return None
-
-    def siblings_heritage(self) -> dict[str, str]:
-        """The attributes of any other fact in the same journal."""
-        shared = (*INHERITED, "causationid", "causationagent", "causationseq", "lineage", "hops")
-        return {name: self.attributes[name] for name in shared if name in self.attributes}
-
-    def heritage(self) -> dict[str, str]:
-        """The attributes of any fact that this event causes."""
-        lineage = {**self.lineage, self.address.label: self.address.step}
-        return {
-            **{name: self.attributes[name] for name in INHERITED if name in self.attributes},
-            "causationid": self.address.step,
-            "lineage": ",".join(f"{name}={ancestor}" for name, ancestor in lineage.items()),
-            "hops": str(self.number("hops") + 1),
-        }
+def input_id(identity: str) -> str:
+    """Return the id of the input of a call."""
+    return f"{identity}-i"
 
 
-def draft(address: Address, data: bytes, attributes: dict[str, str]) -> Fact:
-    """A fact that is yet to be stored."""
-    envelope = {
-        "specversion": "1.0",
-        "id": address.id,
-        "source": f"/agents/{address.agent}",
-        "type": f"handfast.{address.verb}" if address.verb else address.label,
-        "time": datetime.now(UTC).isoformat(),
-        "datacontenttype": "application/json",
-        "format": FORMAT,
-        "datasha256": hashlib.sha256(data).hexdigest(),
-    }
-    return Fact(address, attributes | envelope, data)
+def call_identity(caller: str, key: str) -> str:
+    """Return the identity of a call, from that of the step that makes it. Its idempotency key comes from this."""
+    return digest(caller, "call", key)
+
+
+def call_step_id(identity: str, number: int) -> str:
+    """Return the id of the step that answers a call. A call that failed is made again under the next number."""
+    return digest(identity, str(number))
+
+
+def fallback_step_id(wait: Address) -> str:
+    """Return the id of the step in which a fallback answers this wait."""
+    return digest(wait.step, wait.label)
+
+
+def escalation_id(run: str, step: str, position: int) -> str:
+    """Return an id that is short enough to type, and from which the step can be found."""
+    return f"{digest(step, str(position))[:10]}@{run}"

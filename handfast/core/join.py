@@ -1,43 +1,33 @@
 """When a join closes, and with which inputs: a pure function of the run's tree and the time.
 
-Only facts stored by the deadline count, so a join that was down decides just as it would have if it had been up.
+Only facts that were stored by the deadline count, so a join that was down decides as it would have if it had been up.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
-
-from pydantic import BaseModel
 
 from handfast.contracts.contract import JoinInput, JoinSpec
 from handfast.contracts.declarations import spoken
 from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed
 from handfast.contracts.exceptions import listed
-from handfast.core.facts import TO, Fact
-from handfast.core.journal import CLOSED, due_of
-from handfast.core.run import Step, Tree
-
-
-class Closing(BaseModel, frozen=True):
-    """The data of a join's `_closed` fact."""
-
-    inputs: dict[str, list[tuple[str, str, int]]] = {}
-    """For each input type, the agent, step and log sequence of the events chosen."""
-    failure: Failure | None = None
-    needs: str = ""
-    """What the closing replica's contract asks for. In a rolling deploy, the one that runs the step may differ."""
-    due: float = 0
+from handfast.core.bodies import Closing
+from handfast.core.entries import Closed, Fact, Wait
+from handfast.core.facts import TO
+from handfast.core.run import RunTree
+from handfast.core.step import Step
 
 
 class Gathered(NamedTuple):
-    """How one input stands."""
+    """How one of a join's inputs stands."""
 
     wanted: JoinInput
     chosen: list[Fact]
     awaited: list[Step]
-    """The open steps that can still lead to it."""
+    """The open steps that can still lead to the input."""
     ended: list[Step]
-    """The steps that could have led to it, and are over."""
+    """The steps that could have led to the input, and are over."""
 
     @property
     def enough(self) -> int | None:
@@ -49,7 +39,7 @@ class Gathered(NamedTuple):
 
     @property
     def certain(self) -> bool:
-        """It is complete, and would be the same whatever facts are missing from the tree."""
+        """Whether the input is complete, and would be the same whatever facts are missing from the tree."""
         return len(self.chosen) == self.enough and not self.awaited
 
     @property
@@ -57,34 +47,61 @@ class Gathered(NamedTuple):
         return self.wanted.need != "optional" and len(self.chosen) < (self.enough or 0)
 
 
+class Obstacle(NamedTuple):
+    """A proof that an input is unsettled. Checking it spares gathering a long run again for each of its events."""
+
+    step: Step
+    """An open step that can lead to the input."""
+    event_type: str
+    enough: float
+    """How many events of that type the run must have before the input can be complete."""
+
+    def stands(self, tree: RunTree) -> bool:
+        return self.step.is_open() and tree.event_counts[self.event_type] < self.enough
+
+
 def due(spec: JoinSpec, join: Step) -> float:
-    afresh = due_of(join.journal[-1]) if join.journal and join.gathering else None
-    return afresh or join.cause.at + spec.deadline
+    afresh = join.wait.entry if join.wait and join.gathering else None
+    return (afresh.due if isinstance(afresh, Wait) else None) or join.cause.at + spec.deadline
 
 
-def closed(spec: JoinSpec, join: Step, closing: Closing) -> Fact:
-    """A draft of the fact that closes a join."""
-    return join.turn().entry(TO, CLOSED, closing.model_copy(update={"needs": spec.needs, "due": due(spec, join)}))
+def draft_closed(spec: JoinSpec, join: Step, closing: Closing) -> Fact:
+    return join.draft(TO, Closed(), closing.model_copy(update={"needs": spec.needs, "due": due(spec, join)}))
 
 
-def gather(spec: JoinSpec, join: Step, tree: Tree) -> list[Gathered]:
+def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
     deadline, barrier = due(spec, join), join.cause.address.label
     events, steps = tree.scope(join, deadline)
+    # A step that was stopped settles nothing: the run is being cancelled, and the join will be stopped too.
+    standing = [(step, tree.leads_to(step, barrier), step.is_open(deadline) or step.stopped) for step in steps]
     gathered = []
     for wanted in spec.inputs:
         name = wanted.event.name
         arrived = [event for event in events if event.address.label == name]
-        sources = [step for step in steps if name in tree.leads_to(step, barrier)]
-        chosen = arrived[: wanted.quorum if wanted.need == "list" else 1]
-        # A step that was stopped settles nothing: the run is being cancelled, and the join is about to be stopped too.
-        awaited = [step for step in sources if step.stopped or step.is_open(deadline)]
-        ended = [step for step in sources if not (step.stopped or step.is_open(deadline))]
-        gathered.append(Gathered(wanted, chosen, awaited, ended))
+        awaited = [step for step, types, is_open in standing if is_open and name in types]
+        ended = [step for step, types, is_open in standing if not is_open and name in types]
+        gathered.append(Gathered(wanted, arrived[: wanted.quorum if wanted.need == "list" else 1], awaited, ended))
     return gathered
 
 
+def obstacles(gathered: list[Gathered], tree: RunTree) -> list[Obstacle]:
+    """Return a proof for each unsettled input. The decision cannot change while all of them stand.
+
+    Step ids are hashes, so the step with the highest is a random one, and half of the others end before it does.
+    """
+    return [
+        Obstacle(
+            max(one.awaited, key=lambda step: step.id),
+            name := one.wanted.event.name,
+            tree.event_counts[name] + (one.enough or math.inf) - len(one.chosen),
+        )
+        for one in gathered
+        if not one.settled
+    ]
+
+
 def decide(spec: JoinSpec, gathered: list[Gathered], *, overdue: bool) -> Closing | None:
-    """None: keep waiting."""
+    """Return how the join closes, or None if it keeps waiting."""
     if lost := [one for one in gathered if one.short and not one.awaited]:
         return Closing(failure=Failure.of(InputFailed(listed([_why_lost(one) for one in lost]))))
     if not overdue and not all(one.settled for one in gathered):

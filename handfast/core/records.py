@@ -27,6 +27,8 @@ class Deployed(_Record, frozen=True):
     service: tuple[str, ...] = ()
     """The names of all the agents in the service, also the unchanged ones."""
     backfill: bool = False
+    takes_requests: tuple[str, ...] = ()
+    """The agents among these whose every replica reads facts of format 2. Release 0.2.0 ignores this field."""
 
     @property
     def key(self) -> str:
@@ -37,6 +39,8 @@ class Retirement(_Record, frozen=True):
     kind: Literal["retired"] = "retired"
     agent: str
     """An agent's name, or a publisher's."""
+    released: bool = False
+    """The agent owes nothing more, and its consumers are being removed."""
 
     @property
     def key(self) -> str:

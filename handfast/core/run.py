@@ -1,236 +1,204 @@
-"""A run as a tree of events and steps: a pure function of its facts and the catalog."""
+"""A run as a tree of events and steps: a fold of the run's facts, given the catalog."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal
 
 from handfast.contracts.contract import JoinSpec
-from handfast.contracts.errors import ForeignMessage
 from handfast.core.catalog import NEXT, Catalog
-from handfast.core.facts import ASK, FAILED, LATER, OUT, REPLY, ROOT, STOP, Fact, StepToken, step_id
-from handfast.core.journal import CALL, GATHER, Turn, call_id
+from handfast.core.entries import Call, Fact, Memo, Outcome, Request, Stopped, Wait
+from handfast.core.facts import ASK, KEYED, LATER, ROOT, Address, StepToken, fallback_step_id, step_id
+from handfast.core.step import Step
 
 Status = Literal["waiting", "failed", "completed", "unhandled", "cancelled"]
-FOREVER = float("inf")
+_DERIVED = ("facts", "steps", "shown", "absorbed")
 
 
-@dataclass(eq=False)
-class Step:
-    """What one agent did, or still owes, for one event."""
-
-    agent: str
-    cause: Fact
-    id: str
-    generations: dict[int, list[Fact]] = field(default_factory=dict)
-    """A journal for each: a failure is final, and a redrive begins the next."""
-    generation: int = 0
-    emitted: list[Fact] = field(default_factory=list)
-    asides: list[Fact] = field(default_factory=list)
-    """Other events that came of it: notices of its escalations, and what its fallbacks emitted."""
-    calls: list[Step] = field(default_factory=list)
-    """The steps that its handler has waited for: calls of other agents, and approvals."""
-    notes: list[Fact] = field(default_factory=list)
-    """What its handler has kept, and those of its fallbacks and calls."""
-
-    @property
-    def journal(self) -> list[Fact]:
-        return self.generations.get(self.generation, [])
-
-    @property
-    def token(self) -> str:
-        return str(StepToken(self.id, self.generation, ""))
-
-    def turn(self) -> Turn:
-        """For adding to the journal from outside the agent."""
-        return Turn(self.agent, self.cause, self.token, journal=list(self.journal))
-
-    @property
-    def is_spoiled(self) -> bool:
-        """A foreign message has ended its journal. That counts as a failure, so that a redrive begins the next."""
-        return bool(self.journal) and self.journal[-1].is_foreign
-
-    def _last(self, *kinds: str) -> Fact | None:
-        journal = self.journal
-        return journal[-1] if journal and journal[-1].address.kind in kinds and not self.is_spoiled else None
-
-    @property
-    def outcome(self) -> Fact | None:
-        return self.journal[-1] if self.is_spoiled else self._last(OUT, REPLY)
-
-    @property
-    def stopped(self) -> bool:
-        return self._last(STOP) is not None
-
-    @property
-    def failed(self) -> bool:
-        return self.outcome is not None and (self.outcome.address.label == FAILED or self.is_spoiled)
-
-    @property
-    def code(self) -> str | None:
-        if self.is_spoiled:
-            return ForeignMessage.__error_code__
-        return self.journal[-1].attributes.get("code") if self.failed else None
-
-    @property
-    def gathering(self) -> bool:
-        """For a join: it has yet to choose its inputs, or is to choose them afresh."""
-        return not self.journal or (self.journal[-1].address.verb == GATHER and not self.is_spoiled)
-
-    @property
-    def events(self) -> list[Fact]:
-        facts = (self.outcome, *self.emitted, *self.asides)
-        return [fact for fact in facts if fact and fact.address.is_event and not fact.is_foreign]
-
-    def is_open(self, at: float = FOREVER) -> bool:
-        """Whether more could come of it at that time: it had not ended, or had events yet to relay."""
-        end = self.outcome or self._last(STOP)
-        if end is None or end.at > at:
-            return True
-        return sum(fact.at <= at for fact in self.emitted) < end.number("emitcount")
-
-
-def _is_stray(fact: Fact, step: Step, generation: int) -> bool:
-    """Written with no guard: after the journal's end, or in a generation that no redrive began."""
-    journal = step.generations.get(generation)
-    return journal[-1].ends_its_journal if journal else fact.is_foreign and generation > step.generation + step.failed
-
-
-def _is_of_the_run(fact: Fact) -> bool:
-    return fact.address.agent == ROOT and (fact.address.is_root or not fact.is_foreign)
-
-
-class Tree:
-    """The order of the facts, and any repeats among them, make no difference."""
+class RunTree:
+    """Facts may be added in any order, and more than once. Adding one costs the same however large the run is."""
 
     def __init__(self, facts: Iterable[Fact], catalog: Catalog) -> None:
         self.catalog = catalog
-        self.facts = sorted({fact.address: fact for fact in facts}.values(), key=lambda fact: fact.seq)
-        self.events = {fact.address.step: fact for fact in self.facts if fact.address.is_event}
-        of_the_run = {fact.address.kind: fact for fact in reversed(self.facts) if _is_of_the_run(fact)}
-        self.root, self.cancellation = of_the_run.get(OUT) or of_the_run.get(ASK), of_the_run.get(STOP)
+        self.root: Fact | None = None
+        self.cancellation: Fact | None = None
+        self.events: dict[str, Fact] = {}
+        self.event_counts = Counter[str]()
+        """How many events of each type the run has."""
         self.calls: dict[str, Step] = {}
-        """The steps that are taken for others. They are not owed: it is the caller's step that is open."""
-        self._steps: defaultdict[str, dict[str, Step]] = defaultdict(dict)
-        self._later = [fact for fact in self.events.values() if fact.address.agent == LATER and not fact.is_foreign]
-        for event_id, event in self.events.items():
-            for agent in catalog.owing(event.address.label, event.seq):
-                self._steps[event_id][agent] = Step(agent, event, step_id(event_id, agent))
-        self._asks = {fact.address.step: fact for fact in self.facts if fact.address.kind == ASK}
-        self._by_id = {step.id: step for step in self._all_steps()}
-        self._place_facts()
+        """The steps that are taken for other steps, by id. They do not keep the run open: their callers do."""
+        self._facts: dict[Address, Fact] = {}
+        self._causes: dict[str, Fact] = {}
+        self._later: list[Fact] = []
+        self._owed: defaultdict[str, dict[str, Step]] = defaultdict(dict)
+        self._steps: dict[tuple[str, str], Step] = {}
+        self._parents: dict[str, str] = {}
+        self._children: defaultdict[str, list[Step]] = defaultdict(list)
+        self._memos: defaultdict[str, list[Fact]] = defaultdict(list)
+        # A fact that comes before the cause of its step is kept under both until that arrives.
+        self._early_by_step: defaultdict[tuple[str, str], list[Fact]] = defaultdict(list)
+        self._early_by_cause: defaultdict[str, list[Fact]] = defaultdict(list)
+        for fact in facts:
+            self.add(fact)
 
-    def _place_facts(self) -> None:
-        by_id = {(step.agent, step.id): step for step in self._by_id.values()}
-        callers: dict[str, Step] = {}
-        for fact in self.facts:
-            token = StepToken.parse(fact.address.step)
-            if token.aside == "o":
-                if keeper := self._owed_for(fact.attributes.get("forstep", ""), callers):
-                    keeper.notes.append(fact)
-                continue
-            step = by_id.get((fact.address.agent, token.id)) or self._unowed(fact, token)
-            if step is None:
-                continue
-            by_id[step.agent, step.id] = step
-            if "caller" in fact.attributes and (caller := self._owed_for(fact.attributes["caller"], callers)):
-                callers[step.id] = caller
-                caller.calls.append(step)
-            owed = callers.get(step.id, step)
-            if not token.aside and _is_stray(fact, step, token.generation):
-                continue
-            if not token.aside:
-                step.generations.setdefault(token.generation, []).append(fact)
-                step.generation = max(step.generation, token.generation)
-            elif token.aside == "e":
-                step.emitted.append(fact)
-            if token.aside == "n" or (token.aside == "e" and owed is not step):
-                owed.asides.append(fact)
-            if "fallback" in fact.attributes:
-                callers[call_id(fact.address)] = owed
-        self.taken_for = callers
-        """For each of `calls`, the run's own step that it serves."""
+    def add(self, fact: Fact) -> None:
+        address = fact.address
+        if address in self._facts:
+            return
+        self._facts[address] = fact
+        for name in _DERIVED:
+            self.__dict__.pop(name, None)
+        if fact.is_event or address.kind == ASK or isinstance(fact.entry, Request):
+            self._add_cause(fact)
+        if address.agent == ROOT:
+            self._add_to_the_run(fact)
+        elif address.agent != LATER and address.kind != ASK:
+            self._add_to_its_step(fact)
 
-    def _owed_for(self, step_id: str, callers: dict[str, Step]) -> Step | None:
-        return callers.get(step_id) or self._by_id.get(step_id)
+    def _add_to_the_run(self, fact: Fact) -> None:
+        if fact.address.is_root and (self.root is None or fact.seq < self.root.seq):
+            self.root = fact
+        elif isinstance(fact.entry, Stopped) and not self.cancellation:
+            self.cancellation = fact
+            for step in self._steps.values():
+                step.cancellation = fact
 
-    def _unowed(self, fact: Fact, token: StepToken) -> Step | None:
-        if (cause := self.events.get(fact.cause or "") or self._asks.get(fact.cause or "")) is None:
+    def _add_cause(self, fact: Fact) -> None:
+        event_id = fact.event_id
+        self._causes.setdefault(event_id, fact)
+        if isinstance(request := fact.entry, Request):
+            self._link(request.step, request.caller)
+            self._begin(request.callee, fact, request.step)
+        elif fact.is_event:
+            self.events[event_id] = fact
+            self.event_counts[fact.address.label] += 1
+            if fact.address.agent == LATER and not fact.is_malformed:
+                self._later.append(fact)
+            for agent in self.catalog.owing(fact.address.label, fact.seq):
+                self._begin(agent, fact, step_id(event_id, agent), is_owed=True)
+        for early in self._early_by_cause.pop(event_id, ()):
+            self._begin_from(early, StepToken.parse(early.address.step))
+
+    def _add_to_its_step(self, fact: Fact) -> None:
+        token, entry = StepToken.parse(fact.address.step), fact.entry
+        if token.aside == KEYED:
+            if isinstance(entry, Memo):
+                self._memos[entry.for_step].append(fact)
+            return
+        if type(entry) is Call and entry.caller:
+            self._link(token.id, entry.caller)
+        elif isinstance(entry, Wait) and entry.fallback:
+            self._link(fallback_step_id(fact.address), token.id)
+        if step := self._steps.get((fact.address.agent, token.id)) or self._begin_from(fact, token):
+            step.add(fact)
+        else:
+            self._early_by_step[fact.address.agent, token.id].append(fact)
+            self._early_by_cause[fact.cause_id].append(fact)
+
+    def _begin_from(self, fact: Fact, token: StepToken) -> Step | None:
+        """Begin a step that the catalog did not foresee: a call, or one by an agent that had just been retired."""
+        if (cause := self._causes.get(fact.cause_id)) is None:
             return None
-        step = Step(fact.address.agent, cause, token.id)
-        # A call from outside, or an agent that had not yet heard that it was retired.
-        if step.id == step_id(cause.address.step, step.agent):
-            return self._steps[cause.address.step].setdefault(step.agent, step)
-        return self.calls.setdefault(step.id, step) if fact.address.verb == CALL else None
+        is_owed = token.id == step_id(fact.cause_id, fact.address.agent)
+        if is_owed or type(fact.entry) is Call:
+            return self._begin(fact.address.agent, cause, token.id, is_owed=is_owed)
+        return None
 
-    def _all_steps(self) -> Iterator[Step]:
-        return (step for steps in self._steps.values() for step in steps.values())
+    def _begin(self, agent: str, cause: Fact, token: str, *, is_owed: bool = False) -> Step:
+        if step := self._steps.get((agent, token)):
+            return step
+        step = self._steps[agent, token] = Step(agent, cause, token, self._early_by_step.pop((agent, token), ()))
+        step.children, step.memos, step.cancellation = self._children[token], self._memos[token], self.cancellation
+        if is_owed:
+            self._owed[cause.event_id][agent] = step
+        else:
+            self.calls[token] = step
+            if token in self._parents:
+                self._children[self._parents[token]].append(step)
+        return step
+
+    def _link(self, child: str, parent: str) -> None:
+        if child not in self._parents:
+            self._parents[child] = parent
+            if child in self.calls:
+                self._children[parent].append(self.calls[child])
+
+    @cached_property
+    def facts(self) -> list[Fact]:
+        """Every fact, in the log's order."""
+        return sorted(self._facts.values(), key=lambda fact: fact.seq)
 
     @cached_property
     def steps(self) -> list[Step]:
-        return sorted(self._all_steps(), key=lambda step: (step.cause.seq, self.join_of(step) is not None, step.agent))
+        """The run's own steps, which subscribers owe for its events."""
+        owed = (step for steps in self._owed.values() for step in steps.values())
+        return sorted(owed, key=lambda step: (step.cause.seq, self.join_of(step) is not None, step.agent))
+
+    @property
+    def all_steps(self) -> list[Step]:
+        return [*self.steps, *self.calls.values()]
 
     @property
     def called(self) -> Step | None:
-        """The step that a run which began with a call is about."""
-        return self.step(self.root.address.step, self.root.attributes.get("called", "")) if self.root else None
+        """For a run that began with a call, the step of the agent that was called."""
+        return self.step(self.root.event_id, self.root.output.called) if self.root else None
 
     @cached_property
     def shown(self) -> dict[str, Fact]:
-        """The events, with the question and the answer of a call from outside."""
+        """The events in order, with the input and the answer of a call from outside."""
         called = [self.root, self.called and self.called.outcome]
-        facts = [*self.events.values(), *(fact for fact in called if fact and fact.address.holds_event)]
-        return {fact.address.step: fact for fact in sorted(facts, key=lambda fact: fact.seq)}
+        facts = [*self.events.values(), *(fact for fact in called if fact and fact.event_type)]
+        return {fact.event_id: fact for fact in sorted(facts, key=lambda fact: fact.seq)}
 
     def step(self, event_id: str, agent: str) -> Step | None:
-        return self._steps.get(event_id, {}).get(agent)
+        return self._owed[event_id].get(agent) if event_id in self._owed else None
 
     def join_of(self, step: Step) -> JoinSpec | None:
-        """The step's inputs and deadline, if its agent is a join."""
-        agent = self.catalog.agents.get(step.agent)
-        if agent and step.outcome and (ran := agent.history.get(step.outcome.attributes.get("contract", ""))):
+        """Return the step's inputs and deadline, if its agent is a join."""
+        if (agent := self.catalog.agents.get(step.agent)) is None:
+            return None
+        if (end := step.end) and isinstance(end.entry, Outcome) and (ran := agent.history.get(end.entry.contract)):
             return ran.join
-        contracts = [agent.contract, *reversed(agent.history.values())] if agent else []
-        return next((known.join for known in contracts if known.input.name == step.cause.address.label), None)
+        contracts = [agent.contract, *reversed(agent.history.values())]
+        return next((known.join for known in contracts if known.input.name == step.cause.event_type), None)
 
     def leads_to(self, step: Step, barrier: str | None = None, at: int = NEXT) -> frozenset[str]:
-        """The event types that can come of a step, however many hops away."""
+        """Return the event types that can come of a step, however many hops away."""
         return self.catalog.reach(self.catalog.produces(step.agent, step.cause.address.label), barrier, at)
 
-    def scope(self, join: Step, at: float = FOREVER) -> tuple[list[Fact], list[Step]]:
-        """The events and steps whose nearest trigger is this join's, among the facts stored by that time."""
+    def scope(self, join: Step, at: float = math.inf) -> tuple[list[Fact], list[Step]]:
+        """Return the events and steps whose nearest trigger is this join's, among the facts stored by that time."""
         trigger = join.cause
         events: list[Fact] = []
         steps: list[Step] = []
-        found, causes = self._later if trigger is self.root else [], [trigger]
+        found, causes = self._later if trigger.address.agent == ROOT else [], [trigger]
         while True:
             inside = [event for event in found if event.at <= at and event.address.label != trigger.address.label]
             events += inside
             causes += inside
             if not causes:
                 return sorted(events, key=lambda event: event.seq), steps
-            answering = [step for step in self._steps.get(causes.pop().address.step, {}).values() if step is not join]
+            answering = [step for step in self._owed.get(causes.pop().address.step, {}).values() if step is not join]
             steps += answering
             found = [event for step in answering for event in step.events]
 
     def feeding(self, join: Step) -> list[Step]:
-        """The steps that can, or could have, led to one of a join's inputs."""
+        """Return the steps that can, or could have, led to one of a join's inputs."""
         spec, barrier = self.join_of(join), join.cause.address.label
-        at = join.outcome.seq if join.outcome else NEXT  # So that a later deploy does not change a finished run.
+        at = join.outcome.seq if join.outcome else NEXT  # A later deploy must not change a finished run.
         return [step for step in self.scope(join)[1] if self.leads_to(step, barrier, at) & spec.types] if spec else []
 
     @cached_property
     def absorbed(self) -> set[Step]:
-        """Failed steps that a join has done without, and those for a foreign message, which no redrive could mend."""
-        if not any(step.failed for step in self.steps):
+        """The failed steps that a join has done without, and those for a malformed event, which no redrive can mend."""
+        failed = {step for step in self.steps if step.failed}
+        if not failed:
             return set()
         succeeded = [step for step in self.steps if step.outcome and not step.failed]
-        spurious = {
-            step for step in self.steps if step.failed and step.cause.is_foreign and step.cause is not self.root
-        }
+        spurious = {step for step in failed if step.cause.is_malformed and step.cause is not self.root}
         return spurious | {step for join in succeeded for step in self.feeding(join) if step.failed}
 
     @property
@@ -241,13 +209,13 @@ class Tree:
 
     @property
     def status(self) -> Status:
-        if any(step.is_open() for step in self.steps):
-            return "waiting"
         if self.cancellation:
             return "cancelled"
+        if any(step.is_open() for step in self.steps):
+            return "waiting"
         return "failed" if self.failures else "completed" if self.steps else "unhandled"
 
     def can_still_come(self, event_type: str) -> bool:
-        """False once no open step leads to this type, and either the way to it is cut or the run is over."""
+        """Return False once no open step leads to this type, and either the way to it is cut or the run is over."""
         on_the_way = [step for step in self.steps if event_type in self.leads_to(step)]
         return any(step.is_open() for step in on_the_way or self.steps)

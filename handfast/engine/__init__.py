@@ -1,1 +1,1 @@
-"""The engine takes facts from the log, runs handlers and writes what follows. The core makes its decisions."""
+"""Carries out the core's decisions. A `Worker` takes facts from the log, and the `Runner` adds each step's next one."""

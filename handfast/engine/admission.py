@@ -19,12 +19,17 @@ _LONGEST_BOOKING = 1.0
 _LOOK_AGAIN_DURING_A_TRIAL = 0.5
 
 
+def state_keys(agent: str) -> tuple[str, str]:
+    """Return the table's keys for an agent's breaker and for its rate limit."""
+    return f"breaker.{agent}", f"rate.{agent}"
+
+
 def circuit_of(table: Table, agent: str) -> Shared[Circuit]:
-    return Shared(table, f"breaker.{agent}", Circuit)
+    return Shared(table, state_keys(agent)[0], Circuit)
 
 
 def pace_of(table: Table, agent: str) -> Shared[Pace]:
-    return Shared(table, f"rate.{agent}", Pace)
+    return Shared(table, state_keys(agent)[1], Pace)
 
 
 class Denied(NamedTuple):

@@ -10,7 +10,7 @@ import math
 import traceback
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from handfast.agents.agent import Agent
 from handfast.agents.context import Context, checked
@@ -25,8 +25,7 @@ from handfast.contracts.errors import (
     UnhandledException,
     storable,
 )
-from handfast.contracts.events import EventType
-from handfast.core.journal import Suspended
+from handfast.engine.journal import Result
 from handfast.telemetry.secrets import redact, redact_all, redact_record
 from handfast.threads import in_thread
 
@@ -35,11 +34,6 @@ logger.addFilter(redact_record)
 
 _TIME_TO_CLEAN_UP = 1.0
 _abandoned: set[asyncio.Task[Any]] = set()
-
-
-class Result(NamedTuple):
-    output: tuple[EventType, bytes] | None
-    emitted: list[tuple[EventType, bytes]]
 
 
 async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
@@ -73,8 +67,6 @@ async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: C
         if returned is None and signature.may_return_none:
             return Result(None, context._emitted)
         return Result(checked(returned, signature.outputs, "returned", "its signature"), context._emitted)
-    except Suspended:
-        raise
     except BaseException as error:  # A handler's sys.exit() ends its step, not the service.
         if context.stopped:
             return Failure.of(Timeout())
@@ -97,7 +89,7 @@ def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failu
         with contextlib.suppress(Exception):  # Its message or detail cannot be stored: a fault like any other.
             failure = Failure.of(error)
             failure.model_dump_json()
-            declared = (known.code for known in agent.contract.errors)
+            declared = (known.code for known in agent.served_contract.errors)
             if failure.code in BUILT_IN or failure.code in declared or isinstance(error, RemoteFailure):
                 return failure
             name = type(error).__name__

@@ -1,222 +1,277 @@
-"""One replica of one join: watches its inputs and its deadline, and writes the fact that closes it."""
+"""A join's decider. It matches a run's events to each trigger, stores the choice, and then runs the handler on that."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
-from cachetools import LRUCache, TTLCache
+from handfast.agents.agent import Agent
+from handfast.bus.consumer import Purpose
+from handfast.bus.follow import LiveView
+from handfast.bus.pull import Delivery, Handler, Later
+from handfast.contracts.errors import Failure, InvalidInput
+from handfast.core.bodies import Closing
+from handfast.core.entries import GATHER, Fact, Wait
+from handfast.core.facts import OUT, Address, matching
+from handfast.core.join import Obstacle, decide, draft_closed, due, gather, obstacles
+from handfast.core.step import Step
+from handfast.engine.admission import Denied
+from handfast.engine.journal import Result, index_malformed, read_journal
+from handfast.engine.runner import Runner
+from handfast.engine.worker import AgentDecider, Worker
+from handfast.telemetry import traces
 
-from handfast.bus.heartbeat import Heartbeat
-from handfast.bus.pull import Delivery, Later, Slots
-from handfast.core.facts import FAILED, NONE, OUT, Address, Fact, matching
-from handfast.core.join import Closing, closed, decide, due, gather
-from handfast.core.journal import GATHER, Turn, due_of
-from handfast.core.run import Step, Tree
-from handfast.engine import index
-from handfast.engine.join_runner import JoinRunner
-from handfast.engine.queues import TIMERS_HELD, deadline_consumer, input_consumer, watch_consumer
-from handfast.engine.worker import Worker
-
-_WAKES_AT_ONCE = 256
 _LONGEST_SLEEP = 30.0
-_COSTLY_LOOK = 0.005
-_LINGER_SECONDS = 0.2
-_FACTS_REMEMBERED = 20_000
-_MOST_FACTS_FOR_A_GUESS = 32
+_LINGER = 0.2
+"""A lone replica is delivered every input itself. So it asks the log only once a run has been quiet for this long."""
+_LONGEST_LINGER = 5.0
+_SMALL_RUN = 32
+"""A run with fewer facts is cheap to list again, so it gets no subscription, and is forgotten once it is closed."""
+_FACTS_KEPT = 20_000
+_KEPT_SECONDS = 600
+_YOUNG = 1.0
 
 
 @dataclass
-class _Look:
-    """One read of a run, which serves every wake that came before it began."""
+class _Run:
+    """What this replica knows of one run."""
 
-    triggers: dict[str, int] = field(default_factory=dict)
-    """Each trigger to look at, with the log sequence of its latest wake."""
-    task: asyncio.Task[None] | None = None
+    view: LiveView
+    obstacles: dict[str, list[Obstacle]] = field(default_factory=dict)
+    """For each trigger that is open, why."""
+    unconfirmed: set[str] = field(default_factory=set)
+    """The triggers that were woken, and have since been looked at only in a view that may lack facts."""
+    confirm_all: bool = False
+    is_held: bool = False
+    """A delivery is being kept unacknowledged until those are confirmed. It stands in for all the others."""
+    confirmed: asyncio.Event = field(default_factory=asyncio.Event)
+    closing: set[str] = field(default_factory=set)
+    woken_at: float = 0.0
 
 
-class Matcher(Worker):
-    def __init__(self, runner: JoinRunner, heartbeat: Heartbeat) -> None:
-        super().__init__(runner, heartbeat)
+class JoinDecider(AgentDecider):
+    def __init__(self, runner: Runner, agent: Agent[..., Any]) -> None:
+        super().__init__(runner, agent)
         assert self.contract.join
         self._spec, self._trigger = self.contract.join, self.contract.input.name
-        self._wakes = Slots(_WAKES_AT_ONCE)
-        self._heard: LRUCache[str, list[Fact]] = LRUCache(_FACTS_REMEMBERED, getsizeof=len)
-        self._closed: TTLCache[str, int] = TTLCache(_FACTS_REMEMBERED, 60)
-        """For a trigger, a log sequence at which it was closed: no earlier fact needs a look."""
-        self._next_look: dict[str, _Look] = {}
-        self._last_look: dict[str, asyncio.Task[None]] = {}
-        self._lingering: dict[str, asyncio.Event] = {}
-        self._open_lists = {one.event.name for one in self._spec.inputs if one.need == "list" and not one.quorum}
-        self._awaited: TTLCache[str, Address] = TTLCache(_FACTS_REMEMBERED, 600)
-        """For a trigger, a fact that must be stored before its lists are whole."""
-        self._watched: set[str] = set()
-        self.log.on_pruning += [self._heard.clear, self._closed.clear, self._awaited.clear]
+        self._runs: dict[str, _Run] = {}
+        self._forgotten: list[_Run] = []
+        self.log.on_pruning.append(self._forget_all)
 
-    async def follow_registry(self) -> None:
-        if (since := self.since) is None:
-            return
-        name, log = self.agent.name, self.log
-        timers = deadline_consumer(log, name, self._trigger)
-        await self.pull(timers, since, Slots(TIMERS_HELD), self._on_timer)
-        await self.pull(input_consumer(log, name, self._trigger), since, self._wakes, self._on_trigger)
-        # A step on the way to an input can settle it with any outcome at all, so each of those wakes the join.
-        labels = {FAILED, NONE, *self._spec.types, *self.registry.catalog.on_the_way(self._trigger, self._spec.types)}
-        if new := labels - self._watched - {self._trigger}:
-            progress = await timers.progress()
-            start = progress.done_through + 1 if progress else since  # Every trigger before this is closed.
-            for label in sorted(new):
-                await self.pull(watch_consumer(log, name, label), start, self._wakes, self._on_outcome)
-            self._watched |= new
+    def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
+        return {
+            "input": functools.partial(self._on_trigger, worker),
+            "deadline": functools.partial(self._on_deadline, worker),
+            "watch": self._on_outcome,
+        }
 
-    async def _on_trigger(self, delivery: Delivery) -> Later | None:
+    # Running the handler.
+
+    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+        closing = await self.log.body(step.closing, Closing) if step.closing else None
+        is_new, now = step.closing is step.prompt, self.log.now()
+        if closing and closing.needs != self._spec.needs and (is_new or not closing.failure):
+            # The inputs were chosen for another contract. They are chosen again, by the same deadline.
+            return step.draft_wait(Wait(reason=GATHER, due=closing.due), now)
+        if closing and not closing.failure:
+            return await super().attempt(step, again)
+        if closing and is_new:
+            return closing.failure
+        # After a redrive, or a retry for want of inputs, the join gathers afresh with a new deadline.
+        return step.draft_wait(Wait(reason=GATHER, due=now + self._spec.deadline), now)
+
+    async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
+        assert step.closing
+        closing, arguments = await self.log.body(step.closing, Closing), await super().arguments(agent, step)
+        for parameter, wanted in zip(agent.signature.inputs[1:], self._spec.inputs, strict=True):
+            name, events = wanted.event.name, []
+            for author, event_id, seq in closing.inputs.get(name, []):
+                if not (fact := await self.log.get(Address(step.run, OUT, author, event_id, name), seq)):
+                    raise InvalidInput(f"{name} from {author} is not in the log")
+                traces.link(fact.attributes)
+                events.append(await self.runner.reader.event(fact, parameter.model))
+            arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
+        return arguments
+
+    # Deliveries.
+
+    async def _on_trigger(self, worker: Worker, delivery: Delivery) -> Later | None:
         trigger = delivery.fact
-        if self._trigger in trigger.lineage:  # In a loop, it is also the end of a branch of the trigger before.
-            await self._look(trigger, trigger.lineage[self._trigger])
-        if not await self.owes(trigger):
-            return self.pass_over(trigger)
+        if earlier := trigger.lineage.get(self._trigger):  # In a loop, it also ends a branch of the trigger before.
+            await self._wake(delivery, earlier)
+        if not await worker.owes(trigger):
+            return worker.pass_over(trigger)
         if delivery.old:
-            await self.stop_if_cancelled(Turn.first(self.agent.name, trigger))
-        await self._guess(trigger, trigger.address.step)
-        if delivery.again or not self._will_be_woken(trigger):
-            await self._look(trigger, trigger.address.step)
+            await worker.stop_if_cancelled(Step(self.agent.name, trigger))
+        # An input that came before the trigger has been looked at together with the log, and a later one will be.
+        await self._wake(delivery, trigger.address.step, confirm=False)
         return None
-
-    def _will_be_woken(self, trigger: Fact) -> bool:
-        """Whether every input has a step on the way to it, so that nothing is settled until one has an outcome."""
-        catalog = self.registry.catalog
-        others = [agent for agent in catalog.owing(self._trigger, trigger.seq) if agent != self.agent.name]
-        produced = frozenset(name for agent in others for name in catalog.produces(agent, self._trigger))
-        return self._spec.types <= catalog.reach(produced, self._trigger)
 
     async def _on_outcome(self, delivery: Delivery) -> None:
         fact = delivery.fact
-        if fact.is_foreign:  # A foreign message has no lineage, yet it may end a step.
-            await self._look(fact, "*")
+        if fact.is_malformed:  # It has no lineage, yet it may end a step.
+            await self._wake(delivery._replace(again=True), None)
         elif trigger := fact.lineage.get(self._trigger):
-            if await self._list_is_still_open(fact, trigger):
-                return
-            if not await self._guess(fact, trigger) and delivery.alone:
-                await self._linger(trigger)
-            await self._look(fact, trigger)
+            await self._wake(delivery, trigger)
 
-    async def _list_is_still_open(self, fact: Fact, trigger: str) -> bool:
-        """Spares reading a long run for each item: one step that is still awaited shows that the list goes on."""
-        if (awaited := self._awaited.get(trigger)) is None:
-            return False
-        catalog = self.registry.catalog
-        feeds = catalog.reach(catalog.writes(fact.address.agent), self._trigger) & self._spec.types
-        return feeds <= self._open_lists and not await self.log.addresses(awaited)
-
-    async def _linger(self, trigger: str) -> None:
-        """The only replica will hear the other inputs too. If they come soon, the run need not be read at all."""
-        if trigger not in self._closed:
-            closed = self._lingering.setdefault(trigger, asyncio.Event())
-            timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, closed.set)
-            await closed.wait()
-            timer.cancel()
-            self._lingering.pop(trigger, None)
-
-    async def _on_timer(self, delivery: Delivery) -> Later | None:
+    async def _on_deadline(self, worker: Worker, delivery: Delivery) -> Later | None:
         trigger = delivery.fact
-        if not await self.owes(trigger):
-            return self.pass_over(trigger)
-        return await self._keep_deadline(delivery, trigger.address.step, trigger.at + self._spec.deadline)
+        if not await worker.owes(trigger):
+            return worker.pass_over(trigger)
+        deadline, now = trigger.at + self._spec.deadline, self.log.now()
+        if now < min(deadline, trigger.at + _YOUNG):
+            return Later(min(deadline - now, _LONGEST_SLEEP))
+        return await self._keep_deadline(Step(self.agent.name, trigger), deadline, look=delivery.again)
 
-    async def on_wait(self, delivery: Delivery) -> Later | None:
+    async def on_timer(self, delivery: Delivery) -> Later | None:
         wait = delivery.fact
-        if wait.address.verb != GATHER:
-            return await super().on_wait(delivery)
-        return await self._keep_deadline(delivery._replace(again=True), wait.cause or "", due_of(wait) or 0)
+        if not isinstance(wait.entry, Wait) or wait.entry.reason != GATHER:
+            return await super().on_timer(delivery)
+        if (trigger := await self.log.cause_of(wait)) is None:
+            return None
+        step = Step(self.agent.name, trigger, wait.address.step)
+        return await self._keep_deadline(step, wait.entry.due or 0, look=True, since=wait.seq)
 
-    async def _keep_deadline(self, delivery: Delivery, trigger: str, deadline: float) -> Later | None:
-        remaining = deadline - self.log.stream.now()
-        if delivery.again or remaining <= 0:
-            await self._look(delivery.fact, trigger)
-        if self._closed.get(trigger, 0) > delivery.fact.seq:
+    async def _keep_deadline(self, step: Step, deadline: float, *, look: bool, since: int = 0) -> Later | None:
+        """Hold a timer until the step's journal has a fact after `since`."""
+        await read_journal(self.log, step)
+        if step.last_seq <= since and (look or deadline <= self.log.now()):
+            run = self._run(step.run)
+            run.view.add(step.cause)
+            await self._confirm(run, {step.cause.event_id})
+            await read_journal(self.log, step)
+        await index_malformed(self.bus.table, step.journal[-1:])
+        if step.last_seq > since:
             return None
         # Waking early lets a deploy shorten the deadline, and notices an input that a retirement has settled.
-        return Later(min(max(abs(remaining), 0.02), _LONGEST_SLEEP))
+        return Later(min(max(abs(deadline - self.log.now()), 0.02), _LONGEST_SLEEP))
 
-    async def _guess(self, fact: Fact, trigger: str) -> bool:
-        """Close from the facts that this replica has heard, if no other fact could change the choice.
+    # Matching.
 
-        A fact that it has not heard shows as an open step. Returns whether the heard facts call for closing.
-        """
-        self.log.remember(fact)
-        run, header = fact.address.run, Fact(fact.address, fact.attributes, None, fact.seq, fact.at)
-        heard = self._heard[run] = [*self._heard.get(run, [])[-_MOST_FACTS_FOR_A_GUESS:], header]
-        if {other.address.label for other in heard} < self._spec.types | {self._trigger}:
-            return False
-        tree = Tree(heard, self.registry.catalog)
-        if trigger in self._closed or not (step := tree.step(trigger, self.agent.name)):
-            return False
-        gathered = gather(self._spec, step, tree)
-        closing = decide(self._spec, gathered, overdue=False)
-        if closing and all(one.certain for one in gathered):
-            await self._close(step, closing)
-            self._heard.pop(run, None)
-        return closing is not None
+    async def _wake(self, delivery: Delivery, trigger: str | None, *, confirm: bool = True) -> None:
+        """Look at a trigger with the facts that this replica has, and unless that closes it, with those in the log."""
+        fact = delivery.fact
+        if fact.address.label == self._trigger or fact.address.label in self._spec.types:
+            self.log.remember(fact)
+        run = self._run(fact.address.run)
+        run.view.add(fact)
+        if trigger and confirm:
+            run.unconfirmed.add(trigger)
+        # A delivery that comes again may have stood in for others, which were acknowledged.
+        run.confirm_all = run.confirm_all or delivery.again
+        if trigger:
+            await self._look(run, trigger, is_whole=False)
+        if not run.is_held and (run.unconfirmed or run.confirm_all):
+            await self._hold(run, linger=delivery.alone and not run.confirm_all)
+        if not (run.is_held or run.obstacles or run.closing) and len(run.view) < _SMALL_RUN:
+            self._forget(run)
 
-    async def _look(self, wake: Fact, trigger: str) -> None:
-        """Read the run and close the trigger if it can be. One read of a run goes on at a time."""
-        if self._closed.get(trigger, 0) > wake.seq:
-            return
-        run = wake.address.run
-        look = self._next_look.setdefault(run, _Look())
-        look.triggers[trigger] = max(wake.seq, look.triggers.get(trigger, 0))
-        if look.task is None:
-            look.task = asyncio.create_task(self._read_and_close(run, look, self._last_look.get(run)))
-            self._last_look[run] = look.task
-        await asyncio.shield(look.task)
-
-    async def _read_and_close(self, run: str, look: _Look, previous: asyncio.Task[None] | None) -> None:
+    async def _hold(self, run: _Run, *, linger: bool) -> None:
+        run.is_held = True
         try:
-            if previous:
-                await asyncio.wait([previous])
-            del self._next_look[run]
-            if triggers := {trigger for trigger, seq in look.triggers.items() if self._closed.get(trigger, 0) <= seq}:
-                facts, now = await self.log.read(matching(run))
-                began = time.process_time()
-                closings, cost = self._closings(facts, now, triggers), time.process_time() - began
-                await index.add_foreign(self.runner.bus.table, (f for f in facts if f.address.agent == self.agent.name))
-                if closings:
-                    await self.registry.refresh()  # "Nothing more can come" must not rest on a stale catalog.
-                    await asyncio.gather(*(self._close(*pair) for pair in self._closings(facts, now, triggers)))
-                if cost > _COSTLY_LOOK and run in self._next_look:
-                    await asyncio.sleep(cost * 2)  # Lets more wakes share the next read of a long run.
+            while run.unconfirmed or run.confirm_all:
+                give_up_at = time.monotonic() + _LONGEST_LINGER
+                while (
+                    linger
+                    and run.unconfirmed
+                    and (left := min(run.woken_at + _LINGER, give_up_at) - time.monotonic()) > 0
+                ):
+                    run.confirmed.clear()
+                    timer = asyncio.get_running_loop().call_later(left, run.confirmed.set)
+                    await run.confirmed.wait()
+                    timer.cancel()
+                if run.unconfirmed or run.confirm_all:
+                    await run.view.pace()
+                    triggers, run.unconfirmed = run.unconfirmed, set()
+                    everything, run.confirm_all = run.confirm_all, False
+                    await self._confirm(run, None if everything else triggers)
         finally:
-            if self._last_look[run] is look.task:
-                del self._last_look[run]
+            run.is_held = False
 
-    def _closings(self, facts: list[Fact], now: float, triggers: set[str]) -> list[tuple[Step, Closing]]:
-        tree, closings = Tree(facts, self.registry.catalog), []
-        for trigger in tree.events if "*" in triggers else triggers:
-            if not (step := tree.step(trigger, self.agent.name)):
-                continue
-            if done := [f.seq for journal in step.generations.values() for f in journal if f.address.verb != GATHER]:
-                self._closed[trigger] = max(done)
-            if not step.gathering:
-                continue
-            gathered = gather(self._spec, step, tree)
-            self._awaited.pop(trigger, None)
-            if closing := decide(self._spec, gathered, overdue=now >= due(self._spec, step)):
-                closings.append((step, closing))
-            elif awaited := [other for one in gathered if one.enough is None for other in one.awaited]:
-                self._awaited[trigger] = _last_fact_of(
-                    max(awaited, key=lambda other: (bool(other.outcome), other.cause.seq))
-                )
-        return closings
+    async def _confirm(self, run: _Run, triggers: set[str] | None) -> None:
+        """Look at triggers, or at all of them, with every fact that the log has."""
+        if len(run.view) >= _SMALL_RUN:
+            await run.view.listen()
+        # That nothing more can come must not rest on a stale catalog.
+        await asyncio.gather(run.view.sync(), self.registry.refresh())
+        if triggers is None:
+            events = run.view.tree(self.registry.catalog).events
+            triggers = {event_id for event_id, event in events.items() if event.address.label == self._trigger}
+        await asyncio.gather(*(self._look(run, trigger, is_whole=True) for trigger in triggers))
 
-    async def _close(self, step: Step, closing: Closing) -> None:
-        written = await self.log.append(closed(self._spec, step, closing), step.turn().after)
-        self._closed[step.cause.address.step] = written.fact.seq
-        if lingering := self._lingering.get(step.cause.address.step):
-            lingering.set()
+    async def _look(self, run: _Run, trigger: str, *, is_whole: bool) -> None:
+        """Close a trigger if it can be. In a view that lacks facts, each missing one shows as a step that is open."""
+        tree = run.view.tree(self.registry.catalog)
+        if (step := tree.step(trigger, self.agent.name)) is None:
+            return
+        if trigger in run.closing:
+            return
+        if not step.gathering or step.cancellation:
+            if is_whole or (step.outcome and not step.failed):  # Otherwise it may be gathering afresh by now.
+                self._settle(run, trigger)
+            return
+        overdue = is_whole and run.view.now >= due(self._spec, step)
+        known = run.obstacles.get(trigger)
+        if not is_whole and known and all(obstacle.stands(tree) for obstacle in known):
+            return
+        gathered = gather(self._spec, step, tree)
+        if (closing := decide(self._spec, gathered, overdue=overdue)) is None:
+            run.obstacles[trigger] = obstacles(gathered, tree)
+        elif is_whole or all(one.certain for one in gathered):
+            await self._close(run, step, closing)
+        else:
+            run.obstacles.pop(trigger, None)
+            await self._confirm(run, {trigger})
 
+    async def _close(self, run: _Run, step: Step, closing: Closing) -> None:
+        run.closing.add(trigger := step.cause.event_id)
+        try:
+            standing, ours = await self.log.append(draft_closed(self._spec, step, closing), step.last_seq)
+        finally:
+            run.closing.discard(trigger)
+        run.view.add(standing)
+        if ours:
+            self._settle(run, trigger)
+        else:  # The view was behind, and the join may be gathering afresh.
+            await index_malformed(self.bus.table, [standing])
+            run.unconfirmed.add(trigger)
 
-def _last_fact_of(step: Step) -> Address:
-    """Where an open step's outcome will be or, if it has one, the last event that it has yet to relay."""
-    last = f"{step.token}-e{step.outcome.number('emitcount') - 1}" if step.outcome else step.token
-    return matching(step.cause.address.run, OUT, step.agent, last)
+    @staticmethod
+    def _settle(run: _Run, trigger: str) -> None:
+        run.obstacles.pop(trigger, None)
+        run.unconfirmed.discard(trigger)
+        if not run.unconfirmed:
+            run.confirmed.set()
+
+    # The views.
+
+    def _run(self, token: str) -> _Run:
+        if (run := self._runs.get(token)) is None:
+            run = self._runs[token] = _Run(LiveView(self.log, matching(token)))
+        run.woken_at = time.monotonic()
+        return run
+
+    def _forget(self, run: _Run) -> None:
+        if self._runs.get(token := run.view.pattern.run) is run:
+            del self._runs[token]
+            if len(run.view) >= _SMALL_RUN:
+                self._forgotten.append(run)
+
+    def _forget_all(self) -> None:
+        for run in list(self._runs.values()):
+            self._forget(run)
+
+    async def tidy_up(self) -> None:
+        """Keep the views of the runs that were woken last. The largest does not count, so it cannot push itself out."""
+        runs, now = sorted(self._runs.values(), key=lambda run: -run.woken_at), time.monotonic()
+        room = _FACTS_KEPT + max((len(run.view) for run in runs), default=0)
+        for run in runs:
+            room -= len(run.view)
+            if not run.is_held and (room < 0 or now - run.woken_at > _KEPT_SECONDS):
+                self._forget(run)
+        forgotten, self._forgotten = self._forgotten, []
+        for run in forgotten:
+            await run.view.close()

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from handfast.bus.log import Log
+from handfast.bus.log import Log, Written
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, decode, encode, type_of
@@ -21,10 +21,12 @@ from handfast.contracts.exceptions import (
     suggestion,
 )
 from handfast.contracts.schema import documents
+from handfast.core.bodies import CallDetail
 from handfast.core.catalog import Catalog
-from handfast.core.facts import ASK, OUT, ROOT, TO, Address, Fact, digest, draft, run_token
-from handfast.core.journal import CALL, Call, Turn
+from handfast.core.entries import Call, Output, draft, run_attributes
+from handfast.core.facts import ASK, OUT, ROOT, TO, Address, digest, input_id, run_token
 from handfast.core.snapshot import Party
+from handfast.core.step import Step
 from handfast.engine import spans
 from handfast.registry.conversions import Conversions
 from handfast.registry.store import Registry
@@ -86,7 +88,7 @@ class Publisher:
         unknown = documents.unknown_keys(json.loads(data), [spec.accepts for spec in models])
         return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
 
-    async def start_run(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Fact:
+    async def start_run(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Written:
         run_id, token_budget, called = start.run_id, start.token_budget, start.called
         if token_budget is not None and (type(token_budget) is not int or not 0 <= token_budget < 10**15):
             raise UsageError(f"the token budget is {token_budget!r}, and must be a whole number, zero or more.")
@@ -95,43 +97,43 @@ class Publisher:
         token = run_token(run_id)
         attributes = await self._log.stash(token, "metadata", _metadata_json(start.metadata)) if start.metadata else {}
         attributes |= await self._log.stash(token, "correlationid", run_id)
-        attributes |= {} if token_budget is None else {"tokenbudget": str(token_budget)}
-        attributes |= {"called": called.name} if called else {}
-        attributes |= {"publishedby": storable(start.by, 200)} if start.by else {}
+        attributes |= run_attributes(token_budget)
+        entry = Output(type=sent.name, version=sent.version, called=called.name if called else "")
+        entry.published_by = storable(start.by or "", 200)
         address = Address(token, OUT, ROOT, digest(token, ROOT), sent.name)
         if called and not called.join:
-            address = address._replace(kind=ASK, step=f"{address.step}-i")
+            address = address._replace(kind=ASK, step=input_id(address.step))
         with spans.sending(token, sent.name, run_id):
-            root = await self.store(address, sent, data, attributes, f"the run id {run_id!r:.200}", model)
+            written = await self.store(address, entry, data, attributes, f"the run id {run_id!r:.200}", model)
         if called and not called.join:
-            await self._log.append(Turn.first(called.name, root).entry(TO, CALL, Call()))
-        return root
+            await self._log.append(Step(called.name, written.fact).draft(TO, Call(), CallDetail()))
+        return written
 
     async def store(
         self,
         address: Address,
-        sent: EventType,
+        entry: Output,
         data: bytes,
         attributes: dict[str, str],
         subject: str,
         model: type[Event] | None,
-    ) -> Fact:
+    ) -> Written:
         """Store an event, or find the same one stored. `subject` names what must be unique, for the error."""
         if model:
-            attributes = attributes | {"publisher": f"{self._name}/{EventSpec.of(model).digest}"}
-        standing, ours = await self._log.append(draft(address, data, attributes | {"dataversion": str(sent.version)}))
+            entry.publisher = f"{self._name}/{EventSpec.of(model).digest}"
+        standing, ours = written = await self._log.append(draft(address, entry, data, attributes))
         if ours:
-            return standing
-        stored = EventType(standing.address.label, standing.number("dataversion"))
-        if (called := standing.attributes.get("called")) != attributes.get("called"):
+            return written
+        sent, stored = EventType(entry.type, entry.version), EventType(standing.address.label, standing.event_version)
+        if (called := standing.output.called) != entry.called:
             raise RunConflict(f"{subject} was already used for {f'a call of {called}' if called else f'a {stored}'}.")
-        if len({one.get("publishedby") for one in (standing.attributes, attributes)} - {None}) > 1:
+        if len({standing.output.published_by, entry.published_by} - {""}) > 1:
             raise RunConflict(f"{subject} was already used by somebody else. Use another.")
         if stored != sent:
             raise RunConflict(f"{subject} was already used for a {stored}. Use another for this {sent}.")
         if not _same(await self._log.data(standing), data, model):
             raise RunConflict(f"{subject} was already used for a {sent} with other data. Use another for this one.")
-        return standing
+        return written
 
 
 def model_of(catalog: Catalog, event_type: str, version: int | None = None) -> EventSpec:

@@ -1,57 +1,59 @@
-"""Takes one turn of a step: decides the journal's next fact, writes it, and does what must follow from it."""
+"""The runner adds one fact to a step's journal: it asks `next_action` what to do, does that, and stores the result.
+
+Agents, joins and flows differ only in their `Decider`, which says what an attempt is. Ladders, fallbacks, people's
+decisions and outcomes are the same for all of them, and are here.
+"""
 
 from __future__ import annotations
 
 import logging
+import time
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Protocol
 
 from handfast.agents.agent import Agent
 from handfast.agents.context import checked
 from handfast.bus.client import Bus
 from handfast.contracts.errors import (
+    ANSWER_NEEDED,
     AgentError,
+    ApprovalRequired,
     CircuitOpen,
     Failure,
     InvalidOutput,
     Rejected,
-    WorkerCrashed,
     quotes_exception,
     storable,
 )
 from handfast.contracts.events import ESCALATED, Escalated, Event, EventType, encode, type_of
 from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN
 from handfast.contracts.policies import Escalate, Fallback
-from handfast.core.facts import ANSWER, FAILED, NONE, OUT, REPLY, TO, Fact, StepToken, digest, draft, matching
-from handfast.core.journal import (
-    CALL,
-    DECISION,
-    DUE,
+from handfast.core import transition
+from handfast.core.bodies import CallDetail, Decision, Order, ReplyLocation, WaitDetail
+from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
-    REPLIED,
     RETRY,
-    STARTED,
     Call,
-    Decision,
-    Order,
-    Reply,
-    Turn,
+    Fact,
+    Failed,
+    Outcome,
+    Output,
+    Replied,
+    Request,
+    Stopped,
     Wait,
-    answer,
-    attempts_made,
-    call_id,
-    due_of,
-    escalation_id,
-    reply_label,
+    draft,
 )
-from handfast.core.ladder import Climb, climb
-from handfast.engine import index, spans
+from handfast.core.facts import ANNOUNCED, ANSWER, OUT, STOP, beside, digest, escalation_id, fallback_step_id
+from handfast.core.step import Step, draft_answer, reply_label
+from handfast.core.transition import Climb, climb, is_in_time, next_action
+from handfast.engine import spans
 from handfast.engine.admission import Denied
-from handfast.engine.attempt import Attempts, Overtaken
-from handfast.engine.invoke import Result
-from handfast.engine.outcomes import body, failure_of, outcome, relay, write
-from handfast.engine.stopping import Stops, stop_step, withdraw
+from handfast.engine.calls import call_fallback, stop_awaited
+from handfast.engine.journal import Result, append, draft_outcome, index_malformed, read_journal, relay
+from handfast.engine.slots import Isolation
+from handfast.engine.stops import RunCancelled, Stops, withdraw
 from handfast.llm.clients import Clients
 from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
@@ -62,266 +64,314 @@ from handfast.telemetry.traces import NO_SPAN, Span
 
 logger = logging.getLogger("handfast")
 
-
-_QUESTIONS = ("APPROVAL_REQUIRED", "ANSWER_NEEDED")
+_QUESTIONS = (ApprovalRequired.__error_code__, ANSWER_NEEDED)
 """The codes with which a step that has met no trouble asks a person."""
 
 
+class Decider(Protocol):
+    async def agent_for(self, step: Step) -> Agent[..., Any]:
+        """Return the agent whose contract and output types apply to a step."""
+
+    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+        """Do a step's work. A fact is the draft of a wait of the decider's own, and None leaves the step as it is."""
+
+    async def follow_up(self, step: Step, response: Fact) -> None:
+        """Do whatever else must follow from a wait or an end. It must be safe to do twice."""
+
+
 class Runner:
-    def __init__(
-        self, agent: Agent[..., Any], bus: Bus, registry: Registry, clients: Clients, stops: Stops | None = None
-    ) -> None:
-        self.agent, self.contract = agent, agent.contract
-        self.bus, self.log, self.registry = bus, bus.log, registry
-        self.reader, self.stops = Reader(bus.log, registry), stops or Stops(bus, agent.name)
-        self.attempts = Attempts(agent, bus, self.reader, self.stops, clients, self.arguments)
+    """A service has one runner, with the parts that all its agents share."""
 
-    @property
-    def at_work(self) -> int:
-        return self.attempts.at_work
+    def __init__(self, bus: Bus, registry: Registry, clients: Clients) -> None:
+        self.bus, self.log, self.registry, self.clients = bus, bus.log, registry, clients
+        self.reader, self.stops, self.isolation = Reader(bus.log, registry), Stops(bus), Isolation()
 
-    async def take(self, turn: Turn, *, again: bool) -> Denied | None:
-        """None once the prompt may be acknowledged. Raises Overtaken if the turn is now another replica's."""
-        run_id = turn.cause.attributes.get("correlationid", turn.run)
-        PLACE.set(Place(run_id, turn.agent, StepToken.parse(turn.step).id, traces.trace_id(turn.cause.attributes)))
-        with spans.turn_of(turn, run_id) if turn.taken is None else NO_SPAN as span:
-            if denied := await self._take(turn, again, span):
-                span.drop()
-            return denied
+    async def respond(self, decider: Decider, step: Step, prompt: Fact | None, *, again: bool) -> Denied | None:
+        """Respond to a prompt, or to the step's input, unless a replica has. Then do what must follow from that.
 
-    async def _take(self, turn: Turn, again: bool, span: Span) -> Denied | None:
-        if turn.taken is None:
-            try:
-                move = await self._move(turn, again)
-                if isinstance(move, Denied):
+        The delivery may be acknowledged once this returns None. Raises Overtaken if another replica wrote first.
+        """
+        cause = step.cause
+        PLACE.set(Place(cause.short_run_id, step.agent, step.id, traces.trace_id(cause.attributes)))
+        response = step.response_to(prompt)
+        with NO_SPAN if response else spans.attempt_at(step) as span:
+            if response is None:
+                move = await _Response(self, await decider.agent_for(step), step).draft(decider, again)
+                if not isinstance(move, Fact):
+                    if move:
+                        span.drop()
                     return move
-                if not (await write(self.bus, turn, move)).ours:
-                    raise Overtaken
+                response = await append(self.bus, step, move)
                 if metrics.instruments or span is not NO_SPAN:
-                    _report(turn, move, span)
-            except Overtaken:
-                await self.read_journal(turn)
-        if (taken := turn.taken) is None:
-            raise Overtaken
-        if taken.is_foreign:
-            logger.warning("%s: a foreign message has failed its step in run %s. Redrive it.", turn.agent, turn.run)
-            await index.add_foreign(self.bus.table, [taken])
-        else:
-            await self.follow_up(turn, taken)
+                    _report(step, prompt, response, span)
+            await self._follow_up(step, prompt, response)
+            await decider.follow_up(step, response)
         return None
 
-    async def read_journal(self, turn: Turn) -> None:
-        turn.journal = (await self.log.read(matching(turn.run, agent=turn.agent, step=turn.step), turn.journal)).facts
+    async def _follow_up(self, step: Step, prompt: Fact | None, response: Fact) -> None:
+        """Do what must not be lost if this replica dies now. All of it is safe to do twice."""
+        entry = response.entry
+        if response.is_malformed:
+            return await self._report_malformed(step, response)
+        if isinstance(entry, Outcome):
+            await relay(self.log, step, response, self.stops.is_cancelled)
+            if step.children:
+                await stop_awaited(self.bus, step)
+            if (call := step.call_fact) and step.kind == "fallback":
+                await self._answer_the_caller(call, response)
+        elif isinstance(entry, Wait) and entry.fallback:
+            await self._call_fallback(step, response, entry.fallback)
+        elif isinstance(entry, Wait) and entry.reason == ESCALATION:
+            await self._announce(step, response, entry)
+        if prompt and not isinstance(prompt.entry, Replied) and (wait := step.answered_by(prompt)):
+            await withdraw(self.bus, step, wait, Order(by=step.agent, reason="the time limit passed"))
+        return None
 
-    async def arguments(self, turn: Turn) -> dict[str, Any]:
-        """The handler's inputs. Raises an AgentError if there are none to give."""
-        first = self.agent.signature.inputs[0]
-        return {first.name: await self.reader.event(turn.cause, first.model)}
+    async def _report_malformed(self, step: Step, message: Fact) -> None:
+        logger.warning("%s: a foreign message has failed its step in run %s. Redrive it.", step.agent, step.run)
+        await index_malformed(self.bus.table, [message])
+        if isinstance(step.call, Request):  # A flow hears of its calls only through their replies.
+            failure = await self.log.failure(message)
+            await self.log.append(await draft_outcome(self.log, step, failure, Outcome()), message.seq)
 
-    async def _move(self, turn: Turn, again: bool) -> Fact | Denied:
-        """The draft of the fact that this turn ends in."""
-        wait, verb = turn.answered, turn.prompt.address.verb if turn.prompt else None
+    async def _call_fallback(self, step: Step, wait: Fact, fallback: str) -> None:
+        nth = sum(
+            isinstance(one.entry, Wait) and bool(one.entry.fallback) for one in step.journal if one.seq <= wait.seq
+        )
+        callers = (*await self.callers(step), fallback)
+        detail = CallDetail(wait=wait.address, wait_seq=wait.seq, label=reply_label(nth), callers=callers)
+        call = Call(identity=digest(step.identity, fallback))
+        await call_fallback(self.log, self.registry.catalog, step, fallback_step_id(wait.address), call, detail)
+
+    async def callers(self, step: Step) -> tuple[str, ...]:
+        """Return the agents that have fallen back, one to the next, as far as this step's own."""
+        call = step.call_fact if step.kind == "fallback" else None
+        return (*((await self.log.body(call, CallDetail)).callers if call else ()), step.agent)
+
+    async def _answer_the_caller(self, call: Fact, outcome: Fact) -> None:
+        detail = await self.log.body(call, CallDetail)
+        if detail.wait and (wait := await self.log.get(detail.wait._replace(run=call.address.run), detail.wait_seq)):
+            location = ReplyLocation(answer=outcome.address, seq=outcome.seq)
+            await self.log.append(draft_answer(wait, ANSWER, Replied(), location, detail.label), wait.seq)
+
+    async def _announce(self, step: Step, wait: Fact, entry: Wait) -> None:
+        if step.cause.event_type == ESCALATED:  # A notifier that escalates would be told of that, and so on.
+            return
+        detail = await self.log.body(wait, WaitDetail)
+        event = Escalated(
+            id=entry.escalation,
+            run_id=(await self.log.run_id(step.cause)).encode(errors="replace").decode(),
+            agent=step.agent,
+            to=detail.target or "",
+            expires=None if entry.due is None else datetime.fromtimestamp(entry.due, UTC),
+            **detail.failure.model_dump(include={"code", "reason", "detail"}),
+        )
+        token = beside(step.token, ANNOUNCED, entry.escalation.partition("@")[0])
+        address = wait.address._replace(kind=OUT, step=token, label=ESCALATED)
+        announcement = Output(type=ESCALATED, version=1)
+        await self.log.append(draft(address, announcement, encode(event), step.cause.child_attributes()))
+
+
+class _Response:
+    """Works out the draft of one step's next wait or outcome."""
+
+    def __init__(self, runner: Runner, agent: Agent[..., Any], step: Step) -> None:
+        self._runner, self._log, self._agent, self._step = runner, runner.log, agent, step
+        self._contract = agent.served_contract
+        self._began = time.monotonic()
+        self._fields = Outcome(contract=self._contract.digest)
+
+    async def draft(self, decider: Decider, again: bool) -> Fact | Denied | None:
+        step = self._step
+        action = next_action(step, self._contract, self._log.now())
         try:
-            if turn.call and "approval" in turn.call.attributes:
-                return await self._approval(turn, await body(self.log, turn.call, Call))
-            if turn.journal and turn.journal[-1].address.verb == STARTED:
-                return await self.failed(turn, Failure.of(WorkerCrashed()), attempted=True)
-            if wait and turn.prompt and verb == DECISION:
-                return await self._decided(turn, wait, await body(self.log, turn.prompt, Decision), again)
-            if wait and turn.prompt and verb == REPLIED:
-                return await self._replied(turn, wait, await body(self.log, turn.prompt, Reply))
-            if wait and wait.address.verb in (FALLBACK, ESCALATION):
-                asked = await body(self.log, wait, Wait)
-                silence = wait.attributes.get("unusable") or f"{asked.target} did not answer in time"
-                return await self._climb_on(turn, wait, silence)
-        except AgentError as error:  # The journal holds something that is not ours.
-            return await self._finish(turn, Failure.of(error))
-        return await self.attempt(turn, again)
+            if not isinstance(action, transition.Finished) and await self._runner.stops.is_cancelled(step.run):
+                raise RunCancelled
+            match action:
+                case transition.Attempt():
+                    return await self._attempt(decider, again)
+                case transition.Fail(failure):
+                    self._count_the_attempt()
+                    return await self._fail(failure)
+                case transition.AskApproval():
+                    return await self._ask_approval()
+                case transition.ApplyDecision(wait, fact):
+                    decision = await self._log.body(fact, Decision)
+                    if decision.action == "retry":
+                        return await self._attempt(decider, again)
+                    step.decided_at = fact.at
+                    return await self._apply(wait, decision)
+                case transition.CollectFallback(wait):
+                    return await self._collect(wait)
+                case transition.NextRung(wait, expired_at):
+                    step.decided_at = expired_at
+                    return await self._expire(wait)
+                case _:  # The step has ended or is waiting, so the prompt was a stray one.
+                    return None
+        except RunCancelled:
+            return step.draft(STOP, Stopped(), Order(by=step.agent, reason="the run was cancelled"))
+        except AgentError as error:  # The journal holds something that handfast did not write.
+            return await self._finish(Failure.of(error))
 
-    async def _approval(self, turn: Turn, call: Call) -> Fact:
-        """A tool call's approval is a step that only escalates. The handler that asked is watching for its end."""
-        assert turn.prompt
-        if turn.prompt.address.verb == CALL and call.approval and call.asked:
-            return await self._wait(turn, Climb(call.approval, "", call.approval.within, None), call.asked, None, {})
-        ending: Result | Failure = Failure.of(Rejected("nobody answered in time"))
-        if turn.prompt.address.verb == DECISION:
-            decision = await body(self.log, turn.prompt, Decision)
-            rejected = Failure.of(Rejected(f"{decision.by} rejected it: {decision.reason}"))
-            ending = Result(None, []) if decision.action == "approve" else rejected
-        return await outcome(self.log, turn, ending)
-
-    async def attempt(self, turn: Turn, again: bool) -> Fact | Denied:
-        ending = await self.attempts.make(turn, again=again)
-        if isinstance(ending, Result):
-            return await self._finish(turn, ending, attempted=True)
-        if isinstance(ending, Failure):
-            return await self.failed(turn, ending, attempted=True)
-        if ending.opened_by is not None:
+    async def _attempt(self, decider: Decider, again: bool) -> Fact | Denied | None:
+        ending = await decider.attempt(self._step, again)
+        if isinstance(ending, Result | Failure):
+            self._count_the_attempt()
+            return await (self._finish(ending) if isinstance(ending, Result) else self._fail(ending))
+        if isinstance(ending, Denied) and ending.opened_by is not None:
             failure = Failure.of(CircuitOpen(f"the breaker is open after {ending.opened_by} failures in a row"))
-            if rung := climb(self.contract.while_open(ending.opened_by), failure, turn.journal, turn.step):
-                return await self._wait(turn, rung, failure, None, {})
+            if rung := climb(self._contract.while_open(ending.opened_by), failure, self._step):
+                return await self._wait(rung, failure, None)
         return ending
 
-    async def failed(
-        self,
-        turn: Turn,
-        failure: Failure,
-        *,
-        attempted: bool = False,
-        note: str | None = None,
-        note_quotes_exception: bool = False,
-    ) -> Fact:
-        rung = climb(self.contract.error(failure.code), failure, turn.journal, turn.step)
-        if rung is None:
-            if note:
-                quotes = failure.may_quote_exception or note_quotes_exception
-                reason = f"{failure.reason}; then {note}"
-                failure = failure.model_copy(
-                    update={"reason": reason, "reason_without_detail": None, "quotes_exception": quotes}
-                )
-            return await self._finish(turn, failure, attempted=attempted)
-        return await self._wait(turn, rung, failure, note, _counted(turn, attempted))
+    def _count_the_attempt(self) -> None:
+        self._fields.attempt = self._step.attempts + 1
 
-    async def _climb_on(self, turn: Turn, wait: Fact, note: str, *, note_quotes_exception: bool = False) -> Fact:
-        failure = (await body(self.log, wait, Wait)).failure
+    async def _finish(self, ending: Result | Failure) -> Fact:
+        step = self._step
+        if isinstance(ending, Failure) and step.kind != "approval":
+            logger.warning("%s failed in run %s with %s: %r", step.agent, step.run, ending.code, ending.reason)
+        self._fields.as_of = step.decided_at
+        self._fields.duration_ms = round((time.monotonic() - self._began) * 1000)
+        return await draft_outcome(self._log, step, ending, self._fields)
+
+    # The ladder.
+
+    async def _fail(self, failure: Failure, note: str | None = None, *, note_quotes_exception: bool = False) -> Fact:
+        if rung := climb(self._contract.error(failure.code), failure, self._step):
+            return await self._wait(rung, failure, note)
+        if note:
+            quotes = failure.may_quote_exception or note_quotes_exception
+            changed = {"reason": f"{failure.reason}; then {note}", "reason_without_detail": None}
+            failure = failure.model_copy(update=changed | {"quotes_exception": quotes})
+        return await self._finish(failure)
+
+    async def _next_rung(self, wait: Fact, note: str, *, note_quotes_exception: bool = False) -> Fact:
+        failure = (await self._log.body(wait, WaitDetail)).failure
         if failure.code != CircuitOpen.__error_code__:
-            return await self.failed(turn, failure, note=note, note_quotes_exception=note_quotes_exception)
-        # An open breaker never fails a step. It goes back among those that wait for the handler.
-        now = self.log.stream.now()
-        return turn.wait(RETRY, Wait(failure=failure, note=note), now, now, code=failure.code)
+            return await self._fail(failure, note, note_quotes_exception=note_quotes_exception)
+        # An open breaker never fails a step. The step goes back among those that wait for the handler.
+        now = self._log.now()
+        retry = Wait(reason=RETRY, due=now, code=failure.code)
+        return self._step.draft_wait(retry, now, WaitDetail(failure=failure, note=note))
 
-    async def _finish(self, turn: Turn, ending: Result | Failure, *, attempted: bool = False, **more: str) -> Fact:
-        if isinstance(ending, Failure):
-            logger.warning("%s failed in run %s with %s: %r", turn.agent, turn.run, ending.code, ending.reason)
-        return await outcome(self.log, turn, ending, contract=self.contract.digest, **_counted(turn, attempted), **more)
-
-    async def _wait(self, turn: Turn, climbed: Climb, failure: Failure, note: str | None, more: dict[str, str]) -> Fact:
-        rung, key, delay, doubt = climbed
+    async def _wait(self, climbed: Climb, failure: Failure, note: str | None) -> Fact:
+        step, (rung, key, delay, doubt) = self._step, climbed
         if doubt:
-            logger.warning("%s: %s", turn.agent, doubt)
+            logger.warning("%s: %s", step.agent, doubt)
             note = f"{note}; {doubt}" if note else f"{failure.code}: {failure.reason}; {doubt}"
-        verb, target = RETRY, None
+        wait, target = Wait(reason=RETRY, code=failure.code, rung=key, attempt=self._fields.attempt), None
         if isinstance(rung, Escalate):
-            verb, target = ESCALATION, rung.to
-            more |= {"group": rung.to, "escalation": escalation_id(turn.run, turn.step, len(turn.journal))}
+            wait.reason, wait.group, target = ESCALATION, rung.to, rung.to
+            wait.escalation = escalation_id(step.run, step.token, step.length)
         elif isinstance(rung, Fallback):
-            verb, target = FALLBACK, rung.agent
-            unusable = await self._why_unusable(turn, rung.agent)
-            more |= {"unusable": unusable} if unusable else {"fallback": rung.agent}
-            delay = 0 if unusable else delay
-        logger.info("%s met %s in run %s: %s", turn.agent, failure.code, turn.run, f"{verb} {target or ''}".strip())
-        now = self.log.stream.now()
-        data, due = Wait(failure=failure, target=target, note=note), None if delay is None else now + delay
-        return turn.wait(verb, data, due, now, code=failure.code, rung=key, **more)
+            wait.reason, target = FALLBACK, rung.agent
+            if unusable := await self._why_unusable(rung.agent):
+                wait.unusable, delay = unusable, 0
+            else:
+                wait.fallback = rung.agent
+        logger.info(
+            "%s met %s in run %s: %s", step.agent, failure.code, step.run, f"{wait.reason} {target or ''}".strip()
+        )
+        now = await self._log.stream.checked_now()
+        wait.due = None if delay is None else now + delay
+        return step.draft_wait(wait, now, WaitDetail(failure=failure, target=target, note=note))
 
-    async def _callers(self, turn: Turn) -> tuple[str, ...]:
-        return (*((await body(self.log, turn.call, Call)).callers if turn.call else ()), turn.agent)
+    # Fallbacks.
 
-    async def _why_unusable(self, turn: Turn, fallback: str) -> str | None:
-        known = (await self.registry.refresh()).agents.get(fallback)
+    async def _why_unusable(self, fallback: str) -> str | None:
+        known = (await self._runner.registry.refresh()).agents.get(fallback)
         if known is None or known.retired:
             return f"the fallback {fallback} is {'retired' if known else 'not registered'}"
-        return f"the fallback {fallback} would be a cycle" if fallback in await self._callers(turn) else None
+        is_cycle = fallback in await self._runner.callers(self._step)
+        return f"the fallback {fallback} would be a cycle" if is_cycle else None
 
-    async def _replied(self, turn: Turn, wait: Fact, reply: Reply) -> Fact:
-        fallback = reply.answer.agent
+    async def _collect(self, wait: Fact) -> Fact:
+        assert isinstance(wait.entry, Wait)
+        if not (name := wait.entry.fallback):
+            return await self._next_rung(wait, wait.entry.unusable)
+        fallback = Step(name, self._step.cause, fallback_step_id(wait.address))
+        await read_journal(self._log, fallback)
+        if (outcome := fallback.outcome) is None or not is_in_time(outcome, wait):
+            return await self._next_rung(wait, f"{name} did not answer in time")
+        if fallback.failed:
+            failure = await self._log.failure(outcome)
+            note = f"{name} failed with {failure.code}: {failure.reason}"
+            return await self._next_rung(wait, note, note_quotes_exception=failure.may_quote_exception)
         try:
-            fact = await self.log.get(reply.answer._replace(run=turn.run), reply.seq)
-            if fact is None:
-                raise InvalidOutput("it is not in the log")
-            if fact.address.label != FAILED:
-                model = self._output(None if fact.address.label == NONE else fact.address.label)
-                result = self._result(await self.reader.event(fact, model) if model else None)
-                return await self._finish(turn, result, answeredby=fact.attributes.get("answeredby", fallback))
-            failure = await failure_of(self.log, fact)
-            note, quotes = f"{fallback} failed with {failure.code}: {failure.reason}", failure.may_quote_exception
+            model = self._output_model(outcome.event_type or None)
+            result = self._result(await self._runner.reader.event(outcome, model) if model else None)
         except AgentError as error:
-            note, quotes = f"the answer of {fallback} was refused: {error}", quotes_exception(error)
-        return await self._climb_on(turn, wait, note, note_quotes_exception=quotes)
+            note = f"the answer of {name} was refused: {error}"
+            return await self._next_rung(wait, note, note_quotes_exception=quotes_exception(error))
+        self._fields.answered_by = outcome.output.answered_by or name
+        return await self._finish(result)
 
-    async def _decided(self, turn: Turn, wait: Fact, decision: Decision, again: bool) -> Fact | Denied:
-        asked = await body(self.log, wait, Wait)
-        if decision.action == "retry":
-            return await self.attempt(turn, again)
+    # People.
+
+    async def _ask_approval(self) -> Fact | None:
+        """The approval of a tool call is a step that only escalates. The handler that asked waits for its end."""
+        assert self._step.call_fact
+        detail = await self._log.body(self._step.call_fact, CallDetail)
+        if not (detail.approval and detail.asked):
+            return await self._finish(Failure.of(Rejected("nobody was asked")))
+        return await self._wait(Climb(detail.approval, "", detail.approval.within, None), detail.asked, None)
+
+    async def _expire(self, wait: Fact) -> Fact:
+        if self._step.kind == "approval":
+            return await self._finish(Failure.of(Rejected("nobody answered in time")))
+        assert isinstance(wait.entry, Wait)
+        return await self._next_rung(wait, f"{wait.entry.group} did not answer in time")
+
+    async def _apply(self, wait: Fact, decision: Decision) -> Fact:
+        assert isinstance(wait.entry, Wait)
+        if self._step.kind == "approval":
+            rejected = Failure.of(Rejected(f"{decision.by} rejected it: {decision.reason}"))
+            return await self._finish(Result(None, []) if decision.action == "approve" else rejected)
         if decision.action == "reject":
-            rejected = Rejected(f"{decision.by} rejected it after {asked.failure.code}: {decision.reason}")
-            return await self._finish(turn, Failure.of(rejected))
+            return await self._finish(
+                Failure.of(Rejected(f"{decision.by} rejected it after {wait.entry.code}: {decision.reason}"))
+            )
         try:
             event = None
-            if model := self._output(decision.type):
-                sent = EventType(type_of(model).name, decision.version or 1)
-                event = await self.reader.convert((decision.result or "").encode(), sent, model, "the answer")
-            return await self._finish(turn, self._result(event), answeredby=decision.by)
-        except AgentError as error:  # Only the model's own validators can tell, so the escalation opens again.
-            kept = {name: wait.attributes.get(name, "") for name in ("code", "rung", "group", "escalation")}
-            problems = tuple(
-                problem.model_copy(update={"message": storable(redact(problem.message))})
-                for problem in error.__problems__[:MOST_PROBLEMS_SHOWN]
-            )
-            asked = asked.model_copy(update={"note": str(error), "problems": problems})
-            return turn.wait(ESCALATION, asked, due_of(wait), self.log.stream.now(), **kept)
+            if model := self._output_model(decision.type):
+                sent, data = EventType(type_of(model).name, decision.version or 1), (decision.result or "").encode()
+                event = await self._runner.reader.convert(data, sent, model, "the answer")
+            result = self._result(event)
+        except AgentError as error:
+            return await self._ask_again(wait, wait.entry, error)
+        self._fields.answered_by = decision.by
+        return await self._finish(result)
 
-    def _output(self, event_type: str | None) -> type[Event] | None:
-        signature = self.agent.signature
+    async def _ask_again(self, wait: Fact, old: Wait, error: AgentError) -> Fact:
+        """Only the model's own validators can refuse an answer that fits the schema, so the escalation opens again."""
+        problems = tuple(
+            problem.model_copy(update={"message": storable(redact(problem.message))})
+            for problem in error.__problems__[:MOST_PROBLEMS_SHOWN]
+        )
+        detail = (await self._log.body(wait, WaitDetail)).model_copy(update={"note": str(error), "problems": problems})
+        again = Wait(reason=ESCALATION, due=old.due, code=old.code, rung=old.rung, group=old.group)
+        again.escalation = old.escalation
+        return self._step.draft_wait(again, self._log.now(), detail)
+
+    def _output_model(self, event_type: str | None) -> type[Event] | None:
+        signature = self._agent.signature
         model = next((model for model in signature.outputs if type_of(model).name == event_type), None)
         if model is None and not (event_type is None and signature.may_return_none):
-            raise InvalidOutput(f"{self.agent.name} may not return {event_type}")
+            raise InvalidOutput(f"{self._agent.name} may not return {event_type}")
         return model
 
     def _result(self, event: Event | None) -> Result:
-        return Result(None if event is None else checked(event, self.agent.signature.outputs, "returned", "it"), [])
-
-    async def follow_up(self, turn: Turn, taken: Fact) -> None:
-        """Whatever must not be lost if this replica dies now. All of it is safe to do twice."""
-        await relay(self.log, turn.cause, taken)
-        for theirs in turn.awaited if taken.address.kind in (OUT, REPLY) else ():
-            await self.read_journal(theirs)
-            await stop_step(self.bus, theirs, Order(by=turn.agent, reason="the step that asked has ended"))
-        if taken.address.kind == REPLY and turn.call:
-            await self._reply(turn.call, taken)
-        elif taken.address.verb == FALLBACK and "fallback" in taken.attributes:
-            label = reply_label(sum("fallback" in fact.attributes and fact.seq <= taken.seq for fact in turn.journal))
-            call = Call(wait=taken.address, wait_seq=taken.seq, label=label, callers=await self._callers(turn))
-            theirs = Turn(taken.attributes["fallback"], turn.cause, call_id(taken.address))
-            await self.log.append(theirs.entry(TO, CALL, call, identity=digest(turn.identity, theirs.agent)))
-        elif taken.address.verb == ESCALATION:
-            await self._announce(turn, taken)
-        if (wait := turn.answered) and turn.prompt and turn.prompt.address.verb in (DUE, DECISION):
-            await withdraw(self.bus, turn.cause, wait, Order(by=turn.agent, reason="the time limit passed"))
-
-    async def _reply(self, call: Fact, taken: Fact) -> None:
-        asked = await body(self.log, call, Call)
-        if asked.wait and (wait := await self.log.get(asked.wait._replace(run=call.address.run), asked.wait_seq)):
-            told = answer(wait, ANSWER, REPLIED, Reply(answer=taken.address, seq=taken.seq), asked.label)
-            await self.log.append(told, wait.seq)
-
-    async def _announce(self, turn: Turn, wait: Fact) -> None:
-        if turn.cause.address.label == ESCALATED:  # A notifier that escalates would be told of that, and so on.
-            return
-        asked, due, escalation = await body(self.log, wait, Wait), due_of(wait), wait.attributes["escalation"]
-        event = Escalated(
-            id=escalation,
-            run_id=(await self.log.run_id(turn.cause)).encode(errors="replace").decode(),
-            agent=turn.agent,
-            to=asked.target or "",
-            expires=None if due is None else datetime.fromtimestamp(due, UTC),
-            **asked.failure.model_dump(include={"code", "reason", "detail"}),
-        )
-        address = wait.address._replace(kind=OUT, step=f"{turn.step}-n{escalation.partition('@')[0]}", label=ESCALATED)
-        await self.log.append(draft(address, encode(event), turn.cause.heritage() | {"dataversion": "1"}))
+        return Result(None if event is None else checked(event, self._agent.signature.outputs, "returned", "it"), [])
 
 
-def _report(turn: Turn, move: Fact, span: Span) -> None:
-    address, code = move.address, move.attributes.get("code")
-    span.set({"handfast.outcome": address.verb or address.label})
+def _report(step: Step, prompt: Fact | None, response: Fact, span: Span) -> None:
+    entry, call = response.entry, step.call
+    code = entry.code if isinstance(entry, Wait | Failed) else None
+    span.set({"handfast.outcome": response.address.verb or response.address.label})
     if code and code not in _QUESTIONS:
         span.fail(code)
-    if turn.prompt and turn.prompt is not turn.call:
-        traces.link(turn.prompt.attributes)
-    is_a_part = turn.call and not turn.call.attributes.keys().isdisjoint(("node", "approval"))
-    if metrics.instruments and address.kind in (OUT, REPLY) and not is_a_part:
-        metrics.instruments.step(turn.agent, code)
-
-
-def _counted(turn: Turn, attempted: bool) -> dict[str, str]:
-    return {"attempt": str(attempts_made(turn.journal) + 1)} if attempted else {}
+    if prompt and prompt is not step.call_fact:
+        traces.link(prompt.attributes)
+    if metrics.instruments and isinstance(entry, Outcome) and not (call and (call.flow or call.approval)):
+        metrics.instruments.step(step.agent, code)

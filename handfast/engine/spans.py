@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from handfast.core.facts import Fact
-from handfast.core.journal import Turn, attempts_made
+from handfast.core.entries import Fact, Wait
+from handfast.core.step import Step
 from handfast.telemetry import traces
 from handfast.telemetry.traces import NO_SPAN, Span
 
@@ -13,37 +13,38 @@ _CONVERSATION = "messaging.message.conversation_id"
 
 
 def sending(run: str, event_type: str, run_id: str, root: Fact | None = None) -> Span:
-    """Of a run's first event or, with `root`, of a later one."""
+    """Return the span for publishing a run's first event or, with `root`, a later one."""
     if not traces.is_on():
         return NO_SPAN
     attributes = _messaging("send", event_type, run_id)
     return traces.span(f"send {event_type}", "PRODUCER", attributes, run=run, parent=root.attributes if root else None)
 
 
-def turn_of(turn: Turn, run_id: str) -> Span:
-    """Each turn is a child of what began its step, so that many retries make a wide trace, not a deep one."""
+def attempt_at(step: Step) -> Span:
+    """Each attempt is a child of what began its step, so that many retries make a wide trace and not a deep one."""
     if not traces.is_on():
         return NO_SPAN
-    attributes = _messaging("process", turn.cause.address.label, run_id) | {
-        "messaging.message.id": turn.cause.address.id,
-        "messaging.consumer.group.name": turn.agent,
+    cause = step.cause
+    attributes = _messaging("process", cause.event_type, cause.short_run_id) | {
+        "messaging.message.id": cause.event_id,
+        "messaging.consumer.group.name": step.agent,
         "gen_ai.operation.name": "invoke_agent",
-        "gen_ai.agent.name": turn.agent,
-        "handfast.step.id": turn.step,
-        "handfast.attempts_before": attempts_made(turn.journal),
-        "handfast.flow.node": turn.call.attributes.get("node") if turn.call else None,
+        "gen_ai.agent.name": step.agent,
+        "handfast.step.id": step.token,
+        "handfast.attempts_before": step.attempts,
+        "handfast.flow.node": step.call.node or None if step.call else None,
     }
-    parent = (turn.call or turn.cause).attributes
-    return traces.span(f"invoke_agent {turn.agent}", "CONSUMER", attributes, run=turn.run, parent=parent)
+    parent = (step.call_fact or cause).attributes
+    return traces.span(f"invoke_agent {step.agent}", "CONSUMER", attributes, run=step.run, parent=parent)
 
 
 def decision_on(wait: Fact, action: str) -> Span:
-    """It lasts for as long as the step waited for the person."""
+    """The span lasts for as long as the step waited for the person."""
     attributes = {
         "gen_ai.agent.name": wait.address.agent,
-        "handfast.escalation.group": wait.attributes.get("group"),
+        "handfast.escalation.group": wait.entry.group if isinstance(wait.entry, Wait) else None,
         "handfast.decision": action,
-        _CONVERSATION: _short(wait.attributes.get("correlationid", wait.address.run)),
+        _CONVERSATION: _short(wait.short_run_id),
     }
     name = f"decide {wait.address.agent}"
     return traces.span(name, "INTERNAL", attributes, run=wait.address.run, parent=wait.attributes, since=wait.at)

@@ -1,131 +1,227 @@
-"""One replica of one agent: takes inputs, mail and timers from the log, and hands each turn to the runner."""
+"""The worker is one replica of one agent. It takes facts from the agent's consumers, and gives each to the runner."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
+from typing import Any
 
-from handfast.bus.consumer import Consumer
+from handfast.agents.agent import Agent
+from handfast.bus.consumer import TIMERS_HELD, Consumer, Purpose, consumers_of
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Slots
-from handfast.core.facts import ANSWER, TO, Fact
-from handfast.core.journal import CANCELLED, CLOSED, DUE, ESCALATION, FALLBACK, Order, Turn, answer, due_of
-from handfast.engine import index
-from handfast.engine.attempt import Overtaken
-from handfast.engine.queues import input_consumer, mail_consumer, parked_consumer, soon_consumer
+from handfast.contracts.errors import Failure
+from handfast.core.bodies import Order
+from handfast.core.entries import Call, Closed, Fact, Prompt, Request, Wait
+from handfast.core.step import Step, draft_due
+from handfast.core.transition import KeepWaiting, timer_action
+from handfast.engine.admission import Denied
+from handfast.engine.attempts import Attempts
+from handfast.engine.effects import StepHost
+from handfast.engine.invoke import invoke
+from handfast.engine.journal import Overtaken, Result, index_malformed, read_journal
 from handfast.engine.runner import Runner
-from handfast.engine.stopping import stop_step
+from handfast.engine.slots import Slot
+from handfast.engine.stops import stop_step
 
 _REST_WHILE_RETIRED = 2.0
 _LONGEST_REST = 1.0
 _LONGEST_DELAY_FOR_MAIL = 30.0
 _CHORES_AT_ONCE = 64
+_WAKES_AT_ONCE = 1024
+
+
+class AgentDecider:
+    """The decider of a plain agent: an attempt calls the handler. Joins and flows build on this."""
+
+    def __init__(self, runner: Runner, agent: Agent[..., Any]) -> None:
+        self.runner, self.agent, self.contract = runner, agent, agent.contract
+        self.bus, self.log, self.registry = runner.bus, runner.log, runner.registry
+        self._attempts: dict[Agent[..., Any], Attempts] = {}
+
+    async def agent_for(self, step: Step) -> Agent[..., Any]:
+        return self.agent
+
+    def attempts_of(self, agent: Agent[..., Any]) -> Attempts:
+        if agent not in self._attempts:
+            self._attempts[agent] = Attempts(agent, self.bus, self.runner.stops, self.runner.isolation)
+        return self._attempts[agent]
+
+    @property
+    def attempts_under_way(self) -> int:
+        return sum(attempts.under_way for attempts in self._attempts.values())
+
+    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+        agent = await self.agent_for(step)
+        return await self.attempts_of(agent).make(step, functools.partial(self._call_handler, agent), again=again)
+
+    async def _call_handler(self, agent: Agent[..., Any], step: Step, slot: Slot) -> Result | Failure:
+        await self.attempts_of(agent).refuse_a_runaway(step.cause)
+        arguments = await self.arguments(agent, step)
+        host = StepHost(self.bus, self.runner.reader, self.runner.clients, step, slot)
+        return await invoke(agent, arguments, await host.context(agent))
+
+    async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
+        """Return the handler's inputs. Raises an AgentError if there are none to give."""
+        first = agent.signature.inputs[0]
+        return {first.name: await self.runner.reader.event(step.cause, first.model)}
+
+    async def follow_up(self, step: Step, response: Fact) -> None:
+        pass
+
+    async def on_prompt(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Denied | None:
+        """Have the runner respond to a prompt, or to the step's input. Raises Overtaken if another replica has it."""
+        try:
+            return await self.runner.respond(self, step, prompt, again=delivery.again)
+        except Overtaken:
+            await read_journal(self.log, step)
+            if step.response_to(prompt) is None:
+                raise
+            return await self.runner.respond(self, step, prompt, again=delivery.again)
+
+    async def on_timer(self, delivery: Delivery) -> Later | None:
+        """A wait is its own timer: the server holds it back until it is due."""
+        wait = delivery.fact
+        action = timer_action(wait, self.log.now())
+        if not isinstance(action, KeepWaiting):  # Only the server's clock may end a wait.
+            action = timer_action(wait, await self.log.stream.checked_now())
+        if isinstance(action, KeepWaiting):
+            return None if action.until is None else Later(action.until - self.log.now())
+        standing, _ = await self.log.append(draft_due(wait), wait.seq)
+        await index_malformed(self.bus.table, [standing])
+        return None
+
+    def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
+        """Return the handlers of the consumers that only this kind of decider has, or treats in its own way."""
+        return {}
+
+    async def tidy_up(self) -> None:
+        """Let go of what is no longer needed. The worker calls this every few seconds."""
 
 
 class Worker:
-    def __init__(self, runner: Runner, heartbeat: Heartbeat) -> None:
-        self.runner, self.agent, self.contract = runner, runner.agent, runner.contract
-        self.log, self.registry, self._heartbeat = runner.log, runner.registry, heartbeat
-        self._slots = Slots(self.agent.concurrency, self.contract.timeout)
-        self._pullers: dict[str, tuple[Puller, Slots]] = {}
-
-    @property
-    def since(self) -> int | None:
-        """Where this agent's first subscription to its input type begins."""
-        subscriptions = self.registry.catalog.agents[self.agent.name].subscriptions_to(self.contract.input.name)
-        return subscriptions[0].since if subscriptions else None
-
-    async def start(self) -> None:
-        log, name = self.log, self.agent.name
-        first = self.registry.catalog.agents[name].first_seq
-        await self.runner.stops.listen()
-        await self.pull(mail_consumer(log, name), first, self._slots, self._on_mail)
-        # With slots of their own, so that a decision or a time limit does not wait behind long handlers.
-        await self.pull(soon_consumer(log, name), first, Slots(_CHORES_AT_ONCE), self._on_soon)
-        await self.pull(parked_consumer(log, name), first, Slots(_CHORES_AT_ONCE), self.on_wait)
-        await self.follow_registry()
+    def __init__(self, decider: AgentDecider, heartbeat: Heartbeat) -> None:
+        self.decider, self.agent, self.contract = decider, decider.agent, decider.contract
+        self.may_take_requests = not self.contract.join
+        """False if the NATS user's permissions do not cover the consumer for requests."""
+        self._log, self._registry, self._stops = decider.log, decider.registry, decider.runner.stops
+        self._heartbeat = heartbeat
+        self._pullers: dict[str, Puller] = {}
+        self._revision = -1
+        # Timers and answers have slots of their own, so that they do not wait behind long handlers.
+        handling, waking = Slots(self.agent.concurrency, self.contract.timeout), Slots(_WAKES_AT_ONCE)
+        self._slots: dict[Purpose, Slots] = {
+            "input": waking if self.contract.join else handling,
+            "calls": handling,
+            "mail": handling,
+            "soon": Slots(_CHORES_AT_ONCE),
+            "parked": Slots(_CHORES_AT_ONCE),
+            "replies": waking,
+            "watch": waking,
+            "deadline": Slots(TIMERS_HELD),
+        }
+        self._handlers: dict[Purpose, Handler] = {
+            "input": self._on_input,
+            "calls": self._on_request,
+            "mail": self.on_mail,
+            "soon": self._on_mail_or_timer,
+            "parked": self._on_mail_or_timer,
+            **decider.handlers(self),
+        }
 
     async def follow_registry(self) -> None:
         """Start whichever pull loops the registry now calls for."""
-        if self.since is not None:
-            consumer = input_consumer(self.log, self.agent.name, self.contract.input.name)
-            await self.pull(consumer, self.since, self._slots, self._on_input)
+        await self.decider.tidy_up()
+        catalog = self._registry.catalog
+        # Two engines must not share a flow's steps, so this one waits until the last replica of format 1 has gone.
+        if self._revision == catalog.revision or (self.contract.flow and not catalog.takes_requests(self.agent.name)):
+            return
+        revision = catalog.revision
+        for consumer in consumers_of(self._log, self.contract, catalog):
+            if consumer.name not in self._pullers and (self.may_take_requests or consumer.purpose != "calls"):
+                start, purpose = functools.partial(self._start_of, consumer), consumer.purpose
+                puller = Puller(consumer, start, self._slots[purpose], self._heartbeat, self._handlers[purpose])
+                await puller.start()
+                self._pullers[consumer.name] = puller
+        self._revision = revision
 
-    async def pull(self, consumer: Consumer, start: int, slots: Slots, handler: Handler) -> None:
-        if consumer.name not in self._pullers:
-            puller = Puller(consumer, start, slots, self._heartbeat, handler)
-            await puller.start()
-            self._pullers[consumer.name] = puller, slots
+    async def _start_of(self, consumer: Consumer) -> int | None:
+        """Return where a consumer that does not exist is to begin, or None if retiring the agent has removed it."""
+        known, event_type = (await self._registry.refresh()).agents[self.agent.name], self.contract.input.name
+        if known.is_released:
+            return None
+        if consumer.purpose == "watch" and self.contract.join:  # Every trigger before this one is closed.
+            progress = await Consumer(self._log, self.agent.name, "deadline", event_type).progress()
+            return progress.done_through + 1 if progress else known.subscribed_since(event_type)
+        return known.subscribed_since(event_type) if consumer.purpose in ("input", "deadline") else known.first_seq
 
     async def drain(self, timeout: float) -> None:
-        await asyncio.gather(*(puller.stop() for puller, _ in self._pullers.values()))
-        shared = {id(slots): slots for _, slots in self._pullers.values()}
-        await asyncio.gather(*(slots.finish(timeout) for slots in shared.values()))
-
-    async def owes(self, event: Fact) -> bool:
-        name, event_type = self.agent.name, event.address.label
-        if self.registry.catalog.agents[name].owes(event_type, event.seq):
-            return True
-        return (await self.registry.refresh()).agents[name].owes(event_type, event.seq)
-
-    def pass_over(self, event: Fact) -> Later | None:
-        """What to do with an event that is not owed: while the agent is retired, a deploy may yet claim it."""
-        last = self.registry.catalog.agents[self.agent.name].subscriptions_to(event.address.label)[-1]
-        return None if event.seq < last.since else Later(0, rest=_REST_WHILE_RETIRED)
-
-    async def stop_if_cancelled(self, turn: Turn) -> None:
-        """A backfill reaches runs that were cancelled before this agent owed them anything."""
-        if self.since == 1 and not turn.journal and await self.log.is_cancelled(turn.run):
-            await stop_step(self.runner.bus, turn, Order(by=turn.agent, reason=f"the run was {CANCELLED}"))
+        await asyncio.gather(*(puller.stop() for puller in self._pullers.values()))
+        await asyncio.gather(*(slots.finish(timeout) for slots in set(self._slots.values())))
 
     async def _on_input(self, delivery: Delivery) -> Later | None:
         if not await self.owes(delivery.fact):
             return self.pass_over(delivery.fact)
-        turn = Turn.first(self.agent.name, delivery.fact)
-        if delivery.again or delivery.old or self.runner.stops.may_be_stopped(turn):
-            await self.runner.read_journal(turn)
-            await self.stop_if_cancelled(turn)
+        return await self._begin(Step(self.agent.name, delivery.fact), delivery)
+
+    async def _on_request(self, delivery: Delivery) -> Later | None:
+        if not isinstance(delivery.fact.entry, Request):
+            return None
+        return await self._begin(Step(self.agent.name, delivery.fact), delivery)
+
+    async def _begin(self, step: Step, delivery: Delivery) -> Later | None:
+        if self._is_first_sight(step, delivery):
+            step.is_fresh = not (isinstance(step.cause.entry, Request) and step.cause.entry.number)
         else:
-            turn.fresh = True
-        later = await self._take(turn, delivery)
-        # What has to wait goes back to the head of the queue, and the rest of the queue stays behind it.
+            await read_journal(self._log, step)
+            await self.stop_if_cancelled(step)
+        later = await self._respond(step, None, delivery)
+        # A step that has to wait goes back to the head of the queue, and the rest of the queue stays behind it.
         return later if later is None or later is LET_GO else Later(0, rest=min(later.delay, _LONGEST_REST))
 
-    async def _on_mail(self, delivery: Delivery) -> Later | None:
-        mail = delivery.fact
-        if mail.is_foreign or (cause := await self.log.cause_of(mail)) is None:
+    async def on_mail(self, delivery: Delivery) -> Later | None:
+        prompt = delivery.fact
+        if not isinstance(prompt.entry, Prompt) or (cause := await self._log.cause_of(prompt)) is None:
             return None
-        turn = Turn(self.agent.name, cause, mail.address.step, mail, [mail])
-        fresh = not (delivery.again or delivery.old or self.runner.stops.may_be_stopped(turn))
-        if not (fresh and mail.address.verb == CLOSED and mail.address.position == 0):
-            await self.runner.read_journal(turn)
-        later = await self._take(turn, delivery)
+        step = Step(self.agent.name, cause, prompt.address.step, [prompt])
+        opens_the_journal = isinstance(prompt.entry, Closed | Call) and prompt.address.position == 0
+        if not (opens_the_journal and self._is_first_sight(step, delivery)):
+            await read_journal(self._log, step)
+        later = await self._respond(step, prompt, delivery)
         if later is None or later is LET_GO:
             return later
-        # The longer it has waited, the less often it looks.
-        waited = self.log.stream.now() - mail.at
+        # The longer a prompt has waited, the less often it is looked at.
+        waited = self._log.now() - prompt.at
         return Later(min(later.delay, max(_LONGEST_REST, waited / 4), _LONGEST_DELAY_FOR_MAIL))
 
-    async def _take(self, turn: Turn, delivery: Delivery) -> Later | None:
+    async def _on_mail_or_timer(self, delivery: Delivery) -> Later | None:
+        is_timer = isinstance(delivery.fact.entry, Wait)
+        return await (self.decider.on_timer if is_timer else self._handlers["mail"])(delivery)
+
+    def _is_first_sight(self, step: Step, delivery: Delivery) -> bool:
+        """Return whether the step's journal can have nothing but what was delivered, so that it need not be read."""
+        return not (delivery.again or delivery.old or self._stops.may_be_stopped(step))
+
+    async def _respond(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Later | None:
         try:
-            denied = await self.runner.take(turn, again=delivery.again)
+            denied = await self.decider.on_prompt(step, prompt, delivery)
         except Overtaken:
             return LET_GO
         return Later(denied.wait) if denied else None
 
-    async def _on_soon(self, delivery: Delivery) -> Later | None:
-        return await (self._on_mail if delivery.fact.address.kind == ANSWER else self.on_wait)(delivery)
+    async def owes(self, event: Fact) -> bool:
+        name, event_type = self.agent.name, event.address.label
+        if self._registry.catalog.agents[name].owes(event_type, event.seq):
+            return True
+        return (await self._registry.refresh()).agents[name].owes(event_type, event.seq)
 
-    async def on_wait(self, delivery: Delivery) -> Later | None:
-        """A wait is its own timer: the server holds it back until it is due."""
-        wait = delivery.fact
-        if wait.is_foreign or (due := due_of(wait)) is None:
-            return None
-        if (remaining := due - self.log.stream.now()) > 0:
-            return Later(remaining)
-        standing, _ = await self.log.append(time_up(wait), wait.seq)
-        await index.add_foreign(self.runner.bus.table, [standing])
-        return None
+    def pass_over(self, event: Fact) -> Later | None:
+        """Acknowledge an event that is not owed, unless the agent is retired: a deploy may yet claim the event."""
+        last = self._registry.catalog.agents[self.agent.name].subscriptions_to(event.address.label)[-1]
+        return None if event.seq < last.since else Later(0, rest=_REST_WHILE_RETIRED)
 
-
-def time_up(wait: Fact) -> Fact:
-    return answer(wait, ANSWER if wait.address.verb in (FALLBACK, ESCALATION) else TO, DUE)
+    async def stop_if_cancelled(self, step: Step) -> None:
+        """A backfill reaches runs that were cancelled long ago, which the index may not list."""
+        is_backfill = self._registry.catalog.agents[step.agent].subscribed_since(step.cause.event_type) == 1
+        if is_backfill and not step.journal and await self._log.is_cancelled(step.run):
+            await stop_step(self.decider.bus, step, Order(by=step.agent, reason="the run was cancelled"))

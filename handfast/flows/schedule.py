@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
+import logging
 from datetime import UTC, datetime, timedelta
 
 from pydantic import BaseModel
@@ -11,10 +13,14 @@ from pydantic import BaseModel
 from handfast.bus.client import Bus
 from handfast.bus.table import Shared
 from handfast.contracts.contract import Contract
-from handfast.contracts.exceptions import RunConflict
+from handfast.contracts.exceptions import HandfastError, RunConflict
 from handfast.engine.publisher import Publisher, Start
 from handfast.flows.format.document import Schedule
+from handfast.registry.store import Registry
 
+logger = logging.getLogger("handfast")
+
+_SECONDS_BETWEEN_LOOKS = 0.5
 ON_TIME = timedelta(minutes=1)
 MOST_CAUGHT_UP = 1000
 
@@ -50,3 +56,17 @@ async def tick(bus: Bus, publisher: Publisher, contract: Contract) -> None:
             data = json.dumps({"tick": text}).encode()
             await publisher.start_run(Start(f"{contract.name}@{text}"), contract.input.type, data)
         await shared.change(lambda old, at=moment: old.model_copy(update={"through": max(at, old.through or at)}))  # type: ignore[misc]
+
+
+async def keep_ticking(bus: Bus, registry: Registry, flow: str) -> None:
+    """Publish the ticks of whichever version of a flow is current, until cancelled."""
+    publisher, last = Publisher(bus.log, registry, flow, {}), None
+    while True:
+        contract = registry.catalog.contract(flow)
+        try:
+            if contract and contract.flow and (contract is not last or contract.is_scheduled):
+                await tick(bus, publisher, contract)
+            last = contract
+        except HandfastError as error:
+            logger.error("the schedule of %s cannot publish: %s", flow, error)
+        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -7,10 +7,12 @@ import functools
 import json
 import operator
 import os
+import re
 import types
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NoReturn
 
+from cachetools import LRUCache
 from pydantic import ConfigDict
 
 from handfast.agents.agent import Agent, agent
@@ -21,13 +23,12 @@ from handfast.contracts.events import Event
 from handfast.contracts.exceptions import listed
 from handfast.contracts.schema import documents
 from handfast.flows import templates
-from handfast.flows.check.types import plain_spec
 from handfast.flows.format.document import Document
 from handfast.flows.format.graph import Graph
 from handfast.flows.nodes.agent import AgentNode
-from handfast.flows.nodes.base import Node, NodeContext
-from handfast.flows.nodes.loop import Loop
+from handfast.flows.nodes.base import NodeContext
 from handfast.flows.nodes.wait import WaitNode
+from handfast.flows.shapes import plain_spec, with_doubles
 
 VALUES = plain_spec("handfast.node.values", {"type": "object"})
 """What a node's step is given, unless it calls an agent: the value of each of its expressions."""
@@ -92,27 +93,59 @@ def lookup_in(values: Event) -> templates.Lookup:
     return lookup
 
 
+def flow_agent(contract: Contract) -> Agent[..., Any]:
+    """Return the agent that stands for a flow at the gate and in a service. It has no handler."""
+    assert contract.flow
+    return agent_for(contract, no_handler, Document.model_validate(contract.flow.document).concurrency)
+
+
+async def no_handler(*_: object) -> NoReturn:
+    raise TypeError("this agent has only a contract here, and cannot be called as a function.")
+
+
 class Version:
+    """One flow version, ready to run."""
+
     def __init__(self, contract: Contract) -> None:
         assert contract.flow
         self.contract, self.flow = contract, contract.flow
         self.document = Document.model_validate(contract.flow.document)
         self.graph = Graph(self.document)
+        self._contracts: dict[str, Contract] = {}
+        self._agents: dict[str, Agent[..., Any]] = {}
+        self._models: dict[str, tuple[type[Event], bool]] = {}
 
-    def step_of(self, name: str) -> Node:
-        node = self.graph.nodes[name]
-        return node.params.do if isinstance(node, Loop) else node
+    @functools.cached_property
+    def agent(self) -> Agent[..., Any]:
+        return flow_agent(self.contract)
 
-    @functools.cache  # noqa: B019
+    def model_of(self, spec: EventSpec) -> type[Event]:
+        return self._model(spec)[0]
+
+    def with_doubles(self, value: Any, spec: EventSpec) -> Any:
+        return with_doubles(value, spec.accepts) if self._model(spec)[1] else value
+
+    def _model(self, spec: EventSpec) -> tuple[type[Event], bool]:
+        """Return a spec's model, and whether its schema has a `number` anywhere."""
+        if spec.digest not in self._models:
+            self._models[spec.digest] = (
+                model_of(spec),
+                re.search(r'"number"|\d\.\d', json.dumps(spec.accepts)) is not None,
+            )
+        return self._models[spec.digest]
+
     def node_contract(self, name: str) -> Contract:
-        node, call = self.step_of(name), self.flow.calls.get(name)
+        """Return the contract of a node that is a step: what it is given, what it answers, and its ladders."""
+        if name in self._contracts:
+            return self._contracts[name]
+        node, call = self.graph.body_of(name), self.flow.calls.get(name)
         if call:
             outputs = call.reads
         elif isinstance(node, WaitNode) and node.params.event:
             outputs = tuple(spec for spec in self.contract.context if spec.name == node.params.event)
         else:
             outputs = (plain_spec("handfast.node.output", self.flow.outputs[name]),)
-        return Contract(
+        self._contracts[name] = Contract(
             name=self.contract.name,
             owner=self.contract.owner,
             input=plain_spec(call.sends.name, {"type": "object"}, call.sends.version) if call else VALUES,
@@ -120,14 +153,28 @@ class Version:
             may_return_none=bool(call and call.may_return_none),
             errors=tuple(ErrorSpec(code=code, ladder=ladder) for code, ladder in node.ladders().items()),
             timeout=None if call or node.waits_long else node.timeout,
-            retries_by_default=not (call or node.waits_long),  # An agent that it calls has done so already.
+            retries_by_default=not (call or node.waits_long),  # An agent that the node calls has retried already.
         )
+        return self._contracts[name]
 
     def node_agent(self, name: str) -> Agent[..., Any]:
-        node, contract = self.step_of(name), self.node_contract(name)
+        """Return the agent as which the flow runs one of its nodes."""
+        node, contract = self.graph.body_of(name), self.node_contract(name)
 
         async def perform(given: Event, ctx: Context) -> Any:
             lookup = {"event": given}.__getitem__ if isinstance(node, AgentNode) else lookup_in(given)
-            return await node.perform(NodeContext(ctx, lookup, returns_of(contract), self.document.hosts))
+            return await node.perform(NodeContext(ctx, lookup, returns, self.document.hosts))
 
-        return agent_for(contract, perform, self.document.concurrency)
+        if name not in self._agents:
+            returns = returns_of(contract)
+            self._agents[name] = agent_for(contract, perform, self.document.concurrency)
+        return self._agents[name]
+
+
+_VERSIONS: LRUCache[str, Version] = LRUCache(256)
+
+
+def version_of(contract: Contract) -> Version:
+    if contract.digest not in _VERSIONS:
+        _VERSIONS[contract.digest] = Version(contract)
+    return _VERSIONS[contract.digest]

@@ -29,7 +29,7 @@ from handfast.coordinator.run import Run
 from handfast.coordinator.views.description import metadata_of
 from handfast.coordinator.views.models import moment, parsed
 from handfast.core.facts import digest
-from handfast.core.run import Tree
+from handfast.core.run import RunTree
 from handfast.gateway.exposed import Exposed, Standing, standing_of, standings
 from handfast.gateway.publish import LONGEST_WAIT
 from handfast.gateway.roles import OPERATOR, PUBLISHER, VIEWER, Forbidden, Principal
@@ -235,16 +235,16 @@ class Tasks(RequestHandler):
             raise errors.ContentTypeNotSupportedError(message=wanted)
         return json.dumps({field: text}).encode()
 
-    async def _find(self, task_id: str, role: str) -> tuple[Run, Tree]:
+    async def _find(self, task_id: str, role: str) -> tuple[Run, RunTree]:
         """Somebody else's task is not found, as A2A wants."""
         with contextlib.suppress(NotFound, Forbidden):
             tree = await (run := self._mesh.run(task_id)).tree()
-            if tree.root and tree.root.attributes.get("called") == self._agent:
-                self._caller.need_run(tree.root.attributes.get("publishedby"), role)
+            if tree.root and tree.root.output.called == self._agent:
+                self._caller.need_run(tree.root.output.published_by or None, role)
                 return run, tree
         raise NotFound(f"{self._caller.name} has no task {task_id!r:.100} at {self._agent}.")
 
-    async def _task(self, run: Run, tree: Tree, *, as_begun: bool = False) -> a2a.Task:
+    async def _task(self, run: Run, tree: RunTree, *, as_begun: bool = False) -> a2a.Task:
         assert tree.root
         log, standing = self._mesh.bus.log, await standing_of(run, tree, self._caller)
         if as_begun:  # A stream tells of the end in updates, however quickly that came.

@@ -12,7 +12,9 @@ from handfast.contracts.exceptions import NotFound, RunFailed, UsageError, missi
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.views.models import Answer
-from handfast.core.run import Step, Tree
+from handfast.core.entries import Wait
+from handfast.core.run import RunTree
+from handfast.core.step import Step
 from handfast.engine.publisher import model_of
 from handfast.gateway.roles import Principal
 
@@ -60,7 +62,7 @@ class Standing(NamedTuple):
         return bool(self.answer or self.failure)
 
 
-async def standing_of(run: Run, tree: Tree, caller: Principal) -> Standing:
+async def standing_of(run: Run, tree: RunTree, caller: Principal) -> Standing:
     waits = {
         wait
         for step in tree.steps
@@ -70,7 +72,7 @@ async def standing_of(run: Run, tree: Tree, caller: Principal) -> Standing:
     ended = sum(not step.is_open() for step in tree.steps)
     progress = f"steps ended: {ended}. Waiting for {', '.join(sorted(waits)[:10]) or 'its inputs'}"
     own = tree.called
-    at = (own.journal[-1] if own and own.journal and not own.is_open() else tree.facts[-1]).at
+    at = (own and not own.is_open() and own.ended_at) or tree.facts[-1].at
     try:
         return Standing(await run.answer_in(tree), None, progress, at)
     except RunFailed as failure:
@@ -78,8 +80,8 @@ async def standing_of(run: Run, tree: Tree, caller: Principal) -> Standing:
 
 
 def _people_asked(step: Step) -> list[str]:
-    lasts = [one.journal[-1].attributes for one in (step, *step.calls) if one.journal and one.is_open()]
-    return [f"a person in {last['group']}" for last in lasts if "group" in last]
+    waits = [one.wait.entry for one in (step, *step.descendants) if one.wait and one.is_open()]
+    return [f"a person in {wait.group}" for wait in waits if isinstance(wait, Wait) and wait.group]
 
 
 async def standings(run: Run, caller: Principal) -> AsyncGenerator[Standing]:

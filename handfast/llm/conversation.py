@@ -16,6 +16,7 @@ from typing import Any
 from handfast.contracts import errors
 from handfast.contracts.contract import DEFAULT_LADDERS
 from handfast.contracts.declarations import spoken
+from handfast.core.entries import Memo
 from handfast.core.facts import digest
 from handfast.llm.history import TOOL, TURN, History, ModelTurn, ToolCall
 from handfast.llm.host import StepContext
@@ -165,7 +166,7 @@ class Conversation:
                 call.model_copy(update={"arguments": self._concealer.whole(call.arguments)}) for call in turn.tool_calls
             ]
             data = turn.model_dump_json(exclude_defaults=True).encode()
-            stored = await asyncio.shield(host.keep(key, data, TURN, **_usage(turn, settings.prices)))
+            stored = await asyncio.shield(host.keep(key, data, _memo_of(turn, settings.prices)))
             self._replaying = stored != data  # Another replica has taken the step over, and is ahead.
         if turn.truncated and booking.cut_short and not summarises:
             raise booking.cut_short
@@ -250,7 +251,7 @@ class Conversation:
 
     async def _kept(self, key: str, call: ToolCall) -> ToolCall:
         data = call.model_dump_json(exclude_defaults=True).encode()
-        return ToolCall.model_validate_json(await asyncio.shield(self._host.keep(key, data, TOOL)))
+        return ToolCall.model_validate_json(await asyncio.shield(self._host.keep(key, data, Memo(topic=TOOL))))
 
     async def _run(self, offer: Offer, arguments: Any, key: str) -> str:
         if self.context.stopped:
@@ -298,13 +299,12 @@ def _described(offer: Offer) -> Message:
     }
 
 
-def _usage(turn: ModelTurn, prices: Mapping[str, tuple[float, float]]) -> dict[str, str]:
-    """Return the turn's token counts and cost as attributes, so that a run can be totalled without reading bodies."""
-    used = (turn.input_tokens or 0, turn.output_tokens or 0)
-    attributes = {"inputtokens": str(used[0]), "outputtokens": str(used[1])}
+def _memo_of(turn: ModelTurn, prices: Mapping[str, tuple[float, float]]) -> Memo:
+    """The usage goes into the entry, so that a run's totals can be added up without reading any body."""
+    memo = Memo(topic=TURN, input_tokens=turn.input_tokens or 0, output_tokens=turn.output_tokens or 0)
     if price := prices.get(turn.model):
-        attributes["nanocost"] = str(round((used[0] * price[0] + used[1] * price[1]) * 1000))
-    return attributes
+        memo.nano_cost = round((memo.input_tokens * price[0] + memo.output_tokens * price[1]) * 1000)
+    return memo
 
 
 async def _nobody(_: str) -> None:

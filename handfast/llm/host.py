@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from handfast.contracts.contract import Contract
 from handfast.contracts.events import E, EventType
 from handfast.contracts.policies import Escalate
+from handfast.core.entries import Memo
 
 if TYPE_CHECKING:
     from handfast.llm.budget import Booking
@@ -46,7 +47,7 @@ class Host(Protocol):
 
     async def recall(self, key: str) -> bytes | None: ...
 
-    async def keep(self, key: str, value: bytes, verb: str = "once", **attributes: str) -> bytes:
+    async def keep(self, key: str, value: bytes, memo: Memo | None = None) -> bytes:
         """Store a value unless one is stored, and return the one that stands."""
 
     async def contract_of(self, agent: str) -> Contract | None: ...

@@ -22,9 +22,9 @@ from handfast.bus import snapshots
 from handfast.bus.client import Bus
 from handfast.bus.stream import Stream
 from handfast.contracts.exceptions import BusError, Refusal, UsageError
-from handfast.core.facts import FAILED, matching
-from handfast.core.journal import ESCALATION
-from handfast.engine import index
+from handfast.core.entries import ESCALATION, Cancelled, Failed, Wait
+from handfast.core.facts import matching
+from handfast.engine.journal import add_cancelled_row, add_row
 
 FORMAT = 1
 
@@ -127,7 +127,7 @@ async def _size_here(stream: Stream, manifest: Manifest) -> dict[str, int]:
         raise Refusal(f"{stream.name} is not empty, and nothing was changed. Restore to a fresh server.")
     if 0 < info["config"]["max_bytes"] < needed:
         raise Refusal(f"{stream.name} needs {needed:,} bytes. Raise its limit: `handfast admin streams --max-size`.")
-    return {name: info["config"][name] for name in ("num_replicas", "max_bytes")}
+    return {name: info["config"][name] for name in ("num_replicas", "max_bytes", "max_consumers")}
 
 
 async def _replace(
@@ -158,5 +158,7 @@ async def _catch_up(bus: Bus, manifest: Manifest) -> None:
         request = {"stream_name": name, "config": {key: value for key, value in config.items() if key != "metadata"}}
         await bus.connection.api(f"CONSUMER.CREATE.{name}.{config['durable_name']}", request)
     async for fact in bus.log.walk(matching(), manifest.indexed_through + 1):
-        if fact.address.verb == ESCALATION or fact.address.label == FAILED:
-            await index.add(bus.table, fact)
+        if isinstance(entry := fact.entry, Failed) or (isinstance(entry, Wait) and entry.reason == ESCALATION):
+            await add_row(bus.table, fact)
+        elif isinstance(entry, Cancelled):
+            await add_cancelled_row(bus.table, fact.address.run)

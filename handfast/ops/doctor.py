@@ -15,9 +15,11 @@ from handfast.contracts.declarations import spoken
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.roster import Roster
 from handfast.core.facts import matching
-from handfast.core.run import Step, Tree
+from handfast.core.run import RunTree
+from handfast.core.step import Step
 
 _NEARLY_FULL, _FULL = 0.8, 0.95
+_DEFAULT_CONSUMERS = 1000
 _LONG_OPEN = 24 * 3600
 _OLDEST_SHOWN = 5
 _RUNS_FOR_EACH_QUEUE = 25
@@ -42,6 +44,7 @@ async def examine(mesh: Mesh, monitors: list[str]) -> list[Check]:
         account = await mesh.bus.connection.api("INFO")
     checks += [*_fsync(nodes), *_replicas(streams, mesh.bus.connection.is_clustered)]
     checks += _limits(mesh.bus.lasting_streams, streams)
+    checks += _consumers(streams[0], account)
     checks += _memory(nodes)
     checks += _headroom(streams, account, nodes)
     return checks + [check async for check in _agents(mesh)] + await _open_steps(mesh)
@@ -68,6 +71,18 @@ def _fsync(nodes: dict[str, dict[str, Any]]) -> Iterator[Check]:
             yield Check(check="fsync", verdict="ok", found=f"{url} syncs every write")
         else:
             yield Check(check="fsync", verdict="problem", found=f"{url} loses writes if its power fails", fix=_FSYNC)
+
+
+def _consumers(log: dict[str, Any], account: dict[str, Any]) -> Iterator[Check]:
+    """Each agent needs four or five consumers of the log."""
+    limits = [log["config"]["max_consumers"], account.get("limits", {}).get("max_consumers", 0)]
+    limit, used = min((one for one in limits if one > 0), default=_DEFAULT_CONSUMERS), log["state"]["consumer_count"]
+    found = f"the log has {used:,} consumers, and room for {limit:,}"
+    if used < limit * _NEARLY_FULL:
+        yield Check(check="consumers", verdict="ok", found=found)
+    else:
+        fix = "run `handfast admin upgrade`, raise max_consumers of the NATS account, or retire unused agents."
+        yield Check(check="consumers", verdict="problem" if used >= limit * _FULL else "warning", found=found, fix=fix)
 
 
 def _memory(nodes: dict[str, dict[str, Any]]) -> Iterator[Check]:
@@ -140,10 +155,10 @@ async def _open_steps(mesh: Mesh) -> list[Check]:
         async with aclosing(Roster(mesh.bus, catalog).runs_with_open_steps(agent, _RUNS_FOR_EACH_QUEUE)) as found:
             runs |= {run async for run in found}
     for run in runs:
-        steps += [step for step in Tree((await log.read(matching(run))).facts, catalog).steps if step.is_open()]
+        steps += [step for step in RunTree((await log.read(matching(run))).facts, catalog).steps if step.is_open()]
     checks = []
     for step in sorted(steps, key=lambda step: step.cause.seq)[:_OLDEST_SHOWN]:
-        run_id, age = await log.run_id(step.cause), log.stream.now() - step.cause.at
+        run_id, age = await log.run_id(step.cause), log.now() - step.cause.at
         fix = "`handfast show RUN` says what it waits for. It also holds back `prune`." if age > _LONG_OPEN else None
         said = f"{step.agent} in run {run_id!r:.100}, for {spoken(age)}"
         checks.append(Check(check="open steps", verdict="warning" if fix else "ok", found=said, fix=fix))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from handfast.contracts.contract import Contract
 from handfast.core.facts import FAILED, NONE, label_token, run_token
-from handfast.core.journal import reply_label
+from handfast.core.step import reply_label
 
 Role = Literal["gateway", "operator", "admin"]
 
@@ -56,7 +56,7 @@ class Permissions:
         allow += [f"{ns}.run.*.*._root.*.*", f"{ns}.run.*.out._later.*.*", f"{ns}.table.>"]
         if role != "gateway":  # Retiring and promoting, and failing what a retired agent leaves behind.
             allow += [f"{ns}.registry.>", f"{ns}.run.*.*.*.*._failed", "$JS.API.INFO"]
-            allow += [f"$JS.API.CONSUMER.LIST.{self._log}"]
+            allow += [f"$JS.API.CONSUMER.LIST.{self._log}", f"$JS.API.CONSUMER.DELETE.{self._log}.*"]
         if role == "admin":
             verbs = ("CREATE", "UPDATE", "DELETE", "PURGE", "SNAPSHOT", "RESTORE")
             allow += [f"$JS.API.STREAM.{verb}.{stream}" for verb in verbs for stream in self._streams]
@@ -99,8 +99,10 @@ class Permissions:
 
 
 def _consumers(contract: Contract) -> list[str]:
-    own = ["mail", "soon", "parked", f"input~{label_token(contract.input.name)}"]
+    own = ["calls", "mail", "soon", "parked", f"input~{label_token(contract.input.name)}"]
     if contract.join:
         own += [f"deadline~{label_token(contract.input.name)}"]
         own += [f"watch~{label_token(label)}" for label in (FAILED, NONE, *sorted(contract.join.types))]
+    if contract.flow:
+        own.append("replies")
     return [f"{contract.name}~{purpose}" for purpose in own]

@@ -13,8 +13,10 @@ from handfast.bus.client import Bus
 from handfast.contracts.exceptions import Refusal
 from handfast.coordinator.paging import batches
 from handfast.coordinator.prune_lock import GRACE, PruneLock
-from handfast.core.facts import ROOT, Fact, matching
-from handfast.core.run import Tree
+from handfast.core.entries import Fact, Redriven, label_of
+from handfast.core.facts import LATER, ROOT, matching
+from handfast.core.run import RunTree
+from handfast.engine.journal import cancelled_key
 from handfast.llm.budget import budget_key
 from handfast.registry.store import Registry
 
@@ -41,29 +43,30 @@ class Pruner:
         self._bus, self._log, self._registry, self._age, self._failed_too = bus, bus.log, registry, age, failed_too
         self._straddling: list[tuple[int, str]] = []
         """The runs to remove that have facts past the cut, by their last sequence."""
-        self._with_budgets: list[str] = []
+        self._rows: list[str] = []
 
     async def prune(self, *, dry_run: bool) -> Pruned:
         log, (first, last) = self._log, await self._log.stream.bounds()
-        cutoff = log.stream.now() - self._age
+        cutoff = log.now() - self._age
         blobs = await self._bus.blobs.older_than(cutoff)
         cut, pruned, removed = await self._scan(cutoff, set(blobs))
         if dry_run:
             return pruned
         # Whole runs first. If this process dies among them, the next prune finds no part of a run without its root.
         purges: list[dict[str, Any]] = [{"filter": matching(run).subject(log.prefix)} for _, run in self._straddling]
-        purges += [{"seq": cut}] * (cut > max(first, 1))
+        if cut > max(first, 1):
+            purges.append({"seq": cut})
         async with PruneLock(self._bus, cut) as lock:
             await asyncio.sleep(GRACE if purges else 0)
             await self._refuse_if_reopened(last, cut)
             for which in purges:
                 await lock.confirm()
                 await log.purge(**which)
-        for run in self._with_budgets:
-            await self._bus.table.remove(budget_key(run))
+        for key in self._rows:
+            await self._bus.table.remove(key)
         for run, owned in blobs.items():
             # A blob is stored before its fact. One that has had none for an hour never will.
-            unused = [blob for blob in owned if run in removed or blob.at < log.stream.now() - _ORPHANED_AFTER]
+            unused = [blob for blob in owned if run in removed or blob.at < log.now() - _ORPHANED_AFTER]
             if unused and not await log.count(run):
                 await self._bus.blobs.purge(unused)
         return pruned
@@ -80,7 +83,10 @@ class Pruner:
                 elif not pruned.held_back_by:
                     pruned.runs += 1
                     removed |= with_blobs & {root.address.run}
-                    self._with_budgets += [root.address.run] * ("tokenbudget" in root.attributes)
+                    if root.token_budget is not None:
+                        self._rows.append(budget_key(root.address.run))
+                    if tree.cancellation:
+                        self._rows.append(cancelled_key(root.address.run))
                     heapq.heappush(self._straddling, (tree.facts[-1].seq, root.address.run))
                     self._forget_those_before(root.seq)
                 past_a_holder += bool(pruned.held_back_by)
@@ -93,13 +99,13 @@ class Pruner:
         while self._straddling and self._straddling[0][0] < seq:
             heapq.heappop(self._straddling)
 
-    async def _tree(self, root: Fact) -> tuple[Fact, Tree] | None:
+    async def _tree(self, root: Fact) -> tuple[Fact, RunTree] | None:
         if not root.address.is_root:
             return None
-        tree = Tree((await self._log.read(matching(root.address.run), [root])).facts, await self._registry.current())
+        tree = RunTree((await self._log.read(matching(root.address.run), [root])).facts, await self._registry.current())
         return (root, tree) if tree.root and tree.root.address == root.address else None
 
-    def _why_it_stays(self, tree: Tree, cutoff: float) -> str | None:
+    def _why_it_stays(self, tree: RunTree, cutoff: float) -> str | None:
         if tree.status == "waiting" or any(call.is_open() for call in tree.calls.values()):
             return "waiting"
         if tree.status == "failed" and not self._failed_too:
@@ -109,7 +115,7 @@ class Pruner:
     async def _refuse_if_reopened(self, since: int, cut: int) -> None:
         """Only a redrive or a later event adds to a run that has ended."""
         _, last = await self._log.stream.bounds()
-        patterns = (matching(label="_redrive-0"), matching(agent="_later"))
+        patterns = (matching(label=label_of(Redriven(), 0)), matching(agent=LATER))
         for fact in [fact for pattern in patterns async for fact in self._log.walk(pattern, since + 1, last)]:
             roots = (await self._log.read(matching(fact.address.run, agent=ROOT))).facts
             if roots and roots[0].seq < cut:

@@ -11,21 +11,26 @@ from pydantic import BaseModel
 
 from handfast.agents.agent import Agent
 from handfast.bus.client import Bus
-from handfast.contracts.errors import AgentError, Failure
+from handfast.contracts.errors import AgentError, DeadlineExceeded, Failure, InputFailed
 from handfast.contracts.events import EventType, type_of
 from handfast.contracts.exceptions import UsageError, field_path
 from handfast.contracts.policies import Escalate
 from handfast.contracts.schema.json_schema import in_one_order
 from handfast.coordinator.views.models import parsed
-from handfast.coordinator.views.parts import gathered_by, kind_of, outputs_of
-from handfast.core.facts import FAILED, NONE, OUT, REPLY, Fact, digest, matching
-from handfast.core.journal import Turn, Wait, attempts_made, is_wait
-from handfast.core.run import Step, Tree
-from handfast.engine.calling import Terms
-from handfast.engine.invoke import Result, invoke
-from handfast.engine.outcomes import body, failure_of
-from handfast.engine.seat import Seat
-from handfast.engine.step_host import StepHost
+from handfast.coordinator.views.steps import gathered_by, outputs_of
+from handfast.core.bodies import WaitDetail
+from handfast.core.entries import Fact, Memo, Outcome, Output, Wait
+from handfast.core.facts import call_identity, call_step_id, matching
+from handfast.core.run import RunTree
+from handfast.core.step import Step
+from handfast.engine.effects import StepHost
+from handfast.engine.invoke import invoke
+from handfast.engine.journal import Result
+from handfast.engine.slots import Slot
+from handfast.flows.advance import Advance, Ending
+from handfast.flows.records import read_ending, read_variables, result_of
+from handfast.flows.state import Began, FlowState, OpenCall
+from handfast.flows.versions import Version
 from handfast.llm.clients import Clients
 from handfast.llm.host import Answered
 from handfast.registry.conversions import Conversions
@@ -73,38 +78,69 @@ class Replay:
         seen = set[str]()
         async with aclosing(self._log.walk_back(matching(agent=self._agent.name))) as facts:
             async for fact in facts:
-                if fact.address.kind in (OUT, REPLY) and (run := fact.address.run) not in seen:
+                if fact.address.is_outcome and (run := fact.address.run) not in seen:
                     seen.add(run)
-                    tree = Tree((await self._log.read(matching(run))).facts, self._catalog)
+                    tree = RunTree((await self._log.read(matching(run))).facts, self._catalog)
                     for step in self.steps_in(tree)[::-1][:limit]:
                         yield await self.step(tree, step)
                         limit -= 1
                     if not limit:
                         return
 
-    def steps_in(self, tree: Tree) -> list[Step]:
-        own = (step for step in (*tree.steps, *tree.calls.values()) if step.agent == self._agent.name and step.outcome)
+    def steps_in(self, tree: RunTree) -> list[Step]:
+        own = (step for step in tree.all_steps if step.agent == self._agent.name and step.outcome)
         # A join whose inputs never came had none to give its handler.
-        ran = (step for step in own if step.code not in ("INPUT_FAILED", "DEADLINE_EXCEEDED"))
-        return [step for step in ran if kind_of(step) not in ("node", "approval")]
+        ran = (step for step in own if step.code not in (InputFailed.__error_code__, DeadlineExceeded.__error_code__))
+        return [step for step in ran if not (step.call and (step.call.flow or step.call.approval))]
 
-    async def step(self, tree: Tree, step: Step) -> Replayed:
+    async def step(self, tree: RunTree, step: Step) -> Replayed:
         assert step.outcome
-        turn, run_id = step.turn(), await self._log.run_id(step.cause)
-        host = _Recorded(self._bus, self._reader, turn, tree)
+        host, run_id = _Recorded(self._bus, self._reader, step, tree), await self._log.run_id(step.cause)
         try:
-            ending = await invoke(self._agent, await self._arguments(tree, step), await host.context(self._agent))
+            if self._agent.contract.flow:
+                ending = await self._flow(step, host)
+            else:
+                ending = await invoke(self._agent, await self._arguments(tree, step), await host.context(self._agent))
         except AgentError as error:
             ending = Failure.of(error)
         replayed = Replayed(run_id=run_id, step=step.id, verdict="refused", refused=host.refused)
         if not host.refused:  # Even if the handler caught that, its result would not be the real one.
-            replayed.answered_by = step.outcome.attributes.get("answeredby")
+            replayed.answered_by = step.outcome.output.answered_by or None
             replayed.reason = ending.reason if isinstance(ending, Failure) else None
             replayed.differences = list(differences(await self._stored(step), self._comparable(ending)))
             replayed.verdict = "differs" if replayed.differences else "same"
         return replayed
 
-    async def _arguments(self, tree: Tree, step: Step) -> dict[str, Any]:
+    async def _flow(self, step: Step, host: _Recorded) -> Result | Failure:
+        """Advance the new flow from its start, and answer each of its calls from the record."""
+        version = Version(self._agent.contract)
+        variables, state = await read_variables(self._reader, version, step.cause), FlowState(step.identity)
+        pending: list[tuple[Fact, OpenCall]] = []
+        endings: list[tuple[OpenCall, Ending]] = []
+        while True:
+            advance = Advance(version.graph, state, variables, lambda _: "")
+            if not state.version:
+                advance.change(Began(version.contract.digest, step.cause.at))
+            move = advance.move(endings)
+            if (state := move.state).failure:
+                return state.failure
+            if move.is_finished:
+                return result_of(version, move.output)
+            for call, data in move.starts:
+                called = host.last_call(call.identity)
+                if not (called and await self._log.data(called.cause) == data):
+                    host.refuse(f"the node {call.node} with this input")
+                if called.outcome:
+                    pending.append((called.outcome, call))
+            endings = []
+            if not move.has_more:
+                if not pending:
+                    host.refuse(f"an answer to the node {next(iter(state.calls.values())).node}")
+                pending.sort(key=lambda one: one[0].seq)
+                outcome, call = pending.pop(0)
+                endings.append((call, await read_ending(self._reader, version, call.node, outcome)))
+
+    async def _arguments(self, tree: RunTree, step: Step) -> dict[str, Any]:
         trigger, *others = self._agent.signature.inputs
         arguments: dict[str, Any] = {trigger.name: await self._reader.event(step.cause, trigger.model)}
         gathered = await gathered_by(self._log, tree, step.journal)
@@ -118,15 +154,16 @@ class Replay:
 
     async def _stored(self, step: Step) -> dict[str, Any]:
         """What the handler last did, which a fallback's or a person's answer is not."""
-        last = next((fact for fact in reversed(step.journal) if "attempt" in fact.attributes), step.journal[-1])
-        if "code" in last.attributes:
-            failure = (await body(self._log, last, Wait)).failure if is_wait(last) else None
-            return self._comparable(failure or await failure_of(self._log, last))
-        events = [
-            self._event(fact.address.label, await self._log.data(fact))
-            for fact in outputs_of(step.journal, step.emitted)
-        ]
-        return {"output": None if last.address.label == NONE else events.pop(0), "emitted": events}
+        attempts = (
+            fact for fact in reversed(step.journal) if isinstance(fact.entry, Wait | Outcome) and fact.entry.attempt
+        )
+        last = next(attempts, step.journal[-1])
+        if isinstance(last.entry, Wait):
+            return self._comparable((await self._log.body(last, WaitDetail)).failure)
+        if not isinstance(last.entry, Output):
+            return self._comparable(await self._log.failure(last))
+        events = [self._event(fact.event_type, await self._log.data(fact)) for fact in outputs_of(step)]
+        return {"output": events.pop(0) if last.event_type else None, "emitted": events}
 
     def _comparable(self, ending: Result | Failure) -> dict[str, Any]:
         if isinstance(ending, Failure):
@@ -182,9 +219,9 @@ class _Offline(Clients):
 class _Recorded(StepHost):
     """The run as it was when the step ended."""
 
-    def __init__(self, bus: Bus, reader: Reader, turn: Turn, tree: Tree) -> None:
-        super().__init__(bus, reader, _Offline(bus.settings, self), turn, Seat([]))
-        self._tree, self._attempt = tree, max(attempts_made(turn.journal), 1)
+    def __init__(self, bus: Bus, reader: Reader, step: Step, tree: RunTree) -> None:
+        super().__init__(bus, reader, _Offline(bus.settings, self), step, Slot([]))
+        self._tree, self._attempt = tree, max(step.attempts, 1)
         self.refused: str | None = None
 
     def refuse(self, what: str) -> NoReturn:
@@ -192,35 +229,34 @@ class _Recorded(StepHost):
         raise NotRecorded(what)
 
     async def _events(self, name: str, step: str) -> list[Fact]:
-        return [fact for fact in await super()._events(name, step) if fact.seq < self._turn.after]
+        return [fact for fact in await super()._events(name, step) if fact.seq < self._step.last_seq]
 
     async def recall(self, key: str) -> bytes:
         if (stored := await super().recall(key)) is None:
             self.refuse("a request to a model, or a tool call" if "\0ask " in key else f"ctx.once({key!r:.100})")
         return stored
 
-    async def keep(self, key: str, value: bytes, verb: str = "once", **attributes: str) -> bytes:
+    async def keep(self, key: str, value: bytes, memo: Memo | None = None) -> bytes:
         return value
 
-    async def call(
-        self, key: str, agent: str, sent: Answered, within: float | None, terms: Terms | None = None
-    ) -> Answered | None:
-        asked = f"{digest(self._turn.identity, 'call', key)}-i"
-        calls = [call for call in self._tree.calls.values() if (call.cause.address.step, call.agent) == (asked, agent)]
-        # A call's key comes from its event, and a node's only from its name.
-        if not (calls and (end := calls[-1].outcome)) or (terms and await self._log.data(calls[-1].cause) != sent.data):
-            node = terms and terms.attributes.get("node")
-            self.refuse(f"the node {node} with this input" if node else f"a call of {agent} with this event")
-        if end.address.label == FAILED:
-            raise (await failure_of(self._log, end)).as_call_failed(agent)
-        if end.address.label == NONE:
-            return None
-        return Answered(EventType(end.address.label, end.number("dataversion")), await self._log.data(end))
+    def last_call(self, identity: str) -> Step | None:
+        """Return the step that answered a call the last time that it was made."""
+        steps = (self._tree.calls.get(call_step_id(identity, number)) for number in itertools.count())
+        return next(reversed(list(itertools.takewhile(bool, steps))), None)
+
+    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+        called = self.last_call(call_identity(self._step.identity, key))
+        if not (called and called.agent == agent and (end := called.outcome)):
+            self.refuse(f"a call of {agent} with this event")
+        if called.failed:
+            raise (await self._log.failure(end)).as_call_failed(agent)
+        return (
+            Answered(EventType(end.event_type, end.event_version), await self._log.data(end))
+            if end.event_type
+            else None
+        )
 
     async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> NoReturn:
         self.refuse(f"an approval of {tool}")
 
     async def stream(self, text: str) -> None: ...
-
-    def now(self) -> float:
-        return self.began

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+from handfast.bus.stream import FORMAT
 from handfast.contracts.schema.json_schema import components_of, draft_7
 from handfast.core.catalog import Catalog
-from handfast.core.facts import FORMAT, label_token
+from handfast.core.facts import label_token
 from handfast.core.snapshot import Party
 from handfast.settings import Settings
 

@@ -11,7 +11,8 @@ from handfast.contracts.errors import InvalidInput, NoConverter, carry_over
 from handfast.contracts.events import ESCALATED, E, EventType, decode, type_of
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.core.catalog import Catalog
-from handfast.core.facts import ASK, LATER, ROOT, Address, Fact
+from handfast.core.entries import Fact
+from handfast.core.facts import LATER, ROOT, Address
 from handfast.registry.conversions import Conversions
 from handfast.registry.store import Registry
 from handfast.telemetry.secrets import redact
@@ -28,15 +29,15 @@ class Reader:
         """Raises InvalidInput or NoConverter."""
         wanted, author = type_of(model), fact.address.agent
         origin = f"{wanted.name} from {'a publisher' if author in (ROOT, LATER) else author}"
-        if fact.address.label != wanted.name:
-            raise InvalidInput(f"this step is for {fact.address.label}, and the agent now takes {wanted.name}")
-        if defect := fact.defect or (fact.address.kind != ASK and await self._not_in_contract(author, wanted.name)):
+        if fact.event_type != wanted.name:
+            raise InvalidInput(f"this step is for {fact.event_type}, and the agent now takes {wanted.name}")
+        if defect := fact.defect or (fact.address.is_outcome and await self._not_in_contract(author, wanted.name)):
             raise InvalidInput(f"{origin} cannot be read: {defect}")
         try:
             data = await self.log.data(fact)
         except InvalidEvent as error:
             raise InvalidInput(f"{origin} cannot be read: {error}") from None
-        return await self.convert(data, EventType(wanted.name, fact.number("dataversion")), model, origin)
+        return await self.convert(data, EventType(wanted.name, fact.event_version), model, origin)
 
     async def convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
         try:

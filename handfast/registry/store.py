@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -81,12 +81,13 @@ class Registry:
         *,
         backfill: bool = False,
         gate: Callable[[], Awaitable[None]] | None = None,
+        takes_requests: Collection[str] = (),
     ) -> None:
         """Make contracts current, except where a newer one of the same agent has a live replica.
 
         `gate` may refuse. It is asked again if the registry changes meanwhile, so two deploys cannot both pass it.
         """
-        await self._change(self.deployment(contracts, backfill=backfill, gate=gate))
+        await self._change(self.deployment(contracts, backfill=backfill, gate=gate, takes_requests=takes_requests))
 
     def deployment(
         self,
@@ -94,6 +95,7 @@ class Registry:
         *,
         backfill: bool = False,
         gate: Callable[[], Awaitable[None]] | None = None,
+        takes_requests: Collection[str] = (),
     ) -> Change:
         async def change(stamp: dict[str, Any]) -> Record | None:
             current = self.catalog.current()
@@ -107,19 +109,34 @@ class Registry:
                     )
             if changed and gate:
                 await gate()
+            if not new:
+                return None
             service = tuple(contract.name for contract in contracts) if gate else ()
-            return Deployed(contracts=tuple(new), service=service, backfill=backfill, **stamp) if new else None
+            taking = tuple(contract.name for contract in new if contract.name in takes_requests)
+            return Deployed(contracts=tuple(new), service=service, backfill=backfill, takes_requests=taking, **stamp)
 
         return change
+
+    async def allow_requests(self, names: Collection[str]) -> None:
+        """Record that every replica of these agents reads facts of format 2. Their contracts stay as they are."""
+
+        async def change(stamp: dict[str, Any]) -> Record | None:
+            found = (self.catalog.contract(name) for name in names if not self.catalog.takes_requests(name))
+            if not (contracts := tuple(filter(None, found))):
+                return None
+            return Deployed(contracts=contracts, takes_requests=tuple(one.name for one in contracts), **stamp)
+
+        await self._change(change)
 
     async def promote(self, contract: Contract, gate: Callable[[], Awaitable[None]]) -> None:
         """Make one of a flow's registered versions the current one."""
 
         async def change(stamp: dict[str, Any]) -> Record | None:
-            if self.catalog.current().get(contract.name) == contract:
+            if self.catalog.contract(contract.name) == contract:
                 return None
             await gate()
-            return Deployed(contracts=(contract,), **stamp)
+            taking = (contract.name,) if self.catalog.takes_requests(contract.name) else ()
+            return Deployed(contracts=(contract,), takes_requests=taking, **stamp)
 
         await self._change(change)
 
@@ -135,7 +152,7 @@ class Registry:
     async def replaced_yet_running(self, contracts: Sequence[Contract]) -> list[Party]:
         """The models of the current contracts that these would replace, where a replica still runs one."""
         alive = {(one.agent, one.contract) for one in await self._bus.presence.alive()}
-        olds = [(self.catalog.current().get(one.name), one) for one in contracts]
+        olds = [(self.catalog.contract(one.name), one) for one in contracts]
         return parties_in(
             old for old, new in olds if old and old.digest != new.digest and (old.name, old.digest) in alive
         )
@@ -147,13 +164,23 @@ class Registry:
         return bool(newer) and any(live.contract in newer for live in await self._bus.presence.alive(contract.name))
 
     async def retire(self, name: str) -> None:
-        """An agent, or a publisher."""
+        """Retire an agent or a publisher."""
 
         async def change(stamp: dict[str, Any]) -> Record | None:
             publishes = any(publisher == name for publisher, _ in self.catalog.publishers)
             return Retirement(agent=name, **stamp) if publishes or not self.catalog.agent(name).retired else None
 
         await self._change(change)
+
+    async def release(self, name: str) -> bool:
+        """Record that a retired agent owes nothing more. Returns False if it has been deployed again meanwhile."""
+
+        async def change(stamp: dict[str, Any]) -> Record | None:
+            known = self.catalog.agent(name)
+            return Retirement(agent=name, released=True, **stamp) if known.retired and not known.is_released else None
+
+        await self._change(change)
+        return self.catalog.agent(name).is_released
 
     async def add_publisher(self, name: str, event: EventSpec, accepted: Mapping[str, str]) -> None:
         """A publisher has no check of its own in which to accept a finding, so only a proven one refuses it."""

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from handfast.contracts.errors import CircuitOpen, Failure
 from handfast.contracts.events import ESCALATED
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
-from handfast.core.facts import Fact, matching
-from handfast.core.join import closed, decide, due, gather
-from handfast.core.journal import EVENT, FALLBACK, NODES, call_id, due_of, is_wait
-from handfast.core.ladder import climb
-from handfast.core.run import Step, Tree
+from handfast.core.entries import DEADLINE, Fact, Wait
+from handfast.core.facts import fallback_step_id, matching
+from handfast.core.join import decide, draft_closed, due, gather
+from handfast.core.run import RunTree
+from handfast.core.step import Step, draft_due
+from handfast.core.transition import Gather, climb, next_action
 from handfast.engine.admission import circuit_of, pace_of
-from handfast.engine.worker import time_up
+from handfast.flows.path import visits_of
+from handfast.flows.waits import has_come
 
 _LONGEST_SETTLING = 60
 
 
 class _Timer(NamedTuple):
     remaining: float
-    step: Step | None = None
-    tree: Tree | None = None
+    draft: Fact | None = None
+    """The fact that ends the wait."""
+    after: int = 0
 
 
 class Clock:
@@ -44,8 +46,8 @@ class Clock:
         ) and first.remaining <= seconds:
             await self._advance(first.remaining)
             seconds -= max(first.remaining, 0)
-            if first.step and first.tree:
-                await self._fire(first.step, first.tree)
+            if first.draft:
+                await self._log.append(first.draft, first.after)
         await self._advance(seconds)
 
     async def settle(self) -> list[_Timer]:
@@ -77,39 +79,40 @@ class Clock:
     async def _survey(self) -> tuple[list[_Timer], list[str]]:
         catalog, alive = await self._mesh.registry.refresh(), await self._mesh.replicas()
         timers, busy = [], []
-        for tree in (Tree(facts, catalog) for facts in self._facts.values()):
-            for step in _open_steps(tree):
-                timer = await self._timer(step, tree) if alive[step.agent] else _Timer(float("inf"))
-                timers += [timer] if timer else []
-                busy += [] if timer else [step.agent]
-        return [timer for timer in timers if timer.remaining < float("inf")], busy
+        for tree in (RunTree(facts, catalog) for facts in self._facts.values()):
+            for step in tree.all_steps:
+                if not (step.is_open() and alive[step.agent]):
+                    continue
+                if timer := await self._timer(step, tree):
+                    timers.append(timer)
+                else:
+                    busy.append(step.agent)
+        return [timer for timer in timers if timer.remaining < math.inf], busy
 
-    async def _timer(self, step: Step, tree: Tree) -> _Timer | None:
+    async def _timer(self, step: Step, tree: RunTree) -> _Timer | None:
         """None if the step's agent has something to do for it now."""
-        last = step.journal[-1] if step.journal else step.cause
-        if (spec := tree.join_of(step)) and step.gathering:
-            undecided = decide(spec, gather(spec, step, tree), overdue=False) is None
-            return _Timer(self._remaining(due(spec, step), last), step, tree) if undecided else None
-        if is_wait(last):
-            return (
-                _Timer(self._remaining(due_of(last) or float("inf"), last), step, tree)
-                if _has_asked(step, tree)
-                else None
-            )
-        if any(call.journal[0].attributes.get("caller") == step.id for call in _open_steps(tree) if call.journal):
-            return _Timer(float("inf"))
-        contract, now, table = tree.catalog.agents[step.agent].contract, self._log.stream.now(), self._mesh.bus.table
+        contract, now, table = tree.catalog.agents[step.agent].contract, self._log.now(), self._mesh.bus.table
+        if (spec := tree.join_of(step)) and isinstance(next_action(step, contract, now), Gather):
+            gathered = gather(spec, step, tree)
+            if decide(spec, gathered, overdue=False) or not (closing := decide(spec, gathered, overdue=True)):
+                return None
+            remaining = self._remaining(due(spec, step), step.wait or step.cause)
+            return _Timer(remaining, draft_closed(spec, step, closing), step.last_seq)
+        if step.wait:
+            return self._timer_of(step.wait) if await self._has_asked(step, step.wait, tree) else None
+        if any(called.is_open() and called.kind != "fallback" for called in step.children):
+            return await self._timer_while_calling(step, tree)
         circuit = await circuit_of(table, step.agent).read()
         if not circuit.admits(step.token, now) and not circuit.trial:
             ladder = contract.while_open(circuit.code or "")
-            if not climb(ladder, Failure.of(CircuitOpen()), step.journal, step.token):
+            if not climb(ladder, Failure.of(CircuitOpen()), step):
                 return _Timer((circuit.open_until or 0) - now)
         limit = contract.rate_limit
         wait = (await pace_of(table, step.agent).read()).wait(limit, now) if limit else 0
         return _Timer(wait) if wait else None
 
     def _remaining(self, due_at: float, since: Fact) -> float:
-        return due_at - self._log.stream.now() - sum(length for seq, length in self._skips if seq >= since.seq)
+        return due_at - self._log.now() - sum(length for seq, length in self._skips if seq >= since.seq)
 
     async def _advance(self, seconds: float) -> None:
         if seconds <= 0:
@@ -123,29 +126,32 @@ class Clock:
                 lambda old: old.model_copy(update={"booked_until": max(old.booked_until - seconds, 0)})
             )
 
-    async def _fire(self, step: Step, tree: Tree) -> None:
-        if (spec := tree.join_of(step)) and step.gathering:
-            closing = decide(spec, gather(spec, step, tree), overdue=True)
-            assert closing
-            await self._log.append(closed(spec, step, closing), step.turn().after)
-        else:
-            await self._log.append(time_up(step.journal[-1]), step.journal[-1].seq)
+    def _timer_of(self, wait: Fact) -> _Timer:
+        assert isinstance(wait.entry, Wait)
+        return _Timer(self._remaining(wait.entry.due or math.inf, wait), draft_due(wait), wait.seq)
 
+    async def _timer_while_calling(self, step: Step, tree: RunTree) -> _Timer | None:
+        """A flow has something to do if a call has ended that it has not taken in, and it may have a deadline."""
+        for visit in await visits_of(self._mesh.reader, step, with_data=False):
+            called = tree.calls.get(visit.calls[-1]) if visit.calls and not visit.has_ended else step
+            if called is None or not called.is_open():
+                return None
+        of_deadlines = [fact for fact in tree.facts if getattr(fact.entry, "for_step", "") == step.id]
+        waits = [fact for fact in of_deadlines if isinstance(fact.entry, Wait) and fact.entry.reason == DEADLINE]
+        if not waits:
+            return _Timer(math.inf)
+        has_fired = any(
+            fact.address.step == waits[-1].address.step and fact.seq > waits[-1].seq for fact in of_deadlines
+        )
+        return None if has_fired else self._timer_of(waits[-1])
 
-def _open_steps(tree: Tree) -> Iterator[Step]:
-    return (step for step in (*tree.steps, *tree.calls.values()) if step.is_open())
-
-
-def _has_asked(step: Step, tree: Tree) -> bool:
-    """Whether what follows from a wait has been done, and no answer is on its way."""
-    wait = step.journal[-1]
-    if wait.address.verb == FALLBACK and "fallback" in wait.attributes:
-        call = tree.calls.get(call_id(wait.address))
-        return call is not None and call.is_open()
-    if wait.address.verb == NODES:
-        return all(tree.calls[one].is_open() for one in json.loads(wait.data or b"[]") if one in tree.calls)
-    if wait.address.verb == EVENT:
-        come = [event for event in tree.events.values() if event.address.label == wait.attributes["event"]]
-        return len(come) < wait.number("visit")
-    notice = f"{step.token}-n{wait.attributes.get('escalation', '').partition('@')[0]}"
-    return "escalation" not in wait.attributes or notice in tree.events or step.cause.address.label == ESCALATED
+    async def _has_asked(self, step: Step, wait: Fact, tree: RunTree) -> bool:
+        """Return whether what follows from a wait has been done, and no answer is on its way."""
+        assert isinstance(wait.entry, Wait)
+        if wait.entry.fallback:
+            called = tree.calls.get(fallback_step_id(wait.address))
+            return called is not None and called.is_open()
+        if wait.entry.escalation and step.cause.event_type != ESCALATED:
+            which = wait.entry.escalation.partition("@")[0]
+            return any(fact.address.step.endswith(which) for fact in step.announcements)
+        return not await has_come(self._log, step)

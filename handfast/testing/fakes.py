@@ -19,6 +19,7 @@ from handfast.contracts.errors import AgentError, LlmNotConfigured
 from handfast.contracts.events import E, Event, decode, encode, type_of
 from handfast.contracts.exceptions import UsageError
 from handfast.contracts.policies import Escalate
+from handfast.core.entries import Memo
 from handfast.llm.budget import Booking
 from handfast.llm.clients import Clients
 from handfast.llm.host import Answered
@@ -90,7 +91,7 @@ class _Memory:
     async def recall(self, key: str) -> bytes | None:
         return self.kept.get(key)
 
-    async def keep(self, key: str, value: bytes, verb: str = "once", **attributes: str) -> bytes:
+    async def keep(self, key: str, value: bytes, memo: Memo | None = None) -> bytes:
         return self.kept.setdefault(key, value)
 
     async def contract_of(self, agent: str) -> Contract | None:

@@ -14,7 +14,8 @@ from handfast import Mesh, agent
 from handfast.bus.server import binary
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, BusUnavailable, UsageError
-from handfast.core.facts import OUT, Address, draft
+from handfast.core.entries import Output, draft
+from handfast.core.facts import OUT, Address
 
 from support import Stack, free_port, restart, until
 from support.events import Answer, Ask
@@ -49,7 +50,9 @@ async def test_a_server_that_ignores_the_write_guard_is_refused(tmp_path, monkey
 
 async def test_of_racing_outcomes_of_different_types_one_is_stored(mesh):
     for step in map(str, range(30)):
-        drafts = [draft(Address("r", OUT, "a", step, label), b"{}", {}) for label in ("one", "two", "_failed")]
+        drafts = [
+            draft(Address("r", OUT, "a", step, label), Output(), b"{}", {}) for label in ("one", "two", "_failed")
+        ]
         written = await asyncio.gather(*map(mesh.bus.log.append, drafts))
         assert [result.ours for result in written].count(True) == 1
         assert len({result.fact.seq for result in written}) == 1

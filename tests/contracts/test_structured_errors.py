@@ -13,7 +13,7 @@ from handfast.contracts.events import decode
 from handfast.contracts.exceptions import FieldProblem, InvalidEvent
 from handfast.contracts.schema import documents
 from handfast.contracts.versions.edits import EACH, CannotConvert
-from handfast.core.journal import Wait
+from handfast.core.bodies import WaitDetail
 from handfast.core.snapshot import Snapshot
 from handfast.engine.invoke import _failure
 from handfast.flows.check.compiling import flow_agents
@@ -171,9 +171,9 @@ def test_an_older_service_reads_a_new_wait_and_the_reverse():
         target: str | None = None
         note: str | None = None
 
-    wait = Wait(
+    wait = WaitDetail(
         failure=Failure.of(Declined("no", score=1)), problems=[FieldProblem(path=[0], kind="type", message="no")]
     )
     old = OldWait.model_validate_json(wait.model_dump_json())
     assert old.failure.reason == "no (score=1.0)"
-    assert Wait.model_validate_json(old.model_dump_json()).problems is None
+    assert WaitDetail.model_validate_json(old.model_dump_json()).problems is None

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handfast.core.join import decide, due, gather
-from handfast.core.run import Tree
+from handfast.core.run import RunTree
 
 from support.simulation import TRIGGER, histories
 
@@ -16,7 +16,7 @@ def triggers(facts):
 
 
 def decision(history, facts, trigger, now):
-    tree = Tree(facts, history.catalog)
+    tree = RunTree(facts, history.catalog)
     step = tree.step(trigger.address.step, "join")
     closing = decide(history.join, gather(history.join, step, tree), overdue=now >= due(history.join, step))
     if closing is None or closing.failure:
@@ -76,7 +76,7 @@ def test_order_and_repeats_make_no_difference(history, data):
     repeats = data.draw(st.lists(st.sampled_from(history.facts), max_size=8))
     jumbled = data.draw(st.permutations(history.facts + repeats))
     now = len(history.facts)
-    assert Tree(jumbled, history.catalog).status == Tree(history.facts, history.catalog).status
+    assert RunTree(jumbled, history.catalog).status == RunTree(history.facts, history.catalog).status
     for trigger in triggers(history.facts):
         assert decision(history, jumbled, trigger, now) == expected(history, trigger, now)
 
@@ -96,6 +96,6 @@ def test_every_order_of_a_short_run_with_each_fact_repeated(history):
 def test_a_replica_that_heard_only_some_facts_never_closes_wrongly(history, data):
     root = history.facts[0]
     heard = [root, *(fact for fact in history.facts[1:] if data.draw(st.integers(0, 5)))]
-    tree = Tree(heard, history.catalog)
+    tree = RunTree(heard, history.catalog)
     if all(one.certain for one in gather(history.join, tree.step("root", "join"), tree)):
         assert decision(history, heard, root, 0) == expected(history, root, len(history.facts))

@@ -9,29 +9,33 @@ from hypothesis import strategies as st
 from handfast import AgentError, Breaker, Escalate, Fallback, RateLimit, Retry, agent
 from handfast.contracts.contract import Contract, ErrorSpec
 from handfast.contracts.errors import Failure, InvalidOutput
-from handfast.core.facts import Address, Fact
-from handfast.core.ladder import climb
+from handfast.core.entries import Decided, Due, Fact, Output, Wait, label_of
+from handfast.core.facts import Address
 from handfast.core.limits import Circuit, Pace
+from handfast.core.step import Step
+from handfast.core.transition import climb
 
 from support.events import Ask
 
 VERBS = {"retry": "retry", "fallback": "fallback", "escalate": "escalation"}
 
-OURS = {"specversion": "1.0", "format": "1"}
+
+def add(journal, kind, entry):
+    address = Address("r", kind, "a", "s", label_of(entry, len(journal)))
+    journal.append(Fact(address, entry, {}, seq=len(journal) + 1))
 
 
-def add(journal, kind, verb, **attributes):
-    journal.append(
-        Fact(Address("r", kind, "a", "s", f"_{verb}-{len(journal)}"), OURS | attributes, seq=len(journal) + 1)
-    )
+def step_with(journal, token="s"):
+    return Step("a", Fact(Address("r", "out", "_root", "root", "test.ask"), Output(), {}), token, journal)
 
 
 def fail(ladder, journal, code="A", ending="due", step="s", **failure):
     """Meet one failure, and end the wait that it leads to."""
-    climbed = climb(ErrorSpec(code=code, ladder=ladder), Failure(code=code, reason="", **failure), journal, step)
+    error = ErrorSpec(code=code, ladder=ladder)
+    climbed = climb(error, Failure(code=code, reason="", **failure), step_with(journal, step))
     if climbed:
-        add(journal, "wait", VERBS[climbed.rung.rung], code=code, rung=climbed.key)
-        add(journal, "to", ending)
+        add(journal, "wait", Wait(reason=VERBS[climbed.rung.rung], code=code, rung=climbed.key))
+        add(journal, "to", Due() if ending == "due" else Decided())
     return climbed
 
 
@@ -96,7 +100,7 @@ def judged(ask: Ask) -> None: ...
 
 def test_a_rung_can_depend_on_the_detail():
     def target(**detail):
-        rung = climb(judged.contract.error("RISKY"), Failure.of(Risky(**detail)), [], "s").rung
+        rung = climb(judged.contract.error("RISKY"), Failure.of(Risky(**detail)), step_with([])).rung
         return getattr(rung, "to", "fallback")
 
     assert target(score=0.95) == "risk"

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from handfast import AgentError, Context, Event, RunFailed, agent, join
+from handfast.core.facts import matching
 
 from support import settled, step_when, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -170,7 +171,7 @@ async def test_more_triggers_than_there_are_timers_all_meet_their_deadline(stack
     await asyncio.gather(*(mesh.publish(Ask()) for _ in range(600)))
 
     async def all_failed():
-        return await mesh.bus.log.stream.count(f"{mesh.bus.log.prefix}.*.out.both.*._failed") == 600
+        return len(await mesh.bus.log.addresses(matching(kind="out", agent="both", label="_failed"))) == 600
 
     assert await until(all_failed)
 

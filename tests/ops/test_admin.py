@@ -169,12 +169,12 @@ async def test_an_addition_that_a_prune_overtakes_is_not_confirmed(mesh, monkeyp
         await run.publish(Left(), key="late")
 
 
-async def test_an_addition_that_is_under_way_as_the_fence_rises_stands(mesh, monkeypatch):
+async def test_an_addition_that_is_under_way_as_the_prune_lock_is_taken_stands(mesh, monkeypatch):
     await settled(run := await mesh.publish(Ask()))
     store, pruning = mesh.publisher.store, []
 
     async def is_raised():
-        return (await mesh.bus.presence.fence())[0]
+        return (await mesh.bus.presence.prune_lock())[0]
 
     async def store_behind_the_lock(*given):
         pruning.append(asyncio.create_task(Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)))

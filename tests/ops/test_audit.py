@@ -12,7 +12,8 @@ from pydantic import AfterValidator
 
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, agent, join
 from handfast.contracts.exceptions import InvalidEvent
-from handfast.core.facts import LATER, OUT, Address, draft
+from handfast.core.entries import Output, draft
+from handfast.core.facts import LATER, OUT, Address
 from handfast.llm import Tool
 from handfast.ops.replay import Replay
 
@@ -131,7 +132,7 @@ async def test_the_command_verifies_and_writes_no_formula(stack, mesh):
     assert (done.status, rows[-1]["decided_by"], rows[-1]["code"]) == (0, "' -2+3", "REJECTED")
     assert {row["run_id"] for row in rows} == {"'=cmd|\" /C calc\"!A0;'+1\\n@x"}
     root = (await run.tree()).root
-    forged = draft(Address(root.address.run, OUT, LATER, "f", "test.right"), b"{}", root.heritage())
+    forged = draft(Address(root.address.run, OUT, LATER, "f", "test.right"), Output(), b"{}", root.child_attributes())
     forged.data = b'{"text": "changed"}'
     await mesh.bus.log.append(forged)
     done = await stack.cli("audit", hostile, "--format", "jsonl", "--verify")

@@ -20,8 +20,9 @@ from handfast import (
 )
 from handfast.bus.connection import NotPermitted
 from handfast.bus.server.embedded import EmbeddedServer
-from handfast.core.journal import Turn
+from handfast.core.entries import Output
 from handfast.core.snapshot import Snapshot
+from handfast.core.step import Step
 from handfast.flows.check.compiling import flow_agents
 from handfast.ops import backup
 from handfast.ops.doctor import examine
@@ -135,7 +136,7 @@ async def test_a_team_is_refused_anothers_outcome_contract_and_decision(user):
         [case] = await until(lambda: meshes["a"].inbox(to="others"))
         ours, root = meshes["a"], (await run.tree()).root
         for trespass in (
-            lambda: ours.bus.log.append(Turn.first("both", root).draft("out", "test.answer", b"{}")),
+            lambda: ours.bus.log.append(Step("both", root).draft_outcome(Output(type="test.answer", version=1), b"{}")),
             lambda: ours.registry.deploy([helper.contract.model_copy(update={"description": "x", "digest": "x"})]),
             lambda: ours.retire("spare"),
             lambda: ours.decide(case.id, result=Left()),
@@ -143,7 +144,9 @@ async def test_a_team_is_refused_anothers_outcome_contract_and_decision(user):
             lambda: ours.cancel(run.id),
             lambda: ours.publish(Ask()),
             lambda: Service(first, helper, **user("a")).__aenter__(),
-            lambda: meshes["gateway"].bus.log.append(Turn.first("both", root).draft("out", "test.answer", b"{}")),
+            lambda: meshes["gateway"].bus.log.append(
+                Step("both", root).draft_outcome(Output(type="test.answer", version=1), b"{}")
+            ),
             lambda: Service(scheduled, **user("c")).__aenter__(),
             lambda: Pruner(meshes["operator"].bus, ours.registry, 0, failed_too=False).prune(dry_run=False),
             lambda: meshes["operator"].bus.log.stream.purge(seq=2),

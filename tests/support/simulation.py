@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from handfast.contracts.contract import Contract, EventSpec, JoinInput, JoinSpec
 from handfast.core.catalog import Catalog
-from handfast.core.facts import FAILED, NONE, OUT, ROOT, Address, Fact, step_id
+from handfast.core.entries import stored
+from handfast.core.facts import FAILED, NONE, OUT, ROOT, Address, step_id
 from handfast.core.records import Deployed
 
 TRIGGER = "t"
@@ -63,7 +64,7 @@ def histories(draw):
 
     def store(agent, step, label, trigger, **attributes):
         seq = len(history.facts) + 1
-        fact = Fact(
+        fact = stored(
             Address("run", OUT, agent, step, label),
             {"specversion": "1.0", "format": "1", "dataversion": "1"} | attributes,
             b"{}",

@@ -13,7 +13,7 @@ from handfast.bus.connection import Connection
 from handfast.bus.pull import Puller
 from handfast.bus.stream import Stream
 from handfast.contracts.errors import WorkerCrashed
-from handfast.engine import attempt
+from handfast.engine import worker
 
 from support.events import Answer, Ask, Left, Middle, Right
 from teams import note
@@ -65,7 +65,7 @@ def place(subject):
 
 
 def inject():
-    write, handle, invoke, send = Stream.write, Puller._handle, attempt.invoke, Connection.send
+    write, handle, invoke, send = Stream.write, Puller._handle, worker.invoke, Connection.send
 
     # A crash at one boundary while a write is on its way would hide the boundary after that write.
     one_at_a_time = asyncio.Lock()
@@ -102,7 +102,7 @@ def inject():
             boundary(f"{answer}ed", subject.split(".")[3])
         return None
 
-    Stream.write, Puller._handle, attempt.invoke, Connection.send = writing, handling, invoking, sending
+    Stream.write, Puller._handle, worker.invoke, Connection.send = writing, handling, invoking, sending
 
 
 async def serve():

@@ -1,18 +1,18 @@
-"""Loaded beside a flow, this kills its service each time that one of the flow's nodes has ended."""
+"""Loaded beside a flow, this kills its service each time that it has called a node, or a node has ended."""
 
 import os
 import signal
 
 from handfast import Event, agent
 from handfast.bus.log import Log
-from handfast.core.facts import REPLY
+from handfast.core.entries import Request
 
 append = Log.append
 
 
 async def append_and_die(self, fact, after=0):
     written = await append(self, fact, after)
-    if written.ours and fact.address.kind == REPLY:
+    if written.ours and (fact.address.is_outcome or isinstance(fact.entry, Request)):
         os.kill(os.getpid(), signal.SIGKILL)
     return written
 

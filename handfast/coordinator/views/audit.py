@@ -14,11 +14,13 @@ from handfast.bus.log import Log
 from handfast.contracts.errors import InvalidInput
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.coordinator.views.models import moment
-from handfast.coordinator.views.parts import gathered_by, kind_of
-from handfast.core.facts import FAILED, LATER, OUT, REPLY, STOP, Fact, StepToken, matching
-from handfast.core.journal import CANCELLED, DECISION, REDRIVE, STOPPED, Call, Decision, Order
-from handfast.core.run import Step, Tree
-from handfast.engine.outcomes import body
+from handfast.coordinator.views.steps import gathered_by
+from handfast.core.bodies import CallDetail, Decision, Order
+from handfast.core.entries import Cancelled, Decided, Fact, Outcome, Redriven, Stopped, Wait
+from handfast.core.facts import LATER, StepToken, matching
+from handfast.core.run import RunTree
+from handfast.core.step import Step
+from handfast.core.transition import is_in_time
 from handfast.registry.store import Registry
 
 
@@ -69,20 +71,20 @@ class Audit:
             if (run := fact.address.run) not in seen:
                 seen.add(run)
                 for row in await self.of_run(
-                    Tree((await self.log.read(matching(run), [fact])).facts, await registry.current())
+                    RunTree((await self.log.read(matching(run), [fact])).facts, await registry.current())
                 ):
                     if since <= row.time.timestamp() < until and row.status != "waiting":
                         yield row
 
-    async def of_run(self, tree: Tree) -> list[AuditRow]:
+    async def of_run(self, tree: RunTree) -> list[AuditRow]:
         if tree.root is None:
             return []
         run_id = await self.log.run_id(tree.root)
-        outside = [tree.root, *(fact for fact in tree.events.values() if fact.address.agent == LATER)]
+        outside = [tree.root, *(fact for fact in tree.shown.values() if fact.address.agent == LATER)]
         rows = [await self._event(run_id, fact) for fact in outside]
         rows += [await self._cancellation(run_id, tree.cancellation)] if tree.cancellation else []
-        for step in (*tree.steps, *tree.calls.values()):
-            rows += [await self._journal(run_id, tree, step, number) for number in sorted(step.generations) or [0]]
+        for step in tree.all_steps:
+            rows += [await self._journal(run_id, tree, step, number) for number in sorted(step.journals) or [0]]
         return sorted(rows, key=lambda row: row.time)
 
     async def _event(self, run_id: str, fact: Fact) -> AuditRow:
@@ -92,11 +94,9 @@ class Audit:
             step=fact.address.step,
             kind="event",
             output=_type(fact),
-            output_sha256=_hash(fact),
+            output_sha256=fact.sha256,
             status="published",
-            published_by=fact.attributes.get("publishedby")
-            or fact.attributes.get("publisher", "").split("/")[0]
-            or None,
+            published_by=fact.output.published_by or fact.output.publisher.partition("/")[0] or None,
             verified=await self._verified([fact]),
         )
 
@@ -106,44 +106,43 @@ class Audit:
             run_id=run_id,
             step=fact.address.step,
             kind="run",
-            status=CANCELLED,
+            status=Cancelled.verb,
             decided_by="".join(who for who, _ in await self._deeds([fact])),
-            decision=CANCELLED,
+            decision=Cancelled.verb,
             verified=await self._verified([fact]),
         )
 
-    async def _journal(self, run_id: str, tree: Tree, step: Step, generation: int) -> AuditRow:
-        journal = step.generations.get(generation, [])
-        last = journal[-1] if journal else step.cause
-        outcome = last if journal and (last.address.kind in (OUT, REPLY) or last.is_foreign) else None
-        emitted = [fact for fact in step.emitted if StepToken.parse(fact.address.step).generation == generation]
+    async def _journal(self, run_id: str, tree: RunTree, whole: Step, generation: int) -> AuditRow:
+        """Return the row of one generation of a step."""
+        journal = whole.journals.get(generation, [])
+        step = Step(whole.agent, whole.cause, str(StepToken(whole.id, generation)), journal)
+        step.cancellation = whole.cancellation
+        outcome, last = step.outcome, step.end or step.cancellation or (journal[-1] if journal else step.cause)
+        emitted = [fact for fact in whole.emitted if StepToken.parse(fact.address.step).generation == generation]
         gathered, deeds = await gathered_by(self.log, tree, journal), await self._deeds(journal)
-        began = journal[0] if generation or step.id in tree.calls else step.cause
-        contract = began.attributes.get("flow") or (outcome.attributes.get("contract") if outcome else None)
+        began = journal[0] if generation else step.cause if step.is_owed else step.call_fact or step.cause
+        ran = outcome.entry.contract if outcome and isinstance(outcome.entry, Outcome) else ""
+        contract = (step.call and step.call.flow) or ran or None
         versions = list(known.history) if (known := tree.catalog.agents.get(step.agent)) else []
-        failed, stopped = (
-            outcome is not None and (last.address.label == FAILED or last.is_foreign),
-            last.address.kind == STOP,
-        )
-        is_approval = (kind := kind_of(step)) == "approval"
+        is_approval = step.kind == "approval"
         return AuditRow(
             time=moment(last.at),
             run_id=run_id,
-            step=str(StepToken(step.id, generation, "")),
-            kind=kind,
+            step=step.token,
+            kind=step.kind,
             agent=step.agent,
-            node=began.attributes.get("node"),
+            node=step.call.node or None if step.call else None,
             contract_version=versions.index(contract) + 1 if contract in versions else None,
             contract=contract,
             input=await self._tool_of(began) if is_approval else _type(step.cause),
-            input_sha256=_hash(began if is_approval else step.cause),
-            gathered_sha256=list(map(_hash, gathered)),
-            output=_type(outcome) if outcome and outcome.address.holds_event else None,
-            output_sha256=_hash(outcome) if outcome else None,
-            emitted_sha256=list(map(_hash, emitted)),
-            duration=round(last.at - began.at, 6) if outcome or stopped else None,
-            status="failed" if failed else "completed" if outcome else "cancelled" if stopped else "waiting",
-            code=last.attributes.get("code") if journal else None,
+            input_sha256=(began if is_approval else step.cause).sha256,
+            gathered_sha256=[fact.sha256 for fact in gathered],
+            output=_type(outcome) if outcome and outcome.event_type else None,
+            output_sha256=outcome.sha256 if outcome else None,
+            emitted_sha256=[fact.sha256 for fact in emitted],
+            duration=round(max(last.at - began.at, 0), 6) if outcome or step.stopped else None,
+            status="completed" if outcome and not step.failed else step.status,
+            code=step.code or (last.entry.code or None if isinstance(last.entry, Wait) else None),
             decided_by="; ".join(who for who, _ in deeds) or None,
             decision="; ".join(what for _, what in deeds) or None,
             verified=await self._verified([step.cause, *gathered, *journal, *emitted]),
@@ -151,7 +150,7 @@ class Audit:
 
     async def _tool_of(self, call: Fact) -> str | None:
         with contextlib.suppress(InvalidInput):
-            if asked := (await body(self.log, call, Call)).asked:
+            if asked := (await self.log.body(call, CallDetail)).asked:
                 return f"tool {asked.detail.get('tool')}"
         return None
 
@@ -159,31 +158,28 @@ class Audit:
         deeds: list[tuple[str, str]] = []
         for position, fact in enumerate(journal):
             with contextlib.suppress(InvalidInput):
-                if fact.address.verb == DECISION and not _was_refused(journal, position):
-                    decision = await body(self.log, fact, Decision)
+                if isinstance(fact.entry, Decided) and _counts(journal, position):
+                    decision = await self.log.body(fact, Decision)
                     deeds.append((decision.by, decision.action))
-                elif fact.address.verb in (REDRIVE, STOPPED, CANCELLED):
-                    deeds.append(((await body(self.log, fact, Order)).by, fact.address.verb))
+                elif isinstance(fact.entry, Redriven | Stopped):
+                    deeds.append(((await self.log.body(fact, Order)).by, fact.entry.verb))
         return deeds
 
     async def _verified(self, facts: Sequence[Fact]) -> bool | None:
         if not self.verify:
             return None
         try:
-            return all([hashlib.sha256(await self.log.data(fact)).hexdigest() == _hash(fact) for fact in facts])
+            return all([hashlib.sha256(await self.log.data(fact)).hexdigest() == fact.sha256 for fact in facts])
         except InvalidEvent:
             return False
 
 
-def _was_refused(journal: Sequence[Fact], decision: int) -> bool:
-    """If the agent's model refuses an answer, the fact after it asks what the one before it did."""
-    around = [fact.attributes.get("escalation") for fact in journal[decision - 1 : decision + 2 : 2]]
-    return len(around) == 2 and around[0] is not None and around[0] == around[1]
-
-
-def _hash(fact: Fact) -> str:
-    return fact.attributes.get("datasha256", "")
+def _counts(journal: Sequence[Fact], decision: int) -> bool:
+    """A decision does not count if it was late, or if the agent refused it and asked the same question again."""
+    around = [fact.entry for fact in journal[decision - 1 : decision + 2 : 2]]
+    asked = [entry.escalation for entry in around if isinstance(entry, Wait) and entry.escalation]
+    return is_in_time(journal[decision], journal[decision - 1]) and not (len(asked) == 2 and asked[0] == asked[1])
 
 
 def _type(fact: Fact) -> str:
-    return f"{fact.address.label} v{fact.number('dataversion')}"
+    return f"{fact.event_type} v{fact.event_version}"

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
 from handfast.bus.client import Bus
 from handfast.bus.log import Log
 from handfast.contracts.contract import Contract
-from handfast.contracts.exceptions import NotFound
-from handfast.coordinator.views.history import history, tell
+from handfast.contracts.errors import AgentError
+from handfast.contracts.exceptions import InvalidEvent, NotFound
 from handfast.coordinator.views.models import (
-    PATH,
     CallView,
+    Crossing,
     EventView,
     Part,
     PathEntry,
@@ -27,25 +28,35 @@ from handfast.coordinator.views.models import (
     moment,
     parsed,
 )
-from handfast.coordinator.views.parts import gathered_by, kind_of, outputs_of
-from handfast.coordinator.views.usage import tool_calls, usage_of
-from handfast.core.facts import LATER, ROOT, Fact
+from handfast.coordinator.views.steps import (
+    LADDER_WAITS,
+    gathered_by,
+    history,
+    memos_of,
+    moment_of,
+    outputs_of,
+    usage_of,
+)
+from handfast.core.entries import Fact, Wait
+from handfast.core.facts import LATER, ROOT
 from handfast.core.join import due, gather
-from handfast.core.journal import ESCALATION, FALLBACK, RETRY, attempts_made, due_of
-from handfast.core.run import Step, Tree
+from handfast.core.run import RunTree
+from handfast.core.step import Status, Step
 from handfast.engine.admission import circuit_of, pace_of
-from handfast.engine.outcomes import body, failure_of
 from handfast.llm.budget import budget_of
-from handfast.llm.history import TURN, ModelTurn
+from handfast.llm.history import TOOL, TURN, ModelTurn, ToolCall
+from handfast.registry.reader import Reader
 from handfast.telemetry import traces
 
-_PATH = TypeAdapter(list[PathEntry])
+if TYPE_CHECKING:
+    from handfast.flows.path import Visit
 
 
 @dataclass
 class Description:
     bus: Bus
-    tree: Tree
+    reader: Reader
+    tree: RunTree
     alive: Counter[str]
 
     async def summary(self) -> RunSummary:
@@ -59,55 +70,64 @@ class Description:
             type=root.address.label,
             status=tree.status,
             started=moment(root.at),
-            duration=round((self.bus.log.stream.now() if open_steps else tree.facts[-1].at) - root.at, 6),
+            duration=round((self.bus.log.now() if open_steps else tree.facts[-1].at) - root.at, 6),
             waiting_on=sorted(waiting_on or {step.agent for step in open_steps}),
             codes=list(dict.fromkeys(step.code or "?" for step in tree.failures)),
         )
 
     async def whole(self, *, data: bool) -> RunView:
-        assert self.tree.root
-        notes: dict[str, list[Fact]] = {}
+        log, root = self.bus.log, self.tree.root
+        assert root
+        by_agent: dict[str, list[Fact]] = {}
         for fact in self.tree.facts:
-            notes.setdefault(fact.address.agent, []).append(fact)
-        budget = None
-        if "tokenbudget" in (root := self.tree.root).attributes:
-            budget = root.number("tokenbudget") + (await budget_of(self.bus.table, root.address.run).read()).added
+            by_agent.setdefault(fact.address.agent, []).append(fact)
+        if (budget := root.token_budget) is not None:
+            budget += (await budget_of(self.bus.table, root.address.run).read()).added
         return RunView(
             usage=usage_of(self.tree.facts),
-            usage_by_agent={agent: usage for agent in sorted(notes) if (usage := usage_of(notes[agent]))},
+            usage_by_agent={agent: usage for agent in sorted(by_agent) if (usage := usage_of(by_agent[agent]))},
             token_budget=budget,
-            called=root.attributes.get("called"),
-            published_by=root.attributes.get("publishedby"),
-            cancellation=await tell(self.bus.log, stop, None) if (stop := self.tree.cancellation) else None,
+            called=root.output.called or None,
+            published_by=root.output.published_by or None,
+            cancellation=await moment_of(log, stop) if (stop := self.tree.cancellation) else None,
             trace_id=traces.trace_id(root.attributes),
             **dict(await self.summary()),
-            metadata=await metadata_of(self.bus.log, root),
+            metadata=await metadata_of(log, root),
             steps=[await self._step(step) for step in self.tree.steps],
-            events=[await event_view(self.bus.log, fact, with_data=data) for fact in self.tree.shown.values()],
+            events=[await event_view(log, fact, with_data=data) for fact in self.tree.shown.values()],
         )
 
     async def detail(self, step_id: str) -> StepDetail:
-        log, tree = self.bus.log, self.tree
-        if (step := next((step for step in tree.steps if step.id == step_id), None)) is None:
+        if (step := next((step for step in self.tree.steps if step.id == step_id), None)) is None:
             raise NotFound(f"the run has no step {step_id!r:.200}.")
-        others = [call for call in tree.calls.values() if tree.taken_for.get(call.id) is step]
-        turns = [(note, await body(log, note, ModelTurn)) for note in step.notes if note.address.verb == TURN]
-        return StepDetail(
-            parts=[await self._part(one) for one in (step, *others)],
-            said=[Text(agent=note.address.agent, step=step.id, text=turn.text) for note, turn in turns if turn.text],
-        )
+        steps, parts = [step, *step.descendants], []
+        visits = {one: await self._visits(one, with_data=True) for one in steps}
+        places = {call: visit for own in visits.values() for visit in own for call in visit.calls}
+        placed = {one.id: one for one in steps}
+        for one in steps:
+            if one.id not in places:
+                parts.append(await self._part(one, None))
+            for visit in visits[one]:
+                parts += [await self._part(placed[call], visit) for call in visit.calls if call in placed]
+                if not visit.calls:
+                    parts.append(_computed_part(one, visit))
+        turns = [(memo, await self.bus.log.body(memo, ModelTurn)) for memo in memos_of(step, TURN)]
+        said = [Text(agent=memo.address.agent, step=step.id, text=turn.text) for memo, turn in turns if turn.text]
+        return StepDetail(parts=parts, said=said)
 
-    async def _part(self, step: Step) -> Part:
+    async def _part(self, step: Step, visit: Visit | None) -> Part:
         log = self.bus.log
         inputs = [step.cause, *await gathered_by(log, self.tree, step.journal)]
         return Part(
             id=step.id,
             agent=step.agent,
-            kind=kind_of(step),
-            node=step.journal[0].attributes.get("node") if step.journal else None,
-            status=status_of(step),
+            kind=step.kind,
+            node=_node_of(step),
+            round=visit.round if visit else None,
+            index=visit.index if visit else None,
+            status=step.status,
             inputs=[await event_view(log, fact, with_data=True) for fact in inputs],
-            outputs=[await event_view(log, fact, with_data=True) for fact in outputs_of(step.journal, step.emitted)],
+            outputs=[await event_view(log, fact, with_data=True) for fact in outputs_of(step)],
         )
 
     def _awaited(self, step: Step) -> list[str]:
@@ -119,50 +139,70 @@ class Description:
 
     async def _step(self, step: Step) -> StepView:
         log, outcome, is_open = self.bus.log, step.outcome, step.is_open()
+        calls = [call for call in step.descendants if call.kind != "fallback"]
+        visits = await self._visits(step, with_data=False)
+        places = {call: visit for visit in visits for call in visit.calls}
         view = StepView(
             id=step.id,
             agent=step.agent,
-            status=status_of(step),
-            input=step.cause.address.step,
-            output=outcome.address.label if outcome and outcome.address.holds_event and not step.failed else None,
-            events=[event.address.step for event in outputs_of(step.journal, [*step.emitted, *step.asides])],
+            status=step.status,
+            input=step.cause.event_id,
+            output=outcome.event_type or None if outcome and not step.failed else None,
+            events=list(dict.fromkeys(event.event_id for event in (*outputs_of(step), *step.events))),
             started=moment(step.cause.at),
-            gathered=[fact.address.step for fact in await gathered_by(log, self.tree, step.journal)],
-            duration=round((log.stream.now() if is_open else step.journal[-1].at) - step.cause.at, 6),
-            attempts=attempts_made(step.journal),
-            answered_by=outcome.attributes.get("answeredby") if outcome else None,
+            gathered=[fact.event_id for fact in await gathered_by(log, self.tree, step.journal)],
+            duration=round(max((log.now() if is_open else step.ended_at or 0) - step.cause.at, 0), 6),
+            attempts=step.attempts,
+            answered_by=outcome.output.answered_by or None if outcome else None,
             history=await history(log, step),
-            calls=[await self._call(call) for call in step.calls],
-            tool_calls=await tool_calls(log, step.notes),
-            usage=usage_of(step.notes),
-            path=await self._path(step),
+            calls=[await self._call(call, places.get(call.id)) for call in calls],
+            tool_calls=[await log.body(memo, ToolCall) for memo in memos_of(step, TOOL)],
+            usage=usage_of(memos_of(step, TURN)),
+            path=_path(step, visits) or await self._path_of_an_older_release(step),
         )
         if is_open:
             view.replicas = self.alive[step.agent]
-            await self._say_what_it_waits_for(step, view)
+            await self._say_what_it_waits_for(step, [call for call in calls if call.is_open()], view)
         elif outcome and step.failed:
-            failure = await failure_of(log, outcome)
+            failure = await log.failure(outcome)
             view.code, view.reason, view.detail = failure.code, failure.reason, failure.detail
             view.absorbed = step in self.tree.absorbed
         return view
 
-    async def _path(self, step: Step) -> list[PathEntry]:
-        notes = [note for note in step.notes if note.address.verb == PATH and note.attributes["forstep"] == step.id]
-        return _PATH.validate_json(await self.bus.log.data(notes[-1])) if notes else []
+    def _is_a_flow(self, step: Step) -> bool:
+        known = self.tree.catalog.agents.get(step.agent)
+        is_a_node = step.call is not None and bool(step.call.flow)
+        return known is not None and not is_a_node and any(contract.flow for contract in known.history.values())
 
-    async def _say_what_it_waits_for(self, step: Step, view: StepView) -> None:
-        last, known = step.journal[-1] if step.journal else None, self.tree.catalog.agents.get(step.agent)
-        until = None
+    async def _visits(self, step: Step, *, with_data: bool) -> list[Visit]:
+        if not self._is_a_flow(step):
+            return []
+        from handfast.flows.path import visits_of  # Most commands never meet a flow, and start sooner without this.
+
+        with contextlib.suppress(AgentError, LookupError):  # A damaged record must not hide the rest of the run.
+            return await visits_of(self.reader, step, with_data=with_data)
+        return []
+
+    async def _path_of_an_older_release(self, step: Step) -> list[PathEntry]:
+        if not (step.memos and self._is_a_flow(step)):
+            return []
+        from handfast.flows.upgrade import stored_path
+
+        return TypeAdapter(list[PathEntry]).validate_json(await stored_path(self.bus.log, step) or "[]")
+
+    async def _say_what_it_waits_for(self, step: Step, calls: list[Step], view: StepView) -> None:
+        known, wait, until = self.tree.catalog.agents.get(step.agent), _wait_of(step), None
         if (spec := self.tree.join_of(step)) and step.gathering:
             view.wait, view.waits_for, until = "inputs", self._awaited(step), due(spec, step)
-        elif last and last.address.verb in (RETRY, FALLBACK, ESCALATION):
-            view.wait, until = last.address.verb, due_of(last)
-            view.waits_for = [last.attributes[name] for name in ("fallback", "group") if name in last.attributes]
-        elif nodes := [call for call in step.calls if call.is_open() and "node" in call.journal[0].attributes]:
-            view.wait, view.waits_for = "nodes", sorted({call.journal[0].attributes["node"] for call in nodes})
-        elif waited := [call for call in step.calls if call.is_open()]:
-            view.wait = "call" if "approval" not in waited[0].journal[0].attributes else "approval"
-            view.waits_for = sorted({call.journal[-1].attributes.get("group", call.agent) for call in waited})
+        elif wait and wait.reason in LADDER_WAITS:
+            view.wait, view.waits_for, until = wait.reason, list(filter(None, [wait.fallback, wait.group])), wait.due
+        elif nodes := {node for call in calls if (node := _node_of(call))}:
+            view.wait, view.waits_for = "nodes", sorted(nodes)
+        elif calls:
+            view.wait = "approval" if calls[0].kind == "approval" else "call"
+            view.waits_for = sorted(
+                {own.group if (own := _wait_of(call)) and own.group else call.agent for call in calls}
+            )
         elif known:
             view.wait, until = await self._held_back(known.contract, step)
         view.deadline = None if until is None else moment(until)
@@ -172,39 +212,90 @@ class Description:
             circuit = (await circuit_of(self.bus.table, step.agent).read()).under(contract.breaker)
             if circuit.open_until and circuit.trial != step.token:
                 return "breaker", circuit.open_until
-        now, limit = self.bus.log.stream.now(), contract.rate_limit
+        now, limit = self.bus.log.now(), contract.rate_limit
         if limit and (await pace_of(self.bus.table, step.agent).read()).wait(limit, now):
             return "rate_limit", None
         return None, None
 
-    async def _call(self, call: Step) -> CallView:
+    async def _call(self, call: Step, visit: Visit | None) -> CallView:
         return CallView(
             id=call.id,
             agent=call.agent,
-            kind="approval" if "approval" in call.journal[0].attributes else "call",
-            node=call.journal[0].attributes.get("node"),
-            status=status_of(call),
+            kind="approval" if call.kind == "approval" else "call",
+            node=_node_of(call),
+            round=visit.round if visit else None,
+            index=visit.index if visit else None,
+            status=call.status,
             code=call.code,
             history=await history(self.bus.log, call),
         )
 
 
-def status_of(step: Step) -> Literal["waiting", "completed", "failed", "cancelled"]:
-    return "waiting" if step.is_open() else "cancelled" if step.stopped else "failed" if step.failed else "completed"
+def _wait_of(step: Step) -> Wait | None:
+    return step.wait.entry if step.wait and isinstance(step.wait.entry, Wait) else None
+
+
+def _node_of(step: Step) -> str | None:
+    return step.call.node or None if step.call else None
+
+
+def _status_of(flow: Step, visit: Visit) -> Status:
+    if visit.has_ended:
+        return "failed" if visit.failure else "completed"
+    return "waiting" if flow.is_open() else "cancelled"
+
+
+def _path(flow: Step, visits: list[Visit]) -> list[PathEntry]:
+    return [
+        PathEntry(
+            node=visit.node,
+            round=visit.round,
+            status=_status_of(flow, visit),
+            code=visit.failure.code if visit.failure else None,
+            edges=[Crossing(**edge._asdict()) for edge in visit.edges],
+        )
+        for visit in visits
+        if visit.index is None
+    ]
+
+
+def _computed_part(flow: Step, visit: Visit) -> Part:
+    """Show a node that only computes, or a whole loop, in the same form as a node that is a step."""
+    part_id = ".".join(map(str, [flow.id, visit.node, visit.round, *([] if visit.index is None else [visit.index])]))
+
+    def values(kind: str, data: Any) -> EventView:
+        time = moment(visit.fact.at)
+        return EventView(
+            id=f"{part_id}.{kind}", type=f"handfast.node.{kind}", version=1, agent=flow.agent, time=time, data=data
+        )
+
+    return Part(
+        id=part_id,
+        agent=flow.agent,
+        kind="node",
+        node=visit.node,
+        round=visit.round,
+        index=visit.index,
+        status=_status_of(flow, visit),
+        inputs=[values("values", visit.received)],
+        outputs=[values("output", visit.output)] if visit.has_ended and not visit.failure else [],
+    )
 
 
 async def metadata_of(log: Log, root: Fact) -> dict[str, Any]:
-    metadata = parsed((await log.attribute(root, "metadata") or "{}").encode())
+    metadata = parsed((await log.metadata(root)).encode())
     return metadata if isinstance(metadata, dict) else {}
 
 
 async def event_view(log: Log, fact: Fact, *, with_data: bool) -> EventView:
-    address = fact.address
+    data = None
+    with contextlib.suppress(InvalidEvent):  # An event whose data is missing is still shown.
+        data = parsed(await log.data(fact)) if with_data else None
     return EventView(
-        id=address.step,
-        type=address.label,
-        version=fact.number("dataversion"),
-        agent=None if address.agent in (ROOT, LATER) else address.agent,
+        id=fact.event_id,
+        type=fact.event_type,
+        version=fact.event_version,
+        agent=None if fact.address.agent in (ROOT, LATER) else fact.address.agent,
         time=moment(fact.at),
-        data=parsed(await log.data(fact)) if with_data else None,
+        data=data,
     )

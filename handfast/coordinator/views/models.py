@@ -12,9 +12,6 @@ from pydantic import BaseModel
 from handfast.core.run import Status
 from handfast.llm.history import ToolCall
 
-PATH = "path"
-"""The verb of the note in which a flow keeps its path."""
-
 
 class AgentView(BaseModel):
     name: str
@@ -92,6 +89,10 @@ class CallView(BaseModel):
     kind: Literal["call", "approval"]
     node: str | None = None
     """Set if it is a node of a flow."""
+    round: int | None = None
+    """For a node, the round of its cycle. A node that is on no cycle has only round 1."""
+    index: int | None = None
+    """For the body of a loop, the index of the item."""
     status: str
     code: str | None
     history: list[Moment]
@@ -107,7 +108,8 @@ class PathEntry(BaseModel):
     """One visit of a flow's node."""
 
     node: str
-    status: Literal["waiting", "completed", "failed"]
+    round: int = 1
+    status: Literal["waiting", "completed", "failed", "cancelled"]
     code: str | None = None
     edges: list[Crossing] = []
 
@@ -141,7 +143,7 @@ class StepView(BaseModel):
     calls: list[CallView] = []
     tool_calls: list[ToolCall] = []
     path: list[PathEntry] = []
-    """For a flow, as of its end or its latest long wait."""
+    """For a flow, the nodes that it has visited so far."""
     usage: Usage | None = None
     """With that of its fallbacks and of the agents that it called."""
     code: str | None = None
@@ -205,6 +207,8 @@ class Part(BaseModel):
     agent: str
     kind: Literal["step", "fallback", "call", "node", "approval"]
     node: str | None
+    round: int | None = None
+    index: int | None = None
     status: str
     inputs: list[EventView]
     outputs: list[EventView]

@@ -9,14 +9,15 @@ from handfast.agents.agent import Agent
 from handfast.contracts.contract import CallSpec, Contract, ErrorSpec, EventSpec, FlowSpec
 from handfast.contracts.exceptions import listed
 from handfast.core.snapshot import Snapshot
+from handfast.flows import shapes
 from handfast.flows.builder import Flow
-from handfast.flows.check import shapes
 from handfast.flows.check.structure import Problem, naming_problems, shape_problems
-from handfast.flows.check.types import Typing, plain_spec
+from handfast.flows.check.types import Typing
 from handfast.flows.format.document import Document, parse
 from handfast.flows.format.graph import Graph
 from handfast.flows.format.source import FlowInvalid, Source, UnknownAgent
-from handfast.flows.running import flow_agent
+from handfast.flows.shapes import plain_spec
+from handfast.flows.versions import flow_agent
 from handfast.registry.gate.proposal import Proposal
 
 

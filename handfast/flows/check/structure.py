@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from handfast.contracts.exceptions import suggestion
 from handfast.flows.format.document import Document
 from handfast.flows.format.graph import Graph
-from handfast.flows.format.source import Place
+from handfast.flows.templates import Place
 
 Problem = tuple[Place, str]
 

@@ -16,20 +16,16 @@ from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.samples import json_type, samples
 from handfast.core.lineage import Lineages
-from handfast.flows import templates
-from handfast.flows.check import shapes
+from handfast.flows import shapes, templates
 from handfast.flows.check.structure import Problem, certain
 from handfast.flows.format.graph import Graph
-from handfast.flows.format.source import Place
 from handfast.flows.nodes.base import Node
+from handfast.flows.shapes import plain_spec
+from handfast.flows.templates import Place
 
 TICK = shapes.record({"tick": {"type": "string", "format": "date-time"}})
 _TEXT: Schema = {"type": "string"}
 _ERROR = shapes.record({"code": _TEXT, "reason": _TEXT, "detail": {}})
-
-
-def plain_spec(name: str, schema: Schema, version: int = 1) -> EventSpec:
-    return EventSpec(name=name, version=version, accepts=schema, emits=schema)
 
 
 class Typing:
@@ -92,6 +88,10 @@ class Typing:
                         ("errors", code),
                     )
         return node.typed(self)
+
+    @property
+    def hosts(self) -> list[str]:
+        return self.document.hosts
 
     def problem(self, message: str, place: Place = ()) -> None:
         self.problems.append(((*self._place, *place), message))

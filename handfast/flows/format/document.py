@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME
 from handfast.contracts.exceptions import field_path, listed
-from handfast.flows.format.source import FlowInvalid, Place, Source
+from handfast.flows.format.source import FlowInvalid, Source
 from handfast.flows.nodes.agent import AgentNode
 from handfast.flows.nodes.approval import Approval
 from handfast.flows.nodes.base import Ladders, Limit, Part
@@ -22,6 +22,7 @@ from handfast.flows.nodes.loop import Loop
 from handfast.flows.nodes.output import Output
 from handfast.flows.nodes.transform import Transform
 from handfast.flows.nodes.wait import WaitNode
+from handfast.flows.templates import Place
 
 AnyNode = AgentNode | LlmNode | HttpNode | Transform | Condition | Loop | Approval | WaitNode | Output
 MOST_NODES = 1000

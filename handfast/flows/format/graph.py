@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from handfast.flows.format.document import Document
+from handfast.flows.nodes.base import Node
+from handfast.flows.nodes.loop import Loop
 
 
 class Graph:
-    """Sets of nodes are bit masks. Nodes that cannot be reached from the first are left out."""
+    """The graph of one flow version. A set of nodes is a bit mask, and nodes that cannot be reached are left out."""
 
     def __init__(self, document: Document) -> None:
         self.document, self.edges = document, document.edges
@@ -36,6 +40,26 @@ class Graph:
                 self.cycle |= dict.fromkeys(members, members)
             own = sum(self.bit[member] for member in self.cycle[name])
             self.before[name] = (self.upstream[name] & ~own) | forward[name]
+
+        reachable = [number for name in self.order for number in self.leaving[name]]
+        self.inner = {n for n in reachable if self.cycle[self.edges[n].source] is self.cycle[self.edges[n].to]}
+        """The edges that stay within a cycle."""
+        self.entries = Counter(self.cycle[self.edges[n].to][0] for n in reachable if n not in self.inner)
+        """For each cycle, by its first node, how many edges lead into it."""
+        self.writers: dict[str, list[str]] = {}
+        """For each shared field, the nodes that write it, in the order in which their writes are reduced."""
+        for name in sorted(self.order, key=lambda name: self.rank[self.cycle[name][0]]):
+            for shared in self.nodes[name].set:
+                self.writers.setdefault(shared, []).append(name)
+
+    def body_of(self, name: str) -> Node:
+        """Return a node itself or, for a loop, the node that it runs for each item."""
+        node = self.nodes[name]
+        return node.params.do if isinstance(node, Loop) else node
+
+    def handles(self, name: str, code: str) -> bool:
+        """Return whether a node has an edge for a failure with this code."""
+        return any(self.edges[number].error in (code, "*") for number in self.leaving[name])
 
     def precedes(self, earlier: str, later: str) -> bool:
         return bool(self.before[later] & self.bit[earlier])

@@ -11,8 +11,7 @@ from typing import Any
 import yaml
 
 from handfast.contracts.exceptions import UsageError
-
-Place = tuple[str | int, ...]
+from handfast.flows.templates import Place
 
 LARGEST_FILE = 1024 * 1024
 MOST_VALUES = 100_000

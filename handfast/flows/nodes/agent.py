@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from handfast.contracts.errors import CallFailed, Failure, RemoteFailure
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.base import Node, NodeContext, Part
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
+from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
 
 
 class AgentParams(Part, frozen=True):
@@ -24,7 +21,7 @@ class AgentNode(Node, frozen=True):
     def templates(self) -> dict[str, Any]:
         return {"input": self.params.input}
 
-    def typed(self, typing: Typing) -> Schema:
+    def typed(self, typing: TypeChecker) -> Schema:
         return typing.calls(self.params.agent, self.params.input)
 
     async def perform(self, given: NodeContext) -> Any:

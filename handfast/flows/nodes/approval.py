@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from handfast.contracts.errors import Failure, RemoteFailure
+from handfast.contracts.errors import ANSWER_NEEDED, Failure, RemoteFailure
 from handfast.contracts.policies import Escalate, Rung
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.base import Node, NodeContext, Part
+from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
 from handfast.flows.templates import fill, render
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
-
-ANSWER_NEEDED = "ANSWER_NEEDED"
 
 
 class ApprovalParams(Part, frozen=True):
@@ -34,7 +29,7 @@ class Approval(Node, frozen=True):
     def templates(self) -> dict[str, Any]:
         return {"question": self.params.question, "show": self.params.show}
 
-    def typed(self, typing: Typing) -> Schema:
+    def typed(self, typing: TypeChecker) -> Schema:
         return typing.declared(self.params.form, ("params", "form"))
 
     def ladders(self) -> dict[str, tuple[Rung, ...]]:

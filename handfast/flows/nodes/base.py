@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema, model_validator
 
@@ -12,10 +12,7 @@ from handfast.contracts.declarations import AGENT_NAME, LONGEST_DURATION
 from handfast.contracts.exceptions import DeclarationError
 from handfast.contracts.policies import Escalate, Fallback, Retry, Rung
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.templates import Lookup
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
+from handfast.flows.templates import Lookup, Place
 
 IDENTIFIER = r"^[A-Za-z_][A-Za-z0-9_]{0,63}$"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -55,7 +52,7 @@ class RetryRung(Part, frozen=True):
     max_delay: Seconds | None = None
 
 
-class Step(Part, frozen=True):
+class RungSpec(Part, frozen=True):
     """One rung of a ladder: exactly one of retry, fallback and escalate."""
 
     retry: RetryRung | None = None
@@ -65,7 +62,7 @@ class Step(Part, frozen=True):
     when: str | None = None
 
     @model_validator(mode="after")
-    def _is_a_rung(self) -> Step:
+    def _is_a_rung(self) -> RungSpec:
         if [self.retry, self.fallback, self.escalate].count(None) != 2:
             raise ValueError("a rung has exactly one of retry, fallback and escalate")
         try:
@@ -82,7 +79,30 @@ class Step(Part, frozen=True):
         return Escalate(self.escalate or "", within=self.within, when=self.when)
 
 
-Ladders = dict[str, list[Step]]
+Ladders = dict[str, list[RungSpec]]
+
+
+class TypeChecker(Protocol):
+    """What a node asks of the flow's type check, which is in `flows.check.types`."""
+
+    @property
+    def hosts(self) -> list[str]: ...
+
+    def problem(self, message: str, place: Place = ()) -> None: ...
+
+    def declared(self, schema: Schema, place: Place) -> Schema: ...
+
+    def of(self, value: Any) -> Schema: ...
+
+    def test(self, expression: str, place: Place) -> None: ...
+
+    def calls(self, agent: str, value: Any) -> Schema: ...
+
+    def awaits(self, event_type: str) -> Schema: ...
+
+    def for_each(self, over: Any, body: Node) -> Schema: ...
+
+    def returns(self, value: Any) -> Schema: ...
 
 
 class NodeContext(NamedTuple):
@@ -104,7 +124,7 @@ class Node(Part, frozen=True):
     """Shared fields to write once the node has succeeded."""
 
     is_step: ClassVar[bool] = True
-    """It has effects or waits, so it runs as a step with a journal. The others are worked out again when needed."""
+    """The node has effects or waits, so it runs as a step. The value of any other is stored with the flow's move."""
     waits_long: ClassVar[bool] = False
     may_use_secrets: ClassVar[bool] = False
 
@@ -112,7 +132,7 @@ class Node(Part, frozen=True):
         """The parameters that may hold references."""
         return {}
 
-    def typed(self, typing: Typing) -> Schema:
+    def typed(self, typing: TypeChecker) -> Schema:
         """Check the parameters, and give the schema of the output."""
         raise NotImplementedError
 

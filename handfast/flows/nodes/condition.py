@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from handfast.contracts.errors import Failure, FlowError, RemoteFailure
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.base import Node, Part
+from handfast.flows.nodes.base import Node, Part, TypeChecker
 from handfast.flows.templates import Lookup
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
 
 
 class ConditionParams(Part, frozen=True):
@@ -29,7 +26,7 @@ class Condition(Node, frozen=True):
     def templates(self) -> dict[str, Any]:
         return {"expression": f"{{{{{self.params.expression} }}}}"}
 
-    def typed(self, typing: Typing) -> Schema:
+    def typed(self, typing: TypeChecker) -> Schema:
         typing.test(self.params.expression, ("params", "expression"))
         return {"type": "boolean"}
 

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from urllib.parse import quote, quote_plus, urlsplit
 
 from handfast.contracts.errors import FlowError, HttpRejected
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.check.shapes import inlined
-from handfast.flows.nodes.base import Node, NodeContext, Part
+from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
+from handfast.flows.shapes import inlined
 from handfast.flows.templates import Lookup, as_text, expressions, fill, outside, pieces, render, whole
 from handfast.telemetry.secrets import mask
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
 
 _PRINTABLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
 
@@ -38,8 +35,8 @@ class HttpNode(Node, frozen=True):
     def templates(self) -> dict[str, Any]:
         return {"url": self.params.url, "headers": self.params.headers, "body": self.params.body}
 
-    def typed(self, typing: Typing) -> Schema:
-        if self._data_may_choose_the_host and not typing.document.hosts:
+    def typed(self, typing: TypeChecker) -> Schema:
+        if self._data_may_choose_the_host and not typing.hosts:
             typing.problem(
                 "event data could choose this host. Put it after a /, or list the flow's hosts:", ("params", "url")
             )

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.base import Node, NodeContext, Part
+from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
 from handfast.flows.templates import fill
 from handfast.llm.ask import AskOptions
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
 
 
 class LlmParams(Part, frozen=True):
@@ -31,7 +28,7 @@ class LlmNode(Node, frozen=True):
     def templates(self) -> dict[str, Any]:
         return {"prompt": self.params.prompt, "system": self.params.system}
 
-    def typed(self, typing: Typing) -> Schema:
+    def typed(self, typing: TypeChecker) -> Schema:
         text = {"properties": {"text": {"type": "string"}}, "required": ["text"]}
         return typing.declared(self.params.output or text, ("params", "output"))
 

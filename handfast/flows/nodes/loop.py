@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from handfast.contracts.schema.json_schema import Schema
 from handfast.flows.nodes.agent import AgentNode
-from handfast.flows.nodes.base import Node, Part
+from handfast.flows.nodes.base import Node, Part, TypeChecker
 from handfast.flows.nodes.http import HttpNode
 from handfast.flows.nodes.llm import LlmNode
 from handfast.flows.nodes.transform import Transform
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
 
 MOST_ITEMS = 10_000
 
@@ -34,5 +31,5 @@ class Loop(Node, frozen=True):
     def templates(self) -> dict[str, Any]:
         return {"over": self.params.over}
 
-    def typed(self, typing: Typing) -> Schema:
+    def typed(self, typing: TypeChecker) -> Schema:
         return {"type": "array", "items": typing.for_each(self.params.over, self.params.do)}

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.base import Node, Part
+from handfast.flows.nodes.base import Node, Part, TypeChecker
 from handfast.flows.templates import Lookup, render
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
 
 
 class ValueParams(Part, frozen=True):
@@ -23,7 +20,7 @@ class Computed(Node, frozen=True):
     def templates(self) -> dict[str, Any]:
         return {"value": self.params.value}
 
-    def typed(self, typing: Typing) -> Schema:
+    def typed(self, typing: TypeChecker) -> Schema:
         return typing.of(self.params.value)
 
     def evaluate(self, lookup: Lookup) -> Any:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
 from handfast.contracts.declarations import EVENT_NAME
 from handfast.contracts.errors import FlowError
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.base import Node, Part, Seconds
+from handfast.flows.nodes.base import Node, Part, Seconds, TypeChecker
 from handfast.flows.templates import Lookup, fill
-
-if TYPE_CHECKING:
-    from handfast.flows.check.types import Typing
 
 
 class WaitParams(Part, frozen=True):
@@ -38,7 +35,7 @@ class WaitNode(Node, frozen=True):
     def templates(self) -> dict[str, Any]:
         return {"until": self.params.until}
 
-    def typed(self, typing: Typing) -> Schema:
+    def typed(self, typing: TypeChecker) -> Schema:
         if "{{" not in (self.params.until or ""):
             try:
                 self.due(str, 0)

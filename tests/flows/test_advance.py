@@ -1,13 +1,15 @@
 """A flow's fold against a plain interpreter that runs one node at a time, on random graphs."""
 
+import json
 import random
 
 import pytest
 
 from handfast.contracts.errors import Failure
+from handfast.flows.advance import Advance, Ending
 from handfast.flows.format.document import Document
 from handfast.flows.format.graph import Graph
-from handfast.flows.progress import Ending, Progress
+from handfast.flows.state import Began, FlowState, Record, apply
 
 
 def random_flow(chance):
@@ -24,7 +26,8 @@ def random_flow(chance):
         edges.append({"from": f"n{a}", "to": f"n{b}", **chance.choice(kinds)})
     if cycle:
         edges.append({"from": f"n{last}", "to": f"n{first}", "condition": f"n{last}.output < 5"})
-    nodes = [{"id": f"n{n}", "type": "transform", "params": {"value": 0}, "set": {"seen": n}} for n in range(size)]
+    params = {"agent": "a", "input": "{{state.seen}}"}
+    nodes = [{"id": f"n{n}", "type": "agent", "params": params, "set": {"seen": n}} for n in range(size)]
     head = {
         "version": 1,
         "id": "f",
@@ -72,17 +75,32 @@ def reference(seed, flow, cycle):
     return visits
 
 
+def through_json(state):
+    return Record.parse(Record([], checkpoint=state).to_bytes()).checkpoint
+
+
 def folded(seed, flow, chance):
-    progress, running, ended, views = Progress(Graph(Document.model_validate(flow)), {}), [], [], {}
-    while progress.ready or running:
-        while progress.ready:
-            running.append(visit := progress.ready.pop())
-            views[visit] = progress.lookup(visit.node)("state.seen")
-        ended.append(running.pop(chance.randrange(len(running))))
-        for visit in [ended[-1], *chance.sample(ended, min(2, len(ended)))]:
-            value = ending_of(seed, flow, *visit)
-            progress.end(visit, Ending(failure=Failure(code="X", reason="")) if value is None else Ending(value))
-    assert len(progress.passages) == len(ended)
+    """Return what each visit saw. Calls end in a random order, some twice, and the state is often reloaded."""
+    graph = Graph(Document.model_validate(flow))
+    advance, ended, endings, views, changes = Advance(graph, FlowState("f"), {}, str), [], [], {}, []
+    advance.change(Began("v", 0))
+    while True:
+        move = advance.move(endings)
+        changes += Record.parse(Record(move.changes).to_bytes()).changes
+        for call, data in move.starts:
+            views[call.node, move.state.visits[call.node]] = json.loads(data)
+        if not move.state.calls:
+            break
+        call = chance.choice(list(move.state.calls.values()))
+        value = ending_of(seed, flow, call.node, move.state.visits[call.node])
+        ended.append((call, Ending(failure=Failure(code="X", reason="")) if value is None else Ending(value)))
+        endings = [ended[-1], *chance.sample(ended, min(2, len(ended)))]
+        advance = Advance(graph, through_json(move.state) if chance.random() < 0.3 else move.state, {}, str)
+    assert move.state.nodes_run == len(ended)
+    rebuilt = FlowState("f")
+    for change in changes:
+        apply(graph, rebuilt, change, {})
+    assert rebuilt == move.state
     return views
 
 

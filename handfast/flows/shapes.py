@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from handfast.contracts.contract import EventSpec
 from handfast.contracts.schema.json_schema import Schema, resolve
 from handfast.contracts.schema.samples import json_type
 
@@ -47,6 +48,11 @@ def _mapped(node: Schema, change: Callable[[Any], Any], dropping: set[str]) -> S
         return value if key in ("const", "enum", "default", "examples") else change(value)
 
     return {key: changed(key, value) for key, value in node.items() if key not in dropping}
+
+
+def plain_spec(name: str, schema: Schema, version: int = 1) -> EventSpec:
+    """Return the spec of an event that has a JSON Schema and no Python model."""
+    return EventSpec(name=name, version=version, accepts=schema, emits=schema)
 
 
 def with_doubles(value: Any, node: Schema) -> Any:

@@ -1,0 +1,185 @@
+"""A live view of one run, or of one journal in it. Everything that waits for a fact waits here.
+
+A view is kept up to date from the server's notifications, which have no bodies. Those can be missed, so `sync` asks
+the server how many facts there are, and fetches only the ones that the view lacks.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Self
+
+from handfast.bus.connection import Listener
+from handfast.bus.log import Log, Notification
+from handfast.core.catalog import Catalog
+from handfast.core.entries import Fact
+from handfast.core.facts import Address, matching
+from handfast.core.run import RunTree
+
+_UNCLAIMED_SECONDS = 1.0
+_PAUSE_FOR_EACH_FACT = 20e-6
+"""Whoever waits on a view may go through all of it, so a large one wakes less often to keep the cost linear."""
+
+
+class LiveView:
+    def __init__(self, log: Log, pattern: Address, wakes_on: Callable[[Address], bool] = lambda _: True) -> None:
+        """`wakes_on` says which new facts end a `wait`."""
+        self.pattern, self.wakes_on = pattern, wakes_on
+        self.is_stale = True
+        """The view may lack facts. Whoever knows that it began before the first of them may clear this."""
+        self.now = 0.0
+        """The server's time at the last `sync`."""
+        self.heard: list[Notification] = []
+        """The notifications that have not been decoded, since nobody has asked for the facts yet."""
+        self._log = log
+        self._facts: dict[Address, Fact] = {}
+        self._tree: RunTree | None = None
+        self._revision = 0
+        self._listener: Listener | None = None
+        self._epoch = log.connection.epoch
+        self._news = asyncio.Event()
+        self._woke_at = 0.0
+
+    async def __aenter__(self) -> Self:
+        await self.listen()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def listen(self) -> None:
+        if self._listener is None:
+            self._listener = await self._log.watch(self.pattern, self._hear)
+            self._listener.on_reconnect = self.wake
+
+    async def close(self) -> None:
+        if self._listener:
+            await self._listener.stop()
+
+    def _hear(self, notification: Notification) -> None:
+        self.heard.append(notification)
+        if self.wakes_on(notification.address):
+            self._news.set()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def __len__(self) -> int:
+        return len(self._facts) + len(self.heard)
+
+    def add(self, fact: Fact) -> None:
+        """Add a fact that was delivered or written."""
+        if fact.address in self._facts:
+            return
+        if fact.is_malformed:  # It had no guard, so it may cover a fact. `Log.get` knows which of them stands.
+            self.is_stale = True
+            return
+        self._keep(fact)
+
+    def _keep(self, fact: Fact) -> None:
+        self._facts[fact.address] = kept = fact.without_body()
+        if self._tree:
+            self._tree.add(kept)
+
+    def _decode_heard(self) -> None:
+        heard, self.heard = self.heard, []
+        for notification in heard:
+            if notification.address not in self._facts:
+                self.add(notification.fact())
+
+    @property
+    def facts(self) -> list[Fact]:
+        """The facts, without their bodies, in the log's order."""
+        self._decode_heard()
+        return sorted(self._facts.values(), key=lambda fact: fact.seq)
+
+    def tree(self, catalog: Catalog) -> RunTree:
+        """Return the run as far as the view has it. The same tree grows, until the registry changes."""
+        self._decode_heard()
+        if self._tree is None or self._revision != catalog.revision:
+            self._tree, self._revision = RunTree(self._facts.values(), catalog), catalog.revision
+        return self._tree
+
+    async def sync(self) -> None:
+        """Make sure that the view has every fact that was stored before this call."""
+        log, epoch = self._log, self._log.connection.epoch
+        if self._facts or self.heard:
+            counted = await log.stream.count(self.pattern.subject(log.prefix))
+            self._decode_heard()
+            if counted.subjects == sum(fact.seq <= counted.last_seq for fact in self._facts.values()):
+                self.is_stale, self._epoch, self.now = False, epoch, counted.now
+                return
+        known = list(self._facts.values())
+        facts, self.now = await log.read(self.pattern, known)
+        if {fact.address for fact in known} - {fact.address for fact in facts}:  # The run has been pruned.
+            self._facts, self._tree = {}, None
+        for fact in facts:
+            if fact.address not in self._facts:
+                self._keep(fact)
+        self.is_stale, self._epoch = False, epoch
+
+    @property
+    def may_lack_facts(self) -> bool:
+        return self.is_stale or self._epoch != self._log.connection.epoch
+
+    async def refresh(self) -> None:
+        """Sync if there is a reason to think that a notification was missed."""
+        self._decode_heard()
+        if self.may_lack_facts:
+            await self.sync()
+
+    async def wait(self, timeout: float) -> None:
+        """Wait for a new fact. After the timeout the view is stale, so that a missed notification only delays."""
+        timer = asyncio.get_running_loop().call_later(timeout, self._time_out)
+        try:
+            await self._news.wait()
+        finally:
+            timer.cancel()
+        self._news.clear()
+
+    async def pace(self) -> None:
+        """Pause in proportion to the view's size, unless that much time has passed since the last call."""
+        pause = self._woke_at + len(self) * _PAUSE_FOR_EACH_FACT - time.monotonic()
+        if pause > 0.002:
+            await asyncio.sleep(pause)
+        self._woke_at = time.monotonic()
+
+    def _time_out(self) -> None:
+        self.is_stale = True
+        self._news.set()
+
+
+class EarlyViews:
+    """Subscribes to a run before it is published, so that no notification is missed and no catch-up read is needed.
+
+    That is only done for as long as the program keeps asking for the results of its runs.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self._log, self._is_worth_it = log, False
+        self._unclaimed: dict[str, tuple[LiveView, asyncio.TimerHandle]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def before_publishing(self, run: str) -> LiveView | None:
+        if not self._is_worth_it or run in self._unclaimed:
+            return None
+        view = LiveView(self._log, matching(run), lambda _: False)
+        self._unclaimed[run] = view, asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._drop, run)
+        await view.listen()
+        return view
+
+    def claim(self, run: str) -> LiveView:
+        """Return a view of a run, for the caller to enter."""
+        self._is_worth_it = True
+        if run not in self._unclaimed:
+            return LiveView(self._log, matching(run))
+        view, timer = self._unclaimed.pop(run)
+        timer.cancel()
+        return view
+
+    def _drop(self, run: str) -> None:
+        self._is_worth_it = False
+        self._closing.add(task := asyncio.create_task(self._unclaimed.pop(run)[0].close()))
+        task.add_done_callback(self._closing.discard)

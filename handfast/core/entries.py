@@ -1,0 +1,517 @@
+"""What a fact says: its typed entry, and the one codec between entries and CloudEvents attributes.
+
+A fact is decoded once, when it leaves the log. The rest of handfast reads `fact.entry`, and never a header or a
+label. A message that does not decode becomes `Malformed`. An entry's fields are stored as attributes of the same name
+without underscores, and the larger data of some entries is the message's body, for which `bodies` has the models.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, ClassVar, cast
+
+from handfast.core.facts import (
+    ANSWER,
+    ASK,
+    CALL,
+    FAILED,
+    NONE,
+    NOTE,
+    OUT,
+    PARKED,
+    REPLY,
+    STOP,
+    TO,
+    WAIT,
+    Address,
+    input_id,
+)
+
+FORMAT = 2
+"""The highest format of fact that this release reads. A fact is written in the lowest format that can express it."""
+MOST_EMITS = 10_000
+LATEST_TIME = 2.5e11
+"""A POSIX time in the year 9892. A later due time is read as this, so that `datetime` can hold it."""
+
+Attributes = dict[str, str]
+
+
+@dataclass(slots=True, kw_only=True)
+class Entry:
+    verb: ClassVar[str] = ""
+    """Names the entry in its label."""
+    ends_journal: ClassVar[bool] = False
+    is_note: ClassVar[bool] = False
+    """A note records something, and leaves the step in the state that it was in."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Malformed(Entry):
+    """A message that handfast did not write, or that lacks what its kind needs. It fails the step that it lands on.
+
+    Permissions cannot prevent such a message, since they do not cover reply addresses.
+    """
+
+    ends_journal = True
+
+
+@dataclass(slots=True, kw_only=True)
+class Outcome(Entry):
+    ends_journal = True
+    contract: str = ""
+    attempt: int = 0
+    duration_ms: int = 0
+    answered_by: str = ""
+    """The fallback or the person whose answer the step adopted."""
+    as_of: float | None = None
+    """When the fact that decided the step was stored, if the step only had to take note of that."""
+    for_step: str = ""
+    """In a reply to a flow, the id of the flow's step."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Output(Outcome):
+    """An event that was published, returned, emitted or given to a call. With no `type`, a step returned None."""
+
+    type: str = ""
+    version: int = 0
+    emit_count: int = 0
+    """How many emitted events are stored with this outcome, and are then relayed as facts of their own."""
+    record: str = ""
+    """For a flow, its last move."""
+    awaited_seq: int = 0
+    """For a flow's wait node, the sequence of the event that it took."""
+    called: str = ""
+    published_by: str = ""
+    publisher: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Failed(Outcome):
+    code: str = ""
+
+
+RETRY, FALLBACK, ESCALATION, GATHER = "retry", "fallback", "escalation", "gather"
+SLEEP, EVENT, DEADLINE = "sleep", "event", "deadline"
+
+
+@dataclass(slots=True, kw_only=True)
+class Wait(Entry):
+    """The step does nothing until one prompt answers this fact, so a race between people or timers has one winner."""
+
+    reason: str
+    """One of the constants above, and the verb in the label."""
+    due: float | None = None
+    code: str = ""
+    rung: str = ""
+    attempt: int = 0
+    group: str = ""
+    escalation: str = ""
+    fallback: str = ""
+    unusable: str = ""
+    """Why the fallback was not called."""
+    event: str = ""
+    times_out: bool = False
+    for_step: str = ""
+    """For a flow's deadline, which is stored beside the journal, the id of the flow's step."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Prompt(Entry):
+    """A fact that asks the step's agent to act."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Call(Prompt):
+    """Begins a step that is taken for another step: a fallback, a call, a flow's node or an approval."""
+
+    verb = "call"
+    identity: str = ""
+    caller: str = ""
+    attempt_id: str = ""
+    approval: bool = False
+    node: str = ""
+    flow: str = ""
+    """If the flow runs this node itself, the digest of the flow version."""
+    visit: int = 0
+    """For a wait node, which of the events after `after_seq` it takes."""
+    after_seq: int = 0
+    since: float | None = None
+    """For a wait node, when the nodes before it had ended."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Request(Call):
+    """A call and its input in one fact, which is stored under the caller's name. It is the cause of the called step."""
+
+    verb = "request"
+    is_note = True
+    callee: str = ""
+    step: str = ""
+    """The id of the called step."""
+    type: str = ""
+    version: int = 0
+    number: int = 0
+    """How many times this call was made before."""
+    callers: str = ""
+    """The agents in the chain of calls that led here, with commas between."""
+    record: str = ""
+    """For a flow, the move that made this call."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Closed(Prompt):
+    """A join has chosen its inputs."""
+
+    verb = "closed"
+
+
+@dataclass(slots=True, kw_only=True)
+class Redriven(Prompt):
+    verb = "redrive"
+
+
+@dataclass(slots=True, kw_only=True)
+class Resumed(Prompt):
+    verb = "resume"
+
+
+@dataclass(slots=True, kw_only=True)
+class Due(Prompt):
+    """A wait has reached its due time."""
+
+    verb = "due"
+    for_step: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Replied(Prompt):
+    """A fallback has stored its outcome."""
+
+    verb = "reply"
+
+
+@dataclass(slots=True, kw_only=True)
+class Decided(Prompt):
+    """A person has answered an escalation."""
+
+    verb = "decision"
+
+
+@dataclass(slots=True, kw_only=True)
+class Note(Entry):
+    is_note = True
+
+
+@dataclass(slots=True, kw_only=True)
+class Started(Note):
+    """An attempt has begun. If no fact follows, the attempt crashed."""
+
+    verb = "started"
+    nonce: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Released(Note):
+    """A replica that was stopping has handed its attempt back."""
+
+    verb = "released"
+
+
+@dataclass(slots=True, kw_only=True)
+class Progress(Note):
+    """Holds a flow's move in its body, where no request or outcome carries it."""
+
+    verb = "progress"
+
+
+@dataclass(slots=True, kw_only=True)
+class Memo(Note):
+    """A value that a handler stored by key: a result of `ctx.once`, a model's turn or a tool's result."""
+
+    topic: str = "once"
+    """The verb in the label."""
+    for_step: str = ""
+    flow: str = ""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    nano_cost: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Stopped(Entry):
+    verb = "stopped"
+    ends_journal = True
+
+
+@dataclass(slots=True, kw_only=True)
+class Cancelled(Stopped):
+    """The whole run is cancelled."""
+
+    verb = "cancelled"
+
+
+# Every fact of a run copies these from its cause. The ones that end in "ref" name a blob.
+_INHERITED = (
+    "correlationid",
+    "correlationidref",
+    "metadata",
+    "metadataref",
+    "tokenbudget",
+    "traceparent",
+    "tracestate",
+)
+_OF_A_JOURNAL = (*_INHERITED, "causationid", "causationagent", "causationseq", "lineage", "hops")
+_FINDS_ITS_CAUSE = frozenset(("causationid", "causationagent", "causationseq", "lineage"))
+_ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
+
+
+@dataclass(eq=False, slots=True)
+class Fact:
+    """One message of the log, or the draft of one."""
+
+    address: Address
+    entry: Entry
+    attributes: Attributes = field(repr=False)
+    """The CloudEvents attributes, which only this module, the log and tracing read."""
+    data: bytes | None = field(default=None, repr=False)
+    """The message's body, or None if only its headers are at hand. `Log.data` always has the whole."""
+    seq: int = 0
+    at: float = 0.0
+    """When the server stored the fact, by the server's clock."""
+
+    def without_body(self) -> Fact:
+        return Fact(self.address, self.entry, self.attributes, None, self.seq, self.at)
+
+    @property
+    def is_malformed(self) -> bool:
+        return type(self.entry) is Malformed
+
+    @property
+    def is_event(self) -> bool:
+        """Whether this is in the place of an event that subscribers receive, even if it is malformed."""
+        return self.address.kind == OUT and self.address.label[0] != "_"
+
+    @property
+    def event_type(self) -> str:
+        """The type of the event that this fact holds or should hold, and otherwise empty."""
+        if isinstance(self.entry, Output | Request):
+            return self.entry.type
+        return "" if self.address.label[0] == "_" else self.address.label
+
+    @property
+    def event_version(self) -> int:
+        return self.entry.version if isinstance(self.entry, Output | Request) else 0
+
+    @property
+    def event_id(self) -> str:
+        """The id by which the facts that this event causes name it."""
+        return input_id(self.entry.identity) if isinstance(self.entry, Request) else self.address.step
+
+    @property
+    def output(self) -> Output:
+        """The entry of an event. For anything else, an entry with every field empty."""
+        return self.entry if isinstance(self.entry, Output) else Output()
+
+    @property
+    def defect(self) -> str | None:
+        """Why this message, which is in the place of an event, cannot be taken for one."""
+        if self.is_malformed:
+            return "it is not a handfast CloudEvent, with a format and a dataversion"
+        if (found := self.attributes["format"]) not in _FORMATS:
+            return f"it is in format {found!r}, and this release reads up to {FORMAT}: upgrade handfast"
+        if self.attributes.get("type") != self.event_type:
+            return f"its ce-type is {self.attributes.get('type')!r}"
+        return None
+
+    @property
+    def cause_id(self) -> str:
+        """The id of the event that this fact's step answers."""
+        return self.attributes.get("causationid", "")
+
+    @property
+    def cause_seq(self) -> int:
+        return self._number("causationseq")
+
+    @property
+    def cause_address(self) -> Address | None:
+        """Where the cause is, unless it is a request."""
+        for name, ancestor in self.lineage.items():
+            if ancestor == self.cause_id:
+                kind = ASK if ancestor.endswith(input_id("")) else OUT
+                return Address(self.address.run, kind, self.attributes.get("causationagent", ""), ancestor, name)
+        return None
+
+    @property
+    def lineage(self) -> dict[str, str]:
+        """The id of the nearest ancestor of each event type."""
+        return dict(_ANCESTOR.findall(self.attributes.get("lineage", "")))
+
+    @property
+    def repeats_an_ancestor(self) -> bool:
+        """Whether an earlier event of the same type led to this one, or a call has come back to one of its callers."""
+        if isinstance(self.entry, Request):
+            return not self.entry.flow and self.entry.callee in self.entry.callers.split(",")
+        return self.is_event and self.address.label in self.lineage
+
+    @property
+    def hops(self) -> int:
+        return self._number("hops")
+
+    @property
+    def token_budget(self) -> int | None:
+        return self._number("tokenbudget") if "tokenbudget" in self.attributes else None
+
+    @property
+    def short_run_id(self) -> str:
+        """The run's id, or its token if the id is too long for a header. `Log.run_id` always has the id."""
+        return self.attributes.get("correlationid", self.address.run)
+
+    @property
+    def sha256(self) -> str:
+        return self.attributes.get("datasha256", "")
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the data is in the object store."""
+        return "dataref" in self.attributes
+
+    def _number(self, attribute: str) -> int:
+        text = self.attributes.get(attribute, "")
+        return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else 0
+
+    def sibling_attributes(self) -> Attributes:
+        """Return the attributes that every fact in the same journal has."""
+        return {name: self.attributes[name] for name in _OF_A_JOURNAL if name in self.attributes}
+
+    def child_attributes(self, *, locating: bool = False) -> Attributes:
+        """Return the attributes of a fact that this event causes. With `locating`, they also say where this one is."""
+        own = self.attributes
+        attributes = {name: own[name] for name in _INHERITED if name in own}
+        attributes["causationid"], attributes["hops"] = self.event_id, str(self.hops + 1)
+        if isinstance(self.entry, Request):  # The input of a call is no ancestor: joins and `ctx.get` never see it.
+            attributes["lineage"] = own.get("lineage", "")
+        else:
+            lineage = {**self.lineage, self.address.label: self.address.step}
+            attributes["lineage"] = ",".join([f"{name}={ancestor}" for name, ancestor in lineage.items()])
+        if locating:
+            attributes["causationagent"], attributes["causationseq"] = self.address.agent, str(self.seq)
+        return attributes
+
+
+def run_attributes(token_budget: int | None) -> Attributes:
+    """Return what a run's first fact has besides its id and metadata, which `Log.stash` stores."""
+    return {} if token_budget is None else {"tokenbudget": str(token_budget)}
+
+
+def label_of(entry: Entry, position: int | None = None) -> str:
+    """Return the label of an entry. Any but an outcome has its position in the journal, which makes it unique."""
+    if isinstance(entry, Outcome):
+        return entry.type or NONE if isinstance(entry, Output) else FAILED
+    verb = entry.reason if isinstance(entry, Wait) else entry.topic if isinstance(entry, Memo) else entry.verb
+    return f"_{verb}" if position is None else f"_{verb}-{position}"
+
+
+def draft(address: Address, entry: Entry, data: bytes, inherited: Attributes) -> Fact:
+    """Encode an entry as a fact that is yet to be stored."""
+    attributes = inherited.copy()
+    for name, attribute, _, default in _fields(cast(Any, type(entry))):
+        if (value := getattr(entry, name)) != default:
+            attributes[attribute] = "1" if value is True else f"{value:.6f}" if type(value) is float else str(value)
+    sent = entry.type if isinstance(entry, Output | Request) else ""
+    attributes["specversion"] = "1.0"
+    attributes["id"] = address.step if address.kind == OUT else f"{address.step}.{address.label}"
+    attributes["source"] = f"/agents/{address.agent}"
+    attributes["type"] = sent or f"handfast.{address.verb}"
+    attributes["time"] = datetime.now(UTC).isoformat()
+    attributes["datacontenttype"] = "application/json"
+    # A release that reads only format 1 passes over a fact of a later format, where it would fail on an unknown kind.
+    attributes["format"] = "2" if "~" in address.kind or type(entry) is Progress else "1"
+    attributes["datasha256"] = hashlib.sha256(data).hexdigest()
+    return Fact(address, entry, attributes, data)
+
+
+def stored(address: Address, attributes: Attributes, data: bytes | None, seq: int, at: float) -> Fact:
+    """Decode a message of the log."""
+    try:
+        entry = _decode(address, attributes)
+    except (KeyError, ValueError):
+        entry = Malformed()
+    return Fact(address, entry, attributes, data, seq, at)
+
+
+_FORMATS = ("1", "2")
+_PROMPTS = {entry.verb: entry for entry in (Call, Closed, Redriven, Resumed, Due, Replied, Decided)}
+_NOTES = {entry.verb: entry for entry in (Started, Released, Progress)}
+
+
+def _decode(address: Address, attributes: Attributes) -> Entry:
+    """Raises KeyError or ValueError if the message is malformed."""
+    if attributes["specversion"] != "1.0":
+        raise ValueError
+    is_known = attributes["format"] in _FORMATS
+    kind, _, recipient = address.kind.partition("~")
+    if kind in (OUT, REPLY, ASK):
+        if address.label == FAILED:
+            return Failed(**_read(Failed, attributes))
+        output = Output(**_read(Output, attributes), type="" if address.label == NONE else address.label)
+        if is_known and (output.emit_count > MOST_EMITS or address.verb not in ("", "none")):
+            raise ValueError
+        if is_known and output.type and "dataversion" not in attributes:
+            raise ValueError
+        return output
+    verb = address.verb
+    if kind == STOP:
+        return Cancelled() if verb == Cancelled.verb else Stopped()
+    if not is_known:  # A later release wrote it.
+        return Note()
+    if kind == NOTE:
+        return _NOTES[verb]() if verb in _NOTES else Memo(**_read(Memo, attributes), topic=verb)
+    if not attributes.keys() >= _FINDS_ITS_CAUSE:
+        raise ValueError
+    if kind == CALL:
+        return Request(**_read(Request, attributes), callee=recipient, type=attributes["type"])
+    if kind in (WAIT, PARKED):
+        return Wait(**_read(Wait, attributes), reason=verb)
+    if kind in (TO, ANSWER):
+        return _PROMPTS[verb](**_read(_PROMPTS[verb], attributes))
+    raise ValueError
+
+
+def _whole_number(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise ValueError
+    return int(text)
+
+
+def _time(text: str) -> float:
+    if math.isnan(time := float(text)):
+        raise ValueError
+    return min(max(time, 0.0), LATEST_TIME)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {"str": str, "bool": bool, "int": _whole_number, "float": _time}
+_IN_THE_ADDRESS = ("type", "reason", "topic", "callee")
+
+
+@functools.cache
+def _fields(entry: Any) -> list[tuple[str, str, Callable[[str], Any], Any]]:
+    """Return the name, attribute, parser and default of each field that is stored as an attribute."""
+    # A request is in its caller's journal, where format 1 takes `caller` to mean that the step itself was called.
+    renamed = {"version": "dataversion"} | ({"caller": "forstep"} if entry is Request else {})
+    return [
+        (one.name, renamed.get(one.name) or one.name.replace("_", ""), _PARSERS[str(one.type).split()[0]], one.default)
+        for one in dataclasses.fields(entry)
+        if one.name not in _IN_THE_ADDRESS
+    ]
+
+
+def _read(entry: Any, attributes: Attributes) -> dict[str, Any]:
+    return {name: parse(attributes[key]) for name, key, parse, _ in _fields(entry) if key in attributes}

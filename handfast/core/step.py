@@ -1,0 +1,335 @@
+"""A step: one agent's work for one event, as a fold of the step's facts.
+
+    (input) ─┬─ outcome
+             ├─ wait for a retry ──── due ──────────────┐
+             ├─ wait for a fallback ─ replied or due ───┼─ the agent acts again, and ends in the same ways
+             └─ wait for a person ─── decided or due ───┘
+
+The engine, the views, the audit, the inbox and the test clock all read a step's state from here.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel
+
+from handfast.contracts.errors import ForeignMessage, WorkerCrashed
+from handfast.core.bodies import to_bytes
+from handfast.core.entries import (
+    ESCALATION,
+    FALLBACK,
+    GATHER,
+    Call,
+    Closed,
+    Due,
+    Entry,
+    Fact,
+    Failed,
+    Outcome,
+    Output,
+    Prompt,
+    Request,
+    Stopped,
+    Wait,
+    draft,
+    label_of,
+)
+from handfast.core.facts import (
+    ANNOUNCED,
+    ANSWER,
+    ASK,
+    EMITTED,
+    OUT,
+    PARKED,
+    REPLY,
+    TO,
+    WAIT,
+    Address,
+    StepToken,
+    addressed,
+    step_id,
+)
+
+Kind = Literal["step", "fallback", "call", "node", "approval"]
+Status = Literal["waiting", "completed", "failed", "cancelled"]
+_LONGEST_SHORT_WAIT = 60
+
+
+class Step:
+    """Facts may be added in any order, and more than once."""
+
+    def __init__(self, agent: str, cause: Fact, token: str | None = None, facts: Iterable[Fact] = ()) -> None:
+        """Without a `token`, this is the step that the cause itself starts."""
+        if token is None:
+            token = cause.entry.step if isinstance(cause.entry, Request) else step_id(cause.event_id, agent)
+        self.agent, self.cause = agent, cause
+        self.id, self.generation, _ = StepToken.parse(token)
+        self.journals: dict[int, list[Fact]] = {}
+        """The journal of each generation. A failure is final, and a redrive begins the next generation."""
+        self.journal: list[Fact] = []
+        """The journal of the current generation."""
+        self.notes_left_out = 0
+        """How many of that journal's notes are not in the list, since a flow does not keep its old moves in memory."""
+        self.emitted: list[Fact] = []
+        self.announcements: list[Fact] = []
+        """The events that announce its escalations."""
+        self.memos: list[Fact] = []
+        self.children: list[Step] = []
+        """The steps that were taken for this one. A `RunTree` knows all of them, and a worker those that it awaits."""
+        self.cancellation: Fact | None = None
+        self.is_fresh = False
+        """The worker knows that nothing of this step was delivered before, so the log need not be asked."""
+        self.decided_at: float | None = None
+        """When the fact that decides the step's outcome was stored, if the step has only to take note of that."""
+        self._first_generation = self.generation
+        self._facts: list[Fact] = []
+        for fact in facts:
+            self.add(fact)
+
+    def add(self, fact: Fact) -> None:
+        token = StepToken.parse(fact.address.step)
+        if token.aside:
+            if token.aside in (EMITTED, ANNOUNCED):
+                _insert(self.emitted if token.aside == EMITTED else self.announcements, fact)
+        elif not self._facts or fact.seq > self._facts[-1].seq:
+            self._facts.append(fact)
+            self._fold(fact, token.generation)
+        elif _insert(self._facts, fact):
+            self.journals, self.journal, self.generation = {}, [], self._first_generation
+            for one in self._facts:
+                self._fold(one, StepToken.parse(one.address.step).generation)
+
+    def _fold(self, fact: Fact, generation: int) -> None:
+        # A message that was written with no guard may follow a journal's end, or open a generation with no redrive.
+        if journal := self.journals.get(generation):
+            if not journal[-1].entry.ends_journal:
+                journal.append(fact)
+        elif not (fact.is_malformed and generation > self.generation + self.failed):
+            self.journals[generation] = [fact]
+            if generation >= self.generation:
+                self.generation, self.journal = generation, self.journals[generation]
+
+    def leave_out_notes(self, length: int) -> None:
+        """Forget the journal's notes, except its last fact. `length` is how many facts the journal really has."""
+        self.journal[:-1] = [fact for fact in self.journal[:-1] if not fact.entry.is_note]
+        self._facts, self.notes_left_out = list(self.journal), length - len(self.journal)
+
+    # Which step this is.
+
+    @property
+    def run(self) -> str:
+        return self.cause.address.run
+
+    @property
+    def token(self) -> str:
+        return f"{self.id}-g{self.generation}" if self.generation else self.id
+
+    @property
+    def pattern(self) -> Address:
+        """The pattern that matches the current journal."""
+        return Address(self.run, "*", self.agent, self.token, "*")
+
+    @property
+    def call_fact(self) -> Fact | None:
+        """The fact that called for this step, if it is taken for another step or for a caller outside the mesh."""
+        if self.journal and type(self.journal[0].entry) is Call:
+            return self.journal[0]
+        return self.cause if isinstance(self.cause.entry, Request) else None
+
+    @property
+    def call(self) -> Call | None:
+        fact = self.call_fact
+        return fact.entry if fact and isinstance(fact.entry, Call) else None
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether this is one of the run's own steps, and not taken for another step."""
+        return self.id == step_id(self.cause.event_id, self.agent)
+
+    @property
+    def kind(self) -> Kind:
+        if (call := self.call) is None or self.is_owed:
+            return "step"
+        return "node" if call.node else "approval" if call.approval else "call" if call.caller else "fallback"
+
+    @property
+    def identity(self) -> str:
+        """The source of the idempotency key. It is the same in every generation, and each time that a call is made."""
+        return call.identity or self.id if (call := self.call) else self.id
+
+    # Where it stands.
+
+    @property
+    def end(self) -> Fact | None:
+        """The fact that ends the current journal."""
+        return self.journal[-1] if self.journal and self.journal[-1].entry.ends_journal else None
+
+    @property
+    def outcome(self) -> Fact | None:
+        """A malformed message counts as a failure, so that a redrive can begin the next generation."""
+        return end if (end := self.end) and not isinstance(end.entry, Stopped) else None
+
+    @property
+    def stopped(self) -> bool:
+        return isinstance(end.entry, Stopped) if (end := self.end) else self.cancellation is not None
+
+    @property
+    def failed(self) -> bool:
+        return (outcome := self.outcome) is not None and not isinstance(outcome.entry, Output)
+
+    @property
+    def code(self) -> str | None:
+        if not self.failed:
+            return None
+        entry = self.journal[-1].entry
+        return entry.code if isinstance(entry, Failed) else ForeignMessage.__error_code__
+
+    @property
+    def status(self) -> Status:
+        return (
+            "waiting" if self.is_open() else "cancelled" if self.stopped else "failed" if self.failed else "completed"
+        )
+
+    @property
+    def ended_at(self) -> float | None:
+        return end.at if (end := self.end or self.cancellation) else None
+
+    def is_open(self, at: float = math.inf) -> bool:
+        """Whether more could come of the step at that time: it had not ended, or had events yet to relay."""
+        if self.cancellation and self.cancellation.at <= at:
+            return False
+        if (end := self.end) is None or end.at > at:
+            return True
+        count = end.entry.emit_count if isinstance(end.entry, Output) else 0
+        return count > 0 and (len(self.emitted) < count or self.emitted[-1].at > at)
+
+    @property
+    def wait(self) -> Fact | None:
+        """The wait that the step is in."""
+        return self.journal[-1] if self.journal and isinstance(self.journal[-1].entry, Wait) else None
+
+    @property
+    def prompt(self) -> Fact | None:
+        """The journal's latest prompt."""
+        return self._latest(Prompt)
+
+    @property
+    def closing(self) -> Fact | None:
+        """For a join, its latest choice of inputs."""
+        return self._latest(Closed)
+
+    def _latest(self, kind: type[Entry]) -> Fact | None:
+        for fact in reversed(self.journal):
+            if isinstance(fact.entry, kind) and not fact.entry.is_note:
+                return fact
+        return None
+
+    def answered_by(self, prompt: Fact | None) -> Fact | None:
+        """Return the wait that a prompt answers."""
+        before = [fact for fact in self.journal if fact.seq < prompt.seq] if prompt else []
+        return before[-1] if before and isinstance(before[-1].entry, Wait) else None
+
+    def response_to(self, prompt: Fact | None) -> Fact | None:
+        """Return the wait or the end with which any replica has already responded to a prompt, or to the input."""
+        since = prompt.seq if prompt else 0
+        for fact in self.journal:
+            if fact.seq > since and not fact.entry.is_note:
+                return fact
+        return None
+
+    @property
+    def gathering(self) -> bool:
+        """For a join: it has yet to choose its inputs, or is to choose them afresh."""
+        return not self.journal or (isinstance(last := self.journal[-1].entry, Wait) and last.reason == GATHER)
+
+    @property
+    def attempts(self) -> int:
+        """How many attempts have ended. They are counted from the log, never from deliveries."""
+        entries = (fact.entry for fact in self.journal)
+        return max((entry.attempt for entry in entries if isinstance(entry, Wait | Outcome)), default=0)
+
+    @property
+    def crashes(self) -> int:
+        code = WorkerCrashed.__error_code__
+        return sum(isinstance(fact.entry, Wait) and fact.entry.code == code for fact in self.journal)
+
+    @property
+    def descendants(self) -> list[Step]:
+        """The steps that were taken for this one, directly or not, in the order in which they began."""
+        found, todo = {self}, [self]
+        while todo:
+            new = [child for child in todo.pop().children if child not in found]
+            found.update(new)
+            todo += new
+        return sorted(found - {self}, key=lambda step: (step.call_fact or step.cause).seq)
+
+    @property
+    def events(self) -> list[Fact]:
+        """The events that came of this step, including those that its fallbacks and calls emitted."""
+        facts = [*self.journal[-1:], *self.emitted, *self.announcements]
+        for other in self.descendants if self.children else ():
+            facts += other.emitted + other.announcements
+        return [fact for fact in facts if fact.is_event and not fact.is_malformed]
+
+    # Drafts of its next fact.
+
+    @property
+    def last_seq(self) -> int:
+        return self.journal[-1].seq if self.journal else 0
+
+    @property
+    def length(self) -> int:
+        return len(self.journal) + self.notes_left_out
+
+    def draft(self, kind: str, entry: Entry, body: BaseModel | bytes | None = None) -> Fact:
+        address = Address(self.run, kind, self.agent, self.token, label_of(entry, self.length))
+        data = body if isinstance(body, bytes) else to_bytes(body)
+        return draft(address, entry, data, self.cause.child_attributes(locating=kind != OUT))
+
+    def draft_wait(self, wait: Wait, now: float, body: BaseModel | None = None) -> Fact:
+        return self.draft(kind_of_wait(wait, now), wait, body)
+
+    def draft_outcome(self, outcome: Outcome, data: bytes) -> Fact:
+        """Only its caller sees the outcome of a step that was called. A flow is woken by the reply's own delivery."""
+        if (fact := self.call_fact) is None:
+            return self.draft(REPLY if self.cause.address.kind == ASK else OUT, outcome, data)
+        if isinstance(fact.entry, Request) and fact.entry.node and not fact.entry.flow:
+            outcome.for_step = fact.entry.caller
+            return self.draft(addressed(REPLY, fact.address.agent), outcome, data)
+        return self.draft(REPLY, outcome, data)
+
+
+def kind_of_wait(wait: Wait, now: float) -> str:
+    """Long waits have a consumer of their own, since each firing costs the server more the more timers it holds."""
+    return WAIT if wait.due is not None and wait.due - now < _LONGEST_SHORT_WAIT else PARKED
+
+
+def draft_answer(
+    wait: Fact, kind: str, prompt: Prompt, body: BaseModel | None = None, label: str | None = None
+) -> Fact:
+    """Return a draft of the prompt that ends a wait. Append it after the wait's sequence."""
+    address = wait.address._replace(kind=kind, label=label or label_of(prompt, wait.address.position + 1))
+    return draft(address, prompt, to_bytes(body), wait.sibling_attributes())
+
+
+def draft_due(wait: Fact) -> Fact:
+    assert isinstance(wait.entry, Wait)
+    kind = ANSWER if wait.entry.reason in (FALLBACK, ESCALATION) else TO
+    return draft_answer(wait, kind, Due(for_step=wait.entry.for_step))
+
+
+def reply_label(nth_fallback: int) -> str:
+    return f"_reply-0{nth_fallback}"
+
+
+def _insert(facts: list[Fact], fact: Fact) -> bool:
+    """Keep a list in the log's order. Returns False if the fact was in it."""
+    position = bisect.bisect_left(facts, fact.seq, key=lambda one: one.seq)
+    if position < len(facts) and facts[position].seq == fact.seq:
+        return False
+    facts.insert(position, fact)
+    return True

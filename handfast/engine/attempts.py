@@ -1,0 +1,130 @@
+"""One attempt at a step: it takes a slot, passes the breaker and the rate limit, and then does the step's work."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from cachetools import TTLCache
+
+from handfast.agents.agent import Agent
+from handfast.bus.client import Bus
+from handfast.contracts.contract import DEFAULT_CRASH_TRIES
+from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidOutput, WorkerCrashed
+from handfast.contracts.exceptions import BusError, InvalidEvent
+from handfast.core.entries import Fact, Released, Started
+from handfast.core.facts import NOTE
+from handfast.core.step import Step
+from handfast.engine.admission import Admission, Denied
+from handfast.engine.journal import Overtaken, Result, append
+from handfast.engine.slots import Isolation, Limit, Slot
+from handfast.engine.stops import RunCancelled, Stops
+from handfast.telemetry import metrics
+
+Work = Callable[[Step, Slot], Awaitable[Result | Failure | None]]
+"""Runs a handler, or advances a flow. A flow returns None while it waits for its calls."""
+
+_CRASHES_OF_A_SUSPECT = 2
+_TIME_TO_LET_GO = 0.8
+
+
+class Attempts:
+    """The attempts of one agent in one replica."""
+
+    def __init__(self, agent: Agent[..., Any], bus: Bus, stops: Stops, isolation: Isolation) -> None:
+        self._bus, self._stops, self._isolation = bus, stops, isolation
+        contract = agent.contract
+        self._admission = Admission(contract, bus) if contract.breaker or contract.rate_limit else None
+        self._concurrency = asyncio.Semaphore(agent.concurrency)
+        self._slots: set[Slot] = set()
+        self._run_sizes: TTLCache[str, asyncio.Task[int]] = TTLCache(1000, 0.2)
+        self._counts_every_crash = any(error.code == WorkerCrashed.__error_code__ for error in contract.errors)
+
+    @property
+    def under_way(self) -> int:
+        return sum(not slot.is_away for slot in self._slots)
+
+    async def make(self, step: Step, work: Work, *, again: bool) -> Result | Failure | Denied | None:
+        """With `again`, the prompt was delivered before, so this step may be what killed the last replica."""
+        crashes = step.crashes
+        self._slots.add(slot := Slot(self._limits(crashes)))
+        try:
+            with self._stops.running(step):
+                async with slot:
+                    if self._admission and (denied := await self._admission.enter(step.token)):
+                        return denied
+                    try:
+                        return await self._run(step, work, slot, noted=again or crashes > 0 or self._counts_every_crash)
+                    except (asyncio.CancelledError, RunCancelled):
+                        await self._let_go(step)
+                        raise
+        finally:
+            self._slots.discard(slot)
+
+    def _limits(self, crashes: int) -> list[Limit]:
+        isolation = self._isolation
+        if crashes < _CRASHES_OF_A_SUSPECT:
+            return [self._concurrency, isolation.shared]
+        is_last_try = crashes >= DEFAULT_CRASH_TRIES - 1
+        return [isolation.suspects, self._concurrency, isolation.exclusive if is_last_try else isolation.shared]
+
+    async def _run(self, step: Step, work: Work, slot: Slot, *, noted: bool) -> Result | Failure | None:
+        # A note that no fact follows is the evidence of a crash. It costs a write, so most attempts have none.
+        if noted:
+            await append(self._bus, step, step.draft(NOTE, Started(nonce=uuid.uuid4().hex)))
+        if await self._stops.is_cancelled(step.run):
+            raise RunCancelled
+        connection = self._bus.connection
+        epoch, began = connection.epoch, slot.clock()
+        try:
+            ending = await work(step, slot)
+            for _, data in filter(None, [ending.output, *ending.emitted]) if isinstance(ending, Result) else ():
+                self._check_size(data)
+        except AgentError as error:
+            ending = Failure.of(error)
+        if ending is None:
+            await self._release(step)
+            return None
+        code = ending.code if isinstance(ending, Failure) else None
+        if metrics.instruments and not (step.call and step.call.flow):
+            metrics.instruments.attempt(step.agent, slot.clock() - began, code)
+        if self._admission and code and (epoch != connection.epoch or not connection.client.is_connected):
+            await self._admission.withdraw(step.token)  # The outage may be to blame.
+        elif self._admission:
+            await self._admission.leave(step.token, code)
+        return ending
+
+    def _check_size(self, data: bytes) -> None:
+        try:
+            self._bus.log.check_size(len(data))
+        except InvalidEvent as error:
+            raise InvalidOutput(str(error)) from None
+
+    async def _release(self, step: Step) -> None:
+        if step.journal and isinstance(step.journal[-1].entry, Started):
+            await append(self._bus, step, step.draft(NOTE, Released()))
+
+    async def _let_go(self, step: Step) -> None:
+        """The service is stopping or the step was stopped, and neither is the agent's fault."""
+        with contextlib.suppress(TimeoutError, BusError):
+            async with asyncio.timeout(_TIME_TO_LET_GO):
+                with contextlib.suppress(Overtaken):
+                    await self._release(step)
+                if self._admission:
+                    await self._admission.withdraw(step.token)
+
+    async def refuse_a_runaway(self, cause: Fact) -> None:
+        """Raises HopLimit if agents keep triggering or calling each other."""
+        hops, settings, run = cause.hops, self._bus.settings, cause.address.run
+        advice = "Look for agents that trigger each other, or raise"
+        if hops >= settings.max_hops:
+            raise HopLimit(f"{hops} steps in a row led to this one. {advice} HANDFAST_MAX_HOPS.")
+        # A loop that branches doubles with each hop, and would fill the store long before the hop limit.
+        if cause.repeats_an_ancestor:
+            if (counting := self._run_sizes.get(run)) is None:
+                counting = self._run_sizes[run] = asyncio.create_task(self._bus.log.count(run))
+            if (size := await asyncio.shield(counting)) > settings.max_loop_facts:
+                raise HopLimit(f"this run loops, and has {size:,} facts. {advice} HANDFAST_MAX_LOOP_FACTS.")

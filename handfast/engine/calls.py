@@ -1,0 +1,186 @@
+"""Calls. A fallback, a `ctx.call`, a flow's node and an approval are each a step of its own, which outlives its caller.
+
+The caller stores a request, which holds the input, and the called agent stores its outcome as a reply. An agent that
+speaks only the wire protocol's format 1 is called with two facts instead: the input, and a `Call` in its own journal.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+
+from handfast.bus.client import Bus
+from handfast.bus.follow import LiveView
+from handfast.bus.log import Log
+from handfast.contracts.declarations import spoken
+from handfast.contracts.errors import CallFailed, Failure
+from handfast.contracts.events import EventType
+from handfast.contracts.policies import Escalate
+from handfast.core.bodies import CallDetail, Order
+from handfast.core.catalog import Catalog
+from handfast.core.entries import Call, Fact, Output, Request, draft, label_of
+from handfast.core.facts import (
+    ANSWER,
+    ASK,
+    CALL,
+    KEYED,
+    NOTE,
+    TO,
+    WAIT,
+    Address,
+    addressed,
+    beside,
+    call_identity,
+    call_step_id,
+    digest,
+    input_id,
+)
+from handfast.core.step import Step
+from handfast.engine.journal import read_journal
+from handfast.engine.slots import Slot
+from handfast.engine.stops import stop_with_its_calls
+from handfast.llm.host import Answered
+
+_LONGEST_QUIET = 20.0
+
+
+def callers_of(step: Step) -> str:
+    """Return the chain of callers for a request that this step makes."""
+    before = step.cause.entry.callers.split(",") if isinstance(step.cause.entry, Request) else []
+    return ",".join(dict.fromkeys([*before, step.agent]))
+
+
+def request_address(caller: Step, callee: str, step_id: str) -> Address:
+    """Return where a request is stored beside the caller's journal. It is the same in each of its generations."""
+    token = beside(caller.identity, KEYED, step_id)
+    return Address(caller.run, addressed(CALL, callee), caller.agent, token, label_of(Request(), 0))
+
+
+def draft_request(caller: Step, request: Request, data: bytes) -> Fact:
+    address = request_address(caller, request.callee, request.step)
+    return draft(address, request, data, caller.cause.child_attributes(locating=True))
+
+
+async def store_input(log: Log, caller: Step, identity: str, sent: Answered) -> Fact:
+    """Store the input of a call by itself, for an agent that cannot read a request."""
+    address = Address(caller.run, ASK, caller.agent, input_id(identity), sent.type.name)
+    entry = Output(type=sent.type.name, version=sent.type.version)
+    return (await log.append(draft(address, entry, sent.data, caller.cause.child_attributes()))).fact
+
+
+async def call_fallback(log: Log, catalog: Catalog, step: Step, token: str, call: Call, detail: CallDetail) -> None:
+    """Give a step's own input to its fallback, whose name is last among the callers."""
+    *callers, fallback = detail.callers
+    cause = step.cause
+    if isinstance(cause.entry, Request) and not catalog.takes_requests(fallback):
+        sent = Answered(EventType(cause.event_type, cause.event_version), await log.data(cause))
+        cause = await store_input(log, step, call.identity, sent)
+    await log.append(
+        Step(fallback, cause, token).draft(TO, call, detail.model_copy(update={"callers": tuple(callers)}))
+    )
+
+
+class Caller:
+    """Makes the calls of one attempt, and waits for their ends without holding a slot."""
+
+    def __init__(self, bus: Bus, catalog: Catalog, step: Step, slot: Slot, attempt_id: str) -> None:
+        self._bus, self._log, self._catalog = bus, bus.log, catalog
+        self._step, self._slot, self._attempt_id = step, slot, attempt_id
+
+    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+        """Raises CallFailed."""
+        identity = call_identity(self._step.identity, key)
+        for number in itertools.count():
+            pattern = Address(self._step.run, "*", agent, call_step_id(identity, number), "*")
+            async with LiveView(self._log, pattern, _may_end_a_step) as view:
+                called = await self._begin(view, identity, number, sent)
+                end = await self._end_of(called, view, within)
+            assert called.call_fact
+            is_late = within is not None and end.at > called.call_fact.at + within
+            if isinstance(end.entry, Output) and not is_late:
+                break
+            # A call that failed for an earlier attempt is made afresh. After a crash, it has still failed.
+            if called.call and called.call.attempt_id == self._attempt_id:
+                raise await self._failed(called, within, is_late=is_late)
+        if not end.event_type:
+            return None
+        return Answered(EventType(end.event_type, end.event_version), await self._log.data(end))
+
+    async def _begin(self, view: LiveView, identity: str, number: int, sent: Answered) -> Step:
+        """Return the called step. An earlier attempt may have begun it, in either form."""
+        step, agent, token = self._step, view.pattern.agent, view.pattern.step
+        if not step.is_fresh:
+            await view.sync()
+            if request := await self._log.get(request_address(step, agent, token)):
+                return Step(agent, request)
+        if self._catalog.takes_requests(agent) and not any(type(fact.entry) is Call for fact in view.facts):
+            entry = Request(
+                callee=agent,
+                step=token,
+                type=sent.type.name,
+                version=sent.type.version,
+                identity=identity,
+                number=number,
+                caller=step.id,
+                callers=callers_of(step),
+                attempt_id=self._attempt_id,
+            )
+            request, ours = await self._log.append(draft_request(step, entry, sent.data))
+            view.is_stale = not ours
+            return Step(agent, request)
+        called = Step(agent, await store_input(self._log, step, identity, sent), token)
+        await self._open(called, view, TO, Call(identity=identity), CallDetail())
+        return called
+
+    async def _open(self, called: Step, view: LiveView, kind: str, call: Call, detail: CallDetail) -> None:
+        call.caller, call.attempt_id = self._step.id, self._attempt_id
+        first, ours = await self._log.append(called.draft(kind, call, detail))
+        called.add(first)
+        view.is_stale = not ours
+
+    async def approve(self, key: str, rung: Escalate, asked: Failure) -> str | None:
+        """Return None if a person approves, and otherwise why not."""
+        step = self._step
+        approval = Step(step.agent, step.cause, digest(step.identity, "approve", key))
+        async with LiveView(self._log, approval.pattern, _may_end_a_step) as view:
+            await self._open(approval, view, ANSWER, Call(approval=True), CallDetail(approval=rung, asked=asked))
+            end = await self._end_of(approval, view, None)
+        if approval.stopped:
+            raise asyncio.CancelledError
+        return (await self._log.failure(end)).reason if approval.failed else None
+
+    async def _end_of(self, called: Step, view: LiveView, within: float | None) -> Fact:
+        began = (called.call_fact or called.cause).at
+        self._step.children.append(called)
+        async with self._slot.away():
+            while True:
+                await view.refresh()
+                for fact in view.facts:
+                    called.add(fact)
+                if end := called.end:
+                    self._step.children.remove(called)
+                    return end
+                left = _LONGEST_QUIET if within is None else began + within - self._log.now()
+                if left > 0:
+                    await view.wait(min(left, _LONGEST_QUIET))
+                else:
+                    order = Order(by=self._step.agent, reason="the time limit passed")
+                    await stop_with_its_calls(self._bus, [called], order)
+
+    async def _failed(self, called: Step, within: float | None, *, is_late: bool) -> CallFailed:
+        agent = called.agent
+        if called.outcome and not is_late:
+            return (await self._log.failure(called.outcome)).as_call_failed(agent)
+        reason = f"{agent} did not answer within {spoken(within)}" if within else f"the call of {agent} was stopped"
+        return CallFailed(reason, agent=agent, with_code="TIMEOUT" if within else "CANCELLED")
+
+
+async def stop_awaited(bus: Bus, step: Step) -> None:
+    """Stop the calls that a step's handler began, and had not seen the end of when the step ended."""
+    for called in step.children:
+        await read_journal(bus.log, called)
+    await stop_with_its_calls(bus, step.children, Order(by=step.agent, reason="the step that asked has ended"))
+
+
+def _may_end_a_step(address: Address) -> bool:
+    return address.kind not in (NOTE, TO, WAIT)

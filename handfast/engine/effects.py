@@ -1,0 +1,137 @@
+"""What a handler's `Context` works through: reads of its run, and the effects that are stored so as to happen once."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from contextlib import AbstractAsyncContextManager
+from types import MappingProxyType
+from typing import Any
+
+from handfast.agents.agent import Agent
+from handfast.agents.context import LOST, Context
+from handfast.bus.client import Bus
+from handfast.bus.log import Log
+from handfast.contracts.contract import Contract
+from handfast.contracts.errors import ApprovalRequired, Failure, InvalidInput
+from handfast.contracts.events import E, type_of
+from handfast.contracts.exceptions import InvalidEvent
+from handfast.contracts.policies import Escalate
+from handfast.core.entries import Fact, Memo, draft, label_of
+from handfast.core.facts import KEYED, NOTE, OUT, Address, beside, digest, matching
+from handfast.core.step import Step
+from handfast.engine.calls import Caller
+from handfast.engine.slots import Slot
+from handfast.engine.stops import is_stopped
+from handfast.llm.budget import Booking, booking
+from handfast.llm.clients import Clients
+from handfast.llm.host import Answered
+from handfast.registry.reader import Reader
+
+
+class StepHost:
+    """The `Host` of one attempt at one step."""
+
+    def __init__(self, bus: Bus, reader: Reader, clients: Clients, step: Step, slot: Slot) -> None:
+        self.clients, self.fresh = clients, step.is_fresh
+        self._bus, self._log, self._reader, self._step, self._slot = bus, bus.log, reader, step, slot
+        self._attempt = step.attempts + 1
+
+    @property
+    def attempt_id(self) -> str:
+        return f"{self._step.token}.{self._attempt - 1}"
+
+    async def context(self, agent: Agent[..., Any]) -> Context:
+        run_id, metadata = await run_details(self._log, self._step.cause)
+        return Context(
+            run_id=run_id,
+            attempt=self._attempt,
+            idempotency_key=digest(self._bus.settings.namespace, self._step.identity),
+            metadata=metadata,
+            _host=self,
+            _may_emit=agent.emits,
+            _in_a_thread=not agent.is_async,
+            _loop=asyncio.get_running_loop(),
+        )
+
+    async def nearest(self, model: type[E]) -> E | None:
+        name, cause = type_of(model).name, self._step.cause
+        if cause.event_type == name:
+            return await self._reader.event(cause, model)
+        ancestors = await self._events(name, cause.lineage[name]) if name in cause.lineage else []
+        facts = ancestors or await self._events(name, "*")
+        return await self._reader.event(facts[-1], model) if facts else None
+
+    async def every(self, model: type[E]) -> list[E]:
+        return [await self._reader.event(fact, model) for fact in await self._events(type_of(model).name, "*")]
+
+    async def _events(self, name: str, step: str) -> list[Fact]:
+        facts, _ = await self._log.read(matching(self._step.run, OUT, step=step, label=name))
+        return [fact for fact in facts if not fact.is_malformed]
+
+    async def convert(self, answered: Answered, model: type[E]) -> E:
+        return await self._reader.convert(answered.data, answered.type, model, f"the answer {answered.type.name}")
+
+    def lock(self, key: str) -> asyncio.Lock:
+        """The step's attempts in this process share the lock, since a thread that timed out may still be at work."""
+        return self._reader.once_locks.setdefault(self._memo(key, "*"), asyncio.Lock())
+
+    async def recall(self, key: str) -> bytes | None:
+        found = (await self._log.read(self._memo(key, "*"))).facts
+        return await self._log.data(found[0]) if found else None
+
+    async def keep(self, key: str, value: bytes, memo: Memo | None = None) -> bytes:
+        try:
+            self._log.check_size(len(value))
+        except InvalidEvent:
+            value = LOST
+        memo = memo or Memo()
+        memo.for_step = self._step.id
+        fact = draft(self._memo(key, label_of(memo)), memo, value, self._step.cause.child_attributes())
+        return await self._log.data((await self._log.append(fact)).fact)
+
+    def _memo(self, key: str, label: str) -> Address:
+        """Return an address beside the journal, which is the same in every generation of the step."""
+        step = self._step
+        return Address(step.run, NOTE, step.agent, beside(step.identity, KEYED, digest(key)), label)
+
+    async def contract_of(self, agent: str) -> Contract | None:
+        registry = self._reader.registry
+        return (await registry.current()).contract(agent) or (await registry.refresh()).contract(agent)
+
+    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+        self._log.check_size(len(sent.data))
+        return await self._caller().call(key, agent, sent, within)
+
+    async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
+        asked = Failure.of(ApprovalRequired(f"{self._step.agent} wants to call a tool", tool=tool, arguments=arguments))
+        return await self._caller().approve(key, rung, asked)
+
+    def _caller(self) -> Caller:
+        return Caller(self._bus, self._reader.registry.catalog, self._step, self._slot, self.attempt_id)
+
+    def booking(
+        self, key: str, prompt: int, answer: int | None, seconds: float
+    ) -> AbstractAsyncContextManager[Booking]:
+        step = self._step
+        return booking(
+            self._bus, step.run, step.cause.token_budget, digest(step.identity, key), prompt, answer, seconds
+        )
+
+    async def is_stopped(self) -> bool:
+        return await is_stopped(self._bus, self._step)
+
+    async def stream(self, text: str) -> None:
+        await self._log.stream_text(self._step.run, self._step.agent, self._step.id, text)
+
+    def time_at_work(self) -> float:
+        return self._slot.clock()
+
+
+async def run_details(log: Log, fact: Fact) -> tuple[str, MappingProxyType[str, Any]]:
+    """Return the id and the metadata of a fact's run. Raises InvalidInput."""
+    try:
+        text = await log.metadata(fact)
+        return await log.run_id(fact), MappingProxyType({} if text == "{}" else json.loads(text))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidInput(f"the run's id or metadata cannot be read: {error}") from None

@@ -1,0 +1,136 @@
+"""Reads and writes a step's journal, and keeps the index of escalations and failures in step with it.
+
+A row of the index is written before its fact, so it is never missing. The fact may then lose its race, or be answered,
+so whoever reads a row checks it against the log.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple
+
+from handfast.bus.client import Bus
+from handfast.bus.connection import NotPermitted
+from handfast.bus.log import Log
+from handfast.bus.table import Row, Table
+from handfast.contracts.errors import Failure, ForeignMessage
+from handfast.contracts.events import EventType
+from handfast.contracts.exceptions import InvalidEvent, StoreFull
+from handfast.core.entries import ESCALATION, Fact, Failed, Outcome, Output, Wait, draft
+from handfast.core.facts import EMITTED, OUT, Address, beside, run_token
+from handfast.core.step import Step
+
+INBOX, FAILURES, CANCELLED = "inbox", "failed", "cancelled"
+"""The sections of the index."""
+_ROW = b'{"format":1}'
+
+
+class Result(NamedTuple):
+    """What a step succeeded with."""
+
+    output: tuple[EventType, bytes] | None
+    emitted: list[tuple[EventType, bytes]]
+    entry: Output | None = None
+    """Further fields of the outcome."""
+
+
+class Overtaken(Exception):
+    """Another replica has added to the step's journal."""
+
+
+async def read_journal(log: Log, step: Step) -> None:
+    for fact in (await log.read(step.pattern, step.journal)).facts:
+        step.add(fact)
+    step.notes_left_out = 0
+
+
+async def append(bus: Bus, step: Step, fact: Fact) -> Fact:
+    """Add a draft to a step's journal. Raises Overtaken if another replica has added something first."""
+    entry = fact.entry
+    if (isinstance(entry, Wait) and entry.reason == ESCALATION) or (isinstance(entry, Failed) and step.is_owed):
+        await add_row(bus.table, fact)
+    standing, ours = await bus.log.append(fact, step.last_seq)
+    step.add(standing)
+    if not ours:
+        raise Overtaken
+    return standing
+
+
+async def draft_outcome(log: Log, step: Step, ending: Result | Failure, fields: Outcome) -> Fact:
+    """Return a draft of a step's outcome, with the fields that both kinds of outcome have taken from `fields`."""
+    entry = Failed(code=ending.code) if isinstance(ending, Failure) else ending.entry or Output()
+    entry.contract, entry.attempt, entry.duration_ms = fields.contract, fields.attempt, fields.duration_ms
+    entry.answered_by, entry.as_of = fields.answered_by, fields.as_of
+    if isinstance(ending, Failure):
+        return step.draft_outcome(entry, ending.model_dump_json(exclude_none=True).encode())
+    assert isinstance(entry, Output)
+    (entry.type, entry.version), data = ending.output or (("", 0), b"null")
+    entry.emit_count = len(ending.emitted)
+    fact = step.draft_outcome(entry, data)
+    if ending.emitted:
+        emits = json.dumps([[*sent, body.decode()] for sent, body in ending.emitted], ensure_ascii=False)
+        fact.attributes |= await log.stash(step.run, "emits", emits)
+    return fact
+
+
+async def relay(
+    log: Log, step: Step, outcome: Fact, is_cancelled: Callable[[str], Awaitable[bool]] | None = None
+) -> None:
+    """Store each event that a step emitted as a fact of its own, in order. Doing so twice changes nothing."""
+    if not outcome.output.emit_count:
+        return
+    inherited, contract = step.cause.child_attributes(), outcome.output.contract
+    for position, (name, version, data) in enumerate(await _emitted(log, outcome)):
+        if is_cancelled and await is_cancelled(step.run):
+            return
+        address = emitted_address(outcome, position)._replace(label=name)
+        await log.append(draft(address, Output(type=name, version=version, contract=contract), data, inherited))
+
+
+async def _emitted(log: Log, outcome: Fact) -> list[tuple[str, int, bytes]]:
+    try:
+        return [(name, version, data.encode()) for name, version, data in json.loads(await log.emits(outcome))]
+    except (ValueError, TypeError, AttributeError):
+        raise InvalidEvent("the events that its outcome holds cannot be read. Cancel the run") from None
+
+
+def emitted_address(outcome: Fact, position: int) -> Address:
+    return outcome.address._replace(kind=OUT, step=beside(outcome.address.step, EMITTED, position))
+
+
+def row_pattern(section: str, *, topic: str | None = None, run: str | None = None, agent: str | None = None) -> str:
+    """`topic` is the group of an escalation, or the code of a failure."""
+    topic, run, agent = ("*" if text is None else run_token(text) for text in (topic, run, agent))
+    return f"{section}.{topic}.{run}.*.{agent}.*.*"
+
+
+def row_key(fact: Fact) -> str:
+    if isinstance(entry := fact.entry, Wait):
+        return fact.address.subject(f"{INBOX}.{run_token(entry.group)}")
+    code = entry.code if isinstance(entry, Failed) else ForeignMessage.__error_code__
+    return fact.address.subject(f"{FAILURES}.{run_token(code)}")
+
+
+def row_address(row: Row) -> Address:
+    return Address(*row.key.split(".")[2:])
+
+
+async def add_row(table: Table, fact: Fact) -> None:
+    await table.put(row_key(fact), _ROW)
+
+
+async def add_cancelled_row(table: Table, run: str) -> None:
+    await table.put(cancelled_key(run), _ROW)
+
+
+def cancelled_key(run: str) -> str:
+    return f"{CANCELLED}.{run}"
+
+
+async def index_malformed(table: Table, facts: Iterable[Fact]) -> None:
+    """A malformed message has no row until somebody who may write one finds it in a journal."""
+    with contextlib.suppress(StoreFull, NotPermitted):
+        await asyncio.gather(*(add_row(table, fact) for fact in facts if fact.is_malformed))

@@ -1,0 +1,162 @@
+"""Slots bound how many attempts run at once, and keep a step that may have caused a crash away from the others."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
+
+from handfast.bus.pull import stepping_aside
+
+
+class Limit(Protocol):
+    def locked(self) -> bool: ...
+
+    async def acquire(self) -> object: ...
+
+    def release(self) -> None: ...
+
+
+class Isolation:
+    """A crash ends every attempt in the process, so it does not show which step was to blame. This finds out.
+
+    Every attempt holds `shared`. After two crashes a step also holds `suspects`, so such steps run one at a time. For
+    its last try it holds `exclusive` instead, and runs alone. So a step fails only for a crash that no other can have
+    caused.
+    """
+
+    def __init__(self) -> None:
+        self.door = asyncio.Lock()
+        self.running = 0
+        self.is_idle = asyncio.Event()
+        self.suspects = asyncio.Lock()
+        self.shared, self.exclusive = _Shared(self), _Exclusive(self)
+
+
+class _Shared:
+    def __init__(self, isolation: Isolation) -> None:
+        self._isolation = isolation
+
+    def locked(self) -> bool:
+        return self._isolation.door.locked()
+
+    async def acquire(self) -> None:
+        if self.locked():
+            async with self._isolation.door:
+                pass
+        self._isolation.running += 1
+
+    def release(self) -> None:
+        self._isolation.running -= 1
+        if not self._isolation.running:
+            self._isolation.is_idle.set()
+
+
+class _Exclusive:
+    def __init__(self, isolation: Isolation) -> None:
+        self._isolation = isolation
+
+    def locked(self) -> bool:
+        return self._isolation.door.locked() or self._isolation.running > 0
+
+    async def acquire(self) -> None:
+        isolation = self._isolation
+        await isolation.door.acquire()
+        try:
+            while isolation.running:
+                isolation.is_idle.clear()
+                await isolation.is_idle.wait()
+        except BaseException:
+            isolation.door.release()
+            raise
+
+    def release(self) -> None:
+        self._isolation.door.release()
+
+
+class Slot:
+    """An attempt's place among those that may run at once. It gives the place up while it waits for other steps."""
+
+    def __init__(self, limits: Sequence[Limit]) -> None:
+        self._limits = limits
+        self._held: list[Limit] = []
+        self._task = asyncio.current_task()
+        self._waits = 0
+        self._left_at: float | None = None
+        self._time_away = 0.0
+        self._changing = asyncio.Lock()
+        self._aside: contextlib.AbstractContextManager[None] | None = None
+        self._is_over = False
+        self._returns: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_away(self) -> bool:
+        return self._left_at is not None
+
+    def clock(self) -> float:
+        """Return seconds on a clock that stands still while the attempt is away."""
+        return (self._left_at or time.monotonic()) - self._time_away
+
+    async def __aenter__(self) -> None:
+        try:
+            await self._acquire()
+        except BaseException:
+            self._release()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._is_over = True
+        for returning in self._returns:
+            returning.cancel()
+        self._release()
+        self._step_back()
+
+    @contextlib.asynccontextmanager
+    async def away(self) -> AsyncIterator[None]:
+        """The step that is awaited may need this very slot. Of several waits at once, the last takes it back."""
+        self._waits += 1
+        try:
+            async with self._changing:
+                if not self.is_away and not self._is_over:
+                    self._left_at = time.monotonic()
+                    self._release()
+                    self._aside = stepping_aside(self._task)
+                    self._aside.__enter__()
+            yield
+        finally:
+            self._waits -= 1
+            if not (self._task and self._task.cancelling()):
+                await self._return()
+
+    async def _return(self) -> None:
+        if not self._changing.locked() and not any(limit.locked() for limit in self._limits):
+            return await self._come_back()
+        # If the handler gave up while it waited here, it would go on with no slot and no clock. So a task does it.
+        self._returns.add(returning := asyncio.create_task(self._come_back()))
+        returning.add_done_callback(self._returns.discard)
+        return await asyncio.shield(returning)
+
+    async def _come_back(self) -> None:
+        async with self._changing:
+            if self._left_at is not None and not self._waits and not self._is_over:
+                self._step_back()
+                await self._acquire()
+                self._time_away, self._left_at = self._time_away + time.monotonic() - self._left_at, None
+
+    def _step_back(self) -> None:
+        if aside := self._aside:
+            self._aside = None
+            aside.__exit__(None, None, None)
+
+    async def _acquire(self) -> None:
+        for limit in self._limits[len(self._held) :]:
+            await limit.acquire()
+            self._held.append(limit)
+        if self._is_over:
+            self._release()
+
+    def _release(self) -> None:
+        while self._held:
+            self._held.pop().release()

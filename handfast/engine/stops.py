@@ -1,0 +1,148 @@
+"""Stopping steps, and how a replica learns that a step is stopped or that a run is cancelled."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+from handfast.bus.client import Bus
+from handfast.bus.log import Notification
+from handfast.contracts.exceptions import BusError
+from handfast.core.bodies import Order
+from handfast.core.catalog import Catalog
+from handfast.core.entries import ESCALATION, Fact, Stopped, Wait
+from handfast.core.facts import ROOT, STOP, fallback_step_id, matching
+from handfast.core.run import RunTree
+from handfast.core.step import Step
+from handfast.engine.journal import cancelled_key, row_key
+
+_STOPS_REMEMBERED = 50_000
+_CANCELLATIONS_TRUSTED_FOR = 0.5
+
+
+async def stop_step(bus: Bus, step: Step, order: Order) -> bool:
+    """End a step's journal with a stop, and take back what it asked of a person or a fallback.
+
+    Returns False if the step had an outcome already.
+    """
+    while not step.end:
+        step.add((await bus.log.append(step.draft(STOP, Stopped(), order), step.last_seq)).fact)
+    if step.outcome:
+        return False
+    if wait := step.answered_by(step.end):
+        await withdraw(bus, step, wait, order)
+    return True
+
+
+async def stop_with_its_calls(bus: Bus, steps: list[Step], order: Order) -> None:
+    """Stop steps of one run, and then every step that was taken for one of them."""
+    were_open = await asyncio.gather(*(stop_step(bus, step, order) for step in steps))
+    if stopped := [step.id for step, was_open in zip(steps, were_open, strict=True) if was_open]:
+        tree = RunTree((await bus.log.read(matching(steps[0].run))).facts, Catalog())
+        below = [other for one in stopped if one in tree.calls for other in tree.calls[one].descendants]
+        await asyncio.gather(*(stop_step(bus, step, order) for step in below if not step.end))
+
+
+async def withdraw(bus: Bus, step: Step, wait: Fact, order: Order) -> None:
+    """Take back what a wait asked of a person or a fallback."""
+    assert isinstance(wait.entry, Wait)
+    if wait.entry.reason == ESCALATION:
+        await bus.table.remove(row_key(wait))
+    elif wait.entry.fallback:
+        await stop_step(bus, Step(wait.entry.fallback, step.cause, fallback_step_id(wait.address)), order)
+
+
+class RunCancelled(Exception):
+    """The step's run has been cancelled, so its handler must not start."""
+
+
+class Stops:
+    """What one service knows of stopped steps and cancelled runs. It spares a read of the log before each handler."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._stopped: dict[str, int] = {}
+        """The sequence of each stop. One from before a step's cause was for a run that has since been pruned."""
+        self._forgotten_through = 0
+        self._running: dict[asyncio.Task[object], Step] = {}
+        self._checks: set[asyncio.Task[None]] = set()
+        self._listed: set[str] = set()
+        """The runs that the index lists as cancelled. Only the log can confirm that."""
+        self._confirmed: set[str] = set()
+        self._listed_through: int | None = None
+        self._trust_until = 0.0
+        self._reading = asyncio.Lock()
+
+    async def listen(self) -> None:
+        await self._bus.log.watch(matching(kind=STOP), self._hear)
+        self._bus.connection.on_reconnect.append(self._check_all)
+        self._bus.log.on_pruning.append(self._confirmed.clear)
+
+    async def is_cancelled(self, run: str) -> bool:
+        """The answer is at most half a second old, even if every notification was missed."""
+        if time.monotonic() > self._trust_until:
+            await self._read_the_index()
+        if run in self._listed and run not in self._confirmed and await self._bus.log.is_cancelled(run):
+            self._confirmed.add(run)
+        return run in self._confirmed
+
+    async def _read_the_index(self) -> None:
+        async with self._reading:
+            table, began = self._bus.table, time.monotonic()
+            if began <= self._trust_until:
+                return
+            if self._listed_through is not None:
+                async for row in table.rows(cancelled_key("*"), past=self._listed_through):
+                    self._listed.add(row.key.rpartition(".")[2])
+                    self._listed_through = row.revision
+            else:
+                keys, self._listed_through = await table.keys(cancelled_key("*"))
+                self._listed.update(key.rpartition(".")[2] for key in keys)
+            self._trust_until = began + _CANCELLATIONS_TRUSTED_FOR
+
+    def may_be_stopped(self, step: Step) -> bool:
+        return self._stopped.get(step.token, 0) > step.cause.seq or step.cause.seq <= self._forgotten_through
+
+    @contextlib.contextmanager
+    def running(self, step: Step) -> Iterator[None]:
+        """Cancel the current task if the step is stopped meanwhile."""
+        task = asyncio.current_task()
+        assert task
+        if self._stopped.get(step.token, 0) > step.cause.seq:
+            raise asyncio.CancelledError
+        self._running[task] = step
+        try:
+            yield
+        finally:
+            del self._running[task]
+
+    def _hear(self, notification: Notification) -> None:
+        if len(self._stopped) >= _STOPS_REMEMBERED:
+            self._stopped, self._forgotten_through = {}, notification.seq
+        if (fact := notification.fact()).is_malformed:  # The step's own write will find it.
+            return
+        address = fact.address
+        if address.agent == ROOT:
+            self._listed.add(address.run)
+        else:
+            self._stopped[address.step] = fact.seq
+        for task, step in self._running.items():
+            if step.run == address.run and (address.agent == ROOT or step.token == address.step):
+                task.cancel()
+
+    def _check_all(self) -> None:
+        for task, step in self._running.items():
+            self._checks.add(check := asyncio.create_task(self._check(task, step)))
+            check.add_done_callback(self._checks.discard)
+
+    async def _check(self, task: asyncio.Task[object], step: Step) -> None:
+        with contextlib.suppress(BusError):
+            if await is_stopped(self._bus, step) and task in self._running:
+                task.cancel()
+
+
+async def is_stopped(bus: Bus, step: Step) -> bool:
+    """Ask the log whether a step has been stopped, or its run cancelled."""
+    return bool(await bus.log.addresses(step.pattern._replace(kind=STOP))) or await bus.log.is_cancelled(step.run)
