@@ -162,10 +162,10 @@ class Contract(Stored, frozen=True):
         """As JSON, less a flow's document, whose URLs and prompts are not what others rely on."""
         return self.model_dump(mode="json", exclude={"flow"})
 
-    def error(self, code: str) -> ErrorSpec:
-        """A code as the contract declares it, or else with its default ladder."""
+    def error(self, code: str, *, is_own_crash: bool = False) -> ErrorSpec:
+        """Return a code as the contract declares it, or else with its default ladder."""
         declared = next((error for error in self.errors if error.code == code), None)
-        by_default = self.retries_by_default or code == WorkerCrashed.__error_code__
+        by_default = self.retries_by_default or is_own_crash
         return declared or ErrorSpec(code=code, ladder=DEFAULT_LADDERS.get(code, ()) if by_default else ())
 
     def trips_breaker(self, code: str) -> bool:

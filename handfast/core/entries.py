@@ -473,7 +473,9 @@ def _decode(address: Address, attributes: Attributes) -> Entry:
     if not is_known:  # A later release wrote it.
         return Note()
     if kind == NOTE:
-        return _NOTES[verb]() if verb in _NOTES else Memo(**_read(Memo, attributes), topic=verb)
+        if verb in _NOTES:
+            return _NOTES[verb](**_read(_NOTES[verb], attributes))
+        return Memo(**_read(Memo, attributes), topic=verb)
     if not attributes.keys() >= _FINDS_ITS_CAUSE:
         raise ValueError
     if kind == CALL:

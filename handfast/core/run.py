@@ -55,7 +55,7 @@ class RunTree:
             self._add_cause(fact)
         if address.agent == ROOT:
             self._add_to_the_run(fact)
-        elif address.agent != LATER and address.kind != ASK:
+        elif address.agent != LATER and (address.kind != ASK or fact.is_malformed):
             self._add_to_its_step(fact)
 
     def _add_to_the_run(self, fact: Fact) -> None:

@@ -49,8 +49,8 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Fail:
-    """An attempt ended in this failure, and the ladder is to be climbed."""
+class CountCrash:
+    """The last attempt began and never ended, so the step climbs the ladder for this failure."""
 
     failure: Failure
 
@@ -82,7 +82,16 @@ class NextRung:
 
 
 Action = (
-    Finished | KeepWaiting | Expire | Gather | Attempt | Fail | AskApproval | ApplyDecision | CollectFallback | NextRung
+    Finished
+    | KeepWaiting
+    | Expire
+    | Gather
+    | Attempt
+    | CountCrash
+    | AskApproval
+    | ApplyDecision
+    | CollectFallback
+    | NextRung
 )
 
 
@@ -97,7 +106,7 @@ def next_action(step: Step, contract: Contract, now: float) -> Action:
     if wait := step.wait:
         return timer_action(wait, now)
     if isinstance(step.journal[-1].entry, Started):
-        return Fail(Failure.of(WorkerCrashed()))
+        return CountCrash(Failure.of(WorkerCrashed()))
     prompt = step.prompt
     if prompt and (wait := step.answered_by(prompt)) and isinstance(wait.entry, Wait):
         if wait.entry.reason == FALLBACK:

@@ -39,7 +39,7 @@ class StepHost:
 
     @property
     def attempt_id(self) -> str:
-        return f"{self._step.token}.{self._attempt - 1}"
+        return f"{self._step.token}.{self._attempt - 1 - self._step.crashes}"
 
     async def context(self, agent: Agent[..., Any]) -> Context:
         run_id, metadata = await run_details(self._log, self._step.cause)

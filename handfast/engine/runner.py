@@ -190,9 +190,10 @@ class _Response:
             match action:
                 case transition.Attempt():
                     return await self._attempt(decider, again)
-                case transition.Fail(failure):
+                case transition.CountCrash(failure):
                     self._count_the_attempt()
-                    return await self._fail(failure)
+                    rung = climb(self._contract.error(failure.code, is_own_crash=True), failure, step)
+                    return await (self._wait(rung, failure, None) if rung else self._finish(failure))
                 case transition.AskApproval():
                     return await self._ask_approval()
                 case transition.ApplyDecision(wait, fact):

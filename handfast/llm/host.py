@@ -35,7 +35,7 @@ class Host(Protocol):
 
     @property
     def attempt_id(self) -> str:
-        """Differs after each failure and redrive, and not after a crash that was not counted."""
+        """An id that differs after each failure and redrive, and stays the same after a crash."""
 
     async def nearest(self, model: type[E]) -> E | None: ...
 

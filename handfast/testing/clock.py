@@ -12,11 +12,11 @@ from handfast.contracts.events import ESCALATED
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
 from handfast.core.entries import DEADLINE, Fact, Wait
-from handfast.core.facts import fallback_step_id, matching
+from handfast.core.facts import TO, fallback_step_id, matching
 from handfast.core.join import decide, draft_closed, due, gather
 from handfast.core.run import RunTree
 from handfast.core.step import Step, draft_due
-from handfast.core.transition import Gather, climb, next_action
+from handfast.core.transition import ApplyDecision, Attempt, climb, next_action
 from handfast.engine.admission import circuit_of, pace_of
 from handfast.flows.path import visits_of
 from handfast.flows.waits import has_come
@@ -92,7 +92,8 @@ class Clock:
     async def _timer(self, step: Step, tree: RunTree) -> _Timer | None:
         """None if the step's agent has something to do for it now."""
         contract, now, table = tree.catalog.agents[step.agent].contract, self._log.now(), self._mesh.bus.table
-        if (spec := tree.join_of(step)) and isinstance(next_action(step, contract, now), Gather):
+        action = next_action(step, contract, now)
+        if (spec := tree.join_of(step)) and step.gathering:
             gathered = gather(spec, step, tree)
             if decide(spec, gathered, overdue=False) or not (closing := decide(spec, gathered, overdue=True)):
                 return None
@@ -100,8 +101,12 @@ class Clock:
             return _Timer(remaining, draft_closed(spec, step, closing), step.last_seq)
         if step.wait:
             return self._timer_of(step.wait) if await self._has_asked(step, step.wait, tree) else None
+        if not isinstance(action, Attempt | ApplyDecision):
+            return None
         if any(called.is_open() and called.kind != "fallback" for called in step.children):
             return await self._timer_while_calling(step, tree)
+        if isinstance(action, ApplyDecision) and action.decision.address.kind != TO:  # It needs no handler.
+            return None
         circuit = await circuit_of(table, step.agent).read()
         if not circuit.admits(step.token, now) and not circuit.trial:
             ladder = contract.while_open(circuit.code or "")
