@@ -11,6 +11,7 @@ from pydantic import field_validator
 
 from handfast import AgentError, Context, Escalate, Escalated, Event, Fallback, RunFailed, agent, join
 from handfast.contracts.exceptions import AlreadyAnswered, InvalidEvent, NotFound, UsageError
+from handfast.core.facts import matching
 
 from support import ROOT, settled, until
 from support.events import Ask, Left, Right
@@ -133,7 +134,7 @@ async def test_one_of_several_racing_answers_wins_and_the_others_are_told_who_di
 async def test_an_answer_that_races_the_time_limit_either_counts_or_is_told_that_it_expired(handfast_mesh):
     async def race(number):
         run = await mesh.publish(Ask())
-        await until(lambda: mesh.bus.log.stream.count(f"{mesh.bus.log.prefix}.{run.id}.wait.>"))
+        await until(lambda: mesh.bus.log.addresses(matching(run.id, "wait")))
         moment = (await run.show()).steps[0].history[0]
         await asyncio.sleep(moment.until.timestamp() - mesh.bus.log.stream.now() + (number - 20) / 200)
         try:

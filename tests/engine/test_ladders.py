@@ -14,7 +14,7 @@ from handfast.engine.publisher import Start
 
 from support import TESTS, restart, settled, until
 from support.events import Answer, Ask, Left, Right
-from teams import crashing, ladders
+from teams import crashing, fatal_flow, ladders
 
 
 class Wordy(Event, name="test.count"):
@@ -108,6 +108,36 @@ async def test_a_message_that_kills_its_worker_is_set_aside_and_blocks_nothing(s
     view = await poison.show()
     assert (view.codes, view.events[0].data) == (["WORKER_CRASHED"], {"text": "poison"})
     assert {step.agent: step.status for step in view.steps} == {"by_default": "failed", "neighbour": "completed"}
+
+
+async def test_a_long_step_outlives_any_number_of_fatal_messages_beside_it(stack, mesh):
+    await stack.register(ladders.by_default, ladders.patient)
+    innocent = await mesh.publish(Left(), run_id="innocent")
+    poisons = [await mesh.publish(Ask(text="poison"), run_id=f"poison{number}") for number in range(2)]
+
+    async def on_its_last_try_or_failed():
+        [step] = (await innocent.tree()).steps
+        if step.crashes == 2 and step.journal[-1].address.verb == "started" and len(poisons) == 2:
+            poisons.append(await mesh.publish(Ask(text="poison"), run_id="poison2"))
+        if step.crashes == 3 and step.journal[-1].address.verb == "started" and len(poisons) == 3:
+            poisons.append(await mesh.publish(Ask(text="poison"), run_id="poison3"))
+            (stack.folder / "go").touch()
+        return not step.is_open()
+
+    await supervise(stack, on_its_last_try_or_failed, "teams.ladders:by_default", "teams.ladders:patient")
+    assert (len(poisons), (await innocent.show()).status) == (4, "completed")
+
+
+async def test_a_message_that_kills_a_flows_service_is_set_aside(stack, mesh):
+    await stack.register(fatal_flow.flow)
+    poison, harmless = [await mesh.publish(Ask(text=text)) for text in ("poison", "harmless")]
+
+    async def all_over():
+        return all(run.status != "waiting" for run in await mesh.runs())
+
+    assert 5 <= await supervise(stack, all_over, "teams.fatal_flow") <= 6
+    assert (await poison.show()).codes == ["WORKER_CRASHED"]
+    assert (await harmless.result(Answer, timeout=0)).text == "harmless!"
 
 
 async def test_a_policy_for_crashes_applies_from_the_first(stack, mesh):

@@ -1,4 +1,4 @@
-"""The example flows finish though their service is killed as each node ends, and no finished node runs again."""
+"""The example flows finish, and run no node twice, though their service is killed as each node begins and ends."""
 
 import asyncio
 import contextlib
@@ -60,8 +60,14 @@ async def test_a_claim_goes_from_a_person_to_the_model(stack, mesh, provider):
         await mesh.decide(case.id, result=b'{"code": "C300", "amount": 90}')
         assert await run.result_json("claim.settled") == {"claim_id": "7", "paid": True, "by": "model"}
     [step] = (await run.show()).steps
-    assert [call.agent for call in step.calls if not call.node] == ["read_invoice", "validate_code", "match_rule"]
-    assert ([call.node for call in step.calls if call.node], len(deaths)) == (["read", "code", "rule", "judge"], 4)
+    assert [call.agent for call in step.calls if call.agent != step.agent] == [
+        "read_invoice",
+        "validate_code",
+        "match_rule",
+    ]
+    assert [call.node for call in step.calls if call.node] == ["read", "code", "rule", "judge"]
+    assert len(deaths) >= 5
+    assert len(await stack.facts(agent="read_invoice")) == 1  # A call that has failed is not made again for a crash.
     assert len(provider.requests) == 1
 
 
@@ -121,7 +127,8 @@ async def test_a_report_is_fetched_by_page_approved_and_sent(stack, mesh, monkey
         await mesh.decide(case.id, result=b'{"approved": true}')
         assert await run.result_json("report.finished") == {"sent": True}
     assert [request.path_qs for request in api.raw] == ["/tickets?page=1", "/tickets?page=2", "/out"]
-    assert (api.raw[0].headers["Authorization"], len(deaths)) == ("Bearer t0ken", 5)
+    assert api.raw[0].headers["Authorization"] == "Bearer t0ken"
+    assert len(deaths) >= 9
 
 
 async def test_a_report_of_nothing_is_an_error(stack, mesh, monkeypatch):

@@ -161,7 +161,7 @@ async def test_a_handler_that_gives_up_on_its_way_back_to_a_slot_keeps_its_timeo
             return
         calling = asyncio.create_task(ctx.call(other, Left()))
         await answered.wait()
-        await until(lambda: ctx._host._seat._changing.locked())
+        await until(lambda: ctx._host._slot._changing.locked())
         calling.cancel()
         release.set()
         await asyncio.Future()

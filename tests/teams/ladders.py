@@ -82,3 +82,10 @@ at_most_once = agent(owner="a", name="at_most_once", errors={errors.WorkerCrashe
 async def neighbour(ask: Ask) -> Left:
     await asyncio.sleep(1.5 if ask.text == "poison" else 0)
     return Left()
+
+
+@agent(owner="a")
+async def patient(left: Left, ctx: Context) -> None:
+    note("patient", ctx)
+    while not released():
+        await asyncio.sleep(0.05)

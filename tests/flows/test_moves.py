@@ -1,0 +1,238 @@
+"""What a flow stores as it moves, and what that costs."""
+
+import asyncio
+import json
+from collections import Counter
+
+import pytest
+
+from handfast import AgentError, Context, Event, Flow, agent
+from handfast.bus.connection import Connection
+from handfast.contracts.errors import WorkerCrashed
+
+from support import settled, until
+from support.events import Answer, Ask, Left, Middle, Right
+
+ACCOUNTS = dict.fromkeys("abcdefgh", 100)
+PAYROLL = {"test.payroll": {"properties": {"amounts": {"type": "object"}}, "required": ["amounts"]}}
+
+
+class Down(AgentError, code="DOWN"): ...
+
+
+class Count(Event, name="test.count"):
+    number: int
+
+
+def payer():
+    @agent(owner="b", subscribe=False, errors=[Down], concurrency=100)
+    async def pay(left: Left, ctx: Context) -> Right:
+        pay.calls.append((left.text, ctx.idempotency_key))
+        if len(pay.calls) in pay.fails_at:
+            raise Down
+        if len(pay.calls) == pay.holds_at:
+            await pay.gate.wait()
+        return Right(text=left.text)
+
+    pay.calls, pay.fails_at, pay.holds_at, pay.gate = [], (), 0, asyncio.Event()
+    return pay
+
+
+@agent(owner="b", subscribe=False, concurrency=100)
+async def add(count: Count) -> Count:
+    return Count(number=count.number + 1)
+
+
+def calling(agent_name, given):
+    return {"type": "agent", "params": {"agent": agent_name, "input": given}}
+
+
+def payroll(concurrency=1):
+    """CEL gives an object's keys in a new order each time that it is asked."""
+    made = Flow("payroll", owner="a", input="test.payroll", output=Answer, schemas=PAYROLL)
+    keys = made.transform("keys", "{{input.amounts.map(k, k)}}")
+    each = made.loop("each", "{{keys.output}}", calling("pay", {"text": "{{item}}"}), concurrency=concurrency)
+    made.chain(keys, each, made.output("end", {"text": "={{[keys.output, each.output.map(one, one.text)]}}"}))
+    return made
+
+
+async def start_payroll(mesh):
+    return await mesh.publish_json("test.payroll", json.dumps({"amounts": ACCOUNTS}).encode())
+
+
+async def assert_each_is_paid_under_one_key(run, pay):
+    listed, paid = json.loads((await run.result(Answer, timeout=30)).text[1:])
+    assert paid == listed
+    assert sorted(account for account, _ in set(pay.calls)) == list(ACCOUNTS)
+    assert len({key for _, key in pay.calls}) == len(ACCOUNTS)
+
+
+async def test_a_list_that_was_computed_is_not_computed_again_by_another_replica(stack, mesh):
+    (pay := payer()).holds_at = 4
+    await stack.serve(pay)
+    async with stack.service(payroll()):
+        run = await start_payroll(mesh)
+        await until(lambda: len(pay.calls) == 4)
+    await stack.serve(payroll())
+    pay.gate.set()
+    await assert_each_is_paid_under_one_key(run, pay)
+    assert len(pay.calls) == len(ACCOUNTS)
+
+
+async def test_nor_is_it_after_a_redrive(stack, mesh):
+    (pay := payer()).fails_at = (4,)
+    await stack.serve(pay, payroll(concurrency=2))
+    run = await start_payroll(mesh)
+    assert (await settled(run)).codes == ["DOWN"]
+    await mesh.redrive(run.id)
+    await assert_each_is_paid_under_one_key(run, pay)
+    assert len(pay.calls) == len(ACCOUNTS) + 1
+
+
+async def test_replicas_that_race_for_one_run_agree_on_every_move(stack, mesh):
+    await stack.serve(pay := payer())
+    for _ in range(3):
+        await stack.serve(payroll(concurrency=3))
+    runs = [await start_payroll(mesh) for _ in range(20)]
+    for run in runs:
+        listed, paid = json.loads((await run.result(Answer, timeout=60)).text[1:])
+        assert paid == listed
+        assert sorted(paid) == list(ACCOUNTS)
+    assert len(pay.calls) == len(set(pay.calls)) == 20 * len(ACCOUNTS)
+
+
+async def test_an_agent_node_needs_two_facts_whatever_is_computed_around_it(stack, mesh):
+    made, last = Flow("route", owner="a", input=Ask, output=Answer), None
+    for number in range(5):
+        value = made.transform(f"value{number}", f"{{{{{last}.output.number * 2}}}}" if last else 1)
+        if last:
+            made.edge(last, value, condition=f"{last}.output.number > 0")
+        made.edge(value, last := made.agent(f"add{number}", add, {"number": f"{{{{{value}.output}}}}"}))
+    made.edge(last, made.output("end", {"text": f"={{{{{last}.output.number}}}}"}))
+    await stack.serve(add, made)
+    assert (await (await mesh.publish(Ask())).result(Answer, timeout=30)).text == "=47"
+    assert len(await stack.facts()) == 1 + 5 * 2 + 1
+
+
+def counting(limit, *, pause=None):
+    """A cycle that adds one in each round, and keeps every number. In each round it may wait for an event."""
+    state = {"number": {"initial": 0}, "seen": {"reducer": "append"}}
+    made = Flow("route", owner="a", input=Ask, output=Answer, state=state, max_steps=100_000)
+    writes = {"number": "{{more.output.number}}", "seen": "{{more.output.number}}"}
+    more = made.agent("more", add, {"number": "{{state.number}}"}, set=writes)
+    enough = made.condition("enough", f"state.number >= {limit}")
+    made.chain(more, *([made.wait("go", event=pause)] if pause else []), enough)
+    made.edge(enough, made.output("end", {"text": "={{state.seen}}"}), condition="enough.output")
+    made.edge(enough, more, default=True)
+    return made
+
+
+async def test_every_node_is_on_record_with_its_round_and_its_index_while_the_flow_runs(stack, mesh):
+    made = Flow("route", owner="a", input=Ask, output=Answer, max_steps=50, state={"n": {"initial": 0}})
+    step = made.transform("step", "{{state.n + 1}}", set={"n": "{{step.output}}"})
+    each = made.loop("each", ["{{step.output}}", 10], calling("add", {"number": "{{item}}"}))
+    doubled = made.loop("doubled", "{{each.output}}", {"type": "transform", "params": {"value": "{{item.number * 2}}"}})
+    made.chain(step, each, doubled, enough := made.condition("enough", "state.n == 2"))
+    made.edge(enough, step, default=True)
+    made.edge(enough, ask := made.approval("ask", "finance"), condition="enough.output")
+    made.edge(ask, made.output("end", {"text": "{{input.text}}"}))
+    await stack.serve(add, made)
+    run = await mesh.publish(Ask(text="hello"))
+    [case] = await until(mesh.inbox)
+
+    [flow] = (await run.show()).steps
+    rounds = [(node, number, "completed") for number in (1, 2) for node in ("step", "each", "doubled", "enough")]
+    assert [(visit.node, visit.round, visit.status) for visit in flow.path] == [*rounds, ("ask", 1, "waiting")]
+    assert [(edge.to, edge.taken) for edge in flow.path[3].edges] == [("step", True), ("ask", False)]
+
+    await mesh.decide(case.id, result={"approved": True})
+    await run.result(Answer, timeout=30)
+    parts = (await run.step(flow.id)).parts[1:]
+    seen = {(part.node, part.round, part.index): (part.inputs[0].data, part.outputs[0].data) for part in parts}
+    assert seen["step", 2, None] == ({"state.n": 1}, 2)
+    assert seen["each", 2, 0] == ({"number": 2}, {"number": 3})
+    assert seen["each", 2, None] == ({"step.output": 2, "over": [2, 10]}, [{"number": 3}, {"number": 11}])
+    assert seen["doubled", 1, 1] == ({"item.number": 11}, 22)
+    assert seen["enough", 1, None] == ({"state.n": 1}, False)
+    assert seen["end", 1, None] == ({"input.text": "hello"}, {"text": "hello"})
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Counts the reads of single facts that this process sends to the server."""
+    counted, request = Counter(), Connection.request
+
+    def counting_request(self, subject, *given, **options):
+        counted["gets"] += ".MSG.GET." in subject and subject.endswith("_log") and self.patient
+        return request(self, subject, *given, **options)
+
+    monkeypatch.setattr(Connection, "request", counting_request)
+    return counted
+
+
+async def test_a_replica_that_has_never_seen_a_run_wakes_it_from_a_checkpoint(stack, mesh, requests):
+    made = counting(300)
+    made.source.data["edges"][1]["to"] = made.approval("ask", "finance")
+    made.edge("ask", "end")
+    await stack.serve(add)
+    async with stack.service(made):
+        run = await mesh.publish(Ask())
+        [case] = await until(mesh.inbox)
+    await stack.serve(made)
+    requests.clear()
+    await mesh.decide(case.id, result={"approved": True})
+    assert json.loads((await run.result(Answer, timeout=30)).text[1:]) == list(range(1, 301))
+    assert 0 < requests["gets"] < 50
+
+
+async def test_each_visit_of_a_wait_takes_the_next_event(stack, mesh):
+    await stack.serve(add, counting(3, pause=Middle))
+    run = await mesh.publish(Ask())
+    for key in "12":
+        await run.publish(Middle(), key=key)
+
+    async def waits_in_round_three():
+        return [visit.round for visit in (await run.show()).steps[0].path if visit.node == "go"] == [1, 2, 3]
+
+    await until(waits_in_round_three)
+    assert (await run.show()).status == "waiting"
+    await run.publish(Middle(), key="3")
+    assert (await run.result(Answer, timeout=30)).text == "=[1, 2, 3]"
+
+
+async def test_a_flows_own_calls_are_not_taken_for_a_runaway_loop(stack, mesh):
+    def relay(number):
+        async def handler(event):
+            return hops[number + 1]()
+
+        handler.__annotations__ = {"event": hops[number], "return": hops[number + 1]}
+        return agent(owner="b", name=f"relay{number}")(handler)
+
+    hops = [type(f"Hop{number}", (Event,), {}, name=f"test.hop{number}") for number in range(8)] + [Left]
+    made = Flow("route", owner="a", input=Left, output=Answer)
+    body = calling("pay", {"text": "{{item}}"})
+    ladder = {"errors": {"DOWN": [{"retry": {}}]}}
+    made.chain(made.loop("plain", list("abcdefgh"), body), made.loop("laddered", list("abcdefgh"), body | ladder))
+    made.edge("laddered", made.output("end", {}))
+    await stack.serve(*map(relay, range(8)), payer(), made, max_loop_facts=5)
+    assert (await settled(await mesh.publish(hops[0]()))).status == "completed"
+
+
+async def test_a_flow_does_not_retry_an_agent_that_was_set_aside_for_crashing(stack, mesh):
+    @agent(owner="b", name="pay", subscribe=False, errors={WorkerCrashed: []})
+    async def crashing(left: Left) -> Right:
+        raise WorkerCrashed
+
+    await stack.serve(crashing, payroll())
+    assert (await settled(await start_payroll(mesh))).codes == ["WORKER_CRASHED"]
+    assert len(await stack.facts(kind="call~pay")) == 1
+
+
+async def test_a_long_computation_is_stored_in_several_moves(stack, mesh):
+    made = Flow("route", owner="a", input=Ask, output=Answer)
+    each = made.loop("each", list(range(1500)), {"type": "transform", "params": {"value": "{{item * 2}}"}})
+    made.chain(each, made.output("end", {"text": "={{each.output}}"}))
+    await stack.serve(made)
+    run = await mesh.publish(Ask())
+    assert json.loads((await run.result(Answer, timeout=30)).text[1:]) == list(range(0, 3000, 2))
+    assert 1 < len(await stack.facts(kind="note")) < 10
