@@ -82,6 +82,7 @@ export interface Call {
   agent: string;
   kind: string;
   node: string | null;
+  round: number | null;
   status: string;
   code: string | null;
   history: Moment[];
@@ -89,6 +90,7 @@ export interface Call {
 
 export interface Visit {
   node: string;
+  round: number;
   status: string;
   code: string | null;
   edges: { to: string; taken: boolean; why: string }[];
@@ -153,6 +155,8 @@ export interface StepDetail {
     agent: string;
     kind: string;
     node: string | null;
+    round: number | null;
+    index: number | null;
     status: string;
     inputs: RunEvent[];
     outputs: RunEvent[];

@@ -62,7 +62,7 @@ export function StepPanel({ run, step, saying }: { run: Run; step: Step; saying?
       ))}
       {own ? <InAndOut {...own} /> : <Loading problem={error} />}
       {others.map((part) => (
-        <Folded key={part.id} title={`${part.kind} ${part.node ?? part.agent}: ${part.status}`}>
+        <Folded key={part.id} title={`${part.kind} ${part.node ?? part.agent}${place(part)}: ${part.status}`}>
           <InAndOut {...part} />
         </Folded>
       ))}
@@ -71,6 +71,11 @@ export function StepPanel({ run, step, saying }: { run: Run; step: Step; saying?
 }
 
 /** What is inside is only drawn once it is opened: a flow may have thousands. */
+/** Says which round of a cycle, and which item of a loop, a node's part belongs to. */
+function place({ round, index }: { round: number | null; index: number | null }) {
+  return (round && round > 1 ? `, round ${round}` : "") + (index === null ? "" : `, item ${index}`);
+}
+
 function Folded({ title, children }: { title: string; children: React.ReactNode }) {
   const [open, setOpen] = useState(false);
   return (
@@ -99,7 +104,7 @@ function InAndOut({ inputs, outputs }: { inputs: RunEvent[]; outputs: RunEvent[]
   );
 }
 
-/** A flow's edges are stored when it ends or parks. Between those, its nodes' own steps show how far it is. */
+/** Draws the nodes that a flow has visited so far, and the edges that it has decided. */
 function Path({ step }: { step: Step }) {
   const boxes = new Map<string, Box>();
   const arrows = new Map<string, Arrow>();
@@ -115,7 +120,8 @@ function Path({ step }: { step: Step }) {
     }
   }
   for (const call of step.status === "waiting" ? step.calls : []) {
-    if (call.node) add(call.node, call.status, call.code ?? call.status);
+    // A flow that 0.2.0 is running has a path only as far as where it last parked.
+    if (call.node && call.round === null) add(call.node, call.status, call.code ?? call.status);
   }
   const choices = step.path.flatMap((visit) =>
     visit.edges.length > 1 ? visit.edges.map((edge) => ({ ...edge, visit })) : [],
@@ -128,7 +134,8 @@ function Path({ step }: { step: Step }) {
         <ul className="values">
           {choices.slice(-50).map(({ visit, to, taken, why }, index) => (
             <li key={index} className={taken ? "" : "quiet"}>
-              {visit.node} {taken ? "to" : "not to"} {to}: {why}
+              {visit.node}
+              {place({ round: visit.round, index: null })} {taken ? "to" : "not to"} {to}: {why}
             </li>
           ))}
         </ul>
