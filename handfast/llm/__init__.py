@@ -3,9 +3,24 @@
 The names exported here are what goes into `ctx.llm.ask` besides text: pictures and tools.
 """
 
-from handfast.llm.history import ToolCall
-from handfast.llm.mcp import MCPTools
-from handfast.llm.tools import AgentTool, Tool, ToolError
-from handfast.llm.wire import Image
+from typing import TYPE_CHECKING
+
+from handfast.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from handfast.llm.history import ToolCall
+    from handfast.llm.mcp import MCPTools
+    from handfast.llm.tools import AgentTool, Tool, ToolError
+    from handfast.llm.wire import Image
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "handfast.llm.history": ["ToolCall"],
+            "handfast.llm.mcp": ["MCPTools"],
+            "handfast.llm.tools": ["AgentTool", "Tool", "ToolError"],
+            "handfast.llm.wire": ["Image"],
+        },
+    )
 
 __all__ = ["AgentTool", "Image", "MCPTools", "Tool", "ToolCall", "ToolError"]

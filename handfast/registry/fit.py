@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
-from handfast.contracts.compat import compare_stored
+from handfast.contracts import compat  # The prover loads on first use, so commands that only read start without it.
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.converters import nearest
 from handfast.contracts.schema.json_schema import Schema
@@ -54,7 +54,7 @@ def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[
         return []
     arriving, declared = _arriving(writer, reader, hops), is_declared(hops, writer.version, reader.version)
     found = [Misfit(gap.verdict, "conversion", gap.path, f"{gap.message}.") for gap in arriving.gaps]
-    for finding in compare_stored(arriving.schema, reader.accepts).findings:
+    for finding in compat.compare_stored(arriving.schema, reader.accepts).findings:
         if any(_within(finding.path, gap.path) for gap in arriving.gaps):
             continue
         if finding.verdict == "breaking" and any(_within(finding.path, path) for path in arriving.guessed):
@@ -92,7 +92,7 @@ def _lost(arriving: Reshaped, reader: EventSpec, hops: Hops, earlier: Sequence[E
 
 
 def _missing(emits: Schema, accepts: Schema) -> set[str]:
-    return {finding.path for finding in compare_stored(emits, accepts).findings if finding.kind == "missing"}
+    return {finding.path for finding in compat.compare_stored(emits, accepts).findings if finding.kind == "missing"}
 
 
 def _all_required(node: Any) -> Any:
