@@ -32,7 +32,6 @@ admin = App(
     name="admin",
     help="Set up streams, generate permissions, and make and restore backups.",
     version_flags=[],
-    sort_key=99,
 )
 
 _COLOURS = {"ok": "green", "unknown": "dim", "warning": "yellow", "problem": "red"}

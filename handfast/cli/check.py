@@ -14,6 +14,7 @@ from rich.text import Text
 
 from handfast.agents.agent import Agent
 from handfast.cli.baselines import baseline
+from handfast.cli.exit_status import Reported
 from handfast.cli.files import File, write_text
 from handfast.cli.output import (
     AsJson,
@@ -36,10 +37,6 @@ from handfast.core.snapshot import Snapshot
 from handfast.registry.gate import review
 from handfast.registry.gate.findings import Finding, Report, lines_of
 from handfast.registry.gate.proposal import Proposal, removed_agents
-
-
-class Reported(Refusal):
-    """The answer is no, and the reasons have been printed."""
 
 
 def check(

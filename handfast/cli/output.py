@@ -24,10 +24,6 @@ COLOURS = {"completed": "green", "waiting": "yellow", "failed": "red", "unhandle
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 100_000
 
-for _stream in (sys.stdout, sys.stderr):
-    if hasattr(_stream, "reconfigure"):
-        _stream.reconfigure(errors="backslashreplace")
-
 out = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 

@@ -7,7 +7,7 @@ import sysconfig
 import pytest
 from aiohttp import web
 
-from handfast.cli.main import COMMANDS
+from handfast.cli.commands import COMMANDS
 from handfast.contracts.errors import BUILT_IN
 from handfast.gateway.settings import GatewaySettings
 from handfast.settings import Settings
@@ -53,7 +53,7 @@ def test_every_setting_command_and_code_is_in_the_manual():
     wanted = [f"`{name.upper()}`" for name in Settings.model_fields | GatewaySettings.model_fields] + [
         f"`{code}`" for code in BUILT_IN
     ]
-    wanted += ["`handfast admin"] + [f"`handfast {command.__name__}" for command in COMMANDS]
+    wanted += [f"`handfast {name}" for name in COMMANDS]
     assert [name for name in wanted if name not in manual] == []
 
 

@@ -106,7 +106,9 @@ async def test_models_tools_metrics_and_logs_where_the_publisher_has_tracing_off
 
 def test_opentelemetry_is_not_imported_while_it_is_off():
     code = (
-        "import sys, handfast.cli.main; from handfast.telemetry import traces, metrics; traces.start('a');"
+        "import importlib, sys; from handfast.cli.commands import COMMANDS;"
+        "[importlib.import_module(f'handfast.cli.{command.module}') for command in COMMANDS.values()];"
+        "from handfast.telemetry import traces, metrics; traces.start('a');"
         "metrics.start('a'); print([name for name in sys.modules if name.startswith(('opentelemetry', 'fastapi'))])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
