@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 
-from handfast.contracts.compat import compare_stored
+from handfast.contracts import compat  # The prover loads on first use, so commands that only read start without it.
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import BUILT_IN
 from handfast.contracts.versions.changes import Change, MapValues, route
@@ -71,7 +71,7 @@ def _errors(old: Contract, new: Contract) -> Iterator[Finding]:
         if error.code in now:
             detail = {key: value for key, value in error.detail.items() if key != "additionalProperties"}
             found = (
-                compare_stored(now[error.code].detail, detail).findings
+                compat.compare_stored(now[error.code].detail, detail).findings
                 if now[error.code].detail != error.detail
                 else ()
             )
