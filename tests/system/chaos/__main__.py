@@ -5,13 +5,14 @@ import asyncio
 import os
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from handfast.bus.server.binary import find_server
 from handfast.bus.server.embedded import EmbeddedServer
 
 from support import Stack
-from system.chaos import Chaos
+from system.chaos import Chaos, checker
 
 
 async def main(options, folder):
@@ -19,7 +20,11 @@ async def main(options, folder):
         async with Stack(folder, url=server.url) as stack:
             chaos = Chaos(stack, server, options.seed, guard=not options.without_guard)
             complaints = await chaos.run(options.runs, patience=10 if options.without_guard else 180)
-    print(f"seed {options.seed}: {len(chaos.accepted)} runs, faults {chaos.faults}, {len(complaints)} complaints")
+            cancelled = sum(one.subject.endswith("._cancelled") for one in await checker.read_log(server.url))
+    done = [effect.key for effect in chaos.effects() if not effect.refused]
+    print(f"seed {options.seed}: {chaos.published} runs, {len(chaos.flow_runs)} of flows, {cancelled} cancelled")
+    print(f"faults: {dict(Counter(fault.kind for fault in chaos.faults))}")
+    print(f"{len(set(done))} effects, {len(done) - len(set(done))} repeats, {len(complaints)} complaints")
     print(*complaints[:20], sep="\n")
     return int(bool(complaints))
 

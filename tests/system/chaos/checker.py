@@ -1,33 +1,80 @@
-"""Reads the log with nats-py alone and says what is wrong with it. It shares no code with handfast."""
+"""Reads the log with nats-py alone, and says what is wrong with it and with the effects that handlers recorded.
+
+It shares no code with handfast.
+"""
 
 import json
 from collections import Counter, defaultdict
+from itertools import pairwise
+from typing import NamedTuple
 
 import nats
 
 AGENTS = ("_root", "sales", "finance", "legal", "support", "renewal")
+TIME_TO_STOP = 1.0
+"""Handlers may still start for this many seconds after their run is cancelled."""
+AFTERMATH = 3.0
+"""For this many seconds after a fault, a replica may still start work that the server has given to another."""
+
+
+class Message(NamedTuple):
+    subject: str
+    data: bytes
+    at: float
+
+
+class Effect(NamedTuple):
+    """One start of a handler. If the handler refused, it raised an error instead of doing `what`."""
+
+    run: str
+    key: str
+    what: str
+    at: float
+    pid: int
+    refused: bool = False
+
+
+class Fault(NamedTuple):
+    kind: str
+    pid: int | None
+    """This is None for a restart of the server, which hits every process."""
+    began: float
+    ended: float
+
+
+class FlowRun(NamedTuple):
+    flow: str
+    input: dict
+    may_be_cancelled: bool = False
 
 
 async def read_log(url, **options):
-    """Every message as (subject, data), in order."""
+    """Return every message, in order."""
     async with await nats.connect(url, **options) as client:
         jetstream = client.jetstream(timeout=30)
         last = (await jetstream.stream_info("handfast_log")).state.last_seq
         subscription = await jetstream.subscribe("handfast.run.>", ordered_consumer=True)
         messages = [await subscription.next_msg(30) for _ in range(last)]
-    return [(message.subject, message.data) for message in messages]
+    return [Message(one.subject, one.data, one.metadata.timestamp.timestamp()) for one in messages]
+
+
+def read_effects(path):
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [Effect(**json.loads(line)) for line in lines if line.endswith("\n")]
 
 
 def complaints(messages, accepted, emitter="sales"):
+    """Check that every journal ends in one outcome, and that each accepted run of the renewal mesh is whole."""
     journals, packages = defaultdict(list), {}
-    for subject, data in messages:
+    for subject, data, _ in messages:
         _, _, run, kind, agent, step, label = subject.split(".")
-        journals[run, agent, step].append((kind, label))
+        if "-o" not in step:  # Calls and deadlines that are stored beside a journal have no outcome of their own.
+            journals[run, agent, step].append((kind.partition("~")[0], label))
         if (kind, label) == ("out", "renewal~packaged"):
             packages[run] = json.loads(data)["marks"]
     found, steps = [], Counter()
     for (run, agent, step), journal in journals.items():
-        ends = [entry for entry in journal if entry[0] in ("out", "reply", "stop")]
+        ends = [entry for entry in journal if entry[0] in ("out", "reply", "ask", "stop")]
         steps[run, agent, "-e" in step] += "-n" not in step
         if len(ends) > 1:
             found.append(f"second outcome: {agent} in {run}: {journal}")
@@ -43,3 +90,111 @@ def complaints(messages, accepted, emitter="sales"):
         elif len(packages.get(run, [])) < 3 or set(packages[run]) != {run}:
             found.append(f"wrong package: {run} has {packages.get(run)}")
     return sorted(found, key=lambda complaint: not complaint.startswith("second outcome"))
+
+
+def flow_complaints(messages, runs, effects, faults):
+    """Check the outputs and the effects of the runs of flows, which `runs` holds by their ids."""
+    outputs, cancelled, of_run = {}, {}, defaultdict(list)
+    for subject, data, at in messages:
+        _, _, run, kind, agent, _, label = subject.split(".")
+        if label == "_cancelled":
+            cancelled[run] = at
+        elif kind == "out" and run in runs and agent == runs[run].flow and label != "handfast~escalated":
+            outputs[run] = json.loads(data)
+    for effect in sorted(effects, key=lambda effect: effect.at):
+        of_run[effect.run].append(effect)
+    found = list(_shared_keys(effects))
+    for run, (flow, given, may_be_cancelled) in runs.items():
+        expected, output = IMPLIED[flow](run, **given)
+        is_cut_short = run in cancelled and run not in outputs
+        if run in cancelled and not may_be_cancelled:
+            found.append(f"stray cancellation: nobody cancelled {run}")
+        if not is_cut_short and _comparable(outputs.get(run)) != _comparable(output):
+            found.append(f"wrong output: {flow} in {run} gave {outputs.get(run)}, and not {output}")
+        done = [effect for effect in of_run[run] if not effect.refused]
+        if not is_cut_short and (missing := set(expected) - {effect.what for effect in done}):
+            found.append(f"missing effect: {flow} in {run} did not {sorted(missing)}")
+        if unexpected := {effect.what for effect in done} - set(expected):
+            found.append(f"unexpected effect: {flow} in {run} did {sorted(unexpected)}")
+        found += _second_keys(of_run[run])
+        found += _repeats(done, faults)
+        if run in cancelled:
+            found += _late_starts(of_run[run], cancelled[run], faults)
+    return found
+
+
+def _grouped(effects, field):
+    groups = defaultdict(list)
+    for effect in effects:
+        groups[getattr(effect, field)].append(effect)
+    return groups.items()
+
+
+def _shared_keys(effects):
+    for key, group in _grouped(effects, "key"):
+        if len(uses := {(effect.run, effect.what) for effect in group}) > 1:
+            yield f"shared key: {key} was used for {sorted(uses)}"
+
+
+def _second_keys(effects):
+    for what, group in _grouped(effects, "what"):
+        if len(keys := {effect.key for effect in group}) > 1:
+            yield f"second key: {what!r} in {group[0].run} ran under {sorted(keys)}"
+
+
+def _repeats(effects, faults):
+    """A repeat needs a fault, at about that time, of the server or of one of the two processes that did the work."""
+    for what, group in _grouped(effects, "what"):
+        for first, second in pairwise(group):
+            hits = (fault for fault in faults if fault.pid in (None, first.pid, second.pid))
+            if not any(fault.began <= second.at and first.at <= fault.ended + AFTERMATH for fault in hits):
+                yield f"repeat without a fault: {what!r} in {first.run}, {second.at - first.at:.2f} s later"
+
+
+def _late_starts(effects, cancelled_at, faults):
+    """A process that is frozen before its second is up has another second once it runs again."""
+    for effect in effects:
+        limit = cancelled_at + TIME_TO_STOP
+        for fault in sorted(faults, key=lambda fault: fault.began):
+            if (fault.kind, fault.pid) == ("freeze", effect.pid) and fault.began <= limit:
+                limit = max(limit, fault.ended + TIME_TO_STOP)
+        if effect.at > limit:
+            yield f"late start: {effect.what!r} in {effect.run}, {effect.at - cancelled_at:.2f} s after the cancel"
+
+
+def _comparable(output):
+    """A loop over an object's keys may take them in any order. Every other list has one right order."""
+    if not isinstance(output, dict):
+        return output
+    return {name: sorted(value) if name in ("paid", "confirmed") else value for name, value in output.items()}
+
+
+# Each of these returns the effects and the output that a flow's input implies.
+
+
+def _receipts(run, effects):
+    return [f"{run}: {what}" for what in effects]
+
+
+def _payout(run, amounts, seconds, trouble):
+    how = " by hand" if trouble == "always" else ""
+    paid = [f"pay {account} {amount}" for account, amount in amounts.items()]
+    confirmed = [f"confirm {account}{how}" for account, amount in amounts.items() if amount > 70]
+    others = ["audit", f"notify{how}", f"close {len(amounts)} by hand"]
+    output = {"paid": _receipts(run, paid), "confirmed": _receipts(run, confirmed), "others": _receipts(run, others)}
+    return ["open", *paid, *confirmed, *others], output
+
+
+def _revision(run, rounds):
+    numbers = range(1, rounds + 1)
+    notes = [note for number in numbers for note in (f"check facts {number}", f"check style {number} by hand")]
+    effects = [*(f"draft {number}" for number in numbers), *notes, f"file {len(notes)} notes"]
+    return effects, {"rounds": rounds, "notes": _receipts(run, notes)}
+
+
+def _loan(run, approved, signer, trouble):
+    last, phoned = f"lend to {signer}" if approved else "release", trouble == "always"
+    return ["reserve", "phone by hand" if phoned else "remind", last], {"text": f"{run}: {last}", "phoned": phoned}
+
+
+IMPLIED = {"payout": _payout, "revision": _revision, "loan": _loan}

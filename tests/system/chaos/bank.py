@@ -1,0 +1,55 @@
+"""The agents that the chaos flows call. Each time that one starts, it appends a line to the file of effects."""
+
+import asyncio
+import json
+import os
+import time
+from pathlib import Path
+
+from handfast import AgentError, Context, Event, agent
+
+
+class Job(Event, name="bank.job"):
+    what: str
+    seconds: float = 0.03
+    trouble: str = "never"
+    """When `teller` is down for this job: "never", "once" or "always"."""
+
+
+class Receipt(Event, name="bank.receipt"):
+    text: str
+
+
+class Down(AgentError, code="DOWN"): ...
+
+
+def record(ctx, what, *, refused=False):
+    """One write to a file that is open for appending is whole, however many processes share the file."""
+    line = {"run": ctx.run_id, "key": ctx.idempotency_key, "what": what, "at": time.time(), "pid": os.getpid()}
+    with Path(os.environ["TEST_FOLDER"], "effects.jsonl").open("ab", buffering=0) as file:
+        file.write(f"{json.dumps(line | {'refused': refused})}\n".encode())
+
+
+def is_the_first_try(ctx):
+    try:
+        Path(os.environ["TEST_FOLDER"], f"tried-{ctx.idempotency_key}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+@agent(owner="bank", subscribe=False, errors=[Down], concurrency=64)
+async def teller(job: Job, ctx: Context) -> Receipt:
+    is_down = job.trouble == "always" or (job.trouble == "once" and is_the_first_try(ctx))
+    record(ctx, job.what, refused=is_down)
+    if is_down:
+        raise Down
+    await asyncio.sleep(job.seconds)
+    return Receipt(text=f"{ctx.run_id}: {job.what}")
+
+
+@agent(owner="bank", subscribe=False)
+def clerk(job: Job, ctx: Context) -> Receipt:
+    record(ctx, f"{job.what} by hand")
+    time.sleep(job.seconds)
+    return Receipt(text=f"{ctx.run_id}: {job.what} by hand")
