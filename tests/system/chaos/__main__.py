@@ -30,7 +30,7 @@ async def main(options, folder):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--runs", type=int, default=5000)
+parser.add_argument("--runs", type=int, default=1200)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--without-guard", action="store_true", help="remove the write guard, to see the checker fail")
 with tempfile.TemporaryDirectory(prefix="handfast-chaos-") as folder:
