@@ -33,6 +33,7 @@ from handfast.core.entries import (
     Output,
     Prompt,
     Request,
+    Started,
     Stopped,
     Wait,
     draft,
@@ -288,7 +289,11 @@ class Step:
     def draft(self, kind: str, entry: Entry, body: BaseModel | bytes | None = None) -> Fact:
         address = Address(self.run, kind, self.agent, self.token, label_of(entry, self.length))
         data = body if isinstance(body, bytes) else to_bytes(body)
-        return draft(address, entry, data, self.cause.child_attributes(locating=kind != OUT))
+        attributes = self.cause.child_attributes(locating=kind != OUT)
+        if not self.length and isinstance(entry, Wait | Started) and (call := self.call) and call.flow:
+            # A client of release 0.2.0 looks in a journal's first fact for the node whose form a decision must fit.
+            attributes |= {"node": call.node, "flow": call.flow}
+        return draft(address, entry, data, attributes)
 
     def draft_wait(self, wait: Wait, now: float, body: BaseModel | None = None) -> Fact:
         return self.draft(kind_of_wait(wait, now), wait, body)
