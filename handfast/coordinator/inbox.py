@@ -237,6 +237,9 @@ class Inbox:
                 return None
             if isinstance(timer_action(wait, self._log.now()), Expire):  # Its agent is down, or it would have moved on.
                 return None
+            if await self._log.is_cancelled(address.run):  # A client of release 0.2.0 may have overlooked the step.
+                await self._bus.table.remove(row.key)
+                return None
             with contextlib.suppress(InvalidInput, InvalidEvent):  # One damaged case must not hide the others.
                 return (await self._view(wait, wait.entry, whole=False)).model_copy(update={"position": row.revision})
         elif len(journal) > address.position:

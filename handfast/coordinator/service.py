@@ -108,7 +108,7 @@ class Service:
             await checked_in_batches(each(worker.contract for worker in self._workers), self._check_permissions)
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
-            await self._runner.stops.listen()
+            await self._runner.stops.listen({worker.agent.name for worker in self._workers})
             await self._register()
             cleanup.callback(
                 asyncio.create_task(self._bus.presence.keep_checking_the_node(self._heartbeat.replicas)).cancel

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from handfast.bus.client import Bus
 from handfast.bus.log import Notification
@@ -63,6 +63,7 @@ class Stops:
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
+        self._agents: Collection[str] = ()
         self._stopped: dict[str, int] = {}
         """The sequence of each stop. One from before a step's cause was for a run that has since been pruned."""
         self._forgotten_through = 0
@@ -75,7 +76,9 @@ class Stops:
         self._trust_until = 0.0
         self._reading = asyncio.Lock()
 
-    async def listen(self) -> None:
+    async def listen(self, agents: Collection[str]) -> None:
+        """`agents` are those that this service runs."""
+        self._agents = agents
         await self._bus.log.watch(matching(kind=STOP), self._hear)
         self._bus.connection.on_reconnect.append(self._check_all)
         self._bus.log.on_pruning.append(self._confirmed.clear)
@@ -125,12 +128,25 @@ class Stops:
             return
         address = fact.address
         if address.agent == ROOT:
+            if address.run not in self._listed:
+                self._checks.add(check := asyncio.create_task(self._complete_cancellation(address.run)))
+                check.add_done_callback(self._checks.discard)
             self._listed.add(address.run)
         else:
             self._stopped[address.step] = fact.seq
         for task, step in self._running.items():
             if step.run == address.run and (address.agent == ROOT or step.token == address.step):
                 task.cancel()
+
+    async def _complete_cancellation(self, run: str) -> None:
+        """A client of release 0.2.0 adds no row to the index, and does not see the steps that requests began."""
+        with contextlib.suppress(BusError):
+            if (await self._bus.table.get(cancelled_key(run))).revision:
+                return
+            tree = RunTree((await self._bus.log.read(matching(run))).facts, Catalog())
+            for step in tree.calls.values():
+                if step.agent in self._agents and not step.end:
+                    await stop_step(self._bus, step, Order(by=step.agent, reason="the run was cancelled"))
 
     def _check_all(self) -> None:
         for task, step in self._running.items():

@@ -175,6 +175,7 @@ class Worker:
         else:
             await read_journal(self._log, step)
             await self.stop_if_cancelled(step)
+            await self._stop_if_overlooked(step)
         later = await self._respond(step, None, delivery)
         # A step that has to wait goes back to the head of the queue, and the rest of the queue stays behind it.
         return later if later is None or later is LET_GO else Later(0, rest=min(later.delay, _LONGEST_REST))
@@ -187,6 +188,7 @@ class Worker:
         opens_the_journal = isinstance(prompt.entry, Closed | Call) and prompt.address.position == 0
         if not (opens_the_journal and self._is_first_sight(step, delivery)):
             await read_journal(self._log, step)
+            await self._stop_if_overlooked(step)
         later = await self._respond(step, prompt, delivery)
         if later is None or later is LET_GO:
             return later
@@ -224,4 +226,9 @@ class Worker:
         """A backfill reaches runs that were cancelled long ago, which the index may not list."""
         is_backfill = self._registry.catalog.agents[step.agent].subscribed_since(step.cause.event_type) == 1
         if is_backfill and not step.journal and await self._log.is_cancelled(step.run):
+            await stop_step(self.decider.bus, step, Order(by=step.agent, reason="the run was cancelled"))
+
+    async def _stop_if_overlooked(self, step: Step) -> None:
+        """A client of release 0.2.0 cancels a run without listing it, or stopping the steps that requests began."""
+        if isinstance(step.cause.entry, Request) and not step.end and await self._log.is_cancelled(step.run):
             await stop_step(self.decider.bus, step, Order(by=step.agent, reason="the run was cancelled"))
