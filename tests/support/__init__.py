@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import inspect
 import json
 import os
 import random
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,21 +17,12 @@ from handfast import Mesh, Service
 from handfast.bus.server import child
 from handfast.core.facts import matching
 
+from teams.waiting import until
+
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 HANDFAST = [sys.executable, "-m", "handfast"]
 _PORTS = iter(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
-
-
-async def until(check, timeout=60):
-    """Wait for a condition, and return its value."""
-    give_up = time.monotonic() + timeout
-    while True:
-        value = check()
-        if value := await value if inspect.isawaitable(value) else value:
-            return value
-        assert time.monotonic() < give_up, f"never true: {inspect.getsource(check).strip()}"
-        await asyncio.sleep(0.03)
 
 
 def free_port():
@@ -167,6 +156,17 @@ class Stack:
             return not any([(await self.agent(name)).backlog for name in names])
 
         await until(no_backlog)
+
+
+class EarlierStack(Stack):
+    """Starts the processes of an earlier release, whose code is in `checkout`, on the mesh of another stack."""
+
+    def __init__(self, stack, checkout):
+        super().__init__(stack.folder, **stack.settings)
+        self.checkout, self.processes = checkout, stack.processes
+
+    def environment(self, **settings):
+        return super().environment(**settings) | {"PYTHONPATH": os.pathsep.join([str(self.checkout), str(TESTS)])}
 
 
 async def settled(run):
