@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test console test-web test-edges test-cluster test-deploy test-model bench chaos lint requirements
+.PHONY: demo test console test-web test-edges test-cluster test-releases test-deploy test-model bench chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
@@ -29,6 +29,10 @@ test-edges: .venv/tools
 # Three nodes with TLS and a user for each team, under load and faults.
 test-cluster: .venv/tools
 	$(BIN)/pytest -s tests/system/cluster $(ARGS)
+
+# Release 0.2.0, which is taken from the git history, beside this code on one mesh.
+test-releases: .venv/tools
+	$(BIN)/pytest -n 2 --dist worksteal tests/system/releases $(ARGS)
 
 bench: .venv/tools
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
