@@ -21,7 +21,7 @@ from nats.aio.client import Client, RawCredentials
 from nats.aio.subscription import Subscription
 
 from handfast.bus.failover import Failover
-from handfast.bus.wire import Received, WireClient, outgoing
+from handfast.bus.wire import Received, WireClient
 from handfast.contracts.exceptions import BusError, BusUnavailable, StoreFull, UsageError
 from handfast.settings import Settings
 
@@ -36,6 +36,7 @@ REQUEST_TIMEOUT = 5.0
 _RECONNECT_WAIT = 0.25
 _SHORT_TIMEOUT, _SHORT_TRIES = 1.0, 12
 _ANSWERS_AT_ONCE = 256
+_BETWEEN_EXPIRIES = 0.1
 
 _WRITE_IN_FLIGHT = 10164
 _TOO_FEW_NODES_YET = 10005
@@ -99,7 +100,9 @@ class Connection:
         """Why no answer can be heard, if the inbox was refused."""
         self._failover = Failover()
         self._numbers = itertools.count()
-        self._asked: dict[str, tuple[str, asyncio.Future[Received]]] = {}
+        self._asked: dict[str, tuple[str, asyncio.Future[bytes], float]] = {}
+        """The subject, the answer and the deadline of each request, by the subject that its answer comes on."""
+        self._expiry: asyncio.TimerHandle | None = None
         self._last_error: Exception | None = None
         self._answering: set[asyncio.Task[None]] = set()
         self._closing = False
@@ -165,9 +168,14 @@ class Connection:
         with contextlib.suppress(nats.errors.Error):
             await self.client.publish(subject, data, reply)
 
-    async def request(
+    def acknowledge(self, subject: str, data: bytes) -> None:
+        """Answer a delivery. If the answer is lost, the server delivers the message again."""
+        if not self.client.is_closed:
+            self.client.post(subject, "", "", data)
+
+    def request(
         self, subject: str, data: bytes = b"", headers: str = "", timeout: float = REQUEST_TIMEOUT
-    ) -> bytes:
+    ) -> asyncio.Future[bytes]:
         """Ask once. Unlike nats-py's own request, this gives up at once if the link drops or permission is refused."""
         if self._closing:
             raise BusError("the connection to NATS is closed")
@@ -175,44 +183,42 @@ class Connection:
             raise NotPermitted(self._deaf)
         if not self.client.is_connected:
             raise BusUnavailable("not connected")
-        loop, reply = asyncio.get_running_loop(), f"{self._inbox}.{next(self._numbers)}"
-        answer: asyncio.Future[Received] = loop.create_future()
-        self._asked[reply] = subject, answer
-        timer = loop.call_later(timeout, _fail, answer, BusUnavailable, "no answer in time")
-        try:
-            await self.client.publish(subject, data, reply, outgoing(headers))
-            message = await answer
-        finally:
-            timer.cancel()
-            del self._asked[reply]
-        if message.status == "503":
-            raise BusUnavailable("nothing answers on the server")
-        return message.data
+        answer: asyncio.Future[bytes] = asyncio.Future()
+        self.client.post(subject, reply := f"{self._inbox}.{next(self._numbers)}", headers, data)
+        self._asked[reply] = subject, answer, time.monotonic() + timeout
+        if self._expiry is None:
+            self._expiry = answer.get_loop().call_later(_BETWEEN_EXPIRIES, self._expire_requests)
+        return answer
+
+    def _expire_requests(self) -> None:
+        """One timer serves all requests, which is much cheaper than a timer for each."""
+        now = time.monotonic()
+        for reply, (_, answer, deadline) in list(self._asked.items()):
+            if answer.done() or deadline <= now:
+                _fail(answer, BusUnavailable, "no answer in time")
+                del self._asked[reply]
+        later = asyncio.get_running_loop().call_later
+        self._expiry = later(_BETWEEN_EXPIRIES, self._expire_requests) if self._asked else None
 
     async def api(self, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
         return await self.jetstream(f"$JS.API.{operation}", json.dumps(request).encode() if request else b"")
 
     async def jetstream(self, subject: str, data: bytes, headers: str = "") -> dict[str, Any]:
         """Send a write or an API call until JetStream gives a definite answer."""
-
         # A cluster drops requests while it chooses a leader, so there the first tries are short.
-        timeouts = itertools.repeat(_SHORT_TIMEOUT, _SHORT_TRIES * self.is_clustered)
-
-        async def once() -> dict[str, Any]:
-            return await self._watched(subject, data, next(timeouts, REQUEST_TIMEOUT), headers)
-
-        try:
-            return await once()  # Setting tenacity up costs as much as the request, so it starts at the second try.
+        short_tries = _SHORT_TRIES if self.is_clustered else 0
+        try:  # Setting tenacity up costs as much as the request, so it starts at the second try.
+            return await self._watched(subject, data, _SHORT_TIMEOUT if short_tries else REQUEST_TIMEOUT, headers)
         except (BusUnavailable, StoreFull):
-            return await self.retry(once)
+            timeouts = itertools.repeat(_SHORT_TIMEOUT, short_tries - 1)
 
-    async def ask_once(self, subject: str, data: bytes, timeout: float, headers: str = "") -> dict[str, Any]:
-        answer: dict[str, Any] = pydantic_core.from_json(await self.request(subject, data, headers, timeout))
-        if error := answer.get("error"):
-            raise classify(error.get("err_code", 0), error["code"], error["description"])
-        if (cluster := answer.get("cluster")) and cluster.get("replicas") and not cluster.get("leader"):
-            raise BusUnavailable("it has no leader")  # A replica has answered from its own copy, which may be behind.
-        return answer
+            async def again() -> dict[str, Any]:
+                return await self._watched(subject, data, next(timeouts, REQUEST_TIMEOUT), headers)
+
+            return await self.retry(again)
+
+    async def ask_once(self, subject: str, data: bytes, timeout: float) -> dict[str, Any]:
+        return _parse_answer(await self.request(subject, data, "", timeout))
 
     async def check_node(self, subject: str) -> None:
         """Write to a stream once, only to find out whether this node has lost the others."""
@@ -222,7 +228,7 @@ class Connection:
     async def _watched(self, subject: str, data: bytes, timeout: float, headers: str) -> dict[str, Any]:
         asked_at, is_write = time.monotonic(), not subject.startswith("$JS.API")
         try:
-            answer = await self.ask_once(subject, data, timeout, headers)
+            answer = _parse_answer(await self.request(subject, data, headers, timeout))
         except BusUnavailable:
             # One address may be a balancer's, with every node behind it.
             has_choice = self.is_clustered or len(self.client.servers) > 1
@@ -308,8 +314,12 @@ class Connection:
             )
 
     def _answered(self, message: Received) -> None:
-        if (asked := self._asked.get(message.subject)) and not asked[1].done():
-            asked[1].set_result(message)
+        if (asked := self._asked.pop(message.subject, None)) is None or asked[1].done():
+            return
+        if message.headers and message.status == "503":
+            asked[1].set_exception(BusUnavailable("nothing answers on the server"))
+        else:
+            asked[1].set_result(message.data)
 
     async def _errored(self, error: Exception) -> None:
         self._last_error = error
@@ -323,11 +333,11 @@ class Connection:
             return
         fix = "`handfast admin permissions` prints what it needs."
         # nats-py has put the subject in lower case.
-        subject = next((asked for asked, _ in self._asked.values() if asked.lower() == denied[2]), denied[2])
+        subject = next((asked for asked, *_ in self._asked.values() if asked.lower() == denied[2]), denied[2])
         message = f"this NATS user has no permission for {denied[1]} to {subject}. {fix}"
         if denied[2] == f"{self._inbox}.*".lower():
             self._deaf = message
-        refused = [answer for asked, answer in self._asked.values() if self._deaf or asked.lower() == denied[2]]
+        refused = [answer for asked, answer, _ in self._asked.values() if self._deaf or asked.lower() == denied[2]]
         for answer in refused:
             _fail(answer, NotPermitted, message)
         if not refused and not self._deaf:
@@ -337,7 +347,7 @@ class Connection:
         self.epoch += 1
         if self.patient and not self._closing:
             logger.warning("lost the connection to NATS at %s; reconnecting", self.settings.address)
-        for _, answer in self._asked.values():
+        for _, answer, _ in self._asked.values():
             _fail(answer, BusUnavailable, "the connection dropped")
 
     async def _reconnected(self) -> None:
@@ -369,6 +379,15 @@ class Connection:
         for listener in list(self.listeners):
             await listener.attach()
         await self._reconnected()
+
+
+def _parse_answer(data: bytes) -> dict[str, Any]:
+    answer: dict[str, Any] = pydantic_core.from_json(data)
+    if error := answer.get("error"):
+        raise classify(error.get("err_code", 0), error["code"], error["description"])
+    if (cluster := answer.get("cluster")) and cluster.get("replicas") and not cluster.get("leader"):
+        raise BusUnavailable("it has no leader")  # A replica has answered from its own copy, which may be behind.
+    return answer
 
 
 def classify(code: int, status: int, description: str) -> BusError:
@@ -404,6 +423,6 @@ def _credentials(settings: Settings) -> RawCredentials | None:
     return RawCredentials(text)
 
 
-def _fail(answer: asyncio.Future[Received], kind: type[BusError], message: str) -> None:
+def _fail(answer: asyncio.Future[bytes], kind: type[BusError], message: str) -> None:
     if not answer.done():
         answer.set_exception(kind(message))

@@ -10,12 +10,13 @@ import asyncio
 import time
 from collections.abc import Callable
 from typing import Self
+from weakref import WeakValueDictionary
 
 from handfast.bus.connection import Listener
 from handfast.bus.log import Log, Notification
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact
-from handfast.core.facts import Address, matching
+from handfast.core.facts import OUT, REPLY, ROOT, STOP, Address, addressed, matching
 from handfast.core.run import RunTree
 
 _UNCLAIMED_SECONDS = 1.0
@@ -38,6 +39,7 @@ class LiveView:
         self._tree: RunTree | None = None
         self._revision = 0
         self._listener: Listener | None = None
+        self._listens_for: Address | None = None
         self._epoch = log.connection.epoch
         self._news = asyncio.Event()
         self._woke_at = 0.0
@@ -47,18 +49,24 @@ class LiveView:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        await self.aclose()
 
-    async def listen(self) -> None:
-        if self._listener is None:
-            self._listener = await self._log.watch(self.pattern, self._hear)
+    async def listen(self, kind: str | None = None) -> None:
+        """Listen for every fact, or at first only for those of one kind."""
+        pattern = self.pattern._replace(kind=kind) if kind else self.pattern
+        if pattern != self._listens_for:
+            before, self._listens_for = self._listener, pattern
+            self._listener = await self._log.watch(pattern, self.hear)
             self._listener.on_reconnect = self.wake
+            if before:
+                self.is_stale = True
+                await before.stop()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._listener:
             await self._listener.stop()
 
-    def _hear(self, notification: Notification) -> None:
+    def hear(self, notification: Notification) -> None:
         self.heard.append(notification)
         if self.wakes_on(notification.address):
             self._news.set()
@@ -151,27 +159,71 @@ class LiveView:
         self._news.set()
 
 
+class Replies:
+    """Tells the views of an agent's calls how each call has ended. They share its two subscriptions.
+
+    A subscription for each call would cost the server about as much as storing the reply does.
+    """
+
+    def __init__(self, log: Log, caller: str) -> None:
+        self._log, self._caller = log, caller
+        self._views: dict[Address, list[LiveView]] = {}
+        self._is_listening = False
+
+    async def add(self, view: LiveView) -> None:
+        if not self._is_listening:
+            for kind in (addressed(REPLY, self._caller), STOP):
+                (await self._log.watch(matching(kind=kind), self._hear)).on_reconnect = self._wake_all
+            self._is_listening = True
+        self._views.setdefault(view.pattern, []).append(view)
+
+    def remove(self, view: LiveView) -> None:
+        if view in (views := self._views.get(view.pattern, [])):
+            views.remove(view)
+            if not views:
+                del self._views[view.pattern]
+
+    def _hear(self, notification: Notification) -> None:
+        for view in self._views.get(notification.address.journal, ()):
+            view.hear(notification)
+
+    def _wake_all(self) -> None:
+        for views in self._views.values():
+            for view in views:
+                view.wake()
+
+
 class EarlyViews:
     """Subscribes to a run before it is published, so that no notification is missed and no catch-up read is needed.
 
-    That is only done for as long as the program keeps asking for the results of its runs.
+    That is only done for as long as the program keeps asking for the results of its runs. Such a view hears only of
+    events and of the run's cancellation, until it is told to `listen` for everything.
     """
 
     def __init__(self, log: Log) -> None:
         self._log, self._is_worth_it = log, False
         self._unclaimed: dict[str, tuple[LiveView, asyncio.TimerHandle]] = {}
         self._closing: set[asyncio.Task[None]] = set()
+        self._views: WeakValueDictionary[str, LiveView] = WeakValueDictionary()
+        self._hears_of_cancellations = False
 
     async def before_publishing(self, run: str) -> LiveView | None:
-        if not self._is_worth_it or run in self._unclaimed:
+        if not self._is_worth_it or run in self._views:
             return None
-        view = LiveView(self._log, matching(run), lambda _: False)
+        view = self._views[run] = LiveView(self._log, matching(run), lambda _: False)
         self._unclaimed[run] = view, asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._drop, run)
-        await view.listen()
+        if not self._hears_of_cancellations:
+            self._hears_of_cancellations = True
+            await self._log.watch(matching(kind=STOP, agent=ROOT), self._hear_of_a_cancellation)
+        await view.listen(OUT)
         return view
 
+    def _hear_of_a_cancellation(self, notification: Notification) -> None:
+        if (view := self._views.get(notification.address.run)) is not None:
+            view.wake()
+
     def claim(self, run: str) -> LiveView:
-        """Return a view of a run, for the caller to enter."""
+        """Return a view of a run, which the caller must close."""
         self._is_worth_it = True
         if run not in self._unclaimed:
             return LiveView(self._log, matching(run))
@@ -181,5 +233,5 @@ class EarlyViews:
 
     def _drop(self, run: str) -> None:
         self._is_worth_it = False
-        self._closing.add(task := asyncio.create_task(self._unclaimed.pop(run)[0].close()))
+        self._closing.add(task := asyncio.create_task(self._unclaimed.pop(run)[0].aclose()))
         task.add_done_callback(self._closing.discard)

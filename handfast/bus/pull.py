@@ -125,7 +125,7 @@ class Puller:
         self._inbox: Listener | None = None
         self._task: asyncio.Task[None] | None = None
         self._stopping = False
-        self._context = copy_context()
+        self._loop, self._context = asyncio.get_running_loop(), copy_context()
 
     async def start(self) -> None:
         await self._attach()
@@ -182,7 +182,7 @@ class Puller:
         self._spent.clear()
         request = b'{"batch":%d,"expires":%d}' % (batch, expires * 1e9)
         await self._connection.send(f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer.path}", request, self._inbox.subject)
-        silence = asyncio.get_running_loop().call_later(self._silent_at - self._pulled_at, self._start_over)
+        silence = self._loop.call_later(self._silent_at - self._pulled_at, self._start_over)
         try:
             await self._spent.wait()
         finally:
@@ -220,7 +220,7 @@ class Puller:
         self._heartbeat.holds.add(hold)
         fact = stored(address, from_block(message.headers), message.data, seq, nanoseconds / 1e9)
         delivery = Delivery(fact, deliveries > 1, seq <= self._old_through, self._in_a_row >= _IN_A_ROW_WHEN_ALONE)
-        task = asyncio.create_task(self._handle(delivery, hold), context=self._context.copy())
+        task = self._loop.create_task(self._handle(delivery, hold), context=self._context.copy())
         self._slots.busy.add(task)
         task.add_done_callback(self._slots.release)
 
@@ -240,7 +240,7 @@ class Puller:
             if later and later.rest:
                 self._rest_until = time.monotonic() + later.rest
             if later is not LET_GO:
-                await self._connection.send(hold.reply, b"+ACK" if later is None else _nak(later.delay))
+                self._connection.acknowledge(hold.reply, b"+ACK" if later is None else _nak(later.delay))
 
 
 def _nak(delay: float) -> bytes:

@@ -9,6 +9,7 @@ and tests/bus/test_nats_private_names.py fails when one of the names changes.
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable
@@ -17,11 +18,14 @@ from urllib.parse import quote, unquote
 
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
-from nats.protocol.command import hpub_cmd
+from nats.errors import BadSubjectError, MaxPayloadError
+from nats.protocol.command import hpub_cmd, pub_cmd
 
 logger = logging.getLogger("handfast")
 
-_BLOCK = ""
+_DELIVERIES_IN_A_TURN = 4
+"""After this many, the event loop takes a turn. So the server stores the first results while the rest are computed."""
+_WHITESPACE = re.compile(r"\s")
 _ATTRIBUTE = re.compile(r"\n[cC][eE]-([^:\r]+):[ \t]*([^\r]*)")
 _NEEDS_ESCAPE = re.compile(r"[^!#$&-~]")
 _UNESCAPED = "".join(chr(code) for code in range(128) if not _NEEDS_ESCAPE.match(chr(code)))
@@ -43,6 +47,7 @@ class WireClient(Client):
     def __init__(self) -> None:
         super().__init__()
         self._callbacks: dict[int, Callable[[Received], None]] = {}
+        self._deliveries = 0
 
     async def listen(self, subject: str, queue: str, callback: Callable[[Received], None]) -> Subscription:
         """The callback is called as each message is read, with no queue and no task between."""
@@ -75,22 +80,26 @@ class WireClient(Client):
             callback(Received(subject.decode(errors="replace"), reply.decode(errors="replace"), data, block))
         except Exception:  # It would end the connection's only reader.
             logger.exception("cannot take a message on %r", subject)
+        if reply:
+            self._deliveries += 1
+            if not self._deliveries % _DELIVERIES_IN_A_TURN:
+                await asyncio.sleep(0)
         return None
 
-    async def _send_publish(
-        self, subject: str, reply: str, payload: bytes, payload_size: int, headers: dict[str, Any] | None
-    ) -> None:
-        if not headers or _BLOCK not in headers:
-            return await super()._send_publish(subject, reply, payload, payload_size, headers)
-        await self._send_command(hpub_cmd(subject, reply, f"NATS/1.0\r\n{headers[_BLOCK]}\r\n".encode(), payload))
+    def post(self, subject: str, reply: str, block: str, data: bytes) -> None:
+        """Publish with a block of header lines. It never waits, so the caller must bound how much it sends at once."""
+        if not subject or _WHITESPACE.search(subject):
+            raise BadSubjectError
+        if len(data) > self.max_payload:
+            raise MaxPayloadError
+        if block:
+            command = hpub_cmd(subject, reply, f"NATS/1.0\r\n{block}\r\n".encode(), data)
+        else:
+            command = pub_cmd(subject, reply, data)
+        self._pending.append(command)
+        self._pending_data_size += len(command)
         if self._flush_queue is not None and self._flush_queue.empty():
-            await self._flush_pending()
-        return None
-
-
-def outgoing(block: str) -> dict[str, str] | None:
-    """A block of header lines, as `WireClient.publish` takes it."""
-    return {_BLOCK: block} if block else None
+            self._flush_queue.put_nowait(asyncio.Future())
 
 
 def header(block: str, name: str) -> str | None:
@@ -105,7 +114,7 @@ def escape(value: str) -> str:
 def to_block(attributes: dict[str, str]) -> str:
     if _NEEDS_ESCAPE.search("".join(attributes.values())):
         attributes = {name: escape(value) for name, value in attributes.items()}
-    return "".join([f"ce-{name}: {value}\r\n" for name, value in attributes.items()])
+    return "ce-" + "\r\nce-".join(map(": ".join, attributes.items())) + "\r\n" if attributes else ""
 
 
 def from_block(block: str) -> dict[str, str]:

@@ -298,9 +298,9 @@ class Run:
                 return address.label == event_type or self._may_cut_the_way(address, event_type)
             return address.kind == STOP or (address.kind == REPLY and not (self._root and self._root.is_event))
 
-        async with self._mesh.early_views.claim(self._token) as view:
+        async with aclosing(self._mesh.early_views.claim(self._token)) as view:
             view.wakes_on = matters
-            # If the view has heard the whole run, and nothing in it matters yet, there is nothing to look at.
+            # If the view has heard every event of the run, and none of them matters yet, there is nothing to look at.
             if self._root and not view.may_lack_facts and self._is_on_its_way(event_type):
                 if not any(matters(heard.address) for heard in view.heard):
                     await view.wait(_LONGEST_QUIET)
@@ -309,6 +309,7 @@ class Run:
                 )
                 if first and not view.may_lack_facts and not (fact := first.fact()).is_malformed:
                     return fact
+            await view.listen()
             if self._root:
                 view.add(self._root)
             while True:

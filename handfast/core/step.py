@@ -302,8 +302,8 @@ class Step:
         """Only its caller sees the outcome of a step that was called. A flow is woken by the reply's own delivery."""
         if (fact := self.call_fact) is None:
             return self.draft(REPLY if self.cause.address.kind == ASK else OUT, outcome, data)
-        if isinstance(fact.entry, Request) and fact.entry.node and not fact.entry.flow:
-            outcome.for_step = fact.entry.caller
+        if isinstance(fact.entry, Request) and not fact.entry.flow:
+            outcome.for_step = fact.entry.caller if fact.entry.node else ""
             return self.draft(addressed(REPLY, fact.address.agent), outcome, data)
         return self.draft(REPLY, outcome, data)
 

@@ -47,29 +47,36 @@ class Attempts:
     def under_way(self) -> int:
         return sum(not slot.is_away for slot in self._slots)
 
-    async def make(self, step: Step, work: Work, *, again: bool) -> Result | Failure | Denied | None:
-        """With `again`, the prompt was delivered before, so this step may be what killed the last replica."""
-        crashes = step.crashes
-        self._slots.add(slot := Slot(self._limits(crashes)))
-        try:
-            with self._stops.running(step):
-                async with slot:
-                    if self._admission and (denied := await self._admission.enter(step.token)):
-                        return denied
-                    try:
-                        return await self._run(step, work, slot, noted=again or crashes > 0 or self._counts_every_crash)
-                    except (asyncio.CancelledError, RunCancelled):
-                        await self._let_go(step)
-                        raise
-        finally:
-            self._slots.discard(slot)
+    async def make(
+        self, step: Step, work: Work, *, again: bool, is_move: bool = False
+    ) -> Result | Failure | Denied | None:
+        """With `again`, the prompt was delivered before, so this step may be what killed the last replica.
 
-    def _limits(self, crashes: int) -> list[Limit]:
+        A flow's move only computes and writes, so it does not count against the agent's concurrency.
+        """
+        crashes = step.crashes if step.journal else 0
+        self._stops.watch(task := asyncio.current_task(), step)
+        self._slots.add(slot := Slot(task, self._limits(crashes, [] if is_move else [self._concurrency])))
+        try:
+            await slot.take()
+            if self._admission and (denied := await self._admission.enter(step.token)):
+                return denied
+            try:
+                return await self._run(step, work, slot, noted=again or crashes > 0 or self._counts_every_crash)
+            except (asyncio.CancelledError, RunCancelled):
+                await self._let_go(step)
+                raise
+        finally:
+            slot.close()
+            self._slots.discard(slot)
+            self._stops.unwatch(task)
+
+    def _limits(self, crashes: int, own: list[Limit]) -> list[Limit]:
         isolation = self._isolation
         if crashes < _CRASHES_OF_A_SUSPECT:
-            return [self._concurrency, isolation.shared]
+            return [*own, isolation.shared]
         is_last_try = crashes >= DEFAULT_CRASH_TRIES - 1
-        return [isolation.suspects, self._concurrency, isolation.exclusive if is_last_try else isolation.shared]
+        return [isolation.suspects, *own, isolation.exclusive if is_last_try else isolation.shared]
 
     async def _run(self, step: Step, work: Work, slot: Slot, *, noted: bool) -> Result | Failure | None:
         # A note that no fact follows is the evidence of a crash. It costs a write, so most attempts have none.

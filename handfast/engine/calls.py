@@ -86,15 +86,22 @@ class Caller:
     def __init__(self, bus: Bus, catalog: Catalog, step: Step, slot: Slot, attempt_id: str) -> None:
         self._bus, self._log, self._catalog = bus, bus.log, catalog
         self._step, self._slot, self._attempt_id = step, slot, attempt_id
+        self._replies = bus.replies_to(step.agent)
 
     async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
         """Raises CallFailed."""
         identity = call_identity(self._step.identity, key)
         for number in itertools.count():
             pattern = Address(self._step.run, "*", agent, call_step_id(identity, number), "*")
-            async with LiveView(self._log, pattern, _may_end_a_step) as view:
+            view = LiveView(self._log, pattern, _may_end_a_step)
+            is_a_request = self._step.is_fresh and self._catalog.takes_requests(agent)
+            try:
+                await (self._replies.add(view) if is_a_request else view.listen())
                 called = await self._begin(view, identity, number, sent)
                 end = await self._end_of(called, view, within)
+            finally:
+                self._replies.remove(view)
+                await view.aclose()
             assert called.call_fact
             is_late = within is not None and end.at > called.call_fact.at + within
             if isinstance(end.entry, Output) and not is_late:

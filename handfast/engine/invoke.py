@@ -8,6 +8,7 @@ import inspect
 import logging
 import math
 import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,13 +38,25 @@ _abandoned: set[asyncio.Task[Any]] = set()
 
 
 async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
+    loop, timeout, clock = context._loop, agent.timeout, context._host.time_at_work
+    assert loop
+    woken, give_up_at = loop.create_future(), clock() + (timeout or math.inf)
+
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
     # A task of its own, so that a handler that ignores or raises a cancellation cannot take the runner with it.
-    task = asyncio.create_task(_attempt(agent, arguments, context))
-    timeout, clock = agent.timeout, context._host.time_at_work
-    give_up_at = clock() + (timeout or math.inf)
+    task = loop.create_task(_attempt(agent, arguments, context, wake))
     try:
         while not task.done() and (left := give_up_at - clock()) > 0:
-            await asyncio.wait([task], timeout=timeout and max(left, 0.01))
+            timer = loop.call_later(max(left, 0.01), wake) if timeout else None
+            try:
+                await woken
+            finally:
+                if timer:
+                    timer.cancel()
+            woken = loop.create_future()
         if task.done() and clock() <= give_up_at:  # It may have blocked the loop for longer.
             return _without_secrets(task.result())
         return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
@@ -56,7 +69,9 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Con
             await asyncio.wait([task], timeout=_TIME_TO_CLEAN_UP)
 
 
-async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
+async def _attempt(
+    agent: Agent[..., Any], arguments: dict[str, Any], context: Context, on_end: Callable[[], None]
+) -> Result | Failure:
     signature = agent.signature
     named = arguments | ({signature.context: context} if signature.context else {})
     call = partial(agent.handler, *[named.pop(name) for name in signature.positional], **named)
@@ -71,6 +86,8 @@ async def _attempt(agent: Agent[..., Any], arguments: dict[str, Any], context: C
         if context.stopped:
             return Failure.of(Timeout())
         return _failure(agent, error, context.run_id)
+    finally:
+        on_end()  # The task's own callbacks would take one more turn of the event loop.
 
 
 def _without_secrets(ending: Result | Failure) -> Result | Failure:

@@ -274,4 +274,4 @@ class JoinDecider(AgentDecider):
                 self._forget(run)
         forgotten, self._forgotten = self._forgotten, []
         for run in forgotten:
-            await run.view.close()
+            await run.view.aclose()

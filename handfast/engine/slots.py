@@ -79,10 +79,10 @@ class _Exclusive:
 class Slot:
     """An attempt's place among those that may run at once. It gives the place up while it waits for other steps."""
 
-    def __init__(self, limits: Sequence[Limit]) -> None:
+    def __init__(self, task: asyncio.Task[None] | None, limits: Sequence[Limit]) -> None:
         self._limits = limits
         self._held: list[Limit] = []
-        self._task = asyncio.current_task()
+        self._task = task
         self._waits = 0
         self._left_at: float | None = None
         self._time_away = 0.0
@@ -99,14 +99,7 @@ class Slot:
         """Return seconds on a clock that stands still while the attempt is away."""
         return (self._left_at or time.monotonic()) - self._time_away
 
-    async def __aenter__(self) -> None:
-        try:
-            await self._acquire()
-        except BaseException:
-            self._release()
-            raise
-
-    async def __aexit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._is_over = True
         for returning in self._returns:
             returning.cancel()
@@ -142,7 +135,7 @@ class Slot:
         async with self._changing:
             if self._left_at is not None and not self._waits and not self._is_over:
                 self._step_back()
-                await self._acquire()
+                await self.take()
                 self._time_away, self._left_at = self._time_away + time.monotonic() - self._left_at, None
 
     def _step_back(self) -> None:
@@ -150,7 +143,7 @@ class Slot:
             self._aside = None
             aside.__exit__(None, None, None)
 
-    async def _acquire(self) -> None:
+    async def take(self) -> None:
         for limit in self._limits[len(self._held) :]:
             await limit.acquire()
             self._held.append(limit)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from handfast.bus.client import Bus
 from handfast.bus.log import Notification
@@ -108,18 +108,16 @@ class Stops:
     def may_be_stopped(self, step: Step) -> bool:
         return self._stopped.get(step.token, 0) > step.cause.seq or step.cause.seq <= self._forgotten_through
 
-    @contextlib.contextmanager
-    def running(self, step: Step) -> Iterator[None]:
-        """Cancel the current task if the step is stopped meanwhile."""
-        task = asyncio.current_task()
+    def watch(self, task: asyncio.Task[object] | None, step: Step) -> None:
+        """Cancel a task if its step is stopped before `unwatch`."""
         assert task
         if self._stopped.get(step.token, 0) > step.cause.seq:
             raise asyncio.CancelledError
         self._running[task] = step
-        try:
-            yield
-        finally:
-            del self._running[task]
+
+    def unwatch(self, task: asyncio.Task[object] | None) -> None:
+        assert task
+        del self._running[task]
 
     def _hear(self, notification: Notification) -> None:
         if len(self._stopped) >= _STOPS_REMEMBERED:

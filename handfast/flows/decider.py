@@ -113,7 +113,8 @@ class FlowDecider(AgentDecider):
 
     async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
         if not ((call := step.call) and call.flow):
-            return await self.attempts_of(await self.agent_for(step)).make(step, self._advance, again=again)
+            attempts = self.attempts_of(await self.agent_for(step))
+            return await attempts.make(step, self._advance, again=again, is_move=True)
         version = await self._version(call.flow)
         if isinstance(version.graph.nodes[call.node], WaitNode):
             return await waits.attempt(self.runner.reader, version, step)
@@ -122,8 +123,8 @@ class FlowDecider(AgentDecider):
     async def follow_up(self, step: Step, response: Fact) -> None:
         if step.call and step.call.flow:
             await waits.resume_if_it_has_come(self.log, step)
-        elif step.end and (instance := self._serving[step].instance).state and instance.state.calls:
-            await instance.stop_calls()
+        elif step.end and not response.output.record:  # An outcome that carries the last move leaves no call open.
+            await self._serving[step].instance.stop_calls()
 
     # Deliveries.
 

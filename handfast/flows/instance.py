@@ -281,7 +281,8 @@ class Instance:
         return [called.outcome for _, called in found if called and called.outcome]
 
     async def stop_calls(self) -> None:
-        assert self.version
+        if not (self.version and self.state and self.state.calls):
+            return
         step, order = self.step, Order(by=self.step.agent, reason="the flow has ended")
         waits: list[Step] = []
         others: list[Step] = []

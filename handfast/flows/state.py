@@ -12,6 +12,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter
@@ -102,11 +103,9 @@ class OpenCall:
     index: int | None
     number: int
     identity: str
+    step: str
+    """The id of the step that answers it."""
     input_seq: int = 0
-
-    @property
-    def step(self) -> str:
-        return call_step_id(self.identity, self.number)
 
 
 @dataclass(slots=True)
@@ -139,12 +138,13 @@ class FlowState:
     version: str = ""
     began: float = 0
     failure: Failure | None = None
+    nodes_run: int = 0
+    # The fields from here on are lists and dicts, which `copy` copies.
     ready: list[str] = field(default_factory=list)
     """The nodes that are to be started."""
     calls: dict[str, OpenCall] = field(default_factory=dict)
     """The open calls, by the id of the step that answers each."""
     loops: dict[str, LoopState] = field(default_factory=dict)
-    nodes_run: int = 0
     visits: dict[str, int] = field(default_factory=dict)
     latest: dict[str, NodeResult] = field(default_factory=dict)
     previous: dict[str, NodeResult] = field(default_factory=dict)
@@ -167,8 +167,7 @@ class FlowState:
 
     def copy(self) -> FlowState:
         """Return a state that can be changed while this one stays as it is. The values in it are shared."""
-        values = [getattr(self, name) for name in _STATE_FIELDS]
-        state = FlowState(*[value.copy() if type(value) in (dict, list) else value for value in values])
+        state = FlowState(*_VALUES(self), *map(_COPY, _COLLECTIONS(self)))
         for name, loop in state.loops.items():
             failures, failed_calls = loop.failures.copy(), loop.failed_calls.copy()
             state.loops[name] = dataclasses.replace(loop, failures=failures, failed_calls=failed_calls)
@@ -181,10 +180,13 @@ class FlowState:
         """Return the call that a change makes. Its node's visit must have begun."""
         key = f"{change.node}.{self.visits[change.node]}" + ("" if change.index is None else f".{change.index}")
         identity = call_identity(self.identity, key)
-        return OpenCall(change.node, change.agent, change.index, change.number, identity, change.input_seq)
+        step = call_step_id(identity, change.number)
+        return OpenCall(change.node, change.agent, change.index, change.number, identity, step, change.input_seq)
 
 
-_STATE_FIELDS = [one.name for one in dataclasses.fields(FlowState)]
+_VALUES = attrgetter(*(one.name for one in dataclasses.fields(FlowState) if not callable(one.default_factory)))
+_COLLECTIONS = attrgetter(*(one.name for one in dataclasses.fields(FlowState) if callable(one.default_factory)))
+_COPY = methodcaller("copy")
 
 
 @dataclass(slots=True)

@@ -220,7 +220,7 @@ class _Recorded(StepHost):
     """The run as it was when the step ended."""
 
     def __init__(self, bus: Bus, reader: Reader, step: Step, tree: RunTree) -> None:
-        super().__init__(bus, reader, _Offline(bus.settings, self), step, Slot([]))
+        super().__init__(bus, reader, _Offline(bus.settings, self), step, Slot(None, []))
         self._tree, self._attempt = tree, max(step.attempts, 1)
         self.refused: str | None = None
 
