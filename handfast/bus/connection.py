@@ -11,7 +11,7 @@ import re
 import secrets
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import nats.errors
@@ -219,6 +219,13 @@ class Connection:
 
     async def ask_once(self, subject: str, data: bytes, timeout: float) -> dict[str, Any]:
         return _parse_answer(await self.request(subject, data, "", timeout))
+
+    async def try_writes(self, writes: Iterable[tuple[str, bytes, str]]) -> list[bool]:
+        """Send each subject, data and headers once, all together. Returns whether each is known to be stored."""
+        if not self.client.is_connected:
+            return [False for _ in writes]
+        answers = await asyncio.gather(*[self.request(*write) for write in writes], return_exceptions=True)
+        return [isinstance(answer, bytes) and "error" not in pydantic_core.from_json(answer) for answer in answers]
 
     async def check_node(self, subject: str) -> None:
         """Write to a stream once, only to find out whether this node has lost the others."""

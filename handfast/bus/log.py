@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import NamedTuple, TypeVar
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 from pydantic import BaseModel, ValidationError
 
 from handfast.bus.blobs import Blobs
@@ -78,6 +79,8 @@ class Log:
         self._seen: TTLCache[Address, Fact] = TTLCache(
             _CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda fact: _FACT_OVERHEAD + len(fact.data or b"")
         )
+        self._stashed: LRUCache[str, str] = LRUCache(_CACHE_BYTES // 4, getsizeof=len)
+        """What this process has lately put in the object store, which it usually needs again at once."""
         self.on_pruning: list[Callable[[], None]] = [self._seen.clear]
         """Whoever caches facts must forget them when runs are pruned, since a new run may take an old one's id."""
 
@@ -114,7 +117,7 @@ class Log:
     async def append(self, fact: Fact, after: int = 0) -> Written:
         """Add a draft to its journal, if that still ends at sequence `after`. With 0, the journal must be empty."""
         address = fact.address
-        if len(fact.data or b"") > self._blobs.largest_body:
+        if self._is_too_large(fact):
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
             fact.data = b""
         traces.stamp(address.run, fact.attributes)
@@ -141,6 +144,22 @@ class Log:
             await self._blobs.discard(fact.attributes["dataref"])
         return Written(standing, ours)
 
+    async def append_in_order(self, facts: Iterable[Fact]) -> None:
+        """Store drafts that each begin a journal, unless they are stored. This is much quicker than one at a time."""
+        for is_too_large, group in itertools.groupby(facts, self._is_too_large):
+            messages = []
+            for fact in group:
+                if is_too_large:
+                    await self.append(fact)
+                else:
+                    traces.stamp(fact.address.run, fact.attributes)
+                    subject, guard = fact.address.subject(self.prefix), fact.address.journal.subject(self.prefix)
+                    messages.append((subject, fact.data or b"", to_block(fact.attributes), guard))
+            await self.stream.write_in_order(messages)
+
+    def _is_too_large(self, fact: Fact) -> bool:
+        return len(fact.data or b"") > self._blobs.largest_body
+
     async def _first_after(self, journal: Address, seq: int) -> Fact | None:
         # Searching from a sequence is quick if that is recent, and listing is quick if the journal is short.
         if seq and (found := await self.next(journal, seq)) and not found.is_malformed:
@@ -152,7 +171,10 @@ class Log:
         longest = self.longest_attribute
         if len(value) <= longest and len(escape(value)) <= longest:
             return {name: value}
-        return {f"{name}ref": await self._blobs.put(run, value.encode(errors="surrogatepass"))}
+        reference = await self._blobs.put(run, value.encode(errors="surrogatepass"))
+        if len(value) <= self._stashed.maxsize:
+            self._stashed[reference] = value
+        return {f"{name}ref": reference}
 
     @property
     def longest_attribute(self) -> int:
@@ -258,7 +280,9 @@ class Log:
             return Failure.of(error)
 
     async def _unstash(self, fact: Fact, name: str) -> str | None:
-        if f"{name}ref" in fact.attributes:
+        if (reference := fact.attributes.get(f"{name}ref")) is not None:
+            if reference.startswith(f"{fact.address.run}/") and reference in self._stashed:
+                return self._stashed[reference]
             return (await self._blob(fact, f"{name}ref")).decode(errors="surrogatepass")
         return fact.attributes.get(name)
 

@@ -7,7 +7,7 @@ import json
 import math
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ _NOT_A_CLUSTER = 10074
 _EXPECTED = "Nats-Expected-Last-Subject-Sequence"
 _MOST_IN_A_WINDOW = 128
 _PAST_EVERY_SUBJECT = 2**31 - 1
+_MOST_PADDING = 512
 _NEVER = 10**17
 _LONGEST_PURGE = 600
 _CLOCK_TRUSTED_FOR = 1.0
@@ -54,6 +55,24 @@ class Count(NamedTuple):
 
 def timestamp(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
+
+
+def _guarded(guard: str, after: int) -> str:
+    return f"{_EXPECTED}: {after}\r\n{_EXPECTED}-Subject: {guard}\r\n"
+
+
+def _series(messages: Sequence[tuple[str, bytes, str, str]]) -> Iterator[tuple[str, bytes, str]]:
+    """Yield the first messages, padded so that none is smaller than the one before it.
+
+    Otherwise a store that is nearly full could refuse one message, and take the next.
+    """
+    largest = 0
+    for subject, data, headers, guard in messages:
+        headers += _guarded(guard, 0)
+        size = len(subject) + len(data) + len(headers)
+        if (largest := max(largest, size)) - size > _MOST_PADDING:
+            return
+        yield subject, data, f"{headers}Padding: {'.' * (1 + largest - size)}\r\n"
 
 
 class Stream:
@@ -148,14 +167,27 @@ class Stream:
 
         No Nats-Msg-Id: a cluster without quorum has called a message a duplicate that it never stored.
         """
-        headers += f"{_EXPECTED}: {after}\r\n{_EXPECTED}-Subject: {guard}\r\n"
         try:
-            seq: int = (await self.connection.jetstream(subject, data, headers))["seq"]
+            seq: int = (await self.connection.jetstream(subject, data, headers + _guarded(guard, after)))["seq"]
         except Refused as error:
             if error.code == _WRONG_LAST_SEQUENCE:
                 return None
             raise
         return seq
+
+    async def write_in_order(self, messages: Sequence[tuple[str, bytes, str, str]]) -> None:
+        """Store messages in order, each unless its guard matches one. A message is a subject, data, headers and guard.
+
+        They are sent without waiting for answers. If the server misses some, those are the last ones, and they are
+        written again one at a time.
+        """
+        start = 0
+        while start < len(messages):
+            stored = await self.connection.try_writes(_series(messages[start:]))
+            for (subject, data, headers, guard), is_stored in zip(messages[start:], stored, strict=False):
+                if not is_stored:
+                    await self.write(subject, data, headers, guard=guard, after=0)
+                start += 1
 
     async def get(self, **request: str | int) -> Message | None:
         """One message, by `seq`, `last_by_subj`, or `next_by_subj` from `seq` on."""

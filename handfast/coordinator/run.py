@@ -293,9 +293,16 @@ class Run:
         raise TimeoutError(f"run {self.id!r:.200} has no {event_type} after {spoken(limit or 0)}, and goes on")
 
     async def _await_first(self, event_type: str) -> Fact:
+        harmless: set[tuple[str, str, int]] = set()
+
         def matters(address: Address) -> bool:
             if address.kind == OUT:
-                return address.label == event_type or self._may_cut_the_way(address, event_type)
+                if (key := (address.agent, address.label, self._mesh.registry.catalog.revision)) in harmless:
+                    return False
+                if address.label == event_type or self._may_cut_the_way(address, event_type):
+                    return True
+                harmless.add(key)
+                return False
             return address.kind == STOP or (address.kind == REPLY and not (self._root and self._root.is_event))
 
         async with aclosing(self._mesh.early_views.claim(self._token)) as view:

@@ -50,14 +50,14 @@ class Gathered(NamedTuple):
 class Obstacle(NamedTuple):
     """A proof that an input is unsettled. Checking it spares gathering a long run again for each of its events."""
 
-    step: Step
-    """An open step that can lead to the input."""
+    steps: tuple[Step, Step]
+    """Open steps that can lead to the input."""
     event_type: str
     enough: float
     """How many events of that type the run must have before the input can be complete."""
 
     def stands(self, tree: RunTree) -> bool:
-        return self.step.is_open() and tree.event_counts[self.event_type] < self.enough
+        return (self.steps[0].is_open() or self.steps[1].is_open()) and tree.event_counts[self.event_type] < self.enough
 
 
 def due(spec: JoinSpec, join: Step) -> float:
@@ -87,11 +87,12 @@ def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
 def obstacles(gathered: list[Gathered], tree: RunTree) -> list[Obstacle]:
     """Return a proof for each unsettled input. The decision cannot change while all of them stand.
 
-    Step ids are hashes, so the step with the highest is a random one, and half of the others end before it does.
+    The newest step usually ends last. Step ids are hashes, so the step with the highest is a random one, and whatever
+    the order, about half of the others end before it does.
     """
     return [
         Obstacle(
-            max(one.awaited, key=lambda step: step.id),
+            (max(one.awaited, key=lambda step: step.cause.seq), max(one.awaited, key=lambda step: step.id)),
             name := one.wanted.event.name,
             tree.event_counts[name] + (one.enough or math.inf) - len(one.chosen),
         )

@@ -25,6 +25,7 @@ from handfast.core.step import Step
 
 INBOX, FAILURES, CANCELLED = "inbox", "failed", "cancelled"
 """The sections of the index."""
+_EMITS_AT_ONCE = 32
 _ROW = b'{"format":1}'
 
 
@@ -83,11 +84,19 @@ async def relay(
     if not outcome.output.emit_count:
         return
     inherited, contract = step.cause.child_attributes(), outcome.output.contract
-    for position, (name, version, data) in enumerate(await _emitted(log, outcome)):
+    emitted = await _emitted(log, outcome)
+    for start in range(0, len(emitted), _EMITS_AT_ONCE):
         if is_cancelled and await is_cancelled(step.run):
             return
-        address = emitted_address(outcome, position)._replace(label=name)
-        await log.append(draft(address, Output(type=name, version=version, contract=contract), data, inherited))
+        await log.append_in_order(
+            draft(
+                emitted_address(outcome, position)._replace(label=name),
+                Output(type=name, version=version, contract=contract),
+                data,
+                inherited,
+            )
+            for position, (name, version, data) in enumerate(emitted[start : start + _EMITS_AT_ONCE], start)
+        )
 
 
 async def _emitted(log: Log, outcome: Fact) -> list[tuple[str, int, bytes]]:
