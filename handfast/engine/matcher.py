@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from cachetools import FIFOCache
+
 from handfast.agents.agent import Agent
 from handfast.bus.consumer import Purpose
 from handfast.bus.follow import LiveView
@@ -33,6 +35,7 @@ _SMALL_RUN = 32
 _FACTS_KEPT = 20_000
 _KEPT_SECONDS = 600
 _YOUNG = 1.0
+_CLOSINGS_KEPT = 10_000
 
 
 @dataclass
@@ -59,6 +62,8 @@ class JoinDecider(AgentDecider):
         self._spec, self._trigger = self.contract.join, self.contract.input.name
         self._runs: dict[str, _Run] = {}
         self._forgotten: list[_Run] = []
+        self._closed: FIFOCache[int, bool] = FIFOCache(_CLOSINGS_KEPT)
+        """The sequences of the triggers that this replica has closed, and whose timers it has not seen since."""
         self.log.on_pruning.append(self._forget_all)
 
     def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
@@ -122,8 +127,13 @@ class JoinDecider(AgentDecider):
         if not await worker.owes(trigger):
             return worker.pass_over(trigger)
         deadline, now = trigger.at + self._spec.deadline, self.log.now()
-        if now < min(deadline, trigger.at + _YOUNG):
-            return Later(min(deadline - now, _LONGEST_SLEEP))
+        is_young = now < min(deadline, trigger.at + _YOUNG)
+        if is_young and trigger.seq not in self._closed:  # Most joins close at once, and then need no timer.
+            await asyncio.sleep(min(deadline - now, _YOUNG / 2))
+        if self._closed.pop(trigger.seq, False):
+            return None
+        if is_young:
+            return Later(min(max(deadline - self.log.now(), 0), _LONGEST_SLEEP))
         return await self._keep_deadline(Step(self.agent.name, trigger), deadline, look=delivery.again)
 
     async def on_timer(self, delivery: Delivery) -> Later | None:
@@ -234,6 +244,7 @@ class JoinDecider(AgentDecider):
             run.closing.discard(trigger)
         run.view.add(standing)
         if ours:
+            self._closed[step.cause.seq] = True
             self._settle(run, trigger)
         else:  # The view was behind, and the join may be gathering afresh.
             await index_malformed(self.bus.table, [standing])

@@ -9,17 +9,22 @@ from importlib.metadata import version
 import pytest
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
-from nats.protocol.command import hpub_cmd
+from nats.protocol.command import hpub_cmd, pub_cmd
 
 from support import ROOT
 
 METHODS = {
     "_process_msg": ["self", "sid", "subject", "reply", "data", "headers"],
-    "_send_publish": ["self", "subject", "reply", "payload", "payload_size", "headers"],
-    "_send_command": ["self", "cmd"],
-    "_flush_pending": ["self", "force_flush"],
 }
-CLIENT_ATTRIBUTES = {"_sid": 0, "_flush_queue": None, "_server_info": {}, "_closed_cb": None, "_disconnected_cb": None}
+CLIENT_ATTRIBUTES = {
+    "_sid": 0,
+    "_pending": [],
+    "_pending_data_size": 0,
+    "_flush_queue": None,
+    "_server_info": {},
+    "_closed_cb": None,
+    "_disconnected_cb": None,
+}
 SUBSCRIPTION_ATTRIBUTES = {"_id", "_conn"}
 NAMES = {*METHODS, *CLIENT_ATTRIBUTES, *SUBSCRIPTION_ATTRIBUTES}
 
@@ -49,11 +54,12 @@ def test_the_private_attributes_exist():
 
 def test_the_publish_command_keeps_its_arguments():
     assert hpub_cmd("a", "b", b"head", b"body") == b"HPUB a b 4 8\r\nheadbody\r\n"
+    assert pub_cmd("a", "b", b"body") == b"PUB a b 4\r\nbody\r\n"
 
 
 def test_only_the_wire_module_uses_private_names_and_all_of_them_are_checked():
     bus = ROOT / "handfast" / "bus"
-    assert private_names(bus / "wire.py") - {"_callbacks"} == NAMES
+    assert private_names(bus / "wire.py") - {"_callbacks", "_deliveries"} == NAMES
     for path in (ROOT / "handfast").rglob("*.py"):
         if path != bus / "wire.py":
             assert not private_names(path) & NAMES, path
