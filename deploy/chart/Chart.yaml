@@ -1,5 +1,5 @@
 apiVersion: v2
 name: handfast
 description: One team's handfast service, the gateway, and a job that prunes old runs
-version: 0.2.0
-appVersion: "0.2.0"
+version: 0.3.0
+appVersion: "0.3.0"

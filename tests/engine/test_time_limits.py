@@ -99,7 +99,7 @@ async def test_a_calls_late_answer_is_a_timeout(stack, mesh):
         request = await only(stack, kind="call~echo")
     await after_the_limit(mesh, request)
     await stack.serve(echo)
-    await only(stack, kind="reply")
+    await only(stack, kind="reply~caller")
     await stack.serve(caller)
     assert (await run.result(Answer, timeout=30)).text == "TIMEOUT"
 

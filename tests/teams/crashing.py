@@ -65,7 +65,8 @@ def place(subject):
 
 
 def inject():
-    write, handle, invoke, send = Stream.write, Puller._handle, worker.invoke, Connection.send
+    write, handle, invoke, acknowledge = Stream.write, Puller._handle, worker.invoke, Connection.acknowledge
+    answers = {}
 
     # A crash at one boundary while a write is on its way would hide the boundary after that write.
     one_at_a_time = asyncio.Lock()
@@ -86,23 +87,25 @@ def inject():
     async def handling(self, delivery, hold):
         await reach("received", self._consumer.name, delivery.fact.address.verb)
         await handle(self, delivery, hold)
+        if data := answers.pop(hold.reply, None):
+            answer = "acknowledg" if data == b"+ACK" else "timer arm"
+            async with one_at_a_time:
+                boundary(f"{answer}ing", self._consumer.name)
+                acknowledge(self._connection, hold.reply, data)
+                await self._connection.client.flush()
+                boundary(f"{answer}ed", self._consumer.name)
 
     async def invoking(agent, *given):
         ending = await invoke(agent, *given)
         await reach("handler done", agent.name)
         return ending
 
-    async def sending(self, subject, data=b"", reply=""):
-        if not (answer := {b"+ACK": "acknowledg", b"-NAK": "timer arm"}.get(data[:4])):
-            return await send(self, subject, data, reply)
-        async with one_at_a_time:
-            boundary(f"{answer}ing", subject.split(".")[3])
-            await send(self, subject, data, reply)
-            await self.client.flush()
-            boundary(f"{answer}ed", subject.split(".")[3])
-        return None
+    async def writing_in_order(self, messages):
+        for *message, guard in messages:
+            await writing(self, *message, guard=guard, after=0)
 
-    Stream.write, Puller._handle, worker.invoke, Connection.send = writing, handling, invoking, sending
+    Stream.write, Stream.write_in_order, Puller._handle, worker.invoke = writing, writing_in_order, handling, invoking
+    Connection.acknowledge = lambda _, subject, data: answers.update({subject: data})
 
 
 async def serve():

@@ -1,0 +1,50 @@
+"""A client that keeps asking for results listens to less of each run, and must still hear of every way that one ends."""
+
+import asyncio
+
+import pytest
+
+from handfast import AgentError, Context, RunFailed, agent
+from handfast.coordinator import run as run_module
+
+from support import until
+from support.events import Answer, Ask, Left, Right
+
+
+class Declined(AgentError, code="DECLINED"): ...
+
+
+@agent(owner="a", subscribe=False)
+async def echo(left: Left) -> Right:
+    return Right(text=left.text)
+
+
+@pytest.mark.parametrize(
+    ("text", "code"), [("decline", "DECLINED"), ("nothing", "NO_RESULT"), ("hang", "CANCELLED"), ("fine", None)]
+)
+async def test_a_later_run_ends_its_wait_at_once(stack, mesh, monkeypatch, text, code):
+    monkeypatch.setattr(run_module, "_LONGEST_QUIET", 600)
+    hanging = []
+
+    @agent(owner="a", errors=[Declined])
+    async def answer(ask: Ask, ctx: Context) -> Answer | None:
+        if (echoed := (await ctx.call(echo, Left(text=ask.text))).text) == "decline":
+            raise Declined
+        if echoed == "hang":
+            hanging.append(ctx.run_id)
+            await asyncio.Event().wait()
+        return None if echoed == "nothing" else Answer(text=echoed)
+
+    await stack.serve(echo, answer)
+    await (await mesh.publish(Ask(text="first"))).result(Answer, timeout=30)
+    run = await mesh.publish(Ask(text=text))
+    result = asyncio.create_task(run.result(Answer, timeout=30))
+    if text == "hang":
+        await until(lambda: hanging)
+        await mesh.cancel(run.id)
+    if code is None:
+        assert (await result).text == "fine"
+    else:
+        with pytest.raises(RunFailed) as failed:
+            await result
+        assert failed.value.code == code

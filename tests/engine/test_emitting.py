@@ -1,0 +1,60 @@
+"""A step's emitted events are stored once each and in order, though they are sent without waiting for each other."""
+
+import asyncio
+import random
+
+from handfast import Context, agent
+from handfast.bus.stream import Stream
+
+from support import restart, settled, until
+from support.events import Ask, Middle
+
+
+def emitter(sizes):
+    @agent(owner="a", emits=[Middle])
+    async def split(ask: Ask, ctx: Context) -> None:
+        for number, size in enumerate(sizes):
+            ctx.emit(Middle(text=f"{number:<{size}}"))
+
+    return split
+
+
+async def stored_numbers(stack):
+    facts = await stack.facts(kind="out", label="test.middle")
+    return [int(Middle.model_validate_json(await stack.mesh.bus.log.data(fact)).text) for fact in facts]
+
+
+async def test_events_of_any_size_keep_their_order_through_a_restart(own_stack, server, monkeypatch):
+    sizes = random.Random(1).choices([5, 40, 300, 3000, 700_000], weights=[20, 20, 20, 5, 0.5], k=400)
+    write_in_order, bursts = Stream.write_in_order, []
+
+    async def interrupted(self, messages):
+        bursts.append(len(messages))
+        if len(bursts) == 3:
+            asyncio.get_running_loop().call_soon(restart, server)
+        await write_in_order(self, messages)
+
+    monkeypatch.setattr(Stream, "write_in_order", interrupted)
+    await own_stack.serve(emitter(sizes))
+    await settled(await own_stack.mesh.publish(Ask()))
+    assert max(sizes) > 500_000
+    assert len(bursts) > 3
+    assert await stored_numbers(own_stack) == list(range(400))
+
+
+async def test_a_nearly_full_store_does_not_take_a_small_event_before_a_larger_one(stack, mesh, monkeypatch, caplog):
+    log, write_in_order = mesh.bus.log.stream, Stream.write_in_order
+
+    async def with_room_for_the_small_one(self, messages):
+        subject, data, headers, guard = messages[1]
+        size = len(subject) + len(data) + len(headers) + len(guard)
+        await log.change(max_bytes=(await log.info())["state"]["bytes"] + size + 350)
+        await write_in_order(self, messages)
+
+    monkeypatch.setattr(Stream, "write_in_order", with_room_for_the_small_one)
+    await stack.serve(emitter([450, 1]))
+    run = await mesh.publish(Ask())
+    await until(lambda: "the NATS store is full" in caplog.text)
+    await log.change(max_bytes=-1)
+    await settled(run)
+    assert await stored_numbers(stack) == [0, 1]
