@@ -70,12 +70,12 @@ export function StepPanel({ run, step, saying }: { run: Run; step: Step; saying?
   );
 }
 
-/** What is inside is only drawn once it is opened: a flow may have thousands. */
 /** Says which round of a cycle, and which item of a loop, a node's part belongs to. */
 function place({ round, index }: { round: number | null; index: number | null }) {
   return (round && round > 1 ? `, round ${round}` : "") + (index === null ? "" : `, item ${index}`);
 }
 
+/** What is inside is only drawn once it is opened: a flow may have thousands. */
 function Folded({ title, children }: { title: string; children: React.ReactNode }) {
   const [open, setOpen] = useState(false);
   return (

@@ -342,6 +342,28 @@ async def test_contracts_a_test_event_and_a_flows_path(page, stack, gateway):
     await expect(page.get_by_role("region", name="Path of the flow")).to_contain_text("longcompleted")
 
 
+async def test_a_flows_rounds_and_items_are_named(page, stack, gateway):
+    @agent(owner="a", subscribe=False)
+    async def echo(left: Left) -> Right:
+        return Right(text=left.text)
+
+    polish = Flow("polish", owner="a", input=Ask, output=Answer, max_steps=20)
+    start = polish.transform("start", {"words": ["a", "b"]})
+    body = {"type": "agent", "params": {"agent": "echo", "input": {"text": "{{item}}"}}}
+    each = polish.loop("each", "{{start.output.words}}", body)
+    count = polish.transform("count", {"n": "{{ran.count ? 2 : 1}}"})
+    polish.chain(start, each, count)
+    polish.edge(count, each, condition="count.output.n < 2")
+    polish.edge(count, polish.output("done", {"text": "{{each.output[1].text}}"}), default=True)
+    await stack.serve(echo, polish)
+    await settled(await stack.mesh.publish(Ask(), run_id="twice"))
+    await sign_in(page, gateway, "runs/twice")
+    await page.get_by_role("link", name="polish, completed").last.click()
+    await expect(page.get_by_text("count, round 2 to done")).to_be_visible()
+    await page.get_by_text("each, round 2, item 1: completed").click()
+    await expect(page.locator("details[open]").last).to_contain_text('"text": "b"')
+
+
 async def test_the_demo_stays_open_with_live_traffic(page, stack):
     demo = stack.start("demo", "--console", "--port", 0)
     await page.goto((await until(lambda: re.search(r"http://\S+#token=\S+", demo.log.read_text())))[0])
