@@ -10,7 +10,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, NamedTuple
 
 from handfast.bus.connection import Refused
-from handfast.bus.log import MOST_CONSUMERS, Log
+from handfast.bus.log import Log
+from handfast.bus.stream import TOO_MANY_CONSUMERS
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import BusError
 from handfast.core.catalog import Catalog
@@ -44,7 +45,6 @@ Purpose = Literal["input", "calls", "mail", "soon", "parked", "replies", "watch"
 TIMERS_HELD = 256
 """A join's triggers fall due in order, so only the oldest need to be held as timers."""
 _NO_CONSUMER = 10014
-_TOO_MANY_CONSUMERS = 10026
 
 
 class Progress(NamedTuple):
@@ -112,11 +112,11 @@ class Consumer:
         try:
             await self.log.connection.api(f"CONSUMER.CREATE.{self.path}", request)
         except Refused as error:
-            if error.code != _TOO_MANY_CONSUMERS:
+            if error.code != TOO_MANY_CONSUMERS:
                 raise
             raise BusError(
-                f"the server has no room for the consumers of {self.agent}. Run `handfast admin upgrade` to raise the "
-                f"log's limit to {MOST_CONSUMERS:,}, raise max_consumers of the NATS account, or retire unused agents."
+                f"the server has no room for the consumers of {self.agent}. Retire unused agents, or run `handfast "
+                "admin upgrade` to raise the log's limit. If the NATS account has a max_consumers, raise that first."
             ) from None
 
     async def delete(self) -> None:

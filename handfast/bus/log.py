@@ -92,12 +92,16 @@ class Log:
         await self.connection.listen(f"{self._echo}._pruned", forget)
         self.connection.on_reconnect.append(forget)
 
-    async def make_room_for_consumers(self) -> bool:
-        """Give a log that an older release created a limit of its own, and return whether it lacked one."""
-        lacks: bool = self.stream.stored_config["max_consumers"] <= 0
-        if lacks:
-            await self.stream.change(max_consumers=MOST_CONSUMERS)
-        return lacks
+    async def make_room_for_consumers(self, *, unless_limited: bool = False) -> int | None:
+        """Raise the log's limit of consumers as far as the account allows, and return the limit if it has changed.
+
+        A log that an older release created has no limit of its own, so the server's default applies.
+        """
+        before = self.stream.stored_config["max_consumers"]
+        if before >= MOST_CONSUMERS or (unless_limited and before > 0):
+            return None
+        after: int = (await self.stream.change(max_consumers=MOST_CONSUMERS))["config"]["max_consumers"]
+        return after if after != before else None
 
     async def purge(self, **which: str | int) -> None:
         await self.stream.purge(**which)

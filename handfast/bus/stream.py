@@ -17,6 +17,7 @@ from handfast.contracts.exceptions import BusError, StoreReplaced
 
 FORMAT = "1"
 """The format of the streams themselves. Each fact and each record also names its own."""
+TOO_MANY_CONSUMERS = 10026
 _NO_MESSAGE = 10037
 _NAME_IN_USE = 10058
 NO_STREAM = 10059
@@ -117,8 +118,18 @@ class Stream:
         except Refused as error:
             if error.code == _NOT_A_CLUSTER and not self.connection.settings.replicas:
                 await self._create(1)
+            elif error.code == TOO_MANY_CONSUMERS and await self._keep_within_the_account(self._config):
+                await self._create(replicas)
             elif error.code != _NAME_IN_USE:
                 raise BusError(f"cannot create {self.name} with HANDFAST_REPLICAS={replicas}. {error}") from None
+
+    async def _keep_within_the_account(self, config: dict[str, Any]) -> bool:
+        """Lower a configuration's limit of consumers to the NATS account's, and return whether it was higher."""
+        account = await self.connection.api("INFO")
+        limits = [tier["limits"]["max_consumers"] for tier in (account, *account.get("tiers", {}).values())]
+        before = config["max_consumers"]
+        config["max_consumers"] = min([before, *(limit for limit in limits if limit > 0)])
+        return bool(config["max_consumers"] != before)
 
     async def update(self, replicas: int | None, max_bytes: int | None) -> dict[str, Any]:
         """Also puts back the policy that nothing is dropped. Returns what `info` does."""
@@ -128,12 +139,15 @@ class Stream:
 
     async def change(self, **settings: Any) -> dict[str, Any]:
         config = (await self.info())["config"] | settings
-        subject, request = f"$JS.API.STREAM.UPDATE.{self.name}", json.dumps(config).encode()
+        subject = f"$JS.API.STREAM.UPDATE.{self.name}"
 
         async def once() -> dict[str, Any]:
             try:
-                return await self.connection.ask_once(subject, request, REQUEST_TIMEOUT)
+                return await self.connection.ask_once(subject, json.dumps(config).encode(), REQUEST_TIMEOUT)
             except (Refused, TooFewNodes) as error:  # The cluster is up, so no more nodes are waited for.
+                is_over = isinstance(error, Refused) and error.code == TOO_MANY_CONSUMERS
+                if is_over and await self._keep_within_the_account(config):
+                    return await once()
                 raise BusError(f"cannot change {self.name}: {error}") from None
 
         return await self.connection.retry(once)

@@ -11,7 +11,6 @@ from cyclopts import App
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.text import Text
 
-from handfast.bus.log import MOST_CONSUMERS
 from handfast.cli.audit import age
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
@@ -87,8 +86,8 @@ async def upgrade() -> None:
     A flow that an older release began needs no command: it is migrated when it is next woken.
     """
     async with Mesh() as mesh:
-        changed = await mesh.bus.log.make_room_for_consumers()
-    print(f"The log now has room for {MOST_CONSUMERS:,} consumers." if changed else "The store is up to date.")
+        room = await mesh.bus.log.make_room_for_consumers()
+    print(f"The log now has room for {room:,} consumers." if room else "The store is up to date.")
 
 
 def _size(text: str) -> int:

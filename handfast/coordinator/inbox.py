@@ -235,8 +235,6 @@ class Inbox:
             wait = await self._log.get(address)
             if not (wait and isinstance(wait.entry, Wait) and wait.entry.escalation):
                 return None
-            if isinstance(timer_action(wait, self._log.now()), Expire):  # Its agent is down, or it would have moved on.
-                return None
             if await self._log.is_cancelled(address.run):  # A client of release 0.2.0 may have overlooked the step.
                 await self._bus.table.remove(row.key)
                 return None

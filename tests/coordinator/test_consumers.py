@@ -3,11 +3,12 @@
 import pytest
 
 from handfast import Context, Flow, agent
+from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.errors import CallFailed
 from handfast.contracts.exceptions import BusError
 from handfast.ops.doctor import examine
 
-from support import settled, until
+from support import Stack, settled, until
 from support.events import Answer, Ask, Left, Right
 
 
@@ -90,3 +91,13 @@ async def test_abandoning_an_agent_fails_the_calls_that_wait_for_it(stack, mesh)
     assert await mesh.retire("echo", abandon=True) == (0, 2)
     assert (await run.result(Right, timeout=30)).text == "RETIRED"
     assert (await settled(run)).codes == ["RETIRED"]
+
+
+async def test_the_log_keeps_within_an_accounts_lower_limit_of_consumers(nats_program, tmp_path):
+    account = {"jetstream": {"max_consumers": 50}, "users": [{"user": "u", "password": "p"}]}
+    with EmbeddedServer(nats_program, tmp_path / "nats", accounts={"A": account}, no_auth_user="u") as server:
+        async with Stack(tmp_path, url=server.url) as stack:
+            await stack.serve(answerer("first"))
+            assert (await (await stack.mesh.publish(Ask(text="fits"))).result(Answer, timeout=30)).text == "fits"
+            assert (await stack.cli("admin", "streams", "--max-size", "100MB")).status == 0
+            assert (await stack.mesh.bus.log.stream.info())["config"]["max_consumers"] == 50

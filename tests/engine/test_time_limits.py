@@ -44,7 +44,7 @@ async def test_a_late_decision_is_refused_while_the_team_is_down_and_ignored_if_
         await mesh.publish(Ask())
         [case] = await until(mesh.inbox)
     await after_the_limit(mesh, wait := await only(stack, kind="wait"))
-    assert await mesh.inbox() == []
+    assert [one.id for one in await mesh.inbox()] == [case.id]
     with pytest.raises(AlreadyAnswered, match="expired"):
         await mesh.decide(case.id, result=Answer(text="late"))
     late = Decision(action="result", by="an older client", type="test.answer", version=1, result="{}")
