@@ -1,4 +1,4 @@
-"""A client that keeps asking for results listens to less of each run, and must still hear of every way that one ends."""
+"""A client that keeps asking for results listens to less of each run, and must still hear of each way one ends."""
 
 import asyncio
 
