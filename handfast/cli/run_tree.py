@@ -122,7 +122,8 @@ def _usage(usage: Usage) -> str:
 def _details(step: StepView) -> Iterator[str]:
     yield from _history(step.history)
     for call in step.calls[-_MOST_HISTORY:]:
-        yield from _history(call.history)
+        if not call.status == step.status == "cancelled":  # Otherwise it would repeat who stopped the step.
+            yield from _history(call.history)
         if call.kind == "call" and not (call.node or step.path):
             yield f"called {call.agent}: {call.code or call.status}"
     for visit in step.path:

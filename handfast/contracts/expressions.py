@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+N = TypeVar("N", int, float)
 
 # The library's parser recurses, and a long enough expression would crash the process.
 LONGEST_EXPRESSION = 1000
 
+_TO_TEXT = re.compile(r"\bstring\s*\(")
 _BOUND_BY_A_MACRO = re.compile(r"\.\s*(?:all|exists|exists_one|map|filter)\s*\(\s*(\w+)\s*,")
 
 
@@ -49,9 +52,28 @@ def variables(expression: str) -> set[str]:
 def evaluate(expression: str, values: Mapping[str, Any]) -> Any:
     program = _compile(expression)
     try:
-        return program.execute(dict(values))
+        result = program.execute(dict(values))
     except Exception as error:  # The library raises assorted built-in errors.
         raise _class_for(error)(f"{type(error).__name__}: {error}") from None
+    # CEL reads an integer of more than 64 bits as a double.
+    may_be_rounded = _TO_TEXT.search(expression) or any(abs(one) >= 2**63 for one in _numbers(result, float))
+    if may_be_rounded and (large := next((one for one in _numbers(values, int) if not -(2**63) <= one < 2**64), None)):
+        raise ExpressionError(
+            f"it would round an integer of {large.bit_length()} bits, and CEL has only 64. "
+            "Send that number as text or as a Decimal"
+        )
+    return result
+
+
+def _numbers(value: Any, kind: type[N]) -> Iterator[N]:
+    todo = [value]
+    while todo:
+        if type(one := todo.pop()) is kind:
+            yield one
+        elif isinstance(one, list | tuple):
+            todo += one
+        elif type(one) is not str and isinstance(one, Mapping):
+            todo += one.values()
 
 
 def _class_for(error: Exception) -> type[ExpressionError]:

@@ -119,6 +119,8 @@ class Wait(Entry):
     """Why the fallback was not called."""
     event: str = ""
     times_out: bool = False
+    has_open_calls: bool = False
+    """The attempt ended while calls that it had made were open."""
     for_step: str = ""
     """For a flow's deadline, which is stored beside the journal, the id of the flow's step."""
 

@@ -80,7 +80,9 @@ class Step:
         """The events that announce its escalations."""
         self.memos: list[Fact] = []
         self.children: list[Step] = []
-        """The steps that were taken for this one. A `RunTree` knows all of them, and a worker those that it awaits."""
+        """The steps that were taken for this one. Only a `RunTree` knows them."""
+        self.open_calls = 0
+        """How many calls this replica has begun for the step, and not seen the end of."""
         self.cancellation: Fact | None = None
         self.is_fresh = False
         """The worker knows that nothing of this step was delivered before, so the log need not be asked."""
@@ -296,6 +298,7 @@ class Step:
         return draft(address, entry, data, attributes)
 
     def draft_wait(self, wait: Wait, now: float, body: BaseModel | None = None) -> Fact:
+        wait.has_open_calls = self.open_calls > 0
         return self.draft(kind_of_wait(wait, now), wait, body)
 
     def draft_outcome(self, outcome: Outcome, data: bytes) -> Fact:

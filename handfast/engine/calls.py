@@ -11,14 +11,14 @@ import itertools
 
 from handfast.bus.client import Bus
 from handfast.bus.follow import LiveView
-from handfast.bus.log import Log
+from handfast.bus.log import Log, Written
 from handfast.contracts.declarations import spoken
 from handfast.contracts.errors import CallFailed, Failure
 from handfast.contracts.events import EventType
 from handfast.contracts.policies import Escalate
 from handfast.core.bodies import CallDetail, Order
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Call, Fact, Output, Request, draft, label_of
+from handfast.core.entries import Call, Fact, Output, Request, Started, Wait, draft, label_of
 from handfast.core.facts import (
     ANSWER,
     ASK,
@@ -34,6 +34,7 @@ from handfast.core.facts import (
     call_step_id,
     digest,
     input_id,
+    matching,
 )
 from handfast.core.step import Step
 from handfast.engine.journal import read_journal
@@ -42,6 +43,7 @@ from handfast.engine.stops import stop_with_its_calls
 from handfast.llm.host import Answered
 
 _LONGEST_QUIET = 20.0
+_CALLER_HAS_ENDED = "the step that asked has ended"
 
 
 def callers_of(step: Step) -> str:
@@ -94,6 +96,7 @@ class Caller:
         for number in itertools.count():
             pattern = Address(self._step.run, "*", agent, call_step_id(identity, number), "*")
             view = LiveView(self._log, pattern, _may_end_a_step)
+            self._step.open_calls += 1
             is_a_request = self._step.is_fresh and self._catalog.takes_requests(agent)
             try:
                 await (self._replies.add(view) if is_a_request else view.listen())
@@ -103,11 +106,13 @@ class Caller:
                 self._replies.remove(view)
                 await view.aclose()
             assert called.call_fact
-            is_late = within is not None and end.at > called.call_fact.at + within
+            # A call that failed for an earlier attempt is made afresh. After a crash, it has still failed.
+            # One that succeeded too late for an earlier attempt has had its effect, so its answer is taken.
+            is_own = called.call is not None and called.call.attempt_id == self._attempt_id
+            is_late = is_own and within is not None and end.at > called.call_fact.at + within
             if isinstance(end.entry, Output) and not is_late:
                 break
-            # A call that failed for an earlier attempt is made afresh. After a crash, it has still failed.
-            if called.call and called.call.attempt_id == self._attempt_id:
+            if is_own:
                 raise await self._failed(called, within, is_late=is_late)
         if not end.event_type:
             return None
@@ -132,7 +137,7 @@ class Caller:
                 callers=callers_of(step),
                 attempt_id=self._attempt_id,
             )
-            request, ours = await self._log.append(draft_request(step, entry, sent.data))
+            request, ours = await self._store(draft_request(step, entry, sent.data))
             view.is_stale = not ours
             return Step(agent, request)
         called = Step(agent, await store_input(self._log, step, identity, sent), token)
@@ -141,14 +146,20 @@ class Caller:
 
     async def _open(self, called: Step, view: LiveView, kind: str, call: Call, detail: CallDetail) -> None:
         call.caller, call.attempt_id = self._step.id, self._attempt_id
-        first, ours = await self._log.append(called.draft(kind, call, detail))
+        first, ours = await self._store(called.draft(kind, call, detail))
         called.add(first)
         view.is_stale = not ours
+
+    async def _store(self, call: Fact) -> Written:
+        if self._slot.is_over:  # A task that the handler left behind must not act for an attempt that has ended.
+            raise asyncio.CancelledError
+        return await self._log.append(call)
 
     async def approve(self, key: str, rung: Escalate, asked: Failure) -> str | None:
         """Return None if a person approves, and otherwise why not."""
         step = self._step
         approval = Step(step.agent, step.cause, digest(step.identity, "approve", key))
+        step.open_calls += 1
         async with LiveView(self._log, approval.pattern, _may_end_a_step) as view:
             await self._open(approval, view, ANSWER, Call(approval=True), CallDetail(approval=rung, asked=asked))
             end = await self._end_of(approval, view, None)
@@ -158,14 +169,15 @@ class Caller:
 
     async def _end_of(self, called: Step, view: LiveView, within: float | None) -> Fact:
         began = (called.call_fact or called.cause).at
-        self._step.children.append(called)
+        if self._step.end:  # It ended while the call was being stored.
+            await stop_with_its_calls(self._bus, [called], Order(by=self._step.agent, reason=_CALLER_HAS_ENDED))
         async with self._slot.away():
             while True:
                 await view.refresh()
                 for fact in view.facts:
                     called.add(fact)
                 if end := called.end:
-                    self._step.children.remove(called)
+                    self._step.open_calls -= 1
                     return end
                 left = _LONGEST_QUIET if within is None else began + within - self._log.now()
                 if left > 0:
@@ -182,11 +194,35 @@ class Caller:
         return CallFailed(reason, agent=agent, with_code="TIMEOUT" if within else "CANCELLED")
 
 
-async def stop_awaited(bus: Bus, step: Step) -> None:
-    """Stop the calls that a step's handler began, and had not seen the end of when the step ended."""
-    for called in step.children:
-        await read_journal(bus.log, called)
-    await stop_with_its_calls(bus, step.children, Order(by=step.agent, reason="the step that asked has ended"))
+def may_have_open_calls(step: Step) -> bool:
+    """Return whether an attempt ended while a call was open, or crashed so that nobody knows."""
+    return step.open_calls > 0 or any(
+        isinstance(fact.entry, Started) or (isinstance(fact.entry, Wait) and fact.entry.has_open_calls)
+        for fact in step.journal
+    )
+
+
+async def stop_open_calls(bus: Bus, step: Step, outcome: Fact) -> None:
+    """Stop the calls that any attempt at a step made before its outcome, and that have not ended."""
+    log, own = bus.log, beside(step.identity, KEYED, "")
+    requests, others = await asyncio.gather(
+        log.addresses(matching(step.run, agent=step.agent, label=label_of(Request(), 0))),
+        log.addresses(matching(step.run, label=label_of(Call(), 0))),
+    )
+    still_open = []
+    for address in (*(address for address in requests if address.step.startswith(own)), *others):
+        if (fact := await log.get(address)) is None or fact.seq > outcome.seq:  # A redrive may have made that one.
+            continue
+        if isinstance(fact.entry, Request):
+            called = Step(fact.entry.callee, fact)
+        elif isinstance(fact.entry, Call) and fact.entry.caller == step.id and (cause := await log.cause_of(fact)):
+            called = Step(address.agent, cause, address.step)
+        else:
+            continue
+        await read_journal(log, called)
+        if not called.outcome:  # One that is stopped counts, since a replica may have died before it stopped the rest.
+            still_open.append(called)
+    await stop_with_its_calls(bus, still_open, Order(by=step.agent, reason=_CALLER_HAS_ENDED))
 
 
 def _may_end_a_step(address: Address) -> bool:

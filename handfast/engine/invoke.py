@@ -61,8 +61,8 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Con
             return _without_secrets(task.result())
         return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
     finally:
+        context._stop()  # Tasks and threads that the handler has left behind make no more effects through it.
         if not task.done():
-            context._stop()
             task.cancel()
             _abandoned.add(task)
             task.add_done_callback(_abandoned.discard)

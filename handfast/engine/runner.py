@@ -50,7 +50,7 @@ from handfast.core.step import Step, draft_answer, reply_label
 from handfast.core.transition import Climb, climb, is_in_time, next_action
 from handfast.engine import spans
 from handfast.engine.admission import Denied
-from handfast.engine.calls import call_fallback, stop_awaited
+from handfast.engine.calls import call_fallback
 from handfast.engine.journal import Result, append, draft_outcome, index_malformed, read_journal, relay
 from handfast.engine.slots import Isolation
 from handfast.engine.stops import RunCancelled, Stops, withdraw
@@ -75,8 +75,8 @@ class Decider(Protocol):
     async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
         """Do a step's work. A fact is the draft of a wait of the decider's own, and None leaves the step as it is."""
 
-    async def follow_up(self, step: Step, response: Fact) -> None:
-        """Do whatever else must follow from a wait or an end. It must be safe to do twice."""
+    async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
+        """Do whatever else must follow from a wait or an end. With `again`, a replica may have died part of the way."""
 
 
 class Runner:
@@ -94,6 +94,7 @@ class Runner:
         cause = step.cause
         PLACE.set(Place(cause.short_run_id, step.agent, step.id, traces.trace_id(cause.attributes)))
         response = step.response_to(prompt)
+        was_answered = response is not None
         with NO_SPAN if response else spans.attempt_at(step) as span:
             if response is None:
                 move = await _Response(self, await decider.agent_for(step), step).draft(decider, again)
@@ -105,7 +106,7 @@ class Runner:
                 if metrics.instruments or span is not NO_SPAN:
                     _report(step, prompt, response, span)
             await self._follow_up(step, prompt, response)
-            await decider.follow_up(step, response)
+            await decider.follow_up(step, response, again or was_answered)
         return None
 
     async def _follow_up(self, step: Step, prompt: Fact | None, response: Fact) -> None:
@@ -115,8 +116,6 @@ class Runner:
             return await self._report_malformed(step, response)
         if isinstance(entry, Outcome):
             await relay(self.log, step, response, self.stops.is_cancelled)
-            if step.children:
-                await stop_awaited(self.bus, step)
             if (call := step.call_fact) and step.kind == "fallback":
                 await self._answer_the_caller(call, response)
         elif isinstance(entry, Wait) and entry.fallback:

@@ -88,7 +88,7 @@ class Slot:
         self._time_away = 0.0
         self._changing = asyncio.Lock()
         self._aside: contextlib.AbstractContextManager[None] | None = None
-        self._is_over = False
+        self.is_over = False
         self._returns: set[asyncio.Task[None]] = set()
 
     @property
@@ -100,7 +100,7 @@ class Slot:
         return (self._left_at or time.monotonic()) - self._time_away
 
     def close(self) -> None:
-        self._is_over = True
+        self.is_over = True
         for returning in self._returns:
             returning.cancel()
         self._release()
@@ -112,7 +112,7 @@ class Slot:
         self._waits += 1
         try:
             async with self._changing:
-                if not self.is_away and not self._is_over:
+                if not self.is_away and not self.is_over:
                     self._left_at = time.monotonic()
                     self._release()
                     self._aside = stepping_aside(self._task)
@@ -133,7 +133,7 @@ class Slot:
 
     async def _come_back(self) -> None:
         async with self._changing:
-            if self._left_at is not None and not self._waits and not self._is_over:
+            if self._left_at is not None and not self._waits and not self.is_over:
                 self._step_back()
                 await self.take()
                 self._time_away, self._left_at = self._time_away + time.monotonic() - self._left_at, None
@@ -147,7 +147,7 @@ class Slot:
         for limit in self._limits[len(self._held) :]:
             await limit.acquire()
             self._held.append(limit)
-        if self._is_over:
+        if self.is_over:
             self._release()
 
     def _release(self) -> None:

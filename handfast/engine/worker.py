@@ -12,11 +12,12 @@ from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Slots
 from handfast.contracts.errors import Failure
 from handfast.core.bodies import Order
-from handfast.core.entries import Call, Closed, Fact, Prompt, Request, Wait
+from handfast.core.entries import Call, Closed, Fact, Outcome, Prompt, Request, Wait
 from handfast.core.step import Step, draft_due
 from handfast.core.transition import KeepWaiting, timer_action
 from handfast.engine.admission import Denied
 from handfast.engine.attempts import Attempts
+from handfast.engine.calls import may_have_open_calls, stop_open_calls
 from handfast.engine.effects import StepHost
 from handfast.engine.invoke import invoke
 from handfast.engine.journal import Overtaken, Result, index_malformed, read_journal
@@ -66,8 +67,9 @@ class AgentDecider:
         first = agent.signature.inputs[0]
         return {first.name: await self.runner.reader.event(step.cause, first.model)}
 
-    async def follow_up(self, step: Step, response: Fact) -> None:
-        pass
+    async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
+        if isinstance(response.entry, Outcome) and (again or may_have_open_calls(step)):
+            await stop_open_calls(self.bus, step, response)
 
     async def on_prompt(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Denied | None:
         """Have the runner respond to a prompt, or to the step's input. Raises Overtaken if another replica has it."""

@@ -29,7 +29,7 @@ from handfast.engine.slots import Slot
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows import upgrade, waits
 from handfast.flows.advance import Advance, Ending, Move, can_move, only_awaits_one_loop
-from handfast.flows.instance import Instance
+from handfast.flows.instance import Instance, earlier_steps
 from handfast.flows.nodes.agent import AgentNode
 from handfast.flows.nodes.wait import WaitNode
 from handfast.flows.records import read_ending, result_of
@@ -105,11 +105,23 @@ class FlowDecider(AgentDecider):
             return (await self._version(call.flow)).node_agent(call.node)
         instance = self._serving[step].instance
         if instance.version is None:  # A run keeps the version that is current when it begins.
-            pinned = None if step.is_fresh else await upgrade.pinned_version(self.log, step)
+            instance.predecessor = earlier = await self._predecessor(step) if step.identity != step.id else None
+            pinned = earlier.state.version if earlier and earlier.state else None
+            if not (pinned or step.is_fresh):
+                pinned = await upgrade.pinned_version(self.log, step)
             current = (await self.registry.current()).agents[self.agent.name].contract
             fits = current.flow and current.input.name == step.cause.event_type
             instance.version = await self._version(pinned or (current if fits else self.contract).digest)
         return instance.version.agent
+
+    async def _predecessor(self, step: Step) -> Instance | None:
+        """Return the latest step that made a move for the same call. A call that failed is made again as a new step."""
+        for step_id in reversed(await earlier_steps(self.log, step)):
+            if earlier := await self._instance(step.run, step_id):
+                await earlier.refresh()
+                if earlier.state:
+                    return earlier
+        return None
 
     async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
         if not ((call := step.call) and call.flow):
@@ -120,8 +132,9 @@ class FlowDecider(AgentDecider):
             return await waits.attempt(self.runner.reader, version, step)
         return await super().attempt(step, again)
 
-    async def follow_up(self, step: Step, response: Fact) -> None:
+    async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
         if step.call and step.call.flow:
+            await super().follow_up(step, response, again)
             await waits.resume_if_it_has_come(self.log, step)
         elif step.end and not response.output.record:  # An outcome that carries the last move leaves no call open.
             await self._serving[step].instance.stop_calls()
@@ -186,6 +199,10 @@ class FlowDecider(AgentDecider):
     async def _mailbox(self, run: str, step_id: str) -> _Mailbox | None:
         if box := self._mailboxes.get((run, step_id)):
             return box
+        instance = await self._instance(run, step_id)
+        return self._mailboxes.setdefault((run, step_id), _Mailbox(instance)) if instance else None
+
+    async def _instance(self, run: str, step_id: str) -> Instance | None:
         pattern = matching(run, agent=self.agent.name, step=step_id)
         last = await self.log.last(pattern)
         if last and not last.cause_seq:  # An outcome does not say where its cause is, but the facts before it do.
@@ -193,10 +210,7 @@ class FlowDecider(AgentDecider):
                 return None
             last = next((fact for fact in (await self.log.read(pattern)).facts if fact.cause_seq), None)
         cause = await self.log.cause_of(last) if last else await upgrade.cause_of(self.log, pattern)
-        if cause is None:
-            return None
-        step = Step(self.agent.name, cause, step_id)
-        return self._mailboxes.setdefault((run, step_id), _Mailbox(Instance(self.runner, step, self._version)))
+        return Instance(self.runner, Step(self.agent.name, cause, step_id), self._version) if cause else None
 
     async def _serve(self, box: _Mailbox, wake: _Wake) -> None:
         box.wakes.append(wake)
@@ -281,7 +295,7 @@ class FlowDecider(AgentDecider):
         if not (instance.state and instance.version) or instance.step.last_seq != instance.record_seq:
             return True
         state = instance.state
-        if state.failure or not state.calls or can_move(instance.version.graph, state):
+        if state.failure or state.is_taken_over or not state.calls or can_move(instance.version.graph, state):
             return True
         return any(map(instance.awaits, box.replies)) or self._is_overdue(box, instance.deadline)
 
@@ -297,14 +311,16 @@ class FlowDecider(AgentDecider):
         version, callee_of = instance.version, functools.partial(self._callee_of, instance.version)
         if instance.state is None:
             await self.attempts_of(version.agent).refuse_a_runaway(step.cause)
-            if not step.is_fresh and (adopted := await upgrade.adopt(self.runner.reader, version, step, variables)):
+            if instance.predecessor:
+                await instance.take_over(instance.predecessor)
+            elif not step.is_fresh and (adopted := await upgrade.adopt(self.runner.reader, version, step, variables)):
                 await instance.store(adopted, checkpoint=True)
                 box.replies += await instance.complete_last_move()
         advance = Advance(version.graph, instance.state or FlowState(step.identity), variables, callee_of)
         prompt = step.prompt if step.prompt and step.prompt.seq > instance.record_seq else None
         if advance.state.failure and not prompt:  # The replica that stored the failure died before it could go on.
             return advance.state.failure
-        if prompt or instance.state is None:
+        if prompt or instance.state is None or instance.state.is_taken_over:
             box.replies += await self._begin(instance, advance, prompt)
         move = await self._move(box, advance)
         while move.has_more:
@@ -319,9 +335,9 @@ class FlowDecider(AgentDecider):
         """Begin a flow, or go on after a prompt. Returns the outcomes that were stored while it took no replies."""
         assert instance.version
         state, graph = instance.state, advance.graph
-        if state and not (state.failure or (prompt and isinstance(prompt.entry, Redriven))):
+        if state and not (state.failure or state.is_taken_over or (prompt and isinstance(prompt.entry, Redriven))):
             return await instance.complete_last_move()  # It is a retry after a crash, which changes nothing.
-        advance.change(Began(instance.version.contract.digest, (prompt or instance.step.cause).at))
+        advance.change(Began(instance.version.contract.digest, (instance.step.prompt or instance.step.cause).at))
         outcomes = []
         for call, called in await instance.find_all():
             if called is None:

@@ -16,7 +16,19 @@ from handfast.bus.log import Log
 from handfast.contracts.errors import FlowError, InvalidInput
 from handfast.contracts.exceptions import TooLarge
 from handfast.core.bodies import Order
-from handfast.core.entries import DEADLINE, Fact, Failed, Output, Progress, Request, Stopped, Wait, draft, label_of
+from handfast.core.entries import (
+    DEADLINE,
+    Fact,
+    Failed,
+    Memo,
+    Output,
+    Progress,
+    Request,
+    Stopped,
+    Wait,
+    draft,
+    label_of,
+)
 from handfast.core.facts import (
     CALL,
     KEYED,
@@ -39,10 +51,11 @@ from handfast.flows.advance import Move, Start, input_of, started_at
 from handfast.flows.nodes.wait import WaitNode
 from handfast.flows.records import as_attribute, has_record, read_record, read_replies, read_variables
 from handfast.flows.scope import Scope
-from handfast.flows.state import Began, Ended, FlowState, OpenCall, Record, apply
+from handfast.flows.state import Began, Ended, FlowState, OpenCall, Record, TakenOver, apply
 from handfast.flows.versions import Version
 from handfast.telemetry import metrics
 
+_ANSWERING = "answering"
 _FEWEST_MOVES_BETWEEN_CHECKPOINTS = 16
 _COST_OF_A_READ = 2000
 """In bytes. A checkpoint is written once reading the moves since the last one costs more than reading that did."""
@@ -55,6 +68,8 @@ class Instance:
         self.state: FlowState | None = None
         """None until the flow's first move is stored."""
         self.version: Version | None = None
+        self.predecessor: Instance | None = None
+        """If the flow was called before and this step has no records yet, the step to go on from."""
         self.record_seq = 0
         self.weight = 0
         """About how many bytes the state holds."""
@@ -146,7 +161,7 @@ class Instance:
     def _take_note(self, state: FlowState, fact: Fact, record: Record, size: int) -> None:
         if isinstance(fact.entry, Request) and (call := state.calls.get(fact.entry.step)):
             state.calls[fact.entry.step] = dataclasses.replace(call, input_seq=fact.seq)
-        self.state, self.record_seq = state, fact.seq
+        self.state, self.record_seq, self.predecessor = state, fact.seq, None
         if record.checkpoint:
             self._moves_since_checkpoint, self._checkpoint_size, self.weight = 0, size, size
         else:
@@ -161,7 +176,7 @@ class Instance:
         A small record needs no fact of its own. It is carried by the first request, or by the result that is returned.
         """
         step, log = self.step, self._log
-        record = Record(move.changes, self.record_seq, [fact.seq for fact in step.journal if not fact.entry.is_note])
+        record = Record(move.changes, self.record_seq, self._prompts_and_waits())
         data = self._encode(record)
         is_due = self._moves_since_checkpoint >= _FEWEST_MOVES_BETWEEN_CHECKPOINTS
         if not result and (checkpoint or (is_due and self.weight >= 2 * self._checkpoint_size)):
@@ -186,6 +201,23 @@ class Instance:
         if any(isinstance(change, Began) for change in move.changes):
             await self._set_deadline()
         return result
+
+    async def take_over(self, earlier: Instance) -> None:
+        """Go on from where an earlier call of the flow ended, as a redrive does. Raises Overtaken."""
+        if not earlier.step.end:
+            await stop_step(self._bus, earlier.step, Order(by=self.step.agent, reason="the flow was called again"))
+            await earlier.refresh()
+        await earlier.stop_calls()  # Their replies would wake the earlier step.
+        assert earlier.state
+        assert self.version
+        state, change = earlier.state.copy(), TakenOver(earlier.step.id)
+        apply(self.version.graph, state, change, {})
+        record = Record([change], earlier.record_seq, self._prompts_and_waits())
+        fact = await append(self._bus, self.step, self.step.draft(NOTE, Progress(), record.to_bytes()))
+        self._take_note(state, fact, record, earlier.weight)
+
+    def _prompts_and_waits(self) -> list[int]:
+        return [fact.seq for fact in self.step.journal if not fact.entry.is_note]
 
     def _encode(self, record: Record) -> bytes:
         try:
@@ -228,11 +260,15 @@ class Instance:
             request.identity = call_identity(call.identity, f"{digest('', call.agent, data.decode())}.1")
         else:
             request.flow = version.contract.digest
-        if isinstance(version.graph.nodes[call.node], WaitNode):
+        if isinstance(node := version.graph.nodes[call.node], WaitNode):
             request.since, request.after_seq = (
                 started_at(version.graph, state, call.node),
                 state.awaited.get(call.node, 0),
             )
+            # A redrive gives a wait for an event its time limit afresh, and leaves a sleep to end when it would have.
+            before = None if node.params.event else await self._log.at(step.run, call.input_seq)
+            if before and isinstance(before.entry, Request):
+                request.since = before.entry.since
         return request, data
 
     async def _input_of(self, state: FlowState, call: OpenCall) -> bytes:
@@ -296,6 +332,21 @@ class Instance:
                 (waits if self.version.graph.body_of(call.node).waits_long else others).append(called)
         await asyncio.gather(*(stop_step(self._bus, called, order) for called in waits))
         await stop_with_its_calls(self._bus, others, order)
+
+
+async def earlier_steps(log: Log, step: Step) -> list[str]:
+    """Return the ids of the steps that answered the same call before this one, and list this one for the next."""
+    token, memo = beside(step.identity, KEYED, digest(_ANSWERING)), Memo(topic=_ANSWERING, for_step=step.id)
+    earlier: list[str] = []
+    position = after = 0
+    while True:
+        address = Address(step.run, NOTE, step.agent, token, label_of(memo, position))
+        standing, _ = await log.append(draft(address, memo, b"null", step.cause.child_attributes()), after)
+        if isinstance(standing.entry, Memo):
+            if standing.entry.for_step == step.id:
+                return earlier
+            earlier.append(standing.entry.for_step)
+        position, after = position + 1, standing.seq
 
 
 async def _last_of_the_latest_generation(log: Log, step: Step) -> tuple[int, Fact | None]:

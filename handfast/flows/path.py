@@ -13,7 +13,18 @@ from handfast.flows import templates
 from handfast.flows.format.graph import Graph
 from handfast.flows.records import has_record, read_record, read_replies, read_variables
 from handfast.flows.scope import Scope
-from handfast.flows.state import Aborted, Began, Called, Change, Ended, FlowState, ItemEnded, LoopBegan, apply
+from handfast.flows.state import (
+    Aborted,
+    Began,
+    Called,
+    Change,
+    Ended,
+    FlowState,
+    ItemEnded,
+    LoopBegan,
+    TakenOver,
+    apply,
+)
 from handfast.flows.versions import version_of
 from handfast.registry.reader import Reader
 
@@ -46,7 +57,10 @@ class Visit:
 async def visits_of(reader: Reader, step: Step, *, with_data: bool) -> list[Visit]:
     """Return a flow's visits in the order in which they began. A step that has no records has none."""
     facts = [fact for generation in sorted(step.journals) for fact in step.journals[generation] if has_record(fact)]
-    changes = [(fact, change) for fact in facts for change in (await read_record(reader.log, fact))[0].changes]
+    records = [(fact, (await read_record(reader.log, fact))[0]) for fact in reversed(facts)]
+    while records and (earlier := await reader.log.at(step.run, records[-1][1].previous)):  # It took another over.
+        records.append((earlier, (await read_record(reader.log, earlier))[0]))
+    changes = [(fact, change) for fact, record in reversed(records) for change in record.changes]
     if not changes or not isinstance(began := changes[0][1], Began):
         return []
     version = version_of(reader.registry.catalog.agents[step.agent].history[began.version])
@@ -57,7 +71,7 @@ async def visits_of(reader: Reader, step: Step, *, with_data: bool) -> list[Visi
     path = _Path(version.graph, FlowState(step.identity), variables, replies)
     for fact, change in changes:
         path.add(fact, change)
-    return list(path.visits.values())
+    return [visit for visit in path.visits.values() if visit.fact.seq >= facts[0].seq]
 
 
 class _Path:
@@ -73,6 +87,9 @@ class _Path:
         if isinstance(change, Began):
             if self._aborted:
                 self._aborted.has_ended, self._aborted.failure = False, None
+        elif isinstance(change, TakenOver):  # The calls that were made so far are shown under the earlier step.
+            for earlier in self.visits.values():
+                earlier.calls.clear()
         elif change.node:
             visit = self._visit(fact, change.node, change.index if isinstance(change, Called | ItemEnded) else None)
         call = apply(self._graph, self._state, change, self._replies)

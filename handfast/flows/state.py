@@ -91,7 +91,14 @@ class Aborted:
     node: str = ""
 
 
-Change = Began | Called | LoopBegan | Ended | ItemEnded | Aborted
+@dataclass(slots=True)
+class TakenOver:
+    """The flow was called again, and this step goes on from the records of the step that answered the call before."""
+
+    from_step: str
+
+
+Change = Began | Called | LoopBegan | Ended | ItemEnded | Aborted | TakenOver
 
 
 @dataclass(slots=True)
@@ -138,6 +145,8 @@ class FlowState:
     version: str = ""
     began: float = 0
     failure: Failure | None = None
+    is_taken_over: bool = False
+    """The state is that of an earlier step, and this one has yet to begin."""
     nodes_run: int = 0
     # The fields from here on are lists and dicts, which `copy` copies.
     ready: list[str] = field(default_factory=list)
@@ -231,6 +240,9 @@ def apply(graph: Graph, state: FlowState, change: Change, replies: Mapping[int, 
                 state.activated[graph.order[0]] = True
                 _settle(graph, state, _begin_round(graph, state, graph.order[0]))
             state.version, state.began, state.failure = change.version, change.at, None
+            state.is_taken_over = False
+        case TakenOver():
+            state.failure, state.is_taken_over = None, True
         case Aborted():
             state.failure = change.failure
     return None

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from handfast import AgentError, Context, Event, Flow, agent
+from handfast import AgentError, Context, Event, Fallback, Flow, agent
 from handfast.bus.connection import Connection
 from handfast.contracts.errors import WorkerCrashed
 
@@ -18,6 +18,10 @@ PAYROLL = {"test.payroll": {"properties": {"amounts": {"type": "object"}}, "requ
 
 
 class Down(AgentError, code="DOWN"): ...
+
+
+class Payroll(Event, name="test.payroll"):
+    amounts: dict[str, int]
 
 
 class Count(Event, name="test.count"):
@@ -47,9 +51,9 @@ def calling(agent_name, given):
     return {"type": "agent", "params": {"agent": agent_name, "input": given}}
 
 
-def payroll(concurrency=1):
+def payroll(concurrency=1, **options):
     """CEL gives an object's keys in a new order each time that it is asked."""
-    made = Flow("payroll", owner="a", input="test.payroll", output=Answer, schemas=PAYROLL)
+    made = Flow("payroll", owner="a", output=Answer, **(options or {"input": "test.payroll", "schemas": PAYROLL}))
     keys = made.transform("keys", "{{input.amounts.map(k, k)}}")
     each = made.loop("each", "{{keys.output}}", calling("pay", {"text": "{{item}}"}), concurrency=concurrency)
     made.chain(keys, each, made.output("end", {"text": "={{[keys.output, each.output.map(one, one.text)]}}"}))
@@ -236,3 +240,63 @@ async def test_a_long_computation_is_stored_in_several_moves(stack, mesh):
     run = await mesh.publish(Ask())
     assert json.loads((await run.result(Answer, timeout=30)).text[1:]) == list(range(0, 3000, 2))
     assert 1 < len(await stack.facts(kind="note")) < 10
+
+
+def callers_of_payroll():
+    top = Flow("top", owner="a", input=Ask, output=Answer)
+    inner = top.agent("inner", "payroll", {"amounts": ACCOUNTS})
+    top.chain(inner, top.output("end", "{{inner.output}}"))
+
+    retrying = Flow("retrying", owner="a", input=Ask, output=Answer)
+    inner = retrying.agent(
+        "inner", "payroll", {"amounts": ACCOUNTS}, errors={"DOWN": [{"retry": {"attempts": 3, "delay": 0}}]}
+    )
+    retrying.chain(inner, retrying.output("end", "{{inner.output}}"))
+
+    @agent(owner="a")
+    async def handler(ask: Ask, ctx: Context) -> Answer:
+        return await ctx.call("payroll", Payroll(amounts=ACCOUNTS), returns=Answer)
+
+    @agent(owner="a", errors={Down: Fallback("payroll")})
+    async def falling_back(due: Payroll) -> Answer:
+        raise Down
+
+    return {"flow": top, "ladder": retrying, "handler": handler, "fallback": falling_back}
+
+
+@pytest.mark.parametrize("caller", ["flow", "ladder", "handler", "fallback"])
+async def test_a_flow_that_is_called_again_goes_on_from_where_it_failed(stack, mesh, caller):
+    pay = payer()
+    pay.fails_at = (3, 6)
+    await stack.serve(pay, payroll(input=Payroll))
+    await stack.serve(callers_of_payroll()[caller])
+    run = await (mesh.call("falling_back", Payroll(amounts=ACCOUNTS)) if caller == "fallback" else mesh.publish(Ask()))
+    for _ in range(0 if caller == "ladder" else 2):
+        assert (await settled(run)).status == "failed"
+        await mesh.redrive(run.id)
+    keys, paid = json.loads((await run.result(Answer, timeout=30)).text[1:])
+    assert keys == paid
+    assert [account for account, _ in pay.calls] == [*keys[:3], *keys[2:5], *keys[4:]]
+    assert len(set(pay.calls)) == len(ACCOUNTS)
+    [step] = (await settled(run)).steps
+    assert (await run.step(step.id)).parts
+    assert sum(row.agent == "pay" for row in await run.audit(verify=True)) == len(pay.calls)
+
+
+async def test_a_redrive_does_not_begin_a_sleep_again(stack, mesh):
+    pay = payer()
+    pay.fails_at = (1,)
+    made = Flow("nap", owner="a", input=Ask, output=Answer)
+    start, end = made.transform("start", {}), made.output("end", {})
+    made.chain(start, made.wait("sleep", duration=3600), end)
+    made.chain(start, made.agent("pay", "pay", {}), end)
+    await stack.serve(pay, made)
+    run = await mesh.publish(Ask())
+    assert (await settled(run)).status == "failed"
+    await mesh.redrive(run.id)
+
+    async def both_requests():
+        return len(requests := await stack.facts(kind="call~nap")) == 2 and requests
+
+    first, second = await until(both_requests)
+    assert second.entry.since == first.entry.since

@@ -55,3 +55,13 @@ def test_an_item_does_not_cost_the_whole_input(expression, monkeypatch):
 def test_what_is_not_there_has_no_value(expression):
     with pytest.raises(FlowError):
         templates.evaluate(expression, VARIABLES.__getitem__)
+
+
+def test_an_integer_of_more_than_64_bits_is_never_rounded():
+    wei = 20_000_000_000_000_001_234
+    variables = {"input": {"xs": [{"wei": wei}], "wei": wei, "large": 1e30}}.__getitem__
+    for expression, value in {"input.wei": wei, "input.xs[0].wei > 5": True, "input.large * 1.0": 1e30}.items():
+        assert templates.evaluate(expression, variables) == value
+    for expression in ("input.xs[0].wei", "input.xs.filter(x, true)", "string(input.wei)", "[input.wei]"):
+        with pytest.raises(FlowError, match="would round an integer of 65 bits"):
+            templates.evaluate(expression, variables)

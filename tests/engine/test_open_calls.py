@@ -1,0 +1,126 @@
+"""No call outlives the step that made it, and none that succeeded is made again."""
+
+import asyncio
+import functools
+
+import pytest
+
+from handfast import AgentError, Context, Escalate, Retry, agent
+from handfast.contracts.errors import CallFailed
+from handfast.engine import worker
+
+from support import settled, until
+from support.events import Answer, Ask, Left, Middle, Right
+
+
+class Declined(AgentError, code="DECLINED"): ...
+
+
+@pytest.fixture
+def bank():
+    @agent(owner="b", subscribe=False)
+    async def bank(left: Left) -> Right:
+        bank.began.append(left.text)
+        try:
+            await bank.gate.wait()
+        except asyncio.CancelledError:
+            bank.stopped.append(left.text)
+            raise
+        return Right(text=left.text)
+
+    bank.began, bank.stopped, bank.gate = [], [], asyncio.Event()
+    return bank
+
+
+async def decline_once_begun(bank, count):
+    await until(lambda: len(bank.began) == count)
+    raise Declined
+
+
+async def test_the_calls_below_a_failed_step_are_stopped(stack, mesh, bank):
+    @agent(owner="b", subscribe=False)
+    async def broker(middle: Middle, ctx: Context) -> Right:
+        return await ctx.call(bank, Left(text=middle.text))
+
+    @agent(owner="a", errors=[Declined])
+    async def fan(ask: Ask, ctx: Context) -> None:
+        await asyncio.gather(*(ctx.call(broker, Middle(text=text)) for text in "abcd"), decline_once_begun(bank, 4))
+
+    await stack.serve(bank, broker, fan)
+    assert (await settled(await mesh.publish(Ask()))).codes == ["DECLINED"]
+    await until(lambda: sorted(bank.stopped) == list("abcd"))
+
+
+@pytest.mark.parametrize("rung", [Retry(2, delay=0), Escalate("people")], ids=["retry", "escalate"])
+async def test_a_call_that_an_earlier_attempt_left_open_is_stopped(stack, mesh, bank, rung):
+    @agent(owner="a", errors={Declined: rung})
+    async def buy(ask: Ask, ctx: Context) -> Answer:
+        if ctx.attempt == 1:
+            await asyncio.gather(ctx.call(bank, Left(text="pay")), decline_once_begun(bank, 1))
+        return Answer(text="declined")
+
+    await stack.serve(bank, buy)
+    run = await mesh.publish(Ask())
+    if isinstance(rung, Escalate):
+        [case] = await until(mesh.inbox)
+        await mesh.decide(case.id, reject="do not pay")
+    await settled(run)
+    await until(lambda: bank.stopped == ["pay"])
+
+
+async def test_open_calls_are_stopped_though_the_replica_fails_just_after_the_outcome(stack, mesh, bank, monkeypatch):
+    stop_open_calls, tries = worker.stop_open_calls, []
+
+    @functools.wraps(stop_open_calls)
+    async def failing_once(*arguments):
+        tries.append(arguments)
+        if len(tries) == 1:
+            raise asyncio.CancelledError
+        await stop_open_calls(*arguments)
+
+    @agent(owner="a", errors=[Declined])
+    async def buy(ask: Ask, ctx: Context) -> None:
+        await asyncio.gather(ctx.call(bank, Left(text="pay")), decline_once_begun(bank, 1))
+
+    monkeypatch.setattr(worker, "stop_open_calls", failing_once)
+    await stack.serve(bank, buy)
+    await mesh.publish(Ask())
+    await until(lambda: bank.stopped == ["pay"])
+    assert len(tries) >= 2
+
+
+async def test_a_task_that_outlives_its_handler_makes_no_call(stack, mesh, bank):
+    tasks, ended = [], asyncio.Event()
+
+    @agent(owner="a")
+    async def buy(ask: Ask, ctx: Context) -> None:
+        async def later():
+            await ended.wait()
+            await ctx.call(bank, Left(text="pay"))
+
+        tasks.append(asyncio.create_task(later()))
+
+    await stack.serve(bank, buy)
+    await settled(await mesh.publish(Ask()))
+    ended.set()
+    await until(tasks[0].done)
+    assert tasks[0].cancelled()
+    assert await stack.facts(kind="call~bank") == []
+
+
+async def test_a_late_success_is_taken_by_the_next_attempt(stack, mesh, bank):
+    @agent(owner="a", errors={CallFailed: Retry(2, delay=0)})
+    async def buy(ask: Ask, ctx: Context) -> Answer:
+        return Answer(text=f"{(await ctx.call(bank, Left(text='paid'), within=2)).text} at attempt {ctx.attempt}")
+
+    await stack.register(bank)
+    async with stack.service(buy):
+        run = await mesh.publish(Ask())
+        [request] = await until(lambda: stack.facts(kind="call~bank"))
+    await until(lambda: mesh.bus.log.now() > request.at + 2.1)
+    bank.gate.set()
+    await stack.serve(bank)
+    await until(lambda: stack.facts(kind="reply~buy"))
+    await stack.serve(buy)
+    assert (await run.result(Answer, timeout=30)).text == "paid at attempt 2"
+    assert bank.began == ["paid"]
