@@ -162,6 +162,8 @@ class Request(Call):
     version: int = 0
     number: int = 0
     """How many times this call was made before."""
+    series: str = ""
+    """What the ids of the steps that answered it then come from, if that is not `identity`."""
     callers: str = ""
     """The agents in the chain of calls that led here, with commas between."""
     record: str = ""

@@ -50,7 +50,7 @@ from handfast.core.step import Step, draft_answer, reply_label
 from handfast.core.transition import Climb, climb, is_in_time, next_action
 from handfast.engine import spans
 from handfast.engine.admission import Denied
-from handfast.engine.calls import call_fallback
+from handfast.engine.calls import call_fallback, unused_answer
 from handfast.engine.journal import Result, append, draft_outcome, index_malformed, read_journal, relay
 from handfast.engine.slots import Isolation
 from handfast.engine.stops import RunCancelled, Stops, withdraw
@@ -186,6 +186,8 @@ class _Response:
         try:
             if not isinstance(action, transition.Finished) and await self._runner.stops.is_cancelled(step.run):
                 raise RunCancelled
+            if isinstance(action, transition.Attempt) and not (step.is_fresh or step.attempts):
+                action = await unused_answer(self._log, step) or action
             match action:
                 case transition.Attempt():
                     return await self._attempt(decider, again)
@@ -351,8 +353,10 @@ class _Response:
         )
         detail = (await self._log.body(wait, WaitDetail)).model_copy(update={"note": str(error), "problems": problems})
         again = Wait(reason=ESCALATION, due=old.due, code=old.code, rung=old.rung, group=old.group)
-        again.escalation = old.escalation
-        return self._step.draft_wait(again, self._log.now(), detail)
+        step = self._step
+        is_own = wait.address.step == step.token  # Otherwise an earlier step for the same call had asked.
+        again.escalation = old.escalation if is_own else escalation_id(step.run, step.token, step.length)
+        return step.draft_wait(again, self._log.now(), detail)
 
     def _output_model(self, event_type: str | None) -> type[Event] | None:
         signature = self._agent.signature

@@ -18,7 +18,7 @@ from cachetools import LRUCache
 from handfast.agents.agent import Agent
 from handfast.bus.consumer import Purpose
 from handfast.bus.pull import Delivery, Handler, Later
-from handfast.contracts.errors import AgentError, Failure, Timeout
+from handfast.contracts.errors import AgentError, Failure, Timeout, WorkerCrashed
 from handfast.core.entries import DEADLINE, EVENT, Due, Fact, Outcome, Output, Redriven, Started, Wait
 from handfast.core.facts import matching
 from handfast.core.step import Step
@@ -76,6 +76,12 @@ class _Mailbox:
     is_full: asyncio.Event | None = None
 
 
+def _stops_the_branches(fact: Fact) -> bool:
+    """Return whether a fact is a rung of the flow's ladder. Only a second try after a crash leaves the calls open."""
+    wait = fact.entry
+    return isinstance(wait, Wait) and bool(wait.fallback or wait.code not in ("", WorkerCrashed.__error_code__))
+
+
 class FlowDecider(AgentDecider):
     """Any replica runs any version of the flow that is in the registry."""
 
@@ -126,7 +132,10 @@ class FlowDecider(AgentDecider):
     async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
         if not ((call := step.call) and call.flow):
             attempts = self.attempts_of(await self.agent_for(step))
-            return await attempts.make(step, self._advance, again=again, is_move=True)
+            ending = await attempts.make(step, self._advance, again=again, is_move=True)
+            if isinstance(ending, Failure):  # Its other branches stop before its ladder does anything in their place.
+                await self._serving[step].instance.stop_calls()
+            return ending
         version = await self._version(call.flow)
         if isinstance(version.graph.nodes[call.node], WaitNode):
             return await waits.attempt(self.runner.reader, version, step)
@@ -136,7 +145,8 @@ class FlowDecider(AgentDecider):
         if step.call and step.call.flow:
             await super().follow_up(step, response, again)
             await waits.resume_if_it_has_come(self.log, step)
-        elif step.end and not response.output.record:  # An outcome that carries the last move leaves no call open.
+        elif (step.end and not response.output.record) or (isinstance(wait := response.entry, Wait) and wait.fallback):
+            # An outcome that carries the last move leaves no call open. A fallback may follow a crash, not a failure.
             await self._serving[step].instance.stop_calls()
 
     # Deliveries.
@@ -335,7 +345,10 @@ class FlowDecider(AgentDecider):
         """Begin a flow, or go on after a prompt. Returns the outcomes that were stored while it took no replies."""
         assert instance.version
         state, graph = instance.state, advance.graph
-        if state and not (state.failure or state.is_taken_over or (prompt and isinstance(prompt.entry, Redriven))):
+        was_stopped = (prompt and isinstance(prompt.entry, Redriven)) or any(
+            map(_stops_the_branches, instance.step.journal)
+        )
+        if state and not (state.failure or state.is_taken_over or was_stopped):
             return await instance.complete_last_move()  # It is a retry after a crash, which changes nothing.
         advance.change(Began(instance.version.contract.digest, (instance.step.prompt or instance.step.cause).at))
         outcomes = []

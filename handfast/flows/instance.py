@@ -258,6 +258,7 @@ class Instance:
         )
         if call.agent:  # The agent gets the idempotency key that a `ctx.call` from the node's own step would give it.
             request.identity = call_identity(call.identity, f"{digest('', call.agent, data.decode())}.1")
+            request.series = call.identity if call.number else ""
         else:
             request.flow = version.contract.digest
         if isinstance(node := version.graph.nodes[call.node], WaitNode):
@@ -319,7 +320,7 @@ class Instance:
     async def stop_calls(self) -> None:
         if not (self.version and self.state and self.state.calls):
             return
-        step, order = self.step, Order(by=self.step.agent, reason="the flow has ended")
+        step, order = self.step, Order(by=self.step.agent, reason="the flow has failed or ended")
         waits: list[Step] = []
         others: list[Step] = []
         for call, called in await self.find_all():

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from handfast import AgentError, Context, Escalate, Retry, agent
+from handfast import AgentError, Context, Escalate, Fallback, Flow, Retry, agent
 from handfast.contracts.errors import CallFailed
 from handfast.engine import worker
 
@@ -124,3 +124,61 @@ async def test_a_late_success_is_taken_by_the_next_attempt(stack, mesh, bank):
     await stack.serve(buy)
     assert (await run.result(Answer, timeout=30)).text == "paid at attempt 2"
     assert bank.began == ["paid"]
+
+
+@pytest.mark.parametrize("answerer", ["fallback", "person"])
+async def test_an_answer_that_a_stop_overtook_is_taken_when_the_call_is_made_again(stack, mesh, bank, answerer):
+    rung, tries, may_fail = Fallback("bank") if answerer == "fallback" else Escalate("people"), [], asyncio.Event()
+
+    @agent(owner="b", subscribe=False, errors={Declined: rung})
+    async def card(left: Left) -> Right:
+        tries.append(left)
+        raise Declined
+
+    @agent(owner="c", subscribe=False, errors=[Declined])
+    async def check(middle: Middle) -> Right:
+        if not may_fail.is_set():
+            await may_fail.wait()
+            raise Declined
+        return Right()
+
+    made = Flow("buy", owner="a", input=Ask, output=Answer)
+    start, end = made.transform("start", {}), made.output("end", {"text": "{{pay.output.text}}"})
+    made.chain(start, made.agent("pay", card, {"text": "paid"}), end)
+    made.chain(start, made.agent("check", check, {}), end)
+    await stack.register(card)
+    await stack.serve(bank, check, made)
+    async with stack.service(card):
+        run = await mesh.publish(Ask())
+        found = await until(mesh.inbox if answerer == "person" else lambda: bank.began)
+    if answerer == "person":
+        await mesh.decide(found[0].id, result=Right(text="paid"))
+    else:
+        bank.gate.set()
+        await until(lambda: stack.facts(kind="reply", agent="bank"))
+    may_fail.set()
+    assert (await settled(run)).status == "failed"
+    await stack.serve(card)
+    await mesh.redrive(run.id)
+    assert (await run.result(Answer, timeout=30)).text == "paid"
+    assert (len(tries), len(bank.began)) == (1, answerer == "fallback")
+
+
+async def test_a_flows_other_branches_stop_before_its_ladder_goes_on(stack, mesh, bank):
+    @agent(owner="c", subscribe=False, errors=[Declined])
+    async def check(middle: Middle) -> Right:
+        if not bank.gate.is_set():
+            await decline_once_begun(bank, 1)
+        return Right()
+
+    made = Flow("buy", owner="a", input=Ask, output=Answer, errors={"DECLINED": [{"escalate": "people"}]})
+    start, end = made.transform("start", {}), made.output("end", {"text": "{{pay.output.text}}"})
+    made.chain(start, made.agent("pay", bank, {"text": "paid"}), end)
+    made.chain(start, made.agent("check", check, {}), end)
+    await stack.serve(bank, check, made)
+    run = await mesh.publish(Ask())
+    [case] = await until(mesh.inbox)
+    await until(lambda: bank.stopped == ["paid"])
+    bank.gate.set()
+    await mesh.decide(case.id, retry=True)
+    assert (await run.result(Answer, timeout=30)).text == "paid"

@@ -9,6 +9,8 @@ import pytest
 from handfast import AgentError, Context, Event, Fallback, Flow, agent
 from handfast.bus.connection import Connection
 from handfast.contracts.errors import WorkerCrashed
+from handfast.flows.versions import version_of
+from handfast.ops.replay import Replay
 
 from support import settled, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -280,6 +282,8 @@ async def test_a_flow_that_is_called_again_goes_on_from_where_it_failed(stack, m
     assert len(set(pay.calls)) == len(ACCOUNTS)
     [step] = (await settled(run)).steps
     assert (await run.step(step.id)).parts
+    replay = Replay(mesh.bus, mesh.registry, version_of(await mesh.contract("payroll")).agent)
+    assert [step.failed for step in replay.steps_in(await run.tree())] == [False]
     assert sum(row.agent == "pay" for row in await run.audit(verify=True)) == len(pay.calls)
 
 

@@ -11,7 +11,7 @@ import uuid
 import pytest
 from pydantic import BaseModel, Field
 
-from handfast import AgentError, Context, Escalate, Retry, agent
+from handfast import AgentError, Context, Escalate, Flow, Retry, agent
 from handfast.llm import Tool
 from handfast.llm.wire import Completion
 from handfast.telemetry.secrets import Concealer
@@ -188,6 +188,39 @@ async def test_an_approval_that_nobody_waits_for_leaves_the_inbox_with_its_step(
     await stack.serve(impatient)
     await (await mesh.publish(Ask())).result(Answer)
     await until(nothing_is_open)
+
+
+async def test_an_approval_that_was_withdrawn_is_asked_for_again_after_a_redrive(stack, mesh, provider):
+    paid, checks = [], []
+
+    class Down(AgentError, code="DOWN"): ...
+
+    def pay() -> None:
+        paid.append(1)
+
+    @agent(owner="a", subscribe=False)
+    async def think(left: Left, ctx: Context) -> Right:
+        return Right(text=await ctx.llm.ask("Go", tools=[Tool(pay, approval=Escalate("finance"))]))
+
+    @agent(owner="a", subscribe=False, errors=[Down])
+    async def check(left: Left) -> Right:
+        checks.append(await until(lambda: checks or mesh.inbox()))
+        if len(checks) == 1:
+            raise Down
+        return Right()
+
+    made = Flow("refund", owner="a", input=Ask, output=Answer)
+    start, end = made.transform("start", {}), made.output("end", {"text": "{{think.output.text}}"})
+    for node in (think, check):
+        made.chain(start, made.agent(node.name, node, {}), end)
+    provider.in_turn(calls("pay", {}), says("done"))
+    await stack.serve(think, check, made)
+    run = await mesh.publish(Ask())
+    assert ((await settled(run)).status, await mesh.inbox()) == ("failed", [])
+    await mesh.redrive(run.id)
+    [case] = await until(mesh.inbox)
+    await mesh.decide(case.id, approve=True)
+    assert ((await run.result(Answer, timeout=30)).text, paid) == ("done", [1])
 
 
 def read(page: int) -> str:
