@@ -79,7 +79,10 @@ class JoinDecider(AgentDecider):
         closing = await self.log.body(step.closing, Closing) if step.closing else None
         is_new, now = step.closing is step.prompt, self.log.now()
         if closing and closing.needs != self._spec.needs and (is_new or not closing.failure):
-            # The inputs were chosen for another contract. They are chosen again, by the same deadline.
+            # The inputs were chosen for another contract, so a replica of that one is given a turn first. Otherwise
+            # two replicas can take turns in choosing for each other. Then they are chosen again, by the same deadline.
+            if not again:
+                return Denied(0)
             return step.draft_wait(Wait(reason=GATHER, due=closing.due), now)
         if closing and not closing.failure:
             return await super().attempt(step, again)

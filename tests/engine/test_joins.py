@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 
 import pytest
 
@@ -243,6 +244,8 @@ async def test_replicas_with_different_inputs_each_run_with_what_their_own_contr
     await stack.serve(left, bidder("one"), old)
     await stack.serve(joining(Right | None))
     assert set(await asyncio.gather(*(answer(mesh, "x") for _ in range(60)))) <= {"old", "x x one"}
+    closings = Counter(fact.address.run for fact in await stack.facts(kind="to", agent="both"))
+    assert max(closings.values()) < 20
 
 
 async def test_a_later_retirement_does_not_change_a_finished_run(stack, mesh):
