@@ -32,6 +32,8 @@ class LiveView:
         """The view may lack facts. Whoever knows that it began before the first of them may clear this."""
         self.now = 0.0
         """The server's time at the last `sync`."""
+        self.whole_through = 0
+        """The log sequence up to which the last `sync` left no fact out. Later ones may be added in any order."""
         self.heard: list[Notification] = []
         """The notifications that have not been decoded, since nobody has asked for the facts yet."""
         self._log = log
@@ -77,6 +79,16 @@ class LiveView:
     def __len__(self) -> int:
         return len(self._facts) + len(self.heard)
 
+    def __contains__(self, address: Address) -> bool:
+        return address in self._facts
+
+    def labels(self) -> set[str]:
+        return {address.label for address in self._facts}
+
+    @property
+    def is_listening(self) -> bool:
+        return self._listener is not None
+
     def add(self, fact: Fact) -> None:
         """Add a fact that was delivered or written."""
         if fact.address in self._facts:
@@ -118,6 +130,7 @@ class LiveView:
             self._decode_heard()
             if counted.subjects == sum(fact.seq <= counted.last_seq for fact in self._facts.values()):
                 self.is_stale, self._epoch, self.now = False, epoch, counted.now
+                self.whole_through = counted.last_seq
                 return
         known = list(self._facts.values())
         facts, self.now = await log.read(self.pattern, known)
@@ -126,7 +139,7 @@ class LiveView:
         for fact in facts:
             if fact.address not in self._facts:
                 self._keep(fact)
-        self.is_stale, self._epoch = False, epoch
+        self.is_stale, self._epoch, self.whole_through = False, epoch, facts[-1].seq if facts else 0
 
     @property
     def may_lack_facts(self) -> bool:

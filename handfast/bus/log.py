@@ -16,6 +16,7 @@ from handfast.bus.stream import Message, Stream, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
+from handfast.core.bodies import Closing
 from handfast.core.entries import Fact, Stopped, stored
 from handfast.core.facts import ROOT, STOP, Address, matching
 from handfast.settings import MEGABYTE
@@ -273,6 +274,15 @@ class Log:
             return model.model_validate_json(await self.data(fact))
         except (ValidationError, InvalidEvent):
             raise InvalidInput(f"the fact {fact.address.label} of {fact.address.agent} cannot be read") from None
+
+    async def closing(self, fact: Fact) -> Closing:
+        """Return the choice of inputs that a join's fact holds. Raises InvalidInput."""
+        if not fact.choice:
+            return await self.body(fact, Closing)
+        try:
+            return Closing.from_attribute(fact.choice)
+        except ValueError:
+            raise InvalidInput(f"the inputs that {fact.address.agent} chose cannot be read") from None
 
     async def failure(self, outcome: Fact) -> Failure:
         """Return why a step failed."""

@@ -24,7 +24,7 @@ class Replica(NamedTuple):
     process: str
 
     @property
-    def takes_requests(self) -> bool:
+    def reads_format_2(self) -> bool:
         return self.process.startswith(NEW_PROCESS)
 
 

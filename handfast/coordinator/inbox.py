@@ -31,7 +31,7 @@ from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
 from handfast.coordinator.paging import checked_in_batches
 from handfast.coordinator.views.models import moment, parsed
-from handfast.core.bodies import Closing, Decision, WaitDetail
+from handfast.core.bodies import Decision, WaitDetail
 from handfast.core.entries import ESCALATION, Decided, Due, Fact, Wait
 from handfast.core.facts import ANSWER, PARKED, TO, WAIT, escalation_id, is_run_token, matching
 from handfast.core.step import Step, draft_answer
@@ -99,7 +99,7 @@ class Inbox:
             view.outputs = {spec.name: spec.accepts for spec in contract.outputs}
             view.may_return_none = contract.may_return_none
         if closed := case.step.closing:
-            for name, chosen in (await self._log.body(closed, Closing)).inputs.items():
+            for name, chosen in (await self._log.closing(closed)).inputs.items():
                 facts = [await self._log.at(case.step.run, seq) for _, _, seq in chosen]
                 view.gathered[name] = [parsed(await self._log.data(fact)) for fact in facts if fact]
         return view

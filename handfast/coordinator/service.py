@@ -25,7 +25,7 @@ from handfast.coordinator.paging import checked_in_batches, each
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.sidecar import SidecarApi
 from handfast.core.facts import NONE, OUT, ROOT, Address
-from handfast.engine.matcher import JoinDecider
+from handfast.engine.joins import JoinDecider
 from handfast.engine.runner import Runner
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows.builder import Flow
@@ -133,16 +133,16 @@ class Service:
             await self._bus.log.make_room_for_consumers(unless_limited=True)
         gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
         reserved: list[Consumer] = []
-        takes_requests = await self._ready_for_requests(list(self._workers))
+        reads_format_2 = await self._ready_for_format_2(list(self._workers))
 
         async def admit() -> None:
             await gate.admit(self._accepted, enforce=self._enforce)
             await self._reserve_consumers(reserved)
-            takes_requests.intersection_update(one.agent.name for one in self._workers if one.may_take_requests)
+            reads_format_2.intersection_update(one.agent.name for one in self._workers if one.may_take_requests)
 
         contracts = [worker.contract for worker in self._workers if worker.agent.name not in self._former]
         try:
-            await self._registry.deploy(contracts, backfill=self._backfill, gate=admit, takes_requests=takes_requests)
+            await self._registry.deploy(contracts, backfill=self._backfill, gate=admit, reads_format_2=reads_format_2)
         except HandfastError:
             with contextlib.suppress(BusError):
                 catalog = await self._registry.refresh()
@@ -151,7 +151,7 @@ class Service:
                 )
             raise
         await checked_in_batches(each(self._workers), self._try_requests)
-        await self._allow_requests()
+        await self._allow_format_2()
 
     async def _reserve_consumers(self, reserved: list[Consumer]) -> None:
         log, catalog = self._bus.log, self._registry.catalog
@@ -181,7 +181,7 @@ class Service:
         async def start() -> int | None:
             return None if known.is_released else known.first_seq
 
-        if worker.may_take_requests and not known.takes_requests:
+        if worker.may_take_requests and not (known.reads_format_2 or worker.contract.join):
             with self._unless_refused_requests(worker, consumer := Consumer(self._bus.log, worker.agent.name, "calls")):
                 await consumer.ensure(start)
 
@@ -196,17 +196,17 @@ class Service:
             worker.may_take_requests = False
             logger.warning("calls of %s will take longer than they need to: %s", worker.agent.name, error)
 
-    async def _ready_for_requests(self, workers: list[Worker]) -> set[str]:
+    async def _ready_for_format_2(self, workers: list[Worker]) -> set[str]:
         """Return the agents among these that have no live replica which speaks only format 1."""
         names = {worker.agent.name for worker in workers if worker.may_take_requests}
-        alive = await self._bus.presence.alive(only=lambda one: one.agent in names and not one.takes_requests)
+        alive = await self._bus.presence.alive(only=lambda one: one.agent in names and not one.reads_format_2)
         return names - {replica.agent for replica in alive}
 
-    async def _allow_requests(self) -> None:
+    async def _allow_format_2(self) -> None:
         catalog = self._registry.catalog
         workers = [one for one in self._workers if catalog.contract(one.agent.name) and one.may_take_requests]
-        if lacking := [one for one in workers if not catalog.takes_requests(one.agent.name)]:
-            await self._registry.allow_requests(await self._ready_for_requests(lacking))
+        if lacking := [one for one in workers if not catalog.reads_format_2(one.agent.name)]:
+            await self._registry.allow_format_2(await self._ready_for_format_2(lacking))
 
     async def _check_permissions(self, contract: Contract) -> None:
         """Before registering: a handler whose outcome cannot be stored would run again and again."""
@@ -281,6 +281,10 @@ class Service:
     def attempts_under_way(self) -> int:
         return sum(worker.decider.attempts_under_way for worker in self._workers)
 
+    async def stop_waiting(self) -> None:
+        """Have each join release the triggers that it holds, so that a test may close them."""
+        await asyncio.gather(*(worker.decider.stop_waiting() for worker in self._workers))
+
     async def forever(self) -> NoReturn:
         """Wait until cancelled. Raises if the mesh's store is deleted or replaced, since that needs a new start."""
         raise await asyncio.shield(self._lost)
@@ -294,7 +298,7 @@ class Service:
             try:
                 await self._registry.refresh()
                 await self._bus.log.stream.checked_now()
-                await self._allow_requests()
+                await self._allow_format_2()
                 for worker in self._workers:
                     await self._take_over_if_newest(worker)
                     await worker.follow_registry()
@@ -326,8 +330,8 @@ class Service:
         if known.retired or known.contract.digest == contract.digest or await self._registry.superseded(contract):
             self._newest_since.pop(contract.name, None)
         elif time.monotonic() - self._newest_since.setdefault(contract.name, time.monotonic()) > _SECONDS_TO_TAKE_OVER:
-            taking = [contract.name] if known.takes_requests else []
-            await self._registry.deploy([contract], takes_requests=taking)  # It passed the gate when it started.
+            taking = [contract.name] if known.reads_format_2 else []
+            await self._registry.deploy([contract], reads_format_2=taking)  # It passed the gate when it started.
 
 
 async def _failure_of(work: Awaitable[None]) -> HandfastError | None:

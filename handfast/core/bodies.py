@@ -64,7 +64,7 @@ class Order(BaseModel, frozen=True):
 
 
 class Closing(BaseModel, frozen=True):
-    """The body of `Closed`."""
+    """A join's choice of inputs. It is the body of `Closed`, or else an attribute of the step's first fact."""
 
     inputs: dict[str, list[tuple[str, str, int]]] = {}
     """For each input type, the agent, step and log sequence of the events that were chosen."""
@@ -72,6 +72,19 @@ class Closing(BaseModel, frozen=True):
     needs: str = ""
     """The inputs that the closing replica's contract asks for. In a rolling deploy, another may run the handler."""
     due: float = 0
+
+    def as_attribute(self) -> str:
+        events = (f"{name}:{agent}:{step}:{seq}" for name, found in self.inputs.items() for agent, step, seq in found)
+        return ";".join([self.needs, *events])
+
+    @classmethod
+    def from_attribute(cls, text: str) -> Closing:
+        """Raises ValueError."""
+        needs, *events = text.split(";")
+        inputs: dict[str, list[tuple[str, str, int]]] = {}
+        for name, agent, step, seq in (event.split(":") for event in events):
+            inputs.setdefault(name, []).append((agent, step, int(seq)))
+        return cls(inputs=inputs, needs=needs)
 
 
 def to_bytes(body: BaseModel | None) -> bytes:

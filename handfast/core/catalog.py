@@ -45,8 +45,12 @@ class Registered:
     """It is retired, and has no consumers."""
     released_subscriptions: int = 0
     """How many of its subscriptions had ended, with nothing owed, when its consumers were last removed."""
-    takes_requests: bool = False
-    """Whether it can be called with a request. Otherwise a replica may speak only format 1."""
+    format_2_since: int | None = None
+    """The log sequence from which all its replicas read format 2. With None, a replica may speak only format 1."""
+
+    @property
+    def reads_format_2(self) -> bool:
+        return self.format_2_since is not None
 
     def subscribed_since(self, event_type: str) -> int | None:
         """Return where the first subscription to a type begins, among those for which a step may still be owed."""
@@ -133,7 +137,10 @@ class Catalog:
         self._remember([*returned, *converted, *readers_in(contract)], record)
         agent = self.agents.setdefault(contract.name, Registered(contract, record.at + 1))
         agent.contract, agent.retired, agent.is_released = contract, False, False
-        agent.takes_requests = contract.name in record.takes_requests
+        if contract.name not in record.reads_format_2:
+            agent.format_2_since = None
+        elif agent.format_2_since is None:
+            agent.format_2_since = record.at + 1 if agent.history else 0
         agent.history.setdefault(contract.digest, contract)
         # An older replica may still be running, so a step can produce what any of the agent's contracts could.
         self._produces[contract.name, event_type] |= {spec.name for spec in contract.writes}
@@ -156,8 +163,8 @@ class Catalog:
         """Return an agent's current contract, unless it is unknown or retired."""
         return agent.contract if (agent := self.agents.get(name)) and not agent.retired else None
 
-    def takes_requests(self, name: str) -> bool:
-        return name in self.agents and self.agents[name].takes_requests
+    def reads_format_2(self, name: str) -> bool:
+        return name in self.agents and self.agents[name].reads_format_2
 
     def owing(self, event_type: str, seq: int) -> list[str]:
         """The agents that owe a step for the event of this type at this log sequence."""

@@ -230,6 +230,13 @@ class Released(Note):
 
 
 @dataclass(slots=True, kw_only=True)
+class Chosen(Note):
+    """Carries a join's choice of inputs while the handler is at work, where no `Closed` holds it."""
+
+    verb = "chosen"
+
+
+@dataclass(slots=True, kw_only=True)
 class Progress(Note):
     """Holds a flow's move in its body, where no request or outcome carries it."""
 
@@ -366,6 +373,11 @@ class Fact:
         return self.is_event and self.address.label in self.lineage
 
     @property
+    def choice(self) -> str:
+        """In the first fact of a join's step that has no `Closed`, the inputs that were chosen."""
+        return self.attributes.get("choice", "")
+
+    @property
     def hops(self) -> int:
         return self._number("hops")
 
@@ -437,7 +449,7 @@ def draft(address: Address, entry: Entry, data: bytes, inherited: Attributes) ->
     attributes["time"] = datetime.now(UTC).isoformat()
     attributes["datacontenttype"] = "application/json"
     # A release that reads only format 1 passes over a fact of a later format, where it would fail on an unknown kind.
-    attributes["format"] = "2" if "~" in address.kind or type(entry) is Progress else "1"
+    attributes["format"] = "2" if "~" in address.kind or type(entry) in (Progress, Chosen) else "1"
     attributes["datasha256"] = hashlib.sha256(data).hexdigest()
     return Fact(address, entry, attributes, data)
 
@@ -453,7 +465,7 @@ def stored(address: Address, attributes: Attributes, data: bytes | None, seq: in
 
 _FORMATS = ("1", "2")
 _PROMPTS = {entry.verb: entry for entry in (Call, Closed, Redriven, Resumed, Due, Replied, Decided)}
-_NOTES = {entry.verb: entry for entry in (Started, Released, Progress)}
+_NOTES = {entry.verb: entry for entry in (Started, Released, Chosen, Progress)}
 
 
 def _decode(address: Address, attributes: Attributes) -> Entry:

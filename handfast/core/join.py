@@ -13,10 +13,13 @@ from handfast.contracts.declarations import spoken
 from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed
 from handfast.contracts.exceptions import listed
 from handfast.core.bodies import Closing
-from handfast.core.entries import Closed, Fact, Wait
-from handfast.core.facts import TO
+from handfast.core.catalog import Catalog
+from handfast.core.entries import Closed, Fact, Memo, Wait, draft, label_of
+from handfast.core.facts import KEYED, NOTE, TO, Address, beside, digest
 from handfast.core.run import RunTree
 from handfast.core.step import Step
+
+_GATHERING = "gathering"
 
 
 class Gathered(NamedTuple):
@@ -31,7 +34,7 @@ class Gathered(NamedTuple):
 
     @property
     def enough(self) -> int | None:
-        return self.wanted.quorum if self.wanted.need == "list" else 1
+        return _enough(self.wanted)
 
     @property
     def settled(self) -> bool:
@@ -69,6 +72,34 @@ def draft_closed(spec: JoinSpec, join: Step, closing: Closing) -> Fact:
     return join.draft(TO, Closed(), closing.model_copy(update={"needs": spec.needs, "due": due(spec, join)}))
 
 
+def is_reserved(join: Step, catalog: Catalog) -> bool:
+    """Return whether only the replica that holds the trigger's delivery may close a join.
+
+    That ends with the step's first fact, or with the note that releases the trigger.
+    """
+    since = catalog.agents[join.agent].format_2_since
+    if since is None or join.cause.seq < since or join.journal or join.generation:
+        return False
+    return not any(isinstance(memo.entry, Memo) and memo.entry.topic == _GATHERING for memo in join.memos)
+
+
+def draft_release(join: Step) -> Fact:
+    memo = Memo(topic=_GATHERING, for_step=join.id)
+    address = Address(join.run, NOTE, join.agent, beside(join.id, KEYED, digest(_GATHERING)), label_of(memo))
+    return draft(address, memo, b"null", join.cause.child_attributes())
+
+
+def is_final(spec: JoinSpec, closing: Closing) -> bool:
+    """Return whether every input has all the events that it takes, so that no later fact could change the choice."""
+    return not closing.failure and all(
+        len(closing.inputs.get(wanted.event.name, ())) == _enough(wanted) for wanted in spec.inputs
+    )
+
+
+def _enough(wanted: JoinInput) -> int | None:
+    return wanted.quorum if wanted.need == "list" else 1
+
+
 def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
     deadline, barrier = due(spec, join), join.cause.address.label
     events, steps = tree.scope(join, deadline)
@@ -80,7 +111,7 @@ def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
         arrived = [event for event in events if event.address.label == name]
         awaited = [step for step, types, is_open in standing if is_open and name in types]
         ended = [step for step, types, is_open in standing if not is_open and name in types]
-        gathered.append(Gathered(wanted, arrived[: wanted.quorum if wanted.need == "list" else 1], awaited, ended))
+        gathered.append(Gathered(wanted, arrived[: _enough(wanted)], awaited, ended))
     return gathered
 
 
@@ -114,7 +145,8 @@ def decide(spec: JoinSpec, gathered: list[Gathered], *, overdue: bool) -> Closin
         inputs={
             one.wanted.event.name: [(fact.address.agent, fact.address.step, fact.seq) for fact in one.chosen]
             for one in gathered
-        }
+        },
+        needs=spec.needs,
     )
 
 

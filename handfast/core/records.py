@@ -27,7 +27,7 @@ class Deployed(_Record, frozen=True):
     service: tuple[str, ...] = ()
     """The names of all the agents in the service, also the unchanged ones."""
     backfill: bool = False
-    takes_requests: tuple[str, ...] = ()
+    reads_format_2: tuple[str, ...] = ()
     """The agents among these whose every replica reads facts of format 2. Release 0.2.0 ignores this field."""
 
     @property

@@ -18,7 +18,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from handfast.contracts.errors import ForeignMessage, WorkerCrashed
-from handfast.core.bodies import to_bytes
+from handfast.core.bodies import Closing, to_bytes
 from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
@@ -88,6 +88,8 @@ class Step:
         """The worker knows that nothing of this step was delivered before, so the log need not be asked."""
         self.decided_at: float | None = None
         """When the fact that decides the step's outcome was stored, if the step has only to take note of that."""
+        self.choice: Closing | None = None
+        """For a join, the inputs that this replica runs the handler with."""
         self._first_generation = self.generation
         self._facts: list[Fact] = []
         for fact in facts:
@@ -222,8 +224,8 @@ class Step:
 
     @property
     def closing(self) -> Fact | None:
-        """For a join, its latest choice of inputs."""
-        return self._latest(Closed)
+        """For a join, the fact that holds its latest choice of inputs."""
+        return self._latest(Closed) or (self.journal[0] if self.journal and self.journal[0].choice else None)
 
     def _latest(self, kind: type[Entry]) -> Fact | None:
         for fact in reversed(self.journal):
@@ -247,7 +249,9 @@ class Step:
     @property
     def gathering(self) -> bool:
         """For a join: it has yet to choose its inputs, or is to choose them afresh."""
-        return not self.journal or (isinstance(last := self.journal[-1].entry, Wait) and last.reason == GATHER)
+        if not self.journal:
+            return self.choice is None
+        return isinstance(last := self.journal[-1].entry, Wait) and last.reason == GATHER
 
     @property
     def attempts(self) -> int:
@@ -295,6 +299,8 @@ class Step:
         if not self.length and isinstance(entry, Wait | Started) and (call := self.call) and call.flow:
             # A client of release 0.2.0 looks in a journal's first fact for the node whose form a decision must fit.
             attributes |= {"node": call.node, "flow": call.flow}
+        if self.choice and not self.journal:
+            attributes["choice"] = self.choice.as_attribute()
         return draft(address, entry, data, attributes)
 
     def draft_wait(self, wait: Wait, now: float, body: BaseModel | None = None) -> Fact:

@@ -47,6 +47,14 @@ class Attempts:
     def under_way(self) -> int:
         return sum(not slot.is_away for slot in self._slots)
 
+    @property
+    def would_start_at_once(self) -> bool:
+        return not (self._admission or self._concurrency.locked() or self._isolation.shared.locked())
+
+    def notes_its_start(self, step: Step, again: bool) -> bool:
+        """A note that no fact follows is the evidence of a crash. It costs a write, so most attempts have none."""
+        return again or self._counts_every_crash or bool(step.journal and step.crashes)
+
     async def make(
         self, step: Step, work: Work, *, again: bool, is_move: bool = False
     ) -> Result | Failure | Denied | None:
@@ -62,7 +70,7 @@ class Attempts:
             if self._admission and (denied := await self._admission.enter(step.token)):
                 return denied
             try:
-                return await self._run(step, work, slot, noted=again or crashes > 0 or self._counts_every_crash)
+                return await self._run(step, work, slot, noted=self.notes_its_start(step, again))
             except (asyncio.CancelledError, RunCancelled):
                 await self._let_go(step)
                 raise
@@ -79,7 +87,6 @@ class Attempts:
         return [isolation.suspects, *own, isolation.exclusive if is_last_try else isolation.shared]
 
     async def _run(self, step: Step, work: Work, slot: Slot, *, noted: bool) -> Result | Failure | None:
-        # A note that no fact follows is the evidence of a crash. It costs a write, so most attempts have none.
         if noted:
             await append(self._bus, step, step.draft(NOTE, Started(nonce=uuid.uuid4().hex)))
         if await self._stops.is_cancelled(step.run):

@@ -76,7 +76,7 @@ async def call_fallback(log: Log, catalog: Catalog, step: Step, token: str, call
     """Give a step's own input to its fallback, whose name is last among the callers."""
     *callers, fallback = detail.callers
     cause = step.cause
-    if isinstance(cause.entry, Request) and not catalog.takes_requests(fallback):
+    if isinstance(cause.entry, Request) and not catalog.reads_format_2(fallback):
         sent = Answered(EventType(cause.event_type, cause.event_version), await log.data(cause))
         cause = await store_input(log, step, call.identity, sent)
     await log.append(
@@ -99,7 +99,7 @@ class Caller:
             pattern = Address(self._step.run, "*", agent, call_step_id(identity, number), "*")
             view = LiveView(self._log, pattern, _may_end_a_step)
             self._step.open_calls += 1
-            is_a_request = self._step.is_fresh and self._catalog.takes_requests(agent)
+            is_a_request = self._step.is_fresh and self._catalog.reads_format_2(agent)
             try:
                 await (self._replies.add(view) if is_a_request else view.listen())
                 called = await self._begin(view, identity, number, sent)
@@ -127,7 +127,7 @@ class Caller:
             await view.sync()
             if request := await self._log.get(request_address(step, agent, token)):
                 return Step(agent, request)
-        if self._catalog.takes_requests(agent) and not any(type(fact.entry) is Call for fact in view.facts):
+        if self._catalog.reads_format_2(agent) and not any(type(fact.entry) is Call for fact in view.facts):
             entry = Request(
                 callee=agent,
                 step=token,

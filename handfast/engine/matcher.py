@@ -1,186 +1,239 @@
-"""A join's decider. It matches a run's events to each trigger, stores the choice, and then runs the handler on that."""
+"""The matcher finds each trigger's inputs among its run's events, and closes the join once they are settled.
+
+A new trigger is reserved for the replica that holds its delivery, as any step's input is. That replica waits a moment
+for the inputs, and if they come it needs no fact to keep the others from running the handler. Otherwise it stores a
+note that releases the trigger. From then on any replica may close the join, and the one whose `Closed` is stored wins.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from cachetools import FIFOCache
 
-from handfast.agents.agent import Agent
-from handfast.bus.consumer import Purpose
+from handfast.bus.client import Bus
 from handfast.bus.follow import LiveView
-from handfast.bus.pull import Delivery, Handler, Later
-from handfast.contracts.errors import Failure, InvalidInput
+from handfast.bus.log import Log, Notification
+from handfast.bus.pull import Delivery
+from handfast.contracts.contract import Contract
 from handfast.core.bodies import Closing
-from handfast.core.entries import GATHER, Fact, Wait
-from handfast.core.facts import OUT, Address, matching
-from handfast.core.join import Obstacle, decide, draft_closed, due, gather, obstacles
+from handfast.core.entries import Fact
+from handfast.core.facts import matching
+from handfast.core.join import (
+    Obstacle,
+    decide,
+    draft_closed,
+    draft_release,
+    due,
+    gather,
+    is_final,
+    is_reserved,
+    obstacles,
+)
 from handfast.core.step import Step
-from handfast.engine.admission import Denied
-from handfast.engine.journal import Result, index_malformed, read_journal
-from handfast.engine.runner import Runner
-from handfast.engine.worker import AgentDecider, Worker
-from handfast.telemetry import traces
+from handfast.engine.journal import index_malformed
+from handfast.registry.store import Registry
 
-_LONGEST_SLEEP = 30.0
 _LINGER = 0.2
 """A lone replica is delivered every input itself. So it asks the log only once a run has been quiet for this long."""
 _LONGEST_LINGER = 5.0
+_LONGEST_RESERVATION = 2.0
 _SMALL_RUN = 32
-"""A run with fewer facts is cheap to list again, so it gets no subscription, and is forgotten once it is closed."""
+"""A run with fewer facts is cheap to list again, so it is forgotten once it is closed."""
 _FACTS_KEPT = 20_000
 _KEPT_SECONDS = 600
-_YOUNG = 1.0
 _CLOSINGS_KEPT = 10_000
 
 
-@dataclass
-class _Run:
+@dataclass(slots=True)
+class _Reservation:
+    """A trigger whose delivery this replica holds while it waits for the inputs."""
+
+    missing: set[str]
+    """The types of the required inputs that have not been seen. Until they have, an input need not be looked at."""
+    until: float
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _Run(LiveView):
     """What this replica knows of one run."""
 
-    view: LiveView
-    obstacles: dict[str, list[Obstacle]] = field(default_factory=dict)
-    """For each trigger that is open, why."""
-    unconfirmed: set[str] = field(default_factory=set)
-    """The triggers that were woken, and have since been looked at only in a view that may lack facts."""
-    confirm_all: bool = False
-    is_held: bool = False
-    """A delivery is being kept unacknowledged until those are confirmed. It stands in for all the others."""
-    confirmed: asyncio.Event = field(default_factory=asyncio.Event)
-    closing: set[str] = field(default_factory=set)
-    woken_at: float = 0.0
+    def __init__(self, log: Log, token: str, on_heard: Callable[[_Run, Fact], object]) -> None:
+        super().__init__(log, matching(token))
+        self._on_heard = on_heard
+        self.reservations: dict[str, _Reservation] = {}
+        self.obstacles: dict[str, list[Obstacle]] = {}
+        """For each trigger that is open, why."""
+        self.unconfirmed: set[str] = set()
+        """The triggers that were woken, and have since been looked at only in a view that may lack facts."""
+        self.confirm_all = False
+        self.is_held = False
+        """A delivery is being kept unacknowledged until those are confirmed. It stands in for all the others."""
+        self.confirmed = asyncio.Event()
+        self.closing: set[str] = set()
+        self.woken_at = 0.0
+
+    def hear(self, notification: Notification) -> None:
+        if self.reservations and notification.address not in self:
+            self._on_heard(self, notification.fact())
+        else:
+            super().hear(notification)
+
+    def settle(self, trigger: str) -> None:
+        self.obstacles.pop(trigger, None)
+        self.unconfirmed.discard(trigger)
+        if not self.unconfirmed:
+            self.confirmed.set()
 
 
-class JoinDecider(AgentDecider):
-    def __init__(self, runner: Runner, agent: Agent[..., Any]) -> None:
-        super().__init__(runner, agent)
-        assert self.contract.join
-        self._spec, self._trigger = self.contract.join, self.contract.input.name
+class Matcher:
+    def __init__(self, bus: Bus, registry: Registry, contract: Contract) -> None:
+        assert contract.join
+        self._bus, self._log, self._registry = bus, bus.log, registry
+        self._name, self._spec, self._trigger = contract.name, contract.join, contract.input.name
+        self._required = {
+            wanted.event.name for wanted in self._spec.inputs if wanted.need == "required" or wanted.quorum
+        }
         self._runs: dict[str, _Run] = {}
         self._forgotten: list[_Run] = []
-        self._closed: FIFOCache[int, bool] = FIFOCache(_CLOSINGS_KEPT)
+        self.closed: FIFOCache[int, bool] = FIFOCache(_CLOSINGS_KEPT)
         """The sequences of the triggers that this replica has closed, and whose timers it has not seen since."""
-        self.log.on_pruning.append(self._forget_all)
+        self._log.on_pruning.append(self._forget_all)
 
-    def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
-        return {
-            "input": functools.partial(self._on_trigger, worker),
-            "deadline": functools.partial(self._on_deadline, worker),
-            "watch": self._on_outcome,
-        }
+    # Reserved triggers.
 
-    # Running the handler.
+    async def await_inputs(
+        self, delivery: Delivery, *, is_new: bool, may_wait: bool, may_run: Callable[[], bool]
+    ) -> Closing | None:
+        """Return a trigger's inputs if they come soon and the handler `may_run`. Otherwise close or release it.
 
-    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
-        closing = await self.log.body(step.closing, Closing) if step.closing else None
-        is_new, now = step.closing is step.prompt, self.log.now()
-        if closing and closing.needs != self._spec.needs and (is_new or not closing.failure):
-            # The inputs were chosen for another contract, so a replica of that one is given a turn first. Otherwise
-            # two replicas can take turns in choosing for each other. Then they are chosen again, by the same deadline.
-            if not again:
-                return Denied(0)
-            return step.draft_wait(Wait(reason=GATHER, due=closing.due), now)
-        if closing and not closing.failure:
-            return await super().attempt(step, again)
-        if closing and is_new:
-            return closing.failure
-        # After a redrive, or a retry for want of inputs, the join gathers afresh with a new deadline.
-        return step.draft_wait(Wait(reason=GATHER, due=now + self._spec.deadline), now)
-
-    async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
-        assert step.closing
-        closing, arguments = await self.log.body(step.closing, Closing), await super().arguments(agent, step)
-        for parameter, wanted in zip(agent.signature.inputs[1:], self._spec.inputs, strict=True):
-            name, events = wanted.event.name, []
-            for author, event_id, seq in closing.inputs.get(name, []):
-                if not (fact := await self.log.get(Address(step.run, OUT, author, event_id, name), seq)):
-                    raise InvalidInput(f"{name} from {author} is not in the log")
-                traces.link(fact.attributes)
-                events.append(await self.runner.reader.event(fact, parameter.model))
-            arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
-        return arguments
-
-    # Deliveries.
-
-    async def _on_trigger(self, worker: Worker, delivery: Delivery) -> Later | None:
-        trigger = delivery.fact
-        if earlier := trigger.lineage.get(self._trigger):  # In a loop, it also ends a branch of the trigger before.
-            await self._wake(delivery, earlier)
-        if not await worker.owes(trigger):
-            return worker.pass_over(trigger)
-        if delivery.old:
-            await worker.stop_if_cancelled(Step(self.agent.name, trigger))
-        # An input that came before the trigger has been looked at together with the log, and a later one will be.
-        await self._wake(delivery, trigger.address.step, confirm=False)
+        With `is_new`, nothing can have been stored for the trigger's step.
+        """
+        fact, trigger = delivery.fact, delivery.fact.event_id
+        run = self._run(fact.address.run)
+        self._take_in(run, fact)
+        run.settle(trigger)
+        patience = min(_LONGEST_RESERVATION, fact.at + self._spec.deadline - self._log.now()) if may_wait else 0
+        missing = self._required - run.labels() if len(run) < _SMALL_RUN else set()
+        run.reservations[trigger] = reservation = _Reservation(missing, run.woken_at + patience)
+        try:
+            found = await self._await_closing(run, trigger, reservation, must_ask=not (is_new and delivery.alone))
+        finally:
+            del run.reservations[trigger]
+            if self._runs.get(fact.address.run) is not run:
+                self._forgotten.append(run)
+        if found and self._needs_no_fact(found[1]) and may_run():
+            run.settle(trigger)
+            self._forget_if_idle(run)
+            return found[1]
+        if found:
+            await self._close(run, *found)
+            await self.wake(delivery, None)
+        else:
+            await self.release(Step(self._name, fact))
         return None
 
-    async def _on_outcome(self, delivery: Delivery) -> None:
-        fact = delivery.fact
-        if fact.is_malformed:  # It has no lineage, yet it may end a step.
-            await self._wake(delivery._replace(again=True), None)
-        elif trigger := fact.lineage.get(self._trigger):
-            await self._wake(delivery, trigger)
+    def _needs_no_fact(self, closing: Closing) -> bool:
+        """Return whether a choice fits in a header, and would be made the same way after a crash."""
+        return is_final(self._spec, closing) and len(closing.as_attribute()) <= self._log.longest_attribute
 
-    async def _on_deadline(self, worker: Worker, delivery: Delivery) -> Later | None:
-        trigger = delivery.fact
-        if not await worker.owes(trigger):
-            return worker.pass_over(trigger)
-        deadline, now = trigger.at + self._spec.deadline, self.log.now()
-        is_young = now < min(deadline, trigger.at + _YOUNG)
-        if is_young and trigger.seq not in self._closed:  # Most joins close at once, and then need no timer.
-            await asyncio.sleep(min(deadline - now, _YOUNG / 2))
-        if self._closed.pop(trigger.seq, False):
-            return None
-        if is_young:
-            return Later(min(max(deadline - self.log.now(), 0), _LONGEST_SLEEP))
-        return await self._keep_deadline(Step(self.agent.name, trigger), deadline, look=delivery.again)
+    async def _await_closing(
+        self, run: _Run, trigger: str, reservation: _Reservation, *, must_ask: bool
+    ) -> tuple[Step, Closing] | None:
+        """Return None if the reservation runs out first, or if the trigger turns out to be reserved no longer."""
+        loop, is_listening = asyncio.get_running_loop(), False
+        while True:
+            reservation.news.clear()
+            if must_ask:
+                if not is_listening and time.monotonic() < reservation.until:
+                    is_listening = True
+                    await run.listen()
+                await self._sync(run)
+                reservation.missing = set()
+            if not reservation.missing:
+                step = run.tree(self._registry.catalog).step(trigger, self._name)
+                if step is None or step.cancellation or not is_reserved(step, self._registry.catalog):
+                    return None
+                closing, is_sure = self._examine(run, step, is_whole=must_ask)
+                while closing and not is_sure:
+                    await self._sync(run)
+                    closing, is_sure = self._examine(run, step := self._step(run, step), is_whole=True)
+                if closing:
+                    return (step, closing) if is_reserved(step, self._registry.catalog) else None
+            if (now := time.monotonic()) >= reservation.until:
+                return None
+            wake_at = reservation.until if is_listening else min(run.woken_at + _LINGER, reservation.until)
+            timer = loop.call_later(wake_at - now, reservation.news.set)
+            await reservation.news.wait()
+            timer.cancel()
+            must_ask = not is_listening and time.monotonic() + 0.002 >= run.woken_at + _LINGER
 
-    async def on_timer(self, delivery: Delivery) -> Later | None:
-        wait = delivery.fact
-        if not isinstance(wait.entry, Wait) or wait.entry.reason != GATHER:
-            return await super().on_timer(delivery)
-        if (trigger := await self.log.cause_of(wait)) is None:
-            return None
-        step = Step(self.agent.name, trigger, wait.address.step)
-        return await self._keep_deadline(step, wait.entry.due or 0, look=True, since=wait.seq)
+    def _step(self, run: _Run, step: Step) -> Step:
+        """Return a step as the run's current tree has it. A change of the registry replaces the tree."""
+        return run.tree(self._registry.catalog).step(step.cause.event_id, self._name) or step
 
-    async def _keep_deadline(self, step: Step, deadline: float, *, look: bool, since: int = 0) -> Later | None:
-        """Hold a timer until the step's journal has a fact after `since`."""
-        await read_journal(self.log, step)
-        if step.last_seq <= since and (look or deadline <= self.log.now()):
-            run = self._run(step.run)
-            run.view.add(step.cause)
-            await self._confirm(run, {step.cause.event_id})
-            await read_journal(self.log, step)
-        await index_malformed(self.bus.table, step.journal[-1:])
-        if step.last_seq > since:
-            return None
-        # Waking early lets a deploy shorten the deadline, and notices an input that a retirement has settled.
-        return Later(min(max(abs(deadline - self.log.now()), 0.02), _LONGEST_SLEEP))
+    def _tell_the_holder(self, run: _Run, fact: Fact, trigger: str | None) -> bool:
+        if not (trigger and (reservation := run.reservations.get(trigger))):
+            return False
+        if fact.address.label in self._spec.types:
+            reservation.missing.discard(fact.address.label)
+        else:
+            reservation.missing.clear()
+        if not reservation.missing:
+            reservation.news.set()
+        return True
 
-    # Matching.
+    def _on_heard(self, run: _Run, fact: Fact) -> None:
+        self._take_in(run, fact)
+        self._tell_the_holder(run, fact, fact.lineage.get(self._trigger))
 
-    async def _wake(self, delivery: Delivery, trigger: str | None, *, confirm: bool = True) -> None:
+    async def release(self, step: Step) -> None:
+        """Let any replica close a trigger. The others have left it alone until now, so look at it once more."""
+        run = self._run(step.run)
+        run.add(step.cause)
+        known = self._step(run, step)
+        if not known.cancellation and is_reserved(known, self._registry.catalog):
+            run.add((await self._log.append(draft_release(step))).fact)
+        await self.confirm(step)
+
+    def stop_waiting(self) -> None:
+        """Have every trigger that is reserved here released at once."""
+        for run in self._runs.values():
+            for reservation in run.reservations.values():
+                reservation.until = 0
+                reservation.news.set()
+
+    @property
+    def is_waiting(self) -> bool:
+        return any(run.reservations for run in self._runs.values())
+
+    # Triggers that any replica may close.
+
+    async def wake(self, delivery: Delivery, trigger: str | None, *, confirm: bool = True) -> None:
         """Look at a trigger with the facts that this replica has, and unless that closes it, with those in the log."""
         fact = delivery.fact
-        if fact.address.label == self._trigger or fact.address.label in self._spec.types:
-            self.log.remember(fact)
         run = self._run(fact.address.run)
-        run.view.add(fact)
-        if trigger and confirm:
-            run.unconfirmed.add(trigger)
+        self._take_in(run, fact)
         # A delivery that comes again may have stood in for others, which were acknowledged.
         run.confirm_all = run.confirm_all or delivery.again
-        if trigger:
+        if trigger and not self._tell_the_holder(run, fact, trigger):
+            if confirm:
+                run.unconfirmed.add(trigger)
             await self._look(run, trigger, is_whole=False)
         if not run.is_held and (run.unconfirmed or run.confirm_all):
             await self._hold(run, linger=delivery.alone and not run.confirm_all)
-        if not (run.is_held or run.obstacles or run.closing) and len(run.view) < _SMALL_RUN:
-            self._forget(run)
+        self._forget_if_idle(run)
+
+    async def confirm(self, step: Step) -> None:
+        """Close a trigger if the log allows that now."""
+        run = self._run(step.run)
+        run.add(step.cause)
+        await self._confirm(run, {step.cause.event_id})
+        if not run.is_held and run.unconfirmed:
+            await self._hold(run, linger=False)
 
     async def _hold(self, run: _Run, *, linger: bool) -> None:
         run.is_held = True
@@ -197,7 +250,7 @@ class JoinDecider(AgentDecider):
                     await run.confirmed.wait()
                     timer.cancel()
                 if run.unconfirmed or run.confirm_all:
-                    await run.view.pace()
+                    await run.pace()
                     triggers, run.unconfirmed = run.unconfirmed, set()
                     everything, run.confirm_all = run.confirm_all, False
                     await self._confirm(run, None if everything else triggers)
@@ -206,86 +259,98 @@ class JoinDecider(AgentDecider):
 
     async def _confirm(self, run: _Run, triggers: set[str] | None) -> None:
         """Look at triggers, or at all of them, with every fact that the log has."""
-        if len(run.view) >= _SMALL_RUN:
-            await run.view.listen()
-        # That nothing more can come must not rest on a stale catalog.
-        await asyncio.gather(run.view.sync(), self.registry.refresh())
+        if len(run) >= _SMALL_RUN:
+            await run.listen()
+        await self._sync(run)
         if triggers is None:
-            events = run.view.tree(self.registry.catalog).events
+            events = run.tree(self._registry.catalog).events
             triggers = {event_id for event_id, event in events.items() if event.address.label == self._trigger}
         await asyncio.gather(*(self._look(run, trigger, is_whole=True) for trigger in triggers))
 
+    async def _sync(self, run: _Run) -> None:
+        """That nothing more can come must not rest on a stale catalog."""
+        await asyncio.gather(run.sync(), self._registry.refresh())
+
     async def _look(self, run: _Run, trigger: str, *, is_whole: bool) -> None:
-        """Close a trigger if it can be. In a view that lacks facts, each missing one shows as a step that is open."""
-        tree = run.view.tree(self.registry.catalog)
-        if (step := tree.step(trigger, self.agent.name)) is None:
+        """Close a trigger if it can be."""
+        catalog = self._registry.catalog
+        if (step := run.tree(catalog).step(trigger, self._name)) is None or trigger in run.closing:
             return
-        if trigger in run.closing:
+        if not step.gathering or step.cancellation or is_reserved(step, catalog):
+            # In a view that lacks facts it may have been released by now, or be gathering afresh.
+            if is_whole or (step.outcome and not step.failed):
+                run.settle(trigger)
             return
-        if not step.gathering or step.cancellation:
-            if is_whole or (step.outcome and not step.failed):  # Otherwise it may be gathering afresh by now.
-                self._settle(run, trigger)
-            return
-        overdue = is_whole and run.view.now >= due(self._spec, step)
+        closing, is_sure = self._examine(run, step, is_whole=is_whole)
+        if closing:
+            await (self._close(run, step, closing) if is_sure else self._confirm(run, {trigger}))
+
+    # Deciding.
+
+    def _examine(self, run: _Run, step: Step, *, is_whole: bool) -> tuple[Closing | None, bool]:
+        """Return how a trigger closes, and whether that is sure. A fact that the view lacks shows as an open step."""
+        tree, trigger = run.tree(self._registry.catalog), step.cause.event_id
         known = run.obstacles.get(trigger)
         if not is_whole and known and all(obstacle.stands(tree) for obstacle in known):
-            return
+            return None, False
         gathered = gather(self._spec, step, tree)
-        if (closing := decide(self._spec, gathered, overdue=overdue)) is None:
-            run.obstacles[trigger] = obstacles(gathered, tree)
-        elif is_whole or all(one.certain for one in gathered):
-            await self._close(run, step, closing)
-        else:
+        if closing := decide(self._spec, gathered, overdue=is_whole and run.now >= due(self._spec, step)):
             run.obstacles.pop(trigger, None)
-            await self._confirm(run, {trigger})
+            latest = max((fact.seq for one in gathered for fact in one.chosen[-1:]), default=0)
+            return closing, (is_whole and latest <= run.whole_through) or all(one.certain for one in gathered)
+        run.obstacles[trigger] = obstacles(gathered, tree)
+        return None, False
 
     async def _close(self, run: _Run, step: Step, closing: Closing) -> None:
         run.closing.add(trigger := step.cause.event_id)
         try:
-            standing, ours = await self.log.append(draft_closed(self._spec, step, closing), step.last_seq)
+            standing, ours = await self._log.append(draft_closed(self._spec, step, closing), step.last_seq)
         finally:
             run.closing.discard(trigger)
-        run.view.add(standing)
+        run.add(standing)
         if ours:
-            self._closed[step.cause.seq] = True
-            self._settle(run, trigger)
+            self.closed[step.cause.seq] = True
+            run.settle(trigger)
         else:  # The view was behind, and the join may be gathering afresh.
-            await index_malformed(self.bus.table, [standing])
+            await index_malformed(self._bus.table, [standing])
             run.unconfirmed.add(trigger)
-
-    @staticmethod
-    def _settle(run: _Run, trigger: str) -> None:
-        run.obstacles.pop(trigger, None)
-        run.unconfirmed.discard(trigger)
-        if not run.unconfirmed:
-            run.confirmed.set()
 
     # The views.
 
     def _run(self, token: str) -> _Run:
         if (run := self._runs.get(token)) is None:
-            run = self._runs[token] = _Run(LiveView(self.log, matching(token)))
+            run = self._runs[token] = _Run(self._log, token, self._on_heard)
         run.woken_at = time.monotonic()
         return run
 
+    def _take_in(self, run: _Run, fact: Fact) -> None:
+        if fact.address.label == self._trigger or fact.address.label in self._spec.types:
+            self._log.remember(fact)
+        run.add(fact)
+
+    def _forget_if_idle(self, run: _Run) -> None:
+        if not (run.reservations or run.is_held or run.obstacles or run.closing) and len(run) < _SMALL_RUN:
+            self._forget(run)
+
     def _forget(self, run: _Run) -> None:
-        if self._runs.get(token := run.view.pattern.run) is run:
+        if self._runs.get(token := run.pattern.run) is run:
             del self._runs[token]
-            if len(run.view) >= _SMALL_RUN:
+            if run.is_listening or len(run) >= _SMALL_RUN:
                 self._forgotten.append(run)
 
     def _forget_all(self) -> None:
+        self.stop_waiting()
         for run in list(self._runs.values()):
             self._forget(run)
 
     async def tidy_up(self) -> None:
         """Keep the views of the runs that were woken last. The largest does not count, so it cannot push itself out."""
         runs, now = sorted(self._runs.values(), key=lambda run: -run.woken_at), time.monotonic()
-        room = _FACTS_KEPT + max((len(run.view) for run in runs), default=0)
+        room = _FACTS_KEPT + max(map(len, runs), default=0)
         for run in runs:
-            room -= len(run.view)
-            if not run.is_held and (room < 0 or now - run.woken_at > _KEPT_SECONDS):
+            room -= len(run)
+            if not (run.is_held or run.reservations) and (room < 0 or now - run.woken_at > _KEPT_SECONDS):
                 self._forget(run)
         forgotten, self._forgotten = self._forgotten, []
         for run in forgotten:
-            await run.view.aclose()
+            await run.aclose()

@@ -100,12 +100,16 @@ class AgentDecider:
     async def tidy_up(self) -> None:
         """Let go of what is no longer needed. The worker calls this every few seconds."""
 
+    async def stop_waiting(self) -> None:
+        """Hand over the steps that this replica holds only in the hope that they can soon go on."""
+
 
 class Worker:
     def __init__(self, decider: AgentDecider, heartbeat: Heartbeat) -> None:
         self.decider, self.agent, self.contract = decider, decider.agent, decider.contract
-        self.may_take_requests = not self.contract.join
+        self.may_take_requests = True
         """False if the NATS user's permissions do not cover the consumer for requests."""
+        self.is_draining = False
         self._log, self._registry, self._stops = decider.log, decider.registry, decider.runner.stops
         self._heartbeat = heartbeat
         self._pullers: dict[str, Puller] = {}
@@ -113,7 +117,7 @@ class Worker:
         # Timers and answers have slots of their own, so that they do not wait behind long handlers.
         handling, waking = Slots(self.agent.concurrency, self.contract.timeout), Slots(_WAKES_AT_ONCE)
         self._slots: dict[Purpose, Slots] = {
-            "input": waking if self.contract.join else handling,
+            "input": Slots(_WAKES_AT_ONCE, self.contract.timeout) if self.contract.join else handling,
             "calls": handling,
             "mail": handling,
             "soon": Slots(_CHORES_AT_ONCE),
@@ -135,8 +139,9 @@ class Worker:
         """Start whichever pull loops the registry now calls for."""
         await self.decider.tidy_up()
         catalog = self._registry.catalog
-        # Two engines must not share a flow's steps, so this one waits until the last replica of format 1 has gone.
-        if self._revision == catalog.revision or (self.contract.flow and not catalog.takes_requests(self.agent.name)):
+        # Two engines must not share a flow or a join, so this one waits until the last replica of format 1 has gone.
+        must_wait = (self.contract.flow or self.contract.join) and not catalog.reads_format_2(self.agent.name)
+        if self._revision == catalog.revision or must_wait:
             return
         revision = catalog.revision
         for consumer in consumers_of(self._log, self.contract, catalog):
@@ -158,21 +163,24 @@ class Worker:
         return known.subscribed_since(event_type) if consumer.purpose in ("input", "deadline") else known.first_seq
 
     async def drain(self, timeout: float) -> None:
+        self.is_draining = True
         await asyncio.gather(*(puller.stop() for puller in self._pullers.values()))
+        await self.decider.stop_waiting()
         await asyncio.gather(*(slots.finish(timeout) for slots in set(self._slots.values())))
 
     async def _on_input(self, delivery: Delivery) -> Later | None:
         if not await self.owes(delivery.fact):
             return self.pass_over(delivery.fact)
-        return await self._begin(Step(self.agent.name, delivery.fact), delivery)
+        return await self.begin(Step(self.agent.name, delivery.fact), delivery)
 
     async def _on_request(self, delivery: Delivery) -> Later | None:
         if not isinstance(delivery.fact.entry, Request):
             return None
-        return await self._begin(Step(self.agent.name, delivery.fact), delivery)
+        return await self.begin(Step(self.agent.name, delivery.fact), delivery)
 
-    async def _begin(self, step: Step, delivery: Delivery) -> Later | None:
-        if self._is_first_sight(step, delivery):
+    async def begin(self, step: Step, delivery: Delivery) -> Later | None:
+        """Respond to the delivery of a step's input."""
+        if self.is_first_sight(step, delivery):
             step.is_fresh = not (isinstance(step.cause.entry, Request) and step.cause.entry.number)
         else:
             await read_journal(self._log, step)
@@ -188,7 +196,7 @@ class Worker:
             return None
         step = Step(self.agent.name, cause, prompt.address.step, [prompt])
         opens_the_journal = isinstance(prompt.entry, Closed | Call) and prompt.address.position == 0
-        if not (opens_the_journal and self._is_first_sight(step, delivery)):
+        if not (opens_the_journal and self.is_first_sight(step, delivery)):
             await read_journal(self._log, step)
             await self._stop_if_overlooked(step)
         later = await self._respond(step, prompt, delivery)
@@ -202,7 +210,7 @@ class Worker:
         is_timer = isinstance(delivery.fact.entry, Wait)
         return await (self.decider.on_timer if is_timer else self._handlers["mail"])(delivery)
 
-    def _is_first_sight(self, step: Step, delivery: Delivery) -> bool:
+    def is_first_sight(self, step: Step, delivery: Delivery) -> bool:
         """Return whether the step's journal can have nothing but what was delivered, so that it need not be read."""
         return not (delivery.again or delivery.old or self._stops.may_be_stopped(step))
 

@@ -410,4 +410,4 @@ class FlowDecider(AgentDecider):
             return ""
         contract = catalog.contract(node.params.agent)
         fits = contract and not contract.join and contract.input.name == version.node_contract(name).input.name
-        return node.params.agent if fits and catalog.takes_requests(node.params.agent) else ""
+        return node.params.agent if fits and catalog.reads_format_2(node.params.agent) else ""

@@ -81,13 +81,13 @@ class Registry:
         *,
         backfill: bool = False,
         gate: Callable[[], Awaitable[None]] | None = None,
-        takes_requests: Collection[str] = (),
+        reads_format_2: Collection[str] = (),
     ) -> None:
         """Make contracts current, except where a newer one of the same agent has a live replica.
 
         `gate` may refuse. It is asked again if the registry changes meanwhile, so two deploys cannot both pass it.
         """
-        await self._change(self.deployment(contracts, backfill=backfill, gate=gate, takes_requests=takes_requests))
+        await self._change(self.deployment(contracts, backfill=backfill, gate=gate, reads_format_2=reads_format_2))
 
     def deployment(
         self,
@@ -95,7 +95,7 @@ class Registry:
         *,
         backfill: bool = False,
         gate: Callable[[], Awaitable[None]] | None = None,
-        takes_requests: Collection[str] = (),
+        reads_format_2: Collection[str] = (),
     ) -> Change:
         async def change(stamp: dict[str, Any]) -> Record | None:
             current = self.catalog.current()
@@ -112,19 +112,19 @@ class Registry:
             if not new:
                 return None
             service = tuple(contract.name for contract in contracts) if gate else ()
-            taking = tuple(contract.name for contract in new if contract.name in takes_requests)
-            return Deployed(contracts=tuple(new), service=service, backfill=backfill, takes_requests=taking, **stamp)
+            taking = tuple(contract.name for contract in new if contract.name in reads_format_2)
+            return Deployed(contracts=tuple(new), service=service, backfill=backfill, reads_format_2=taking, **stamp)
 
         return change
 
-    async def allow_requests(self, names: Collection[str]) -> None:
+    async def allow_format_2(self, names: Collection[str]) -> None:
         """Record that every replica of these agents reads facts of format 2. Their contracts stay as they are."""
 
         async def change(stamp: dict[str, Any]) -> Record | None:
-            found = (self.catalog.contract(name) for name in names if not self.catalog.takes_requests(name))
+            found = (self.catalog.contract(name) for name in names if not self.catalog.reads_format_2(name))
             if not (contracts := tuple(filter(None, found))):
                 return None
-            return Deployed(contracts=contracts, takes_requests=tuple(one.name for one in contracts), **stamp)
+            return Deployed(contracts=contracts, reads_format_2=tuple(one.name for one in contracts), **stamp)
 
         await self._change(change)
 
@@ -135,8 +135,8 @@ class Registry:
             if self.catalog.contract(contract.name) == contract:
                 return None
             await gate()
-            taking = (contract.name,) if self.catalog.takes_requests(contract.name) else ()
-            return Deployed(contracts=(contract,), takes_requests=taking, **stamp)
+            taking = (contract.name,) if self.catalog.reads_format_2(contract.name) else ()
+            return Deployed(contracts=(contract,), reads_format_2=taking, **stamp)
 
         await self._change(change)
 

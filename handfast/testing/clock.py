@@ -47,6 +47,7 @@ class Clock:
             await self._advance(first.remaining)
             seconds -= max(first.remaining, 0)
             if first.draft:
+                await asyncio.gather(*(service.stop_waiting() for service in self._services))
                 await self._log.append(first.draft, first.after)
         await self._advance(seconds)
 

@@ -59,7 +59,7 @@ async def stranger(stack):
 @pytest.mark.parametrize("victim", ["left", "both"])
 @pytest.mark.parametrize("text", ["running", "parked"])
 async def test_one_in_an_open_steps_journal_fails_it_for_a_redrive(stack, mesh, stranger, victim, text, monkeypatch):
-    monkeypatch.setattr("handfast.engine.matcher._LONGEST_SLEEP", 0.2)
+    monkeypatch.setattr("handfast.engine.joins._LONGEST_SLEEP", 0.2)
     heard, gate, served = agents()
     await stack.serve(*served)
     runs = [await mesh.publish(Ask(text=text)) for _ in KINDS]

@@ -245,7 +245,7 @@ async def test_replicas_with_different_inputs_each_run_with_what_their_own_contr
     await stack.serve(joining(Right | None))
     assert set(await asyncio.gather(*(answer(mesh, "x") for _ in range(60)))) <= {"old", "x x one"}
     closings = Counter(fact.address.run for fact in await stack.facts(kind="to", agent="both"))
-    assert max(closings.values()) < 20
+    assert max(closings.values(), default=0) < 20
 
 
 async def test_a_later_retirement_does_not_change_a_finished_run(stack, mesh):

@@ -151,7 +151,9 @@ async def test_a_policy_for_crashes_applies_from_the_first(stack, mesh):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has used the event loop's modules")
 async def test_a_crash_at_every_boundary_still_ends_the_run_once(stack, mesh):
     (stack.folder / "crashed").mkdir()
-    await stack.register(crashing.emitter, crashing.climber, crashing.backup, crashing.notifier, crashing.gather)
+    await stack.register(
+        crashing.emitter, crashing.climber, crashing.backup, crashing.notifier, crashing.gather, crashing.pair
+    )
     run = await mesh.publish(Ask())
     with (stack.folder / "supervisor.log").open("w") as log:
         command, environment = [sys.executable, "-m", "teams.crashing"], stack.environment(ack_wait=0.5)
@@ -160,14 +162,14 @@ async def test_a_crash_at_every_boundary_still_ends_the_run_once(stack, mesh):
         [case] = await until(lambda: mesh.inbox(to="people"), timeout=300)
         await mesh.decide(case.id, result=Right(text="decided"))
         assert (await run.result(Answer, timeout=150)).text == "left emitted decided"
-        await stack.caught_up("emitter", "climber", "backup", "notifier", "gather")
+        await stack.caught_up("emitter", "climber", "backup", "notifier", "gather", "pair")
         view = await settled(run)
     finally:
         supervisor.kill()
         supervisor.wait()
     ends = Counter((fact.address.agent, fact.address.label) for fact in await stack.facts(kind="out"))
     assert ends.pop(("backup", "handfast.escalated")) == ends.pop(("notifier", "_none")) == 2
-    assert (view.status, len(ends), set(ends.values()), await mesh.inbox()) == ("completed", 5, {1}, [])
+    assert (view.status, len(ends), set(ends.values()), await mesh.inbox()) == ("completed", 6, {1}, [])
     # A crash fell between the effect and its record, and the join's may have too. No later attempt repeated it.
     [record] = [fact for fact in await stack.facts(kind="note") if fact.address.verb == "once"]
     assert len(effects := stack.notes("effect")) >= 2
@@ -179,6 +181,9 @@ async def test_a_crash_at_every_boundary_still_ends_the_run_once(stack, mesh):
         "received backup~soon decision",
         "handler done emitter",
         "handler done gather",
+        "handler done pair",
+        "before storing pair out _none",
+        "after storing pair out _none",
         "after storing emitter out test~left",
         "after storing emitter out test~middle",
         "after storing climber wait _retry",

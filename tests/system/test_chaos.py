@@ -25,7 +25,11 @@ async def test_a_short_storm_loses_and_repeats_nothing(own_stack, server):
         return checker.complaints([m for m in messages if f".{run}.{part}" not in m.subject], chaos.accepted)[0]
 
     assert without("").startswith("lost run")
-    assert without("out.renewal").startswith("stuck step")
+    retried = next(
+        m.subject.split(".") for m in messages if m.subject.endswith("._retry-0") and ".finance." in m.subject
+    )
+    without_its_end = [m for m in messages if f".{retried[2]}.out.finance." not in m.subject]
+    assert any(one.startswith("stuck step") for one in checker.complaints(without_its_end, chaos.accepted))
 
 
 async def test_the_checker_finds_second_outcomes_once_the_write_guard_is_removed(own_stack, server):

@@ -47,8 +47,13 @@ async def notifier(escalation: Escalated) -> None: ...
 
 
 @join(owner="d", deadline=600, errors=PATIENT)
-async def gather(ask: Ask, left: Left, middle: Middle, right: Right) -> Answer:
-    return Answer(text=f"{left.text} {middle.text} {right.text}")
+async def gather(ask: Ask, left: Left, middle: Middle, rights: list[Right]) -> Answer:
+    return Answer(text=f"{left.text} {middle.text} {rights[0].text}")
+
+
+@join(owner="d", deadline=600, errors=PATIENT)
+async def pair(ask: Ask, left: Left, middle: Middle) -> None:
+    """Its inputs are complete once they have come, so it can run with no `Closed`."""
 
 
 def boundary(*names):
@@ -109,7 +114,7 @@ def inject():
 
 
 async def serve():
-    async with Service(emitter, climber, backup, notifier, gather) as service:
+    async with Service(emitter, climber, backup, notifier, gather, pair) as service:
         await service.forever()
 
 

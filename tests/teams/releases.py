@@ -111,6 +111,12 @@ class ForTraffic(Event, name="release.for_traffic"):
     items: list[str]
 
 
+@join(owner="c", deadline=600)
+def tally(asked: ForTraffic, done: Done, ctx: Context) -> Gathered:
+    note("tallied", ctx)
+    return Gathered(text=done.text)
+
+
 traffic = Flow("traffic", owner="a", input=ForTraffic, output=Done)
 traffic.chain(
     traffic.agent("first", "worker", {"how": "first"}),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from handfast.bus.log import Log
 from handfast.contracts.errors import InvalidInput
 from handfast.coordinator.views.models import Moment, Usage, moment
-from handfast.core.bodies import Closing, Decision, Order, WaitDetail
+from handfast.core.bodies import Decision, Order, WaitDetail
 from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
@@ -105,9 +105,9 @@ def usage_of(facts: Iterable[Fact]) -> Usage | None:
 
 async def gathered_by(log: Log, tree: RunTree, journal: Sequence[Fact]) -> list[Fact]:
     """Return the events that a join chose besides its trigger."""
-    if closed := next((fact for fact in reversed(journal) if isinstance(fact.entry, Closed)), None):
+    if closed := next((fact for fact in reversed(journal) if isinstance(fact.entry, Closed) or fact.choice), None):
         with contextlib.suppress(InvalidInput):
-            chosen = (await log.body(closed, Closing)).inputs.values()
+            chosen = (await log.closing(closed)).inputs.values()
             return [tree.events[event] for events in chosen for _, event, _ in events if event in tree.events]
     return []
 

@@ -177,8 +177,8 @@ async def steady_traffic(stack):
     assert worked == Counter(itertools.product(finished, ["first", "a", "b", "c", "last"]))
 
 
-async def takes_requests(mesh, name):
-    return (await mesh.registry.refresh()).takes_requests(name)
+async def reads_format_2(mesh, name):
+    return (await mesh.registry.refresh()).reads_format_2(name)
 
 
 async def test_an_agent_is_upgraded_under_traffic(old, new, mesh):
@@ -189,9 +189,9 @@ async def test_an_agent_is_upgraded_under_traffic(old, new, mesh):
         after = await serve(new, "worker")
         await until(lambda: after.pid in {note["pid"] for note in new.notes()})
         await some_more_runs()
-        assert not await takes_requests(mesh, "worker")
+        assert not await reads_format_2(mesh, "worker")
         await stop(before)
-        await until(lambda: takes_requests(mesh, "worker"))
+        await until(lambda: reads_format_2(mesh, "worker"))
         await some_more_runs()
 
 
@@ -207,9 +207,27 @@ async def test_a_flow_is_upgraded_under_traffic(old, new, mesh, ending):
         await some_more_runs()
         assert await mesh.bus.log.addresses(requests) == []
         getattr(before, ending)()
-        await until(lambda: takes_requests(mesh, "traffic"))
+        await until(lambda: reads_format_2(mesh, "traffic"))
         await some_more_runs()
     assert await mesh.bus.log.addresses(requests)
+
+
+async def test_a_join_is_upgraded_under_traffic_and_an_old_client_reads_its_steps(old, new, mesh):
+    await serve(new, "worker", "traffic")
+    before = await serve(old, "tally")
+    async with steady_traffic(new) as some_more_runs:
+        await some_more_runs()
+        after = await serve(new, "tally")
+        await some_more_runs()
+        assert {note["pid"] for note in new.notes("tallied")} == {before.pid}
+        await stop(before)
+        await until(lambda: after.pid in {note["pid"] for note in new.notes("tallied")})
+        await some_more_runs()
+    await new.caught_up("tally")
+    runs = {note["run"] for note in new.notes("worked")}
+    assert Counter(note["run"] for note in new.notes("tallied")) == Counter(runs)
+    unclosed = next(fact for fact in await new.facts(kind="out", agent="tally") if fact.choice)
+    assert (await old.cli("show", unclosed.address.run, "--json")).json["status"] == "completed"
 
 
 @pytest.mark.parametrize("how", ["admin upgrade", "a service"])

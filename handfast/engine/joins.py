@@ -1,0 +1,196 @@
+"""A join's decider. It gives the join's deliveries to the matcher, keeps its deadlines, and runs its handler."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from typing import Any
+
+from handfast.agents.agent import Agent
+from handfast.bus.consumer import Consumer, Purpose
+from handfast.bus.pull import Delivery, Handler, Later
+from handfast.contracts.errors import Failure, InvalidInput
+from handfast.core.entries import GATHER, Chosen, Fact, Wait
+from handfast.core.facts import NOTE, OUT, Address
+from handfast.core.join import due, is_reserved
+from handfast.core.step import Step
+from handfast.engine.admission import Denied
+from handfast.engine.journal import Result, append, index_malformed, read_journal
+from handfast.engine.matcher import Matcher
+from handfast.engine.runner import Runner
+from handfast.engine.worker import AgentDecider, Worker
+from handfast.telemetry import traces
+
+_LONGEST_SLEEP = 30.0
+_YOUNG = 1.0
+_LONGEST_UNRECORDED_CHOICE = 0.2
+_MOST_TRIGGERS_IN_HAND = 500
+"""Beyond this many, a trigger is released at once. So those that wait never keep later ones from being pulled."""
+
+
+class JoinDecider(AgentDecider):
+    def __init__(self, runner: Runner, agent: Agent[..., Any]) -> None:
+        super().__init__(runner, agent)
+        assert self.contract.join
+        self._spec, self._trigger = self.contract.join, self.contract.input.name
+        self._matcher = Matcher(self.bus, self.registry, self.contract)
+        self._triggers_in_hand = 0
+
+    def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
+        return {
+            "input": functools.partial(self._on_trigger, worker),
+            "deadline": functools.partial(self._on_deadline, worker),
+            "watch": self._on_outcome,
+        }
+
+    async def tidy_up(self) -> None:
+        await self._matcher.tidy_up()
+
+    async def stop_waiting(self) -> None:
+        while self._matcher.is_waiting:
+            self._matcher.stop_waiting()
+            await asyncio.sleep(0.002)
+
+    # Running the handler.
+
+    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+        if step.choice and not step.journal:
+            return await self._attempt_before_any_fact(step, again)
+        closing = await self.log.closing(step.closing) if step.closing else None
+        is_new, now = step.closing is step.prompt, self.log.now()
+        if closing and closing.needs != self._spec.needs and (is_new or not closing.failure):
+            # The inputs were chosen for another contract, so a replica of that one is given a turn first. Otherwise
+            # two replicas can take turns in choosing for each other. Then they are chosen again, by the same deadline.
+            if not again:
+                return Denied(0)
+            return step.draft_wait(Wait(reason=GATHER, due=closing.due or due(self._spec, step)), now)
+        if closing and not closing.failure:
+            step.choice = closing
+            return await super().attempt(step, again)
+        if closing and is_new:
+            return closing.failure
+        # After a redrive, or a retry for want of inputs, the join gathers afresh with a new deadline.
+        return step.draft_wait(Wait(reason=GATHER, due=now + self._spec.deadline), now)
+
+    async def _attempt_before_any_fact(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+        """The step's first fact records the choice of inputs. If the handler is not quick, that is a note."""
+        if self.attempts_of(self.agent).notes_its_start(step, again):
+            return await super().attempt(step, again)
+        loop, noting = asyncio.get_running_loop(), list[asyncio.Task[None]]()
+        timer = loop.call_later(_LONGEST_UNRECORDED_CHOICE, lambda: noting.append(loop.create_task(self._note(step))))
+        try:
+            ending = await super().attempt(step, again)
+        except BaseException:
+            for task in noting:
+                if not task.cancel():
+                    task.exception()  # Taking it keeps it out of the service's log.
+            raise
+        finally:
+            timer.cancel()
+        for task in noting:
+            await task
+        return ending
+
+    async def _note(self, step: Step) -> None:
+        await append(self.bus, step, step.draft(NOTE, Chosen()))
+        self._matcher.closed[step.cause.seq] = True
+
+    async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
+        assert step.choice
+        arguments = await super().arguments(agent, step)
+        for parameter, wanted in zip(agent.signature.inputs[1:], self._spec.inputs, strict=True):
+            name, events = wanted.event.name, []
+            for author, event_id, seq in step.choice.inputs.get(name, []):
+                if not (fact := await self.log.get(Address(step.run, OUT, author, event_id, name), seq)):
+                    raise InvalidInput(f"{name} from {author} is not in the log")
+                traces.link(fact.attributes)
+                events.append(await self.runner.reader.event(fact, parameter.model))
+            arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
+        return arguments
+
+    # Deliveries.
+
+    async def _on_trigger(self, worker: Worker, delivery: Delivery) -> Later | None:
+        trigger = delivery.fact
+        if earlier := trigger.lineage.get(self._trigger):  # In a loop, it also ends a branch of the trigger before.
+            await self._matcher.wake(delivery, earlier)
+        if not await worker.owes(trigger):
+            return worker.pass_over(trigger)
+        step = Step(self.agent.name, trigger)
+        if not (is_new := worker.is_first_sight(step, delivery)):
+            await read_journal(self.log, step)
+            await worker.stop_if_cancelled(step)
+        if step.journal and step.journal[0].choice:  # A replica began the step with this delivery, and died.
+            return await worker.begin(step, delivery)
+        if not is_reserved(step, self.registry.catalog):
+            # An input that came before the trigger has been looked at together with the log, and a later one will be.
+            await self._matcher.wake(delivery, trigger.address.step, confirm=False)
+            return None
+        self._triggers_in_hand += 1
+        try:
+            may_wait = self._triggers_in_hand <= _MOST_TRIGGERS_IN_HAND and not worker.is_draining
+            choice = await self._matcher.await_inputs(delivery, is_new=is_new, may_wait=may_wait, may_run=self._may_run)
+            if choice is None:
+                return None
+            step.choice = choice
+            later = await worker.begin(step, delivery)
+        finally:
+            self._triggers_in_hand -= 1
+        if step.journal:
+            self._matcher.closed[trigger.seq] = True
+        return later
+
+    def _may_run(self) -> bool:
+        """Return whether the handler can start at once. If not, `Closed` queues the step for any replica."""
+        return self._triggers_in_hand <= _MOST_TRIGGERS_IN_HAND and self.attempts_of(self.agent).would_start_at_once
+
+    async def _on_outcome(self, delivery: Delivery) -> None:
+        fact = delivery.fact
+        if fact.is_malformed:  # It has no lineage, yet it may end a step.
+            await self._matcher.wake(delivery._replace(again=True), None)
+        elif trigger := fact.lineage.get(self._trigger):
+            await self._matcher.wake(delivery, trigger)
+
+    # Deadlines.
+
+    async def _on_deadline(self, worker: Worker, delivery: Delivery) -> Later | None:
+        trigger, closed = delivery.fact, self._matcher.closed
+        if not await worker.owes(trigger):
+            return worker.pass_over(trigger)
+        deadline, now = trigger.at + self._spec.deadline, self.log.now()
+        is_young = now < min(deadline, trigger.at + _YOUNG)
+        if is_young and trigger.seq not in closed:  # Most joins close at once, and then need no timer.
+            await asyncio.sleep(min(deadline - now, _YOUNG / 2))
+        if closed.pop(trigger.seq, False):
+            return None
+        if is_young:
+            return Later(min(max(deadline - self.log.now(), 0), _LONGEST_SLEEP))
+        return await self._keep_deadline(Step(self.agent.name, trigger), deadline, look=delivery.again)
+
+    async def on_timer(self, delivery: Delivery) -> Later | None:
+        wait = delivery.fact
+        if not isinstance(wait.entry, Wait) or wait.entry.reason != GATHER:
+            return await super().on_timer(delivery)
+        if (trigger := await self.log.cause_of(wait)) is None:
+            return None
+        step = Step(self.agent.name, trigger, wait.address.step)
+        return await self._keep_deadline(step, wait.entry.due or 0, look=True, since=wait.seq)
+
+    async def _keep_deadline(self, step: Step, deadline: float, *, look: bool, since: int = 0) -> Later | None:
+        """Hold a timer until the step's journal has a fact after `since`."""
+        await read_journal(self.log, step)
+        if step.last_seq <= since and (look or deadline <= self.log.now()):
+            await (self._matcher.release if await self._is_held_by_nobody(step) else self._matcher.confirm)(step)
+            await read_journal(self.log, step)
+        await index_malformed(self.bus.table, step.journal[-1:])
+        if step.last_seq > since:
+            return None
+        # Waking early lets a deploy shorten the deadline, and notices an input that a retirement has settled.
+        return Later(min(max(abs(deadline - self.log.now()), 0.02), _LONGEST_SLEEP))
+
+    async def _is_held_by_nobody(self, step: Step) -> bool:
+        """A replica of release 0.2.0 acknowledges a trigger without releasing it."""
+        if not is_reserved(step, self.registry.catalog):
+            return False
+        progress = await Consumer(self.log, self.agent.name, "input", step.cause.event_type).progress()
+        return progress is not None and step.cause.seq <= progress.done_through

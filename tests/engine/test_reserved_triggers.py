@@ -1,0 +1,192 @@
+"""A join's trigger is reserved for the replica that holds its delivery, until that replica closes or releases it."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from handfast import AgentError, Context, Escalate, Retry, RunFailed, agent, join
+from handfast.bus.consumer import Consumer
+from handfast.engine import joins, matcher
+
+from support import settled, until
+from support.events import Answer, Ask, Left, Middle, Right
+from teams.joining import bidder, left
+
+
+class Declined(AgentError, code="DECLINED"): ...
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """On a busy machine, inputs and handlers that are quick must still count as quick."""
+    monkeypatch.setattr(matcher, "_LONGEST_RESERVATION", 600)
+    monkeypatch.setattr(joins, "_LONGEST_UNRECORDED_CHOICE", 600)
+
+
+def joining(ran, act=None, **options):
+    @join(owner="c", **{"deadline": 600} | options)
+    async def both(ask: Ask, one: Left, other: Right, ctx: Context) -> Answer:
+        ran.append((ctx.run_id, other.text))
+        if act:
+            await act(ctx)
+        return Answer(text=other.text)
+
+    return both
+
+
+async def verbs(stack, name="both"):
+    return [fact.address.verb or fact.address.label for fact in await stack.facts(agent=name)]
+
+
+async def gathered(run):
+    view = await run.show()
+    types = {event.id: event.type for event in view.events}
+    return [types[event] for step in view.steps if step.agent == "both" for event in step.gathered]
+
+
+async def test_a_join_whose_inputs_come_at_once_stores_only_its_outcome(stack, mesh):
+    await stack.serve(left, bidder("one"), joining([]))
+    run = await mesh.publish(Ask())
+    await run.result(Answer, timeout=20)
+    await stack.caught_up("both")
+    assert await verbs(stack) == ["test.answer"]
+    assert await gathered(run) == ["test.left", "test.right"]
+    assert [len(row.gathered_sha256) for row in await run.audit(verify=True) if row.agent == "both"] == [2]
+
+
+@pytest.mark.parametrize("reservation", [0, 0.01, 0.05, 600])
+async def test_on_three_replicas_the_handler_runs_once_however_soon_triggers_are_released(
+    stack, mesh, monkeypatch, reservation
+):
+    monkeypatch.setattr(matcher, "_LONGEST_RESERVATION", reservation)
+    await stack.serve(left, bidder("one"), bidder("two"))
+    ran = []
+    for _ in range(3):
+        await stack.serve(joining(ran))
+
+    async def lane():
+        return [await (await mesh.publish(Ask())).result(Answer, timeout=30) for _ in range(10)]
+
+    await asyncio.gather(*(lane() for _ in range(8)))
+    await stack.caught_up("both", "one", "two")
+    first = {fact.address.run: fact.address.agent for fact in reversed(await stack.facts(label="test.right"))}
+    assert Counter(ran) == Counter(first.items())
+    assert len(ran) == 80
+
+
+async def test_a_replica_that_stops_releases_its_triggers_for_another_to_close(stack, mesh):
+    await stack.register(bidder("one"))
+    await stack.serve(left)
+    async with stack.service(joining(ran := []), drain_timeout=600):
+        run = await mesh.publish(Ask())
+        inputs = Consumer(mesh.bus.log, "both", "input", "test.ask")
+
+        async def is_delivered():
+            return (await inputs._info())["num_ack_pending"]
+
+        await until(is_delivered)
+    assert await verbs(stack) == ["gathering"]
+    await stack.serve(joining(ran), bidder("one"))
+    await run.result(Answer, timeout=20)
+    assert (await verbs(stack), len(ran)) == (["gathering", "closed", "test.answer"], 1)
+
+
+async def test_a_deadline_ends_the_reservation(stack, mesh):
+    await stack.register(bidder("one"))
+    await stack.serve(left, joining([], deadline=0.5))
+    with pytest.raises(RunFailed) as caught:
+        await (await mesh.publish(Ask())).result(Answer, timeout=20)
+    assert caught.value.code == "DEADLINE_EXCEEDED"
+
+
+async def test_a_cancellation_ends_the_reservation(stack, mesh):
+    await stack.register(bidder("one"))
+    await stack.serve(left, joining(ran := []))
+    run = await mesh.publish(Ask())
+    await run.result(Left, timeout=20)
+    await mesh.cancel(run.id)
+    await until(lambda: no_backlog(Consumer(mesh.bus.log, "both", "input", "test.ask")))
+    assert (await verbs(stack), ran) == (["stopped"], [])
+
+
+async def no_backlog(consumer):
+    return not (await consumer.progress()).backlog
+
+
+async def test_a_retry_and_a_person_are_given_the_inputs_of_the_first_attempt(stack, mesh):
+    async def decline(ctx):
+        raise Declined
+
+    ladder = [Retry(attempts=2, delay=0), Escalate("people")]
+    await stack.serve(left, bidder("one"), joining(ran := [], decline, errors={Declined: ladder}))
+    run = await mesh.publish(Ask(), run_id="r")
+    [case] = await until(mesh.inbox)
+    assert (await mesh.escalation(case.id)).gathered == {
+        "test.left": [{"text": "left"}],
+        "test.right": [{"text": "one"}],
+    }
+    assert (ran, (await verbs(stack))[:3]) == ([("r", "one")] * 2, ["retry", "due", "escalation"])
+    await mesh.decide(case.id, result=Answer(text="by hand"))
+    await settled(run)
+    assert await gathered(run) == ["test.left", "test.right"]
+
+
+async def test_a_handler_that_waits_shows_its_inputs_and_what_it_waits_for(stack, mesh, monkeypatch):
+    monkeypatch.setattr(joins, "_LONGEST_UNRECORDED_CHOICE", 0.05)
+
+    @agent(owner="d", subscribe=False)
+    async def teller(middle: Middle) -> None: ...
+
+    await stack.register(teller)
+    await stack.serve(left, bidder("one"), joining(ran := [], lambda ctx: ctx.call("teller", Middle())))
+    run = await mesh.publish(Ask())
+    await until(lambda: no_backlog(Consumer(mesh.bus.log, "both", "deadline", "test.ask")) if ran else None)
+
+    async def waits_for():
+        return (await run.show()).steps[-1].waits_for == ["teller"]
+
+    await until(waits_for)
+    assert await gathered(run) == ["test.left", "test.right"]
+    await stack.serve(teller)
+    await run.result(Answer, timeout=20)
+    assert len(ran) == 1
+
+
+async def test_steps_beyond_the_concurrency_are_queued_for_any_replica(stack, mesh):
+    go = asyncio.Event()
+    await stack.serve(left, bidder("one"), joining(ran := [], lambda _: go.wait(), concurrency=1))
+    runs = [await mesh.publish(Ask()) for _ in range(5)]
+
+    async def four_are_closed():
+        return (await verbs(stack)).count("closed") == 4
+
+    await until(four_are_closed)
+    assert len(ran) == 1
+    go.set()
+    await asyncio.gather(*(run.result(Answer, timeout=20) for run in runs))
+    assert len(set(ran)) == len(ran) == 5
+
+
+async def test_after_a_crash_the_handler_has_the_same_key_and_the_same_inputs(stack, mesh):
+    await stack.serve(left, bidder("one"), bidder("two"))
+    first = await stack.spawn("teams.joining:pay", ack_wait=1)
+    run = await mesh.publish(Ask())
+    await until(stack.notes)
+    first.kill()
+    (stack.folder / "go").touch()
+    await stack.spawn("teams.joining:pay", ack_wait=1)
+    answer = await run.result(Answer, timeout=20)
+    before, after = stack.notes()
+    assert (before["key"], before["other"]) == (after["key"], after["other"]) == (after["key"], answer.text)
+
+
+async def test_a_trigger_that_was_acknowledged_without_a_release_is_released_by_its_timer(stack, mesh, monkeypatch):
+    async def acknowledge(*_):
+        return None
+
+    monkeypatch.setattr(joins, "_LONGEST_SLEEP", 0.2)
+    monkeypatch.setattr(joins.JoinDecider, "_on_trigger", acknowledge)
+    await stack.serve(left, bidder("one"), joining([]))
+    await (await mesh.publish(Ask())).result(Answer, timeout=60)
+    assert await verbs(stack) == ["gathering", "closed", "test.answer"]
