@@ -171,7 +171,7 @@ class Connection:
     def acknowledge(self, subject: str, data: bytes) -> None:
         """Answer a delivery. If the answer is lost, the server delivers the message again."""
         if not self.client.is_closed:
-            self.client.post(subject, "", "", data)
+            self.client.post_soon(subject, data)
 
     def request(
         self, subject: str, data: bytes = b"", headers: str = "", timeout: float = REQUEST_TIMEOUT

@@ -1,6 +1,6 @@
 """A live view of one run, or of one journal in it. Everything that waits for a fact waits here.
 
-A view is kept up to date from the server's notifications, which have no bodies. Those can be missed, so `sync` asks
+A view is kept up to date from the server's notifications, and keeps no bodies. Those can be missed, so `sync` asks
 the server how many facts there are, and fetches only the ones that the view lacks.
 """
 
@@ -20,6 +20,8 @@ from handfast.core.facts import OUT, REPLY, ROOT, STOP, Address, addressed, matc
 from handfast.core.run import RunTree
 
 _UNCLAIMED_SECONDS = 1.0
+_BODIES_KEPT = 32
+"""The body of a fact that ends a wait is usually read next, so a few are kept until then, and go to the log's cache."""
 _PAUSE_FOR_EACH_FACT = 20e-6
 """Whoever waits on a view may go through all of it, so a large one wakes less often to keep the cost linear."""
 
@@ -44,6 +46,7 @@ class LiveView:
         self._listens_for: Address | None = None
         self._epoch = log.connection.epoch
         self._news = asyncio.Event()
+        self._news_heard = 0
         self._woke_at = 0.0
 
     async def __aenter__(self) -> Self:
@@ -65,13 +68,16 @@ class LiveView:
                 await before.stop()
 
     async def aclose(self) -> None:
-        if self._listener:
-            await self._listener.stop()
+        listener, self._listener = self._listener, None
+        if listener:
+            await listener.stop()
 
     def hear(self, notification: Notification) -> None:
-        self.heard.append(notification)
-        if self.wakes_on(notification.address):
+        if is_news := self.wakes_on(notification.address):
             self._news.set()
+            self._news_heard += 1
+        keeps_body = is_news and self._news_heard <= _BODIES_KEPT
+        self.heard.append(notification if keeps_body else Notification(notification.address, notification.headers))
 
     def wake(self) -> None:
         self._news.set()
@@ -104,10 +110,10 @@ class LiveView:
             self._tree.add(kept)
 
     def _decode_heard(self) -> None:
-        heard, self.heard = self.heard, []
+        heard, self.heard, self._news_heard = self.heard, [], 0
         for notification in heard:
             if notification.address not in self._facts:
-                self.add(notification.fact())
+                self.add(self._log.remember(notification.fact()))
 
     @property
     def facts(self) -> list[Fact]:

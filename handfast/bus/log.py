@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from cachetools import LRUCache, TTLCache
+from cachetools import LRUCache
 from pydantic import BaseModel, ValidationError
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
+from handfast.bus.recent import RecentFacts
 from handfast.bus.stream import Message, Stream, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
@@ -29,8 +30,7 @@ MOST_CONSUMERS = 200_000
 _LONGEST_ATTRIBUTE = 4096
 _READS_AT_ONCE = 64
 _CACHE_BYTES = 24 * MEGABYTE
-_CACHE_SECONDS = 60
-_FACT_OVERHEAD = 3000
+_CACHE_SECONDS = 40
 
 
 class Snapshot(NamedTuple):
@@ -41,10 +41,12 @@ class Snapshot(NamedTuple):
 
 
 class Notification(NamedTuple):
-    """The server's announcement that it has stored a fact. It has the fact's headers and no body."""
+    """The server's announcement that it has stored a fact."""
 
     address: Address
     headers: str
+    data: bytes | None = None
+    """A log that release 0.2.0 created announces no bodies, until it is upgraded."""
 
     @property
     def seq(self) -> int:
@@ -52,7 +54,7 @@ class Notification(NamedTuple):
 
     def fact(self) -> Fact:
         at = timestamp(header(self.headers, "Nats-Time-Stamp") or "")
-        return stored(self.address, from_block(self.headers), None, self.seq, at)
+        return stored(self.address, from_block(self.headers), self.data, self.seq, at)
 
 
 class Written(NamedTuple):
@@ -67,19 +69,17 @@ class Log:
         self.connection, self._blobs = connection, blobs
         self.prefix, self._echo = f"{namespace}.run", f"{namespace}.stored"
         self._text = f"{namespace}.text"
+        self._republish = {"src": f"{self.prefix}.>", "dest": f"{self._echo}.>"}
         self.stream = Stream(
             connection,
             f"{namespace}_log",
             subjects=[f"{self.prefix}.>"],
             deny_delete=True,
             max_consumers=MOST_CONSUMERS,
-            republish={"src": f"{self.prefix}.>", "dest": f"{self._echo}.>", "headers_only": True},
+            republish=self._republish,
         )
         self.now = self.stream.now
-        # A fact never changes, so it can be cached. That a fact is missing is never cached.
-        self._seen: TTLCache[Address, Fact] = TTLCache(
-            _CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda fact: _FACT_OVERHEAD + len(fact.data or b"")
-        )
+        self._seen = RecentFacts(_CACHE_BYTES, _CACHE_SECONDS)
         self._stashed: LRUCache[str, str] = LRUCache(_CACHE_BYTES // 4, getsizeof=len)
         """What this process has lately put in the object store, which it usually needs again at once."""
         self.on_pruning: list[Callable[[], None]] = [self._seen.clear]
@@ -93,16 +93,23 @@ class Log:
         await self.connection.listen(f"{self._echo}._pruned", forget)
         self.connection.on_reconnect.append(forget)
 
-    async def make_room_for_consumers(self, *, unless_limited: bool = False) -> int | None:
-        """Raise the log's limit of consumers as far as the account allows, and return the limit if it has changed.
+    async def upgrade(self, *, keep_limit: bool = False) -> list[str]:
+        """Give a log that an older release created today's settings, and return a sentence for each that has changed.
 
-        A log that an older release created has no limit of its own, so the server's default applies.
+        Such a log has no limit of consumers of its own, so the server's default applies. The limit is raised as far
+        as the account allows, unless `keep_limit` is set and an operator has chosen one.
         """
-        before = self.stream.stored_config["max_consumers"]
-        if before >= MOST_CONSUMERS or (unless_limited and before > 0):
-            return None
-        after: int = (await self.stream.change(max_consumers=MOST_CONSUMERS))["config"]["max_consumers"]
-        return after if after != before else None
+        before, changes = self.stream.stored_config, dict[str, Any]()
+        if before["max_consumers"] < MOST_CONSUMERS and not (keep_limit and before["max_consumers"] > 0):
+            changes["max_consumers"] = MOST_CONSUMERS
+        if before.get("republish") != self._republish:
+            changes["republish"] = self._republish
+        after = (await self.stream.change(**changes))["config"] if changes else before
+        said = {
+            "max_consumers": f"The log now has room for {after['max_consumers']:,} consumers.",
+            "republish": "The log now announces each fact with its data, which saves a read for each result.",
+        }
+        return [said[name] for name in changes if after[name] != before.get(name)]
 
     async def purge(self, **which: str | int) -> None:
         await self.stream.purge(**which)
@@ -251,7 +258,7 @@ class Log:
 
     def remember(self, fact: Fact) -> Fact:
         if fact.data is not None and len(fact.data) <= self._blobs.largest_body and not fact.is_malformed:
-            self._seen[fact.address] = fact
+            self._seen.add(fact)
         return fact
 
     async def _fetch(self, **request: str | int) -> Fact | None:
@@ -325,7 +332,7 @@ class Log:
 
         def heard(message: Received) -> None:
             if address := Address.parse(message.subject):
-                callback(Notification(address, message.headers))
+                callback(Notification(address, message.headers, message.data or None))
 
         return await self.connection.listen(pattern.subject(self._echo), heard)
 

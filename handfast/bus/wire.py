@@ -25,6 +25,7 @@ logger = logging.getLogger("handfast")
 
 _DELIVERIES_IN_A_TURN = 4
 """After this many, the event loop takes a turn. So the server stores the first results while the rest are computed."""
+_LONGEST_DELAY = 0.01
 _WHITESPACE = re.compile(r"\s")
 _ATTRIBUTE = re.compile(r"\n[cC][eE]-([^:\r]+):[ \t]*([^\r]*)")
 _NEEDS_ESCAPE = re.compile(r"[^!#$&-~]")
@@ -48,6 +49,7 @@ class WireClient(Client):
         super().__init__()
         self._callbacks: dict[int, Callable[[Received], None]] = {}
         self._deliveries = 0
+        self._sending_soon: asyncio.TimerHandle | None = None
 
     async def listen(self, subject: str, queue: str, callback: Callable[[Received], None]) -> Subscription:
         """The callback is called as each message is read, with no queue and no task between."""
@@ -88,6 +90,21 @@ class WireClient(Client):
 
     def post(self, subject: str, reply: str, block: str, data: bytes) -> None:
         """Publish with a block of header lines. It never waits, so the caller must bound how much it sends at once."""
+        self._queue(subject, reply, block, data)
+        self._send_queued()
+
+    def post_soon(self, subject: str, data: bytes) -> None:
+        """Publish together with whatever is sent next, or else in a moment. That saves both ends a system call."""
+        self._queue(subject, "", "", data)
+        if self._sending_soon is None:
+            self._sending_soon = asyncio.get_running_loop().call_later(_LONGEST_DELAY, self._send_delayed)
+
+    def _send_delayed(self) -> None:
+        self._sending_soon = None
+        if self._pending:
+            self._send_queued()
+
+    def _queue(self, subject: str, reply: str, block: str, data: bytes) -> None:
         if not subject or _WHITESPACE.search(subject):
             raise BadSubjectError
         if len(data) > self.max_payload:
@@ -98,6 +115,8 @@ class WireClient(Client):
             command = pub_cmd(subject, reply, data)
         self._pending.append(command)
         self._pending_data_size += len(command)
+
+    def _send_queued(self) -> None:
         if self._flush_queue is not None and self._flush_queue.empty():
             self._flush_queue.put_nowait(asyncio.Future())
 

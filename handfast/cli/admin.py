@@ -86,8 +86,8 @@ async def upgrade() -> None:
     A flow that an older release began needs no command: it is migrated when it is next woken.
     """
     async with Mesh() as mesh:
-        room = await mesh.bus.log.make_room_for_consumers()
-    print(f"The log now has room for {room:,} consumers." if room else "The store is up to date.")
+        changes = await mesh.bus.log.upgrade()
+    print("\n".join(changes) or "The store is up to date.")
 
 
 def _size(text: str) -> int:

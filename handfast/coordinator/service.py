@@ -130,7 +130,7 @@ class Service:
     async def _register(self) -> None:
         """Pass the gate and create the consumers first, so that an agent which cannot start is not left registered."""
         with contextlib.suppress(BusError):  # A team's user may not do this, and `handfast admin upgrade` then does.
-            await self._bus.log.make_room_for_consumers(unless_limited=True)
+            await self._bus.log.upgrade(keep_limit=True)
         gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
         reserved: list[Consumer] = []
         reads_format_2 = await self._ready_for_format_2(list(self._workers))
