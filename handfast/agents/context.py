@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -67,7 +66,7 @@ class Context:
     _loop: asyncio.AbstractEventLoop | None = field(default=None, repr=False)
     _in_a_thread: bool = field(default=False, repr=False)
 
-    _calls: Counter[str] = field(default_factory=Counter, repr=False)
+    _calls: dict[str, int] = field(default_factory=dict, repr=False)
     _scope: str = field(default="", repr=False)
     _on_stop: set[Callable[[], object]] = field(default_factory=set, repr=False)
 
@@ -149,7 +148,8 @@ class Context:
             raise CallFailed(
                 f"it takes {contract.input.name}, not {sent.type.name}", agent=name, with_code="INVALID_INPUT"
             )
-        self._calls[mark := digest(self._scope, name, _steady(event, sent.data))] += 1
+        mark = digest(self._scope, name, _steady(event, sent.data))
+        self._calls[mark] = self._calls.get(mark, 0) + 1
         limit = None if within is None else seconds(within, "within")
         answered = await self._host.call(f"{mark}.{self._calls[mark]}", name, sent, limit)
         if returns is None and isinstance(agent, str):
@@ -174,7 +174,7 @@ class Context:
 
     def _for_tool(self, key: str, *, in_a_thread: bool) -> Context:
         own = dataclasses.replace(
-            self, idempotency_key=key, _scope=key, _calls=Counter(), _in_a_thread=in_a_thread, _on_stop=set()
+            self, idempotency_key=key, _scope=key, _calls={}, _in_a_thread=in_a_thread, _on_stop=set()
         )
         self._on_stop.add(own._stop)
         return own

@@ -10,13 +10,12 @@ import asyncio
 import time
 from collections.abc import Callable
 from typing import Self
-from weakref import WeakValueDictionary
 
 from handfast.bus.connection import Listener
 from handfast.bus.log import Log, Notification
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact
-from handfast.core.facts import OUT, REPLY, ROOT, STOP, Address, addressed, matching
+from handfast.core.facts import FAILED, OUT, REPLY, ROOT, STOP, Address, addressed, matching
 from handfast.core.run import RunTree
 
 _UNCLAIMED_SECONDS = 1.0
@@ -56,9 +55,9 @@ class LiveView:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def listen(self, kind: str | None = None) -> None:
-        """Listen for every fact, or at first only for those of one kind."""
-        pattern = self.pattern._replace(kind=kind) if kind else self.pattern
+    async def listen(self, only: Address | None = None) -> None:
+        """Listen for every fact, or at first only for those that match a narrower pattern."""
+        pattern = only or self.pattern
         if pattern != self._listens_for:
             before, self._listens_for = self._listener, pattern
             self._listener = await self._log.watch(pattern, self.hear)
@@ -215,42 +214,64 @@ class Replies:
 class EarlyViews:
     """Subscribes to a run before it is published, so that no notification is missed and no catch-up read is needed.
 
-    That is only done for as long as the program keeps asking for the results of its runs. Such a view hears only of
-    events and of the run's cancellation, until it is told to `listen` for everything.
+    That is only done for as long as the program keeps asking for the results of runs that begin with the same type.
+    Such a view hears only of the events that mattered last time, of failures and of the run's cancellation, until it
+    is told to `listen` for everything.
     """
 
     def __init__(self, log: Log) -> None:
-        self._log, self._is_worth_it = log, False
-        self._unclaimed: dict[str, tuple[LiveView, asyncio.TimerHandle]] = {}
+        self._log = log
+        self._wanted: dict[str, str] = {}
+        """For the type of a run's first event, the label of the events to listen for. It may be a wildcard."""
+        self._unclaimed: dict[str, tuple[str, asyncio.TimerHandle]] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._views: WeakValueDictionary[str, LiveView] = WeakValueDictionary()
-        self._hears_of_cancellations = False
+        self._views: dict[str, LiveView] = {}
+        self._is_listening = False
 
-    async def before_publishing(self, run: str) -> LiveView | None:
-        if not self._is_worth_it or run in self._views:
+    async def before_publishing(self, run: str, first_type: str) -> LiveView | None:
+        if (label := self._wanted.get(first_type)) is None or run in self._views:
             return None
-        view = self._views[run] = LiveView(self._log, matching(run), lambda _: False)
-        self._unclaimed[run] = view, asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._drop, run)
-        if not self._hears_of_cancellations:
-            self._hears_of_cancellations = True
+        view = self._views[run] = LiveView(self._log, matching(run), _never)
+        timer = asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._drop, run, first_type)
+        self._unclaimed[run] = label, timer
+        if not self._is_listening:
+            self._is_listening = True
             await self._log.watch(matching(kind=STOP, agent=ROOT), self._hear_of_a_cancellation)
-        await view.listen(OUT)
+            await self._log.watch(matching(kind=OUT, label=FAILED), self._hear_of_a_failure)
+        await view.listen(matching(run, OUT, label=label))
         return view
 
     def _hear_of_a_cancellation(self, notification: Notification) -> None:
         if (view := self._views.get(notification.address.run)) is not None:
             view.wake()
 
-    def claim(self, run: str) -> LiveView:
-        """Return a view of a run, which the caller must close."""
-        self._is_worth_it = True
+    def _hear_of_a_failure(self, notification: Notification) -> None:
+        if (view := self._views.get(notification.address.run)) is not None:
+            view.hear(notification)
+
+    def claim(self, run: str, first_type: str | None, label: str) -> LiveView:
+        """Return a view of a run for one who waits for events with this label. Give it back with `release`."""
+        if first_type:
+            self._wanted[first_type] = label
         if run not in self._unclaimed:
             return LiveView(self._log, matching(run))
-        view, timer = self._unclaimed.pop(run)
+        heard_of, timer = self._unclaimed.pop(run)
         timer.cancel()
+        view = self._views[run]
+        view.is_stale = view.is_stale or heard_of not in (label, "*")
         return view
 
-    def _drop(self, run: str) -> None:
-        self._is_worth_it = False
-        self._closing.add(task := asyncio.create_task(self._unclaimed.pop(run)[0].aclose()))
+    async def release(self, view: LiveView) -> None:
+        if self._views.get(view.pattern.run) is view:
+            del self._views[view.pattern.run]
+        await view.aclose()
+
+    def _drop(self, run: str, first_type: str) -> None:
+        self._wanted.pop(first_type, None)
+        del self._unclaimed[run]
+        self._closing.add(task := asyncio.create_task(self._views.pop(run).aclose()))
         task.add_done_callback(self._closing.discard)
+
+
+def _never(_: Address) -> bool:
+    return False

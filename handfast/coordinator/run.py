@@ -55,7 +55,7 @@ class Run:
         self.unhandled = unhandled
         """Whether `publish` found that no agent is subscribed to the event."""
         self._mesh, self._log, self._token = mesh, mesh.bus.log, run_token(run_id)
-        self._root = root
+        self._root, self._was_asked = root, False
 
     @property
     def run_id(self) -> str:
@@ -305,7 +305,8 @@ class Run:
                 return False
             return address.kind == STOP or (address.kind == REPLY and not (self._root and self._root.is_event))
 
-        async with aclosing(self._mesh.early_views.claim(self._token)) as view:
+        view = self._claim_view(event_type)
+        try:
             view.wakes_on = matters
             # If the view has heard every event of the run, and none of them matters yet, there is nothing to look at.
             if self._root and not view.may_lack_facts and self._is_on_its_way(event_type):
@@ -328,6 +329,15 @@ class Run:
                 await self._raise_if_lost(tree, event_type)
                 await view.wait(_LONGEST_QUIET)
                 await view.pace()
+        finally:
+            await self._mesh.early_views.release(view)
+
+    def _claim_view(self, event_type: str) -> LiveView:
+        """The first result that a program asks of a run is probably the one that it will ask of the next."""
+        first = self._root.address.label if self._root and not self._was_asked else None
+        self._was_asked = True
+        is_certain = first and self._mesh.registry.catalog.comes_unless_a_step_fails(event_type, first)
+        return self._mesh.early_views.claim(self._token, first, event_type if is_certain else "*")
 
     def _is_on_its_way(self, event_type: str) -> bool:
         """Return whether the run's first event alone shows that the result is not there yet, and can come."""

@@ -27,9 +27,6 @@ class Subscription(NamedTuple):
     since: int
     until: int | None = None
 
-    def covers(self, seq: int) -> bool:
-        return self.since <= seq and (self.until is None or seq <= self.until)
-
 
 @dataclass
 class Registered:
@@ -62,7 +59,10 @@ class Registered:
         return [subscription for subscription in self.subscriptions if subscription.type == event_type]
 
     def owes(self, event_type: str, seq: int) -> bool:
-        return any(known.type == event_type and known.covers(seq) for known in self.subscriptions)
+        for known_type, since, until in self.subscriptions:
+            if known_type == event_type and since <= seq and (until is None or seq <= until):
+                return True
+        return False
 
     def end_subscriptions(self, until: int, keep: str | None = None) -> None:
         self.subscriptions = [
@@ -83,6 +83,7 @@ class Catalog:
         self._produces: defaultdict[tuple[str, str], frozenset[str]] = defaultdict(frozenset)
         self._writes: defaultdict[str, frozenset[str]] = defaultdict(frozenset)
         self._reach: dict[tuple[frozenset[str], str | None, int], frozenset[str]] = {}
+        self._certain: dict[tuple[str, str], bool] = {}
         self._changes: list[int] = []
         self.revision = 0
         """Goes up with each record, so that whoever has derived something from the catalog can tell."""
@@ -92,6 +93,7 @@ class Catalog:
     def apply(self, record: Record) -> None:
         self.revision += 1
         self._reach.clear()
+        self._certain.clear()
         bisect.insort(self._changes, record.at)
         vars(self).pop("lineages", None)
         match record:
@@ -198,6 +200,18 @@ class Catalog:
                     todo += new
             self._reach[key] = frozenset(found)
         return self._reach[key]
+
+    def comes_unless_a_step_fails(self, wanted: str, first: str) -> bool:
+        """Return whether every success of a step that can lead from one type to another keeps the way open."""
+        if (wanted, first) not in self._certain:
+            steps = [(agent, cause) for cause in self.reach(frozenset([first])) for agent in self.subscribed(cause)]
+            self._certain[wanted, first] = all(
+                not any(contract.may_return_none for contract in self.agents[agent].history.values())
+                and all(wanted in self.reach(frozenset([name])) for name in self.produces(agent, cause))
+                for agent, cause in steps
+                if wanted in self.reach(self.produces(agent, cause))
+            )
+        return self._certain[wanted, first]
 
     def on_the_way(self, trigger: str, inputs: frozenset[str]) -> frozenset[str]:
         """The types that any step between a trigger and these inputs may produce, as far back as the registry goes."""

@@ -31,10 +31,8 @@ class Gathered(NamedTuple):
     """The open steps that can still lead to the input."""
     ended: list[Step]
     """The steps that could have led to the input, and are over."""
-
-    @property
-    def enough(self) -> int | None:
-        return _enough(self.wanted)
+    enough: int | None
+    """How many events complete the input, unless it takes all that come."""
 
     @property
     def settled(self) -> bool:
@@ -111,7 +109,7 @@ def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
         arrived = [event for event in events if event.address.label == name]
         awaited = [step for step, types, is_open in standing if is_open and name in types]
         ended = [step for step, types, is_open in standing if not is_open and name in types]
-        gathered.append(Gathered(wanted, arrived[: _enough(wanted)], awaited, ended))
+        gathered.append(Gathered(wanted, arrived[: (enough := _enough(wanted))], awaited, ended, enough))
     return gathered
 
 

@@ -67,7 +67,7 @@ class Step:
         """Without a `token`, this is the step that the cause itself starts."""
         if token is None:
             token = cause.entry.step if isinstance(cause.entry, Request) else step_id(cause.event_id, agent)
-        self.agent, self.cause = agent, cause
+        self.agent, self.cause, self.run = agent, cause, cause.address.run
         self.id, self.generation, _ = StepToken.parse(token)
         self.journals: dict[int, list[Fact]] = {}
         """The journal of each generation. A failure is final, and a redrive begins the next generation."""
@@ -124,10 +124,6 @@ class Step:
         self._facts, self.notes_left_out = list(self.journal), length - len(self.journal)
 
     # Which step this is.
-
-    @property
-    def run(self) -> str:
-        return self.cause.address.run
 
     @property
     def token(self) -> str:
@@ -256,6 +252,8 @@ class Step:
     @property
     def attempts(self) -> int:
         """How many attempts have ended. They are counted from the log, never from deliveries."""
+        if not self.journal:
+            return 0
         entries = (fact.entry for fact in self.journal)
         return max((entry.attempt for entry in entries if isinstance(entry, Wait | Outcome)), default=0)
 
@@ -296,7 +294,7 @@ class Step:
         address = Address(self.run, kind, self.agent, self.token, label_of(entry, self.length))
         data = body if isinstance(body, bytes) else to_bytes(body)
         attributes = self.cause.child_attributes(locating=kind != OUT)
-        if not self.length and isinstance(entry, Wait | Started) and (call := self.call) and call.flow:
+        if isinstance(entry, Wait | Started) and not self.length and (call := self.call) and call.flow:
             # A client of release 0.2.0 looks in a journal's first fact for the node whose form a decision must fit.
             attributes |= {"node": call.node, "flow": call.flow}
         if self.choice and not self.journal:
