@@ -65,24 +65,38 @@ class Slots:
     busy: set[asyncio.Task[None]] = field(default_factory=set)
     aside: set[asyncio.Task[None]] = field(default_factory=set)
     """They hold their facts, and no slot, while they wait for others."""
+    finishing: set[asyncio.Task[None]] = field(default_factory=set)
+    """They have done their work, and wait only for the server to store it."""
     freed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def release(self, task: asyncio.Task[None]) -> None:
         self.busy.discard(task)
         self.aside.discard(task)
+        self.finishing.discard(task)
         self.freed.set()
 
     async def finish(self, timeout: float) -> None:
         """Let the work in hand finish. What takes longer is stopped, and goes back to the server."""
-        if self.busy or self.aside:
-            await asyncio.wait(self.busy | self.aside, timeout=timeout)
-        if unfinished := self.busy | self.aside:
+        if in_hand := self.busy | self.aside | self.finishing:
+            await asyncio.wait(in_hand, timeout=timeout)
+        if unfinished := self.busy | self.aside | self.finishing:
             for task in unfinished:
                 task.cancel()
             await asyncio.wait(unfinished, timeout=2)
 
 
 _SLOTS: ContextVar[Slots] = ContextVar("slots")
+
+
+def make_way() -> None:
+    """Let the next fact be pulled while the server stores the current task's result, so that neither end is idle.
+
+    With a limit of one, the next fact still waits until that result is stored.
+    """
+    slots, task = _SLOTS.get(), asyncio.current_task()
+    if task in slots.busy and len(slots.finishing) < slots.limit - 1:
+        slots.release(task)
+        slots.finishing.add(task)
 
 
 @contextlib.contextmanager

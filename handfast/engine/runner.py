@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from handfast.agents.agent import Agent
 from handfast.agents.context import checked
 from handfast.bus.client import Bus
+from handfast.bus.pull import make_way
 from handfast.contracts.errors import (
     ANSWER_NEEDED,
     AgentError,
@@ -102,6 +103,7 @@ class Runner:
                     if move:
                         span.drop()
                     return move
+                make_way()
                 response = await append(self.bus, step, move)
                 if metrics.instruments or span is not NO_SPAN:
                     _report(step, prompt, response, span)
