@@ -26,6 +26,7 @@ CLIENT_ATTRIBUTES = {
     "_disconnected_cb": None,
 }
 SUBSCRIPTION_ATTRIBUTES = {"_id", "_conn"}
+OUR_OWN = {"_callbacks", "_deliveries", "_queue", "_send_queued", "_send_delayed", "_sending_soon"}
 NAMES = {*METHODS, *CLIENT_ATTRIBUTES, *SUBSCRIPTION_ATTRIBUTES}
 
 
@@ -59,7 +60,8 @@ def test_the_publish_command_keeps_its_arguments():
 
 def test_only_the_wire_module_uses_private_names_and_all_of_them_are_checked():
     bus = ROOT / "handfast" / "bus"
-    assert private_names(bus / "wire.py") - {"_callbacks", "_deliveries"} == NAMES
+    assert not OUR_OWN & set(dir(Client()))
+    assert private_names(bus / "wire.py") - OUR_OWN == NAMES
     for path in (ROOT / "handfast").rglob("*.py"):
         if path != bus / "wire.py":
             assert not private_names(path) & NAMES, path
