@@ -34,6 +34,7 @@ class RecentFacts:
         return self._new.get(address) or self._old.get(address)
 
     def _turn(self) -> None:
-        kept = self._new if time.monotonic() < self._turns_at + self._seconds else {}
+        kept, kept_until = self._new, self._turns_at + self._seconds
         self.clear()
-        self._old = kept
+        if time.monotonic() < kept_until:
+            self._old, self._turns_at = kept, min(self._turns_at, kept_until)

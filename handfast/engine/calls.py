@@ -18,7 +18,7 @@ from handfast.contracts.events import EventType
 from handfast.contracts.policies import Escalate
 from handfast.core.bodies import CallDetail, Order
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Call, Decided, Fact, Output, Request, Started, Wait, draft, label_of
+from handfast.core.entries import Call, Fact, Output, Request, Started, Wait, draft, label_of
 from handfast.core.facts import (
     ANSWER,
     ASK,
@@ -33,12 +33,10 @@ from handfast.core.facts import (
     call_identity,
     call_step_id,
     digest,
-    fallback_step_id,
     input_id,
     matching,
 )
 from handfast.core.step import Step
-from handfast.core.transition import ApplyDecision, CollectFallback, is_in_time
 from handfast.engine.journal import read_journal
 from handfast.engine.slots import Slot
 from handfast.engine.stops import stop_with_its_calls
@@ -199,39 +197,6 @@ class Caller:
             return (await self._log.failure(called.outcome)).as_call_failed(agent)
         reason = f"{agent} did not answer within {spoken(within)}" if within else f"the call of {agent} was stopped"
         return CallFailed(reason, agent=agent, with_code="TIMEOUT" if within else "CANCELLED")
-
-
-async def unused_answer(log: Log, step: Step) -> CollectFallback | ApplyDecision | None:
-    """Return what a fallback or a person answered for this call before, if a stop came before the agent had taken it.
-
-    The answer stands for work that has been done, so the handler must not do it again.
-    """
-    if not isinstance(request := step.cause.entry, Request):
-        return None
-    for number in reversed(range(request.number)):
-        earlier = Step(step.agent, step.cause, call_step_id(request.series or request.identity, number))
-        await read_journal(log, earlier)
-        if earlier.outcome:
-            return None
-        if answer := await _answer_to(log, earlier):
-            return answer
-    return None
-
-
-async def _answer_to(log: Log, stopped: Step) -> CollectFallback | ApplyDecision | None:
-    wait = next((fact for fact in reversed(stopped.journal) if isinstance(fact.entry, Wait)), None)
-    if not (wait and isinstance(wait.entry, Wait)):
-        return None
-    if wait.entry.fallback:
-        fallback = Step(wait.entry.fallback, stopped.cause, fallback_step_id(wait.address))
-        await read_journal(log, fallback)
-        if fallback.outcome is None:
-            return await _answer_to(log, fallback)
-        return CollectFallback(wait) if not fallback.failed and is_in_time(fallback.outcome, wait) else None
-    decided = stopped.response_to(wait)
-    if decided and isinstance(decided.entry, Decided) and is_in_time(decided, wait):
-        return ApplyDecision(wait, decided)
-    return None
 
 
 def may_have_open_calls(step: Step) -> bool:

@@ -6,6 +6,7 @@ decisions and outcomes are the same for all of them, and are here.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from datetime import UTC, datetime
@@ -51,7 +52,8 @@ from handfast.core.step import Step, draft_answer, reply_label
 from handfast.core.transition import Climb, climb, is_in_time, next_action
 from handfast.engine import spans
 from handfast.engine.admission import Denied
-from handfast.engine.calls import call_fallback, unused_answer
+from handfast.engine.answers import Unused, UnusedOutcome, unused_answer
+from handfast.engine.calls import call_fallback
 from handfast.engine.journal import Result, append, draft_outcome, index_malformed, read_journal, relay
 from handfast.engine.slots import Isolation
 from handfast.engine.stops import RunCancelled, Stops, withdraw
@@ -184,15 +186,17 @@ class _Response:
 
     async def draft(self, decider: Decider, again: bool) -> Fact | Denied | None:
         step = self._step
-        action = next_action(step, self._contract, self._log.now())
+        action: transition.Action | Unused = next_action(step, self._contract, self._log.now())
         try:
             if not isinstance(action, transition.Finished) and await self._runner.stops.is_cancelled(step.run):
                 raise RunCancelled
-            if isinstance(action, transition.Attempt) and not (step.is_fresh or step.attempts):
+            if isinstance(action, transition.Attempt) and not step.is_fresh:
                 action = await unused_answer(self._log, step) or action
             match action:
                 case transition.Attempt():
                     return await self._attempt(decider, again)
+                case UnusedOutcome():
+                    return await self._take_or_attempt(action, decider, again)
                 case transition.CountCrash(failure):
                     self._count_the_attempt()
                     rung = climb(self._contract.error(failure.code, is_own_crash=True), failure, step)
@@ -202,7 +206,7 @@ class _Response:
                 case transition.ApplyDecision(wait, fact):
                     decision = await self._log.body(fact, Decision)
                     if decision.action == "retry":
-                        return await self._attempt(decider, again)
+                        return await self._take_or_attempt(await unused_answer(self._log, step), decider, again)
                     step.decided_at = fact.at
                     return await self._apply(wait, decision)
                 case transition.CollectFallback(wait):
@@ -216,6 +220,13 @@ class _Response:
             return step.draft(STOP, Stopped(), Order(by=step.agent, reason="the run was cancelled"))
         except AgentError as error:  # The journal holds something that handfast did not write.
             return await self._finish(Failure.of(error))
+
+    async def _take_or_attempt(self, answer: Unused | None, decider: Decider, again: bool) -> Fact | Denied | None:
+        """Take a fallback's unused answer in place of an attempt, unless it is not valid."""
+        if isinstance(answer, UnusedOutcome):
+            with contextlib.suppress(AgentError):
+                return await self._adopt(answer.outcome)
+        return await self._attempt(decider, again)
 
     async def _attempt(self, decider: Decider, again: bool) -> Fact | Denied | None:
         ending = await decider.attempt(self._step, again)
@@ -297,18 +308,23 @@ class _Response:
         fallback = Step(name, self._step.cause, fallback_step_id(wait.address))
         await read_journal(self._log, fallback)
         if (outcome := fallback.outcome) is None or not is_in_time(outcome, wait):
-            return await self._next_rung(wait, f"{name} did not answer in time")
+            later = ", and a retry or a redrive will take its late answer" if outcome and not fallback.failed else ""
+            return await self._next_rung(wait, f"{name} did not answer in time{later}")
         if fallback.failed:
             failure = await self._log.failure(outcome)
             note = f"{name} failed with {failure.code}: {failure.reason}"
             return await self._next_rung(wait, note, note_quotes_exception=failure.may_quote_exception)
         try:
-            model = self._output_model(outcome.event_type or None)
-            result = self._result(await self._runner.reader.event(outcome, model) if model else None)
+            return await self._adopt(outcome)
         except AgentError as error:
             note = f"the answer of {name} was refused: {error}"
             return await self._next_rung(wait, note, note_quotes_exception=quotes_exception(error))
-        self._fields.answered_by = outcome.output.answered_by or name
+
+    async def _adopt(self, outcome: Fact) -> Fact:
+        """Take a fallback's outcome for the step's own. Raises an AgentError if it is not valid as that."""
+        model = self._output_model(outcome.event_type or None)
+        result = self._result(await self._runner.reader.event(outcome, model) if model else None)
+        self._fields.answered_by = outcome.output.answered_by or outcome.address.agent
         return await self._finish(result)
 
     # People.

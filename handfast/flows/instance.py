@@ -75,6 +75,8 @@ class Instance:
         """About how many bytes the state holds."""
         self._variables: dict[str, Any] | None = None
         self._moves_since_checkpoint = self._checkpoint_size = 0
+        self._calls_stopped_at = 0
+        """The record whose open calls this replica has stopped."""
 
     async def variables(self) -> dict[str, Any]:
         if self._variables is None:
@@ -318,7 +320,7 @@ class Instance:
         return [called.outcome for _, called in found if called and called.outcome]
 
     async def stop_calls(self) -> None:
-        if not (self.version and self.state and self.state.calls):
+        if not (self.version and self.state and self.state.calls) or self._calls_stopped_at == self.record_seq:
             return
         step, order = self.step, Order(by=self.step.agent, reason="the flow has failed or ended")
         waits: list[Step] = []
@@ -333,6 +335,7 @@ class Instance:
                 (waits if self.version.graph.body_of(call.node).waits_long else others).append(called)
         await asyncio.gather(*(stop_step(self._bus, called, order) for called in waits))
         await stop_with_its_calls(self._bus, others, order)
+        self._calls_stopped_at = self.record_seq
 
 
 async def earlier_steps(log: Log, step: Step) -> list[str]:

@@ -11,7 +11,7 @@ from handfast.contracts.errors import CircuitOpen, Failure
 from handfast.contracts.events import ESCALATED
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
-from handfast.core.entries import DEADLINE, Fact, Wait
+from handfast.core.entries import DEADLINE, SLEEP, Fact, Wait
 from handfast.core.facts import TO, fallback_step_id, matching
 from handfast.core.join import decide, draft_closed, due, gather
 from handfast.core.run import RunTree
@@ -31,14 +31,19 @@ class _Timer(NamedTuple):
     after: int = 0
 
 
+class _Skip(NamedTuple):
+    seconds: float
+    last_seq: int
+    at: float
+
+
 class Clock:
     def __init__(self, mesh: Mesh, services: list[Service]) -> None:
         self._services = services
         self._mesh, self._log = mesh, mesh.bus.log
         self._facts: defaultdict[str, list[Fact]] = defaultdict(list)
         self._read_through = 0
-        self._skips: list[tuple[int, float]] = []
-        """Each skip's length, with the log's last sequence at the time."""
+        self._skips: list[_Skip] = []
 
     async def skip(self, seconds: float) -> None:
         while (
@@ -101,7 +106,7 @@ class Clock:
             remaining = self._remaining(due(spec, step), step.wait or step.cause)
             return _Timer(remaining, draft_closed(spec, step, closing), step.last_seq)
         if step.wait:
-            return self._timer_of(step.wait) if await self._has_asked(step, step.wait, tree) else None
+            return self._timer_of(step.wait, step) if await self._has_asked(step, step.wait, tree) else None
         if not isinstance(action, Attempt | ApplyDecision):
             return None
         if any(called.is_open() and called.kind != "fallback" for called in step.children):
@@ -117,13 +122,14 @@ class Clock:
         wait = (await pace_of(table, step.agent).read()).wait(limit, now) if limit else 0
         return _Timer(wait) if wait else None
 
-    def _remaining(self, due_at: float, since: Fact) -> float:
-        return due_at - self._log.now() - sum(length for seq, length in self._skips if seq >= since.seq)
+    def _remaining(self, due_at: float, since: Fact, began: float = math.inf) -> float:
+        skipped = sum(skip.seconds for skip in self._skips if skip.last_seq >= since.seq or skip.at > began)
+        return due_at - self._log.now() - skipped
 
     async def _advance(self, seconds: float) -> None:
         if seconds <= 0:
             return
-        self._skips.append((self._read_through, seconds))
+        self._skips.append(_Skip(seconds, self._read_through, self._log.now()))
         for name in self._mesh.registry.catalog.agents:
             await circuit_of(self._mesh.bus.table, name).change(
                 lambda old: old.model_copy(update={"open_until": old.open_until - seconds}) if old.open_until else old
@@ -132,9 +138,12 @@ class Clock:
                 lambda old: old.model_copy(update={"booked_until": max(old.booked_until - seconds, 0)})
             )
 
-    def _timer_of(self, wait: Fact) -> _Timer:
+    def _timer_of(self, wait: Fact, step: Step) -> _Timer:
+        """A sleep that is called again counts from when it first began, and so do the skips that shorten it."""
         assert isinstance(wait.entry, Wait)
-        return _Timer(self._remaining(wait.entry.due or math.inf, wait), draft_due(wait), wait.seq)
+        is_a_sleep = wait.entry.reason == SLEEP and not wait.entry.times_out
+        began = (is_a_sleep and step.call and step.call.since) or math.inf
+        return _Timer(self._remaining(wait.entry.due or math.inf, wait, began), draft_due(wait), wait.seq)
 
     async def _timer_while_calling(self, step: Step, tree: RunTree) -> _Timer | None:
         """A flow has something to do if a call has ended that it has not taken in, and it may have a deadline."""
@@ -149,7 +158,7 @@ class Clock:
         has_fired = any(
             fact.address.step == waits[-1].address.step and fact.seq > waits[-1].seq for fact in of_deadlines
         )
-        return None if has_fired else self._timer_of(waits[-1])
+        return None if has_fired else self._timer_of(waits[-1], step)
 
     async def _has_asked(self, step: Step, wait: Fact, tree: RunTree) -> bool:
         """Return whether what follows from a wait has been done, and no answer is on its way."""

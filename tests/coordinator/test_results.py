@@ -48,3 +48,44 @@ async def test_a_later_run_ends_its_wait_at_once(stack, mesh, monkeypatch, text,
         with pytest.raises(RunFailed) as failed:
             await result
         assert failed.value.code == code
+
+
+@agent(owner="a", errors=[Declined])
+async def first(ask: Ask) -> Left:
+    if ask.text == "decline first":
+        raise Declined
+    return Left(text=ask.text)
+
+
+@agent(owner="a", errors=[Declined])
+async def second(left: Left) -> Answer:
+    if left.text == "decline second":
+        raise Declined
+    return Answer(text=left.text)
+
+
+async def test_a_client_that_listens_only_for_its_usual_result_hears_of_failures_and_gets_other_results(
+    stack, mesh, monkeypatch
+):
+    monkeypatch.setattr(run_module, "_LONGEST_QUIET", 600)
+    await stack.serve(first, second)
+
+    async def result(model, text):
+        return (await (await mesh.publish(Ask(text=text))).result(model, timeout=30)).text
+
+    for number, model in enumerate([Answer, Answer, Left, Left, Answer, Answer]):
+        assert await result(model, str(number)) == str(number)
+    for text in ("decline first", "decline second"):
+        with pytest.raises(RunFailed) as failed:
+            await result(Answer, text)
+        assert (failed.value.code, failed.value.agent) == ("DECLINED", text.split()[1])
+
+
+@pytest.mark.parametrize("size", [10, 100_000, 300_000])
+async def test_a_result_that_fits_in_one_message_comes_with_its_notification(stack, mesh, monkeypatch, size):
+    await stack.serve(first, second)
+    await (await mesh.publish(Ask())).result(Answer, timeout=30)
+    stream, reads = mesh.bus.log.stream, []
+    monkeypatch.setattr(stream, "get", lambda get=stream.get, **request: reads.append(request) or get(**request))
+    run = await mesh.publish(Ask(text="x" * size))
+    assert ((await run.result(Answer, timeout=30)).text, reads) == ("x" * size, [])

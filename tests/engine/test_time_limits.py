@@ -4,8 +4,9 @@ import asyncio
 import time
 
 import pytest
+from pydantic import field_validator
 
-from handfast import AgentError, Context, Escalate, Fallback, Flow, agent
+from handfast import AgentError, Context, Escalate, Fallback, Flow, Retry, agent
 from handfast.contracts.errors import CallFailed
 from handfast.contracts.exceptions import AlreadyAnswered
 from handfast.core.bodies import Decision
@@ -64,20 +65,45 @@ async def test_a_decision_in_time_counts_however_late_the_team_comes_back(stack,
     assert (await run.result(Answer, timeout=30)).text == "in time"
 
 
-async def test_a_fallbacks_late_answer_is_not_adopted(stack, mesh):
+@pytest.mark.parametrize("then", ["a redrive", "a retry", "a person's retry", "an invalid answer"])
+async def test_a_fallbacks_late_answer_does_not_count_but_spares_the_next_attempt_its_work(stack, mesh, then):
     @agent(owner="b", subscribe=False)
     async def spare(ask: Ask) -> Answer:
         return Answer(text="late")
 
+    class Picky(Answer, name="test.answer"):
+        @field_validator("text")
+        @classmethod
+        def refuse(cls, text):
+            assert then != "an invalid answer" or text != "late"
+            return text
+
+    rungs = {"a retry": [Retry(attempts=2, delay=0)], "a person's retry": [Escalate("people")]}.get(then, [])
+    attempts = []
+
+    @agent(owner="a", errors={Risky: [Fallback("spare", within=LIMIT), *rungs]})
+    async def check(ask: Ask) -> Picky:
+        attempts.append(ask)
+        if len(attempts) == 1:
+            raise Risky
+        return Picky(text="own")
+
     await stack.register(spare)
-    async with stack.service(check := risky(Fallback("spare", within=LIMIT))):
+    async with stack.service(check, enforce=False):
         run = await mesh.publish(Ask())
         call = await only(stack, agent="spare")
     await after_the_limit(mesh, call)
     await stack.serve(spare)
     await only(stack, kind="answer")
-    await stack.serve(check)
-    assert (await settled(run)).codes == ["RISKY"]
+    await stack.serve(check, enforce=False)
+    if not rungs:
+        assert (await settled(run)).codes == ["RISKY"]
+        await mesh.redrive(run.id)
+    elif then == "a person's retry":
+        [case] = await until(mesh.inbox)
+        await mesh.decide(case.id, retry=True)
+    expected = ("own", 2) if then == "an invalid answer" else ("late", 1)
+    assert ((await run.result(Answer, timeout=30)).text, len(attempts)) == expected
 
 
 @agent(owner="b", subscribe=False)

@@ -109,6 +109,19 @@ async def test_a_wait_for_an_event_counts_one_that_came_early(handfast_mesh, whe
         assert (await run.result(Answer, timeout=0)).text == ("unpaid" if when == "never" else "paid")
 
 
+async def test_time_that_a_test_has_skipped_still_counts_when_a_sleeping_flow_is_called_again(handfast_mesh):
+    inner = Flow("inner", owner="a", input=Left, output=Right, timeout="3h")
+    inner.chain(inner.wait("pause", duration="4h"), inner.output("end", {"text": "rested"}))
+    outer, again = flow(), {"TIMEOUT": [{"retry": {"attempts": 2, "delay": "1m"}}]}
+    outer.chain(outer.agent("call", "inner", {}, errors=again), outer.output("end", "{{call.output}}"))
+    async with handfast_mesh(inner, outer) as mesh:
+        run = await mesh.publish(Ask())
+        await mesh.skip(3.9 * HOUR)
+        assert (await run.show()).status == "waiting"
+        await mesh.skip(0.2 * HOUR)
+        assert (await run.result(Answer, timeout=0)).text == "rested"
+
+
 def asking(text, **options):
     made = flow(**options)
     form = {"properties": {"limit": {"type": "integer"}}, "required": ["limit"]}
