@@ -20,6 +20,7 @@ async def test_a_short_storm_loses_and_repeats_nothing(own_stack, server):
     labels = {message.subject.rpartition(".")[2].partition("-")[0] for message in messages}
     assert labels >= {"_retry", "_fallback", "_reply", "_escalation", "_due", "_decision", "_failed", "_none"}
     assert labels >= {"payout~made", "revision~made", "loan~made", "_sleep", "_event", "_cancelled"}
+    assert labels >= {"settlement~made", "sweep~made", "transfer~made", "_redrive"}
 
     def without(part):
         return checker.complaints([m for m in messages if f".{run}.{part}" not in m.subject], chaos.accepted)[0]
@@ -114,3 +115,85 @@ def test_each_check_of_a_flow_fails_on_doctored_input(doctored, complaint):
 )
 def test_the_checker_allows_what_a_retry_a_fault_or_a_cancellation_explains(allowed):
     assert complaints_about_a_payout(**allowed) == []
+
+
+def fact(place, at, data=None, headers=None):
+    return Message(f"handfast.run.r.{place}", json.dumps(data).encode(), at, headers)
+
+
+BEGIN, DEBIT, CREDIT, BOOK, SEAL, WATCH, END = SETTLING = [
+    Effect("r", f"key of {what}", what, at=10, pid=1)
+    for what in ("begin", "debit rest", "credit rest", "book rest by hand", "seal", "watch", "end 0 by hand")
+]
+REFUSED, BOOKED_AGAIN = CREDIT._replace(at=9, refused=True), BOOK._replace(at=14)
+SETTLED = {
+    "transfers": [],
+    "moved": ["r: debit rest", "r: credit rest", "r: book rest by hand"],
+    "others": ["r: seal", "r: watch", "r: end 0 by hand"],
+}
+RECEIPT = {"text": "r: book rest by hand"}
+REDRIVEN_LOG = {
+    "request": fact("call~clerk.transfer.t-ob._request-0", 9, {"what": "book rest"}, {"ce-step": "b"}),
+    "stop": fact("stop.clerk.b._stopped-0", 11),
+    "failure": fact("out.settlement.s._failed", 12, {"code": "DOWN"}),
+    "redrive": fact("to.settlement.s-g1._redrive-0", 13),
+    "receipt": fact("reply~transfer.clerk.c.bank~receipt", 15, RECEIPT),
+    "output": fact("out.settlement.s-g1.settlement~made", 16, SETTLED),
+}
+
+
+def complaints_about_a_redrive(effects=(REFUSED, *SETTLING), more=(), faults=(), **changes):
+    """The run has `more` effects than usual, and `changes` replace facts of its log, add some or take some out."""
+    messages = sorted(filter(None, (REDRIVEN_LOG | changes).values()), key=lambda message: message.at)
+    runs = {"r": FlowRun("settlement", {"transfers": [], "move": "once", "seal": "never", "seconds": 0}, True)}
+    found = checker.complaints(messages, []) + checker.flow_complaints(messages, runs, [*effects, *more], faults)
+    return [complaint.partition(":")[0] for complaint in found]
+
+
+@pytest.mark.parametrize(
+    ("doctored", "complaint"),
+    [
+        ({"effects": [REFUSED._replace(key="old"), *SETTLING]}, "second key"),
+        ({"more": [BOOKED_AGAIN._replace(key="new")]}, "second key"),
+        ({"effects": [REFUSED, BEGIN, DEBIT, BOOK, SEAL, WATCH, END]}, "missing effect"),
+        ({"more": [DEBIT._replace(at=14)]}, "repeat without a fault"),
+        ({"more": [BOOKED_AGAIN], "stop": None}, "repeat without a fault"),
+        ({"more": [BOOKED_AGAIN], "stop": fact("stop.clerk.b._stopped-0", 14.5)}, "repeat without a fault"),
+        ({"more": [BOOKED_AGAIN, BOOK._replace(at=14.5)]}, "repeat without a fault"),
+        ({"more": [BOOK._replace(at=12.5)]}, "repeat without a fault"),
+        ({"more": [BOOK._replace(at=15.5)]}, "repeat without a fault"),
+        (
+            {"stop": fact("reply~transfer.clerk.b.bank~receipt", 11, RECEIPT), "faults": [Fault("kill", 1, 11, 11)]},
+            "second receipt",
+        ),
+        ({"failure": fact("out.settlement.s._failed", 12, {"code": "FLOW_ERROR"})}, "stray failure"),
+        ({"effects": SETTLING}, "stray failure"),
+        ({"failure": None}, "stray generation"),
+        ({"failure": fact("out.settlement.s.settlement~made", 12, SETTLED)}, "stray generation"),
+        ({"redrive": None}, "stray generation"),
+        ({"again": fact("out.settlement.s-g1._failed", 17, {"code": "DOWN"}), "more": [REFUSED]}, "second outcome"),
+        ({"redrive": None, "output": None}, "wrong output"),
+        ({"output": fact("out.settlement.s-g1.settlement~made", 16, SETTLED | {"moved": []})}, "wrong output"),
+    ],
+)
+def test_each_check_of_a_redrive_fails_on_doctored_input(doctored, complaint):
+    assert complaints_about_a_redrive(**doctored) == [complaint]
+
+
+@pytest.mark.parametrize(
+    "allowed",
+    [
+        {},
+        {"more": [BOOKED_AGAIN]},
+        {"more": [DEBIT._replace(at=14)], "faults": [Fault("kill", 1, 11, 11)]},
+        {"redrive": None, "output": None, "cancel": fact("stop._root.2._cancelled", 13)},
+        {
+            "more": [REFUSED],
+            "failed_again": fact("out.settlement.s-g1._failed", 14, {"code": "DOWN"}),
+            "redriven_again": fact("to.settlement.s-g2._redrive-0", 15),
+            "output": fact("out.settlement.s-g2.settlement~made", 16, SETTLED),
+        },
+    ],
+)
+def test_the_checker_allows_what_a_failure_and_a_redrive_explain(allowed):
+    assert complaints_about_a_redrive(**allowed) == []

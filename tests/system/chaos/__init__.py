@@ -22,7 +22,7 @@ SERVICES = ["bank", "bank", *RENEWAL, "flows", "flows"]
 TARGETS = {
     "lone": [f"system.chaos.mesh:{name}" for name in ("sales", "legal_basic", "support")],
     "bank": ["system.chaos.bank"],
-    "flows": [f"system/chaos/{flow}.yaml" for flow in checker.IMPLIED],
+    "flows": [f"system/chaos/{flow}.yaml" for flow in ("transfer", "sweep", *checker.IMPLIED)],
 }
 """What each service serves, unless that is the one agent of the renewal mesh that it is named after."""
 MIX = ["kill", "kill", "kill", "freeze", "freeze", "drain", "restart"]
@@ -36,6 +36,10 @@ def draw_input(flow, chance):
     if flow == "loan":
         trouble = chance.choice(["never", "always"])
         return {"approved": chance.random() < 0.6, "signer": f"signer {chance.randrange(1000)}", "trouble": trouble}
+    if flow == "settlement":
+        move, seal, *troubles = chance.choices(["never", "once", "twice"], [7, 2, 1], k=2 + chance.choice([0, 2, 3]))
+        transfers = [{"name": name, "trouble": trouble} for name, trouble in zip("abc", troubles, strict=False)]
+        return {"transfers": transfers, "move": move, "seal": seal, "seconds": chance.choice([0.03, 0.5])}
     return {
         "amounts": {account: chance.randrange(100) for account in "abcdefghijkl"[: chance.choice([0, 3, 8, 8, 12])]},
         "seconds": chance.choice([0.3, ACK_WAIT * 1.5]),
@@ -135,6 +139,16 @@ class Chaos:
         with contextlib.suppress(AlreadyAnswered):
             await self.stack.mesh.decide(case.id, result=result)
 
+    async def redrive_failures(self):
+        """Redrive the runs that are meant to fail, as an operator would. Any other failure stays for the checker."""
+        while True:
+            with contextlib.suppress(BusUnavailable):
+                failed = {run.run_id for run in await self.stack.mesh.runs(failed=True)} & self.flow_runs.keys()
+                for run_id in failed:
+                    if self.flow_runs[run_id].flow == checker.REDRIVEN:
+                        await self.stack.mesh.redrive(run_id)
+            await asyncio.sleep(0.2)
+
     async def strike(self, fault, victim, runs):
         """Other services may still be starting after the faults before this one, so faults overlap."""
         await (self.serving() if fault == "restart" else self.serving(self.services[victim]))
@@ -170,6 +184,7 @@ class Chaos:
         plan = self.plan()
         async with asyncio.TaskGroup() as background:
             people = background.create_task(self.answer_escalations())
+            operator = background.create_task(self.redrive_failures())
             async with self.customers:
                 while left := min(runs_between_faults, runs - self.published):
                     await self.strike(*next(plan), left)
@@ -178,6 +193,7 @@ class Chaos:
             while (complaints := await self.check()) and time.monotonic() < give_up:
                 await asyncio.sleep(1)
             people.cancel()
+            operator.cancel()
         return complaints
 
     def effects(self):

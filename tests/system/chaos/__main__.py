@@ -20,9 +20,12 @@ async def main(options, folder):
         async with Stack(folder, url=server.url) as stack:
             chaos = Chaos(stack, server, options.seed, guard=not options.without_guard)
             complaints = await chaos.run(options.runs, patience=10 if options.without_guard else 180)
-            cancelled = sum(one.subject.endswith("._cancelled") for one in await checker.read_log(server.url))
+            messages = await checker.read_log(server.url)
+    cancelled = sum(one.subject.endswith("._cancelled") for one in messages)
+    redrives = [one.subject.split(".")[2] for one in messages if one.subject.endswith("._redrive-0")]
     done = [effect.key for effect in chaos.effects() if not effect.refused]
     print(f"seed {options.seed}: {chaos.published} runs, {len(chaos.flow_runs)} of flows, {cancelled} cancelled")
+    print(f"{len(redrives)} redrives of {len(set(redrives))} runs")
     print(f"faults: {dict(Counter(fault.kind for fault in chaos.faults))}")
     print(f"{len(set(done))} effects, {len(done) - len(set(done))} repeats, {len(complaints)} complaints")
     print(*complaints[:20], sep="\n")

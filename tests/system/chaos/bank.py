@@ -1,6 +1,7 @@
 """The agents that the chaos flows call. Each time that one starts, it appends a line to the file of effects."""
 
 import asyncio
+import contextlib
 import json
 import os
 import time
@@ -8,12 +9,14 @@ from pathlib import Path
 
 from handfast import AgentError, Context, Event, agent
 
+REFUSALS = {"never": 0, "once": 1, "twice": 2}
+
 
 class Job(Event, name="bank.job"):
     what: str
     seconds: float = 0.03
     trouble: str = "never"
-    """When `teller` is down for this job: "never", "once" or "always"."""
+    """When `teller` is down for this job: "never", "once", "twice" or "always"."""
 
 
 class Receipt(Event, name="bank.receipt"):
@@ -30,17 +33,17 @@ def record(ctx, what, *, refused=False):
         file.write(f"{json.dumps(line | {'refused': refused})}\n".encode())
 
 
-def is_the_first_try(ctx):
-    try:
-        Path(os.environ["TEST_FOLDER"], f"tried-{ctx.idempotency_key}").touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
+def is_among_the_first_tries(ctx, count):
+    for number in range(count):
+        with contextlib.suppress(FileExistsError):
+            Path(os.environ["TEST_FOLDER"], f"tried-{ctx.idempotency_key}-{number}").touch(exist_ok=False)
+            return True
+    return False
 
 
 @agent(owner="bank", subscribe=False, errors=[Down], concurrency=64)
 async def teller(job: Job, ctx: Context) -> Receipt:
-    is_down = job.trouble == "always" or (job.trouble == "once" and is_the_first_try(ctx))
+    is_down = job.trouble == "always" or is_among_the_first_tries(ctx, REFUSALS[job.trouble])
     record(ctx, job.what, refused=is_down)
     if is_down:
         raise Down

@@ -4,13 +4,19 @@ It shares no code with handfast.
 """
 
 import json
+import math
+import re
 from collections import Counter, defaultdict
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import nats
 
 AGENTS = ("_root", "sales", "finance", "legal", "support", "renewal")
+BANK = {"teller": "", "clerk": " by hand"}
+"""These are the bank's agents, each with what it adds to the name of a job."""
+REDRIVEN = "settlement"
+"""This flow fails when the bank refuses a job of a flow that it calls, and an operator then redrives it."""
 TIME_TO_STOP = 1.0
 """Handlers may still start for this many seconds after their run is cancelled."""
 AFTERMATH = 3.0
@@ -21,6 +27,7 @@ class Message(NamedTuple):
     subject: str
     data: bytes
     at: float
+    headers: dict | None = None
 
 
 class Effect(NamedTuple):
@@ -55,7 +62,7 @@ async def read_log(url, **options):
         last = (await jetstream.stream_info("handfast_log")).state.last_seq
         subscription = await jetstream.subscribe("handfast.run.>", ordered_consumer=True)
         messages = [await subscription.next_msg(30) for _ in range(last)]
-    return [Message(one.subject, one.data, one.metadata.timestamp.timestamp()) for one in messages]
+    return [Message(one.subject, one.data, one.metadata.timestamp.timestamp(), one.headers) for one in messages]
 
 
 def read_effects(path):
@@ -66,7 +73,7 @@ def read_effects(path):
 def complaints(messages, accepted, emitter="sales"):
     """Check that every journal ends in one outcome, and that each accepted run of the renewal mesh is whole."""
     journals, packages = defaultdict(list), {}
-    for subject, data, _ in messages:
+    for subject, data, *_ in messages:
         _, _, run, kind, agent, step, label = subject.split(".")
         if "-o" not in step:  # Calls and deadlines that are stored beside a journal have no outcome of their own.
             journals[run, agent, step].append((kind.partition("~")[0], label))
@@ -82,6 +89,11 @@ def complaints(messages, accepted, emitter="sales"):
             found.append(f"stuck step: {agent} in {run}: {journal}")
         elif journal[-1] != ends[0]:
             found.append(f"a fact after the outcome: {agent} in {run}: {journal}")
+        if redriven := re.fullmatch(r"(\w+)-g(\d+)", step):
+            number = int(redriven[2]) - 1
+            before = journals.get((run, agent, f"{redriven[1]}-g{number}" if number else redriven[1]), [])
+            if journal[0] != ("to", "_redrive-0") or ("out", "_failed") not in before:
+                found.append(f"stray generation: {agent} in {run}: {journal} follows {before}")
     for run in accepted:
         if missing := [agent for agent in AGENTS if steps[run, agent, False] != 1]:
             found.append(f"lost run: {run} has not exactly one step of {missing}")
@@ -94,16 +106,21 @@ def complaints(messages, accepted, emitter="sales"):
 
 def flow_complaints(messages, runs, effects, faults):
     """Check the outputs and the effects of the runs of flows, which `runs` holds by their ids."""
-    outputs, cancelled, of_run = {}, {}, defaultdict(list)
-    for subject, data, at in messages:
+    outputs, cancelled, failures, of_run = {}, {}, defaultdict(list), defaultdict(list)
+    for subject, data, at, _ in messages:
         _, _, run, kind, agent, _, label = subject.split(".")
         if label == "_cancelled":
             cancelled[run] = at
+        elif (kind, agent, label) == ("out", REDRIVEN, "_failed"):
+            failures[run].append(json.loads(data)["code"])
         elif kind == "out" and run in runs and agent == runs[run].flow and label != "handfast~escalated":
             outputs[run] = json.loads(data)
     for effect in sorted(effects, key=lambda effect: effect.at):
         of_run[effect.run].append(effect)
+    receipts = _stored_receipts(messages)
+    reopened = _reopened_jobs(messages, receipts)
     found = list(_shared_keys(effects))
+    found += (f"second receipt: {job} succeeded {len(times)} times" for job, times in receipts.items() if times[1:])
     for run, (flow, given, may_be_cancelled) in runs.items():
         expected, output = IMPLIED[flow](run, **given)
         is_cut_short = run in cancelled and run not in outputs
@@ -116,11 +133,45 @@ def flow_complaints(messages, runs, effects, faults):
             found.append(f"missing effect: {flow} in {run} did not {sorted(missing)}")
         if unexpected := {effect.what for effect in done} - set(expected):
             found.append(f"unexpected effect: {flow} in {run} did {sorted(unexpected)}")
+        if set(failures[run]) - {"DOWN"} or len(failures[run]) > (len(of_run[run]) - len(done)):
+            found.append(f"stray failure: the bank's refusals do not explain {failures[run]} of {flow} in {run}")
         found += _second_keys(of_run[run])
-        found += _repeats(done, faults)
+        found += _repeats(done, faults, reopened)
         if run in cancelled:
             found += _late_starts(of_run[run], cancelled[run], faults)
     return found
+
+
+def _stored_receipts(messages):
+    """Return the times at which the bank's answers were stored, by their run and effect."""
+    receipts = defaultdict(list)
+    for subject, data, at, _ in messages:
+        _, _, run, _, agent, _, label = subject.split(".")
+        if agent in BANK and label == "bank~receipt":
+            receipts[run, json.loads(data)["text"].removeprefix(f"{run}: ")].append(at)
+    return receipts
+
+
+def _reopened_jobs(messages, receipts):
+    """Return the spans of time in which a job may start once more, by its run and effect.
+
+    A flow that fails stops its other branches, and a job that is stopped has not succeeded, whatever it has done. So
+    each stop allows one more start, after the run has been redriven and before the job has a receipt.
+    """
+    jobs, redriven, stops = {}, {}, []
+    for subject, data, at, headers in messages:
+        _, _, run, kind, agent, step, label = subject.split(".")
+        if (callee := kind.removeprefix("call~")) in BANK:
+            jobs[run, headers["ce-step"]] = json.loads(data)["what"] + BANK[callee]
+        elif kind == "stop":
+            stops.append((run, step, at))
+        elif (agent, label) == (REDRIVEN, "_redrive-0"):
+            redriven.setdefault(run, at)
+    spans = defaultdict(list)
+    for run, step, at in stops:
+        if run in redriven and (what := jobs.get((run, step))):
+            spans[run, what].append((max(at, redriven[run]), min(receipts.get((run, what), [math.inf]))))
+    return spans
 
 
 def _grouped(effects, field):
@@ -142,12 +193,22 @@ def _second_keys(effects):
             yield f"second key: {what!r} in {group[0].run} ran under {sorted(keys)}"
 
 
-def _repeats(effects, faults):
-    """A repeat needs a fault, at about that time, of the server or of one of the two processes that did the work."""
+def _is_near_a_fault(first, second, faults):
+    """Return whether a fault, at about that time, hit the server or one of the two processes that did the work."""
+    hits = (fault for fault in faults if fault.pid in (None, first.pid, second.pid))
+    return any(fault.began <= second.at and first.at <= fault.ended + AFTERMATH for fault in hits)
+
+
+def _repeats(effects, faults, reopened):
+    """A repeat needs a fault, or else it uses up one of the spans in which its job was reopened."""
     for what, group in _grouped(effects, "what"):
+        spans = list(reopened.get((group[0].run, what), []))
         for first, second in pairwise(group):
-            hits = (fault for fault in faults if fault.pid in (None, first.pid, second.pid))
-            if not any(fault.began <= second.at and first.at <= fault.ended + AFTERMATH for fault in hits):
+            if _is_near_a_fault(first, second, faults):
+                continue
+            if span := next(((began, ended) for began, ended in spans if began <= second.at <= ended), None):
+                spans.remove(span)
+            else:
                 yield f"repeat without a fault: {what!r} in {first.run}, {second.at - first.at:.2f} s later"
 
 
@@ -197,4 +258,19 @@ def _loan(run, approved, signer, trouble):
     return ["reserve", "phone by hand" if phoned else "remind", last], {"text": f"{run}: {last}", "phoned": phoned}
 
 
-IMPLIED = {"payout": _payout, "revision": _revision, "loan": _loan}
+def _transfer(name):
+    return [f"debit {name}", f"credit {name}", f"book {name} by hand"]
+
+
+def _settlement(run, transfers, move, seal, seconds):
+    each, moved = [_transfer(transfer["name"]) for transfer in transfers], _transfer("rest")
+    others = ["seal", "watch", f"end {len(transfers)} by hand"]
+    output = {
+        "transfers": [_receipts(run, effects) for effects in each],
+        "moved": _receipts(run, moved),
+        "others": _receipts(run, others),
+    }
+    return ["begin", *chain(*each), *moved, *others], output
+
+
+IMPLIED = {"payout": _payout, "revision": _revision, "loan": _loan, "settlement": _settlement}
