@@ -21,6 +21,7 @@ async def test_a_short_storm_loses_and_repeats_nothing(own_stack, server):
     assert labels >= {"_retry", "_fallback", "_reply", "_escalation", "_due", "_decision", "_failed", "_none"}
     assert labels >= {"payout~made", "revision~made", "loan~made", "_sleep", "_event", "_cancelled"}
     assert labels >= {"settlement~made", "sweep~made", "transfer~made", "_redrive"}
+    assert checker.join_paths(messages).keys() >= {"direct", "gathered"}
 
     def without(part):
         return checker.complaints([m for m in messages if f".{run}.{part}" not in m.subject], chaos.accepted)[0]
@@ -197,3 +198,54 @@ def test_each_check_of_a_redrive_fails_on_doctored_input(doctored, complaint):
 )
 def test_the_checker_allows_what_a_failure_and_a_redrive_explain(allowed):
     assert complaints_about_a_redrive(**allowed) == []
+
+
+PACKAGE = Effect("r", "key of the join", "package", at=10, pid=1, inputs=["r", "r", "r", "r"])
+NO_PACKAGE, PACKAGE_AGAIN = PACKAGE._replace(refused=True), PACKAGE._replace(at=12, pid=2)
+RETRY, KILL = fact("wait.renewal.j._retry-0", 11), Fault("kill", 1, 11, 11)
+OTHER_BRIEF = PACKAGE_AGAIN._replace(inputs=["r", "r", "r", "r from a partner"])
+
+
+def complaints_about_a_join(starts, messages=(), faults=()):
+    return [complaint.partition(":")[0] for complaint in checker.join_complaints(messages, ["r"], starts, faults)]
+
+
+@pytest.mark.parametrize(
+    ("starts", "messages", "faults", "complaint"),
+    [
+        ([], [], [], "missing effect"),
+        ([NO_PACKAGE], [RETRY], [], "missing effect"),
+        ([PACKAGE, PACKAGE_AGAIN], [], [], "repeat without a fault"),
+        ([PACKAGE, PACKAGE_AGAIN], [], [KILL._replace(pid=3)], "repeat without a fault"),
+        ([PACKAGE, PACKAGE_AGAIN], [RETRY], [], "repeat without a fault"),
+        ([NO_PACKAGE, PACKAGE_AGAIN], [], [], "repeat without a fault"),
+        ([NO_PACKAGE, PACKAGE_AGAIN], [fact("wait.finance.f._retry-0", 11)], [], "repeat without a fault"),
+        ([NO_PACKAGE, NO_PACKAGE._replace(at=10.5), PACKAGE_AGAIN], [RETRY], [], "repeat without a fault"),
+        ([NO_PACKAGE, NO_PACKAGE._replace(at=11.5), PACKAGE_AGAIN], [RETRY], [], "repeat without a fault"),
+        ([PACKAGE, PACKAGE_AGAIN._replace(key="new")], [], [KILL], "second key"),
+        ([PACKAGE, OTHER_BRIEF], [], [KILL], "changed inputs"),
+        ([NO_PACKAGE, OTHER_BRIEF], [RETRY], [], "changed inputs"),
+        ([PACKAGE._replace(inputs=["r", "r", "r"]), PACKAGE_AGAIN], [], [KILL], "changed inputs"),
+    ],
+)
+def test_each_check_of_a_join_fails_on_doctored_input(starts, messages, faults, complaint):
+    assert complaints_about_a_join(starts, messages, faults) == [complaint]
+
+
+def test_the_checker_allows_a_join_to_start_again_after_a_retry_or_a_fault():
+    assert complaints_about_a_join([PACKAGE]) == []
+    assert complaints_about_a_join([NO_PACKAGE, PACKAGE_AGAIN], [RETRY]) == []
+    assert complaints_about_a_join([PACKAGE, PACKAGE_AGAIN], faults=[KILL]) == []
+
+
+@pytest.mark.parametrize(
+    ("before", "path"),
+    [
+        (["note.renewal.j._chosen-0"], "direct"),
+        (["to.renewal.j._closed-0"], "closed at once"),
+        (["note.renewal.j-o1._gathering", "to.renewal.j._closed-0"], "gathered"),
+    ],
+)
+def test_the_checker_tells_the_paths_of_a_join_apart(before, path):
+    messages = [fact(place, 10) for place in (*before, "out.renewal.j.renewal~packaged")]
+    assert checker.join_paths(messages) == {path: 1}

@@ -20,7 +20,7 @@ from teams.renewal import Requested, Reviewed
 RENEWAL = ["lone", "finance", "finance", "legal", "legal", "renewal", "renewal"]
 SERVICES = ["bank", "bank", *RENEWAL, "flows", "flows"]
 TARGETS = {
-    "lone": [f"system.chaos.mesh:{name}" for name in ("sales", "legal_basic", "support")],
+    "lone": [f"system.chaos.mesh:{name}" for name in ("sales", "legal_basic", "support", "partner")],
     "bank": ["system.chaos.bank"],
     "flows": [f"system/chaos/{flow}.yaml" for flow in ("transfer", "sweep", *checker.IMPLIED)],
 }
@@ -201,5 +201,7 @@ class Chaos:
 
     async def check(self):
         messages = await checker.read_log(self.server.url)
-        of_flows = checker.flow_complaints(messages, self.flow_runs, self.effects(), self.faults)
-        return checker.complaints(messages, self.accepted) + of_flows
+        effects = self.effects()
+        of_joins = checker.join_complaints(messages, self.accepted, effects, self.faults)
+        of_flows = checker.flow_complaints(messages, self.flow_runs, effects, self.faults)
+        return checker.complaints(messages, self.accepted) + of_joins + of_flows

@@ -26,6 +26,7 @@ async def main(options, folder):
     done = [effect.key for effect in chaos.effects() if not effect.refused]
     print(f"seed {options.seed}: {chaos.published} runs, {len(chaos.flow_runs)} of flows, {cancelled} cancelled")
     print(f"{len(redrives)} redrives of {len(set(redrives))} runs")
+    print(f"joins: {dict(checker.join_paths(messages))}")
     print(f"faults: {dict(Counter(fault.kind for fault in chaos.faults))}")
     print(f"{len(set(done))} effects, {len(done) - len(set(done))} repeats, {len(complaints)} complaints")
     print(*complaints[:20], sep="\n")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import nats
 
 AGENTS = ("_root", "sales", "finance", "legal", "support", "renewal")
+JOIN = "renewal"
 BANK = {"teller": "", "clerk": " by hand"}
 """These are the bank's agents, each with what it adds to the name of a job."""
 REDRIVEN = "settlement"
@@ -39,6 +40,8 @@ class Effect(NamedTuple):
     at: float
     pid: int
     refused: bool = False
+    inputs: list | None = None
+    """A join's handler records the marks of the inputs that it was given."""
 
 
 class Fault(NamedTuple):
@@ -102,6 +105,46 @@ def complaints(messages, accepted, emitter="sales"):
         elif len(packages.get(run, [])) < 3 or set(packages[run]) != {run}:
             found.append(f"wrong package: {run} has {packages.get(run)}")
     return sorted(found, key=lambda complaint: not complaint.startswith("second outcome"))
+
+
+def join_complaints(messages, accepted, effects, faults):
+    """Check the starts of the join's handler in each accepted run of the renewal mesh."""
+    retries = defaultdict(list)
+    for subject, _, at, _ in messages:
+        _, _, run, _, agent, _, label = subject.split(".")
+        if agent == JOIN and label.startswith("_retry-"):
+            retries[run].append(at)
+    found, of_run = [], dict(_grouped(sorted(effects, key=lambda effect: effect.at), "run"))
+    for run in accepted:
+        starts = of_run.get(run, [])
+        if all(start.refused for start in starts):
+            found.append(f"missing effect: {JOIN} in {run} made no package")
+        if any(start.inputs != starts[0].inputs for start in starts):
+            found.append(f"changed inputs: {JOIN} in {run} was given {[start.inputs for start in starts]}")
+        found += _second_keys(starts)
+        for first, second in pairwise(starts):
+            is_a_retry = first.refused and any(first.at <= at <= second.at for at in retries[run])
+            if not (is_a_retry or _is_near_a_fault(first, second, faults)):
+                found.append(f"repeat without a fault: {JOIN} in {run}, {second.at - first.at:.2f} s later")
+    return found
+
+
+def join_paths(messages):
+    """Count the joins that ended, by the way in which they came by their inputs.
+
+    A "direct" one ran under its trigger's delivery, and a "gathered" one gave that up and was closed later. One that is
+    "closed at once" had its inputs in time, but lacked an optional one or could not start yet.
+    """
+    labels = defaultdict(set)
+    for message in messages:
+        _, _, run, _, agent, _, label = message.subject.split(".")
+        if agent == JOIN:
+            labels[run].add(label.partition("-")[0])
+    return Counter(
+        "direct" if "_closed" not in seen else "gathered" if "_gathering" in seen else "closed at once"
+        for seen in labels.values()
+        if "renewal~packaged" in seen
+    )
 
 
 def flow_complaints(messages, runs, effects, faults):

@@ -9,6 +9,7 @@ from handfast import AgentError, Context, Escalate, Fallback, Retry, agent, join
 from handfast.bus.stream import Stream
 from handfast.contracts.errors import WorkerCrashed
 
+from system.chaos.bank import record
 from teams.renewal import Briefed, Filed, Packaged, Priced, Proposed, Requested, Reviewed
 
 
@@ -16,6 +17,7 @@ class Down(AgentError, code="DOWN"): ...
 
 
 QUICKLY = Retry(attempts=3, delay=0.05)
+LONGER_THAN_A_JOIN_HOLDS_ITS_TRIGGER = 2.5
 
 
 def happens(ctx, what, odds):
@@ -43,7 +45,8 @@ def finance(proposal: Proposed, ctx: Context) -> Priced:
     errors={Down: [QUICKLY, Fallback("legal_basic", within=2), Escalate("nobody", within=0.2), Escalate("people")]},
 )
 async def legal(proposal: Proposed, ctx: Context) -> Reviewed:
-    await asyncio.sleep(0.1)
+    is_slow = ctx.attempt == 1 and happens(ctx, "slow", 0.05)
+    await asyncio.sleep(LONGER_THAN_A_JOIN_HOLDS_ITS_TRIGGER if is_slow else 0.1)
     if happens(ctx, "legal", 0.15):
         raise Down
     return Reviewed(mark=proposal.mark)
@@ -63,12 +66,21 @@ async def support(proposal: Proposed, ctx: Context) -> Briefed | None:
     return None if happens(ctx, "nothing", 0.1) else Briefed(mark=proposal.mark)
 
 
+@agent(owner="support")
+async def partner(proposal: Proposed, ctx: Context) -> Briefed | None:
+    """Races `support`, so that the join has two briefs to choose from and could choose differently a second time."""
+    return Briefed(mark=f"{proposal.mark} from a partner") if happens(ctx, "partner", 0.4) else None
+
+
 @join(owner="renewals", deadline=3600, errors={Down: QUICKLY})
 async def renewal(proposal: Proposed, price: Priced, review: Reviewed, brief: Briefed | None, ctx: Context) -> Packaged:
+    marks = [part.mark for part in (proposal, price, review, brief) if part]
+    is_down = ctx.attempt == 1 and happens(ctx, "renewal", 0.1)
+    record(ctx, "package", refused=is_down, inputs=marks)
     await asyncio.sleep(0.05)
-    if ctx.attempt == 1 and happens(ctx, "renewal", 0.1):
+    if is_down:
         raise Down
-    return Packaged(marks=[part.mark for part in (proposal, price, review, brief) if part])
+    return Packaged(marks=[mark.removesuffix(" from a partner") for mark in marks])
 
 
 async def write_unguarded(self, subject, data, headers, **_):
