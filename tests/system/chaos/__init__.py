@@ -143,10 +143,9 @@ class Chaos:
         """Redrive the runs that are meant to fail, as an operator would. Any other failure stays for the checker."""
         while True:
             with contextlib.suppress(BusUnavailable):
-                failed = {run.run_id for run in await self.stack.mesh.runs(failed=True)} & self.flow_runs.keys()
-                for run_id in failed:
-                    if self.flow_runs[run_id].flow == checker.REDRIVEN:
-                        await self.stack.mesh.redrive(run_id)
+                for run in await self.stack.mesh.runs(failed=True):
+                    if run.type == f"{checker.REDRIVEN}.requested" and set(run.codes) == {"DOWN"}:
+                        await self.stack.mesh.redrive(run.run_id)
             await asyncio.sleep(0.2)
 
     async def strike(self, fault, victim, runs):

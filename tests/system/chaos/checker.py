@@ -162,7 +162,7 @@ def flow_complaints(messages, runs, effects, faults):
         of_run[effect.run].append(effect)
     receipts = _stored_receipts(messages)
     reopened = _reopened_jobs(messages, receipts)
-    found = list(_shared_keys(effects))
+    found = [*_shared_keys(effects), *_wrong_requests(messages)]
     found += (f"second receipt: {job} succeeded {len(times)} times" for job, times in receipts.items() if times[1:])
     for run, (flow, given, may_be_cancelled) in runs.items():
         expected, output = IMPLIED[flow](run, **given)
@@ -185,6 +185,13 @@ def flow_complaints(messages, runs, effects, faults):
     return found
 
 
+def _wrong_requests(messages):
+    for subject, data, *_ in messages:
+        _, _, run, kind, agent, _, _ = subject.split(".")
+        if (callee := kind.removeprefix("call~")) in BANK and "what" not in json.loads(data):
+            yield f"wrong request: {agent} in {run} sent {callee} {data.decode()}, which is no job"
+
+
 def _stored_receipts(messages):
     """Return the times at which the bank's answers were stored, by their run and effect."""
     receipts = defaultdict(list)
@@ -205,7 +212,8 @@ def _reopened_jobs(messages, receipts):
     for subject, data, at, headers in messages:
         _, _, run, kind, agent, step, label = subject.split(".")
         if (callee := kind.removeprefix("call~")) in BANK:
-            jobs[run, headers["ce-step"]] = json.loads(data)["what"] + BANK[callee]
+            if what := json.loads(data).get("what"):
+                jobs[run, headers["ce-step"]] = what + BANK[callee]
         elif kind == "stop":
             stops.append((run, step, at))
         elif (agent, label) == (REDRIVEN, "_redrive-0"):
