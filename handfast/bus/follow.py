@@ -249,6 +249,12 @@ class EarlyViews:
         if (view := self._views.get(notification.address.run)) is not None:
             view.hear(notification)
 
+    def distrust(self) -> None:
+        """Have every waiter look at its whole run, since the registry has changed what can end the wait."""
+        for view in self._views.values():
+            view.is_stale = True
+            view.wake()
+
     def claim(self, run: str, first_type: str | None, label: str) -> LiveView:
         """Return a view of a run for one who waits for events with this label. Give it back with `release`."""
         if first_type:

@@ -80,7 +80,7 @@ class Mesh:
     async def __aenter__(self) -> Self:
         traces.start(self.settings.publisher)
         await self.bus.open()
-        await self.registry.watch()
+        await self.registry.watch(self.early_views.distrust)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -139,7 +139,7 @@ class Step:
         """The fact that called for this step, if it is taken for another step or for a caller outside the mesh."""
         if self.journal and type(self.journal[0].entry) is Call:
             return self.journal[0]
-        return self.cause if isinstance(self.cause.entry, Request) else None
+        return self.cause if isinstance(request := self.cause.entry, Request) and request.step == self.id else None
 
     @property
     def call(self) -> Call | None:

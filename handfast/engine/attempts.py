@@ -38,7 +38,7 @@ class Attempts:
         self._bus, self._stops, self._isolation = bus, stops, isolation
         contract = agent.contract
         self._admission = Admission(contract, bus) if contract.breaker or contract.rate_limit else None
-        self._concurrency = asyncio.Semaphore(agent.concurrency)
+        self._most, self._concurrency = agent.concurrency, asyncio.Semaphore(agent.concurrency)
         self._slots: set[Slot] = set()
         self._run_sizes: TTLCache[str, asyncio.Task[int]] = TTLCache(1000, 0.2)
         self._counts_every_crash = any(error.code == WorkerCrashed.__error_code__ for error in contract.errors)
@@ -47,9 +47,11 @@ class Attempts:
     def under_way(self) -> int:
         return sum(not slot.is_away for slot in self._slots)
 
-    @property
-    def would_start_at_once(self) -> bool:
-        return not (self._admission or self._concurrency.locked() or self._isolation.shared.locked())
+    def would_start_at_once(self, attempts: int) -> bool:
+        """Return whether so many more attempts could start without waiting for anything."""
+        if self._admission or self._isolation.shared.locked():
+            return False
+        return len(self._slots) + attempts <= self._most or self.under_way + attempts <= self._most
 
     def notes_its_start(self, step: Step, again: bool) -> bool:
         """A note that no fact follows is the evidence of a crash. It costs a write, so most attempts have none."""

@@ -10,7 +10,7 @@ from handfast.agents.agent import Agent
 from handfast.bus.consumer import Consumer, Purpose
 from handfast.bus.pull import Delivery, Handler, Later
 from handfast.contracts.errors import Failure, InvalidInput
-from handfast.core.entries import GATHER, Chosen, Fact, Wait
+from handfast.core.entries import GATHER, Chosen, Closed, Fact, Wait
 from handfast.core.facts import NOTE, OUT, Address
 from handfast.core.join import due, is_reserved
 from handfast.core.step import Step
@@ -35,6 +35,7 @@ class JoinDecider(AgentDecider):
         self._spec, self._trigger = self.contract.join, self.contract.input.name
         self._matcher = Matcher(self.bus, self.registry, self.contract)
         self._triggers_in_hand = 0
+        self._about_to_run: set[Step] = set()
 
     def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
         return {
@@ -54,6 +55,7 @@ class JoinDecider(AgentDecider):
     # Running the handler.
 
     async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+        self._about_to_run.discard(step)
         if step.choice and not step.journal:
             return await self._attempt_before_any_fact(step, again)
         closing = await self.log.closing(step.closing) if step.closing else None
@@ -120,7 +122,8 @@ class JoinDecider(AgentDecider):
         if not (is_new := worker.is_first_sight(step, delivery)):
             await read_journal(self.log, step)
             await worker.stop_if_cancelled(step)
-        if step.journal and step.journal[0].choice:  # A replica began the step with this delivery, and died.
+        if step.journal and not isinstance(step.journal[0].entry, Closed):
+            # A replica began the step with this delivery, perhaps when the agent was not yet a join.
             return await worker.begin(step, delivery)
         if not is_reserved(step, self.registry.catalog):
             # An input that came before the trigger has been looked at together with the log, and a later one will be.
@@ -129,20 +132,29 @@ class JoinDecider(AgentDecider):
         self._triggers_in_hand += 1
         try:
             may_wait = self._triggers_in_hand <= _MOST_TRIGGERS_IN_HAND and not worker.is_draining
-            choice = await self._matcher.await_inputs(delivery, is_new=is_new, may_wait=may_wait, may_run=self._may_run)
+            choice = await self._matcher.await_inputs(
+                delivery, is_new=is_new, may_wait=may_wait, may_run=functools.partial(self._may_run, worker)
+            )
             if choice is None:
                 return None
             step.choice = choice
+            self._about_to_run.add(step)
             later = await worker.begin(step, delivery)
         finally:
             self._triggers_in_hand -= 1
+            self._about_to_run.discard(step)
         if step.journal:
             self._matcher.closed[trigger.seq] = True
         return later
 
-    def _may_run(self) -> bool:
-        """Return whether the handler can start at once. If not, `Closed` queues the step for any replica."""
-        return self._triggers_in_hand <= _MOST_TRIGGERS_IN_HAND and self.attempts_of(self.agent).would_start_at_once
+    def _may_run(self, worker: Worker) -> bool:
+        """Return whether the handler can start at once. If not, `Closed` queues the step for any replica.
+
+        The last slot is left to that queue, so that a step never overtakes those that wait in it.
+        """
+        if worker.is_draining or self._triggers_in_hand > _MOST_TRIGGERS_IN_HAND:
+            return False
+        return self.attempts_of(self.agent).would_start_at_once(len(self._about_to_run) + 2)
 
     async def _on_outcome(self, delivery: Delivery) -> None:
         fact = delivery.fact

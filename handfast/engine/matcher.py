@@ -75,6 +75,20 @@ class _Run(LiveView):
         self.confirmed = asyncio.Event()
         self.closing: set[str] = set()
         self.woken_at = 0.0
+        self._syncing = asyncio.Lock()
+        self._syncs_begun = self._last_whole_sync = 0
+
+    async def sync(self) -> None:
+        """A run may have thousands of triggers, so those that ask at the same time share one sync."""
+        begun_before = self._syncs_begun
+        async with self._syncing:
+            if self._last_whole_sync <= begun_before:
+                if len(self) >= _SMALL_RUN:
+                    await self.listen()
+                await self.pace()
+                self._syncs_begun += 1
+                await super().sync()
+                self._last_whole_sync = self._syncs_begun
 
     def hear(self, notification: Notification) -> None:
         if self.reservations and notification.address not in self:
@@ -250,7 +264,6 @@ class Matcher:
                     await run.confirmed.wait()
                     timer.cancel()
                 if run.unconfirmed or run.confirm_all:
-                    await run.pace()
                     triggers, run.unconfirmed = run.unconfirmed, set()
                     everything, run.confirm_all = run.confirm_all, False
                     await self._confirm(run, None if everything else triggers)
@@ -259,8 +272,6 @@ class Matcher:
 
     async def _confirm(self, run: _Run, triggers: set[str] | None) -> None:
         """Look at triggers, or at all of them, with every fact that the log has."""
-        if len(run) >= _SMALL_RUN:
-            await run.listen()
         await self._sync(run)
         if triggers is None:
             events = run.tree(self._registry.catalog).events

@@ -41,9 +41,13 @@ class Registry:
         self._reading = asyncio.Lock()
         self._reads_begun = self._last_whole_read = 0
 
-    async def watch(self) -> None:
-        self._bus.connection.on_reconnect.append(self.changed.set)
-        await self._bus.ledger.watch(self.changed.set)
+    async def watch(self, on_change: Callable[[], None] = lambda: None) -> None:
+        def hear() -> None:
+            self.changed.set()
+            on_change()
+
+        self._bus.connection.on_reconnect.append(hear)
+        await self._bus.ledger.watch(hear)
 
     async def current(self) -> Catalog:
         """The catalog, read again only if there has been notice of a change."""

@@ -89,3 +89,18 @@ async def test_a_result_that_fits_in_one_message_comes_with_its_notification(sta
     monkeypatch.setattr(stream, "get", lambda get=stream.get, **request: reads.append(request) or get(**request))
     run = await mesh.publish(Ask(text="x" * size))
     assert ((await run.result(Answer, timeout=30)).text, reads) == ("x" * size, [])
+
+
+async def test_a_client_that_waits_hears_of_an_ending_that_a_deploy_has_made_possible(stack, mesh, monkeypatch):
+    monkeypatch.setattr(run_module, "_LONGEST_QUIET", 600)
+
+    @agent(owner="a", name="second")
+    async def silent(left: Left) -> Answer | None: ...
+
+    await stack.serve(first)
+    async with stack.service(second):
+        await (await mesh.publish(Ask())).result(Answer, timeout=30)
+    result = asyncio.create_task((await mesh.publish(Ask())).result(Answer, timeout=30))
+    await stack.serve(silent)
+    with pytest.raises(RunFailed, match="NO_RESULT"):
+        await result

@@ -7,6 +7,8 @@ import pytest
 
 from handfast import AgentError, Context, Escalate, Retry, RunFailed, agent, join
 from handfast.bus.consumer import Consumer
+from handfast.bus.stream import Stream
+from handfast.contracts.errors import WorkerCrashed
 from handfast.engine import joins, matcher
 
 from support import settled, until
@@ -153,19 +155,23 @@ async def test_a_handler_that_waits_shows_its_inputs_and_what_it_waits_for(stack
     assert len(ran) == 1
 
 
-async def test_steps_beyond_the_concurrency_are_queued_for_any_replica(stack, mesh):
+@pytest.mark.parametrize("backlog", [0, 20])
+async def test_steps_beyond_the_concurrency_are_queued_for_any_replica(stack, mesh, backlog):
     go = asyncio.Event()
-    await stack.serve(left, bidder("one"), joining(ran := [], lambda _: go.wait(), concurrency=1))
-    runs = [await mesh.publish(Ask()) for _ in range(5)]
+    await stack.register(both := joining(ran := [], lambda _: go.wait(), concurrency=3))
+    await stack.serve(left, bidder("one"))
+    runs = [await mesh.publish(Ask()) for _ in range(backlog)]
+    await stack.caught_up("left", "one")
+    await stack.serve(both)
+    runs = runs or [await mesh.publish(Ask()) for _ in range(20)]
 
-    async def four_are_closed():
-        return (await verbs(stack)).count("closed") == 4
+    async def the_rest_are_queued():
+        return (await verbs(stack)).count("closed") >= 18 and len(ran) == 3
 
-    await until(four_are_closed)
-    assert len(ran) == 1
+    await until(the_rest_are_queued)
     go.set()
     await asyncio.gather(*(run.result(Answer, timeout=20) for run in runs))
-    assert len(set(ran)) == len(ran) == 5
+    assert len(set(ran)) == len(ran) == 20
 
 
 async def test_after_a_crash_the_handler_has_the_same_key_and_the_same_inputs(stack, mesh):
@@ -190,3 +196,38 @@ async def test_a_trigger_that_was_acknowledged_without_a_release_is_released_by_
     await stack.serve(left, bidder("one"), joining([]))
     await (await mesh.publish(Ask())).result(Answer, timeout=60)
     assert await verbs(stack) == ["gathering", "closed", "test.answer"]
+
+
+async def test_many_triggers_in_one_run_share_their_reads_of_it(stack, mesh, monkeypatch):
+    monkeypatch.setattr(matcher, "_LONGEST_RESERVATION", 2)
+
+    @agent(owner="d", emits=[Ask])
+    async def split(middle: Middle, ctx: Context) -> None:
+        for _ in range(600):
+            ctx.emit(Ask())
+
+    await stack.register(both := joining(ran := []))
+    await stack.serve(split, left, bidder("one"))
+    await mesh.publish(Middle())
+    await until(lambda: stack.facts(label="test.right"))
+    reads, get = Counter(), Stream.get
+    monkeypatch.setattr(Stream, "get", lambda self, **request: reads.update([self.connection]) or get(self, **request))
+    service = await stack.serve(both)
+    await until(lambda: len(ran) == 600, timeout=90)
+    assert reads[service._bus.connection] < 10 * 600
+
+
+async def test_a_step_that_an_agent_handed_back_is_gathered_once_the_agent_has_become_a_join(stack, mesh):
+    began = []
+
+    @agent(owner="c", name="both", errors={WorkerCrashed: Retry()})
+    async def plain(ask: Ask) -> Answer:
+        began.append(ask)
+        await asyncio.Event().wait()
+
+    await stack.serve(left, bidder("one"))
+    async with stack.service(plain):
+        run = await mesh.publish(Ask())
+        await until(lambda: began)
+    await stack.serve(joining([]))
+    assert (await run.result(Answer, timeout=20)).text == "one"

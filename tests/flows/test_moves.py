@@ -8,7 +8,9 @@ import pytest
 
 from handfast import AgentError, Context, Event, Fallback, Flow, agent
 from handfast.bus.connection import Connection
+from handfast.bus.log import Log
 from handfast.contracts.errors import WorkerCrashed
+from handfast.flows.format.source import FlowInvalid
 from handfast.flows.versions import version_of
 from handfast.ops.replay import Replay
 
@@ -285,6 +287,55 @@ async def test_a_flow_that_is_called_again_goes_on_from_where_it_failed(stack, m
     replay = Replay(mesh.bus, mesh.registry, version_of(await mesh.contract("payroll")).agent)
     assert [step.failed for step in replay.steps_in(await run.tree())] == [False]
     assert sum(row.agent == "pay" for row in await run.audit(verify=True)) == len(pay.calls)
+
+
+async def test_a_call_that_was_stopped_before_it_was_stored_gets_its_own_input_after_a_redrive(
+    stack, mesh, monkeypatch
+):
+    inner = Flow("inner", owner="a", input=Left, output=Right)
+    first, end = inner.transform("first", "{{input.text}}"), inner.output("end", "{{second.output}}")
+    for name in ("held", "second"):
+        inner.chain(first, inner.agent(name, "pay", {"text": name}), end)
+    outer = Flow("outer", owner="a", input=Ask, output=Answer)
+    first, end = outer.transform("first", 1), outer.output("end", "{{nested.output}}")
+    outer.chain(first, outer.agent("nested", "inner", {"text": "the flow's own"}), end)
+    outer.chain(first, outer.agent("beside", "sibling", {}), end)
+    pay, append, lost = payer(), Log.append, []
+
+    async def lose_the_second_request(self, fact, after=0):
+        """This stands for a replica that dies after it has stored a move, and before that move's second request."""
+        if fact.address.kind == "call~pay" and "-o" in fact.address.step and not lost:
+            return lost.append(fact)
+        return await append(self, fact, after)
+
+    @agent(owner="b", subscribe=False, errors=[Down])
+    async def sibling(middle: Middle) -> None:
+        if not pay.gate.is_set():
+            await until(lambda: lost)
+            raise Down
+
+    monkeypatch.setattr(Log, "append", lose_the_second_request)
+    await stack.serve(pay, sibling, inner, outer)
+    run = await mesh.publish(Ask())
+    assert (await settled(run)).status == "failed"
+    pay.gate.set()
+    await mesh.redrive(run.id)
+    assert (await run.result(Answer, timeout=30)).text == "second"
+
+
+async def test_a_flow_may_be_given_a_field_of_its_input_type_that_it_never_reads(stack, mesh):
+    def calling_with(field):
+        outer = Flow("outer", owner="a", input=Ask, output=Answer)
+        outer.chain(outer.agent("nested", "inner", {field: "unread"}), outer.output("end", {}))
+        return outer
+
+    inner = Flow("inner", owner="a", input="test.left", output=Right)
+    inner.output("end", {})
+    await stack.serve(payer(), inner)
+    with pytest.raises(FlowInvalid, match="the input of inner has no field 'txet'"):
+        await stack.serve(calling_with("txet"))
+    await stack.serve(calling_with("text"))
+    await (await mesh.publish(Ask())).result(Answer, timeout=30)
 
 
 async def test_a_redrive_does_not_begin_a_sleep_again(stack, mesh):

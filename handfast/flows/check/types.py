@@ -230,10 +230,14 @@ class Typing:
         if (kinds := shapes.kinds(self._of_expression(expression.strip()))) - {"boolean"}:
             self.problem(f"{expression} must be true or false, and is of type {' or '.join(sorted(kinds))}", place)
 
-    def _fitting(self, value: Any, spec: EventSpec, whose: str, place: Place) -> Schema:
+    def _fitting(self, value: Any, spec: EventSpec, whose: str, place: Place, *, is_a_flow: bool = False) -> Schema:
+        """A flow's contract has only the fields that it reads, so it may be given any other field of its input type."""
+        others = [party.spec.accepts for party in self._lineages[spec.name].history] if is_a_flow else []
         wanted = shapes.inlined(spec.emits)
         schema = shapes.trusting(self.of(value), wanted)
-        for key, hint in documents.unknown_keys(value, [spec.accepts]) if whose and "properties" in wanted else ():
+        for key, hint in (
+            documents.unknown_keys(value, [spec.accepts, *others]) if whose and "properties" in wanted else ()
+        ):
             self.problem(f"{whose} has no field {key!r}.{hint}", (*place, key))
         for finding in compare_stored(schema, spec.accepts).findings:
             if finding.verdict == "breaking":
@@ -254,7 +258,8 @@ class Typing:
             )
             self.problem(f"{agent!r} {why}", ("params", "agent"))
             return {}
-        sent = self._fitting(value, contract.input, f"the input of {agent}", ("params", "input"))
+        whose, is_a_flow = f"the input of {agent}", contract.flow is not None
+        sent = self._fitting(value, contract.input, whose, ("params", "input"), is_a_flow=is_a_flow)
         self.called[self._node] = contract, sent
         returned = [shapes.inlined(spec.emits) for spec in contract.outputs]
         if contract.may_return_none:
