@@ -48,8 +48,12 @@ async def main(rounds, seconds):
             for name, cost in zip(processes, zip(*costs, strict=True), strict=True)
         ]
         print("ms of CPU for each run:", ", ".join(shares))
-        state = (await ours.mesh.bus.log.stream.info())["state"]
-        print(f"stored for each run: 7 facts, {state['bytes'] / state['messages'] * 7 / 1000:.1f} KB")
+        log = ours.mesh.bus.log
+        state, runs = (
+            (await log.stream.info())["state"],
+            (await log.stream.count(f"{log.prefix}.*.*._root.*.*")).subjects,
+        )
+        print(f"stored for each run: {state['messages'] / runs:.1f} facts, {state['bytes'] / runs / 1000:.1f} KB")
 
 
 if __name__ == "__main__":

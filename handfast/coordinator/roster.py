@@ -19,7 +19,7 @@ from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import circuit_of, state_keys
 from handfast.engine.journal import INBOX, Overtaken, append, draft_outcome, relay, row_address, row_pattern
-from handfast.engine.stops import withdraw
+from handfast.engine.stops import interrupt, withdraw
 
 _OF_WORK: tuple[Purpose, ...] = ("mail", "calls")
 _OF_WAITS: tuple[Purpose, ...] = ("soon", "parked", "replies")
@@ -77,6 +77,7 @@ class Roster:
     async def abandon(self, agent: Registered, reason: str, *, sparing: str | None = None) -> int:
         """Fail each step that is still owed under a subscription that has ended, and return how many there were."""
         failure, count = Failure.of(Retired(reason)), 0
+        is_alive = bool(await self._bus.presence.alive(agent.contract.name))
         async for step in self._left_over(agent):
             if step.cause.event_type == sparing:
                 continue
@@ -86,8 +87,11 @@ class Roster:
             with contextlib.suppress(Overtaken):
                 failed = await append(self._bus, step, await draft_outcome(self._log, step, failure, Outcome()))
                 count += not (step.call and step.call.flow)
+                order = Order(by=step.agent, reason=reason)
                 if wait := step.answered_by(failed):
-                    await withdraw(self._bus, step, wait, Order(by=step.agent, reason=reason))
+                    await withdraw(self._bus, step, wait, order)
+                if step.children or (is_alive and not wait):
+                    await interrupt(self._bus, step, order)
         return count
 
     async def free(self, agent: Registered) -> None:

@@ -243,6 +243,10 @@ class Progress(Note):
     verb = "progress"
 
 
+TURN, TOOL = "turn", "tool"
+"""The topics of a conversation's memos."""
+
+
 @dataclass(slots=True, kw_only=True)
 class Memo(Note):
     """A value that a handler stored by key: a result of `ctx.once`, a model's turn or a tool's result."""

@@ -14,7 +14,7 @@ from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed
 from handfast.contracts.exceptions import listed
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Closed, Fact, Memo, Wait, draft, label_of
+from handfast.core.entries import TURN, Closed, Fact, Memo, Wait, draft, label_of
 from handfast.core.facts import KEYED, NOTE, TO, Address, beside, digest
 from handfast.core.run import RunTree
 from handfast.core.step import Step
@@ -85,6 +85,18 @@ def draft_release(join: Step) -> Fact:
     memo = Memo(topic=_GATHERING, for_step=join.id)
     address = Address(join.run, NOTE, join.agent, beside(join.id, KEYED, digest(_GATHERING)), label_of(memo))
     return draft(address, memo, b"null", join.cause.child_attributes())
+
+
+def choice_with_effects(join: Step) -> Fact | None:
+    """Return a redriven join's last choice of inputs, if its handler has called an agent or stored an effect.
+
+    Those effects were made for these inputs and are not made again, so other inputs would not fit them.
+    """
+    topics = {memo.entry.topic for memo in join.memos if isinstance(memo.entry, Memo)}
+    if not (topics - {_GATHERING, TURN} or any(child.kind == "call" for child in join.children)):
+        return None
+    facts = (fact for _, journal in sorted(join.journals.items()) for fact in journal)
+    return next(reversed([fact for fact in facts if isinstance(fact.entry, Closed) or fact.choice]), None)
 
 
 def is_final(spec: JoinSpec, closing: Closing) -> bool:

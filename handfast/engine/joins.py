@@ -10,9 +10,11 @@ from handfast.agents.agent import Agent
 from handfast.bus.consumer import Consumer, Purpose
 from handfast.bus.pull import Delivery, Handler, Later
 from handfast.contracts.errors import Failure, InvalidInput
+from handfast.core.bodies import Closing
 from handfast.core.entries import GATHER, Chosen, Closed, Fact, Wait
-from handfast.core.facts import NOTE, OUT, Address
-from handfast.core.join import due, is_reserved
+from handfast.core.facts import NOTE, OUT, Address, matching
+from handfast.core.join import choice_with_effects, draft_closed, due, is_reserved
+from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import Denied
 from handfast.engine.journal import Result, append, index_malformed, read_journal
@@ -71,8 +73,16 @@ class JoinDecider(AgentDecider):
             return await super().attempt(step, again)
         if closing and is_new:
             return closing.failure
-        # After a redrive, or a retry for want of inputs, the join gathers afresh with a new deadline.
+        if step.generation and not closing and (kept := await self._choice_to_keep(step)):
+            return draft_closed(self._spec, step, kept)
+        # After any other redrive, or a retry for want of inputs, the join gathers afresh with a new deadline.
         return step.draft_wait(Wait(reason=GATHER, due=now + self._spec.deadline), now)
+
+    async def _choice_to_keep(self, step: Step) -> Closing | None:
+        tree = RunTree((await self.log.read(matching(step.run))).facts, self.registry.catalog)
+        whole = tree.step(step.cause.event_id, step.agent)
+        closing = await self.log.closing(fact) if whole and (fact := choice_with_effects(whole)) else None
+        return closing if closing and not closing.failure and closing.needs == self._spec.needs else None
 
     async def _attempt_before_any_fact(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
         """The step's first fact records the choice of inputs. If the handler is not quick, that is a note."""

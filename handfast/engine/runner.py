@@ -52,7 +52,7 @@ from handfast.core.step import Step, draft_answer, reply_label
 from handfast.core.transition import Climb, climb, is_in_time, next_action
 from handfast.engine import spans
 from handfast.engine.admission import Denied
-from handfast.engine.answers import Unused, UnusedOutcome, unused_answer
+from handfast.engine.answers import unused_answer
 from handfast.engine.calls import call_fallback
 from handfast.engine.journal import Result, append, draft_outcome, index_malformed, read_journal, relay
 from handfast.engine.slots import Isolation
@@ -186,17 +186,13 @@ class _Response:
 
     async def draft(self, decider: Decider, again: bool) -> Fact | Denied | None:
         step = self._step
-        action: transition.Action | Unused = next_action(step, self._contract, self._log.now())
+        action = next_action(step, self._contract, self._log.now())
         try:
             if not isinstance(action, transition.Finished) and await self._runner.stops.is_cancelled(step.run):
                 raise RunCancelled
-            if isinstance(action, transition.Attempt) and not step.is_fresh:
-                action = await unused_answer(self._log, step) or action
             match action:
                 case transition.Attempt():
                     return await self._attempt(decider, again)
-                case UnusedOutcome():
-                    return await self._take_or_attempt(action, decider, again)
                 case transition.CountCrash(failure):
                     self._count_the_attempt()
                     rung = climb(self._contract.error(failure.code, is_own_crash=True), failure, step)
@@ -206,7 +202,7 @@ class _Response:
                 case transition.ApplyDecision(wait, fact):
                     decision = await self._log.body(fact, Decision)
                     if decision.action == "retry":
-                        return await self._take_or_attempt(await unused_answer(self._log, step), decider, again)
+                        return await self._attempt(decider, again)
                     step.decided_at = fact.at
                     return await self._apply(wait, decision)
                 case transition.CollectFallback(wait):
@@ -221,14 +217,16 @@ class _Response:
         except AgentError as error:  # The journal holds something that handfast did not write.
             return await self._finish(Failure.of(error))
 
-    async def _take_or_attempt(self, answer: Unused | None, decider: Decider, again: bool) -> Fact | Denied | None:
-        """Take a fallback's unused answer in place of an attempt, unless it is not valid."""
-        if isinstance(answer, UnusedOutcome):
+    async def _take_an_unused_answer(self) -> Fact | None:
+        """Before the handler or a fallback does the step's work, see whether somebody has already done it."""
+        if answer := await unused_answer(self._log, self._step):
             with contextlib.suppress(AgentError):
-                return await self._adopt(answer.outcome)
-        return await self._attempt(decider, again)
+                return await (self._adopt(answer) if isinstance(answer, Fact) else self._adopt_result(answer))
+        return None
 
     async def _attempt(self, decider: Decider, again: bool) -> Fact | Denied | None:
+        if not self._step.is_fresh and (answered := await self._take_an_unused_answer()):
+            return answered
         ending = await decider.attempt(self._step, again)
         if isinstance(ending, Result | Failure):
             self._count_the_attempt()
@@ -272,6 +270,8 @@ class _Response:
 
     async def _wait(self, climbed: Climb, failure: Failure, note: str | None) -> Fact:
         step, (rung, key, delay, doubt) = self._step, climbed
+        if isinstance(rung, Fallback) and (answered := await self._take_an_unused_answer()):
+            return answered
         if doubt:
             logger.warning("%s: %s", step.agent, doubt)
             note = f"{note}; {doubt}" if note else f"{failure.code}: {failure.reason}; {doubt}"
@@ -308,7 +308,11 @@ class _Response:
         fallback = Step(name, self._step.cause, fallback_step_id(wait.address))
         await read_journal(self._log, fallback)
         if (outcome := fallback.outcome) is None or not is_in_time(outcome, wait):
-            later = ", and a retry or a redrive will take its late answer" if outcome and not fallback.failed else ""
+            later = (
+                ", and its late answer will be taken in place of any further work"
+                if outcome and not fallback.failed
+                else ""
+            )
             return await self._next_rung(wait, f"{name} did not answer in time{later}")
         if fallback.failed:
             failure = await self._log.failure(outcome)
@@ -353,13 +357,17 @@ class _Response:
                 Failure.of(Rejected(f"{decision.by} rejected it after {wait.entry.code}: {decision.reason}"))
             )
         try:
-            event = None
-            if model := self._output_model(decision.type):
-                sent, data = EventType(type_of(model).name, decision.version or 1), (decision.result or "").encode()
-                event = await self._runner.reader.convert(data, sent, model, "the answer")
-            result = self._result(event)
+            return await self._adopt_result(decision)
         except AgentError as error:
             return await self._ask_again(wait, wait.entry, error)
+
+    async def _adopt_result(self, decision: Decision) -> Fact:
+        """Take a person's result for the step's own. Raises an AgentError if it is not valid as that."""
+        event = None
+        if model := self._output_model(decision.type):
+            sent, data = EventType(type_of(model).name, decision.version or 1), (decision.result or "").encode()
+            event = await self._runner.reader.convert(data, sent, model, "the answer")
+        result = self._result(event)
         self._fields.answered_by = decision.by
         return await self._finish(result)
 
@@ -371,10 +379,8 @@ class _Response:
         )
         detail = (await self._log.body(wait, WaitDetail)).model_copy(update={"note": str(error), "problems": problems})
         again = Wait(reason=ESCALATION, due=old.due, code=old.code, rung=old.rung, group=old.group)
-        step = self._step
-        is_own = wait.address.step == step.token  # Otherwise an earlier step for the same call had asked.
-        again.escalation = old.escalation if is_own else escalation_id(step.run, step.token, step.length)
-        return step.draft_wait(again, self._log.now(), detail)
+        again.escalation = old.escalation
+        return self._step.draft_wait(again, self._log.now(), detail)
 
     def _output_model(self, event_type: str | None) -> type[Event] | None:
         signature = self._agent.signature

@@ -10,16 +10,17 @@ from collections.abc import Collection
 from handfast.bus.client import Bus
 from handfast.bus.log import Notification
 from handfast.contracts.exceptions import BusError
-from handfast.core.bodies import Order
+from handfast.core.bodies import Order, to_bytes
 from handfast.core.catalog import Catalog
-from handfast.core.entries import ESCALATION, Fact, Stopped, Wait
-from handfast.core.facts import ROOT, STOP, fallback_step_id, matching
+from handfast.core.entries import ESCALATION, Fact, Stopped, Wait, draft, label_of
+from handfast.core.facts import KEYED, ROOT, STOP, Address, beside, fallback_step_id, matching
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.journal import cancelled_key, row_key
 
 _STOPS_REMEMBERED = 50_000
 _CANCELLATIONS_TRUSTED_FOR = 0.5
+_INTERRUPTION = beside("", KEYED, "interrupted")
 
 
 async def stop_step(bus: Bus, step: Step, order: Order) -> bool:
@@ -43,6 +44,16 @@ async def stop_with_its_calls(bus: Bus, steps: list[Step], order: Order) -> None
         tree = RunTree((await bus.log.read(matching(steps[0].run))).facts, Catalog())
         below = [other for one in stopped if one in tree.calls for other in tree.calls[one].descendants]
         await asyncio.gather(*(stop_step(bus, step, order) for step in below if not step.end))
+
+
+async def interrupt(bus: Bus, step: Step, order: Order) -> None:
+    """Stop the handler and the calls of a step of a tree, whose journal was ended from outside with a failure.
+
+    Replicas listen only for stops, so one is stored beside the journal.
+    """
+    address = Address(step.run, STOP, step.agent, step.token + _INTERRUPTION, label_of(Stopped(), 0))
+    await bus.log.append(draft(address, Stopped(), to_bytes(order), step.cause.child_attributes()))
+    await asyncio.gather(*(stop_step(bus, other, order) for other in step.descendants if not other.end))
 
 
 async def withdraw(bus: Bus, step: Step, wait: Fact, order: Order) -> None:
@@ -124,16 +135,16 @@ class Stops:
             self._stopped, self._forgotten_through = {}, notification.seq
         if (fact := notification.fact()).is_malformed:  # The step's own write will find it.
             return
-        address = fact.address
+        address, token = fact.address, fact.address.step.removesuffix(_INTERRUPTION)
         if address.agent == ROOT:
             if address.run not in self._listed:
                 self._checks.add(check := asyncio.create_task(self._complete_cancellation(address.run)))
                 check.add_done_callback(self._checks.discard)
             self._listed.add(address.run)
         else:
-            self._stopped[address.step] = fact.seq
+            self._stopped[token] = fact.seq
         for task, step in self._running.items():
-            if step.run == address.run and (address.agent == ROOT or step.token == address.step):
+            if step.run == address.run and (address.agent == ROOT or step.token == token):
                 task.cancel()
 
     async def _complete_cancellation(self, run: str) -> None:

@@ -16,9 +16,9 @@ from typing import Any
 from handfast.contracts import errors
 from handfast.contracts.contract import DEFAULT_LADDERS
 from handfast.contracts.declarations import spoken
-from handfast.core.entries import Memo
+from handfast.core.entries import TOOL, TURN, Memo
 from handfast.core.facts import digest
-from handfast.llm.history import TOOL, TURN, History, ModelTurn, ToolCall
+from handfast.llm.history import History, ModelTurn, ToolCall
 from handfast.llm.host import StepContext
 from handfast.llm.output import Output
 from handfast.llm.tools import Checked, Offer, ToolError

@@ -12,7 +12,6 @@ from pydantic import BaseModel
 
 from handfast.llm.wire import Completion, Message, size, without_images
 
-TURN, TOOL = "turn", "tool"
 BYTES_IN_A_TOKEN = 3
 """This is a cautious average, which tends to overestimate the number of tokens."""
 _INSTRUCTION = (

@@ -65,7 +65,7 @@ async def test_a_decision_in_time_counts_however_late_the_team_comes_back(stack,
     assert (await run.result(Answer, timeout=30)).text == "in time"
 
 
-@pytest.mark.parametrize("then", ["a redrive", "a retry", "a person's retry", "an invalid answer"])
+@pytest.mark.parametrize("then", ["a redrive", "a retry", "a person's retry", "a fallback", "an invalid answer"])
 async def test_a_fallbacks_late_answer_does_not_count_but_spares_the_next_attempt_its_work(stack, mesh, then):
     @agent(owner="b", subscribe=False)
     async def spare(ask: Ask) -> Answer:
@@ -79,6 +79,7 @@ async def test_a_fallbacks_late_answer_does_not_count_but_spares_the_next_attemp
             return text
 
     rungs = {"a retry": [Retry(attempts=2, delay=0)], "a person's retry": [Escalate("people")]}.get(then, [])
+    rungs = [Fallback("absent")] if then == "a fallback" else rungs
     attempts = []
 
     @agent(owner="a", errors={Risky: [Fallback("spare", within=LIMIT), *rungs]})

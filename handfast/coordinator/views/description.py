@@ -37,14 +37,14 @@ from handfast.coordinator.views.steps import (
     outputs_of,
     usage_of,
 )
-from handfast.core.entries import Fact, Wait
+from handfast.core.entries import TOOL, TURN, Fact, Wait
 from handfast.core.facts import LATER, ROOT
 from handfast.core.join import due, gather
 from handfast.core.run import RunTree
 from handfast.core.step import Status, Step
 from handfast.engine.admission import circuit_of, pace_of
 from handfast.llm.budget import budget_of
-from handfast.llm.history import TOOL, TURN, ModelTurn, ToolCall
+from handfast.llm.history import ModelTurn, ToolCall
 from handfast.registry.reader import Reader
 from handfast.telemetry import traces
 

@@ -14,6 +14,7 @@ from handfast.core.entries import (
     FALLBACK,
     RETRY,
     SLEEP,
+    TURN,
     Closed,
     Decided,
     Due,
@@ -28,7 +29,6 @@ from handfast.core.entries import (
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.core.transition import is_in_time
-from handfast.llm.history import TURN
 
 LADDER_WAITS = (RETRY, FALLBACK, ESCALATION)
 
