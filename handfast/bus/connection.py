@@ -120,7 +120,7 @@ class Connection:
 
     @property
     def is_clustered(self) -> bool:
-        return "cluster" in self.server
+        return "cluster" in self.client.server_info
 
     async def open(self) -> None:
         if self.patient:

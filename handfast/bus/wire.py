@@ -18,6 +18,7 @@ from urllib.parse import quote, unquote
 
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
+from nats.aio.transport import TcpTransport
 from nats.errors import BadSubjectError, MaxPayloadError
 from nats.protocol.command import hpub_cmd, pub_cmd
 
@@ -49,7 +50,7 @@ class WireClient(Client):
         super().__init__()
         self._callbacks: dict[int, Callable[[Received], None]] = {}
         self._deliveries = 0
-        self._sending_soon: asyncio.TimerHandle | None = None
+        self._is_sending_now = self._is_sending_soon = False
 
     async def listen(self, subject: str, queue: str, callback: Callable[[Received], None]) -> Subscription:
         """The callback is called as each message is read, with no queue and no task between."""
@@ -91,18 +92,20 @@ class WireClient(Client):
     def post(self, subject: str, reply: str, block: str, data: bytes) -> None:
         """Publish with a block of header lines. It never waits, so the caller must bound how much it sends at once."""
         self._queue(subject, reply, block, data)
-        self._send_queued()
+        if not self._is_sending_now:
+            self._is_sending_now = True
+            asyncio.get_running_loop().call_soon(self._send_queued)
 
     def post_soon(self, subject: str, data: bytes) -> None:
         """Publish together with whatever is sent next, or else in a moment. That saves both ends a system call."""
         self._queue(subject, "", "", data)
-        if self._sending_soon is None:
-            self._sending_soon = asyncio.get_running_loop().call_later(_LONGEST_DELAY, self._send_delayed)
+        if not self._is_sending_soon:
+            self._is_sending_soon = True
+            asyncio.get_running_loop().call_later(_LONGEST_DELAY, self._send_delayed)
 
     def _send_delayed(self) -> None:
-        self._sending_soon = None
-        if self._pending:
-            self._send_queued()
+        self._is_sending_soon = False
+        self._send_queued()
 
     def _queue(self, subject: str, reply: str, block: str, data: bytes) -> None:
         if not subject or _WHITESPACE.search(subject):
@@ -117,7 +120,17 @@ class WireClient(Client):
         self._pending_data_size += len(command)
 
     def _send_queued(self) -> None:
-        if self._flush_queue is not None and self._flush_queue.empty():
+        """A socket takes the commands at once. A WebSocket, or a link that is down, needs nats-py's own task."""
+        self._is_sending_now = False
+        if not self._pending:
+            return
+        if isinstance(self._transport, TcpTransport) and self.is_connected:
+            commands, self._pending, self._pending_data_size = self._pending, [], 0
+            try:
+                self._transport.writelines(commands)  # type: ignore[no-untyped-call]
+            except (OSError, RuntimeError) as error:  # The reader finds the link closed, and requests are sent again.
+                logger.debug("NATS: %r", error)
+        elif self._flush_queue is not None and self._flush_queue.empty():
             self._flush_queue.put_nowait(asyncio.Future())
 
 

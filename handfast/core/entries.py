@@ -420,7 +420,7 @@ class Fact:
             attributes["lineage"] = own.get("lineage", "")
         else:
             lineage = {**self.lineage, self.address.label: self.address.step}
-            attributes["lineage"] = ",".join([f"{name}={ancestor}" for name, ancestor in lineage.items()])
+            attributes["lineage"] = ",".join(map("=".join, lineage.items()))
         if locating:
             attributes["causationagent"], attributes["causationseq"] = self.address.agent, str(self.seq)
         return attributes

@@ -96,13 +96,14 @@ class Step:
             self.add(fact)
 
     def add(self, fact: Fact) -> None:
-        token = StepToken.parse(fact.address.step)
-        if token.aside:
-            if token.aside in (EMITTED, ANNOUNCED):
-                _insert(self.emitted if token.aside == EMITTED else self.announcements, fact)
+        token = fact.address.step
+        _, generation, aside = StepToken.parse(token) if "-" in token else (token, 0, "")
+        if aside:
+            if aside in (EMITTED, ANNOUNCED):
+                _insert(self.emitted if aside == EMITTED else self.announcements, fact)
         elif not self._facts or fact.seq > self._facts[-1].seq:
             self._facts.append(fact)
-            self._fold(fact, token.generation)
+            self._fold(fact, generation)
         elif _insert(self._facts, fact):
             self.journals, self.journal, self.generation = {}, [], self._first_generation
             for one in self._facts:
@@ -259,8 +260,8 @@ class Step:
 
     @property
     def crashes(self) -> int:
-        code = WorkerCrashed.__error_code__
-        return sum(isinstance(fact.entry, Wait) and fact.entry.code == code for fact in self.journal)
+        codes = [fact.entry.code for fact in self.journal if isinstance(fact.entry, Wait)]
+        return codes.count(WorkerCrashed.__error_code__)
 
     @property
     def descendants(self) -> list[Step]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
@@ -86,10 +87,13 @@ class Slot:
         self._waits = 0
         self._left_at: float | None = None
         self._time_away = 0.0
-        self._changing = asyncio.Lock()
         self._aside: contextlib.AbstractContextManager[None] | None = None
         self.is_over = False
         self._returns: set[asyncio.Task[None]] = set()
+
+    @functools.cached_property
+    def _changing(self) -> asyncio.Lock:
+        return asyncio.Lock()
 
     @property
     def is_away(self) -> bool:

@@ -211,6 +211,8 @@ class Advance:
         )
 
     def _writes(self, name: str, scope: Scope) -> dict[str, Any]:
+        if not self.graph.nodes[name].set:
+            return {}
         writes: dict[str, Any] = templates.render(self.graph.nodes[name].set, scope)
         for shared, value in writes.items():
             if self.graph.document.state[shared].reducer == "merge" and not isinstance(value, dict):

@@ -7,7 +7,6 @@ timeout of its own, is called as a step of the flow's own agent, and then runs l
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import math
 from dataclasses import dataclass, field
@@ -236,7 +235,7 @@ class FlowDecider(AgentDecider):
                     box.wakes = [other for other in box.wakes if other not in done]
                     self._keep(box)
         finally:
-            with contextlib.suppress(ValueError):
+            if wake in box.wakes:
                 box.wakes.remove(wake)
 
     async def _gather_wakes(self, box: _Mailbox, first: _Wake) -> None:
@@ -261,22 +260,23 @@ class FlowDecider(AgentDecider):
             self._mailboxes[step.run, step.id] = box
 
     async def _respond(self, box: _Mailbox) -> None:
-        instance, again = box.instance, any(wake.again for wake in box.taken)
-        is_behind = not (instance.is_running or (instance.step.is_fresh and not instance.step.journal)) or any(
-            wake.is_news or wake.may_be_half_done or (wake.reply and not instance.awaits(wake.reply))
-            for wake in box.taken
-        )
+        instance, again = box.instance, False
+        is_behind = not (instance.is_running or (instance.step.is_fresh and not instance.step.journal))
+        for wake in box.taken:
+            again = again or wake.again
+            if wake.is_news or wake.may_be_half_done or (wake.reply and not instance.awaits(wake.reply)):
+                is_behind = True
         while True:
             if is_behind:
                 await instance.refresh()
-            step, is_behind = instance.step, True
+            step, prompt, is_behind = instance.step, instance.step.prompt, True
             if await upgrade.resume_if_parked(self.log, step):
                 continue
             if self._is_being_moved(step):
                 await asyncio.sleep(_BETWEEN_LOOKS)
                 continue
             was_taken = any(wake.may_be_half_done and not instance.awaits(wake.reply) for wake in box.taken)
-            if step.response_to(step.prompt):
+            if step.response_to(prompt):
                 if not (was_taken or again or step.journal[-1].is_malformed):
                     return
             else:
@@ -287,7 +287,7 @@ class FlowDecider(AgentDecider):
                     return
             self._serving[step] = box
             try:
-                await self.runner.respond(self, step, step.prompt, again=again)
+                await self.runner.respond(self, step, prompt, again=again)
                 return
             except Overtaken:
                 continue

@@ -162,7 +162,7 @@ class Instance:
 
     def _take_note(self, state: FlowState, fact: Fact, record: Record, size: int) -> None:
         if isinstance(fact.entry, Request) and (call := state.calls.get(fact.entry.step)):
-            state.calls[fact.entry.step] = dataclasses.replace(call, input_seq=fact.seq)
+            state.calls[call.step] = call.stored_at(fact.seq)
         self.state, self.record_seq, self.predecessor = state, fact.seq, None
         if record.checkpoint:
             self._moves_since_checkpoint, self._checkpoint_size, self.weight = 0, size, size

@@ -12,7 +12,7 @@ import pydantic_core
 from handfast.bus.log import Log
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.errors import AgentError, Failure, InvalidInput, InvalidOutput, carry_over
-from handfast.contracts.events import decode, type_of
+from handfast.contracts.events import EventType, decode, type_of
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.core.entries import Fact, Outcome, Output, Progress, Request
 from handfast.engine.effects import run_details
@@ -53,7 +53,8 @@ async def read_ending(reader: Reader, version: Version, node: str, outcome: Fact
     at = entry.as_of if isinstance(entry, Outcome) and entry.as_of and agent == version.contract.name else outcome.at
     try:
         if isinstance(entry, Output):
-            return (await _success(reader, version, node, outcome))._replace(at=at, awaited_seq=entry.awaited_seq)
+            output, event_type, _, reply, *_ = await _success(reader, version, node, outcome)
+            return Ending(output, event_type, None, reply, at, entry.awaited_seq)
         failure = await reader.log.failure(outcome)
     except AgentError as error:
         failure = Failure.of(error)
@@ -80,7 +81,7 @@ async def _value(reader: Reader, version: Version, fact: Fact, spec: EventSpec) 
             data = await reader.log.data(fact)
         except InvalidEvent as error:
             raise InvalidInput(f"the answer {spec.name} cannot be read: {error}") from None
-        sent = spec.type._replace(version=fact.event_version)
+        sent = EventType(spec.name, fact.event_version)
         event = await reader.convert(data, sent, model, f"the answer {spec.name}")
     else:
         event = await reader.event(fact, model)

@@ -114,6 +114,9 @@ class OpenCall:
     """The id of the step that answers it."""
     input_seq: int = 0
 
+    def stored_at(self, seq: int) -> OpenCall:
+        return OpenCall(self.node, self.agent, self.index, self.number, self.identity, self.step, seq)
+
 
 @dataclass(slots=True)
 class NodeResult:

@@ -40,17 +40,15 @@ class Reader:
         return await self.convert(data, EventType(wanted.name, fact.event_version), model, origin)
 
     async def convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
+        """An error may quote what a validator or a converter raised, so its secrets are masked."""
         try:
-            return await self._convert(data, sent, model, origin)
-        except InvalidInput as error:  # It may quote what a validator or a converter raised.
+            return decode(model, data) if sent == model.__event__ else await self._convert(data, sent, model, origin)
+        except InvalidEvent as error:
+            raise carry_over(error, InvalidInput(redact(f"{origin} is {error}"))) from None
+        except InvalidInput as error:
             raise carry_over(error, InvalidInput(redact(str(error)))) from None
 
     async def _convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
-        if sent == type_of(model):
-            try:
-                return decode(model, data)
-            except InvalidEvent as error:
-                raise carry_over(error, InvalidInput(f"{origin} is {error}")) from None
         conversions = self._for(await self.registry.current())
         if any(party.spec.version == sent.version for party in conversions.lineages[sent.name].history):
             with contextlib.suppress(NoConverter, InvalidInput):

@@ -21,12 +21,21 @@ CLIENT_ATTRIBUTES = {
     "_pending": [],
     "_pending_data_size": 0,
     "_flush_queue": None,
+    "_transport": None,
     "_server_info": {},
     "_closed_cb": None,
     "_disconnected_cb": None,
 }
 SUBSCRIPTION_ATTRIBUTES = {"_id", "_conn"}
-OUR_OWN = {"_callbacks", "_deliveries", "_queue", "_send_queued", "_send_delayed", "_sending_soon"}
+OUR_OWN = {
+    "_callbacks",
+    "_deliveries",
+    "_queue",
+    "_send_queued",
+    "_send_delayed",
+    "_is_sending_now",
+    "_is_sending_soon",
+}
 NAMES = {*METHODS, *CLIENT_ATTRIBUTES, *SUBSCRIPTION_ATTRIBUTES}
 
 
