@@ -17,7 +17,7 @@ from handfast.core.catalog import Catalog
 from handfast.core.entries import TURN, Closed, Fact, Memo, Wait, draft, label_of
 from handfast.core.facts import KEYED, NOTE, TO, Address, beside, digest
 from handfast.core.run import RunTree
-from handfast.core.step import Step
+from handfast.core.step import Step, latest_choice
 
 _GATHERING = "gathering"
 
@@ -95,8 +95,7 @@ def choice_with_effects(join: Step) -> Fact | None:
     topics = {memo.entry.topic for memo in join.memos if isinstance(memo.entry, Memo)}
     if not (topics - {_GATHERING, TURN} or any(child.kind == "call" for child in join.children)):
         return None
-    facts = (fact for _, journal in sorted(join.journals.items()) for fact in journal)
-    return next(reversed([fact for fact in facts if isinstance(fact.entry, Closed) or fact.choice]), None)
+    return latest_choice([fact for _, journal in sorted(join.journals.items()) for fact in journal])
 
 
 def is_final(spec: JoinSpec, closing: Closing) -> bool:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from pydantic import BaseModel
@@ -96,8 +96,7 @@ class Step:
             self.add(fact)
 
     def add(self, fact: Fact) -> None:
-        token = fact.address.step
-        _, generation, aside = StepToken.parse(token) if "-" in token else (token, 0, "")
+        _, generation, aside = StepToken.parse(fact.address.step)
         if aside:
             if aside in (EMITTED, ANNOUNCED):
                 _insert(self.emitted if aside == EMITTED else self.announcements, fact)
@@ -222,7 +221,7 @@ class Step:
     @property
     def closing(self) -> Fact | None:
         """For a join, the fact that holds its latest choice of inputs."""
-        return self._latest(Closed) or (self.journal[0] if self.journal and self.journal[0].choice else None)
+        return latest_choice(self.journal)
 
     def _latest(self, kind: type[Entry]) -> Fact | None:
         for fact in reversed(self.journal):
@@ -314,6 +313,11 @@ class Step:
             outcome.for_step = fact.entry.caller if fact.entry.node else ""
             return self.draft(addressed(REPLY, fact.address.agent), outcome, data)
         return self.draft(REPLY, outcome, data)
+
+
+def latest_choice(facts: Sequence[Fact]) -> Fact | None:
+    """Return the last of a join's facts that holds a choice of inputs."""
+    return next((fact for fact in reversed(facts) if isinstance(fact.entry, Closed) or fact.choice), None)
 
 
 def kind_of_wait(wait: Wait, now: float) -> str:

@@ -19,16 +19,14 @@ async def unused_answer(log: Log, step: Step) -> Fact | Decision | None:
     """Return a fallback's outcome or a person's result, from a step's journal or those that it takes over from."""
     if step.journal and isinstance(step.journal[-1].entry, Progress | Request):
         return None  # A flow that is under way has looked before its first move.
-    answer = await _answer_in(log, step)
     # A step looks further back before its first attempt, so the search ends at one that has made an attempt.
-    for token in () if step.attempts else _earlier_tokens(step):
-        if answer:
-            break
+    if (answer := await _answer_in(log, step)) or step.attempts:
+        return answer
+    for token in _earlier_tokens(step):
         await read_journal(log, earlier := Step(step.agent, step.cause, token))
-        answer = await _answer_in(log, earlier)
-        if earlier.attempts:
-            break
-    return answer
+        if (answer := await _answer_in(log, earlier)) or earlier.attempts:
+            return answer
+    return None
 
 
 def _earlier_tokens(step: Step) -> list[str]:

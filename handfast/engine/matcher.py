@@ -18,6 +18,7 @@ from handfast.bus.client import Bus
 from handfast.bus.follow import LiveView
 from handfast.bus.log import Log, Notification
 from handfast.bus.pull import Delivery
+from handfast.bus.shared_read import SharedRead
 from handfast.contracts.contract import Contract
 from handfast.core.bodies import Closing
 from handfast.core.entries import Fact
@@ -75,20 +76,16 @@ class _Run(LiveView):
         self.confirmed = asyncio.Event()
         self.closing: set[str] = set()
         self.woken_at = 0.0
-        self._syncing = asyncio.Lock()
-        self._syncs_begun = self._last_whole_sync = 0
+        self._syncing = SharedRead()
 
     async def sync(self) -> None:
         """A run may have thousands of triggers, so those that ask at the same time share one sync."""
-        begun_before = self._syncs_begun
-        async with self._syncing:
-            if self._last_whole_sync <= begun_before:
-                if len(self) >= _SMALL_RUN:
-                    await self.listen()
-                await self.pace()
-                self._syncs_begun += 1
-                await super().sync()
-                self._last_whole_sync = self._syncs_begun
+        await self._syncing.run(super().sync, self._prepare_to_sync)
+
+    async def _prepare_to_sync(self) -> None:
+        if len(self) >= _SMALL_RUN:
+            await self.listen()
+        await self.pace()
 
     def hear(self, notification: Notification) -> None:
         if self.reservations and notification.address not in self:

@@ -11,6 +11,7 @@ from typing import Any
 import pydantic_core
 
 from handfast.bus.client import Bus
+from handfast.bus.shared_read import SharedRead
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.exceptions import BusError, ContractRefused
 from handfast.core.catalog import Catalog
@@ -38,8 +39,7 @@ class Registry:
         """Set while the catalog is known to lag."""
         self.changed.set()
         self._bus = bus
-        self._reading = asyncio.Lock()
-        self._reads_begun = self._last_whole_read = 0
+        self._reading = SharedRead()
 
     async def watch(self, on_change: Callable[[], None] = lambda: None) -> None:
         def hear() -> None:
@@ -51,23 +51,21 @@ class Registry:
 
     async def current(self) -> Catalog:
         """The catalog, read again only if there has been notice of a change."""
-        return await self.refresh() if self.changed.is_set() or self._reading.locked() else self.catalog
+        return await self.refresh() if self.changed.is_set() or self._reading.is_under_way else self.catalog
 
     async def refresh(self) -> Catalog:
         """The catalog, with every record that was stored before this call. Callers at the same time share a read."""
-        begun_before = self._reads_begun
-        async with self._reading:
-            if self._last_whole_read <= begun_before:
-                self._reads_begun += 1
-                self.changed.clear()
-                for revision, key, data in await self._bus.ledger.since(self.revision):
-                    if record := _decode(revision, key, data):
-                        self.catalog.apply(record)
-                    else:
-                        self.unreadable.append(revision)
-                    self.revision = revision
-                self._last_whole_read = self._reads_begun
+        await self._reading.run(self._read_new_records)
         return self.catalog
+
+    async def _read_new_records(self) -> None:
+        self.changed.clear()
+        for revision, key, data in await self._bus.ledger.since(self.revision):
+            if record := _decode(revision, key, data):
+                self.catalog.apply(record)
+            else:
+                self.unreadable.append(revision)
+            self.revision = revision
 
     async def whole(self) -> Catalog:
         """For `check` and `export`, which must not vouch for a mesh of which they have seen only a part."""

@@ -15,7 +15,6 @@ from handfast.core.entries import (
     RETRY,
     SLEEP,
     TURN,
-    Closed,
     Decided,
     Due,
     Fact,
@@ -27,7 +26,7 @@ from handfast.core.entries import (
     Wait,
 )
 from handfast.core.run import RunTree
-from handfast.core.step import Step
+from handfast.core.step import Step, latest_choice
 from handfast.core.transition import is_in_time
 
 LADDER_WAITS = (RETRY, FALLBACK, ESCALATION)
@@ -105,7 +104,7 @@ def usage_of(facts: Iterable[Fact]) -> Usage | None:
 
 async def gathered_by(log: Log, tree: RunTree, journal: Sequence[Fact]) -> list[Fact]:
     """Return the events that a join chose besides its trigger."""
-    if closed := next((fact for fact in reversed(journal) if isinstance(fact.entry, Closed) or fact.choice), None):
+    if closed := latest_choice(journal):
         with contextlib.suppress(InvalidInput):
             chosen = (await log.closing(closed)).inputs.values()
             return [tree.events[event] for events in chosen for _, event, _ in events if event in tree.events]
