@@ -69,13 +69,13 @@ async def main(url):
 
         async def batch(size):
             stored = asyncio.Queue()
-            listener = await mesh.bus.log.watch(matching(kind=OUT, agent="thinker"), stored.put_nowait)
+            listener = mesh.bus.log.watch(matching(kind=OUT, agent="thinker"), stored.put_nowait)
             began = time.perf_counter()
             runs = await asyncio.gather(*(mesh.publish(Ask()) for _ in range(size)))
             for _ in runs:
                 await stored.get()
             took = time.perf_counter() - began
-            await listener.stop()
+            listener.stop()
             assert {(await run.result(Answer)).text for run in runs} == {"word " * 10}
             return took
 

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_type_hints, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args, get_type_hints, overload
 
 import pydantic_core
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -220,15 +220,15 @@ def _own_type(event: object) -> list[type[Event]]:
 def checked(event: object, allowed: Sequence[type[Event]], verb: str, where: str) -> tuple[EventType, bytes]:
     """Return the type and JSON of an event that a handler sends. Raise InvalidOutput if the contract forbids it."""
     sent = event.__event__ if isinstance(event, Event) else None
-    model = next((model for model in allowed if model.__event__ == sent), None)
-    if model is None or not isinstance(event, Event):
-        what = "None" if event is None else sent or f"a {type(event).__name__}"
-        choices = ", ".join(str(type_of(model)) for model in allowed) or "no event"
-        raise InvalidOutput(f"the handler {verb} {what}, but {where} declares {choices}")
-    try:
-        return type_of(model), encode(event, model)
-    except InvalidEvent as error:
-        raise carry_over(error, InvalidOutput(f"what the handler {verb} is {error}")) from None
+    for model in allowed:
+        if sent and model.__event__ == sent:
+            try:
+                return sent, encode(cast(Event, event), model)
+            except InvalidEvent as error:
+                raise carry_over(error, InvalidOutput(f"what the handler {verb} is {error}")) from None
+    what = "None" if event is None else sent or f"a {type(event).__name__}"
+    choices = ", ".join(str(type_of(model)) for model in allowed) or "no event"
+    raise InvalidOutput(f"the handler {verb} {what}, but {where} declares {choices}")
 
 
 class Memo:

@@ -33,7 +33,7 @@ class Bus:
             await self.connection.open()
             for stream in self.streams:
                 await stream.ensure()
-            await self.log.hear_of_pruning()
+            self.log.hear_of_pruning()
         except BaseException:
             await self.close()
             raise

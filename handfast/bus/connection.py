@@ -18,7 +18,6 @@ import nats.errors
 import pydantic_core
 import tenacity
 from nats.aio.client import Client, RawCredentials
-from nats.aio.subscription import Subscription
 
 from handfast.bus.failover import Failover
 from handfast.bus.wire import Received, WireClient
@@ -33,6 +32,7 @@ logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no eff
 
 OLDEST_SERVER = (2, 12)
 REQUEST_TIMEOUT = 5.0
+ACK = b"+ACK"
 _RECONNECT_WAIT = 0.25
 _SHORT_TIMEOUT, _SHORT_TRIES = 1.0, 12
 _ANSWERS_AT_ONCE = 256
@@ -67,23 +67,24 @@ class Listener:
 
     def __init__(self, connection: Connection, subject: str, callback: Callable[[Received], None], queue: str) -> None:
         self._connection, self.subject, self._callback, self._queue = connection, subject, callback, queue
-        self._subscription: Subscription | None = None
         self.on_reconnect: Callable[[], None] | None = None
+        self.attach()
 
-    async def attach(self) -> None:
-        with contextlib.suppress(nats.errors.ConnectionClosedError):
-            self._subscription = await self._connection.client.listen(self.subject, self._queue, self._callback)
+    def attach(self) -> None:
+        self._client = self._connection.client
+        self._id = self._client.listen(self.subject, self._queue, self._callback)
 
-    async def stop(self, *, drain: bool = False) -> None:
-        """Stop listening; with `drain`, only after what the server has already sent has been received."""
+    def stop(self) -> None:
         self._connection.listeners.discard(self)
-        with contextlib.suppress(nats.errors.Error, TimeoutError):
-            if self._subscription and drain and self._connection.client.is_connected:
-                await asyncio.wait_for(self._subscription.drain(), 1)  # type: ignore[no-untyped-call]
-            elif self._subscription:
-                await self._subscription.unsubscribe()
-        if self._subscription:
-            WireClient.forget(self._subscription)
+        self._client.stop_listening(self._id)
+
+    async def drain(self) -> None:
+        """Stop listening, once what the server has already sent has been received."""
+        self._connection.listeners.discard(self)
+        if self._client.is_connected:
+            with contextlib.suppress(nats.errors.Error, TimeoutError):
+                await self._client.drain_one(self._id)
+        self.stop()
 
 
 class Connection:
@@ -127,7 +128,7 @@ class Connection:
             await self.retry(self._connect)
         else:
             await self._connect()
-        await self.listen(f"{self._inbox}.*", self._answered)
+        self.listen(f"{self._inbox}.*", self._answered)
 
     async def close(self) -> None:
         self._closing = True
@@ -140,13 +141,11 @@ class Connection:
             with contextlib.suppress(nats.errors.Error, OSError, RuntimeError):
                 await self.client.close()
 
-    async def listen(self, subject: str, callback: Callable[[Received], None], queue: str = "") -> Listener:
-        listener = Listener(self, subject, callback, queue)
-        self.listeners.add(listener)
-        await listener.attach()
+    def listen(self, subject: str, callback: Callable[[Received], None], queue: str = "") -> Listener:
+        self.listeners.add(listener := Listener(self, subject, callback, queue))
         return listener
 
-    async def answer(self, subject: str, respond: Callable[[str, bytes], Awaitable[bytes]]) -> Listener:
+    def answer(self, subject: str, respond: Callable[[str, bytes], Awaitable[bytes]]) -> Listener:
         """Answer requests, each of which reaches one of the processes that do so."""
 
         async def answer_one(request: Received) -> None:
@@ -161,7 +160,7 @@ class Connection:
                 self._answering.add(task := asyncio.create_task(answer_one(request)))
                 task.add_done_callback(self._answering.discard)
 
-        return await self.listen(subject, heard, "handfast")
+        return self.listen(subject, heard, "handfast")
 
     async def send(self, subject: str, data: bytes = b"", reply: str = "") -> None:
         """Publish something whose loss does no harm."""
@@ -170,8 +169,10 @@ class Connection:
 
     def acknowledge(self, subject: str, data: bytes) -> None:
         """Answer a delivery. If the answer is lost, the server delivers the message again."""
-        if not self.client.is_closed:
+        if data == ACK:
             self.client.post_soon(subject, data)
+        else:
+            self.client.post(subject, "", "", data)
 
     def request(
         self, subject: str, data: bytes = b"", headers: str = "", timeout: float = REQUEST_TIMEOUT
@@ -384,7 +385,7 @@ class Connection:
                 logger.warning("waiting: %s", error)
                 await asyncio.sleep(2)
         for listener in list(self.listeners):
-            await listener.attach()
+            listener.attach()
         await self._reconnected()
 
 

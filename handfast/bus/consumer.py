@@ -42,7 +42,7 @@ Purpose = Literal["input", "calls", "mail", "soon", "parked", "replies", "watch"
 - watch: for a join or a flow, one type of outcome that it waits for.
 - deadline: for a join, its triggers again, as timers.
 """
-TIMERS_HELD = 256
+_TIMERS_HELD = 256
 """A join's triggers fall due in order, so only the oldest need to be held as timers."""
 _NO_CONSUMER = 10014
 
@@ -75,7 +75,7 @@ class Consumer:
             "opt_start_seq": max(start, 1),
             "ack_policy": "explicit",
             "ack_wait": int(self.log.connection.settings.ack_wait * 1e9),
-            "max_ack_pending": TIMERS_HELD if self.purpose == "deadline" else -1,
+            "max_ack_pending": _TIMERS_HELD if self.purpose == "deadline" else -1,
             "max_deliver": -1,  # Past any limit, the server would drop the fact with only an advisory.
             "max_waiting": 4096,
         }

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 from handfast.bus.connection import Listener
 from handfast.bus.log import Log, Notification
@@ -48,28 +48,28 @@ class LiveView:
         self._news_heard = 0
         self._woke_at = 0.0
 
-    async def __aenter__(self) -> Self:
-        await self.listen()
+    def __enter__(self) -> Self:
+        self.listen()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    async def listen(self, only: Address | None = None) -> None:
+    def listen(self, only: Address | None = None) -> None:
         """Listen for every fact, or at first only for those that match a narrower pattern."""
         pattern = only or self.pattern
         if pattern != self._listens_for:
             before, self._listens_for = self._listener, pattern
-            self._listener = await self._log.watch(pattern, self.hear)
+            self._listener = self._log.watch(pattern, self.hear)
             self._listener.on_reconnect = self.wake
             if before:
                 self.is_stale = True
-                await before.stop()
+                before.stop()
 
-    async def aclose(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener:
-            await listener.stop()
+    def close(self) -> None:
+        if listener := self._listener:
+            self._listener = None
+            listener.stop()
 
     def hear(self, notification: Notification) -> None:
         if is_news := self.wakes_on(notification.address):
@@ -87,12 +87,11 @@ class LiveView:
     def __contains__(self, address: Address) -> bool:
         return address in self._facts
 
+    def get(self, address: Address) -> Fact | None:
+        return self._facts.get(address)
+
     def labels(self) -> set[str]:
         return {address.label for address in self._facts}
-
-    @property
-    def is_listening(self) -> bool:
-        return self._listener is not None
 
     def add(self, fact: Fact) -> None:
         """Add a fact that was delivered or written."""
@@ -188,10 +187,10 @@ class Replies:
         self._views: dict[Address, list[LiveView]] = {}
         self._is_listening = False
 
-    async def add(self, view: LiveView) -> None:
+    def add(self, view: LiveView) -> None:
         if not self._is_listening:
             for kind in (addressed(REPLY, self._caller), STOP):
-                (await self._log.watch(matching(kind=kind), self._hear)).on_reconnect = self._wake_all
+                self._log.watch(matching(kind=kind), self._hear).on_reconnect = self._wake_all
             self._is_listening = True
         self._views.setdefault(view.pattern, []).append(view)
 
@@ -211,6 +210,12 @@ class Replies:
                 view.wake()
 
 
+class _Unclaimed(NamedTuple):
+    first_type: str
+    label: str
+    until: float
+
+
 class EarlyViews:
     """Subscribes to a run before it is published, so that no notification is missed and no catch-up read is needed.
 
@@ -223,22 +228,23 @@ class EarlyViews:
         self._log = log
         self._wanted: dict[str, str] = {}
         """For the type of a run's first event, the label of the events to listen for. It may be a wildcard."""
-        self._unclaimed: dict[str, tuple[str, asyncio.TimerHandle]] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._unclaimed: dict[str, _Unclaimed] = {}
+        self._sweep: asyncio.TimerHandle | None = None
         self._views: dict[str, LiveView] = {}
         self._is_listening = False
 
-    async def before_publishing(self, run: str, first_type: str) -> LiveView | None:
+    def before_publishing(self, run: str, first_type: str) -> LiveView | None:
         if (label := self._wanted.get(first_type)) is None or run in self._views:
             return None
         view = self._views[run] = LiveView(self._log, matching(run), _never)
-        timer = asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._drop, run, first_type)
-        self._unclaimed[run] = label, timer
+        self._unclaimed[run] = _Unclaimed(first_type, label, time.monotonic() + _UNCLAIMED_SECONDS)
+        if self._sweep is None:
+            self._sweep = asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._drop_unclaimed)
         if not self._is_listening:
             self._is_listening = True
-            await self._log.watch(matching(kind=STOP, agent=ROOT), self._hear_of_a_cancellation)
-            await self._log.watch(matching(kind=OUT, label=FAILED), self._hear_of_a_failure)
-        await view.listen(matching(run, OUT, label=label))
+            self._log.watch(matching(kind=STOP, agent=ROOT), self._hear_of_a_cancellation)
+            self._log.watch(matching(kind=OUT, label=FAILED), self._hear_of_a_failure)
+        view.listen(Address(run, OUT, "*", "*", label))
         return view
 
     def _hear_of_a_cancellation(self, notification: Notification) -> None:
@@ -261,22 +267,23 @@ class EarlyViews:
             self._wanted[first_type] = label
         if run not in self._unclaimed:
             return LiveView(self._log, matching(run))
-        heard_of, timer = self._unclaimed.pop(run)
-        timer.cancel()
-        view = self._views[run]
+        heard_of, view = self._unclaimed.pop(run).label, self._views[run]
         view.is_stale = view.is_stale or heard_of not in (label, "*")
         return view
 
-    async def release(self, view: LiveView) -> None:
+    def release(self, view: LiveView) -> None:
         if self._views.get(view.pattern.run) is view:
             del self._views[view.pattern.run]
-        await view.aclose()
+        view.close()
 
-    def _drop(self, run: str, first_type: str) -> None:
-        self._wanted.pop(first_type, None)
-        del self._unclaimed[run]
-        self._closing.add(task := asyncio.create_task(self._views.pop(run).aclose()))
-        task.add_done_callback(self._closing.discard)
+    def _drop_unclaimed(self) -> None:
+        """One timer serves all views, which is much cheaper than a timer for each."""
+        now = time.monotonic()
+        for run in [run for run, unclaimed in self._unclaimed.items() if unclaimed.until <= now]:
+            self._wanted.pop(self._unclaimed.pop(run).first_type, None)
+            self._views.pop(run).close()
+        later = asyncio.get_running_loop().call_later
+        self._sweep = later(_UNCLAIMED_SECONDS / 4, self._drop_unclaimed) if self._unclaimed else None
 
 
 def _never(_: Address) -> bool:

@@ -72,7 +72,7 @@ class Heartbeat:
         presence = Presence(connection)
         try:
             await connection.retry(connection.open)
-            await presence.answer_pings(self.process)
+            presence.answer_pings(self.process)
         except Exception as error:
             self._started.set_exception(error)
             return

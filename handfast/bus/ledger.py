@@ -57,8 +57,8 @@ class Ledger:
             records += await asyncio.gather(*map(self._record, range(start, min(start + _READS_AT_ONCE, last + 1))))
         return records
 
-    async def watch(self, callback: Callable[[], None]) -> Listener:
-        return await self._connection.listen(f"{self._echo}.>", lambda _: callback())
+    def watch(self, callback: Callable[[], None]) -> Listener:
+        return self._connection.listen(f"{self._echo}.>", lambda _: callback())
 
     async def _record(self, revision: int) -> Entry:
         if (message := await self.stream.get(seq=revision)) is None:

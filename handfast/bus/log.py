@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
 from handfast.bus.recent import RecentFacts
-from handfast.bus.stream import Message, Stream, timestamp
+from handfast.bus.stream import Message, Stream, Write, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
@@ -85,12 +85,12 @@ class Log:
         self.on_pruning: list[Callable[[], None]] = [self._seen.clear]
         """Whoever caches facts must forget them when runs are pruned, since a new run may take an old one's id."""
 
-    async def hear_of_pruning(self) -> None:
+    def hear_of_pruning(self) -> None:
         def forget(*_: object) -> None:
             for callback in self.on_pruning:
                 callback()
 
-        await self.connection.listen(f"{self._echo}._pruned", forget)
+        self.connection.listen(f"{self._echo}._pruned", forget)
         self.connection.on_reconnect.append(forget)
 
     async def upgrade(self, *, keep_limit: bool = False) -> list[str]:
@@ -156,18 +156,25 @@ class Log:
             await self._blobs.discard(fact.attributes["dataref"])
         return Written(standing, ours)
 
-    async def append_in_order(self, facts: Iterable[Fact]) -> None:
+    async def append_all(self, facts: Sequence[Fact]) -> None:
         """Store drafts that each begin a journal, unless they are stored. This is much quicker than one at a time."""
+        messages = [self._message(fact) for fact in facts if not self._is_too_large(fact)]
+        await asyncio.gather(self.stream.write_all(messages), *map(self.append, filter(self._is_too_large, facts)))
+
+    async def append_in_order(self, facts: Iterable[Fact]) -> None:
+        """Do as `append_all` does, and keep the order."""
         for is_too_large, group in itertools.groupby(facts, self._is_too_large):
-            messages = []
-            for fact in group:
-                if is_too_large:
+            if is_too_large:
+                for fact in group:
                     await self.append(fact)
-                else:
-                    traces.stamp(fact.address.run, fact.attributes)
-                    subject, guard = fact.address.subject(self.prefix), fact.address.journal.subject(self.prefix)
-                    messages.append((subject, fact.data or b"", to_block(fact.attributes), guard))
-            await self.stream.write_in_order(messages)
+            else:
+                await self.stream.write_in_order(list(map(self._message, group)))
+
+    def _message(self, fact: Fact) -> Write:
+        address = fact.address
+        traces.stamp(address.run, fact.attributes)
+        guard = address.journal.subject(self.prefix)
+        return address.subject(self.prefix), fact.data or b"", to_block(fact.attributes), guard
 
     def _is_too_large(self, fact: Fact) -> bool:
         return len(fact.data or b"") > self._blobs.largest_body
@@ -327,14 +334,14 @@ class Log:
 
     # Listening.
 
-    async def watch(self, pattern: Address, callback: Callable[[Notification], None]) -> Listener:
+    def watch(self, pattern: Address, callback: Callable[[Notification], None]) -> Listener:
         """Hear of facts once they are stored. A notification can be missed, so read the log as well."""
 
         def heard(message: Received) -> None:
             if address := Address.parse(message.subject):
                 callback(Notification(address, message.headers, message.data or None))
 
-        return await self.connection.listen(pattern.subject(self._echo), heard)
+        return self.connection.listen(pattern.subject(self._echo), heard)
 
     async def stream_text(self, run: str, agent: str, step: str, text: str) -> None:
         """Pass on what a language model is saying to whoever is watching. It is not stored."""
@@ -342,14 +349,14 @@ class Log:
             data = text[start : start + piece].encode(errors="replace")
             await self.connection.send(f"{self._text}.{run}.{agent}.{step}", data)
 
-    async def watch_text(self, run: str, callback: Callable[[str, str, str], None]) -> Listener:
+    def watch_text(self, run: str, callback: Callable[[str, str, str], None]) -> Listener:
         """The callback gets the agent, its step, and the text."""
 
         def heard(message: Received) -> None:
             *_, agent, step = message.subject.split(".")
             callback(agent, step, message.data.decode(errors="replace"))
 
-        return await self.connection.listen(f"{self._text}.{run}.*.*", heard)
+        return self.connection.listen(f"{self._text}.{run}.*.*", heard)
 
 
 def _decode(message: Message) -> Fact | None:

@@ -42,11 +42,11 @@ class Presence:
             max_age=_REMEMBERED_NANOSECONDS,
         )
 
-    async def answer_pings(self, process: str) -> None:
+    def answer_pings(self, process: str) -> None:
         async def pong(*_: object) -> bytes:
             return b""
 
-        await self._connection.answer(f"{self._namespace}.ping.{process}", pong)
+        self._connection.answer(f"{self._namespace}.ping.{process}", pong)
 
     async def announce(self, replica: Replica) -> None:
         await self._connection.send(".".join([self._namespace, "alive", *replica]))

@@ -11,7 +11,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from handfast.bus.connection import Listener
+from handfast.bus.connection import ACK, Listener
 from handfast.bus.consumer import Consumer
 from handfast.bus.heartbeat import Heartbeat, Hold
 from handfast.bus.wire import Received, from_block
@@ -42,6 +42,19 @@ class Delivery(NamedTuple):
     """No other replica has taken anything from this consumer lately."""
 
 
+class Arrival(NamedTuple):
+    """A message that a consumer has just delivered, and that has not been decoded."""
+
+    address: Address
+    seq: int
+    at: float
+    alone: bool
+    message: Received
+
+    def fact(self) -> Fact:
+        return stored(self.address, from_block(self.message.headers), self.message.data, self.seq, self.at)
+
+
 class Later(NamedTuple):
     """A handler's answer if the fact is to be delivered again. With None instead, it is acknowledged."""
 
@@ -50,10 +63,14 @@ class Later(NamedTuple):
     """How long to take nothing else from this consumer."""
 
 
+_AT_ONCE = Later(0)
 LET_GO = Later(-1)
 """Say nothing to the server: another replica holds the fact now, and an answer from here would be taken for its."""
 
 Handler = Callable[[Delivery], Awaitable[Later | None]]
+Shortcut = Callable[[Arrival], bool]
+"""Sees a fact's first delivery before the handler does. If it returns True, the fact is acknowledged at once, and costs
+no task, slot or lease."""
 
 
 @dataclass(eq=False)
@@ -124,9 +141,10 @@ class Puller:
         slots: Slots,
         heartbeat: Heartbeat,
         handler: Handler,
+        shortcut: Shortcut | None = None,
     ) -> None:
         self._consumer, self._start, self._slots, self._heartbeat = consumer, start, slots, heartbeat
-        self._handler = handler
+        self._handler, self._shortcut = handler, shortcut
         self._connection = consumer.log.stream.connection
         self._held: dict[int, Hold] = {}
         self._credit = 0
@@ -140,6 +158,7 @@ class Puller:
         self._task: asyncio.Task[None] | None = None
         self._stopping = False
         self._loop, self._context = asyncio.get_running_loop(), copy_context()
+        self._context.run(_SLOTS.set, slots)
 
     async def start(self) -> None:
         await self._attach()
@@ -153,7 +172,7 @@ class Puller:
             self._heartbeat.pull_loops -= 1
             self._task.cancel()
         if self._inbox:
-            await self._inbox.stop(drain=True)
+            await self._inbox.drain()
 
     async def _run(self) -> None:
         # Only new work is held back for the ones that stand aside: they may be waiting for what the other loops bring.
@@ -177,12 +196,12 @@ class Puller:
     async def _attach(self) -> None:
         """Start from a new inbox, so that nothing that answers an abandoned pull is taken for fresh."""
         if self._inbox:
-            await self._inbox.stop()
+            self._inbox.stop()
         if not await self._consumer.ensure(self._start):
             self._rest_until = time.monotonic() + _PAUSE_WHILE_RETIRED
             return
         _, self._old_through = await self._consumer.log.stream.bounds()
-        self._inbox = await self._connection.listen(self._connection.new_inbox(), self._arrived)
+        self._inbox = self._connection.listen(self._connection.new_inbox(), self._arrived)
         self._inbox.on_reconnect = self._start_over
         self._must_attach = False
 
@@ -195,7 +214,8 @@ class Puller:
         self._silent_at = self._pulled_at + expires + ack_wait * 0.4
         self._spent.clear()
         request = b'{"batch":%d,"expires":%d}' % (batch, expires * 1e9)
-        await self._connection.send(f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer.path}", request, self._inbox.subject)
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer.path}"
+        self._connection.client.post(subject, self._inbox.subject, "", request)
         silence = self._loop.call_later(self._silent_at - self._pulled_at, self._start_over)
         try:
             await self._spent.wait()
@@ -230,17 +250,19 @@ class Puller:
             return
         address = Address.parse(message.subject)
         assert address, "the consumer's filter has the shape of an address"
+        arrival = Arrival(address, seq, nanoseconds / 1e9, self._in_a_row >= _IN_A_ROW_WHEN_ALONE, message)
+        if self._shortcut and deliveries == 1 and not self._stopping and self._shortcut(arrival):
+            self._connection.acknowledge(message.reply, ACK)
+            return
         hold = self._held[seq] = Hold(message.reply, self._slots.patience, now)
         self._heartbeat.holds.add(hold)
-        fact = stored(address, from_block(message.headers), message.data, seq, nanoseconds / 1e9)
-        delivery = Delivery(fact, deliveries > 1, seq <= self._old_through, self._in_a_row >= _IN_A_ROW_WHEN_ALONE)
-        task = self._loop.create_task(self._handle(delivery, hold), context=self._context.copy())
-        self._slots.busy.add(task)
-        task.add_done_callback(self._slots.release)
+        delivery = Delivery(arrival.fact(), deliveries > 1, seq <= self._old_through, arrival.alone)
+        self._slots.busy.add(self._loop.create_task(self._handle(delivery, hold), context=self._context.copy()))
 
     async def _handle(self, delivery: Delivery, hold: Hold) -> None:
-        later: Later | None = Later(0)
-        _SLOTS.set(self._slots)
+        later: Later | None = _AT_ONCE
+        task = asyncio.current_task()
+        assert task
         try:
             if not self._stopping:
                 later = await self._handler(delivery)
@@ -251,10 +273,11 @@ class Puller:
         finally:
             self._heartbeat.holds.discard(hold)
             del self._held[delivery.fact.seq]
+            self._slots.release(task)
             if later and later.rest:
                 self._rest_until = time.monotonic() + later.rest
             if later is not LET_GO:
-                self._connection.acknowledge(hold.reply, b"+ACK" if later is None else _nak(later.delay))
+                self._connection.acknowledge(hold.reply, ACK if later is None else _nak(later.delay))
 
 
 def _nak(delay: float) -> bytes:

@@ -18,7 +18,7 @@ _LONGEST_RESTORE = 3600
 async def save(connection: Connection, stream: str, file: IO[bytes]) -> dict[str, Any]:
     """Write a stream to a file, without its consumers, and return its `config` and `state`."""
     chunks: asyncio.Queue[Received] = asyncio.Queue()
-    inbox, epoch = await connection.listen(connection.new_inbox(), chunks.put_nowait), connection.epoch
+    inbox, epoch = connection.listen(connection.new_inbox(), chunks.put_nowait), connection.epoch
     try:
         request = {"deliver_subject": inbox.subject, "no_consumers": True, "chunk_size": _CHUNK, "jsck": True}
         info = await connection.ask_once(
@@ -31,7 +31,7 @@ async def save(connection: Connection, stream: str, file: IO[bytes]) -> dict[str
     except TimeoutError:
         raise BusError(f"the server stopped sending {stream}. Try again.") from None
     finally:
-        await inbox.stop()
+        inbox.stop()
     if chunk.status not in ("", "204") or epoch != connection.epoch:
         raise BusError(f"the snapshot of {stream} was cut short. Try again.")
     return {"config": info["config"], "state": info["state"]}

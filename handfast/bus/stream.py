@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import json
 import math
@@ -33,6 +34,10 @@ _CLOCK_TRUSTED_FOR = 1.0
 _KEEPING = {"max_age": 0, "max_msgs_per_subject": -1, "discard": "new"}
 
 
+Write = tuple[str, bytes, str, str]
+"""A message's subject, data and headers, and a guard that no stored message may match."""
+
+
 class Message(NamedTuple):
     subject: str
     headers: str
@@ -62,7 +67,7 @@ def _guarded(guard: str, after: int) -> str:
     return f"{_EXPECTED}: {after}\r\n{_EXPECTED}-Subject: {guard}\r\n"
 
 
-def _series(messages: Sequence[tuple[str, bytes, str, str]]) -> Iterator[tuple[str, bytes, str]]:
+def _series(messages: Sequence[Write]) -> Iterator[tuple[str, bytes, str]]:
     """Yield the first messages, padded so that none is smaller than the one before it.
 
     Otherwise a store that is nearly full could refuse one message, and take the next.
@@ -189,8 +194,15 @@ class Stream:
             raise
         return seq
 
-    async def write_in_order(self, messages: Sequence[tuple[str, bytes, str, str]]) -> None:
-        """Store messages in order, each unless its guard matches one. A message is a subject, data, headers and guard.
+    async def write_all(self, messages: Sequence[Write]) -> None:
+        """Store messages in any order, each unless its guard matches one."""
+        guarded = ((subject, data, headers + _guarded(guard, 0)) for subject, data, headers, guard in messages)
+        stored = await self.connection.try_writes(guarded)
+        in_doubt = (message for message, is_stored in zip(messages, stored, strict=True) if not is_stored)
+        await asyncio.gather(*(self.write(*message[:3], guard=message[3], after=0) for message in in_doubt))
+
+    async def write_in_order(self, messages: Sequence[Write]) -> None:
+        """Store messages in order, each unless its guard matches one.
 
         They are sent without waiting for answers. If the server misses some, those are the last ones, and they are
         written again one at a time.

@@ -145,7 +145,7 @@ class Inbox:
         """Store a decision, and return whether the agent has taken it up yet."""
         step, wait, entry = await self._find_open(escalation)
         _check_action(entry, decision.action)
-        async with LiveView(self._log, step.pattern) as view:
+        with LiveView(self._log, step.pattern) as view:
             fact = draft_answer(wait, TO if decision.action == "retry" else ANSWER, Decided(), decision)
             with spans.decision_on(wait, decision.action) as span:
                 standing, ours = await self._log.append(fact, wait.seq)

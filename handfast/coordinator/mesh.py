@@ -80,7 +80,7 @@ class Mesh:
     async def __aenter__(self) -> Self:
         traces.start(self.settings.publisher)
         await self.bus.open()
-        await self.registry.watch(self.early_views.distrust)
+        self.registry.watch(self.early_views.distrust)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -151,7 +151,7 @@ class Mesh:
         run_id = start.run_id
         view = None
         if isinstance(run_id, str) and not start.called:
-            view = await self.early_views.before_publishing(run_token(run_id), sent.name)
+            view = self.early_views.before_publishing(run_token(run_id), sent.name)
         try:
             root, is_new = await self.publisher.start_run(start, sent, data, model)
         except BusUnavailable as error:

@@ -12,7 +12,7 @@ from handfast.coordinator import prune_lock
 from handfast.coordinator.paging import checked_in_batches, each
 from handfast.core.bodies import Order, to_bytes
 from handfast.core.entries import Cancelled, Redriven, Stopped, draft, label_of
-from handfast.core.facts import STOP, TO, Address, StepToken, digest, matching
+from handfast.core.facts import STOP, TO, Address, digest, matching, step_token
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import circuit_of
@@ -91,7 +91,7 @@ class Recovery:
 
         reopened = []
         for step in to_redrive(tree, wanted):
-            reopening = Step(step.agent, step.cause, str(StepToken(step.id, step.generation + 1)))
+            reopening = Step(step.agent, step.cause, step_token(step.id, step.generation + 1))
             if tree.catalog.agents[step.agent].contract.breaker:  # Whoever redrives takes the cause for mended.
                 await circuit_of(self._bus.table, step.agent).change(lambda old: old.due_for_a_trial(self._log.now()))
             async with prune_lock.adding_to(self._bus, tree.root or step.cause):
@@ -106,7 +106,7 @@ class Recovery:
         One fact ends the run, and every replica looks for that before it starts a handler. The stops that follow take
         the steps out of the inbox, and are what a service that speaks only format 1 goes by.
         """
-        async with LiveView(self._log, matching(run)) as view:
+        with LiveView(self._log, matching(run)) as view:
             await view.sync()
             tree = view.tree(await self._registry.refresh())
             assert tree.root
@@ -131,10 +131,11 @@ class Recovery:
             return True
         # The step has an outcome. Take the places of the events that it has yet to relay.
         outcome, relayed = step.journal[-1], {fact.address.step for fact in step.emitted}
-        places = (emitted_address(outcome, position) for position in range(outcome.output.emit_count))
+        label = label_of(Stopped(), 0)
+        places = (emitted_address(outcome, position, label) for position in range(outcome.output.emit_count))
 
         async def take(place: Address) -> None:
-            stop = place._replace(kind=STOP, label=label_of(Stopped(), 0))
+            stop = place._replace(kind=STOP)
             await self._log.append(draft(stop, Stopped(), to_bytes(order), step.cause.child_attributes()))
 
         await checked_in_batches(each(place for place in places if place.step not in relayed), take)

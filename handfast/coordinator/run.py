@@ -7,7 +7,7 @@ import contextlib
 import json
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, Protocol
 
@@ -225,8 +225,8 @@ class Run:
                 texts.append(Text(agent=agent, step=step, text=text))
             view.wake()
 
-        async with LiveView(self._log, matching(self._token)) as view, contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback((await self._log.watch_text(self._token, hear)).stop)
+        with LiveView(self._log, matching(self._token)) as view, contextlib.ExitStack() as stack:
+            stack.callback(self._log.watch_text(self._token, hear).stop)
             while True:
                 was_quiet, heard, texts[:] = view.may_lack_facts, texts[:], []
                 for text in heard:
@@ -279,12 +279,17 @@ class Run:
         return NotFound(f"there is no run {self.id!r:.200}. `handfast runs` lists them.")
 
     async def _first(self, event_type: str, timeout: Duration | None) -> Fact:
-        limit = None if timeout is None else as_seconds(timeout)
+        limit, began = None if timeout is None else as_seconds(timeout), time.monotonic()
+        view = self._claim_view(event_type)
         try:
-            async with asyncio.timeout(limit):
-                return await self._await_first(event_type)
-        except TimeoutError:
-            pass
+            view.wakes_on = self._what_matters_for(event_type)
+            if fact := await self._hear_first(view, event_type, _LONGEST_QUIET if limit is None else limit):
+                return fact
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if limit is None else began + limit - time.monotonic()):
+                    return await self._find_first(view, event_type)
+        finally:
+            self._mesh.early_views.release(view)
         # A result that is already there is returned however short the timeout was.
         with contextlib.suppress(TimeoutError, NotFound):
             async with asyncio.timeout(1):
@@ -292,45 +297,48 @@ class Run:
                     return fact
         raise TimeoutError(f"run {self.id!r:.200} has no {event_type} after {spoken(limit or 0)}, and goes on")
 
-    async def _await_first(self, event_type: str) -> Fact:
+    def _what_matters_for(self, event_type: str) -> Callable[[Address], bool]:
+        """Return a test of whether a new fact may be the result, or may mean that the result cannot come."""
         harmless: set[tuple[str, str, int]] = set()
 
         def matters(address: Address) -> bool:
-            if address.kind == OUT:
-                if (key := (address.agent, address.label, self._mesh.registry.catalog.revision)) in harmless:
-                    return False
-                if address.label == event_type or self._may_cut_the_way(address, event_type):
-                    return True
-                harmless.add(key)
+            if address.kind != OUT:
+                return address.kind == STOP or (address.kind == REPLY and not (self._root and self._root.is_event))
+            if address.label == event_type:
+                return True
+            if (key := (address.agent, address.label, self._mesh.registry.catalog.revision)) in harmless:
                 return False
-            return address.kind == STOP or (address.kind == REPLY and not (self._root and self._root.is_event))
+            if self._may_cut_the_way(address, event_type):
+                return True
+            harmless.add(key)
+            return False
 
-        view = self._claim_view(event_type)
-        try:
-            view.wakes_on = matters
-            # If the view has heard every event of the run, and none of them matters yet, there is nothing to look at.
-            if self._root and not view.may_lack_facts and self._is_on_its_way(event_type):
-                if not any(matters(heard.address) for heard in view.heard):
-                    await view.wait(_LONGEST_QUIET)
-                first = next(
-                    (one for one in view.heard if one.address.label == event_type and one.address.kind == OUT), None
-                )
-                if first and not view.may_lack_facts and not (fact := first.fact()).is_malformed:
-                    return fact
-            await view.listen()
-            if self._root:
-                view.add(self._root)
-            while True:
-                tree = await self._tree_in(view)
-                if not (_result_in(tree, event_type) or tree.can_still_come(event_type)):
-                    tree = await self._tree_in(view, sure=True)
-                if fact_found := _result_in(tree, event_type):
-                    return fact_found
-                await self._raise_if_lost(tree, event_type)
-                await view.wait(_LONGEST_QUIET)
-                await view.pace()
-        finally:
-            await self._mesh.early_views.release(view)
+        return matters
+
+    async def _hear_first(self, view: LiveView, event_type: str, patience: float) -> Fact | None:
+        """If the view has listened since before the run began, take the result from its notification, with no read."""
+        if not self._root or view.may_lack_facts or not self._is_on_its_way(event_type):
+            return None
+        if not (view.heard and any(view.wakes_on(heard.address) for heard in view.heard)):
+            await view.wait(min(patience, _LONGEST_QUIET))
+        for heard in view.heard:
+            if heard.address.label == event_type and heard.address.kind == OUT:
+                return None if view.may_lack_facts or (fact := heard.fact()).is_malformed else fact
+        return None
+
+    async def _find_first(self, view: LiveView, event_type: str) -> Fact:
+        view.listen()
+        if self._root:
+            view.add(self._root)
+        while True:
+            tree = await self._tree_in(view)
+            if not (_result_in(tree, event_type) or tree.can_still_come(event_type)):
+                tree = await self._tree_in(view, sure=True)
+            if fact := _result_in(tree, event_type):
+                return fact
+            await self._raise_if_lost(tree, event_type)
+            await view.wait(_LONGEST_QUIET)
+            await view.pace()
 
     def _claim_view(self, event_type: str) -> LiveView:
         """The first result that a program asks of a run is probably the one that it will ask of the next."""

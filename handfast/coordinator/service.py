@@ -103,12 +103,12 @@ class Service:
             self._note_reconnect()
             cleanup.push_async_callback(self._bus.close)
             cleanup.push_async_callback(self._clients.close)
-            await self._registry.watch()
+            self._registry.watch()
             self._add_workers(distinct([*self._agents, *await self._compiled_flows()]))
             await checked_in_batches(each(worker.contract for worker in self._workers), self._check_permissions)
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
-            await self._runner.stops.listen({worker.agent.name for worker in self._workers})
+            self._runner.stops.listen({worker.agent.name for worker in self._workers})
             await self._register()
             cleanup.callback(
                 asyncio.create_task(self._bus.presence.keep_checking_the_node(self._heartbeat.replicas)).cancel
@@ -121,7 +121,7 @@ class Service:
                         asyncio.create_task(keep_ticking(self._bus, self._registry, worker.agent.name)).cancel
                     )
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
-            cleanup.push_async_callback((await SidecarApi(self._bus, self._registry).open()).stop)
+            cleanup.push_async_callback(SidecarApi(self._bus, self._registry).open().drain)
             if metrics.instruments:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
             self._cleanup, self._phase = cleanup.pop_all(), None

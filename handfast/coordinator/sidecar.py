@@ -46,8 +46,8 @@ class SidecarApi:
     def __init__(self, bus: Bus, registry: Registry) -> None:
         self._bus, self._registry, self._reader = bus, registry, Reader(bus.log, registry)
 
-    async def open(self) -> Listener:
-        return await self._bus.connection.answer(f"{self._bus.settings.namespace}.desk.*", self._answer)
+    def open(self) -> Listener:
+        return self._bus.connection.answer(f"{self._bus.settings.namespace}.desk.*", self._answer)
 
     async def _answer(self, subject: str, data: bytes) -> bytes:
         questions: dict[str, tuple[type[BaseModel], Callable[[Any], Awaitable[dict[str, Any]]]]] = {

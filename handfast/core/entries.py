@@ -8,14 +8,15 @@ without underscores, and the larger data of some entries is the message's body, 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, ClassVar, cast
+from itertools import compress
+from operator import attrgetter, ne
+from typing import Any, ClassVar, TypeVar
 
 from handfast.core.facts import (
     ANSWER,
@@ -41,6 +42,7 @@ LATEST_TIME = 2.5e11
 """A POSIX time in the year 9892. A later due time is read as this, so that `datetime` can hold it."""
 
 Attributes = dict[str, str]
+AnEntry = TypeVar("AnEntry", bound="Entry")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -301,34 +303,28 @@ class Fact:
     seq: int = 0
     at: float = 0.0
     """When the server stored the fact, by the server's clock."""
+    # These follow from the fields above. They are read many times for each fact, so they are worked out once.
+    is_malformed: bool = field(init=False, repr=False)
+    is_event: bool = field(init=False, repr=False)
+    """Whether this is in the place of an event that subscribers receive, even if it is malformed."""
+    event_type: str = field(init=False, repr=False)
+    """The type of the event that this fact holds or should hold, and otherwise empty."""
+    event_version: int = field(init=False, repr=False)
+    event_id: str = field(init=False, repr=False)
+    """The id by which the facts that this event causes name it."""
+
+    def __post_init__(self) -> None:
+        entry, (_, kind, _, self.event_id, label) = self.entry, self.address
+        self.is_malformed, self.is_event = type(entry) is Malformed, kind == OUT and label[0] != "_"
+        if type(entry) is Output:
+            self.event_type, self.event_version = entry.type, entry.version
+        elif type(entry) is Request:
+            self.event_type, self.event_version, self.event_id = entry.type, entry.version, input_id(entry.identity)
+        else:
+            self.event_type, self.event_version = "" if label[0] == "_" else label, 0
 
     def without_body(self) -> Fact:
         return Fact(self.address, self.entry, self.attributes, None, self.seq, self.at)
-
-    @property
-    def is_malformed(self) -> bool:
-        return type(self.entry) is Malformed
-
-    @property
-    def is_event(self) -> bool:
-        """Whether this is in the place of an event that subscribers receive, even if it is malformed."""
-        return self.address.kind == OUT and self.address.label[0] != "_"
-
-    @property
-    def event_type(self) -> str:
-        """The type of the event that this fact holds or should hold, and otherwise empty."""
-        if isinstance(self.entry, Output | Request):
-            return self.entry.type
-        return "" if self.address.label[0] == "_" else self.address.label
-
-    @property
-    def event_version(self) -> int:
-        return self.entry.version if isinstance(self.entry, Output | Request) else 0
-
-    @property
-    def event_id(self) -> str:
-        """The id by which the facts that this event causes name it."""
-        return input_id(self.entry.identity) if isinstance(self.entry, Request) else self.address.step
 
     @property
     def output(self) -> Output:
@@ -369,12 +365,16 @@ class Fact:
         """The id of the nearest ancestor of each event type."""
         return dict(_ANCESTOR.findall(self.attributes.get("lineage", "")))
 
+    def ancestor(self, event_type: str) -> str | None:
+        """Return the id of the nearest ancestor of one event type."""
+        return self.lineage.get(event_type) if event_type in self.attributes.get("lineage", "") else None
+
     @property
     def repeats_an_ancestor(self) -> bool:
         """Whether an earlier event of the same type led to this one, or a call has come back to one of its callers."""
         if isinstance(self.entry, Request):
             return not self.entry.flow and self.entry.callee in self.entry.callers.split(",")
-        return self.is_event and self.address.label in self.lineage
+        return self.is_event and self.ancestor(self.address.label) is not None
 
     @property
     def choice(self) -> str:
@@ -441,21 +441,21 @@ def label_of(entry: Entry, position: int | None = None) -> str:
 
 def draft(address: Address, entry: Entry, data: bytes, inherited: Attributes) -> Fact:
     """Encode an entry as a fact that is yet to be stored."""
-    attributes = inherited.copy()
-    for name, attribute, _, default in _fields(cast(Any, type(entry))):
-        if (value := getattr(entry, name)) != default:
-            attributes[attribute] = "1" if value is True else f"{value:.6f}" if type(value) is float else str(value)
-    sent = entry.type if isinstance(entry, Output | Request) else ""
+    _, kind, agent, step, label = address
+    fact, codec = Fact(address, entry, attributes := inherited.copy(), data), _CODECS[type(entry)]
+    values = codec.values_of(entry)
+    for attribute, value in compress(zip(codec.attributes, values, strict=False), map(ne, values, codec.defaults)):
+        attributes[attribute] = "1" if value is True else f"{value:.6f}" if type(value) is float else f"{value}"
     attributes["specversion"] = "1.0"
-    attributes["id"] = address.step if address.kind == OUT else f"{address.step}.{address.label}"
-    attributes["source"] = f"/agents/{address.agent}"
-    attributes["type"] = sent or f"handfast.{address.verb}"
+    attributes["id"] = step if kind == OUT else f"{step}.{label}"
+    attributes["source"] = f"/agents/{agent}"
+    attributes["type"] = fact.event_type or f"handfast.{address.verb}"
     attributes["time"] = datetime.now(UTC).isoformat()
     attributes["datacontenttype"] = "application/json"
     # A release that reads only format 1 passes over a fact of a later format, where it would fail on an unknown kind.
-    attributes["format"] = "2" if "~" in address.kind or type(entry) in (Progress, Chosen) else "1"
+    attributes["format"] = "2" if "~" in kind or type(entry) in (Progress, Chosen) else "1"
     attributes["datasha256"] = hashlib.sha256(data).hexdigest()
-    return Fact(address, entry, attributes, data)
+    return fact
 
 
 def stored(address: Address, attributes: Attributes, data: bytes | None, seq: int, at: float) -> Fact:
@@ -479,10 +479,10 @@ def _decode(address: Address, attributes: Attributes) -> Entry:
     is_known = attributes["format"] in _FORMATS
     kind, _, recipient = address.kind.partition("~")
     if kind in (OUT, REPLY, ASK):
-        if address.label == FAILED:
-            return Failed(**_read(Failed, attributes))
-        output = Output(**_read(Output, attributes), type="" if address.label == NONE else address.label)
-        if is_known and (output.emit_count > MOST_EMITS or address.verb not in ("", "none")):
+        if (label := address.label) == FAILED:
+            return _read(Failed(), attributes)
+        output = _read(Output(type="" if label == NONE else label), attributes)
+        if is_known and (output.emit_count > MOST_EMITS or (label[0] == "_" and address.verb not in ("", "none"))):
             raise ValueError
         if is_known and output.type and "dataversion" not in attributes:
             raise ValueError
@@ -494,16 +494,16 @@ def _decode(address: Address, attributes: Attributes) -> Entry:
         return Note()
     if kind == NOTE:
         if verb in _NOTES:
-            return _NOTES[verb](**_read(_NOTES[verb], attributes))
-        return Memo(**_read(Memo, attributes), topic=verb)
+            return _read(_NOTES[verb](), attributes)
+        return _read(Memo(topic=verb), attributes)
     if not attributes.keys() >= _FINDS_ITS_CAUSE:
         raise ValueError
     if kind == CALL:
-        return Request(**_read(Request, attributes), callee=recipient, type=attributes["type"])
+        return _read(Request(callee=recipient, type=attributes["type"]), attributes)
     if kind in (WAIT, PARKED):
-        return Wait(**_read(Wait, attributes), reason=verb)
+        return _read(Wait(reason=verb), attributes)
     if kind in (TO, ANSWER):
-        return _PROMPTS[verb](**_read(_PROMPTS[verb], attributes))
+        return _read(_PROMPTS[verb](), attributes)
     raise ValueError
 
 
@@ -523,17 +523,33 @@ _PARSERS: dict[str, Callable[[str], Any]] = {"str": str, "bool": bool, "int": _w
 _IN_THE_ADDRESS = ("type", "reason", "topic", "callee")
 
 
-@functools.cache
-def _fields(entry: Any) -> list[tuple[str, str, Callable[[str], Any], Any]]:
-    """Return the name, attribute, parser and default of each field that is stored as an attribute."""
-    # A request is in its caller's journal, where format 1 takes `caller` to mean that the step itself was called.
-    renamed = {"version": "dataversion"} | ({"caller": "forstep"} if entry is Request else {})
-    return [
-        (one.name, renamed.get(one.name) or one.name.replace("_", ""), _PARSERS[str(one.type).split()[0]], one.default)
-        for one in dataclasses.fields(entry)
-        if one.name not in _IN_THE_ADDRESS
-    ]
+class _Codec:
+    """Says how the fields of one class of entry are stored as attributes."""
+
+    def __init__(self, entry: type[Entry]) -> None:
+        # A request is in its caller's journal, where format 1 takes `caller` to mean that the step itself was called.
+        renamed = {"version": "dataversion"} | ({"caller": "forstep"} if entry is Request else {})
+        fields = [one for one in dataclasses.fields(entry) if one.name not in _IN_THE_ADDRESS]
+        self.attributes = [renamed.get(one.name) or one.name.replace("_", "") for one in fields]
+        self.defaults = [one.default for one in fields]
+        # With fewer than two names, `attrgetter` would not return a tuple.
+        self.values_of = attrgetter(*(one.name for one in fields), "verb", "verb")
+        self.readers = {
+            attribute: (one.name, _PARSERS[str(one.type).split()[0]])
+            for attribute, one in zip(self.attributes, fields, strict=True)
+        }
 
 
-def _read(entry: Any, attributes: Attributes) -> dict[str, Any]:
-    return {name: parse(attributes[key]) for name, key, parse, _ in _fields(entry) if key in attributes}
+_CODECS: dict[type[Entry], _Codec] = {
+    entry: _Codec(entry)
+    for entry in (Output, Failed, Wait, Request, Memo, Stopped, Cancelled, *_PROMPTS.values(), *_NOTES.values())
+}
+
+
+def _read(entry: AnEntry, attributes: Attributes) -> AnEntry:
+    """Fill in the fields of an entry that are stored as attributes."""
+    readers = _CODECS[type(entry)].readers
+    for attribute in readers.keys() & attributes.keys():
+        name, parse = readers[attribute]
+        setattr(entry, name, parse(attributes[attribute]))
+    return entry

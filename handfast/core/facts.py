@@ -117,23 +117,19 @@ EMITTED, ANNOUNCED, KEYED = "e", "n", "o"
 """A fact beside a journal is an emitted event, the event that announces an escalation, or something stored by key."""
 
 
-class StepToken(NamedTuple):
-    """The step's part of an address: `<id>[-g<generation>][-<aside><which>]`."""
+def step_token(step: str, generation: int) -> str:
+    """Return the step's part of an address. Each redrive begins a new journal, which is the step's next generation."""
+    return f"{step}-g{generation}" if generation else step
 
-    id: str
-    generation: int = 0
-    """Each redrive begins a new journal, which is the step's next generation."""
-    aside: str = ""
-    """EMITTED, ANNOUNCED or KEYED for a fact that is stored beside the journal, and empty for one in it."""
 
-    @classmethod
-    def parse(cls, token: str) -> StepToken:
-        if "-" not in token or not (found := _STEP_TOKEN.fullmatch(token)):
-            return cls(token)
-        return cls(found[1], int(found[2] or 0), found[3] or "")
+def parse_token(token: str) -> tuple[str, int, str]:
+    """Return the id, the generation and the aside of `<id>[-g<generation>][-<aside><which>]`.
 
-    def __str__(self) -> str:
-        return f"{self.id}-g{self.generation}" if self.generation else self.id
+    The aside is EMITTED, ANNOUNCED or KEYED for a fact that is stored beside the journal, and empty for one in it.
+    """
+    if "-" not in token or not (found := _STEP_TOKEN.fullmatch(token)):
+        return token, 0, ""
+    return found[1], int(found[2] or 0), found[3] or ""
 
 
 def beside(token: str, aside: str, which: object) -> str:

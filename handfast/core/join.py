@@ -112,16 +112,19 @@ def _enough(wanted: JoinInput) -> int | None:
 def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
     deadline, barrier = due(spec, join), join.cause.address.label
     events, steps = tree.scope(join, deadline)
-    # A step that was stopped settles nothing: the run is being cancelled, and the join will be stopped too.
-    standing = [(step, tree.leads_to(step, barrier), step.is_open(deadline) or step.stopped) for step in steps]
-    gathered = []
-    for wanted in spec.inputs:
-        name = wanted.event.name
-        arrived = [event for event in events if event.address.label == name]
-        awaited = [step for step, types, is_open in standing if is_open and name in types]
-        ended = [step for step, types, is_open in standing if not is_open and name in types]
-        gathered.append(Gathered(wanted, arrived[: (enough := _enough(wanted))], awaited, ended, enough))
-    return gathered
+    gathered = {wanted.event.name: Gathered(wanted, [], [], [], _enough(wanted)) for wanted in spec.inputs}
+    for event in events:
+        if (one := gathered.get(event.address.label)) and len(one.chosen) != one.enough:
+            one.chosen.append(event)
+    leads_to: dict[tuple[str, str], frozenset[str]] = {}
+    for step in steps:
+        if (alike := (step.agent, step.cause.address.label)) not in leads_to:
+            leads_to[alike] = tree.leads_to(step, barrier) & spec.types
+        # A step that was stopped settles nothing: the run is being cancelled, and the join will be stopped too.
+        is_awaited = step.is_open(deadline) or step.stopped
+        for name in leads_to[alike]:
+            (gathered[name].awaited if is_awaited else gathered[name].ended).append(step)
+    return list(gathered.values())
 
 
 def obstacles(gathered: list[Gathered], tree: RunTree) -> list[Obstacle]:

@@ -6,16 +6,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from operator import attrgetter
 from typing import Literal
 
 from handfast.contracts.contract import JoinSpec
 from handfast.core.catalog import NEXT, Catalog
 from handfast.core.entries import Call, Fact, Memo, Outcome, Request, Stopped, Wait
-from handfast.core.facts import ASK, KEYED, LATER, ROOT, Address, StepToken, fallback_step_id, step_id
+from handfast.core.facts import ASK, KEYED, LATER, ROOT, Address, fallback_step_id, parse_token, step_id
 from handfast.core.step import Step
 
 Status = Literal["waiting", "failed", "completed", "unhandled", "cancelled"]
-_DERIVED = ("facts", "steps", "shown", "absorbed")
+_DERIVED = frozenset(("facts", "steps", "shown", "absorbed"))
 
 
 class RunTree:
@@ -49,8 +50,8 @@ class RunTree:
         if address in self._facts:
             return
         self._facts[address] = fact
-        for name in _DERIVED:
-            self.__dict__.pop(name, None)
+        for name in _DERIVED & self.__dict__.keys():
+            delattr(self, name)
         if fact.is_event or address.kind == ASK or isinstance(fact.entry, Request):
             self._add_cause(fact)
         if address.agent == ROOT:
@@ -80,31 +81,31 @@ class RunTree:
             for agent in self.catalog.owing(fact.address.label, fact.seq):
                 self._begin(agent, fact, step_id(event_id, agent), is_owed=True)
         for early in self._early_by_cause.pop(event_id, ()):
-            self._begin_from(early, StepToken.parse(early.address.step))
+            self._begin_from(early, parse_token(early.address.step)[0])
 
     def _add_to_its_step(self, fact: Fact) -> None:
-        token, entry = StepToken.parse(fact.address.step), fact.entry
-        if token.aside == KEYED:
+        (token, _, aside), entry = parse_token(fact.address.step), fact.entry
+        if aside == KEYED:
             if isinstance(entry, Memo):
                 self._memos[entry.for_step].append(fact)
             return
         if type(entry) is Call and entry.caller:
-            self._link(token.id, entry.caller)
-        elif isinstance(entry, Wait) and entry.fallback:
-            self._link(fallback_step_id(fact.address), token.id)
-        if step := self._steps.get((fact.address.agent, token.id)) or self._begin_from(fact, token):
+            self._link(token, entry.caller)
+        elif type(entry) is Wait and entry.fallback:
+            self._link(fallback_step_id(fact.address), token)
+        if step := self._steps.get((fact.address.agent, token)) or self._begin_from(fact, token):
             step.add(fact)
         else:
-            self._early_by_step[fact.address.agent, token.id].append(fact)
+            self._early_by_step[fact.address.agent, token].append(fact)
             self._early_by_cause[fact.cause_id].append(fact)
 
-    def _begin_from(self, fact: Fact, token: StepToken) -> Step | None:
+    def _begin_from(self, fact: Fact, token: str) -> Step | None:
         """Begin a step that the catalog did not foresee: a call, or one by an agent that had just been retired."""
         if (cause := self._causes.get(fact.cause_id)) is None:
             return None
-        is_owed = token.id == step_id(fact.cause_id, fact.address.agent)
+        is_owed = token == step_id(fact.cause_id, fact.address.agent)
         if is_owed or type(fact.entry) is Call:
-            return self._begin(fact.address.agent, cause, token.id, is_owed=is_owed)
+            return self._begin(fact.address.agent, cause, token, is_owed=is_owed)
         return None
 
     def _begin(self, agent: str, cause: Fact, token: str, *, is_owed: bool = False) -> Step:
@@ -174,16 +175,18 @@ class RunTree:
         trigger = join.cause
         events: list[Fact] = []
         steps: list[Step] = []
-        found, causes = self._later if trigger.address.agent == ROOT else [], [trigger]
-        while True:
-            inside = [event for event in found if event.at <= at and event.address.label != trigger.address.label]
-            events += inside
-            causes += inside
-            if not causes:
-                return sorted(events, key=lambda event: event.seq), steps
-            answering = [step for step in self._owed.get(causes.pop().address.step, {}).values() if step is not join]
-            steps += answering
-            found = [event for step in answering for event in step.events]
+        found = [trigger, *self._later] if trigger.address.agent == ROOT else [trigger]
+        for event in found:  # The list grows meanwhile.
+            if event is not trigger:
+                if event.at > at or event.address.label == trigger.address.label:
+                    continue
+                events.append(event)
+            if answering := self._owed.get(event.address.step):
+                for step in answering.values():
+                    if step is not join:
+                        steps.append(step)
+                        found += step.events
+        return sorted(events, key=attrgetter("seq")), steps
 
     def feeding(self, join: Step) -> list[Step]:
         """Return the steps that can, or could have, led to one of a join's inputs."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Literal
 
 from pydantic import BaseModel
@@ -50,9 +51,10 @@ from handfast.core.facts import (
     TO,
     WAIT,
     Address,
-    StepToken,
     addressed,
+    parse_token,
     step_id,
+    step_token,
 )
 
 Kind = Literal["step", "fallback", "call", "node", "approval"]
@@ -63,40 +65,45 @@ _LONGEST_SHORT_WAIT = 60
 class Step:
     """Facts may be added in any order, and more than once."""
 
+    end: Fact | None
+    """The fact that ends the current journal."""
+    call_fact: Fact | None
+    """The fact that called for this step, if it is taken for another step or for a caller outside the mesh."""
+    call: Call | None
+    """The entry of that fact."""
+    notes_left_out = 0
+    """How many of the journal's notes are not in the list, since a flow does not keep its old moves in memory."""
+    open_calls = 0
+    """How many calls this replica has begun for the step, and not seen the end of."""
+    cancellation: Fact | None = None
+    is_fresh = False
+    """The worker knows that nothing of this step was delivered before, so the log need not be asked."""
+    decided_at: float | None = None
+    """When the fact that decides the step's outcome was stored, if the step has only to take note of that."""
+    choice: Closing | None = None
+    """For a join, the inputs that this replica runs the handler with."""
+
     def __init__(self, agent: str, cause: Fact, token: str | None = None, facts: Iterable[Fact] = ()) -> None:
         """Without a `token`, this is the step that the cause itself starts."""
         if token is None:
-            token = cause.entry.step if isinstance(cause.entry, Request) else step_id(cause.event_id, agent)
+            token = cause.entry.step if type(cause.entry) is Request else step_id(cause.event_id, agent)
         self.agent, self.cause, self.run = agent, cause, cause.address.run
-        self.id, self.generation, _ = StepToken.parse(token)
+        self.id, self._first_generation, _ = parse_token(token)
         self.journals: dict[int, list[Fact]] = {}
         """The journal of each generation. A failure is final, and a redrive begins the next generation."""
-        self.journal: list[Fact] = []
-        """The journal of the current generation."""
-        self.notes_left_out = 0
-        """How many of that journal's notes are not in the list, since a flow does not keep its old moves in memory."""
         self.emitted: list[Fact] = []
         self.announcements: list[Fact] = []
         """The events that announce its escalations."""
         self.memos: list[Fact] = []
         self.children: list[Step] = []
         """The steps that were taken for this one. Only a `RunTree` knows them."""
-        self.open_calls = 0
-        """How many calls this replica has begun for the step, and not seen the end of."""
-        self.cancellation: Fact | None = None
-        self.is_fresh = False
-        """The worker knows that nothing of this step was delivered before, so the log need not be asked."""
-        self.decided_at: float | None = None
-        """When the fact that decides the step's outcome was stored, if the step has only to take note of that."""
-        self.choice: Closing | None = None
-        """For a join, the inputs that this replica runs the handler with."""
-        self._first_generation = self.generation
         self._facts: list[Fact] = []
+        self._turn_to(self._first_generation, [])
         for fact in facts:
             self.add(fact)
 
     def add(self, fact: Fact) -> None:
-        _, generation, aside = StepToken.parse(fact.address.step)
+        _, generation, aside = parse_token(fact.address.step)
         if aside:
             if aside in (EMITTED, ANNOUNCED):
                 _insert(self.emitted if aside == EMITTED else self.announcements, fact)
@@ -104,19 +111,37 @@ class Step:
             self._facts.append(fact)
             self._fold(fact, generation)
         elif _insert(self._facts, fact):
-            self.journals, self.journal, self.generation = {}, [], self._first_generation
+            self.journals = {}
+            self._turn_to(self._first_generation, [])
             for one in self._facts:
-                self._fold(one, StepToken.parse(one.address.step).generation)
+                self._fold(one, parse_token(one.address.step)[1])
 
     def _fold(self, fact: Fact, generation: int) -> None:
         # A message that was written with no guard may follow a journal's end, or open a generation with no redrive.
         if journal := self.journals.get(generation):
-            if not journal[-1].entry.ends_journal:
-                journal.append(fact)
-        elif not (fact.is_malformed and generation > self.generation + self.failed):
-            self.journals[generation] = [fact]
+            if journal[-1].entry.ends_journal:
+                return
+            journal.append(fact)
+        elif fact.is_malformed and generation > self.generation + self.failed:
+            return
+        else:
+            self.journals[generation] = journal = [fact]
             if generation >= self.generation:
-                self.generation, self.journal = generation, self.journals[generation]
+                self._turn_to(generation, journal)
+        if fact.entry.ends_journal and journal is self.journal:
+            self.end = fact
+
+    def _turn_to(self, generation: int, journal: list[Fact]) -> None:
+        self.generation, self.token = generation, step_token(self.id, generation)
+        self.journal = journal
+        """The journal of the current generation."""
+        self.end = None
+        if journal and type(call := journal[0].entry) is Call:
+            self.call_fact, self.call = journal[0], call
+        elif type(request := self.cause.entry) is Request and request.step == self.id:
+            self.call_fact, self.call = self.cause, request
+        else:
+            self.call_fact = self.call = None
 
     def leave_out_notes(self, length: int) -> None:
         """Forget the journal's notes, except its last fact. `length` is how many facts the journal really has."""
@@ -126,25 +151,9 @@ class Step:
     # Which step this is.
 
     @property
-    def token(self) -> str:
-        return f"{self.id}-g{self.generation}" if self.generation else self.id
-
-    @property
     def pattern(self) -> Address:
         """The pattern that matches the current journal."""
         return Address(self.run, "*", self.agent, self.token, "*")
-
-    @property
-    def call_fact(self) -> Fact | None:
-        """The fact that called for this step, if it is taken for another step or for a caller outside the mesh."""
-        if self.journal and type(self.journal[0].entry) is Call:
-            return self.journal[0]
-        return self.cause if isinstance(request := self.cause.entry, Request) and request.step == self.id else None
-
-    @property
-    def call(self) -> Call | None:
-        fact = self.call_fact
-        return fact.entry if fact and isinstance(fact.entry, Call) else None
 
     @property
     def is_owed(self) -> bool:
@@ -163,11 +172,6 @@ class Step:
         return call.identity or self.id if (call := self.call) else self.id
 
     # Where it stands.
-
-    @property
-    def end(self) -> Fact | None:
-        """The fact that ends the current journal."""
-        return self.journal[-1] if self.journal and self.journal[-1].entry.ends_journal else None
 
     @property
     def outcome(self) -> Fact | None:
@@ -216,18 +220,15 @@ class Step:
     @property
     def prompt(self) -> Fact | None:
         """The journal's latest prompt."""
-        return self._latest(Prompt)
+        for fact in reversed(self.journal):
+            if not fact.entry.is_note and isinstance(fact.entry, Prompt):
+                return fact
+        return None
 
     @property
     def closing(self) -> Fact | None:
         """For a join, the fact that holds its latest choice of inputs."""
         return latest_choice(self.journal)
-
-    def _latest(self, kind: type[Entry]) -> Fact | None:
-        for fact in reversed(self.journal):
-            if isinstance(fact.entry, kind) and not fact.entry.is_note:
-                return fact
-        return None
 
     def answered_by(self, prompt: Fact | None) -> Fact | None:
         """Return the wait that a prompt answers."""
@@ -259,8 +260,10 @@ class Step:
 
     @property
     def crashes(self) -> int:
-        codes = [fact.entry.code for fact in self.journal if isinstance(fact.entry, Wait)]
-        return codes.count(WorkerCrashed.__error_code__)
+        count = 0
+        for fact in self.journal:
+            count += type(fact.entry) is Wait and fact.entry.code == WorkerCrashed.__error_code__
+        return count
 
     @property
     def descendants(self) -> list[Step]:
@@ -275,8 +278,10 @@ class Step:
     @property
     def events(self) -> list[Fact]:
         """The events that came of this step, including those that its fallbacks and calls emitted."""
+        if not (self.emitted or self.announcements or self.children):
+            return [end] if (end := self.end) and end.is_event and not end.is_malformed else []
         facts = [*self.journal[-1:], *self.emitted, *self.announcements]
-        for other in self.descendants if self.children else ():
+        for other in self.descendants:
             facts += other.emitted + other.announcements
         return [fact for fact in facts if fact.is_event and not fact.is_malformed]
 
@@ -291,10 +296,10 @@ class Step:
         return len(self.journal) + self.notes_left_out
 
     def draft(self, kind: str, entry: Entry, body: BaseModel | bytes | None = None) -> Fact:
-        address = Address(self.run, kind, self.agent, self.token, label_of(entry, self.length))
+        address = Address(self.run, kind, self.agent, self.token, label_of(entry, length := self.length))
         data = body if isinstance(body, bytes) else to_bytes(body)
         attributes = self.cause.child_attributes(locating=kind != OUT)
-        if isinstance(entry, Wait | Started) and not self.length and (call := self.call) and call.flow:
+        if (call := self.call) and call.flow and not length and isinstance(entry, Wait | Started):
             # A client of release 0.2.0 looks in a journal's first fact for the node whose form a decision must fit.
             attributes |= {"node": call.node, "flow": call.flow}
         if self.choice and not self.journal:
@@ -345,7 +350,7 @@ def reply_label(nth_fallback: int) -> str:
 
 def _insert(facts: list[Fact], fact: Fact) -> bool:
     """Keep a list in the log's order. Returns False if the fact was in it."""
-    position = bisect.bisect_left(facts, fact.seq, key=lambda one: one.seq)
+    position = bisect.bisect_left(facts, fact.seq, key=attrgetter("seq"))
     if position < len(facts) and facts[position].seq == fact.seq:
         return False
     facts.insert(position, fact)

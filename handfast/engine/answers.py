@@ -9,7 +9,7 @@ from __future__ import annotations
 from handfast.bus.log import Log
 from handfast.core.bodies import Decision
 from handfast.core.entries import Decided, Fact, Progress, Request, Wait
-from handfast.core.facts import StepToken, call_step_id, fallback_step_id
+from handfast.core.facts import call_step_id, fallback_step_id, step_token
 from handfast.core.step import Step
 from handfast.core.transition import is_in_time
 from handfast.engine.journal import read_journal
@@ -32,7 +32,7 @@ async def unused_answer(log: Log, step: Step) -> Fact | Decision | None:
 def _earlier_tokens(step: Step) -> list[str]:
     if isinstance(request := step.cause.entry, Request) and step.call is request:
         return [call_step_id(request.series or request.identity, number) for number in range(request.number)][::-1]
-    return [str(StepToken(step.id, generation)) for generation in range(step.generation)][::-1]
+    return [step_token(step.id, generation) for generation in range(step.generation)][::-1]
 
 
 async def _answer_in(log: Log, step: Step) -> Fact | Decision | None:

@@ -66,7 +66,10 @@ class Attempts:
         """
         crashes = step.crashes if step.journal else 0
         self._stops.watch(task := asyncio.current_task(), step)
-        self._slots.add(slot := Slot(task, self._limits(crashes, [] if is_move else [self._concurrency])))
+        own: list[Limit] = [] if is_move else [self._concurrency]
+        is_suspect = crashes >= _CRASHES_OF_A_SUSPECT
+        limits = self._limits_of_a_suspect(crashes, own) if is_suspect else [*own, self._isolation.shared]
+        self._slots.add(slot := Slot(task, limits))
         try:
             await slot.take()
             if self._admission and (denied := await self._admission.enter(step.token)):
@@ -81,11 +84,8 @@ class Attempts:
             self._slots.discard(slot)
             self._stops.unwatch(task)
 
-    def _limits(self, crashes: int, own: list[Limit]) -> list[Limit]:
-        isolation = self._isolation
-        if crashes < _CRASHES_OF_A_SUSPECT:
-            return [*own, isolation.shared]
-        is_last_try = crashes >= DEFAULT_CRASH_TRIES - 1
+    def _limits_of_a_suspect(self, crashes: int, own: list[Limit]) -> list[Limit]:
+        isolation, is_last_try = self._isolation, crashes >= DEFAULT_CRASH_TRIES - 1
         return [isolation.suspects, *own, isolation.exclusive if is_last_try else isolation.shared]
 
     async def _run(self, step: Step, work: Work, slot: Slot, *, noted: bool) -> Result | Failure | None:
@@ -97,8 +97,8 @@ class Attempts:
         epoch, began = connection.epoch, slot.clock()
         try:
             ending = await work(step, slot)
-            for _, data in filter(None, [ending.output, *ending.emitted]) if isinstance(ending, Result) else ():
-                self._check_size(data)
+            if isinstance(ending, Result):
+                self._check_sizes(ending)
         except AgentError as error:
             ending = Failure.of(error)
         if ending is None:
@@ -113,9 +113,10 @@ class Attempts:
             await self._admission.leave(step.token, code)
         return ending
 
-    def _check_size(self, data: bytes) -> None:
+    def _check_sizes(self, result: Result) -> None:
         try:
-            self._bus.log.check_size(len(data))
+            for _, data in filter(None, [result.output, *result.emitted]):
+                self._bus.log.check_size(len(data))
         except InvalidEvent as error:
             raise InvalidOutput(str(error)) from None
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from collections.abc import Iterable
 
 from handfast.bus.client import Bus
 from handfast.bus.follow import LiveView
@@ -43,6 +44,7 @@ from handfast.engine.stops import stop_with_its_calls
 from handfast.llm.host import Answered
 
 _LONGEST_QUIET = 20.0
+_REQUEST_LABEL = label_of(Request(), 0)
 _CALLER_HAS_ENDED = "the step that asked has ended"
 
 
@@ -55,12 +57,12 @@ def callers_of(step: Step) -> str:
 def request_address(caller: Step, callee: str, step_id: str) -> Address:
     """Return where a request is stored beside the caller's journal. It is the same in each of its generations."""
     token = beside(caller.identity, KEYED, step_id)
-    return Address(caller.run, addressed(CALL, callee), caller.agent, token, label_of(Request(), 0))
+    return Address(caller.run, addressed(CALL, callee), caller.agent, token, _REQUEST_LABEL)
 
 
-def draft_request(caller: Step, request: Request, data: bytes) -> Fact:
-    address = request_address(caller, request.callee, request.step)
-    return draft(address, request, data, caller.cause.child_attributes(locating=True))
+def draft_requests(caller: Step, requests: Iterable[tuple[Request, bytes]]) -> list[Fact]:
+    inherited = caller.cause.child_attributes(locating=True)
+    return [draft(request_address(caller, one.callee, one.step), one, data, inherited) for one, data in requests]
 
 
 async def store_input(log: Log, caller: Step, identity: str, sent: Answered) -> Fact:
@@ -99,12 +101,15 @@ class Caller:
             self._step.open_calls += 1
             is_a_request = self._step.is_fresh and self._catalog.reads_format_2(agent)
             try:
-                await (self._replies.add(view) if is_a_request else view.listen())
+                if is_a_request:
+                    self._replies.add(view)
+                else:
+                    view.listen()
                 called = await self._begin(view, identity, number, sent)
                 end = await self._end_of(called, view, within)
             finally:
                 self._replies.remove(view)
-                await view.aclose()
+                view.close()
             assert called.call_fact
             # A call that failed for an earlier attempt is made afresh. After a crash, it has still failed.
             # One that succeeded too late for an earlier attempt has had its effect, so its answer is taken.
@@ -137,7 +142,7 @@ class Caller:
                 callers=callers_of(step),
                 attempt_id=self._attempt_id,
             )
-            request, ours = await self._store(draft_request(step, entry, sent.data))
+            request, ours = await self._store(*draft_requests(step, [(entry, sent.data)]))
             view.is_stale = not ours
             return Step(agent, request)
         called = Step(agent, await store_input(self._log, step, identity, sent), token)
@@ -162,7 +167,7 @@ class Caller:
         for number in itertools.count():
             approval = Step(step.agent, step.cause, call_step_id(first, number) if number else first)
             step.open_calls += 1
-            async with LiveView(self._log, approval.pattern, _may_end_a_step) as view:
+            with LiveView(self._log, approval.pattern, _may_end_a_step) as view:
                 await self._open(approval, view, ANSWER, Call(approval=True), CallDetail(approval=rung, asked=asked))
                 end = await self._end_of(approval, view, None)
             if not approval.stopped:
@@ -201,17 +206,17 @@ class Caller:
 
 def may_have_open_calls(step: Step) -> bool:
     """Return whether an attempt ended while a call was open, or crashed so that nobody knows."""
-    return step.open_calls > 0 or any(
-        isinstance(fact.entry, Started) or (isinstance(fact.entry, Wait) and fact.entry.has_open_calls)
-        for fact in step.journal
-    )
+    for fact in step.journal:
+        if type(fact.entry) is Started or (type(fact.entry) is Wait and fact.entry.has_open_calls):
+            return True
+    return step.open_calls > 0
 
 
 async def stop_open_calls(bus: Bus, step: Step, outcome: Fact) -> None:
     """Stop the calls that any attempt at a step made before its outcome, and that have not ended."""
     log, own = bus.log, beside(step.identity, KEYED, "")
     requests, others = await asyncio.gather(
-        log.addresses(matching(step.run, agent=step.agent, label=label_of(Request(), 0))),
+        log.addresses(matching(step.run, agent=step.agent, label=_REQUEST_LABEL)),
         log.addresses(matching(step.run, label=label_of(Call(), 0))),
     )
     still_open = []

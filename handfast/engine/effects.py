@@ -41,6 +41,10 @@ class StepHost:
     def attempt_id(self) -> str:
         return f"{self._step.token}.{self._attempt - 1 - self._step.crashes}"
 
+    @property
+    def short_run_id(self) -> str:
+        return self._step.cause.short_run_id
+
     async def context(self, agent: Agent[..., Any]) -> Context:
         run_id, metadata = await run_details(self._log, self._step.cause)
         return Context(

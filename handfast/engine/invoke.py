@@ -8,7 +8,6 @@ import inspect
 import logging
 import math
 import traceback
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from handfast.contracts.errors import (
     UnhandledException,
     storable,
 )
+from handfast.engine.effects import StepHost
 from handfast.engine.journal import Result
 from handfast.telemetry.secrets import redact, redact_all, redact_record
 from handfast.threads import in_thread
@@ -37,31 +37,24 @@ _TIME_TO_CLEAN_UP = 1.0
 _abandoned: set[asyncio.Task[Any]] = set()
 
 
-async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Context) -> Result | Failure:
-    loop, timeout, clock = context._loop, agent.timeout, context._host.time_at_work
-    assert loop
-    woken, give_up_at = loop.create_future(), clock() + (timeout or math.inf)
-
-    def wake() -> None:
-        if not woken.done():
-            woken.set_result(None)
-
+async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHost) -> Result | Failure:
+    """Raises InvalidInput if the handler takes a context, and the run's id or metadata cannot be read."""
+    context = await host.context(agent) if agent.signature.context else None
+    timeout, clock = agent.timeout, host.time_at_work
+    give_up_at = clock() + timeout if timeout else math.inf
     # A task of its own, so that a handler that ignores or raises a cancellation cannot take the runner with it.
-    task = loop.create_task(_attempt(agent, arguments, context, wake))
+    task = asyncio.get_running_loop().create_task(_attempt(agent, arguments, host, context))
     try:
+        await asyncio.sleep(0)  # A handler that awaits nothing is then done, and needs no timer.
         while not task.done() and (left := give_up_at - clock()) > 0:
-            timer = loop.call_later(max(left, 0.01), wake) if timeout else None
-            try:
-                await woken
-            finally:
-                if timer:
-                    timer.cancel()
-            woken = loop.create_future()
-        if task.done() and clock() <= give_up_at:  # It may have blocked the loop for longer.
-            return _without_secrets(task.result())
+            await asyncio.wait([task], timeout=max(left, 0.01) if timeout else None)
+        if task.done() and (not timeout or clock() <= give_up_at):  # It may have blocked the loop for longer.
+            ending = task.result()
+            return ending if isinstance(ending, Result) else _without_secrets(ending)
         return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
     finally:
-        context._stop()  # Tasks and threads that the handler has left behind make no more effects through it.
+        if context:
+            context._stop()  # Tasks and threads that the handler has left behind make no more effects through it.
         if not task.done():
             task.cancel()
             _abandoned.add(task)
@@ -70,29 +63,27 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], context: Con
 
 
 async def _attempt(
-    agent: Agent[..., Any], arguments: dict[str, Any], context: Context, on_end: Callable[[], None]
+    agent: Agent[..., Any], arguments: dict[str, Any], host: StepHost, context: Context | None
 ) -> Result | Failure:
     signature = agent.signature
-    named = arguments | ({signature.context: context} if signature.context else {})
-    call = partial(agent.handler, *[named.pop(name) for name in signature.positional], **named)
+    named = arguments | {signature.context: context} if signature.context else arguments.copy()
+    positional = list(map(named.pop, signature.positional))
+    call = partial(agent.handler, *positional, **named)
     try:
         returned = call() if agent.is_async else await in_thread(call, agent.name)
         if inspect.isawaitable(returned):
             returned = await returned
+        emitted = context._emitted if context else []
         if returned is None and signature.may_return_none:
-            return Result(None, context._emitted)
-        return Result(checked(returned, signature.outputs, "returned", "its signature"), context._emitted)
+            return Result(None, emitted)
+        return Result(checked(returned, signature.outputs, "returned", "its signature"), emitted)
     except BaseException as error:  # A handler's sys.exit() ends its step, not the service.
-        if context.stopped:
+        if asyncio.current_task() in _abandoned:
             return Failure.of(Timeout())
-        return _failure(agent, error, context.run_id)
-    finally:
-        on_end()  # The task's own callbacks would take one more turn of the event loop.
+        return _failure(agent, error, host.short_run_id)
 
 
-def _without_secrets(ending: Result | Failure) -> Result | Failure:
-    if isinstance(ending, Result):
-        return ending
+def _without_secrets(ending: Failure) -> Failure:
     short = ending.reason_without_detail and redact(ending.reason_without_detail)
     return ending.model_copy(
         update={"reason": redact(ending.reason), "reason_without_detail": short, "detail": redact_all(ending.detail)}

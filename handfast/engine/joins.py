@@ -8,18 +8,18 @@ from typing import Any
 
 from handfast.agents.agent import Agent
 from handfast.bus.consumer import Consumer, Purpose
-from handfast.bus.pull import Delivery, Handler, Later
-from handfast.contracts.errors import Failure, InvalidInput
+from handfast.bus.pull import Arrival, Delivery, Handler, Later, Shortcut
+from handfast.contracts.errors import InvalidInput
 from handfast.core.bodies import Closing
-from handfast.core.entries import GATHER, Chosen, Closed, Fact, Wait
+from handfast.core.entries import GATHER, Chosen, Closed, Wait
 from handfast.core.facts import NOTE, OUT, Address, matching
 from handfast.core.join import choice_with_effects, draft_closed, due, is_reserved
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import Denied
-from handfast.engine.journal import Result, append, index_malformed, read_journal
+from handfast.engine.journal import append, index_malformed, read_journal
 from handfast.engine.matcher import Matcher
-from handfast.engine.runner import Runner
+from handfast.engine.runner import Attempted, Runner
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.telemetry import traces
 
@@ -46,8 +46,11 @@ class JoinDecider(AgentDecider):
             "watch": self._on_outcome,
         }
 
+    def shortcuts(self) -> dict[Purpose, Shortcut]:
+        return {"watch": self._matcher.give_to_the_holder, "deadline": self._is_closed}
+
     async def tidy_up(self) -> None:
-        await self._matcher.tidy_up()
+        self._matcher.tidy_up()
 
     async def stop_waiting(self) -> None:
         while self._matcher.is_waiting:
@@ -56,10 +59,10 @@ class JoinDecider(AgentDecider):
 
     # Running the handler.
 
-    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+    async def attempt(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
         self._about_to_run.discard(step)
         if step.choice and not step.journal:
-            return await self._attempt_before_any_fact(step, again)
+            return await self._attempt_before_any_fact(agent, step, again)
         closing = await self.log.closing(step.closing) if step.closing else None
         is_new, now = step.closing is step.prompt, self.log.now()
         if closing and closing.needs != self._spec.needs and (is_new or not closing.failure):
@@ -70,7 +73,7 @@ class JoinDecider(AgentDecider):
             return step.draft_wait(Wait(reason=GATHER, due=closing.due or due(self._spec, step)), now)
         if closing and not closing.failure:
             step.choice = closing
-            return await super().attempt(step, again)
+            return await super().attempt(agent, step, again)
         if closing and is_new:
             return closing.failure
         if step.generation and not closing and (kept := await self._choice_to_keep(step)):
@@ -84,14 +87,14 @@ class JoinDecider(AgentDecider):
         closing = await self.log.closing(fact) if whole and (fact := choice_with_effects(whole)) else None
         return closing if closing and not closing.failure and closing.needs == self._spec.needs else None
 
-    async def _attempt_before_any_fact(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+    async def _attempt_before_any_fact(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
         """The step's first fact records the choice of inputs. If the handler is not quick, that is a note."""
         if self.attempts_of(self.agent).notes_its_start(step, again):
-            return await super().attempt(step, again)
+            return await super().attempt(agent, step, again)
         loop, noting = asyncio.get_running_loop(), list[asyncio.Task[None]]()
         timer = loop.call_later(_LONGEST_UNRECORDED_CHOICE, lambda: noting.append(loop.create_task(self._note(step))))
         try:
-            ending = await super().attempt(step, again)
+            ending = await super().attempt(agent, step, again)
         except BaseException:
             for task in noting:
                 if not task.cancel():
@@ -105,7 +108,7 @@ class JoinDecider(AgentDecider):
 
     async def _note(self, step: Step) -> None:
         await append(self.bus, step, step.draft(NOTE, Chosen()))
-        self._matcher.closed[step.cause.seq] = True
+        self._matcher.closed.add(step.cause.seq)
 
     async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
         assert step.choice
@@ -124,7 +127,7 @@ class JoinDecider(AgentDecider):
 
     async def _on_trigger(self, worker: Worker, delivery: Delivery) -> Later | None:
         trigger = delivery.fact
-        if earlier := trigger.lineage.get(self._trigger):  # In a loop, it also ends a branch of the trigger before.
+        if earlier := trigger.ancestor(self._trigger):  # In a loop, it also ends a branch of the trigger before.
             await self._matcher.wake(delivery, earlier)
         if not await worker.owes(trigger):
             return worker.pass_over(trigger)
@@ -154,7 +157,7 @@ class JoinDecider(AgentDecider):
             self._triggers_in_hand -= 1
             self._about_to_run.discard(step)
         if step.journal:
-            self._matcher.closed[trigger.seq] = True
+            self._matcher.closed.add(trigger.seq)
         return later
 
     def _may_run(self, worker: Worker) -> bool:
@@ -170,10 +173,13 @@ class JoinDecider(AgentDecider):
         fact = delivery.fact
         if fact.is_malformed:  # It has no lineage, yet it may end a step.
             await self._matcher.wake(delivery._replace(again=True), None)
-        elif trigger := fact.lineage.get(self._trigger):
+        elif trigger := fact.ancestor(self._trigger):
             await self._matcher.wake(delivery, trigger)
 
     # Deadlines.
+
+    def _is_closed(self, trigger: Arrival) -> bool:
+        return self._matcher.closed.take(trigger.seq)
 
     async def _on_deadline(self, worker: Worker, delivery: Delivery) -> Later | None:
         trigger, closed = delivery.fact, self._matcher.closed
@@ -183,7 +189,7 @@ class JoinDecider(AgentDecider):
         is_young = now < min(deadline, trigger.at + _YOUNG)
         if is_young and trigger.seq not in closed:  # Most joins close at once, and then need no timer.
             await asyncio.sleep(min(deadline - now, _YOUNG / 2))
-        if closed.pop(trigger.seq, False):
+        if closed.take(trigger.seq):
             return None
         if is_young:
             return Later(min(max(deadline - self.log.now(), 0), _LONGEST_SLEEP))

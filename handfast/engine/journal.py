@@ -81,8 +81,6 @@ async def relay(
     log: Log, step: Step, outcome: Fact, is_cancelled: Callable[[str], Awaitable[bool]] | None = None
 ) -> None:
     """Store each event that a step emitted as a fact of its own, in order. Doing so twice changes nothing."""
-    if not outcome.output.emit_count:
-        return
     inherited, contract = step.cause.child_attributes(), outcome.output.contract
     emitted = await _emitted(log, outcome)
     for start in range(0, len(emitted), _EMITS_AT_ONCE):
@@ -90,7 +88,7 @@ async def relay(
             return
         await log.append_in_order(
             draft(
-                emitted_address(outcome, position)._replace(label=name),
+                emitted_address(outcome, position, name),
                 Output(type=name, version=version, contract=contract),
                 data,
                 inherited,
@@ -106,8 +104,9 @@ async def _emitted(log: Log, outcome: Fact) -> list[tuple[str, int, bytes]]:
         raise InvalidEvent("the events that its outcome holds cannot be read. Cancel the run") from None
 
 
-def emitted_address(outcome: Fact, position: int) -> Address:
-    return outcome.address._replace(kind=OUT, step=beside(outcome.address.step, EMITTED, position))
+def emitted_address(outcome: Fact, position: int, label: str) -> Address:
+    run, _, agent, step, _ = outcome.address
+    return Address(run, OUT, agent, beside(step, EMITTED, position), label)
 
 
 def row_pattern(section: str, *, topic: str | None = None, run: str | None = None, agent: str | None = None) -> str:

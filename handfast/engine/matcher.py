@@ -8,16 +8,15 @@ note that releases the trigger. From then on any replica may close the join, and
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from cachetools import FIFOCache
-
 from handfast.bus.client import Bus
 from handfast.bus.follow import LiveView
 from handfast.bus.log import Log, Notification
-from handfast.bus.pull import Delivery
+from handfast.bus.pull import Arrival, Delivery
 from handfast.bus.shared_read import SharedRead
 from handfast.contracts.contract import Contract
 from handfast.core.bodies import Closing
@@ -84,7 +83,7 @@ class _Run(LiveView):
 
     async def _prepare_to_sync(self) -> None:
         if len(self) >= _SMALL_RUN:
-            await self.listen()
+            self.listen()
         await self.pace()
 
     def hear(self, notification: Notification) -> None:
@@ -100,6 +99,16 @@ class _Run(LiveView):
             self.confirmed.set()
 
 
+class _Closed(set[int]):
+    """The sequences of the triggers that this replica has closed, and whose timers it has not seen since."""
+
+    def take(self, seq: int) -> bool:
+        """Return whether a trigger is among them, and forget it."""
+        is_closed = seq in self
+        self.discard(seq)
+        return is_closed
+
+
 class Matcher:
     def __init__(self, bus: Bus, registry: Registry, contract: Contract) -> None:
         assert contract.join
@@ -109,9 +118,10 @@ class Matcher:
             wanted.event.name for wanted in self._spec.inputs if wanted.need == "required" or wanted.quorum
         }
         self._runs: dict[str, _Run] = {}
-        self._forgotten: list[_Run] = []
-        self.closed: FIFOCache[int, bool] = FIFOCache(_CLOSINGS_KEPT)
-        """The sequences of the triggers that this replica has closed, and whose timers it has not seen since."""
+        self.closed = _Closed()
+        self._in_doubt_through = 0
+        """A trigger up to this sequence may have an outcome that went to another replica, or that was not kept."""
+        self._given_outcome_at = -math.inf
         self._log.on_pruning.append(self._forget_all)
 
     # Reserved triggers.
@@ -130,12 +140,13 @@ class Matcher:
         patience = min(_LONGEST_RESERVATION, fact.at + self._spec.deadline - self._log.now()) if may_wait else 0
         missing = self._required - run.labels() if len(run) < _SMALL_RUN else set()
         run.reservations[trigger] = reservation = _Reservation(missing, run.woken_at + patience)
+        must_ask = not (is_new and (delivery.alone or self._is_given_everything(fact)))
         try:
-            found = await self._await_closing(run, trigger, reservation, must_ask=not (is_new and delivery.alone))
+            found = await self._await_closing(run, fact, reservation, must_ask=must_ask)
         finally:
             del run.reservations[trigger]
             if self._runs.get(fact.address.run) is not run:
-                self._forgotten.append(run)
+                run.close()
         if found and self._needs_no_fact(found[1]) and may_run():
             run.settle(trigger)
             self._forget_if_idle(run)
@@ -152,7 +163,7 @@ class Matcher:
         return is_final(self._spec, closing) and len(closing.as_attribute()) <= self._log.longest_attribute
 
     async def _await_closing(
-        self, run: _Run, trigger: str, reservation: _Reservation, *, must_ask: bool
+        self, run: _Run, trigger: Fact, reservation: _Reservation, *, must_ask: bool
     ) -> tuple[Step, Closing] | None:
         """Return None if the reservation runs out first, or if the trigger turns out to be reserved no longer."""
         loop, is_listening = asyncio.get_running_loop(), False
@@ -161,11 +172,11 @@ class Matcher:
             if must_ask:
                 if not is_listening and time.monotonic() < reservation.until:
                     is_listening = True
-                    await run.listen()
+                    run.listen()
                 await self._sync(run)
                 reservation.missing = set()
             if not reservation.missing:
-                step = run.tree(self._registry.catalog).step(trigger, self._name)
+                step = run.tree(self._registry.catalog).step(trigger.event_id, self._name)
                 if step is None or step.cancellation or not is_reserved(step, self._registry.catalog):
                     return None
                 closing, is_sure = self._examine(run, step, is_whole=must_ask)
@@ -176,11 +187,19 @@ class Matcher:
                     return (step, closing) if is_reserved(step, self._registry.catalog) else None
             if (now := time.monotonic()) >= reservation.until:
                 return None
-            wake_at = reservation.until if is_listening else min(run.woken_at + _LINGER, reservation.until)
+            wake_at = reservation.until if is_listening else min(self._ask_at(run, trigger), reservation.until)
             timer = loop.call_later(wake_at - now, reservation.news.set)
             await reservation.news.wait()
             timer.cancel()
-            must_ask = not is_listening and time.monotonic() + 0.002 >= run.woken_at + _LINGER
+            must_ask = not is_listening and time.monotonic() + 0.002 >= self._ask_at(run, trigger)
+
+    def _is_given_everything(self, trigger: Fact) -> bool:
+        """Return whether outcomes keep coming, and there is no sign that one of this trigger's has gone elsewhere."""
+        return trigger.seq > self._in_doubt_through and time.monotonic() < self._given_outcome_at + _LINGER
+
+    def _ask_at(self, run: _Run, trigger: Fact) -> float:
+        """Return when the holder of a trigger is to ask the log for inputs that it has not been given."""
+        return max(run.woken_at, self._given_outcome_at if trigger.seq > self._in_doubt_through else 0) + _LINGER
 
     def _step(self, run: _Run, step: Step) -> Step:
         """Return a step as the run's current tree has it. A change of the registry replaces the tree."""
@@ -199,7 +218,20 @@ class Matcher:
 
     def _on_heard(self, run: _Run, fact: Fact) -> None:
         self._take_in(run, fact)
-        self._tell_the_holder(run, fact, fact.lineage.get(self._trigger))
+        self._tell_the_holder(run, fact, fact.ancestor(self._trigger))
+
+    def give_to_the_holder(self, outcome: Arrival) -> bool:
+        """Take in an outcome if its trigger is reserved here. The trigger's own delivery then stands in for it."""
+        if (run := self._runs.get(outcome.address.run)) is None or not run.reservations:
+            return False
+        fact = run.get(outcome.address) or outcome.fact()
+        if fact.is_malformed or not self._tell_the_holder(run, fact, fact.ancestor(self._trigger)):
+            return False
+        if not outcome.alone:
+            self._in_doubt_through = max(self._in_doubt_through, outcome.seq)
+        run.woken_at = self._given_outcome_at = time.monotonic()
+        self._take_in(run, fact)
+        return True
 
     async def release(self, step: Step) -> None:
         """Let any replica close a trigger. The others have left it alone until now, so look at it once more."""
@@ -228,6 +260,7 @@ class Matcher:
         fact = delivery.fact
         run = self._run(fact.address.run)
         self._take_in(run, fact)
+        self._in_doubt_through = max(self._in_doubt_through, fact.seq)
         # A delivery that comes again may have stood in for others, which were acknowledged.
         run.confirm_all = run.confirm_all or delivery.again
         if trigger and not self._tell_the_holder(run, fact, trigger):
@@ -317,7 +350,7 @@ class Matcher:
             run.closing.discard(trigger)
         run.add(standing)
         if ours:
-            self.closed[step.cause.seq] = True
+            self.closed.add(step.cause.seq)
             run.settle(trigger)
         else:  # The view was behind, and the join may be gathering afresh.
             await index_malformed(self._bus.table, [standing])
@@ -343,15 +376,14 @@ class Matcher:
     def _forget(self, run: _Run) -> None:
         if self._runs.get(token := run.pattern.run) is run:
             del self._runs[token]
-            if run.is_listening or len(run) >= _SMALL_RUN:
-                self._forgotten.append(run)
+            run.close()
 
     def _forget_all(self) -> None:
         self.stop_waiting()
         for run in list(self._runs.values()):
             self._forget(run)
 
-    async def tidy_up(self) -> None:
+    def tidy_up(self) -> None:
         """Keep the views of the runs that were woken last. The largest does not count, so it cannot push itself out."""
         runs, now = sorted(self._runs.values(), key=lambda run: -run.woken_at), time.monotonic()
         room = _FACTS_KEPT + max(map(len, runs), default=0)
@@ -359,6 +391,5 @@ class Matcher:
             room -= len(run)
             if not (run.is_held or run.reservations) and (room < 0 or now - run.woken_at > _KEPT_SECONDS):
                 self._forget(run)
-        forgotten, self._forgotten = self._forgotten, []
-        for run in forgotten:
-            await run.aclose()
+        if len(self.closed) > _CLOSINGS_KEPT:  # Other replicas were given the timers of the older ones.
+            self.closed.difference_update(sorted(self.closed)[:-_CLOSINGS_KEPT])

@@ -71,12 +71,16 @@ _QUESTIONS = (ApprovalRequired.__error_code__, ANSWER_NEEDED)
 """The codes with which a step that has met no trouble asks a person."""
 
 
+Attempted = Result | Failure | Fact | Denied | None
+"""How an attempt ends. A fact is the draft of a wait of the decider's own, and None leaves the step as it is."""
+
+
 class Decider(Protocol):
     async def agent_for(self, step: Step) -> Agent[..., Any]:
         """Return the agent whose contract and output types apply to a step."""
 
-    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
-        """Do a step's work. A fact is the draft of a wait of the decider's own, and None leaves the step as it is."""
+    async def attempt(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
+        """Do a step's work, as the agent that `agent_for` has named."""
 
     async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
         """Do whatever else must follow from a wait or an end. With `again`, a replica may have died part of the way."""
@@ -119,7 +123,8 @@ class Runner:
         if response.is_malformed:
             return await self._report_malformed(step, response)
         if isinstance(entry, Outcome):
-            await relay(self.log, step, response, self.stops.is_cancelled)
+            if type(entry) is Output and entry.emit_count:
+                await relay(self.log, step, response, self.stops.is_cancelled)
             if (call := step.call_fact) and step.kind == "fallback":
                 await self._answer_the_caller(call, response)
         elif isinstance(entry, Wait) and entry.fallback:
@@ -227,7 +232,7 @@ class _Response:
     async def _attempt(self, decider: Decider, again: bool) -> Fact | Denied | None:
         if not self._step.is_fresh and (answered := await self._take_an_unused_answer()):
             return answered
-        ending = await decider.attempt(self._step, again)
+        ending = await decider.attempt(self._agent, self._step, again)
         if isinstance(ending, Result | Failure):
             self._count_the_attempt()
             return await (self._finish(ending) if isinstance(ending, Result) else self._fail(ending))

@@ -44,7 +44,7 @@ class _Shared:
         return self._isolation.door.locked()
 
     async def acquire(self) -> None:
-        if self.locked():
+        if self._isolation.door.locked():
             async with self._isolation.door:
                 pass
         self._isolation.running += 1
@@ -80,15 +80,15 @@ class _Exclusive:
 class Slot:
     """An attempt's place among those that may run at once. It gives the place up while it waits for other steps."""
 
+    is_over = False
+    _waits = 0
+    _left_at: float | None = None
+    _time_away = 0.0
+    _aside: contextlib.AbstractContextManager[None] | None = None
+
     def __init__(self, task: asyncio.Task[None] | None, limits: Sequence[Limit]) -> None:
-        self._limits = limits
+        self._task, self._limits = task, limits
         self._held: list[Limit] = []
-        self._task = task
-        self._waits = 0
-        self._left_at: float | None = None
-        self._time_away = 0.0
-        self._aside: contextlib.AbstractContextManager[None] | None = None
-        self.is_over = False
         self._returns: set[asyncio.Task[None]] = set()
 
     @functools.cached_property
@@ -108,7 +108,8 @@ class Slot:
         for returning in self._returns:
             returning.cancel()
         self._release()
-        self._step_back()
+        if self._aside:
+            self._step_back()
 
     @contextlib.asynccontextmanager
     async def away(self) -> AsyncIterator[None]:

@@ -87,10 +87,10 @@ class Stops:
         self._trust_until = 0.0
         self._reading = asyncio.Lock()
 
-    async def listen(self, agents: Collection[str]) -> None:
+    def listen(self, agents: Collection[str]) -> None:
         """`agents` are those that this service runs."""
         self._agents = agents
-        await self._bus.log.watch(matching(kind=STOP), self._hear)
+        self._bus.log.watch(matching(kind=STOP), self._hear)
         self._bus.connection.on_reconnect.append(self._check_all)
         self._bus.log.on_pruning.append(self._confirmed.clear)
 

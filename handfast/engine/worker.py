@@ -7,9 +7,9 @@ import functools
 from typing import Any
 
 from handfast.agents.agent import Agent
-from handfast.bus.consumer import TIMERS_HELD, Consumer, Purpose, consumers_of
+from handfast.bus.consumer import Consumer, Purpose, consumers_of
 from handfast.bus.heartbeat import Heartbeat
-from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Slots
+from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Shortcut, Slots
 from handfast.contracts.errors import Failure
 from handfast.core.bodies import Order
 from handfast.core.entries import Call, Closed, Fact, Outcome, Prompt, Request, Wait
@@ -21,7 +21,7 @@ from handfast.engine.calls import may_have_open_calls, stop_open_calls
 from handfast.engine.effects import StepHost
 from handfast.engine.invoke import invoke
 from handfast.engine.journal import Overtaken, Result, index_malformed, read_journal
-from handfast.engine.runner import Runner
+from handfast.engine.runner import Attempted, Runner
 from handfast.engine.slots import Slot
 from handfast.engine.stops import stop_step
 
@@ -30,6 +30,8 @@ _LONGEST_REST = 1.0
 _LONGEST_DELAY_FOR_MAIL = 30.0
 _CHORES_AT_ONCE = 64
 _WAKES_AT_ONCE = 1024
+_DEADLINES_AT_ONCE = 16
+"""A busy join's young triggers fill these slots. So it pulls the others late, when most need no timer any more."""
 
 
 class AgentDecider:
@@ -52,15 +54,13 @@ class AgentDecider:
     def attempts_under_way(self) -> int:
         return sum(attempts.under_way for attempts in self._attempts.values())
 
-    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
-        agent = await self.agent_for(step)
+    async def attempt(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
         return await self.attempts_of(agent).make(step, functools.partial(self._call_handler, agent), again=again)
 
     async def _call_handler(self, agent: Agent[..., Any], step: Step, slot: Slot) -> Result | Failure:
         await self.attempts_of(agent).refuse_a_runaway(step.cause)
         arguments = await self.arguments(agent, step)
-        host = StepHost(self.bus, self.runner.reader, self.runner.clients, step, slot)
-        return await invoke(agent, arguments, await host.context(agent))
+        return await invoke(agent, arguments, StepHost(self.bus, self.runner.reader, self.runner.clients, step, slot))
 
     async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
         """Return the handler's inputs. Raises an AgentError if there are none to give."""
@@ -97,6 +97,9 @@ class AgentDecider:
         """Return the handlers of the consumers that only this kind of decider has, or treats in its own way."""
         return {}
 
+    def shortcuts(self) -> dict[Purpose, Shortcut]:
+        return {}
+
     async def tidy_up(self) -> None:
         """Let go of what is no longer needed. The worker calls this every few seconds."""
 
@@ -124,7 +127,7 @@ class Worker:
             "parked": Slots(_CHORES_AT_ONCE),
             "replies": waking,
             "watch": waking,
-            "deadline": Slots(TIMERS_HELD),
+            "deadline": Slots(_DEADLINES_AT_ONCE),
         }
         self._handlers: dict[Purpose, Handler] = {
             "input": self._on_input,
@@ -147,7 +150,8 @@ class Worker:
         for consumer in consumers_of(self._log, self.contract, catalog):
             if consumer.name not in self._pullers and (self.may_take_requests or consumer.purpose != "calls"):
                 start, purpose = functools.partial(self._start_of, consumer), consumer.purpose
-                puller = Puller(consumer, start, self._slots[purpose], self._heartbeat, self._handlers[purpose])
+                handler, shortcut = self._handlers[purpose], self.decider.shortcuts().get(purpose)
+                puller = Puller(consumer, start, self._slots[purpose], self._heartbeat, handler, shortcut)
                 await puller.start()
                 self._pullers[consumer.name] = puller
         self._revision = revision

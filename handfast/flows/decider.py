@@ -23,7 +23,7 @@ from handfast.core.facts import matching
 from handfast.core.step import Step
 from handfast.engine.admission import Denied
 from handfast.engine.journal import Overtaken, Result
-from handfast.engine.runner import Runner
+from handfast.engine.runner import Attempted, Runner
 from handfast.engine.slots import Slot
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows import upgrade, waits
@@ -56,6 +56,7 @@ class _Wake:
     skipped_to: float = math.inf
     """A test has skipped to the flow's deadline at this time."""
     may_linger: bool = False
+    is_done: bool = False
 
     @classmethod
     def of(cls, delivery: Delivery, reply: Fact | None = None) -> _Wake:
@@ -71,7 +72,8 @@ class _Mailbox:
     taken: list[_Wake] = field(default_factory=list)
     replies: list[Fact] = field(default_factory=list)
     """The outcomes that the next move takes in."""
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    move_is_over: asyncio.Event | None = None
+    """It exists while a task is making a move."""
     is_full: asyncio.Event | None = None
 
 
@@ -128,17 +130,16 @@ class FlowDecider(AgentDecider):
                     return earlier
         return None
 
-    async def attempt(self, step: Step, again: bool) -> Result | Failure | Fact | Denied | None:
+    async def attempt(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
         if not ((call := step.call) and call.flow):
-            attempts = self.attempts_of(await self.agent_for(step))
-            ending = await attempts.make(step, self._advance, again=again, is_move=True)
+            ending = await self.attempts_of(agent).make(step, self._advance, again=again, is_move=True)
             if isinstance(ending, Failure):  # Its other branches stop before its ladder does anything in their place.
                 await self._serving[step].instance.stop_calls()
             return ending
         version = await self._version(call.flow)
         if isinstance(version.graph.nodes[call.node], WaitNode):
             return await waits.attempt(self.runner.reader, version, step)
-        return await super().attempt(step, again)
+        return await super().attempt(agent, step, again)
 
     async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
         if step.call and step.call.flow:
@@ -200,16 +201,12 @@ class FlowDecider(AgentDecider):
     # Waking a step.
 
     async def _wake(self, run: str, step_id: str, wake: _Wake) -> Instance | None:
-        if (box := await self._mailbox(run, step_id)) is None:
-            return None
+        if (box := self._mailboxes.get((run, step_id))) is None:
+            if (instance := await self._instance(run, step_id)) is None:
+                return None
+            box = self._mailboxes.setdefault((run, step_id), _Mailbox(instance))
         await self._serve(box, wake)
         return box.instance
-
-    async def _mailbox(self, run: str, step_id: str) -> _Mailbox | None:
-        if box := self._mailboxes.get((run, step_id)):
-            return box
-        instance = await self._instance(run, step_id)
-        return self._mailboxes.setdefault((run, step_id), _Mailbox(instance)) if instance else None
 
     async def _instance(self, run: str, step_id: str) -> Instance | None:
         pattern = matching(run, agent=self.agent.name, step=step_id)
@@ -226,17 +223,25 @@ class FlowDecider(AgentDecider):
         if box.is_full and box.instance.state and len(box.wakes) >= len(box.instance.state.calls):
             box.is_full.set()
         try:
-            async with box.lock:
-                if wake in box.wakes:
-                    await self._gather_wakes(box, wake)
-                    box.taken = list(box.wakes)
-                    await self._respond(box)
-                    done, box.taken, box.replies = set(box.taken), [], []
-                    box.wakes = [other for other in box.wakes if other not in done]
-                    self._keep(box)
+            while not wake.is_done:
+                await (box.move_is_over.wait() if box.move_is_over else self._serve_all(box, wake))
         finally:
-            if wake in box.wakes:
+            if not wake.is_done:
                 box.wakes.remove(wake)
+
+    async def _serve_all(self, box: _Mailbox, first: _Wake) -> None:
+        box.move_is_over = is_over = asyncio.Event()
+        try:
+            await self._gather_wakes(box, first)
+            box.taken = list(box.wakes)
+            await self._respond(box)
+            for wake in box.taken:
+                wake.is_done = True
+            box.wakes = [wake for wake in box.wakes if not wake.is_done]
+            self._keep(box)
+        finally:
+            box.move_is_over, box.taken, box.replies = None, [], []
+            is_over.set()
 
     async def _gather_wakes(self, box: _Mailbox, first: _Wake) -> None:
         if not (state := box.instance.state) or len(state.calls) <= len(box.wakes):

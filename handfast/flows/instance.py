@@ -35,15 +35,15 @@ from handfast.core.facts import (
     NOTE,
     STOP,
     Address,
-    StepToken,
     addressed,
     beside,
     call_identity,
     digest,
     matching,
+    step_token,
 )
 from handfast.core.step import Step, kind_of_wait
-from handfast.engine.calls import callers_of, draft_request, request_address
+from handfast.engine.calls import callers_of, draft_requests, request_address
 from handfast.engine.journal import Result, append, read_journal
 from handfast.engine.runner import Runner
 from handfast.engine.stops import stop_step, stop_with_its_calls
@@ -109,7 +109,7 @@ class Instance:
         generation, last = await _last_of_the_latest_generation(log, step)
         if last is None or last.seq == step.last_seq == self.record_seq:
             return None
-        self.step = step = Step(step.agent, step.cause, str(StepToken(step.id, generation)))
+        self.step = step = Step(step.agent, step.cause, step_token(step.id, generation))
         if has_record(last):
             newest = await read_record(log, last)
             for fact in (*await asyncio.gather(*(log.at(step.run, seq) for seq in newest[0].others)), last):
@@ -125,7 +125,7 @@ class Instance:
     async def _last_record(self) -> Fact | None:
         step = self.step
         for generation in range(step.generation, -1, -1):
-            pattern = step.pattern._replace(step=str(StepToken(step.id, generation)))
+            pattern = step.pattern._replace(step=step_token(step.id, generation))
             journal = step.journal if generation == step.generation else (await self._log.read(pattern)).facts
             if found := next(filter(has_record, reversed(journal)), None):
                 return found
@@ -199,7 +199,7 @@ class Instance:
         step.leave_out_notes(step.length)
         self._count_edges(move)
         if requests:
-            await asyncio.gather(*(log.append(draft_request(step, *request)) for request in requests))
+            await log.append_all(draft_requests(step, requests))
         if any(isinstance(change, Began) for change in move.changes):
             await self._set_deadline()
         return result
@@ -315,7 +315,7 @@ class Instance:
         assert self.state
         found = await self.find_all()
         requests = [await self._request(self.state, Start(call, None)) for call, called in found if called is None]
-        await asyncio.gather(*(self._log.append(draft_request(self.step, *request)) for request in requests))
+        await self._log.append_all(draft_requests(self.step, requests))
         await self._set_deadline()
         return [called.outcome for _, called in found if called and called.outcome]
 
@@ -357,7 +357,7 @@ async def _last_of_the_latest_generation(log: Log, step: Step) -> tuple[int, Fac
     generation = step.generation
     last = await log.last(step.pattern)
     while last and (isinstance(last.entry, Failed) or last.is_malformed):
-        if not (later := await log.last(step.pattern._replace(step=str(StepToken(step.id, generation + 1))))):
+        if not (later := await log.last(step.pattern._replace(step=step_token(step.id, generation + 1)))):
             break
         generation, last = generation + 1, later
     return generation, last

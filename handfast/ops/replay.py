@@ -102,7 +102,7 @@ class Replay:
             if self._agent.contract.flow:
                 ending = await self._flow(step, host)
             else:
-                ending = await invoke(self._agent, await self._arguments(tree, step), await host.context(self._agent))
+                ending = await invoke(self._agent, await self._arguments(tree, step), host)
         except AgentError as error:
             ending = Failure.of(error)
         replayed = Replayed(run_id=run_id, step=step.id, verdict="refused", refused=host.refused)

@@ -31,13 +31,15 @@ class Reader:
         origin = f"{wanted.name} from {'a publisher' if author in (ROOT, LATER) else author}"
         if fact.event_type != wanted.name:
             raise InvalidInput(f"this step is for {fact.event_type}, and the agent now takes {wanted.name}")
-        if defect := fact.defect or (fact.address.is_outcome and await self._not_in_contract(author, wanted.name)):
+        is_foreseen = author == ROOT or wanted.name in self.registry.catalog.writes(author)
+        if defect := fact.defect or (not is_foreseen and await self._not_in_contract(fact)):
             raise InvalidInput(f"{origin} cannot be read: {defect}")
         try:
             data = await self.log.data(fact)
         except InvalidEvent as error:
             raise InvalidInput(f"{origin} cannot be read: {error}") from None
-        return await self.convert(data, EventType(wanted.name, fact.event_version), model, origin)
+        sent = wanted if fact.event_version == wanted.version else EventType(wanted.name, fact.event_version)
+        return await self.convert(data, sent, model, origin)
 
     async def convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
         """An error may quote what a validator or a converter raised, so its secrets are masked."""
@@ -61,8 +63,9 @@ class Reader:
             self._conversions = Conversions(catalog.lineages)
         return self._conversions
 
-    async def _not_in_contract(self, author: str, event_type: str) -> str | None:
-        if author in (ROOT, LATER) or event_type == ESCALATED or event_type in self.registry.catalog.writes(author):
+    async def _not_in_contract(self, fact: Fact) -> str | None:
+        author, event_type = fact.address.agent, fact.event_type
+        if not fact.address.is_outcome or author == LATER or event_type == ESCALATED:
             return None
         if event_type in (await self.registry.refresh()).writes(author):
             return None

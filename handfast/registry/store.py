@@ -41,13 +41,13 @@ class Registry:
         self._bus = bus
         self._reading = SharedRead()
 
-    async def watch(self, on_change: Callable[[], None] = lambda: None) -> None:
+    def watch(self, on_change: Callable[[], None] = lambda: None) -> None:
         def hear() -> None:
             self.changed.set()
             on_change()
 
         self._bus.connection.on_reconnect.append(hear)
-        await self._bus.ledger.watch(hear)
+        self._bus.ledger.watch(hear)
 
     async def current(self) -> Catalog:
         """The catalog, read again only if there has been notice of a change."""

@@ -6,18 +6,15 @@ import re
 import tomllib
 from importlib.metadata import version
 
-import pytest
 from nats.aio.client import Client
-from nats.aio.subscription import Subscription
 from nats.protocol.command import hpub_cmd, pub_cmd
+from nats.protocol.parser import Parser
 
 from support import ROOT
 
-METHODS = {
-    "_process_msg": ["self", "sid", "subject", "reply", "data", "headers"],
-}
 CLIENT_ATTRIBUTES = {
     "_sid": 0,
+    "_subs": {},
     "_pending": [],
     "_pending_data_size": 0,
     "_flush_queue": None,
@@ -26,17 +23,17 @@ CLIENT_ATTRIBUTES = {
     "_closed_cb": None,
     "_disconnected_cb": None,
 }
-SUBSCRIPTION_ATTRIBUTES = {"_id", "_conn"}
 OUR_OWN = {
-    "_callbacks",
+    "_framer",
     "_deliveries",
-    "_queue",
+    "_send",
+    "_send_soon",
     "_send_queued",
     "_send_delayed",
     "_is_sending_now",
     "_is_sending_soon",
 }
-NAMES = {*METHODS, *CLIENT_ATTRIBUTES, *SUBSCRIPTION_ATTRIBUTES}
+NAMES = {*CLIENT_ATTRIBUTES, "_ps"}
 
 
 def private_names(path):
@@ -47,19 +44,14 @@ def private_names(path):
     return {node.attr for node in nodes if re.match("_[a-z]", node.attr)}
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_a_private_method_keeps_its_signature(name):
-    method = getattr(Client, name)
-    assert inspect.iscoroutinefunction(method)
-    assert list(inspect.signature(method).parameters) == METHODS[name]
-
-
 def test_the_private_attributes_exist():
     client = Client()
     assert {name: getattr(client, name) for name in CLIENT_ATTRIBUTES} == CLIENT_ATTRIBUTES
-    subscription = Subscription(client, 7)
-    assert subscription._id == 7
-    assert subscription._conn is client
+
+
+def test_the_client_still_reads_through_its_parser():
+    assert type(Client()._ps) is Parser
+    assert "await self._ps.parse(" in inspect.getsource(Client._read_loop)
 
 
 def test_the_publish_command_keeps_its_arguments():

@@ -1,6 +1,7 @@
 """A join's trigger is reserved for the replica that holds its delivery, until that replica closes or releases it."""
 
 import asyncio
+import contextlib
 from collections import Counter
 
 import pytest
@@ -231,3 +232,46 @@ async def test_a_step_that_an_agent_handed_back_is_gathered_once_the_agent_has_b
         await until(lambda: began)
     await stack.serve(joining([]))
     assert (await run.result(Answer, timeout=20)).text == "one"
+
+
+@contextlib.asynccontextmanager
+async def busy(mesh):
+    """Keep runs going through the join, from when it has found that it is alone."""
+    results = []
+
+    async def lane():
+        while True:
+            results.append(await (await mesh.publish(Ask())).result(Answer, timeout=30))
+
+    async with asyncio.TaskGroup() as group:
+        lanes = [group.create_task(lane()) for _ in range(4)]
+        await until(lambda: len(results) > 40)
+        yield results
+        for task in lanes:
+            task.cancel()
+
+
+async def test_a_busy_replica_finds_the_inputs_that_go_to_a_new_one(stack, mesh):
+    await stack.serve(left, bidder("one"), joining(ran := []))
+    async with busy(mesh) as results:
+        await stack.serve(joining(ran))
+        before = len(results)
+        await until(lambda: len(results) > before + 100)
+    assert set(Counter(ran).values()) == {1}
+
+
+async def test_a_deadline_passes_while_other_triggers_close_at_once(stack, mesh, monkeypatch):
+    @agent(owner="b")
+    async def choosy(ask: Ask) -> Right:
+        if ask.text == "never":
+            await asyncio.Event().wait()
+        return Right()
+
+    monkeypatch.setattr(matcher, "_LONGEST_RESERVATION", 0.5)  # The trigger is released, so its timer must close it.
+    await stack.serve(left, choosy, joining([], deadline=4))
+    async with busy(mesh):
+        run = await mesh.publish(Ask(text="never"))
+        await run.result(Left, timeout=20)
+        with pytest.raises(RunFailed) as caught:
+            await run.result(Answer, timeout=30)
+    assert caught.value.code == "DEADLINE_EXCEEDED"

@@ -300,13 +300,13 @@ async def test_a_call_that_was_stopped_before_it_was_stored_gets_its_own_input_a
     first, end = outer.transform("first", 1), outer.output("end", "{{nested.output}}")
     outer.chain(first, outer.agent("nested", "inner", {"text": "the flow's own"}), end)
     outer.chain(first, outer.agent("beside", "sibling", {}), end)
-    pay, append, lost = payer(), Log.append, []
+    pay, append_all, lost = payer(), Log.append_all, []
 
-    async def lose_the_second_request(self, fact, after=0):
+    async def lose_the_second_request(self, facts):
         """This stands for a replica that dies after it has stored a move, and before that move's second request."""
-        if fact.address.kind == "call~pay" and "-o" in fact.address.step and not lost:
-            return lost.append(fact)
-        return await append(self, fact, after)
+        if not lost and any(fact.address.kind == "call~pay" for fact in facts):
+            return lost.extend(facts)
+        return await append_all(self, facts)
 
     @agent(owner="b", subscribe=False, errors=[Down])
     async def sibling(middle: Middle) -> None:
@@ -314,7 +314,7 @@ async def test_a_call_that_was_stopped_before_it_was_stored_gets_its_own_input_a
             await until(lambda: lost)
             raise Down
 
-    monkeypatch.setattr(Log, "append", lose_the_second_request)
+    monkeypatch.setattr(Log, "append_all", lose_the_second_request)
     await stack.serve(pay, sibling, inner, outer)
     run = await mesh.publish(Ask())
     assert (await settled(run)).status == "failed"

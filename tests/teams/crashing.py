@@ -71,7 +71,7 @@ def place(subject):
 
 def inject():
     write, handle, invoke, acknowledge = Stream.write, Puller._handle, worker.invoke, Connection.acknowledge
-    answers = {}
+    answers, in_hand = {}, set()
 
     # A crash at one boundary while a write is on its way would hide the boundary after that write.
     one_at_a_time = asyncio.Lock()
@@ -91,6 +91,7 @@ def inject():
 
     async def handling(self, delivery, hold):
         await reach("received", self._consumer.name, delivery.fact.address.verb)
+        in_hand.add(hold.reply)
         await handle(self, delivery, hold)
         if data := answers.pop(hold.reply, None):
             answer = "acknowledg" if data == b"+ACK" else "timer arm"
@@ -109,8 +110,16 @@ def inject():
         for *message, guard in messages:
             await writing(self, *message, guard=guard, after=0)
 
+    def acknowledging(connection, subject, data):
+        if subject in in_hand:
+            answers[subject] = data
+        else:
+            acknowledge(connection, subject, data)
+            connection.client._send_queued()
+            boundary("acknowledged by a shortcut")
+
     Stream.write, Stream.write_in_order, Puller._handle, worker.invoke = writing, writing_in_order, handling, invoking
-    Connection.acknowledge = lambda _, subject, data: answers.update({subject: data})
+    Connection.acknowledge = acknowledging
 
 
 async def serve():

@@ -17,7 +17,12 @@ async def append_and_die(self, fact, after=0):
     return written
 
 
-Log.append = append_and_die
+async def append_one_by_one(self, facts):
+    for fact in facts:
+        await self.append(fact)
+
+
+Log.append, Log.append_all = append_and_die, append_one_by_one
 
 
 class Never(Event, name="test.never"): ...

@@ -17,7 +17,7 @@ from handfast.coordinator.views.models import moment
 from handfast.coordinator.views.steps import gathered_by
 from handfast.core.bodies import CallDetail, Decision, Order
 from handfast.core.entries import Cancelled, Decided, Fact, Outcome, Redriven, Stopped, Wait
-from handfast.core.facts import LATER, StepToken, matching
+from handfast.core.facts import LATER, matching, parse_token, step_token
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.core.transition import is_in_time
@@ -115,10 +115,10 @@ class Audit:
     async def _journal(self, run_id: str, tree: RunTree, whole: Step, generation: int) -> AuditRow:
         """Return the row of one generation of a step."""
         journal = whole.journals.get(generation, [])
-        step = Step(whole.agent, whole.cause, str(StepToken(whole.id, generation)), journal)
+        step = Step(whole.agent, whole.cause, step_token(whole.id, generation), journal)
         step.cancellation = whole.cancellation
         outcome, last = step.outcome, step.end or step.cancellation or (journal[-1] if journal else step.cause)
-        emitted = [fact for fact in whole.emitted if StepToken.parse(fact.address.step).generation == generation]
+        emitted = [fact for fact in whole.emitted if parse_token(fact.address.step)[1] == generation]
         gathered, deeds = await gathered_by(self.log, tree, journal), await self._deeds(journal)
         began = journal[0] if generation else step.cause if step.is_owed else step.call_fact or step.cause
         ran = outcome.entry.contract if outcome and isinstance(outcome.entry, Outcome) else ""
