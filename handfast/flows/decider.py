@@ -93,6 +93,7 @@ class FlowDecider(AgentDecider):
         )
         self._serving: dict[Step, _Mailbox] = {}
         self._versions: dict[str, Version] = {}
+        self._event_waits = waits.EventWaits(self.log, agent.name)
         self.log.on_pruning.append(self._mailboxes.clear)
 
     def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
@@ -171,7 +172,7 @@ class FlowDecider(AgentDecider):
             await self._wake(reply.address.run, reply.entry.for_step, _Wake.of(delivery, reply))
 
     async def _on_event(self, delivery: Delivery) -> None:
-        await waits.resume_for(self.log, self.agent.name, delivery.fact)
+        await self._event_waits.resume_for(delivery.fact)
 
     async def _on_mail(self, worker: Worker, delivery: Delivery) -> Later | None:
         fact = delivery.fact

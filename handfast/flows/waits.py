@@ -7,6 +7,10 @@ result is the same however long the flow's service was down.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from handfast.bus.log import Log
 from handfast.contracts.errors import AgentError, Failure, Timeout
@@ -19,6 +23,9 @@ from handfast.engine.journal import Result, read_journal
 from handfast.flows.nodes.wait import WaitNode
 from handfast.flows.versions import VALUES, Version, lookup_in
 from handfast.registry.reader import Reader
+
+_MANY_WAITS = 16
+_RUNS_REMEMBERED = 1000
 
 
 async def attempt(reader: Reader, version: Version, step: Step) -> Result | Failure | Fact:
@@ -103,17 +110,57 @@ async def resume_if_it_has_come(log: Log, step: Step) -> None:
         await log.append(draft_answer(step.wait, TO, Resumed()), step.wait.seq)
 
 
-async def resume_for(log: Log, flow: str, event: Fact) -> None:
-    """Resume the nodes of a flow that wait for an event."""
-    run = event.address.run
-    if not (parked := [one for one in await log.addresses(matching(run, PARKED, flow)) if one.verb == EVENT]):
-        return
-    ended = {address.step for address in await log.addresses(matching(run, REPLY, flow))}
-    for address in parked:
-        if address.step not in ended and (wait := await log.get(address)) and (cause := await log.cause_of(wait)):
-            step = Step(flow, cause, address.step)
-            await read_journal(log, step)
-            await resume_if_it_has_come(log, step)
+@dataclass
+class _Parked:
+    """The waits for events that one flow has in one run."""
+
+    waits: dict[int, Fact]
+    """Those that were not known to be answered, by sequence."""
+    through: int
+    """The log sequence up to which no such wait is missing."""
+
+
+class EventWaits:
+    """Finds the nodes of one flow that wait for an event.
+
+    Listing a run's waits is quickest while they are few. If there are many, as in a long cycle, the open ones are
+    remembered, so that each event costs only a read of the waits that are new.
+    """
+
+    def __init__(self, log: Log, flow: str) -> None:
+        self._log, self._flow = log, flow
+        self._runs: LRUCache[str, _Parked] = LRUCache(_RUNS_REMEMBERED)
+        log.on_pruning.append(self._runs.clear)
+
+    async def resume_for(self, event: Fact) -> None:
+        parked = await self._parked(event)
+        for wait in list(parked.waits.values()):
+            assert isinstance(wait.entry, Wait)
+            if wait.entry.event == event.address.label and (cause := await self._log.cause_of(wait)):
+                await read_journal(self._log, step := Step(self._flow, cause, wait.address.step))
+                if step.last_seq > wait.seq:
+                    parked.waits.pop(wait.seq, None)
+                await resume_if_it_has_come(self._log, step)
+
+    async def _parked(self, event: Fact) -> _Parked:
+        log, run = self._log, event.address.run
+        pattern = matching(run, PARKED, self._flow)
+        if parked := self._runs.get(run):
+            async for fact in log.walk(pattern, parked.through + 1):
+                parked.waits |= _waits_for_events([fact])
+                parked.through = max(parked.through, fact.seq)
+            parked.through = max(parked.through, event.seq)
+            return parked
+        listed = [address for address in await log.addresses(pattern) if address.verb == EVENT]
+        ended = {address.step for address in await log.addresses(matching(run, REPLY, self._flow))} if listed else ()
+        parked = _Parked(_waits_for_events([await log.get(one) for one in listed if one.step not in ended]), event.seq)
+        if len(listed) >= _MANY_WAITS:
+            self._runs[run] = parked
+        return parked
+
+
+def _waits_for_events(facts: Iterable[Fact | None]) -> dict[int, Fact]:
+    return {fact.seq: fact for fact in facts if fact and isinstance(fact.entry, Wait) and fact.entry.reason == EVENT}
 
 
 async def is_about_to_end(log: Log, version: Version, step: Step, deadline: float) -> bool:

@@ -10,6 +10,7 @@ from handfast import AgentError, Context, Event, Fallback, Flow, agent
 from handfast.bus.connection import Connection
 from handfast.bus.log import Log
 from handfast.contracts.errors import WorkerCrashed
+from handfast.flows import waits
 from handfast.flows.format.source import FlowInvalid
 from handfast.flows.versions import version_of
 from handfast.ops.replay import Replay
@@ -206,6 +207,37 @@ async def test_each_visit_of_a_wait_takes_the_next_event(stack, mesh):
     assert (await run.show()).status == "waiting"
     await run.publish(Middle(), key="3")
     assert (await run.result(Answer, timeout=30)).text == "=[1, 2, 3]"
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_an_event_wakes_a_late_round_without_listing_the_earlier_ones(stack, mesh, monkeypatch, replicas):
+    listed, addresses = [], Log.addresses
+
+    async def counting_addresses(self, pattern):
+        listed.append(len(found := await addresses(self, pattern)))
+        return found
+
+    async def is_parked(rounds):
+        return (await mesh.bus.log.stream.count(f"{mesh.bus.log.prefix}.*.parked.route.>")).subjects >= rounds
+
+    monkeypatch.setattr(waits, "_MANY_WAITS", 2)
+    monkeypatch.setattr(Log, "addresses", counting_addresses)
+    for _ in range(replicas):
+        await stack.serve(add, counting(30, pause=Right))
+    run = await mesh.publish(Ask())
+    for number in range(1, 31):
+        await until(lambda number=number: is_parked(number))
+        await run.publish(Right(), key=str(number))
+    assert (await run.result(Answer, timeout=30)).text == f"={list(range(1, 31))}"
+    assert len([size for size in listed if size > 2]) <= 2 * replicas
+
+
+async def test_a_flow_that_waits_for_an_event_that_no_agent_declares_can_be_started_again(stack, mesh):
+    await stack.register(add, counting(1, pause=Right))
+    await stack.serve(add, counting(1, pause=Right))
+    run = await mesh.publish(Ask())
+    await run.publish(Right(), key="1")
+    assert (await run.result(Answer, timeout=30)).text == "=[1]"
 
 
 async def test_a_flows_own_calls_are_not_taken_for_a_runaway_loop(stack, mesh):

@@ -113,7 +113,8 @@ class Typing:
             required = [key for key in fields if any(key in one.get("required", ()) for one in read)]
             return plain_spec(name, {"type": "object", "properties": fields, "required": required}, version)
         unused = set(self._lineages.names) - {self.document.input, self.document.output}
-        if nearest := difflib.get_close_matches(name, unused, n=1, cutoff=0.9):
+        is_new = name not in self._lineages.names  # The registry may know it only from this flow's last start.
+        if is_new and (nearest := difflib.get_close_matches(name, unused, n=1, cutoff=0.9)):
             self.problem(
                 f"no agent knows the event {name!r}. Did you mean {nearest[0]!r}? If not, add it to schemas:", place
             )
