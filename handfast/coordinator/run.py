@@ -290,11 +290,12 @@ class Run:
                     return await self._find_first(view, event_type)
         finally:
             self._mesh.early_views.release(view)
-        # A result that is already there is returned however short the timeout was.
-        with contextlib.suppress(TimeoutError, NotFound):
+        # A result that is already there, or that can no longer come, is reported however short the timeout was.
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):
-                if fact := _result_in(await self.tree(), event_type):
+                if fact := _result_in(tree := await self.tree(), event_type):
                     return fact
+                await self._raise_if_lost(tree, event_type)
         raise TimeoutError(f"run {self.id!r:.200} has no {event_type} after {spoken(limit or 0)}, and goes on")
 
     def _what_matters_for(self, event_type: str) -> Callable[[Address], bool]:

@@ -212,8 +212,8 @@ def may_have_open_calls(step: Step) -> bool:
     return step.open_calls > 0
 
 
-async def stop_open_calls(bus: Bus, step: Step, outcome: Fact) -> None:
-    """Stop the calls that any attempt at a step made before its outcome, and that have not ended."""
+async def stop_open_calls(bus: Bus, step: Step, end: Fact) -> None:
+    """Stop the calls that any attempt at a step made before the step's end, and that have not ended."""
     log, own = bus.log, beside(step.identity, KEYED, "")
     requests, others = await asyncio.gather(
         log.addresses(matching(step.run, agent=step.agent, label=_REQUEST_LABEL)),
@@ -221,11 +221,14 @@ async def stop_open_calls(bus: Bus, step: Step, outcome: Fact) -> None:
     )
     still_open = []
     for address in (*(address for address in requests if address.step.startswith(own)), *others):
-        if (fact := await log.get(address)) is None or fact.seq > outcome.seq:  # A redrive may have made that one.
+        if (fact := await log.get(address)) is None or not isinstance(fact.entry, Call):
+            continue
+        is_own = fact.entry.caller == step.id
+        if fact.seq > end.seq and not (is_own and step.stopped):  # A redrive may have made that one.
             continue
         if isinstance(fact.entry, Request):
             called = Step(fact.entry.callee, fact)
-        elif isinstance(fact.entry, Call) and fact.entry.caller == step.id and (cause := await log.cause_of(fact)):
+        elif is_own and (cause := await log.cause_of(fact)):
             called = Step(address.agent, cause, address.step)
         else:
             continue

@@ -8,6 +8,7 @@ import inspect
 import logging
 import math
 import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,18 +41,16 @@ _abandoned: set[asyncio.Task[Any]] = set()
 async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHost) -> Result | Failure:
     """Raises InvalidInput if the handler takes a context, and the run's id or metadata cannot be read."""
     context = await host.context(agent) if agent.signature.context else None
-    timeout, clock = agent.timeout, host.time_at_work
-    give_up_at = clock() + timeout if timeout else math.inf
+    invocation = _Invocation(agent, host)
     # A task of its own, so that a handler that ignores or raises a cancellation cannot take the runner with it.
-    task = asyncio.get_running_loop().create_task(_attempt(agent, arguments, host, context))
+    task = asyncio.get_running_loop().create_task(invocation.run(arguments, context))
     try:
         await asyncio.sleep(0)  # A handler that awaits nothing is then done, and needs no timer.
-        while not task.done() and (left := give_up_at - clock()) > 0:
-            await asyncio.wait([task], timeout=max(left, 0.01) if timeout else None)
-        if task.done() and (not timeout or clock() <= give_up_at):  # It may have blocked the loop for longer.
-            ending = task.result()
-            return ending if isinstance(ending, Result) else _without_secrets(ending)
-        return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(timeout or 0)}"))
+        while not task.done() and (left := invocation.time_left()) > 0:
+            await asyncio.wait([task], timeout=max(left, 0.01) if agent.timeout else None)
+        if agent.timeout and not (task.done() and invocation.time_left() >= 0):  # It may have blocked the loop.
+            return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(agent.timeout)}"))
+        return invocation.ending or task.result()
     finally:
         if context:
             context._stop()  # Tasks and threads that the handler has left behind make no more effects through it.
@@ -62,25 +61,48 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHo
             await asyncio.wait([task], timeout=_TIME_TO_CLEAN_UP)
 
 
-async def _attempt(
-    agent: Agent[..., Any], arguments: dict[str, Any], host: StepHost, context: Context | None
-) -> Result | Failure:
-    signature = agent.signature
-    named = arguments | {signature.context: context} if signature.context else arguments.copy()
-    positional = list(map(named.pop, signature.positional))
-    call = partial(agent.handler, *positional, **named)
-    try:
-        returned = call() if agent.is_async else await in_thread(call, agent.name)
-        if inspect.isawaitable(returned):
-            returned = await returned
-        emitted = context._emitted if context else []
-        if returned is None and signature.may_return_none:
-            return Result(None, emitted)
-        return Result(checked(returned, signature.outputs, "returned", "its signature"), emitted)
-    except BaseException as error:  # A handler's sys.exit() ends its step, not the service.
-        if asyncio.current_task() in _abandoned:
-            return Failure.of(Timeout())
-        return _failure(agent, error, host.short_run_id)
+class _Invocation:
+    """One call of a handler. Its time counts from its own start to its own end, however late the event loop is."""
+
+    ending: Result | Failure | None = None
+    """The task has no result if it is cancelled just as the handler returns, so this keeps it."""
+    _give_up_at = math.inf
+    _ended_at: float | None = None
+
+    def __init__(self, agent: Agent[..., Any], host: StepHost) -> None:
+        self._agent, self._host = agent, host
+
+    def time_left(self) -> float:
+        return self._give_up_at - (self._ended_at or self._host.time_at_work())
+
+    async def run(self, arguments: dict[str, Any], context: Context | None) -> Result | Failure:
+        agent, signature = self._agent, self._agent.signature
+        named = arguments | {signature.context: context} if signature.context else arguments.copy()
+        positional = list(map(named.pop, signature.positional))
+        call = partial(agent.handler, *positional, **named)
+        if agent.timeout:
+            self._give_up_at = self._host.time_at_work() + agent.timeout
+        try:
+            returned = call() if agent.is_async else await in_thread(partial(self._in_its_thread, call), agent.name)
+            if inspect.isawaitable(returned):
+                self._ended_at = None
+                returned = await returned
+            is_none = returned is None and signature.may_return_none
+            output = None if is_none else checked(returned, signature.outputs, "returned", "its signature")
+            self.ending = Result(output, context._emitted if context else [])
+        except BaseException as error:  # A handler's sys.exit() ends its step, not the service.
+            if asyncio.current_task() in _abandoned:
+                return Failure.of(Timeout())
+            self.ending = _without_secrets(_failure(agent, error, self._host.short_run_id))
+        if agent.timeout and not self._ended_at:
+            self._ended_at = self._host.time_at_work()
+        return self.ending
+
+    def _in_its_thread(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        finally:
+            self._ended_at = self._host.time_at_work()
 
 
 def _without_secrets(ending: Failure) -> Failure:

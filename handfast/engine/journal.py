@@ -130,6 +130,11 @@ async def add_row(table: Table, fact: Fact) -> None:
     await table.put(row_key(fact), _ROW)
 
 
+async def remove_from_the_inbox(table: Table, wait: Fact) -> None:
+    if isinstance(wait.entry, Wait) and wait.entry.reason == ESCALATION:
+        await table.remove(row_key(wait))
+
+
 async def add_cancelled_row(table: Table, run: str) -> None:
     await table.put(cancelled_key(run), _ROW)
 

@@ -54,9 +54,17 @@ from handfast.engine import spans
 from handfast.engine.admission import Denied
 from handfast.engine.answers import unused_answer
 from handfast.engine.calls import call_fallback
-from handfast.engine.journal import Result, append, draft_outcome, index_malformed, read_journal, relay
+from handfast.engine.journal import (
+    Result,
+    append,
+    draft_outcome,
+    index_malformed,
+    read_journal,
+    relay,
+    remove_from_the_inbox,
+)
 from handfast.engine.slots import Isolation
-from handfast.engine.stops import RunCancelled, Stops, withdraw
+from handfast.engine.stops import RunCancelled, Stops, stop_with_its_calls
 from handfast.llm.clients import Clients
 from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
@@ -131,8 +139,8 @@ class Runner:
             await self._call_fallback(step, response, entry.fallback)
         elif isinstance(entry, Wait) and entry.reason == ESCALATION:
             await self._announce(step, response, entry)
-        if prompt and not isinstance(prompt.entry, Replied) and (wait := step.answered_by(prompt)):
-            await withdraw(self.bus, step, wait, Order(by=step.agent, reason="the time limit passed"))
+        if prompt and (wait := step.answered_by(prompt)):
+            await remove_from_the_inbox(self.bus.table, wait)
         return None
 
     async def _report_malformed(self, step: Step, message: Fact) -> None:
@@ -312,12 +320,12 @@ class _Response:
             return await self._next_rung(wait, wait.entry.unusable)
         fallback = Step(name, self._step.cause, fallback_step_id(wait.address))
         await read_journal(self._log, fallback)
+        if not fallback.outcome:  # It must have stopped before the next rung does the same work.
+            order = Order(by=self._step.agent, reason="the time limit passed")
+            await stop_with_its_calls(self._runner.bus, [fallback], order)
         if (outcome := fallback.outcome) is None or not is_in_time(outcome, wait):
-            later = (
-                ", and its late answer will be taken in place of any further work"
-                if outcome and not fallback.failed
-                else ""
-            )
+            has_done_it = outcome and not fallback.failed
+            later = ", but has since done the work. A retry or a redrive takes its answer" if has_done_it else ""
             return await self._next_rung(wait, f"{name} did not answer in time{later}")
         if fallback.failed:
             failure = await self._log.failure(outcome)

@@ -12,11 +12,11 @@ from handfast.bus.log import Notification
 from handfast.contracts.exceptions import BusError
 from handfast.core.bodies import Order, to_bytes
 from handfast.core.catalog import Catalog
-from handfast.core.entries import ESCALATION, Fact, Stopped, Wait, draft, label_of
+from handfast.core.entries import Fact, Stopped, Wait, draft, label_of
 from handfast.core.facts import KEYED, ROOT, STOP, Address, beside, fallback_step_id, matching
 from handfast.core.run import RunTree
 from handfast.core.step import Step
-from handfast.engine.journal import cancelled_key, row_key
+from handfast.engine.journal import cancelled_key, remove_from_the_inbox
 
 _STOPS_REMEMBERED = 50_000
 _CANCELLATIONS_TRUSTED_FOR = 0.5
@@ -26,7 +26,8 @@ _INTERRUPTION = beside("", KEYED, "interrupted")
 async def stop_step(bus: Bus, step: Step, order: Order) -> bool:
     """End a step's journal with a stop, and take back what it asked of a person or a fallback.
 
-    Returns False if the step had an outcome already.
+    Returns False if the step had an outcome already. Unless the caller stops the run's other steps too, it wants
+    `stop_with_its_calls`.
     """
     while not step.end:
         step.add((await bus.log.append(step.draft(STOP, Stopped(), order), step.last_seq)).fact)
@@ -59,9 +60,8 @@ async def interrupt(bus: Bus, step: Step, order: Order) -> None:
 async def withdraw(bus: Bus, step: Step, wait: Fact, order: Order) -> None:
     """Take back what a wait asked of a person or a fallback."""
     assert isinstance(wait.entry, Wait)
-    if wait.entry.reason == ESCALATION:
-        await bus.table.remove(row_key(wait))
-    elif wait.entry.fallback:
+    await remove_from_the_inbox(bus.table, wait)
+    if wait.entry.fallback:
         await stop_step(bus, Step(wait.entry.fallback, step.cause, fallback_step_id(wait.address)), order)
 
 

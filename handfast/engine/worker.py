@@ -70,6 +70,8 @@ class AgentDecider:
     async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
         if isinstance(response.entry, Outcome) and (again or may_have_open_calls(step)):
             await stop_open_calls(self.bus, step, response)
+        elif again and step.stopped and not await self.runner.stops.is_cancelled(step.run):
+            await stop_open_calls(self.bus, step, response)  # The handler may have made a call as it was stopped.
 
     async def on_prompt(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Denied | None:
         """Have the runner respond to a prompt, or to the step's input. Raises Overtaken if another replica has it."""

@@ -207,7 +207,8 @@ class Instance:
     async def take_over(self, earlier: Instance) -> None:
         """Go on from where an earlier call of the flow ended, as a redrive does. Raises Overtaken."""
         if not earlier.step.end:
-            await stop_step(self._bus, earlier.step, Order(by=self.step.agent, reason="the flow was called again"))
+            order = Order(by=self.step.agent, reason="the flow was called again")
+            await stop_with_its_calls(self._bus, [earlier.step], order)
             await earlier.refresh()
         await earlier.stop_calls()  # Their replies would wake the earlier step.
         assert earlier.state

@@ -76,6 +76,17 @@ async def test_an_event_that_nobody_owes_is_stored_and_said_to_be_unhandled(stac
         await run.result(Answer)
 
 
+@pytest.mark.parametrize("timeout", [0, 0.001])
+async def test_the_shortest_timeout_still_reports_a_result_that_cannot_come(stack, mesh, timeout):
+    await stack.register(echo)
+    run = await mesh.publish(Ask())
+    await mesh.cancel(run.id)
+    with pytest.raises(RunFailed, match="CANCELLED"):
+        await run.result(Answer, timeout=timeout)
+    with pytest.raises(NotFound):
+        await mesh.run("never published").result(Answer, timeout=timeout)
+
+
 async def test_an_agent_that_is_down_handles_the_event_when_it_is_back(stack, mesh):
     await stack.register(echo)
     run = await mesh.publish(Ask(text="kept"))

@@ -6,8 +6,9 @@ import functools
 import pytest
 
 from handfast import AgentError, Context, Escalate, Fallback, Flow, Retry, agent
+from handfast.bus.log import Log
 from handfast.contracts.errors import CallFailed
-from handfast.engine import worker
+from handfast.engine import invoke, worker
 
 from support import settled, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -182,3 +183,67 @@ async def test_a_flows_other_branches_stop_before_its_ladder_goes_on(stack, mesh
     bank.gate.set()
     await mesh.decide(case.id, retry=True)
     assert (await run.result(Answer, timeout=30)).text == "paid"
+
+
+def paying_by(kind, bank):
+    """Return a fallback that calls the bank or asks a person."""
+    if kind == "agent":
+
+        @agent(owner="a", subscribe=False)
+        async def spare(middle: Middle, ctx: Context) -> Right:
+            return await ctx.call(bank, Left(text="pay"))
+
+        return spare
+    spare = Flow("spare", owner="a", input=Middle, output=Right)
+    node = spare.agent("pay", bank, {"text": "pay"}) if kind == "flow" else spare.approval("pay", "people")
+    spare.chain(node, spare.output("end", {"text": "spare"}))
+    return spare
+
+
+@pytest.mark.parametrize("kind", ["agent", "flow", "approval"])
+async def test_the_calls_of_a_fallback_that_ran_out_of_time_are_stopped_before_the_next_rung(stack, mesh, bank, kind):
+    @agent(owner="a", errors={Declined: [Fallback("spare", within=1.5), Fallback("last")]})
+    async def buy(middle: Middle) -> Right:
+        raise Declined
+
+    @agent(owner="a", subscribe=False)
+    async def last(middle: Middle) -> Right:
+        return Right(text="last")
+
+    await stack.register(bank)
+    await stack.serve(buy, last, paying_by(kind, bank))
+    run = await mesh.call("buy", Middle())
+    assert (await run.result(Right, timeout=30)).text == "last"
+    tree = await run.tree()
+    [next_rung] = [step for step in tree.calls.values() if step.agent == "last"]
+    others = [step for step in tree.calls.values() if step is not next_rung]
+    assert [step.stopped and step.end.seq < next_rung.call_fact.seq for step in others] == [True, True]
+    await stack.serve(bank)
+    await stack.caught_up("bank")
+    assert (bank.began, await mesh.inbox()) == ([], [])
+
+
+async def test_a_call_that_is_stored_just_after_its_step_was_stopped_is_stopped_too(stack, mesh, bank, monkeypatch):
+    append, held = Log.append, []
+
+    async def delay_the_request(self, fact, after=0):
+        if fact.address.kind != "call~bank":
+            return await append(self, fact, after)
+        held.append(fact)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await until(lambda: stack.facts(kind="out", agent="buy"))
+            await append(self, fact, after)
+
+    @agent(owner="a", errors={Declined: Fallback("spare", within=1)})
+    async def buy(middle: Middle) -> Right:
+        raise Declined
+
+    monkeypatch.setattr(Log, "append", delay_the_request)
+    monkeypatch.setattr(invoke, "_TIME_TO_CLEAN_UP", 30)
+    await stack.register(bank)
+    await stack.serve(buy, paying_by("agent", bank))
+    await mesh.publish(Middle())
+    await until(lambda: stack.facts(kind="stop", agent="bank"))
+    assert len(held) == 1

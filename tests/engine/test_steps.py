@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -237,3 +238,50 @@ async def test_a_loop_that_branches_stops_long_before_the_hop_limit(stack, mesh)
     view = await settled(await mesh.publish(Left()))
     assert (view.status, view.codes) == ("failed", ["HOP_LIMIT"])
     assert len(view.events) < 20**3
+
+
+async def test_the_time_in_which_other_handlers_block_the_loop_is_not_counted_before_a_handler_starts(stack, mesh):
+    ran = []
+
+    @agent(owner="a", timeout=1)
+    async def pay(ask: Ask, ctx: Context) -> Answer:
+        ran.append(ctx.run_id)
+        time.sleep(0.1)
+        return Answer()
+
+    await stack.register(pay)
+    runs = [await mesh.publish(Ask()) for _ in range(15)]
+    await stack.serve(pay)
+    await asyncio.gather(*(run.result(Answer, timeout=30) for run in runs))
+    assert sorted(ran) == sorted(run.id for run in runs)
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+async def test_a_handler_that_ended_in_time_keeps_its_result_while_the_loop_is_blocked(stack, mesh, is_async):
+    loop, ran = asyncio.get_running_loop(), []
+
+    def plain(ask: Ask) -> Answer:
+        ran.append(ask)
+        loop.call_soon_threadsafe(time.sleep, 1.2)
+        return Answer()
+
+    async def awaited(ask: Ask) -> Answer:
+        await asyncio.sleep(0.01)
+        return plain(ask)
+
+    await stack.serve(agent(owner="a", timeout=1)(awaited if is_async else plain))
+    await (await mesh.publish(Ask())).result(Answer, timeout=30)
+    assert len(ran) == 1
+
+
+async def test_a_handler_that_returns_while_its_task_is_being_cancelled_has_its_result(stack, mesh):
+    ran = []
+
+    @agent(owner="a")
+    async def pay(ask: Ask) -> Answer:
+        ran.append(asyncio.current_task().cancel())
+        return Answer()
+
+    await stack.serve(pay)
+    await (await mesh.publish(Ask())).result(Answer, timeout=30)
+    assert len(ran) == 1
