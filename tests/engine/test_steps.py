@@ -243,17 +243,19 @@ async def test_a_loop_that_branches_stops_long_before_the_hop_limit(stack, mesh)
 async def test_the_time_in_which_other_handlers_block_the_loop_is_not_counted_before_a_handler_starts(stack, mesh):
     ran = []
 
-    @agent(owner="a", timeout=1)
-    async def pay(ask: Ask, ctx: Context) -> Answer:
-        ran.append(ctx.run_id)
-        time.sleep(0.1)
-        return Answer()
+    @agent(owner="a", emits=[Left])
+    async def split(ask: Ask, ctx: Context) -> None:
+        for number in range(15):
+            ctx.emit(Left(text=str(number)))
 
-    await stack.register(pay)
-    runs = [await mesh.publish(Ask()) for _ in range(15)]
-    await stack.serve(pay)
-    await asyncio.gather(*(run.result(Answer, timeout=30) for run in runs))
-    assert sorted(ran) == sorted(run.id for run in runs)
+    @agent(owner="a", timeout=0.5)
+    async def pay(left: Left) -> None:
+        ran.append(int(left.text))
+        time.sleep(0.1)
+
+    await stack.serve(split, pay)
+    assert (await settled(await mesh.publish(Ask()))).status == "completed"
+    assert sorted(ran) == list(range(15))
 
 
 @pytest.mark.parametrize("is_async", [True, False])
