@@ -126,6 +126,11 @@ class Wait(Entry):
     for_step: str = ""
     """For a flow's deadline, which is stored beside the journal, the id of the flow's step."""
 
+    @property
+    def hands_over(self) -> bool:
+        """Whether a fallback or a person is asked to do the step's work. The step's own calls are stopped first."""
+        return bool(self.fallback) or self.reason == ESCALATION
+
 
 @dataclass(slots=True, kw_only=True)
 class Prompt(Entry):

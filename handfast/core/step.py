@@ -24,6 +24,7 @@ from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
     GATHER,
+    RETRY,
     Call,
     Closed,
     Due,
@@ -264,6 +265,12 @@ class Step:
         for fact in self.journal:
             count += type(fact.entry) is Wait and fact.entry.code == WorkerCrashed.__error_code__
         return count
+
+    @property
+    def crashes_retried(self) -> int:
+        """How many attempts crashed and were simply tried again. The next attempt takes up the calls of such a one."""
+        waits = (fact.entry for fact in self.journal if isinstance(fact.entry, Wait) and fact.entry.attempt)
+        return sum((wait.reason, wait.code) == (RETRY, WorkerCrashed.__error_code__) for wait in waits)
 
     @property
     def descendants(self) -> list[Step]:

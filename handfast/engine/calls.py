@@ -212,8 +212,8 @@ def may_have_open_calls(step: Step) -> bool:
     return step.open_calls > 0
 
 
-async def stop_open_calls(bus: Bus, step: Step, end: Fact) -> None:
-    """Stop the calls that any attempt at a step made before the step's end, and that have not ended."""
+async def stop_open_calls(bus: Bus, step: Step, until: Fact) -> None:
+    """Stop the calls that any attempt at a step made before a fact of its journal, and that have not ended."""
     log, own = bus.log, beside(step.identity, KEYED, "")
     requests, others = await asyncio.gather(
         log.addresses(matching(step.run, agent=step.agent, label=_REQUEST_LABEL)),
@@ -224,7 +224,7 @@ async def stop_open_calls(bus: Bus, step: Step, end: Fact) -> None:
         if (fact := await log.get(address)) is None or not isinstance(fact.entry, Call):
             continue
         is_own = fact.entry.caller == step.id
-        if fact.seq > end.seq and not (is_own and step.stopped):  # A redrive may have made that one.
+        if fact.seq > until.seq and not (is_own and step.stopped):  # A later attempt may have made that one.
             continue
         if isinstance(fact.entry, Request):
             called = Step(fact.entry.callee, fact)

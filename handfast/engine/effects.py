@@ -39,7 +39,7 @@ class StepHost:
 
     @property
     def attempt_id(self) -> str:
-        return f"{self._step.token}.{self._attempt - 1 - self._step.crashes}"
+        return f"{self._step.token}.{self._attempt - 1 - self._step.crashes_retried}"
 
     @property
     def short_run_id(self) -> str:

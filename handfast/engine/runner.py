@@ -91,7 +91,10 @@ class Decider(Protocol):
         """Do a step's work, as the agent that `agent_for` has named."""
 
     async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
-        """Do whatever else must follow from a wait or an end. With `again`, a replica may have died part of the way."""
+        """Do what must follow from a wait or an end, before any fallback is called or told.
+
+        With `again`, a replica may have died part of the way.
+        """
 
 
 class Runner:
@@ -121,8 +124,8 @@ class Runner:
                 response = await append(self.bus, step, move)
                 if metrics.instruments or span is not NO_SPAN:
                     _report(step, prompt, response, span)
-            await self._follow_up(step, prompt, response)
             await decider.follow_up(step, response, again or was_answered)
+            await self._follow_up(step, prompt, response)
         return None
 
     async def _follow_up(self, step: Step, prompt: Fact | None, response: Fact) -> None:

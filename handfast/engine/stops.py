@@ -41,20 +41,30 @@ async def stop_step(bus: Bus, step: Step, order: Order) -> bool:
 async def stop_with_its_calls(bus: Bus, steps: list[Step], order: Order) -> None:
     """Stop steps of one run, and then every step that was taken for one of them."""
     were_open = await asyncio.gather(*(stop_step(bus, step, order) for step in steps))
-    if stopped := [step.id for step, was_open in zip(steps, were_open, strict=True) if was_open]:
-        tree = RunTree((await bus.log.read(matching(steps[0].run))).facts, Catalog())
-        below = [other for one in stopped if one in tree.calls for other in tree.calls[one].descendants]
-        await asyncio.gather(*(stop_step(bus, step, order) for step in below if not step.end))
+    if stopped := [step for step, was_open in zip(steps, were_open, strict=True) if was_open]:
+        await _stop_descendants(bus, stopped, order)
+
+
+async def _stop_descendants(bus: Bus, steps: list[Step], order: Order) -> None:
+    """A descendant can make a call until it has been stopped, so this goes on until a read finds none open."""
+    tree, ids = RunTree((), Catalog()), {step.id for step in steps}
+    while True:
+        for fact in (await bus.log.read(matching(steps[0].run), tree.facts)).facts:
+            tree.add(fact)
+        below = {other for step in tree.all_steps if step.id in ids for other in step.descendants if not other.end}
+        if not below:
+            return
+        await asyncio.gather(*(stop_step(bus, step, order) for step in below))
 
 
 async def interrupt(bus: Bus, step: Step, order: Order) -> None:
-    """Stop the handler and the calls of a step of a tree, whose journal was ended from outside with a failure.
+    """Stop the handler and the calls of a step whose journal was ended from outside with a failure.
 
     Replicas listen only for stops, so one is stored beside the journal.
     """
     address = Address(step.run, STOP, step.agent, step.token + _INTERRUPTION, label_of(Stopped(), 0))
     await bus.log.append(draft(address, Stopped(), to_bytes(order), step.cause.child_attributes()))
-    await asyncio.gather(*(stop_step(bus, other, order) for other in step.descendants if not other.end))
+    await _stop_descendants(bus, [step], order)
 
 
 async def withdraw(bus: Bus, step: Step, wait: Fact, order: Order) -> None:

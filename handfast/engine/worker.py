@@ -68,8 +68,10 @@ class AgentDecider:
         return {first.name: await self.runner.reader.event(step.cause, first.model)}
 
     async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
-        if isinstance(response.entry, Outcome) and (again or may_have_open_calls(step)):
-            await stop_open_calls(self.bus, step, response)
+        entry = response.entry
+        if isinstance(entry, Outcome) or (isinstance(entry, Wait) and entry.hands_over):
+            if again or may_have_open_calls(step):
+                await stop_open_calls(self.bus, step, response)
         elif again and step.stopped and not await self.runner.stops.is_cancelled(step.run):
             await stop_open_calls(self.bus, step, response)  # The handler may have made a call as it was stopped.
 

@@ -80,7 +80,7 @@ class _Mailbox:
 def _stops_the_branches(fact: Fact) -> bool:
     """Return whether a fact is a rung of the flow's ladder. Only a second try after a crash leaves the calls open."""
     wait = fact.entry
-    return isinstance(wait, Wait) and bool(wait.fallback or wait.code not in ("", WorkerCrashed.__error_code__))
+    return isinstance(wait, Wait) and (wait.hands_over or wait.code not in ("", WorkerCrashed.__error_code__))
 
 
 class FlowDecider(AgentDecider):
@@ -146,8 +146,8 @@ class FlowDecider(AgentDecider):
         if step.call and step.call.flow:
             await super().follow_up(step, response, again)
             await waits.resume_if_it_has_come(self.log, step)
-        elif (step.end and not response.output.record) or (isinstance(wait := response.entry, Wait) and wait.fallback):
-            # An outcome that carries the last move leaves no call open. A fallback may follow a crash, not a failure.
+        elif (step.end and not response.output.record) or (step.wait and _stops_the_branches(response)):
+            # An outcome that carries the last move leaves no call open. A rung may follow a crash, not a failure.
             await self._serving[step].instance.stop_calls()
 
     # Deliveries.

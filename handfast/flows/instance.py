@@ -332,7 +332,8 @@ class Instance:
                 place = place._replace(kind=STOP, label=label_of(Stopped(), 0))
                 await self._log.append(draft(place, Stopped(), b"null", step.cause.child_attributes()))
                 called = await self.find(call)
-            if called and not called.end:
+            # One that is stopped counts, since a replica may have died before it stopped that one's own calls.
+            if called and not called.outcome:
                 (waits if self.version.graph.body_of(call.node).waits_long else others).append(called)
         await asyncio.gather(*(stop_step(self._bus, called, order) for called in waits))
         await stop_with_its_calls(self._bus, others, order)

@@ -35,7 +35,7 @@ class Host(Protocol):
 
     @property
     def attempt_id(self) -> str:
-        """An id that differs after each failure and redrive, and stays the same after a crash."""
+        """An id that differs after each failure and redrive, and stays the same when a crash is retried."""
 
     async def nearest(self, model: type[E]) -> E | None: ...
 

@@ -7,8 +7,8 @@ import pytest
 
 from handfast import AgentError, Context, Escalate, Fallback, Flow, Retry, agent
 from handfast.bus.log import Log
-from handfast.contracts.errors import CallFailed
-from handfast.engine import invoke, worker
+from handfast.contracts.errors import CallFailed, WorkerCrashed
+from handfast.engine import invoke, stops, worker
 
 from support import settled, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -247,3 +247,92 @@ async def test_a_call_that_is_stored_just_after_its_step_was_stopped_is_stopped_
     await mesh.publish(Middle())
     await until(lambda: stack.facts(kind="stop", agent="bank"))
     assert len(held) == 1
+
+
+def relaying(name, *callees, takes=Middle, **options):
+    """Return a flow that calls agents one after the other."""
+    made = Flow(name, owner="a", input=takes, output=Right, **options)
+    nodes = [made.agent(f"to_{callee}", callee, {"text": "pay"}) for callee in callees]
+    made.chain(*nodes, made.output("end", {"text": name}))
+    return made
+
+
+async def test_a_call_that_a_nested_flow_makes_while_it_is_being_stopped_is_stopped(stack, mesh, bank, monkeypatch):
+    go, stop_step = asyncio.Event(), stops.stop_step
+
+    @agent(owner="b", subscribe=False)
+    async def nap(left: Left) -> None:
+        await go.wait()
+
+    @agent(owner="a")
+    async def buy(ask: Ask, ctx: Context) -> Answer:
+        with pytest.raises(CallFailed):
+            await ctx.call("outer", Middle(), within=1.5)
+        return Answer(text="gave up")
+
+    async def let_the_inner_flow_move_first(bus, step, order):
+        if step.agent != "outer":
+            go.set()
+            await until(lambda: stack.facts(kind="call~bank"))
+        return await stop_step(bus, step, order)
+
+    monkeypatch.setattr(stops, "stop_step", let_the_inner_flow_move_first)
+    await stack.register(bank)
+    await stack.serve(nap, relaying("inner", "nap", "bank"), relaying("outer", "inner"), buy)
+    await (await mesh.publish(Ask())).result(Answer, timeout=30)
+    assert len(await stack.facts(kind="stop", agent="bank")) == 1
+
+
+async def test_a_flow_finishes_stopping_its_calls_after_it_failed_half_way(stack, mesh, bank, monkeypatch):
+    stop_descendants, tries = stops._stop_descendants, []
+
+    async def failing_once(*arguments):
+        tries.append(arguments)
+        if len(tries) == 1:
+            raise RuntimeError("the replica dies here")
+        await stop_descendants(*arguments)
+
+    monkeypatch.setattr(stops, "_stop_descendants", failing_once)
+    await stack.register(bank)
+    await stack.serve(relaying("inner", "bank"), relaying("outer", "inner", takes=Ask, timeout=1), ack_wait=1)
+    assert (await settled(await mesh.publish(Ask()))).codes == ["TIMEOUT"]
+    assert len(await stack.facts(kind="stop", agent="bank")) == 1
+
+
+@pytest.mark.parametrize("rung", [Fallback("spare"), Escalate("people")], ids=["fallback", "escalate"])
+async def test_an_open_call_is_stopped_before_somebody_else_is_asked_to_do_the_work(stack, mesh, bank, rung):
+    @agent(owner="a", errors={Declined: rung})
+    async def buy(ask: Ask, ctx: Context) -> Answer:
+        await asyncio.gather(ctx.call(bank, Left(text="pay")), decline_once_begun(bank, 1))
+
+    @agent(owner="a", subscribe=False)
+    async def spare(ask: Ask) -> Answer: ...
+
+    await stack.register(spare)
+    await stack.serve(bank, buy)
+    await mesh.publish(Ask())
+    where = {"agent": "spare"} if isinstance(rung, Fallback) else {"label": "handfast.escalated"}
+    [asked] = await until(lambda: stack.facts(**where))
+    [stop] = await stack.facts(kind="stop", agent="bank")
+    assert stop.seq < asked.seq
+
+
+async def test_a_call_that_was_stopped_for_a_crash_is_made_afresh_when_a_person_retries(stack, mesh, bank, monkeypatch):
+    @agent(owner="a", errors={WorkerCrashed: Escalate("people")})
+    async def buy(ask: Ask, ctx: Context) -> Right:
+        return await ctx.call(bank, Left(text="pay"))
+
+    async def without_a_word(*_):
+        """A replica that dies does not hand its attempt back."""
+
+    monkeypatch.setattr("handfast.engine.attempts.Attempts._let_go", without_a_word)
+    await stack.serve(bank)
+    async with stack.service(buy):
+        run = await mesh.publish(Ask())
+        await until(lambda: bank.began)
+    await stack.serve(buy)
+    [case] = await until(mesh.inbox)
+    await until(lambda: bank.stopped)
+    bank.gate.set()
+    await mesh.decide(case.id, retry=True)
+    assert (await run.result(Right, timeout=30)).text == "pay"

@@ -190,6 +190,26 @@ def test_the_gate_protects_what_a_flow_reads_and_sends_and_nothing_more(load):
     assert all("triage (team claims)" in blocked(*models)[0] for models in [(Claim, Renamed), (Fuller, Risk)])
 
 
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_one_flows_literal_does_not_limit_what_others_send_or_read(is_declared):
+    @agent(owner="risk", subscribe=False)
+    def settle(claim: Claim) -> Settled: ...
+
+    def settling(name, claim_id):
+        made = Flow(name, owner="risk", input=Claim, output=Settled)
+        made.output("end", {"claim_id": claim_id, "paid": True})
+        return made
+
+    reader = Flow("reader", owner="ledger", input=Settled, output="claim.booked")
+    reader.output("end", {"id": "{{input.claim_id}}"})
+    flows = [settling("card", "card"), settling("cash", "cash"), settling("any", "{{input.claim_id}}"), reader]
+    mesh = Snapshot(whole_mesh=True, agents=(risk_score.contract, *[settle.contract] * is_declared))
+    first = [one.contract for one in flow_agents(flows, mesh, [])]
+    assert [one.message for one in review(Proposal(mesh, first)).findings if one.blocks] == []
+    again = flow_agents(flows, mesh.model_copy(update={"agents": (*mesh.agents, *first)}), [])
+    assert [one.contract.digest for one in again] == [one.digest for one in first]
+
+
 @pytest.mark.parametrize(
     ("cron", "missed", "after", "hours", "expected"),
     [

@@ -52,7 +52,7 @@ class Typing:
         self._node, self._ended = "", False
         self._place: Place = ()
         self.input = self._event(self.document.input, ("input",), scheduled=self.document.schedule is not None)
-        self.output = self._event(self.document.output, ("output",))
+        self.output = self._event(self.document.output, ("output",), is_output=True)
         self._check()
 
     def _check(self) -> None:
@@ -96,16 +96,22 @@ class Typing:
     def problem(self, message: str, place: Place = ()) -> None:
         self.problems.append(((*self._place, *place), message))
 
-    def _event(self, name: str, place: Place, *, scheduled: bool = False) -> EventSpec:
+    def _event(self, name: str, place: Place, *, scheduled: bool = False, is_output: bool = False) -> EventSpec:
         """Return the most complete schema known for an event type. An undeclared type may be any object."""
         if scheduled:
             return plain_spec(name, TICK)
         if name in self.document.schemas:
             return plain_spec(name, self.declared(self.document.schemas[name], place))
         others = [party for party in self._lineages[name].current if party.name != self.document.id]
-        if written := [party.spec for party in others if party.role == "writes"]:
-            spec = max(written, key=lambda one: one.version)
-            return plain_spec(name, shapes.inlined(spec.emits), spec.version)
+        if writers := [party for party in others if party.role == "writes"]:
+            version = max(party.spec.version for party in writers)
+            latest = [party for party in writers if party.spec.version == version]
+            # A flow's schema is only what it happens to send, such as a literal, and so is no model for other writers.
+            flows = {agent for agent, contract in self._agents.items() if contract.flow}
+            if model := next((party.spec for party in latest if party.name not in flows), None):
+                return plain_spec(name, shapes.inlined(model.emits), version)
+            sent = [shapes.inlined(party.spec.emits) for party in latest]
+            return plain_spec(name, {"type": "object"} if is_output else shapes.union(sent), version)
         if others:
             version = max(party.spec.version for party in others)
             read = [shapes.inlined(party.spec.as_writer().emits) for party in others if party.spec.version == version]
