@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test console test-web test-edges test-cluster test-releases test-deploy test-model bench chaos lint requirements
+.PHONY: demo test test-soak console test-web test-edges test-cluster test-releases test-deploy test-model bench chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
 
 # The tests start hundreds of processes, and where Python may not write bytecode each would compile the package.
 test: .venv/tools
-	@$(BIN)/python -m compileall -q handfast
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	@$(BIN)/python -m compileall -q handfast tests/support tests/teams
+	$(BIN)/pytest -n 4 --dist worksteal -m "not soak" $(ARGS)
+
+# The tests that kill processes again and again.
+test-soak: .venv/tools
+	$(BIN)/pytest -n 2 -m soak tests/engine $(ARGS)
 
 # Builds the console again if its source has changed. Needs Node.js.
 console: .venv/tools

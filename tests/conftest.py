@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -16,6 +17,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--nats-in-docker", action="store_true", help="start the shared server with testcontainers")
+
+
+def pytest_collection_finish():
+    """As in `handfast serve`, the garbage collector need not go through everything that has been imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +47,7 @@ def shared_url(request, tmp_path_factory):
     else:
         with EmbeddedServer(request.getfixturevalue("nats_program"), tmp_path_factory.mktemp("nats")) as server:
             yield server.url
+            server.process.kill()  # Closing every test's streams in good order would take ten seconds.
 
 
 @pytest.fixture

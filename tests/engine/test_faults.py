@@ -11,6 +11,7 @@ from support.killing import renew_while_killing
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.soak
 async def test_500_runs_give_500_packages_whatever_is_killed(own_stack, server):
     await renew_while_killing(own_stack, server, lambda name: own_stack.spawn(f"teams.renewal:{name}"))
 

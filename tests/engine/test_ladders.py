@@ -147,6 +147,7 @@ async def test_a_policy_for_crashes_applies_from_the_first(stack, mesh):
     assert ([case.code for case in await mesh.inbox()], len(stack.notes())) == (["WORKER_CRASHED"], 1)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(500)
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has used the event loop's modules")
 async def test_a_crash_at_every_boundary_still_ends_the_run_once(stack, mesh):
