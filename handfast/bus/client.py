@@ -6,7 +6,7 @@ import functools
 
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection
-from handfast.bus.follow import Replies
+from handfast.bus.follow import Replies, SharedTrees
 from handfast.bus.ledger import Ledger
 from handfast.bus.log import Log
 from handfast.bus.presence import Presence
@@ -22,6 +22,7 @@ class Bus:
         self.log = Log(self.connection, blobs)
         self.ledger = Ledger(self.connection, blobs)
         self.replies_to = functools.cache(functools.partial(Replies, self.log))
+        self.trees = SharedTrees(self.log)
         self.presence = Presence(self.connection)
         self.table = Table(self.connection)
         self.lasting_streams = [self.log.stream, self.ledger.stream, self.table.stream, blobs.stream]

@@ -13,12 +13,14 @@ from typing import NamedTuple, Self
 
 from handfast.bus.connection import Listener
 from handfast.bus.log import Log, Notification
+from handfast.bus.shared_read import SharedRead
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact
 from handfast.core.facts import FAILED, OUT, REPLY, ROOT, STOP, Address, addressed, matching
 from handfast.core.run import RunTree
 
 _UNCLAIMED_SECONDS = 1.0
+_SHARED_SECONDS = 5.0
 _BODIES_KEPT = 32
 """The body of a fact that ends a wait is usually read next, so a few are kept until then, and go to the log's cache."""
 _PAUSE_FOR_EACH_FACT = 20e-6
@@ -174,6 +176,40 @@ class LiveView:
     def _time_out(self) -> None:
         self.is_stale = True
         self._news.set()
+
+
+class SharedTrees:
+    """Gives the tree of a run to those who ask for it again and again, such as each of many steps that time out.
+
+    They share one live view, so a question costs only what is new. The trees know the steps that have facts or were
+    called, and not those that the registry says are owed.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self._log, self._catalog = log, Catalog()
+        self._views: dict[str, tuple[LiveView, SharedRead]] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        log.on_pruning.append(self._forget_all)
+
+    async def of(self, run: str) -> RunTree:
+        """Return a tree with every fact that was stored before this call."""
+        if run in self._views:
+            self._timers[run].cancel()
+        else:
+            self._views[run] = LiveView(self._log, matching(run), _never), SharedRead()
+        self._timers[run] = asyncio.get_running_loop().call_later(_SHARED_SECONDS, self._forget, run)
+        view, syncing = self._views[run]
+        view.listen()
+        await syncing.run(view.sync)
+        return view.tree(self._catalog)
+
+    def _forget(self, run: str) -> None:
+        self._timers.pop(run).cancel()
+        self._views.pop(run)[0].close()
+
+    def _forget_all(self) -> None:
+        for run in list(self._views):
+            self._forget(run)
 
 
 class Replies:

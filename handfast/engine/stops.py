@@ -47,11 +47,11 @@ async def stop_with_its_calls(bus: Bus, steps: list[Step], order: Order) -> None
 
 async def _stop_descendants(bus: Bus, steps: list[Step], order: Order) -> None:
     """A descendant can make a call until it has been stopped, so this goes on until a read finds none open."""
-    tree, ids = RunTree((), Catalog()), {step.id for step in steps}
     while True:
-        for fact in (await bus.log.read(matching(steps[0].run), tree.facts)).facts:
-            tree.add(fact)
-        below = {other for step in tree.all_steps if step.id in ids for other in step.descendants if not other.end}
+        tree = await bus.trees.of(steps[0].run)
+        found = (tree.calls.get(step.id) or tree.step(step.cause.event_id, step.agent) for step in steps)
+        stopped = (known for known, step in zip(found, steps, strict=True) if known and known.id == step.id)
+        below = {other for step in stopped for other in step.descendants if not other.end}
         if not below:
             return
         await asyncio.gather(*(stop_step(bus, step, order) for step in below))

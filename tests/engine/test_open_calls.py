@@ -7,6 +7,7 @@ import pytest
 
 from handfast import AgentError, Context, Escalate, Fallback, Flow, Retry, agent
 from handfast.bus.log import Log
+from handfast.bus.stream import Stream
 from handfast.contracts.errors import CallFailed, WorkerCrashed
 from handfast.engine import invoke, stops, worker
 
@@ -247,6 +248,36 @@ async def test_a_call_that_is_stored_just_after_its_step_was_stopped_is_stopped_
     await mesh.publish(Middle())
     await until(lambda: stack.facts(kind="stop", agent="bank"))
     assert len(held) == 1
+
+
+async def test_many_fallbacks_that_run_out_of_time_share_their_reads_of_the_run(stack, mesh, monkeypatch):
+    listed, listing = [], Stream.list
+
+    async def counting_list(self, pattern):
+        listed.append(len((found := await listing(self, pattern)).subjects))
+        return found
+
+    @agent(owner="a", emits=[Middle])
+    async def split(ask: Ask, ctx: Context) -> None:
+        for _ in range(200):
+            ctx.emit(Middle())
+
+    @agent(owner="a", errors={Declined: Fallback("spare", within=0.5)})
+    async def buy(middle: Middle) -> None:
+        raise Declined
+
+    @agent(owner="a", subscribe=False)
+    async def spare(middle: Middle) -> None: ...
+
+    async def all_have_failed():
+        return (await mesh.bus.log.stream.count(f"{mesh.bus.log.prefix}.*.out.buy.>")).subjects == 200
+
+    await stack.register(spare)
+    await stack.serve(split, buy)
+    monkeypatch.setattr(Stream, "list", counting_list)
+    await mesh.publish(Ask())
+    await until(all_have_failed)
+    assert len([size for size in listed if size > 200]) < 50
 
 
 def relaying(name, *callees, takes=Middle, **options):
