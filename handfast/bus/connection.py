@@ -162,10 +162,10 @@ class Connection:
 
         return self.listen(subject, heard, "handfast")
 
-    async def send(self, subject: str, data: bytes = b"", reply: str = "") -> None:
+    async def send(self, subject: str, data: bytes = b"") -> None:
         """Publish something whose loss does no harm."""
         with contextlib.suppress(nats.errors.Error):
-            await self.client.publish(subject, data, reply)
+            await self.client.publish(subject, data)
 
     def acknowledge(self, subject: str, data: bytes) -> None:
         """Answer a delivery. If the answer is lost, the server delivers the message again."""

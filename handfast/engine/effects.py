@@ -62,7 +62,7 @@ class StepHost:
         name, cause = type_of(model).name, self._step.cause
         if cause.event_type == name:
             return await self._reader.event(cause, model)
-        ancestors = await self._events(name, cause.lineage[name]) if name in cause.lineage else []
+        ancestors = await self._events(name, ancestor) if (ancestor := cause.ancestor(name)) else []
         facts = ancestors or await self._events(name, "*")
         return await self._reader.event(facts[-1], model) if facts else None
 

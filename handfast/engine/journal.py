@@ -81,6 +81,8 @@ async def relay(
     log: Log, step: Step, outcome: Fact, is_cancelled: Callable[[str], Awaitable[bool]] | None = None
 ) -> None:
     """Store each event that a step emitted as a fact of its own, in order. Doing so twice changes nothing."""
+    if not outcome.output.emit_count:
+        return
     inherited, contract = step.cause.child_attributes(), outcome.output.contract
     emitted = await _emitted(log, outcome)
     for start in range(0, len(emitted), _EMITS_AT_ONCE):

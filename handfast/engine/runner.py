@@ -134,8 +134,7 @@ class Runner:
         if response.is_malformed:
             return await self._report_malformed(step, response)
         if isinstance(entry, Outcome):
-            if type(entry) is Output and entry.emit_count:
-                await relay(self.log, step, response, self.stops.is_cancelled)
+            await relay(self.log, step, response, self.stops.is_cancelled)
             if (call := step.call_fact) and step.kind == "fallback":
                 await self._answer_the_caller(call, response)
         elif isinstance(entry, Wait) and entry.fallback:

@@ -44,7 +44,7 @@ class _Shared:
         return self._isolation.door.locked()
 
     async def acquire(self) -> None:
-        if self._isolation.door.locked():
+        if self.locked():
             async with self._isolation.door:
                 pass
         self._isolation.running += 1
@@ -108,8 +108,7 @@ class Slot:
         for returning in self._returns:
             returning.cancel()
         self._release()
-        if self._aside:
-            self._step_back()
+        self._step_back()
 
     @contextlib.asynccontextmanager
     async def away(self) -> AsyncIterator[None]:
