@@ -71,7 +71,7 @@ def place(subject):
 
 def inject():
     write, handle, invoke, acknowledge = Stream.write, Puller._handle, worker.invoke, Connection.acknowledge
-    answers, in_hand = {}, set()
+    answers, in_hand, reaching = {}, set(), []
 
     # A crash at one boundary while a write is on its way would hide the boundary after that write.
     one_at_a_time = asyncio.Lock()
@@ -116,7 +116,7 @@ def inject():
         else:
             acknowledge(connection, subject, data)
             connection.client._send_queued()
-            boundary("acknowledged by a shortcut")
+            reaching.append(asyncio.create_task(reach("acknowledged by a shortcut")))
 
     Stream.write, Stream.write_in_order, Puller._handle, worker.invoke = writing, writing_in_order, handling, invoking
     Connection.acknowledge = acknowledging
