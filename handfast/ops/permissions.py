@@ -45,7 +45,7 @@ class Permissions:
         else:
             allow += self._consuming(name for contract in own for name in _consumers(contract))
         if publishes:
-            allow += [f"{ns}.registry.publisher.{publisher}"]
+            allow += [f"{ns}.registry.publisher.{publisher}", f"{ns}.table.bridge.{publisher}.*"]
             types = map(label_token, [*publishes, "handfast.unforwarded"])
             allow += [f"{ns}.run.*.out.{author}.*.{label}" for label in types for author in ("_root", "_later")]
         return self._block(allow, deny, serves=bool(own))

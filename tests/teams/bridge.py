@@ -26,10 +26,15 @@ def broker_at(url):
     return Broker(url, logger=None)
 
 
-if __name__ == "__main__":
-    url, topic = sys.argv[1:]
+def bridge_from(url, topic, mesh=None, **options):
+    """An application that forwards orders."""
     app = FastStream(broker := broker_at(url))
-    options = {"stream": topic} if url.startswith("nats") else {}
-    forward(broker, topic, Order, run_id=lambda order: f"order-{order.number}", **options)
+    options = {"stream": topic} | options if url.startswith("nats") else options
+    forward(broker, topic, Order, run_id=lambda order: f"order-{order.number}", mesh=mesh, **options)
+    return app
+
+
+if __name__ == "__main__":
+    app = bridge_from(*sys.argv[1:])
     app.after_startup(lambda: print("serving", flush=True))
     asyncio.run(app.run())

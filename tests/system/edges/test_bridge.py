@@ -19,6 +19,7 @@ from handfast.bus.server.embedded import EmbeddedServer
 from handfast.faststream import AppMesh, forward
 
 from support import free_port, restart, until
+from system.lost_consumer import GROUP, LostConsumer, Topic, forwarded, prune
 from teams.bridge import Order, broker_at
 
 COUNT = 900
@@ -138,3 +139,50 @@ async def test_redis_entries_from_a_producer_that_is_not_faststream(stack, sourc
     assert (await stack.mesh.run(ids[0]).result(Order)).number == 1
     binary, large = (json.loads(fact.data) for fact in await stack.facts(label="handfast.unforwarded"))
     assert (r"\xff\xfe" in binary["text"], ids[2] in large["reason"]) == (True, True)
+
+
+class RedisTopic(Topic):
+    """Its producer chooses the ids, so a stream that is made anew uses them again."""
+
+    count = 0
+
+    async def add(self, number):
+        self.count += 1
+        await self.client.xadd(self.name, {"number": number}, id=f"{self.count}-0")
+
+    async def lose_consumer(self):
+        [group] = await self.client.xinfo_groups(self.name)
+        await self.client.xgroup_destroy(self.name, group["name"])
+
+    async def make_anew(self):
+        self.count = 0
+        await self.client.delete(self.name)
+
+    async def is_read(self):
+        groups = await self.client.xinfo_groups(self.name)
+        return groups and (groups[0]["pending"], groups[0]["last-delivered-id"]) == (0, b"%d-0" % self.count)
+
+
+@pytest.mark.parametrize("source", ["redis"], indirect=True)
+class TestRedis(LostConsumer):
+    @pytest.fixture
+    async def topic(self, source):
+        async with broker_at(source) as broker:
+            yield RedisTopic(source, "orders", broker)
+
+    async def consume_as_before(self, topic):
+        await topic.client.xgroup_create(topic.name, GROUP)
+
+    async def test_a_trimmed_stream_is_not_taken_for_a_new_one_and_a_held_entry_comes_again(self, stack, topic):
+        async with topic.bridge(stack):
+            await topic.send(1, 2)
+            await forwarded(stack, topic, 1, 2)
+        await topic.send(3)
+        await topic.client.xreadgroup(GROUP, "a dead replica", {topic.name: ">"})
+        async with topic.bridge(stack):
+            pass
+        await prune(stack)
+        await topic.lose_consumer()
+        await topic.client.xtrim(topic.name, 2, approximate=False)
+        async with topic.bridge(stack):
+            await forwarded(stack, topic, 3)

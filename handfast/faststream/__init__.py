@@ -1,4 +1,4 @@
-"""This module connects handfast to FastStream.
+"""This package connects handfast to FastStream.
 
 `AppMesh` opens the mesh inside a FastStream application, and `forward` starts runs from the messages of any FastStream
 broker.
@@ -28,6 +28,8 @@ from handfast.contracts.exceptions import HandfastError, InvalidEvent, RunConfli
 from handfast.contracts.schema import documents
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
+from handfast.faststream.checkpoint import Consumer, Keeper
+from handfast.faststream.jetstream import JetStreamConsumer
 from handfast.flows.builder import Flow
 from handfast.settings import Settings
 from handfast.telemetry import traces
@@ -43,6 +45,8 @@ R = TypeVar("R")
 _PAUSE_AFTER_TROUBLE = 1.0
 _IN_FLIGHT = 64
 _RECLAIM_AFTER_MS = 5000
+_LONGEST_PULL = 1.0
+"""A pull from a lost JetStream consumer may get no answer, and the next pull waits until that one has timed out."""
 _KEPT_OF_A_LARGE_MESSAGE = 512
 _ROUTES: WeakValueDictionary[tuple[int, str, int], _Routes] = WeakValueDictionary()
 
@@ -144,10 +148,16 @@ def forward(
         sent = _headers(message).get("ce-type", wanted)
         await (bridge if sent == wanted else bridge.routes.get(sent, bridge)).carry(message)
 
-    for arguments, own in _subscriptions(broker, topic, group, options):
+    subscribers = [
         broker.subscriber(
             *arguments, **own, parser=_steadily_parsed, decoder=unopened, no_reply=True, ack_policy=AckPolicy.MANUAL
-        )(forwarding)
+        )
+        for arguments, own in _subscriptions(broker, topic, group, options)
+    ]
+    for subscriber in subscribers:
+        subscriber(forwarding)
+    if consumer := _consumer_of(broker, subscribers):
+        Keeper(consumer, bridge.connected).attach(subscribers)
 
 
 async def _steadily_parsed(raw: Any, parse: Callable[[Any], Awaitable[StreamMessage[Any]]]) -> StreamMessage[Any]:
@@ -182,13 +192,28 @@ def _given_both(function: Callable[..., R]) -> Callable[[Event, StreamMessage[An
     return function if wanted > 1 else lambda event, _: function(event)
 
 
+def _kinds(broker: Any) -> set[str]:
+    return {kind.__module__.split(".")[1] for kind in type(broker).__mro__ if kind.__module__.startswith("faststream.")}
+
+
+def _consumer_of(broker: Any, subscribers: list[Any]) -> Consumer | None:
+    """Return the consumer that the subscribers share, if the bridge keeps a checkpoint for this kind of broker."""
+    if "redis" in _kinds(broker):
+        from handfast.faststream.redis import RedisGroup, outlive_the_group
+
+        for subscriber in subscribers:
+            outlive_the_group(subscriber)
+        return RedisGroup(subscribers[0])
+    if "nats" in _kinds(broker) and subscribers[0].extra_options["durable"]:
+        return JetStreamConsumer(subscribers[0])
+    return None
+
+
 def _subscriptions(
     broker: Any, topic: Any, group: str, options: dict[str, Any]
 ) -> list[tuple[list[Any], dict[str, Any]]]:
     """Return the arguments for each `broker.subscriber` call, chosen so that unacknowledged messages come again."""
-    kinds = {
-        kind.__module__.split(".")[1] for kind in type(broker).__mro__ if kind.__module__.startswith("faststream.")
-    }
+    kinds = _kinds(broker)
     if "redis" in kinds:
         from faststream.redis import StreamSub
 
@@ -207,7 +232,8 @@ def _subscriptions(
         # If FastStream were given only the stream's name, it would overwrite the live stream's limits.
         options = options | {"stream": JStream(stream, declare=False) if isinstance(stream, str) else stream}
         config = ConsumerConfig(ack_wait=_RECLAIM_AFTER_MS / 1000, filter_subjects=[])
-        usual = {"durable": group, "pull_sub": PullSub(), "deliver_policy": DeliverPolicy.NEW, "config": config}
+        pull = PullSub(timeout=_LONGEST_PULL)
+        usual = {"durable": group, "pull_sub": pull, "deliver_policy": DeliverPolicy.NEW, "config": config}
         return [([topic], usual | options)]
     if "rabbit" in kinds:
         from faststream.rabbit import Channel, RabbitQueue
@@ -241,7 +267,7 @@ class _Bridge:
 
     async def carry(self, message: StreamMessage[Any]) -> None:
         try:
-            mesh = await self._connected()
+            mesh = await self.connected()
             try:
                 await self._publish(mesh, message)
             except (UsageError, RunConflict) as error:
@@ -318,7 +344,7 @@ class _Bridge:
                 return event.is_whole
         return False
 
-    async def _connected(self) -> Mesh:
+    async def connected(self) -> Mesh:
         """Return the application's mesh, or else open a mesh that stays open for as long as the event loop runs."""
         async with self._opening:
             self._mesh = self._mesh or self._broker.context.get("mesh")
