@@ -27,7 +27,10 @@ export async function request(path: string, init: RequestInit = {}): Promise<Res
     throw new Problem("the gateway cannot be reached.");
   });
   if (response.ok) return response;
-  const body = await response.json().catch(() => ({ detail: `the gateway answered ${response.status}.` }));
+  const body = await response
+    .text()
+    .then(parse)
+    .catch(() => ({ detail: `the gateway answered ${response.status}.` }));
   const problem = new Problem(body.detail, response.status, body.errors);
   if (response.status === 401) signedOut.dispatchEvent(new CustomEvent("refused", { detail: problem.message }));
   throw problem;

@@ -116,7 +116,7 @@ function graphOf(run: Run, chosen?: Step): { boxes: Box[]; arrows: Arrow[] } {
 
 function Timeline({ run, chosen }: { run: Run; chosen?: Step }) {
   const [shown, setShown] = useState(MOST_ROWS);
-  const share = (seconds: number) => `${Math.min((100 * seconds) / (run.duration || 1), 100)}%`;
+  const share = (seconds: number) => `${Math.min((100 * seconds) / (Number(run.duration) || 1), 100)}%`;
   const since = (time: string) => (Date.parse(time) - Date.parse(run.started)) / 1000;
   return (
     <section className="card" aria-label="Timeline">

@@ -1,7 +1,7 @@
 /** An event's data, always as text: for people as labelled values, and for programmers as JSON. */
 
 import { useState } from "react";
-import { isObject, isRaw } from "../json";
+import { hasParts } from "../json";
 import type { Json } from "../types";
 import { label } from "../words";
 
@@ -45,11 +45,9 @@ export function AsJson({ value }: { value: Json }) {
 
 export function Values({ value, depth = 0 }: { value: Json; depth?: number }) {
   const [shown, setShown] = useState(MOST_ENTRIES);
-  if (!isObject(value) && !Array.isArray(value)) {
+  if (!hasParts(value)) {
     if (value === null || value === "") return <span className="quiet">{value === null ? "none" : "empty"}</span>;
-    return (
-      <Text>{isRaw(value) ? value.rawJSON : value === true ? "Yes" : value === false ? "No" : String(value)}</Text>
-    );
+    return <Text>{value === true ? "Yes" : value === false ? "No" : String(value)}</Text>;
   }
   const entries = Object.entries(value);
   if (!entries.length) return <span className="quiet">none</span>;

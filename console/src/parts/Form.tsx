@@ -2,7 +2,7 @@
 
 import { createContext, type ReactNode, useContext, useEffect, useId, useRef, useState } from "react";
 import type { Problem } from "../api";
-import { exactNumber, isObject, NUMBER, parse } from "../json";
+import { exactNumber, hasParts, isObject, NUMBER, parse, same } from "../json";
 import type { Json, Path, Schema } from "../types";
 import { complaint, label } from "../words";
 import { blank, hint, memberOf, type Shape, shapeOf } from "./schema";
@@ -61,7 +61,7 @@ function Field(props: Props) {
     </div>
   );
   const shared = { id, "aria-describedby": `${id}-notes`, "aria-invalid": own.length > 0 };
-  const hasHint = !props.required && typeof shape.schema.default !== "object" && !isGroup;
+  const hasHint = !props.required && shape.schema.default !== null && !hasParts(shape.schema.default) && !isGroup;
   const Input = CONTROLS[shape.kind];
   const input = (
     <Input {...props} shape={shape} shared={shared} empty={shape.nullable && !hasHint ? null : undefined} />
@@ -195,7 +195,7 @@ function Union(props: Control) {
 }
 
 function Choice({ shape: { choices }, shared, value, empty, onChange }: Control) {
-  const index = choices.findIndex((choice) => JSON.stringify(choice) === JSON.stringify(value));
+  const index = choices.findIndex((choice) => same(choice, value));
   const word = (choice: Json) =>
     typeof choice === "string" ? choice : choice === true ? "Yes" : choice === false ? "No" : JSON.stringify(choice);
   return (
@@ -241,7 +241,7 @@ function TextInput({ shape, shared, value, empty, onChange }: Control) {
 }
 
 /** What is not a number is sent as the text that it is, and so is refused beside its field instead of being dropped. */
-function NumberInput({ shared, value, empty, onChange }: Control) {
+function NumberInput({ shape, shared, value, empty, onChange }: Control) {
   const [text, setText] = useState(value == null ? "" : typeof value === "string" ? value : JSON.stringify(value));
   function change(typed: string) {
     setText(typed);
@@ -249,7 +249,8 @@ function NumberInput({ shared, value, empty, onChange }: Control) {
       .trim()
       .replace(/^\+(?=[\d.])/, "")
       .replace(/^(-?)\.(?=\d)/, (_, sign) => `${sign}0.`);
-    onChange(NUMBER.test(number) && isFinite(Number(number)) ? exactNumber(number) : number || empty);
+    const fits = shape.schema.type === "integer" || isFinite(Number(number));
+    onChange(NUMBER.test(number) && fits ? exactNumber(number) : number || empty);
   }
   return <input {...shared} value={text} onChange={({ target }) => change(target.value)} />;
 }

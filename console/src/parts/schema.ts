@@ -1,6 +1,6 @@
 /** What a form needs to know of a JSON Schema. */
 
-import { isObject } from "../json";
+import { hasParts, isObject, same } from "../json";
 import type { Json, Schema } from "../types";
 
 export type Kind = "choice" | "text" | "number" | "object" | "list" | "union" | "json";
@@ -18,11 +18,22 @@ function resolved(schema: Schema, root: Schema): Schema {
   return $ref ? { ...root.$defs?.[$ref.split("/").pop()!], ...own } : schema;
 }
 
+function isBase64(schema: Schema): boolean {
+  return Object.keys(schema.properties ?? {}).join() === "base64";
+}
+
 export function shapeOf(given: Schema, root: Schema): Shape {
   const { anyOf, oneOf, ...outer } = resolved(given, root);
   const all = (anyOf ?? oneOf ?? [outer.type].flat().map((type) => ({ type }))).map((one) => resolved(one, root));
-  const members = all.filter((member) => member.type !== "null");
-  const nullable = members.length < all.length;
+  const nullable = all.some((member) => member.type === "null");
+  // Bytes may also travel as `{"base64": ...}`, but a person types them as text.
+  const takesBytes = all.some((member) => member.format === "binary");
+  const members = all.filter((member) => member.type !== "null" && !(takesBytes && isBase64(member)));
+  if (members.length === 1 && members[0].anyOf) {
+    // An optional Decimal is a union within a union, and gets the same box as a required one.
+    const inner = shapeOf({ ...members[0], ...outer }, root);
+    return { ...inner, nullable: nullable || inner.nullable };
+  }
   if (members.length > 1) {
     const areObjects = members.every((member) => member.properties);
     const takesText = members.some((member) => member.type === "string" && !member.enum && !("const" in member));
@@ -47,7 +58,7 @@ export function blank(given: Schema, root: Schema, required: boolean, depth = 0)
   const { kind, schema, nullable, choices } = shapeOf(given, root);
   if (kind === "choice" && choices.length === 1 && !nullable) return choices[0];
   // A default that a hint cannot tell is put in the form, so that nothing is recorded that the person did not see.
-  if (schema.default && typeof schema.default === "object") return schema.default;
+  if (hasParts(schema.default)) return schema.default;
   if (!required || depth > 8) return undefined;
   if (nullable) return null;
   if (kind !== "object") return kind === "list" ? [] : undefined;
@@ -62,7 +73,7 @@ export function memberOf(value: Json, members: Schema[], root: Schema): number {
   if (!isObject(value)) return -1;
   const fits = (key: string, field?: Schema) => {
     const choices = field ? shapeOf(field, root).choices : [];
-    return field && (choices.length !== 1 || choices[0] === value[key]);
+    return field && (choices.length !== 1 || same(choices[0], value[key]));
   };
   return members.findIndex((member) => Object.keys(value).every((key) => fits(key, member.properties![key])));
 }
@@ -74,9 +85,7 @@ export function hint(schema: Schema): string {
   );
   const whole = schema.type === "integer" ? ["a whole number"] : [];
   const fallback =
-    schema.default == null || typeof schema.default === "object"
-      ? []
-      : [`${JSON.stringify(schema.default)} if left empty`];
+    schema.default == null || hasParts(schema.default) ? [] : [`${JSON.stringify(schema.default)} if left empty`];
   const rules = [...whole, ...bounds, ...fallback].join(", ");
   return [schema.description, rules && `${rules[0].toUpperCase()}${rules.slice(1)}.`].filter(Boolean).join(" ");
 }
