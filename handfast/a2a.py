@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from handfast.agents.agent import Agent, Options, agent
 from handfast.agents.context import Context
+from handfast.contracts import jsontext
 from handfast.contracts.declarations import Site
 from handfast.contracts.errors import (
     AgentError,
@@ -25,6 +26,7 @@ from handfast.contracts.errors import (
 from handfast.contracts.events import Event, decode, encode
 from handfast.contracts.exceptions import BusError, InvalidEvent, UsageError, missing_extra
 from handfast.contracts.schema.documents import fits_protobuf, with_integers
+from handfast.telemetry import secrets
 
 try:
     from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
@@ -79,7 +81,10 @@ def remote(
     codes = {error.__error_code__: error for error in ladders if hasattr(error, "__error_code__")}
 
     async def handle(event: Event, ctx: Context) -> Event:
-        ctx.http.headers.update((headers() if callable(headers) else headers) or {})
+        ctx.http.headers.update(given := (headers() if callable(headers) else headers) or {})
+        secrets.declare_given(given)
+        # The message's id makes the task start once. Each request has a new JSON-RPC id, and polls are writes too.
+        ctx.http.headers.setdefault("Idempotency-Key", "")
         parts = [{"text": text(event)}] if text else _as_parts(encode(event))
         with _as_codes():
             return _result(await _finished(await _client(url, ctx), parts, ctx), output, codes, artifact)
@@ -89,10 +94,8 @@ def remote(
 
 
 def _as_parts(data: bytes) -> list[dict[str, Any]]:
-    with contextlib.suppress(InvalidEvent):  # Fall back to text if a data part would round an integer.
-        with_integers(json.loads(data, parse_int=float))
-        if fits_protobuf(value := json.loads(data)):
-            return [{"data": value, "mediaType": _JSON}]
+    if fits_protobuf(value := jsontext.loads(data)):
+        return [{"data": value, "mediaType": _JSON}]
     return [{"text": data.decode(), "mediaType": _JSON}]
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import ssl
+from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -71,6 +72,7 @@ class Settings(Environment, frozen=True):
     bus_timeout: float = Field(default=45.0, gt=0)
     health_host: str = "127.0.0.1"
     health_port: int | None = Field(default=None, ge=1, le=65535)
+    max_bytes_in_hand: int = Field(default=128 * MEGABYTE, ge=1024)
     log_format: Literal["text", "json"] = "text"
 
     @field_validator("url")
@@ -113,6 +115,18 @@ class Settings(Environment, frozen=True):
     def address(self) -> str:
         """Return the URL without its credentials, for use in messages."""
         return ",".join(re.sub(r"//.*@", "//", server) for server in self.servers)
+
+    @property
+    def credentials(self) -> list[str]:
+        """Return the passwords and tokens with which this process signs in to NATS."""
+        given = [one.get_secret_value() for one in (self.nats_password, self.nats_token) if one]
+        return given + [parts.password or parts.username or "" for parts in map(urlsplit, self.servers)]
+
+    def with_secrets(self) -> dict[str, Any]:
+        """Return JSON from which a child process gets the same settings, whatever its working directory is."""
+        plain = {name: value.get_secret_value() for name, value in self if isinstance(value, SecretStr)}
+        paths = {name: str(value.absolute()) for name, value in self if isinstance(value, Path)}
+        return self.model_dump(mode="json") | plain | paths
 
     def tls(self) -> ssl.SSLContext | None:
         if not (self.tls_ca or self.tls_cert):

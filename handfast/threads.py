@@ -11,7 +11,22 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_unfinished: set[asyncio.Task[Any]] = set()
+Unfinished = set[Future[Any] | asyncio.Task[Any]]
+
+UNFINISHED: contextvars.ContextVar[Unfinished | None] = contextvars.ContextVar("unfinished", default=None)
+"""This holds the current attempt's work that cannot be cancelled, for as long as that runs."""
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def _track(work: Future[Any] | asyncio.Task[Any]) -> None:
+    if (unfinished := UNFINISHED.get()) is not None:
+        unfinished.add(work)
+        work.add_done_callback(unfinished.discard)
+
+
+async def wait_for_all(unfinished: Unfinished) -> None:
+    while running := [one for one in unfinished.copy() if not one.done()]:
+        await asyncio.wait([asyncio.wrap_future(one) if isinstance(one, Future) else one for one in running])
 
 
 async def in_thread(call: Callable[[], Any], name: str) -> Any:
@@ -21,6 +36,7 @@ async def in_thread(call: Callable[[], Any], name: str) -> Any:
     """
     future: Future[tuple[Any, BaseException | None]] = Future()
     future.set_running_or_notify_cancel()
+    _track(future)
 
     def run() -> None:
         try:
@@ -40,6 +56,7 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
 
     A thread cannot be cancelled, so the coroutine that waits for it and stores its result must not be either.
     """
-    _unfinished.add(task := asyncio.create_task(work))
-    task.add_done_callback(_unfinished.discard)
+    _tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(_tasks.discard)
+    _track(task)
     return await asyncio.shield(task)

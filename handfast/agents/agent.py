@@ -17,16 +17,14 @@ from handfast.contracts.events import Event
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Rung
 from handfast.contracts.schema.json_schema import schema_of
-from handfast.contracts.schema.samples import samples
+from handfast.contracts.schema.navigation import inlined
 from handfast.contracts.signature import Signature, distinct, read_signature, spec_of
-from handfast.core.transition import holds
 
 P = ParamSpec("P")
 R = TypeVar("R")
 L = TypeVar("L", Breaker, RateLimit)
 
 DEFAULT_CONCURRENCY = 16
-_TRIALS = 8
 
 Errors = Mapping[Any, Rung | Sequence[Rung]] | Iterable[type[AgentError] | str]
 """Each key is an AgentError class, or the text of a built-in code."""
@@ -114,6 +112,9 @@ class Agent(Generic[P, R]):
         return self._contract
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, Context):
+                argument._called_directly()
         return self.handler(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -197,7 +198,7 @@ def read_errors(declared: Errors, agent: str, site: Site) -> tuple[ErrorSpec, ..
         _check_ladder(ladder, error, agent, site)
         specs[code] = ErrorSpec(code=code, detail=schema_of(error.__detail_model__, "serialization"), ladder=ladder)
         for condition in filter(None, (rung.when for rung in specs[code].ladder)):
-            _try_condition(condition, specs[code], site)
+            _check_condition(condition, specs[code], site)
     return tuple(specs[code] for code in sorted(specs))
 
 
@@ -218,21 +219,16 @@ def _check_ladder(ladder: tuple[object, ...], error: type[AgentError], agent: st
             raise site.mistake(f"{place} makes {agent} its own fallback. Name another agent, or use Retry.")
         if isinstance(rung, Escalate) and rung.within is None and rung.when is None and position < len(ladder):
             raise site.mistake(f"{place} waits for ever, so the next rung is never reached. Give it within=.")
-        for name in sorted(expressions.variables(rung.when) - fields.keys()) if rung.when else ():
+        for name in sorted(expressions.variables_of(rung.when) - fields.keys()) if rung.when else ():
             hint = suggestion(name, fields) or f" Its detail has: {', '.join(fields) or 'nothing'}."
             raise site.mistake(f"{place} depends on {name!r}, which the error does not have.{hint}")
 
 
-def _try_condition(condition: str, error: ErrorSpec, site: Site) -> None:
-    """CEL finds a wrong type or an unknown function only when it runs, so it is run on some made-up details."""
-    fields = {name: samples(node, error.detail) for name, node in error.detail.get("properties", {}).items()}
-    filled = {name: [value for value in values if value is not None] or values for name, values in fields.items()}
-    problems = []
-    for turn in range(_TRIALS):
-        try:
-            holds(condition, error, {name: values[turn % len(values)] for name, values in filled.items()})
-        except expressions.ExpressionError as problem:
-            problems.append(problem)
-    # A key or an index that only these made-up details lack is no mistake.
-    if len(problems) == _TRIALS and not isinstance(problems[0], expressions.MissingItem):
-        raise site.mistake(f"when={condition!r} cannot be worked out for {error.code}. {problems[0]}")
+def _check_condition(condition: str, error: ErrorSpec, site: Site) -> None:
+    fields = inlined(error.detail).get("properties", {})
+    try:
+        kinds = expressions.kinds_of(expressions.schema_of(condition, fields.__getitem__))
+    except expressions.ExpressionError as problem:
+        raise site.mistake(f"when={condition!r} cannot be worked out for {error.code}: {problem}.") from None
+    if "bool" not in kinds:
+        raise site.mistake(f"when={condition!r} cannot be worked out for {error.code}: it is neither true nor false.")

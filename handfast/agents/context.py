@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
 import inspect
-import json
+import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args, get_type_hints, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, get_args, overload
 
-import pydantic_core
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-
-from handfast.contracts.contract import Contract, EventSpec
+from handfast.agents.calls import CallContent
+from handfast.agents.results import StoredResult
+from handfast.contracts import jsontext
+from handfast.contracts.contract import Contract
 from handfast.contracts.declarations import Duration, seconds
-from handfast.contracts.errors import CallFailed, InvalidOutput, carry_over
+from handfast.contracts.errors import CallFailed, EffectMismatch, InvalidOutput, carry_over
 from handfast.contracts.events import E, Event, EventType, encode, type_of
-from handfast.contracts.exceptions import InvalidEvent, UsageError, explain
-from handfast.contracts.schema.json_schema import in_one_order
-from handfast.core.facts import digest
+from handfast.contracts.exceptions import InvalidEvent, UsageError
+from handfast.core.effects import Claim, Effect, key_of
+from handfast.core.facts import call_identity, digest
 from handfast.llm.ask import LLM
+from handfast.llm.effects import Effects
 from handfast.llm.host import Answered, Host
 from handfast.threads import in_thread, to_the_end
 
@@ -34,9 +34,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MOST_EMITS = 10_000
-# `ctx.once` stores this in place of a result that cannot be stored, so that the function's effect is not repeated.
-LOST = b'{"kept":"lost","value":null}'
-_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
+
+
+class CallOptions(TypedDict, total=False):
+    within: Duration | None
+    """The call is stopped, and fails, if there is no answer by then."""
+    key: str | None
+    """A later attempt finds the call by this key, even if the event has changed."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,9 +70,16 @@ class Context:
     _loop: asyncio.AbstractEventLoop | None = field(default=None, repr=False)
     _in_a_thread: bool = field(default=False, repr=False)
 
-    _calls: dict[str, int] = field(default_factory=dict, repr=False)
+    _mismatch: EffectMismatch | None = field(default=None, repr=False)
     _scope: str = field(default="", repr=False)
     _on_stop: set[Callable[[], object]] = field(default_factory=set, repr=False)
+
+    @cached_property
+    def _effects(self) -> Effects:
+        return Effects(self._host, functools.partial(setattr, self, "_mismatch"))
+
+    def _called_directly(self) -> None:
+        """Hear that this context is given to an agent's function by other code than the engine."""
 
     @cached_property
     def llm(self) -> LLM:
@@ -79,7 +90,7 @@ class Context:
         """Return an httpx client on a shared pool, which sends the idempotency key and raises errors with codes."""
         from handfast.agents.http import Http
 
-        return Http(self._host, self.idempotency_key)
+        return Http(self._host, lambda: self._effects, self.idempotency_key)
 
     async def get(self, model: type[E]) -> E | None:
         """Return the event of this type that led to this step, or else the run's latest one, or else None."""
@@ -105,42 +116,46 @@ class Context:
         """Call a function and store its result, or, if this step has stored one under `key`, return that instead.
 
         The result is read back as `returns`, or the function's return annotation; with neither it must be plain JSON.
-        Nothing is stored if the function raises.
+        Nothing is stored if the function raises. Each effect in a step needs a key of its own.
         """
         if not isinstance(key, str) or not callable(function):
             raise UsageError('ctx.once takes a key and a function: ctx.once("charge", lambda: charge(order)).')
-        memo = Memo(key, function, returns)
-        storing = self._stored(self._scope + key, function, memo)
-        return memo.load(await (to_the_end(storing) if self._in_a_thread else storing))
+        result, key = StoredResult(key, function, returns), self._scope + key
+        storing = self._stored(key, function, result, self._effects.claim_key(f"once {key}", result.call))
+        return result.load(await (to_the_end(storing) if self._in_a_thread else storing))
 
-    async def _stored(self, key: str, function: Callable[[], Any], memo: Memo) -> bytes:
-        async with self._host.lock(key):
-            if (stored := await self._host.recall(key)) is None:
-                if self.stopped:
-                    raise asyncio.CancelledError
-                value = await in_thread(function, "once") if self._in_a_thread else function()
-                value = await value if inspect.isawaitable(value) else value
-                # Shielded: an effect that has happened is recorded even if the handler times out just now.
-                stored = await asyncio.shield(self._host.keep(key, memo.dump(value)))
+    async def _stored(self, key: str, function: Callable[[], Any], result: StoredResult, claim: Claim) -> bytes:
+        with self._effects.making(claim):
+            async with self._host.lock(key):
+                if (stored := await self._host.recall(key)) is None:
+                    if self.stopped:
+                        raise asyncio.CancelledError
+                    value = await in_thread(function, "once") if self._in_a_thread else function()
+                    value = await value if inspect.isawaitable(value) else value
+                    # An effect that has happened is recorded even if the handler times out just now.
+                    stored = await to_the_end(self._host.keep(key, result.dump(value)))
         return stored
 
     @overload
-    async def call(self, agent: Callable[..., Awaitable[T]], event: Event, *, within: Duration | None = None) -> T: ...
+    async def call(self, agent: Callable[..., Awaitable[T]], event: Event, **options: Unpack[CallOptions]) -> T: ...
 
     @overload
-    async def call(self, agent: Callable[..., T], event: Event, *, within: Duration | None = None) -> T: ...
+    async def call(self, agent: Callable[..., T], event: Event, **options: Unpack[CallOptions]) -> T: ...
 
     @overload
-    async def call(self, agent: str, event: Event, *, returns: type[E], within: Duration | None = None) -> E: ...
+    async def call(self, agent: str, event: Event, *, returns: type[E], **options: Unpack[CallOptions]) -> E: ...
 
     @overload
-    async def call(self, agent: str, event: Event, *, returns: Any = None, within: Duration | None = None) -> Any: ...
+    async def call(self, agent: str, event: Event, *, returns: Any = None, **options: Unpack[CallOptions]) -> Any: ...
 
-    async def call(self, agent: Any, event: Event, *, returns: Any = None, within: Duration | None = None) -> Any:
+    async def call(
+        self, agent: Any, event: Event, *, returns: Any = None, within: Duration | None = None, key: str | None = None
+    ) -> Any:
         """Give another agent an event, and wait for its answer without holding a slot. Raises CallFailed.
 
-        The call is made once, however often this step runs. The answer is read as `returns`, which may be a union,
-        or as the outputs of the agent if that is given itself. With neither, it is plain JSON.
+        The call is made once, however often this step runs. It is found again by `key`, or else by the event.
+        The answer is read as `returns`, which may be a union, or as the outputs of the agent if that is given itself.
+        With neither, it is plain JSON.
         """
         name = agent if isinstance(agent, str) else getattr(agent, "name", repr(agent))
         contract, sent = await self._callable(name), Answered(*checked(event, _own_type(event), "gave", "ctx.call"))
@@ -148,12 +163,13 @@ class Context:
             raise CallFailed(
                 f"it takes {contract.input.name}, not {sent.type.name}", agent=name, with_code="INVALID_INPUT"
             )
-        mark = digest(self._scope, name, _steady(event, sent.data))
-        self._calls[mark] = self._calls.get(mark, 0) + 1
         limit = None if within is None else seconds(within, "within")
-        answered = await self._host.call(f"{mark}.{self._calls[mark]}", name, sent, limit)
+        claim = await self._claim_call(name, CallContent(event, sent.data), key)
+        with self._effects.making(claim):
+            await self._effects.confirm(claim, record=False)
+            answered = await self._host.call(claim, name, sent, limit)
         if returns is None and isinstance(agent, str):
-            return answered and json.loads(answered.data)
+            return answered and jsontext.loads(answered.data)
         wanted: Sequence[Any] = get_args(returns) or (returns,) if returns else (*agent.signature.outputs, type(None))
         for model in wanted:
             if answered is None and model is type(None):
@@ -165,6 +181,14 @@ class Context:
             f"it returned {returned}, which returns= does not allow", agent=name, with_code="INVALID_OUTPUT"
         )
 
+    def _claim_call(self, agent: str, content: CallContent, key: str | None) -> Awaitable[Claim]:
+        async def compare(earlier: Effect) -> list[str]:
+            return content.differences(await self._host.input_of(earlier))
+
+        wanted = Effect(agent, digest(self._scope, agent, content.text), key_of(key, self._scope, agent))
+        ids = (call_identity(self._host.identity, f"{wanted.key or wanted.content}.{n}") for n in itertools.count(1))
+        return self._effects.claim(wanted, f"a call of {agent}", ids, callee=agent, compare=compare)
+
     async def _callable(self, name: str) -> Contract:
         contract = await self._host.contract_of(name)
         if contract is None or contract.join:
@@ -173,9 +197,8 @@ class Context:
         return contract
 
     def _for_tool(self, key: str, *, in_a_thread: bool) -> Context:
-        own = dataclasses.replace(
-            self, idempotency_key=key, _scope=key, _calls={}, _in_a_thread=in_a_thread, _on_stop=set()
-        )
+        own = dataclasses.replace(self, idempotency_key=key, _scope=key, _in_a_thread=in_a_thread, _on_stop=set())
+        own._effects = self._effects
         self._on_stop.add(own._stop)
         return own
 
@@ -207,12 +230,6 @@ class Context:
             self._on_stop.discard(waiting.cancel)
 
 
-def _steady(event: Event, data: bytes) -> str:
-    """Return the event's JSON with its sets in a fixed order, so that a call is found again after a crash."""
-    schema = EventSpec.of(type(event)).emits
-    return json.dumps(in_one_order(json.loads(data), schema, schema)) if "'x-set'" in str(schema) else data.decode()
-
-
 def _own_type(event: object) -> list[type[Event]]:
     return [type(event)] if isinstance(event, Event) and event.__event__ else []
 
@@ -229,46 +246,3 @@ def checked(event: object, allowed: Sequence[type[Event]], verb: str, where: str
     what = "None" if event is None else sent or f"a {type(event).__name__}"
     choices = ", ".join(str(type_of(model)) for model in allowed) or "no event"
     raise InvalidOutput(f"the handler {verb} {what}, but {where} declares {choices}")
-
-
-class Memo:
-    """A memo serialises the result of one `ctx.once` call for storage, and reads it back as its declared type."""
-
-    def __init__(self, key: str, function: Callable[[], Any], returns: Any) -> None:
-        self._call = f"ctx.once({key!r:.100})"
-        self._untyped = (hint := _annotation(function) if returns is None else returns) is Any
-        try:  # The type is wrapped in a list, because TypeAdapter accepts no config for a bare Pydantic model.
-            self._adapter: TypeAdapter[Any] = TypeAdapter(list[hint], config=_CONFIG)  # type: ignore[valid-type]
-        except PydanticUserError:
-            raise InvalidOutput(f"{self._call} cannot store a {hint}. Return something that JSON can carry.") from None
-
-    def dump(self, value: Any) -> bytes:
-        try:
-            data = self._adapter.dump_json([value], by_alias=True, warnings=False)
-            plain = not self._untyped or pydantic_core.from_json(data) == [value]
-        except ValueError:
-            return LOST
-        return b'{"kept":"%s","value":%s}' % (b"whole" if plain else b"untyped", data)
-
-    def load(self, stored: bytes) -> Any:
-        """Return the stored result. The first attempt reads it this way too, so that a retry sees the same value."""
-        kept, _, data = stored[:-1].partition(b',"value":')
-        if stored == LOST:
-            raise InvalidOutput(
-                f"the function of {self._call} has run, but its result was too big, or not something that JSON can "
-                "carry. Return less. To run it again, use another key."
-            )
-        if self._untyped and kept.endswith(b'"untyped"'):
-            raise InvalidOutput(f"the result of {self._call} is not plain JSON. Name its type with returns=.")
-        try:
-            return self._adapter.validate_json(data)[0]
-        except ValidationError as error:
-            raise InvalidOutput(f"the result of {self._call} does not fit its type: {explain(error)}") from None
-
-
-def _annotation(function: Callable[[], Any]) -> Any:
-    while isinstance(function, functools.partial):
-        function = function.func
-    with contextlib.suppress(NameError, TypeError):
-        return get_type_hints(function, include_extras=True).get("return", Any)
-    return Any

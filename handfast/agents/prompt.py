@@ -37,7 +37,8 @@ def prompt(
         _check_template(template, given.model, site)
 
         async def handler(event: Event, ctx: Context) -> Event:
-            return await ctx.llm.ask(template.format_map(dict(event)), output=output, **asking)
+            answer: Event = await ctx.llm._ask(template.format_map(dict(event)), output, asking, template)
+            return answer
 
         functools.update_wrapper(handler, stub, ("__module__", "__name__", "__qualname__", "__doc__"))
         del vars(handler)["__wrapped__"]

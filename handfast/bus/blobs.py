@@ -7,7 +7,8 @@ import contextlib
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import nats.errors
@@ -22,6 +23,10 @@ from handfast.core.facts import is_run_token
 
 # This is small enough that a full pull of such messages stays well below what the server will queue for one client.
 _LARGEST_BODY = 128 * 1024
+
+
+BEFORE_A_FETCH: ContextVar[Callable[[int], Awaitable[None]] | None] = ContextVar("before_a_fetch", default=None)
+"""An attempt sets this to a function that waits until the replica has room for so many bytes."""
 
 
 class Blob(NamedTuple):
@@ -74,6 +79,8 @@ class Blobs:
         if found := await self.stream.get(last_by_subj=meta):
             with contextlib.suppress(ValueError, TypeError, KeyError, Refused):  # handfast did not write this object.
                 info = json.loads(found.data)
+                if make_room := BEFORE_A_FETCH.get():
+                    await make_room(int(info["size"]))
                 chunks = self.stream.walk(f"$O.{self._bucket}.C.{info['nuid']}", end=found.seq)
                 data = b"".join([chunk.data async for chunk in chunks])
                 if info["digest"] == f"SHA-256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode()}":

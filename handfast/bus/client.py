@@ -10,6 +10,7 @@ from handfast.bus.follow import Replies, SharedTrees
 from handfast.bus.ledger import Ledger
 from handfast.bus.log import Log
 from handfast.bus.presence import Presence
+from handfast.bus.stalls import Stalls
 from handfast.bus.table import Table
 from handfast.settings import Settings
 
@@ -24,6 +25,7 @@ class Bus:
         self.replies_to = functools.cache(functools.partial(Replies, self.log))
         self.trees = SharedTrees(self.log)
         self.presence = Presence(self.connection)
+        self.stalls = Stalls(settings.ack_wait)
         self.table = Table(self.connection)
         self.lasting_streams = [self.log.stream, self.ledger.stream, self.table.stream, blobs.stream]
         self.streams = [*self.lasting_streams, self.presence.stream]

@@ -134,12 +134,16 @@ class Connection:
         self._closing = True
         for task in filter(None, [self._replacing, *self._answering]):
             task.cancel()
-        if self.client.is_connected:
-            with contextlib.suppress(nats.errors.Error):
-                await self.client.flush(2)
+        await self.flush()
         if self.client.options:
             with contextlib.suppress(nats.errors.Error, OSError, RuntimeError):
                 await self.client.close()
+
+    async def flush(self) -> None:
+        """Wait until the server has received what was sent, unless the link is down."""
+        if self.client.is_connected:
+            with contextlib.suppress(nats.errors.Error):
+                await self.client.flush(2)
 
     def listen(self, subject: str, callback: Callable[[Received], None], queue: str = "") -> Listener:
         self.listeners.add(listener := Listener(self, subject, callback, queue))

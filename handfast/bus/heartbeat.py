@@ -1,126 +1,157 @@
-"""A thread that tells the server that this process is alive and still at work on what it holds.
-
-It has a connection of its own, so that a handler that blocks the event loop does not lose its message.
-"""
+"""A service's heartbeat: it has the process's keeper announce the service's replicas and renew its leases."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import logging
+import os
+import subprocess
+import sys
 import threading
 import time
 import uuid
 from concurrent.futures import Future
-from dataclasses import dataclass
+from typing import IO, Any
 
-from handfast.bus.connection import Connection
-from handfast.bus.presence import NEW_PROCESS, Presence, Replica
+from handfast.bus.leases import LeaseTable
+from handfast.bus.presence import NEW_PROCESS, Replica
 from handfast.contracts.exceptions import BusError
 from handfast.settings import Settings
 
 logger = logging.getLogger("handfast")
 
-_ANNOUNCEMENTS_A_SECOND = 500
-_LONGEST_SILENCE = 4.0
-
-
-@dataclass(eq=False)
-class Hold:
-    """A delivered message that is not yet acknowledged."""
-
-    reply: str
-    patience: float | None
-    """How long the event loop may stay blocked before the message is left to another replica."""
-    since: float
+# The keeper must outlive a signal to the whole service, which then drains. It needs no aiohttp, which nats-py would
+# import for WebSockets, and which takes a third of its time to start.
+_PROGRAM = """\
+import json, signal, sys
+for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+    signal.signal(getattr(signal, name), signal.SIG_IGN)
+sys.path[:], sys.modules["aiohttp"] = json.loads(sys.argv[3]), None
+from handfast.bus.keeper import main
+main(int(sys.argv[1]), int(sys.argv[2]))
+"""
+_SHORTEST_LIFE = 1.0
+_TIME_TO_STOP = 5.0
 
 
 class Heartbeat:
     def __init__(self, settings: Settings) -> None:
         self.process = NEW_PROCESS + uuid.uuid4().hex[:16]
         self.pull_loops = 0
-        self.holds: set[Hold] = set()
         self.replicas: list[Replica] = []
+        self.started: Future[None] = Future()
+        self.ended: Future[str | None] = Future()
+        """Its result says what went wrong, unless the heartbeat was stopped."""
         self._settings = settings
-        self._interval = min(1.0, settings.ack_wait / 5)
-        self._loop_ran, self._stall_ended = time.monotonic(), 0.0
-        self._started: Future[None] = Future()
-        self._stopped: Future[None] = Future()
-        self._stop: Future[None] = Future()
+
+    def prepare(self) -> None:
+        """Start the keeper unless it runs, so that it is ready by the time that the service has connected."""
+        self._keeper = _Keeper.of_this_process()
+        self.release = self._keeper.table.remove
 
     async def start(self) -> None:
-        watched = asyncio.get_running_loop()
-        thread = threading.Thread(target=lambda: asyncio.run(self._run(watched)), name="heartbeat", daemon=True)
-        thread.start()
-        await asyncio.shield(asyncio.wrap_future(self._started))
+        self._keeper.keep(self, {"settings": self._settings.with_secrets(), "replicas": self.replicas})
+        await asyncio.shield(asyncio.wrap_future(self.started))
 
     async def stop(self) -> None:
-        self._stop.set_result(None)
-        await asyncio.wrap_future(self._stopped)
+        self._keeper.let_go(self)
+        await asyncio.wait([asyncio.shield(asyncio.wrap_future(self.ended))], timeout=_TIME_TO_STOP)
 
-    async def _run(self, watched: asyncio.AbstractEventLoop) -> None:
-        connection = Connection(self._settings)
-        beating = asyncio.create_task(self._beat(connection, watched))
+    def hold(self, reply: str) -> int:
+        """Have the lease of a delivery renewed, until `release` is given what this returns."""
+        return self._keeper.table.add(f"{self.process} {reply}\n".encode())
+
+    def hear(self, message: dict[str, Any]) -> None:
+        problem = message.get("problem")
+        if not self.started.done():
+            if "ended" in message:
+                self.started.set_exception(BusError(problem or "the service was stopped"))
+            else:
+                self.started.set_result(None)
+        if "ended" in message and not self.ended.done():
+            self.ended.set_result(problem)
+
+
+class _Keeper:
+    """This is the parent's end of the keeper. A thread reads what it says, and starts it again if it is killed."""
+
+    _current: _Keeper | None = None
+    _lock = threading.RLock()
+
+    @classmethod
+    def of_this_process(cls) -> _Keeper:
+        with cls._lock:
+            if cls._current is None or cls._current._pid != os.getpid():
+                cls._current = cls()
+            if cls._current._child is None:
+                cls._current._spawn()
+            return cls._current
+
+    def __init__(self) -> None:
+        self.table, self._pid = LeaseTable(), os.getpid()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._services: dict[str, tuple[Heartbeat, dict[str, Any] | None]] = {}
+
+    def keep(self, heartbeat: Heartbeat, order: dict[str, Any]) -> None:
+        with self._lock:
+            if self._child is None:
+                self._spawn()
+            self._services[heartbeat.process] = heartbeat, order
+            self._tell({"service": heartbeat.process, **order})
+
+    def let_go(self, heartbeat: Heartbeat) -> None:
+        with self._lock:
+            if heartbeat.process in self._services:
+                self._services[heartbeat.process] = heartbeat, None
+                self._tell({"service": heartbeat.process})
+            elif not heartbeat.ended.done():
+                heartbeat.ended.set_result(None)
+
+    def _tell(self, order: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # The keeper has died, and the next one is told.
+            if self._child and self._child.stdin:
+                self._child.stdin.write(json.dumps(order).encode() + b"\n")
+                self._child.stdin.flush()
+
+    def _spawn(self) -> None:
+        descriptor, path = self.table.descriptor, json.dumps([os.path.abspath(one) for one in sys.path])
         try:
-            await asyncio.wrap_future(self._stop)
-            beating.cancel()
-            await connection.close()
-        finally:
-            self._stopped.set_result(None)
-
-    async def _beat(self, connection: Connection, watched: asyncio.AbstractEventLoop) -> None:
-        presence = Presence(connection)
-        try:
-            await connection.retry(connection.open)
-            presence.answer_pings(self.process)
-        except Exception as error:
-            self._started.set_exception(error)
-            return
-        await asyncio.gather(
-            self._keep_announcing(connection, presence),
-            self._keep_renewing(connection, watched),
-            presence.keep_checking_the_node(self.replicas),
-        )
-
-    async def _keep_announcing(self, connection: Connection, presence: Presence) -> None:
-        epoch = None
-        while True:
-            with contextlib.suppress(BusError):
-                if epoch != connection.epoch:
-                    await presence.stream.ensure()  # It is kept in memory, so a restart of the server removes it.
-                    epoch = connection.epoch
-                for replica in self.replicas:
-                    await presence.announce(replica)
-            if not self._started.done():
-                self._started.set_result(None)
-            await asyncio.sleep(
-                min(max(self._interval, len(self.replicas) / _ANNOUNCEMENTS_A_SECOND), _LONGEST_SILENCE)
+            self._child = child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, str(self._pid), str(descriptor), path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[descriptor],
+                start_new_session=True,
             )
+        except OSError as error:
+            raise BusError(f"cannot start {sys.executable!r} as the process that renews leases: {error}") from None
+        threading.Thread(target=self._follow, args=[child, child.stdout], name="keeper", daemon=True).start()
 
-    async def _keep_renewing(self, connection: Connection, watched: asyncio.AbstractEventLoop) -> None:
-        while True:
-            if connection.client.is_connected:
-                await self._renew(connection)
-            with contextlib.suppress(RuntimeError):  # The watched loop has closed.
-                watched.call_soon_threadsafe(self._note_that_loop_ran)
-            await asyncio.sleep(self._interval)
+    def _follow(self, child: subprocess.Popen[bytes], output: IO[bytes]) -> None:
+        began, has_worked = time.monotonic(), False
+        for line in output:
+            with contextlib.suppress(ValueError, TypeError):  # A `sitecustomize` module may print anything.
+                self._hear(json.loads(line))
+                has_worked = True
+        problem = f"the process that renews leases has ended with status {child.wait()}"
+        time.sleep(max(began + _SHORTEST_LIFE - time.monotonic(), 0) if has_worked else 0)
+        with self._lock:
+            self._child = None
+            for service, (heartbeat, order) in list(self._services.items()):
+                try:
+                    if order is None or not (has_worked or child.returncode < 0):
+                        raise BusError(problem)
+                    logger.warning("%s, and is started again", problem)
+                    self.keep(heartbeat, order)
+                except BusError as error:
+                    self._hear({"service": service, "ended": True, "problem": order and str(error)})
 
-    async def _renew(self, connection: Connection) -> None:
-        now = time.monotonic()
-        blocked = now - self._loop_ran
-        if 0 <= blocked - self._settings.ack_wait < self._interval:
-            logger.warning("an async handler is blocking the event loop. Make it a plain def, or await what it calls.")
-        for hold in self.holds.copy():
-            given_up = hold.patience is not None and blocked > hold.patience + self._settings.ack_wait
-            if now - hold.since > self._interval / 2 and not given_up:
-                await connection.send(hold.reply, b"+WPI")
-
-    def stalled_since(self, moment: float) -> bool:
-        """Return whether the event loop has stood still for half a lease, as in a frozen process, since that moment."""
-        return self._stall_ended > moment or time.monotonic() - self._loop_ran > self._settings.ack_wait / 2
-
-    def _note_that_loop_ran(self) -> None:
-        now = time.monotonic()
-        if self.stalled_since(now):
-            self._stall_ended = now
-        self._loop_ran = now
+    def _hear(self, message: dict[str, Any]) -> None:
+        if "log" in message:
+            logger.log(message["level"], "%s", message["log"])
+        elif kept := self._services.get(message["service"]):
+            if "ended" in message:
+                del self._services[message["service"]]
+            kept[0].hear(message)

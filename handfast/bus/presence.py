@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from handfast.bus.connection import Connection, Refused
@@ -42,8 +42,9 @@ class Presence:
             max_age=_REMEMBERED_NANOSECONDS,
         )
 
-    def answer_pings(self, process: str) -> None:
+    def answer_pings(self, process: str, until_running: Callable[[], Awaitable[None]]) -> None:
         async def pong(*_: object) -> bytes:
+            await until_running()
             return b""
 
         self._connection.answer(f"{self._namespace}.ping.{process}", pong)
@@ -66,7 +67,7 @@ class Presence:
             raise
         announced = list(filter(only, (Replica(*subject.split(".")[2:]) for subject in listing.subjects)))
         processes = list({replica.process for replica in announced})
-        answers = dict(zip(processes, await asyncio.gather(*map(self._answers, processes)), strict=True))
+        answers = dict(zip(processes, await asyncio.gather(*map(self.answers, processes)), strict=True))
         return [replica for replica in announced if answers[replica.process]]
 
     async def prune_lock(self) -> tuple[int, int]:
@@ -83,7 +84,7 @@ class Presence:
         """The new revision, or None if that one no longer stands. It is forgotten as a replica is."""
         return await self.stream.write(self._prune_lock, b"%d" % cut, "", guard=self._prune_lock, after=revision)
 
-    async def _answers(self, process: str) -> bool:
+    async def answers(self, process: str) -> bool:
         try:
             await self._connection.request(f"{self._namespace}.ping.{process}", timeout=_PING_TIMEOUT)
         except BusUnavailable:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from handfast.bus.connection import ACK, Listener
 from handfast.bus.consumer import Consumer
-from handfast.bus.heartbeat import Heartbeat, Hold
+from handfast.bus.heartbeat import Heartbeat
+from handfast.bus.stalls import Stalls
 from handfast.bus.wire import Received, from_block
 from handfast.contracts.exceptions import BusError, HandfastError
 from handfast.core.entries import Fact, stored
@@ -78,13 +79,18 @@ class Slots:
     """Bounds how many facts one or more pull loops ask for."""
 
     limit: int
-    patience: float | None = None
+    crowded: int = 0
+    """So many of those that stand aside wait for memory. New work would only wait behind them."""
     busy: set[asyncio.Task[None]] = field(default_factory=set)
     aside: set[asyncio.Task[None]] = field(default_factory=set)
     """They hold their facts, and no slot, while they wait for others."""
     finishing: set[asyncio.Task[None]] = field(default_factory=set)
     """They have done their work, and wait only for the server to store it."""
     freed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def are_crowded(self) -> bool:
+        return len(self.aside) >= MOST_ASIDE or self.crowded >= self.limit
 
     def release(self, task: asyncio.Task[None]) -> None:
         self.busy.discard(task)
@@ -131,6 +137,33 @@ def stepping_aside(task: asyncio.Task[None] | None) -> Iterator[None]:
             slots.busy.add(task)
 
 
+@contextlib.contextmanager
+def holding_back() -> Iterator[None]:
+    """Count the current task among those that wait for memory, so that other replicas get the new work."""
+    slots = _SLOTS.get()
+    slots.crowded += 1
+    try:
+        yield
+    finally:
+        slots.crowded -= 1
+        slots.freed.set()
+
+
+def occupy(task: asyncio.Task[None]) -> None:
+    """Have a task take up a slot of the current pull loop until it ends."""
+    slots = _SLOTS.get()
+    slots.busy.add(task)
+    task.add_done_callback(slots.release)
+
+
+@dataclass(slots=True)
+class _Hold:
+    """A delivered message that is not yet acknowledged."""
+
+    reply: str
+    lease: int
+
+
 class Puller:
     """Pulls from one consumer. `start` is as for `Consumer.ensure`."""
 
@@ -140,13 +173,14 @@ class Puller:
         start: Callable[[], Awaitable[int | None]],
         slots: Slots,
         heartbeat: Heartbeat,
+        stalls: Stalls,
         handler: Handler,
         shortcut: Shortcut | None = None,
     ) -> None:
         self._consumer, self._start, self._slots, self._heartbeat = consumer, start, slots, heartbeat
-        self._handler, self._shortcut = handler, shortcut
+        self._stalls, self._handler, self._shortcut = stalls, handler, shortcut
         self._connection = consumer.log.stream.connection
-        self._held: dict[int, Hold] = {}
+        self._held: dict[int, _Hold] = {}
         self._credit = 0
         self._spent = asyncio.Event()
         self._pulled_at = self._silent_at = 0.0
@@ -184,7 +218,7 @@ class Puller:
                     await self._attach()
                 if (rest := self._rest_until - time.monotonic()) > 0:
                     await asyncio.sleep(rest)
-                while len(self._slots.busy) >= self._slots.limit or (new_work and len(self._slots.aside) >= MOST_ASIDE):
+                while len(self._slots.busy) >= self._slots.limit or (new_work and self._slots.are_crowded):
                     self._slots.freed.clear()
                     await self._slots.freed.wait()
                 if not self._must_attach:
@@ -234,7 +268,7 @@ class Puller:
             return
         now = time.monotonic()
         is_old = now - self._pulled_at > self._connection.settings.ack_wait * 0.7
-        if now > self._silent_at or (is_old and self._heartbeat.stalled_since(self._pulled_at)):
+        if now > self._silent_at or (is_old and self._stalls.any_since(self._pulled_at)):
             # This process was frozen or blocked, and the server may since have given the fact to another replica.
             self._start_over()
             return
@@ -245,8 +279,9 @@ class Puller:
         deliveries, seq, number, nanoseconds = map(int, tokens[4:8] if len(tokens) == 9 else tokens[6:10])
         self._in_a_row = self._in_a_row + 1 if number == self._last_number + 1 else 0
         self._last_number = number
-        if seq in self._held:
-            self._held[seq].reply = message.reply
+        if hold := self._held.get(seq):
+            self._heartbeat.release(hold.lease)
+            hold.reply, hold.lease = message.reply, self._heartbeat.hold(message.reply)
             return
         address = Address.parse(message.subject)
         assert address, "the consumer's filter has the shape of an address"
@@ -254,12 +289,11 @@ class Puller:
         if self._shortcut and deliveries == 1 and not self._stopping and self._shortcut(arrival):
             self._connection.acknowledge(message.reply, ACK)
             return
-        hold = self._held[seq] = Hold(message.reply, self._slots.patience, now)
-        self._heartbeat.holds.add(hold)
+        hold = self._held[seq] = _Hold(message.reply, self._heartbeat.hold(message.reply))
         delivery = Delivery(arrival.fact(), deliveries > 1, seq <= self._old_through, arrival.alone)
         self._slots.busy.add(self._loop.create_task(self._handle(delivery, hold), context=self._context.copy()))
 
-    async def _handle(self, delivery: Delivery, hold: Hold) -> None:
+    async def _handle(self, delivery: Delivery, hold: _Hold) -> None:
         later: Later | None = _AT_ONCE
         task = asyncio.current_task()
         assert task
@@ -271,7 +305,7 @@ class Puller:
             where = (self._consumer.name, delivery.fact.address.run, error)
             logger.error("%s will try run %s again: %s", *where, exc_info=not isinstance(error, HandfastError))
         finally:
-            self._heartbeat.holds.discard(hold)
+            self._heartbeat.release(hold.lease)
             del self._held[delivery.fact.seq]
             self._slots.release(task)
             if later and later.rest:

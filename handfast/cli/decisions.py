@@ -10,6 +10,7 @@ from handfast.contracts.errors import ApprovalRequired
 from handfast.contracts.exceptions import Refusal, UsageError
 from handfast.coordinator.inbox import Escalation
 from handfast.coordinator.mesh import Mesh
+from handfast.core.bodies import Ruling
 from handfast.settings import Settings
 
 
@@ -111,6 +112,7 @@ async def redrive(
     *,
     agent: str | None = None,
     code: str | None = None,
+    effects: Ruling | None = None,
     reason: str = "",
     by: str | None = None,
     json: AsJson = False,
@@ -121,11 +123,12 @@ async def redrive(
         run: The run's id.
         agent: Only this agent's failures.
         code: Only failures with this code.
+        effects: After EFFECT_MISMATCH, whether the effect is the same as the earlier one, or a new one.
         reason: Why, for the log.
         by: Who asked, for the log. By default, your user name.
     """
     async with Mesh() as mesh:
-        reopened = await mesh.redrive(run, agent=agent, code=code, reason=reason, by=by)
+        reopened = await mesh.redrive(run, agent=agent, code=code, effects=effects, reason=reason, by=by)
     if run is not None and not reopened:
         raise Refusal(f"run {run!r:.200} has no such failed step of an agent that is registered. See `handfast show`.")
     if json:

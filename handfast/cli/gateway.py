@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import logging
 import os
-from typing import Annotated
+import sys
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from cyclopts import Parameter
@@ -126,12 +127,14 @@ async def mcp(*, read_only: bool = False, wait: float = 50) -> None:
     if not 0 < wait < float("inf"):
         raise UsageError("--wait takes seconds, more than zero.")
     exposed.need_extra("`mcp`", "mcp")
+    import anyio
     from mcp.server.stdio import stdio_server
 
-    from handfast.gateway.mcp_tools import Tools
+    from handfast.gateway.mcp_tools import Tools, keeping_digits
 
     caller = roles.Principal(name=f"{user_name()} over MCP", roles=(roles.VIEWER, *[roles.PUBLISHER] * (not read_only)))
-    async with Mesh() as mesh, stdio_server() as (reading, writing):
+    lines: Any = (keeping_digits(line).decode(errors="replace") async for line in anyio.wrap_file(sys.stdin.buffer))
+    async with Mesh() as mesh, stdio_server(lines) as (reading, writing):
         server = Tools(mesh, caller, wait).server()
         await server.run(reading, writing, server.create_initialization_options())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from handfast.cli.files import File, write_text
@@ -17,7 +18,7 @@ _HEADER = "# Written by `handfast pull`. It is yours to edit: keep only the fiel
 # A reader gains nothing from refusing more than its types do, and each rule would hold the writer back.
 _KEPT = {"type", "properties", "required", "items", "prefixItems", "anyOf", "oneOf", "enum", "const", "$ref"}
 _KEPT |= {"format", "description", "additionalProperties"}
-_TYPED_FORMATS = {"date-time", "date", "time", "duration", "uuid", "decimal"}
+_TYPED_FORMATS = {"date-time", "date", "time", "duration", "uuid", "decimal", "binary"}
 
 
 async def pull(*types: str, output: File = "-") -> None:
@@ -45,7 +46,7 @@ def source_of(specs: list[EventSpec]) -> str:
         raise UsageError(missing_extra("`pull`", "pull")) from None
 
     definitions: Schema = {}
-    events = {}
+    events, encodings = {}, dict[str, str]()
     for spec in specs:
         top = resolve(spec.emits, spec.emits)
         names = {name: _free(name, definitions) for name in spec.emits.get("$defs", {})}
@@ -55,6 +56,9 @@ def source_of(specs: list[EventSpec]) -> str:
         )
         definitions |= {names[name]: _plain(node, names) for name, node in spec.emits.get("$defs", {}).items()}
         definitions[own], events[own] = _plain(top, names), spec
+        for name, node in [(own, top), *((names[name], node) for name, node in spec.emits.get("$defs", {}).items())]:
+            if (form := next(_encodings(node.get("properties", {})), "utf8")) != "utf8":
+                encodings[name] = form
     warnings.filterwarnings("ignore", category=FutureWarning)  # About its choice of formatters, which is ours to make.
     source = generator.generate(
         json.dumps({"$defs": definitions}),
@@ -78,8 +82,11 @@ def source_of(specs: list[EventSpec]) -> str:
         source, count = re.subn(rf"^class {name}\(BaseModel\)", f"class {name}({bases})", source, flags=re.MULTILINE)
         if count != 1:
             raise UsageError(f"{spec.type} cannot be written as a model. `handfast export` has its schema.")
+    for name, form in encodings.items():
+        settings = f'ser_json_bytes="{form}", val_json_bytes="{form}"'
+        source = re.sub(rf"^(class {name}\(.*)\):", rf"\1, {settings}):", source, flags=re.MULTILINE)
     source = re.sub(r"^from pydantic import .*\n", r"\g<0>\nfrom handfast import Event\n", source, flags=re.MULTILINE)
-    if "(BaseModel)" not in source:
+    if "(BaseModel" not in source:
         source = re.sub(
             r"^from pydantic import BaseModel\n\n?|(?<=from pydantic import )BaseModel, ",
             "",
@@ -87,6 +94,15 @@ def source_of(specs: list[EventSpec]) -> str:
             flags=re.MULTILINE,
         )
     return source.rstrip() + "\n"
+
+
+def _encodings(node: Any) -> Iterator[str]:
+    """Yield how the bytes in a part of a schema are written, which is a setting of the model that holds them."""
+    if isinstance(node, dict) and node.get("format") == "binary":
+        yield node.get("x-core", {}).get("encoding", "utf8")
+    elif isinstance(node, dict | list):
+        for part in node.values() if isinstance(node, dict) else node:
+            yield from _encodings(part)
 
 
 def _free(title: str, taken: Schema) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 
@@ -12,6 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from handfast.cli.output import COLOURS, err, local_time, one_line, plural
+from handfast.contracts import jsontext
 from handfast.contracts.declarations import spoken
 from handfast.contracts.exceptions import HandfastError
 from handfast.coordinator.run import Run
@@ -131,7 +131,7 @@ def _details(step: StepView) -> Iterator[str]:
         yield f"{_MARKS[visit.status]} {name}" + (f": {visit.code}" if visit.code else "")
         yield from (f"    {'to' if edge.taken else 'not to'} {edge.to}: {edge.why}" for edge in visit.edges)
     for used in step.tool_calls[-_MOST_HISTORY:]:
-        arguments = json.dumps(used.arguments, ensure_ascii=False)
+        arguments = jsontext.as_text(used.arguments, ensure_ascii=False)
         yield f"{used.tool}({arguments:.80}) → {f'error: {used.error}' if used.error else used.result:.80}"
 
 

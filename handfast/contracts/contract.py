@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
@@ -85,6 +86,15 @@ class EventSpec(Stored, frozen=True):
         read = self.accepts.get("$defs", {})
         inner = {name: loosened(node, read.get(name, node)) for name, node in self.emits.get("$defs", {}).items()}
         return self.but(emits=loosened(self.emits, self.accepts) | ({"$defs": inner} if inner else {}), converts=())
+
+    @cached_property
+    def has_unknown_parts(self) -> bool:
+        """Whether a field or an item may be anything, or an object may have any fields."""
+        return bool(re.search(r'(?<!"properties": )\{\}|\{"type": "object"\}', json.dumps(self.accepts)))
+
+    @cached_property
+    def has_sets(self) -> bool:
+        return "'x-set'" in str(self.emits)
 
     @property
     def type(self) -> EventType:
@@ -181,6 +191,10 @@ class Contract(Stored, frozen=True):
         fallbacks = (rung for rung in self.error(opened_by).ladder if isinstance(rung, Fallback) and not rung.when)
         declared = any(error.code == code for error in self.errors)
         return self.error(code) if declared else ErrorSpec(code=code, ladder=tuple(fallbacks))
+
+    def is_lax_about(self, event_type: str) -> bool:
+        """Return whether this is a flow that takes the type's schema from a model, and so reads "3" for an integer."""
+        return self.flow is not None and event_type not in self.flow.document.get("schemas", ())
 
     @property
     def is_scheduled(self) -> bool:

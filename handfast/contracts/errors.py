@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transf
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
 
+from handfast.contracts import jsontext
+from handfast.contracts.codec import AS_TEXT, codec_of
 from handfast.contracts.declarations import Duration, Site, as_seconds
 from handfast.contracts.exceptions import FieldProblem, InvalidEvent, RunFailed, explain
+from handfast.contracts.schema.roundtrip import losses
 
 LONGEST_REASON = 2000
 
@@ -69,6 +72,10 @@ class AgentError(_TakesFields):
                 raise site.mistake(f"{code} is one of handfast's own codes. Give {cls.__name__} a different code.")
             cls.__error_code__ = code
         cls.__detail_model__ = _detail_model(cls, site)
+        if lost := losses(cls.__detail_model__):
+            raise site.mistake(
+                f"the detail of {cls.__name__} would lose data when it is sent as JSON. {' '.join(lost)}"
+            )
         if "code" not in cls.__detail_model__.model_fields:
             cls.code = cls.__error_code__
 
@@ -194,7 +201,13 @@ class Failure(BaseModel, frozen=True):
     def of(cls, error: AgentError) -> Failure:
         if isinstance(error, RemoteFailure):
             return error.failure
-        detail = error.__detail__.model_dump(mode="json", by_alias=True)
+        try:
+            detail = jsontext.loads(codec_of(error.__detail_model__).write(error.__detail__, AS_TEXT))
+        except (ValidationError, InvalidEvent) as problem:
+            why = explain(problem) if isinstance(problem, ValidationError) else problem
+            return cls.of(
+                InvalidOutput(f"the handler raised {error.__error_code__}, whose detail cannot be sent: {why}")
+            )
         wait = None if error.retry_after is None else float(as_seconds(error.retry_after))
         usable = None if wait is None or not math.isfinite(wait) else max(wait, 0)
         reason, message = str(error), _message_of(error)
@@ -305,6 +318,10 @@ class CallFailed(AgentError, code="CALL_FAILED"):
     agent: str
     with_code: str
     with_detail: dict[str, Any] = {}
+
+
+class EffectMismatch(AgentError, code="EFFECT_MISMATCH"):
+    """It is not clear whether an effect is one that the step has already made."""
 
 
 class ApprovalRequired(AgentError, code="APPROVAL_REQUIRED"):

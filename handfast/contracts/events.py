@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from handfast.contracts.codec import codec_of
 from handfast.contracts.declarations import LONGEST_EVENT_NAME, Site, is_event_name, whole_number
 from handfast.contracts.exceptions import InvalidEvent, field_problems, listed
 from handfast.contracts.schema.roundtrip import losses
@@ -104,25 +105,36 @@ def type_of(model: type[Event]) -> EventType:
 
 def decode(model: type[E], data: bytes) -> E:
     try:
-        return model.model_validate_json(data)
-    except ValidationError as error:
-        problems = field_problems(error)
-        invalid = InvalidEvent(f"not a valid {type_of(model)}: {listed(problems)}", problems)
-    except Exception as error:  # Pydantic lets through whatever else a user's validator raises.
-        invalid = InvalidEvent(f"not a valid {type_of(model)}: a validator raised {error!r}", quotes_exception=True)
-    raise invalid
+        return (model.__dict__.get("__codec__") or codec_of(model)).read(data)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise _invalid(model, error) from None
 
 
 def encode(event: Event, model: type[Event] | None = None) -> bytes:
-    """Return the event's JSON. Check it by decoding it, because assignment and `model_construct` skip validation."""
-    model = model or type(event)
-    declared = type_of(model)
+    """Return the event's JSON, once its own model has read that back as an equal event. Raises InvalidEvent.
+
+    `model` is another model of the same event type, for which the JSON must be valid too.
+    """
+    own = type(event)
     try:
-        data = event.__pydantic_serializer__.to_json(event, by_alias=True, warnings=False)
-    except ValueError as error:
-        raise InvalidEvent(f"this {declared} cannot be written as JSON: {error}") from None
-    decode(model, data)
+        data: bytes = (own.__dict__.get("__codec__") or codec_of(own)).write(event)
+    except Exception as error:
+        raise _invalid(own, error) from None
+    if model not in (None, own):
+        decode(model, data)
+    elif own.__event__ is None:
+        type_of(own)
     return data
+
+
+def _invalid(model: type[Event], error: Exception) -> InvalidEvent:
+    start = f"not a valid {type_of(model)}"
+    if isinstance(error, ValidationError):
+        return InvalidEvent(f"{start}: {listed(problems := field_problems(error))}", problems)
+    if isinstance(error, InvalidEvent):
+        return InvalidEvent(f"{start}: {error}", error.problems)
+    # Pydantic lets through whatever else a user's validator raises.
+    return InvalidEvent(f"{start}: a validator raised {error!r}", quotes_exception=True)
 
 
 class Escalated(Event, name=ESCALATED, version=1):

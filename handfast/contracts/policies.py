@@ -130,7 +130,7 @@ def _condition(when: str | None) -> str | None:
     if not isinstance(when, str):
         raise Site.here().mistake(f"when= is stored in the contract, so it is text. {example}")
     try:
-        expressions.variables(when)
+        expressions.variables_of(when)
     except expressions.ExpressionError as error:
         raise Site.here().mistake(f"when= cannot be read ({error}). {example}") from None
     return when

@@ -1,4 +1,4 @@
-"""This module serves a service's /healthz and /readyz endpoints. Like its heartbeats, they run in a thread."""
+"""This module serves a service's /healthz and /readyz endpoints. They run in a thread, beside the event loop."""
 
 from __future__ import annotations
 

@@ -134,7 +134,7 @@ class Inbox:
             FieldProblem(path=(key,), kind="unknown", message=f"is not a field.{hint}")
             for key, hint in documents.unknown_keys(value, [spec.accepts, spec.emits])
         ]
-        if problems := problems + documents.problems(spec.accepts, value):
+        if problems := problems + documents.refusals(spec.accepts, result or b"null"):
             lines = listed(problems, "\n  ")
             raise InvalidEvent(
                 f"the escalation stays open, since that is not a valid {spec.type}:\n  {lines}", problems

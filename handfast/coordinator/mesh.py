@@ -12,11 +12,10 @@ from collections.abc import AsyncGenerator, Collection, Iterable, Mapping
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
-import pydantic_core
-
 from handfast.bus.client import Bus
 from handfast.bus.connection import NotPermitted
 from handfast.bus.follow import EarlyViews
+from handfast.contracts.codec import WouldChange, untyped_json
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, encode, type_of
@@ -30,7 +29,7 @@ from handfast.coordinator.views.audit import Audit, AuditRow
 from handfast.coordinator.views.description import Description
 from handfast.coordinator.views.models import AgentView, FailedRun, Reopened, RunSummary
 from handfast.coordinator.views.versions import TypeView, VersionView, type_view, versions
-from handfast.core.bodies import Decision, Order
+from handfast.core.bodies import Decision, Order, Ruling
 from handfast.core.entries import Fact
 from handfast.core.facts import ROOT, matching, run_token
 from handfast.core.lineage import Lineages
@@ -137,8 +136,7 @@ class Mesh:
             (name, version), event = type_of(type(event)), encode(event)
             if name != contract.input.name:
                 raise InvalidEvent(f"{agent} takes {contract.input.name}, not {name}.")
-        only = None if contract.join else contract.input
-        sent = await self.publisher.check_json(contract.input.name, event, version, only)
+        sent = await self.publisher.check_json(contract.input.name, event, version, None if contract.join else contract)
         return await self._start(Start(_or_new(run_id), metadata, token_budget, by, contract), sent, event)
 
     async def contract(self, agent: str) -> Contract:
@@ -344,12 +342,16 @@ class Mesh:
         fields: dict[str, Any] = {"action": "retry" if retry else "approve" if approve else "reject"}
         if not isinstance(result, EllipsisType):
             try:
-                data = result if isinstance(result, Event | bytes | None) else pydantic_core.to_json(dict(result))
+                data = result if isinstance(result, Event | bytes | None) else untyped_json(dict(result))
+            except WouldChange as error:
+                raise InvalidEvent(
+                    f"the escalation stays open, since the result would change. {error}", error.problems
+                ) from None
             except (TypeError, ValueError):
                 raise UsageError("result= takes an event, a mapping that JSON can carry, or None.") from None
             fields = {"action": "result", **await self._inbox.with_result(escalation_id, data, event_type)}
         order = _order(by, "; ".join(filter(None, [reject, reason])))
-        return await self._inbox.decide(escalation_id, Decision(**fields, **dict(order)))
+        return await self._inbox.decide(escalation_id, Decision(**fields, by=order.by, reason=order.reason))
 
     async def redrive(
         self,
@@ -357,17 +359,24 @@ class Mesh:
         *,
         agent: str | None = None,
         code: str | None = None,
+        effects: Ruling | None = None,
         reason: str = "",
         by: str | None = None,
     ) -> list[Reopened]:
-        """Reopen the failed steps of a run, or of every run, that match, and the joins that failed for want of them."""
+        """Reopen the failed steps of a run, or of every run, that match, and the joins that failed for want of them.
+
+        After EFFECT_MISMATCH, `effects` says whether the effect is the "same" as the earlier one, or a "new" one.
+        """
+        if effects not in (None, "same", "new"):
+            raise UsageError(f'effects={effects!r:.100} must be "same" or "new".')
+        order = _order(by, reason).model_copy(update={"effects": effects})
         if run_id is None and agent is None and code is None:
             raise UsageError("say what to redrive: a run, an agent or a code.")
         if agent is not None:
             (await self.registry.refresh()).agent(agent)
 
         async def reopen(tree: RunTree) -> list[Reopened]:
-            steps = await self._recovery.redrive(tree, _order(by, reason), agent=agent, code=code, bulk=run_id is None)
+            steps = await self._recovery.redrive(tree, order, agent=agent, code=code, bulk=run_id is None)
             return [Reopened(run_id=await self.bus.log.run_id(s.cause), agent=s.agent, code=s.code) for s in steps]
 
         if run_id is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 
 from handfast.bus.client import Bus
 from handfast.bus.follow import EarlyViews, LiveView
+from handfast.contracts import jsontext
 from handfast.contracts.declarations import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
@@ -77,7 +77,7 @@ class Run:
 
     async def result_json(self, event_type: str, timeout: Duration | None = None) -> Any:
         """Like `result`, for callers that have no model: the data as its producer wrote it."""
-        return json.loads(await self._log.data(await self._first(event_type, timeout)))
+        return jsontext.loads(await self._log.data(await self._first(event_type, timeout)))
 
     async def publish(self, event: Event, *, key: str) -> None:
         """Add a later business event to the run, once for each key. Raises RunConflict if the key was another's."""

@@ -47,6 +47,7 @@ _REGISTRY_CHECK_SECONDS = 2.0
 _SECONDS_TO_TAKE_OVER = 3.0
 _SECONDS_FOR_AGENTS_TO_START = 5.0
 _SECONDS_BETWEEN_GAUGES = 5.0
+_LONGEST_STALL = 60.0
 
 
 class Service:
@@ -73,8 +74,8 @@ class Service:
         self._bus = Bus(self.settings, patient=True)
         self._registry = Registry(self._bus)
         self._clients = Clients(self.settings, provider)
-        self._runner = Runner(self._bus, self._registry, self._clients)
         self._heartbeat = Heartbeat(self.settings)
+        self._runner = Runner(self._bus, self._registry, self._clients, self._heartbeat.process)
         self._flows = [one for one in agents if isinstance(one, Flow)]
         self._agents = distinct(one for one in agents if not isinstance(one, Flow))
         for foreign in (one for one in self._agents if one.runs_elsewhere):
@@ -96,6 +97,7 @@ class Service:
                     self.settings.health_host, port, alive=self._why_dead, ready=self.why_not_ready
                 )
                 cleanup.enter_context(probes)
+            self._heartbeat.prepare()
             name = "+".join(sorted({one.owner for one in self._agents} or {one.name for one in self._flows}))
             traces.start(name)
             metrics.start(name)
@@ -108,6 +110,9 @@ class Service:
             await checked_in_batches(each(worker.contract for worker in self._workers), self._check_permissions)
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
+            self._bus.stalls.start()
+            cleanup.callback(self._bus.stalls.stop)
+            cleanup.callback(self._runner.overruns.close)
             self._runner.stops.listen({worker.agent.name for worker in self._workers})
             await self._register()
             cleanup.callback(
@@ -224,7 +229,13 @@ class Service:
 
     def _why_dead(self) -> str | None:
         """Only what a new start would mend. A server that is down is not that."""
-        return "the store was replaced" if self._lost.done() else None
+        if self._lost.done():
+            return "the store was replaced"
+        if self._heartbeat.ended.done() and (problem := self._heartbeat.ended.result()):
+            return f"leases are no longer renewed: {problem}"
+        if (stall := self._bus.stalls.current) > _LONGEST_STALL:
+            return f"the event loop has stood still for {stall:.0f} s. An async handler is blocking it"
+        return next(iter(self._runner.overruns.stuck.copy().values()), None)
 
     async def _keep_gauges(self, instruments: metrics.Instruments) -> None:
         names = [worker.agent.name for worker in self._workers]

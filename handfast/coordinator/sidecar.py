@@ -17,10 +17,11 @@ from handfast.bus.client import Bus
 from handfast.bus.connection import Listener
 from handfast.bus.consumer import Consumer
 from handfast.contracts.errors import AgentError, Failure, InvalidInput
+from handfast.contracts.events import encode
 from handfast.contracts.exceptions import BusError, HandfastError, NotFound, UsageError, explain
 from handfast.coordinator.foreign import foreign_agent
 from handfast.coordinator.live_gate import LiveGate
-from handfast.flows.versions import model_of
+from handfast.flows.data import model_of
 from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
 
@@ -96,6 +97,6 @@ class SidecarApi:
         try:
             if (fact := await self._bus.log.at(asked.run, max(asked.seq, 0))) is None:
                 raise InvalidInput("it is not in the log")
-            return {"data": (await self._reader.event(fact, model_of(contract.input))).model_dump_json()}
+            return {"data": encode(await self._reader.event(fact, model_of(contract.input))).decode()}
         except AgentError as error:
             return {"failure": Failure.of(error).model_dump(exclude_none=True)}

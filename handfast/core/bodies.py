@@ -11,6 +11,9 @@ from handfast.contracts.exceptions import FieldProblem
 from handfast.contracts.policies import Escalate
 from handfast.core.facts import Address
 
+Ruling = Literal["same", "new"]
+"""After EFFECT_MISMATCH, a person who redrives the run says whether the effect is the earlier one or not."""
+
 
 class WaitDetail(BaseModel, frozen=True):
     """The body of a wait that a ladder chose."""
@@ -61,6 +64,7 @@ class Order(BaseModel, frozen=True):
 
     by: str
     reason: str = ""
+    effects: Ruling | None = None
 
 
 class Closing(BaseModel, frozen=True):

@@ -145,6 +145,10 @@ class Call(Prompt):
     identity: str = ""
     caller: str = ""
     attempt_id: str = ""
+    content: str = ""
+    key: str = ""
+    scope: str = ""
+    """With `content` and `key`, this is what a handler's next attempt finds the call by. `Effect` describes them."""
     approval: bool = False
     node: str = ""
     flow: str = ""
@@ -252,6 +256,8 @@ class Progress(Note):
 
 TURN, TOOL = "turn", "tool"
 """The topics of a conversation's memos."""
+EFFECT = "effect"
+"""The topic of the notes in a step's journal of effects."""
 
 
 @dataclass(slots=True, kw_only=True)

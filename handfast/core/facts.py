@@ -51,6 +51,14 @@ def is_run_token(text: str) -> bool:
     return _PLAIN_RUN_ID.fullmatch(text.removeprefix("=")) is not None
 
 
+def root_id(run: str, event_type: str, version: int, data: bytes) -> str:
+    """Return the id of a run's first event, from which every id and key in the run comes.
+
+    It depends on the event, so a run's id that is used again after pruning gives other keys for other data.
+    """
+    return digest(run, ROOT, event_type, str(version), hashlib.sha256(data).hexdigest())
+
+
 def step_id(event_id: str, agent: str) -> str:
     """Return the id of the step that a subscriber owes for an event."""
     return digest(event_id, agent)

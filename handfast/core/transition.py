@@ -15,7 +15,6 @@ from handfast.contracts.contract import Contract, ErrorSpec
 from handfast.contracts.declarations import LONGEST_DURATION
 from handfast.contracts.errors import Failure, WorkerCrashed
 from handfast.contracts.policies import Escalate, Retry, Rung
-from handfast.contracts.schema.json_schema import with_numbers
 from handfast.core.entries import ESCALATION, FALLBACK, Decided, Fact, Started, Wait
 from handfast.core.facts import digest
 from handfast.core.step import Step
@@ -171,7 +170,7 @@ def climb(error: ErrorSpec, failure: Failure, step: Step) -> Climb | None:
 
 
 def holds(condition: str, error: ErrorSpec, detail: dict[str, Any]) -> bool:
-    answer = cel.evaluate(condition, with_numbers(detail, error.detail, error.detail))
+    answer = cel.evaluate(condition, cel.typing_for(error.detail)(detail).__getitem__)
     if not isinstance(answer, bool):
         raise cel.ExpressionError("it is neither true nor false")
     return answer

@@ -36,6 +36,8 @@ class Denied(NamedTuple):
     wait: float
     opened_by: str | None = None
     """The code that opened the breaker, if that is why."""
+    is_alone: bool = False
+    """Only this step has to wait, so the agent's other work goes on."""
 
 
 class Admission:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from cachetools import TTLCache
 
 from handfast.agents.agent import Agent
+from handfast.bus.blobs import BEFORE_A_FETCH
 from handfast.bus.client import Bus
 from handfast.contracts.contract import DEFAULT_CRASH_TRIES
 from handfast.contracts.errors import AgentError, Failure, HopLimit, InvalidOutput, WorkerCrashed
@@ -20,22 +22,35 @@ from handfast.core.facts import NOTE
 from handfast.core.step import Step
 from handfast.engine.admission import Admission, Denied
 from handfast.engine.journal import Overtaken, Result, append
+from handfast.engine.memory import BytesInHand
+from handfast.engine.overruns import Overruns
 from handfast.engine.slots import Isolation, Limit, Slot
 from handfast.engine.stops import RunCancelled, Stops
 from handfast.telemetry import metrics
+from handfast.threads import UNFINISHED
 
 Work = Callable[[Step, Slot], Awaitable[Result | Failure | None]]
 """Runs a handler, or advances a flow. A flow returns None while it waits for its calls."""
 
 _CRASHES_OF_A_SUSPECT = 2
 _TIME_TO_LET_GO = 0.8
+_WHILE_A_THREAD_RUNS = 1.0
 
 
 class Attempts:
     """The attempts of one agent in one replica."""
 
-    def __init__(self, agent: Agent[..., Any], bus: Bus, stops: Stops, isolation: Isolation) -> None:
-        self._bus, self._stops, self._isolation = bus, stops, isolation
+    def __init__(
+        self,
+        agent: Agent[..., Any],
+        bus: Bus,
+        stops: Stops,
+        isolation: Isolation,
+        overruns: Overruns,
+        memory: BytesInHand,
+    ) -> None:
+        self._agent, self._bus, self._stops, self._isolation = agent, bus, stops, isolation
+        self._overruns, self._memory = overruns, memory
         contract = agent.contract
         self._admission = Admission(contract, bus) if contract.breaker or contract.rate_limit else None
         self._most, self._concurrency = agent.concurrency, asyncio.Semaphore(agent.concurrency)
@@ -64,23 +79,32 @@ class Attempts:
 
         A flow's move only computes and writes, so it does not count against the agent's concurrency.
         """
+        if not (is_move or step.is_fresh) and await self._overruns.holds_up(step):
+            return Denied(_WHILE_A_THREAD_RUNS, is_alone=True)
         crashes = step.crashes if step.journal else 0
         self._stops.watch(task := asyncio.current_task(), step)
         own: list[Limit] = [] if is_move else [self._concurrency]
         is_suspect = crashes >= _CRASHES_OF_A_SUSPECT
         limits = self._limits_of_a_suspect(crashes, own) if is_suspect else [*own, self._isolation.shared]
         self._slots.add(slot := Slot(task, limits))
+        UNFINISHED.set(slot.unfinished)
+        BEFORE_A_FETCH.set(functools.partial(self._memory.make_room, step, slot))
         try:
             await slot.take()
             if self._admission and (denied := await self._admission.enter(step.token)):
                 return denied
             try:
-                return await self._run(step, work, slot, noted=self.notes_its_start(step, again))
+                ending = await self._run(step, work, slot, noted=self.notes_its_start(step, again))
             except (asyncio.CancelledError, RunCancelled):
-                await self._let_go(step)
+                await self._let_go(step, slot)
                 raise
+            if slot.unfinished:
+                await self._overruns.take_over(self._agent, step, slot, self._concurrency)
+            return ending
         finally:
             slot.close()
+            if slot.bytes_in_hand:
+                self._memory.give_back(step, slot)
             self._slots.discard(slot)
             self._stops.unwatch(task)
 
@@ -124,10 +148,12 @@ class Attempts:
         if step.journal and isinstance(step.journal[-1].entry, Started):
             await append(self._bus, step, step.draft(NOTE, Released()))
 
-    async def _let_go(self, step: Step) -> None:
+    async def _let_go(self, step: Step, slot: Slot) -> None:
         """The service is stopping or the step was stopped, and neither is the agent's fault."""
         with contextlib.suppress(TimeoutError, BusError):
             async with asyncio.timeout(_TIME_TO_LET_GO):
+                if slot.unfinished:
+                    await self._overruns.take_over(self._agent, step, slot, self._concurrency)
                 with contextlib.suppress(Overtaken):
                     await self._release(step)
                 if self._admission:

@@ -19,6 +19,7 @@ from handfast.contracts.events import EventType
 from handfast.contracts.policies import Escalate
 from handfast.core.bodies import CallDetail, Order
 from handfast.core.catalog import Catalog
+from handfast.core.effects import Claim, Effect
 from handfast.core.entries import Call, Fact, Output, Request, Started, Wait, draft, label_of
 from handfast.core.facts import (
     ANSWER,
@@ -31,7 +32,6 @@ from handfast.core.facts import (
     Address,
     addressed,
     beside,
-    call_identity,
     call_step_id,
     digest,
     input_id,
@@ -92,9 +92,9 @@ class Caller:
         self._step, self._slot, self._attempt_id = step, slot, attempt_id
         self._replies = bus.replies_to(step.agent)
 
-    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
-        """Raises CallFailed."""
-        identity = call_identity(self._step.identity, key)
+    async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
+        """Raises CallFailed. A handler that has been told of the call's failure and makes it again gets a new try."""
+        effect, identity, failures_told = claim.effect, claim.effect.id, claim.failures
         for number in itertools.count():
             pattern = Address(self._step.run, "*", agent, call_step_id(identity, number), "*")
             view = LiveView(self._log, pattern, _may_end_a_step)
@@ -105,7 +105,7 @@ class Caller:
                     self._replies.add(view)
                 else:
                     view.listen()
-                called = await self._begin(view, identity, number, sent)
+                called = await self._begin(view, effect, number, sent)
                 end = await self._end_of(called, view, within)
             finally:
                 self._replies.remove(view)
@@ -115,17 +115,20 @@ class Caller:
             # One that succeeded too late for an earlier attempt has had its effect, so its answer is taken.
             is_own = called.call is not None and called.call.attempt_id == self._attempt_id
             is_late = is_own and within is not None and end.at > called.call_fact.at + within
-            if isinstance(end.entry, Output) and not is_late:
+            if isinstance(end.entry, Output) and (failures_told or not is_late):
                 break
-            if is_own:
+            if is_own and (failures_told := failures_told - 1) < 0:
                 raise await self._failed(called, within, is_late=is_late)
+            if called.call and called.call.content == effect.content:  # A default factory may have changed the event.
+                cause = called.cause
+                sent = Answered(EventType(cause.event_type, cause.event_version), await self._log.data(cause))
         if not end.event_type:
             return None
         return Answered(EventType(end.event_type, end.event_version), await self._log.data(end))
 
-    async def _begin(self, view: LiveView, identity: str, number: int, sent: Answered) -> Step:
+    async def _begin(self, view: LiveView, effect: Effect, number: int, sent: Answered) -> Step:
         """Return the called step. An earlier attempt may have begun it, in either form."""
-        step, agent, token = self._step, view.pattern.agent, view.pattern.step
+        step, agent, token, identity = self._step, view.pattern.agent, view.pattern.step, effect.id
         if not step.is_fresh:
             await view.sync()
             if request := await self._log.get(request_address(step, agent, token)):
@@ -141,12 +144,16 @@ class Caller:
                 caller=step.id,
                 callers=callers_of(step),
                 attempt_id=self._attempt_id,
+                content=effect.content,
+                key=effect.key,
+                scope=effect.scope,
             )
             request, ours = await self._store(*draft_requests(step, [(entry, sent.data)]))
             view.is_stale = not ours
             return Step(agent, request)
         called = Step(agent, await store_input(self._log, step, identity, sent), token)
-        await self._open(called, view, TO, Call(identity=identity), CallDetail())
+        call = Call(identity=identity, content=effect.content, key=effect.key, scope=effect.scope)
+        await self._open(called, view, TO, call, CallDetail())
         return called
 
     async def _open(self, called: Step, view: LiveView, kind: str, call: Call, detail: CallDetail) -> None:
@@ -202,6 +209,25 @@ class Caller:
             return (await self._log.failure(called.outcome)).as_call_failed(agent)
         reason = f"{agent} did not answer within {spoken(within)}" if within else f"the call of {agent} was stopped"
         return CallFailed(reason, agent=agent, with_code="TIMEOUT" if within else "CANCELLED")
+
+
+async def calls_made(log: Log, step: Step, agent: str) -> list[tuple[Call, Fact]]:
+    """Return each call of an agent that a step has stored, in either form, with the fact that holds its input."""
+    own = beside(step.identity, KEYED, "")
+    requests, inputs = await asyncio.gather(
+        log.addresses(matching(step.run, addressed(CALL, agent), step.agent, label=_REQUEST_LABEL)),
+        log.read(matching(step.run, ASK, step.agent)),
+    )
+    found: list[tuple[Call, Fact]] = []
+    for address in requests:
+        if address.step.startswith(own) and (fact := await log.get(address)) and isinstance(fact.entry, Request):
+            found.append((fact.entry, fact))
+    for given in inputs.facts:
+        if given.cause_id == step.cause.event_id:
+            token = call_step_id(given.event_id.removesuffix(input_id("")), 0)
+            call = await log.get(Address(step.run, TO, agent, token, label_of(Call(), 0)))
+            found += [(call.entry, given)] if call and isinstance(call.entry, Call) else []
+    return sorted(found, key=lambda one: one[1].seq)
 
 
 def may_have_open_calls(step: Step) -> bool:

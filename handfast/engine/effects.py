@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-import json
+import functools
 from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 from typing import Any
 
 from handfast.agents.agent import Agent
-from handfast.agents.context import LOST, Context
+from handfast.agents.context import Context
+from handfast.agents.results import LOST
 from handfast.bus.client import Bus
 from handfast.bus.log import Log
+from handfast.contracts import jsontext
 from handfast.contracts.contract import Contract
 from handfast.contracts.errors import ApprovalRequired, Failure, InvalidInput
 from handfast.contracts.events import E, type_of
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.contracts.policies import Escalate
-from handfast.core.entries import Fact, Memo, draft, label_of
-from handfast.core.facts import KEYED, NOTE, OUT, Address, beside, digest, matching
+from handfast.core.bodies import Order, Ruling, to_bytes
+from handfast.core.effects import Claim, Effect, EffectNote
+from handfast.core.entries import EFFECT, Fact, Memo, Redriven, draft, label_of
+from handfast.core.facts import KEYED, NOTE, OUT, TO, Address, beside, digest, matching
 from handfast.core.step import Step
-from handfast.engine.calls import Caller
+from handfast.engine.calls import Caller, calls_made
 from handfast.engine.slots import Slot
 from handfast.engine.stops import is_stopped
 from handfast.llm.budget import Booking, booking
@@ -28,14 +32,22 @@ from handfast.llm.clients import Clients
 from handfast.llm.host import Answered
 from handfast.registry.reader import Reader
 
+_EFFECTS = "\0effects"
+
 
 class StepHost:
     """The `Host` of one attempt at one step."""
 
+    _last_effect_note: Fact | None = None
+
     def __init__(self, bus: Bus, reader: Reader, clients: Clients, step: Step, slot: Slot) -> None:
         self.clients, self.fresh = clients, step.is_fresh
         self._bus, self._log, self._reader, self._step, self._slot = bus, bus.log, reader, step, slot
-        self._attempt = step.attempts + 1
+        self._attempt, self.stalls = step.attempts + 1, bus.stalls
+
+    @property
+    def identity(self) -> str:
+        return self._step.identity
 
     @property
     def attempt_id(self) -> str:
@@ -80,6 +92,9 @@ class StepHost:
         """The step's attempts in this process share the lock, since a thread that timed out may still be at work."""
         return self._reader.once_locks.setdefault(self._memo(key, "*"), asyncio.Lock())
 
+    async def has(self, key: str) -> bool:
+        return bool(await self._log.addresses(self._memo(key, "*")))
+
     async def recall(self, key: str) -> bytes | None:
         found = (await self._log.read(self._memo(key, "*"))).facts
         return await self._log.data(found[0]) if found else None
@@ -103,9 +118,46 @@ class StepHost:
         registry = self._reader.registry
         return (await registry.current()).contract(agent) or (await registry.refresh()).contract(agent)
 
-    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+    async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
         self._log.check_size(len(sent.data))
-        return await self._caller().call(key, agent, sent, within)
+        return await self._caller().call(claim, agent, sent, within)
+
+    @functools.cached_property
+    def _inputs(self) -> dict[str, Fact]:
+        return {}
+
+    async def earlier_calls(self, agent: str) -> list[Effect]:
+        calls = await calls_made(self._log, self._step, agent)
+        self._inputs.update((call.identity, given) for call, given in reversed(calls))
+        return [Effect(agent, call.content, call.key, call.scope, call.identity) for call, _ in calls]
+
+    async def input_of(self, call: Effect) -> bytes:
+        return await self._log.data(self._inputs[call.id])
+
+    async def effect_notes(self) -> list[tuple[EffectNote, int]]:
+        facts = (await self._log.read(self._memo(_EFFECTS, "*")._replace(kind="*"))).facts
+        return [await self._take_in(fact) for fact in facts]
+
+    async def add_effect_note(self, note: EffectNote) -> tuple[EffectNote, int] | None:
+        memo, last = Memo(topic=EFFECT, for_step=self._step.id), self._last_effect_note
+        address = self._memo(_EFFECTS, label_of(memo, last.address.position + 1 if last else 0))
+        fact = draft(address, memo, to_bytes(note), self._step.cause.child_attributes())
+        standing, ours = await self._log.append(fact, last.seq if last else 0)
+        self._last_effect_note = standing
+        return None if ours else await self._take_in(standing)
+
+    async def _take_in(self, note: Fact) -> tuple[EffectNote, int]:
+        self._last_effect_note = note
+        return EffectNote() if note.is_malformed else await self._log.body(note, EffectNote), note.seq
+
+    async def ruling(self) -> tuple[Ruling | None, int]:
+        for fact in reversed((await self._log.read(matching(self._step.run, TO, label=label_of(Redriven(), 0)))).facts):
+            if not fact.is_malformed and (ruling := (await self._log.body(fact, Order)).effects):
+                return ruling, fact.seq
+        return None, 0
+
+    def held_up(self, claim: Claim) -> AbstractAsyncContextManager[None]:
+        return self._slot.away()
 
     async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
         asked = Failure.of(ApprovalRequired(f"{self._step.agent} wants to call a tool", tool=tool, arguments=arguments))
@@ -136,6 +188,6 @@ async def run_details(log: Log, fact: Fact) -> tuple[str, MappingProxyType[str, 
     """Return the id and the metadata of a fact's run. Raises InvalidInput."""
     try:
         text = await log.metadata(fact)
-        return await log.run_id(fact), MappingProxyType({} if text == "{}" else json.loads(text))
+        return await log.run_id(fact), MappingProxyType({} if text == "{}" else jsontext.loads(text.encode()))
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidInput(f"the run's id or metadata cannot be read: {error}") from None

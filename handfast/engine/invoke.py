@@ -8,7 +8,8 @@ import inspect
 import logging
 import math
 import traceback
-from collections.abc import Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from handfast.agents.agent import Agent
 from handfast.agents.context import Context, checked
 from handfast.contracts.declarations import spoken
 from handfast.contracts.errors import (
+    ANSWER_NEEDED,
     BUILT_IN,
     AgentError,
     Failure,
@@ -28,13 +30,15 @@ from handfast.contracts.errors import (
 )
 from handfast.engine.effects import StepHost
 from handfast.engine.journal import Result
-from handfast.telemetry.secrets import redact, redact_all, redact_record
+from handfast.telemetry.secrets import conceal, redact, redact_detail, redact_record
 from handfast.threads import in_thread
 
 logger = logging.getLogger("handfast")
 logger.addFilter(redact_record)
 
 _TIME_TO_CLEAN_UP = 1.0
+_MOST_TIME_LEFT_OUT = 60.0
+"""The handler may itself be what stalls the process, again and again, and must then still time out."""
 _abandoned: set[asyncio.Task[Any]] = set()
 
 
@@ -48,8 +52,11 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHo
         await asyncio.sleep(0)  # A handler that awaits nothing is then done, and needs no timer.
         while not task.done() and (left := invocation.time_left()) > 0:
             await asyncio.wait([task], timeout=max(left, 0.01) if agent.timeout else None)
+        if context and context._mismatch:  # The handler may have caught it, and gone on without the effect.
+            return _without_secrets(Failure.of(context._mismatch))
         if agent.timeout and not (task.done() and invocation.time_left() >= 0):  # It may have blocked the loop.
-            return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(agent.timeout)}"))
+            runs_on = "" if task.done() or agent.is_async else ". It still runs, and is not run again until it returns"
+            return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(agent.timeout)}{runs_on}"))
         return invocation.ending or task.result()
     finally:
         if context:
@@ -67,13 +74,36 @@ class _Invocation:
     ending: Result | Failure | None = None
     """The task has no result if it is cancelled just as the handler returns, so this keeps it."""
     _give_up_at = math.inf
+    _stalled_before = 0.0
+    _stalled_when_resumed: float | None = None
     _ended_at: float | None = None
 
     def __init__(self, agent: Agent[..., Any], host: StepHost) -> None:
         self._agent, self._host = agent, host
 
     def time_left(self) -> float:
-        return self._give_up_at - (self._ended_at or self._host.time_at_work())
+        return self._give_up_at - (self._ended_at or self._now())
+
+    def _now(self, stalled: float | None = None) -> float:
+        """The handler's clock leaves out the time in which another handler kept the whole process from running."""
+        stalled = self._host.stalls.total if stalled is None else stalled
+        return self._host.time_at_work() - min(stalled - self._stalled_before, _MOST_TIME_LEFT_OUT)
+
+    @types.coroutine
+    def _noting_stalls(self, work: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        """Await a handler. A stall that began after it was last resumed is its own doing, and so counts."""
+        steps: Any = work.__await__()
+        resume, given = steps.send, None
+        while True:
+            self._stalled_when_resumed = self._host.stalls.total
+            try:
+                awaited = resume(given)
+            except StopIteration as end:
+                return end.value
+            try:
+                resume, given = steps.send, (yield awaited)
+            except BaseException as error:
+                resume, given = steps.throw, error
 
     async def run(self, arguments: dict[str, Any], context: Context | None) -> Result | Failure:
         agent, signature = self._agent, self._agent.signature
@@ -81,12 +111,13 @@ class _Invocation:
         positional = list(map(named.pop, signature.positional))
         call = partial(agent.handler, *positional, **named)
         if agent.timeout:
-            self._give_up_at = self._host.time_at_work() + agent.timeout
+            self._stalled_before = self._host.stalls.total
+            self._give_up_at = self._now() + agent.timeout
         try:
             returned = call() if agent.is_async else await in_thread(partial(self._in_its_thread, call), agent.name)
             if inspect.isawaitable(returned):
                 self._ended_at = None
-                returned = await returned
+                returned = await (self._noting_stalls(returned) if agent.timeout else returned)
             is_none = returned is None and signature.may_return_none
             output = None if is_none else checked(returned, signature.outputs, "returned", "its signature")
             self.ending = Result(output, context._emitted if context else [])
@@ -95,20 +126,22 @@ class _Invocation:
                 return Failure.of(Timeout())
             self.ending = _without_secrets(_failure(agent, error, self._host.short_run_id))
         if agent.timeout and not self._ended_at:
-            self._ended_at = self._host.time_at_work()
+            self._ended_at = self._now(self._stalled_when_resumed)
         return self.ending
 
     def _in_its_thread(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
         finally:
-            self._ended_at = self._host.time_at_work()
+            self._ended_at = self._now()
 
 
 def _without_secrets(ending: Failure) -> Failure:
-    short = ending.reason_without_detail and redact(ending.reason_without_detail)
+    """A flow's question to a person is business data, though it is stored as a failure is."""
+    in_text, in_detail = (conceal, conceal) if ending.code == ANSWER_NEEDED else (redact, redact_detail)
+    short = ending.reason_without_detail and in_text(ending.reason_without_detail)
     return ending.model_copy(
-        update={"reason": redact(ending.reason), "reason_without_detail": short, "detail": redact_all(ending.detail)}
+        update={"reason": in_text(ending.reason), "reason_without_detail": short, "detail": in_detail(ending.detail)}
     )
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from handfast.bus.log import Log, Written
+from handfast.contracts import jsontext
 from handfast.contracts.contract import Contract, EventSpec
+from handfast.contracts.equality import Comparison
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, decode, encode, type_of
 from handfast.contracts.exceptions import (
@@ -17,6 +18,7 @@ from handfast.contracts.exceptions import (
     NotFound,
     RunConflict,
     UsageError,
+    field_path,
     listed,
     suggestion,
 )
@@ -24,7 +26,7 @@ from handfast.contracts.schema import documents
 from handfast.core.bodies import CallDetail
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Call, Output, draft, run_attributes
-from handfast.core.facts import ASK, OUT, ROOT, TO, Address, digest, input_id, run_token
+from handfast.core.facts import ASK, OUT, ROOT, TO, Address, input_id, root_id, run_token
 from handfast.core.snapshot import Party
 from handfast.core.step import Step
 from handfast.engine import spans
@@ -62,22 +64,24 @@ class Publisher:
         return type_of(model), data
 
     async def check_json(
-        self, event_type: str, data: bytes, version: int | None, only: EventSpec | None = None
+        self, event_type: str, data: bytes, version: int | None, only: Contract | None = None
     ) -> EventType:
         """Check JSON against the registry: the models of those who read the type, or else of those who write it.
 
-        With `only`, no other reader will see it.
+        With `only`, no other agent will see it.
         """
         self._log.check_size(len(data))
         catalog = await self._registry.refresh()
-        spec = only if only and version in (None, only.version) else model_of(catalog, event_type, version)
-        readers = [only] if only else [reader for _, reader in catalog.readers(event_type)]
-        readers += [] if any(reader.version == spec.version for reader in readers) else [spec]
+        is_own = only is not None and version in (None, only.input.version)
+        spec = only.input if only and is_own else model_of(catalog, event_type, version)
+        agents = [(only, only.input)] if only else catalog.readers(event_type)
+        readers = {(one.digest, lax := agent.is_lax_about(event_type)): (one, lax) for agent, one in agents}
+        own = [(one, lax) for one, lax in readers.values() if one.version == spec.version] or [(spec, False)]
         documents.parse(data)
         conversions = Conversions(catalog.lineages)
-        own_version_first = sorted(readers, key=lambda reader: reader.version != spec.version)
-        for _, alike in itertools.groupby(own_version_first, key=lambda reader: reader.version != spec.version):
-            if found := dict.fromkeys(bad for one in alike for bad in conversions.problems(data, spec.version, one)):
+        for alike in (own, [(one, lax) for one, lax in readers.values() if one.version != spec.version]):
+            problems = (conversions.problems(data, spec.version, one, is_lax=lax) for one, lax in alike)
+            if found := dict.fromkeys(itertools.chain.from_iterable(problems)):
                 lines = listed(list(found), "\n  ")
                 raise InvalidEvent(f"not a valid {spec.type}:\n  {lines}", found)
         return spec.type
@@ -85,7 +89,7 @@ class Publisher:
     async def unknown_fields(self, event_type: str, data: bytes) -> list[str]:
         """A remark for each top-level key that no registered model has: allowed, but probably misspelt."""
         models = [party.spec for party in (await self._registry.current()).lineages[event_type].history]
-        unknown = documents.unknown_keys(json.loads(data), [spec.accepts for spec in models])
+        unknown = documents.unknown_keys(jsontext.loads(data), [spec.accepts for spec in models])
         return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
 
     async def start_run(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Written:
@@ -100,7 +104,7 @@ class Publisher:
         attributes |= run_attributes(token_budget)
         entry = Output(type=sent.name, version=sent.version, called=called.name if called else "")
         entry.published_by = storable(start.by or "", 200)
-        address = Address(token, OUT, ROOT, digest(token, ROOT), sent.name)
+        address = Address(token, OUT, ROOT, root_id(token, sent.name, sent.version, data), sent.name)
         if called and not called.join:
             address = address._replace(kind=ASK, step=input_id(address.step))
         with spans.sending(token, sent.name, run_id):
@@ -173,8 +177,9 @@ def _same(stored: bytes, data: bytes, model: type[Event] | None) -> bool:
 
 def _metadata_json(metadata: Mapping[str, Any]) -> str:
     try:
-        text = json.dumps({**metadata}, allow_nan=False, separators=(",", ":"))
-        documents.parse(text.encode())
+        text = jsontext.as_text(given := {**metadata}, separators=(",", ":"))
+        if change := Comparison().change(given, documents.parse(text.encode())):
+            raise ValueError(f"{field_path(change.path)} would arrive as another type or value. Make it plain JSON")
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"metadata must be a mapping that JSON can carry: {error}") from None
     if len(text) > LARGEST_METADATA:

@@ -63,6 +63,8 @@ from handfast.engine.journal import (
     relay,
     remove_from_the_inbox,
 )
+from handfast.engine.memory import BytesInHand
+from handfast.engine.overruns import Overruns
 from handfast.engine.slots import Isolation
 from handfast.engine.stops import RunCancelled, Stops, stop_with_its_calls
 from handfast.llm.clients import Clients
@@ -100,9 +102,10 @@ class Decider(Protocol):
 class Runner:
     """A service has one runner, with the parts that all its agents share."""
 
-    def __init__(self, bus: Bus, registry: Registry, clients: Clients) -> None:
+    def __init__(self, bus: Bus, registry: Registry, clients: Clients, process: str) -> None:
         self.bus, self.log, self.registry, self.clients = bus, bus.log, registry, clients
         self.reader, self.stops, self.isolation = Reader(bus.log, registry), Stops(bus), Isolation()
+        self.overruns, self.memory = Overruns(bus, process), BytesInHand(bus.settings.max_bytes_in_hand)
 
     async def respond(self, decider: Decider, step: Step, prompt: Fact | None, *, again: bool) -> Denied | None:
         """Respond to a prompt, or to the step's input, unless a replica has. Then do what must follow from that.

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
 from handfast.bus.pull import stepping_aside
+from handfast.threads import Unfinished
 
 
 class Limit(Protocol):
@@ -81,6 +82,7 @@ class Slot:
     """An attempt's place among those that may run at once. It gives the place up while it waits for other steps."""
 
     is_over = False
+    bytes_in_hand = 0
     _waits = 0
     _left_at: float | None = None
     _time_away = 0.0
@@ -90,6 +92,11 @@ class Slot:
         self._task, self._limits = task, limits
         self._held: list[Limit] = []
         self._returns: set[asyncio.Task[None]] = set()
+        self.unfinished: Unfinished = set()
+
+    @functools.cached_property
+    def fetching(self) -> asyncio.Lock:
+        return asyncio.Lock()
 
     @functools.cached_property
     def _changing(self) -> asyncio.Lock:
@@ -153,6 +160,12 @@ class Slot:
             self._held.append(limit)
         if self.is_over:
             self._release()
+
+    def hand_over(self, limit: Limit) -> bool:
+        """Leave it to the caller to release a limit. Returns False if the slot does not hold it."""
+        if is_held := limit in self._held:
+            self._held.remove(limit)
+        return is_held
 
     def _release(self) -> None:
         while self._held:

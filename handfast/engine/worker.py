@@ -47,7 +47,10 @@ class AgentDecider:
 
     def attempts_of(self, agent: Agent[..., Any]) -> Attempts:
         if agent not in self._attempts:
-            self._attempts[agent] = Attempts(agent, self.bus, self.runner.stops, self.runner.isolation)
+            runner = self.runner
+            self._attempts[agent] = Attempts(
+                agent, self.bus, runner.stops, runner.isolation, runner.overruns, runner.memory
+            )
         return self._attempts[agent]
 
     @property
@@ -122,9 +125,9 @@ class Worker:
         self._pullers: dict[str, Puller] = {}
         self._revision = -1
         # Timers and answers have slots of their own, so that they do not wait behind long handlers.
-        handling, waking = Slots(self.agent.concurrency, self.contract.timeout), Slots(_WAKES_AT_ONCE)
+        handling, waking = Slots(self.agent.concurrency), Slots(_WAKES_AT_ONCE)
         self._slots: dict[Purpose, Slots] = {
-            "input": Slots(_WAKES_AT_ONCE, self.contract.timeout) if self.contract.join else handling,
+            "input": Slots(_WAKES_AT_ONCE) if self.contract.join else handling,
             "calls": handling,
             "mail": handling,
             "soon": Slots(_CHORES_AT_ONCE),
@@ -155,7 +158,9 @@ class Worker:
             if consumer.name not in self._pullers and (self.may_take_requests or consumer.purpose != "calls"):
                 start, purpose = functools.partial(self._start_of, consumer), consumer.purpose
                 handler, shortcut = self._handlers[purpose], self.decider.shortcuts().get(purpose)
-                puller = Puller(consumer, start, self._slots[purpose], self._heartbeat, handler, shortcut)
+                puller = Puller(
+                    consumer, start, self._slots[purpose], self._heartbeat, self.decider.bus.stalls, handler, shortcut
+                )
                 await puller.start()
                 self._pullers[consumer.name] = puller
         self._revision = revision
@@ -194,9 +199,10 @@ class Worker:
             await read_journal(self._log, step)
             await self.stop_if_cancelled(step)
             await self._stop_if_overlooked(step)
-        later = await self._respond(step, None, delivery)
+        if not isinstance(denied := await self._respond(step, None, delivery), Denied):
+            return denied
         # A step that has to wait goes back to the head of the queue, and the rest of the queue stays behind it.
-        return later if later is None or later is LET_GO else Later(0, rest=min(later.delay, _LONGEST_REST))
+        return Later(denied.wait) if denied.is_alone else Later(0, rest=min(denied.wait, _LONGEST_REST))
 
     async def on_mail(self, delivery: Delivery) -> Later | None:
         prompt = delivery.fact
@@ -207,12 +213,11 @@ class Worker:
         if not (opens_the_journal and self.is_first_sight(step, delivery)):
             await read_journal(self._log, step)
             await self._stop_if_overlooked(step)
-        later = await self._respond(step, prompt, delivery)
-        if later is None or later is LET_GO:
-            return later
+        if not isinstance(denied := await self._respond(step, prompt, delivery), Denied):
+            return denied
         # The longer a prompt has waited, the less often it is looked at.
         waited = self._log.now() - prompt.at
-        return Later(min(later.delay, max(_LONGEST_REST, waited / 4), _LONGEST_DELAY_FOR_MAIL))
+        return Later(min(denied.wait, max(_LONGEST_REST, waited / 4), _LONGEST_DELAY_FOR_MAIL))
 
     async def _on_mail_or_timer(self, delivery: Delivery) -> Later | None:
         is_timer = isinstance(delivery.fact.entry, Wait)
@@ -222,12 +227,11 @@ class Worker:
         """Return whether the step's journal can have nothing but what was delivered, so that it need not be read."""
         return not (delivery.again or delivery.old or self._stops.may_be_stopped(step))
 
-    async def _respond(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Later | None:
+    async def _respond(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Denied | Later | None:
         try:
-            denied = await self.decider.on_prompt(step, prompt, delivery)
+            return await self.decider.on_prompt(step, prompt, delivery)
         except Overtaken:
             return LET_GO
-        return Later(denied.wait) if denied else None
 
     async def owes(self, event: Fact) -> bool:
         name, event_type = self.agent.name, event.address.label

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import pydantic_core
-
+from handfast.contracts import jsontext
 from handfast.contracts.errors import AgentError, Failure, FlowError, RemoteFailure, StepLimit, Timeout
 from handfast.flows import templates
 from handfast.flows.format.graph import Graph
@@ -265,8 +264,8 @@ def input_of(node: Node, scope: Scope) -> bytes:
         found = (expression for expression, _ in templates.expressions(node.templates()))
         given = {expression: scope(expression) for expression in found if not templates.outside(expression)}
     try:
-        return pydantic_core.to_json(given)
-    except pydantic_core.PydanticSerializationError as error:
+        return jsontext.dumps(given)
+    except ValueError as error:
         raise FlowError(f"the node's input cannot be written as JSON: {error}") from None
 
 

@@ -103,11 +103,14 @@ class Flow:
         *,
         method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"] = "GET",
         headers: Mapping[str, str] | None = None,
+        query: Mapping[str, Any] | None = None,
         body: Any = None,
         response: Mapping[str, Any] | None = None,
         **options: Unpack[NodeOptions],
     ) -> str:
-        return self._node(id, "http", options, url=url, method=method, headers=headers, body=body, response=response)
+        return self._node(
+            id, "http", options, url=url, method=method, headers=headers, query=query, body=body, response=response
+        )
 
     def transform(self, id: str, value: Any, **options: Unpack[NodeOptions]) -> str:
         return self._node(id, "transform", options, value=value)

@@ -89,7 +89,8 @@ class FlowDecider(AgentDecider):
     def __init__(self, runner: Runner, agent: Agent[..., Any]) -> None:
         super().__init__(runner, agent)
         self._mailboxes: LRUCache[tuple[str, str], _Mailbox] = LRUCache(
-            _CACHE_BYTES, getsizeof=lambda box: min(box.instance.weight + 8000, _CACHE_BYTES // 2)
+            _CACHE_BYTES,
+            getsizeof=lambda box: min(box.instance.weight + box.instance.data_size + 8000, _CACHE_BYTES // 2),
         )
         self._serving: dict[Step, _Mailbox] = {}
         self._versions: dict[str, Version] = {}
@@ -345,6 +346,7 @@ class FlowDecider(AgentDecider):
                 return None
             advance = Advance(version.graph, move.state, variables, callee_of)
             move = advance.move(is_overdue=instance.deadline <= self.log.now())
+        instance.data_size += slot.bytes_in_hand
         return await self._conclude(instance, advance, move)
 
     async def _begin(self, instance: Instance, advance: Advance, prompt: Fact | None) -> list[Fact]:

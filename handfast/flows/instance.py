@@ -73,6 +73,8 @@ class Instance:
         self.record_seq = 0
         self.weight = 0
         """About how many bytes the state holds."""
+        self.data_size = len(step.cause.data or b"")
+        """How many bytes the input holds, together with the large replies that moves have fetched."""
         self._variables: dict[str, Any] | None = None
         self._moves_since_checkpoint = self._checkpoint_size = 0
         self._calls_stopped_at = 0

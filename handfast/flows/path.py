@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from handfast.contracts.errors import Failure, FlowError
+from handfast.contracts.expressions import references
 from handfast.core.entries import Fact
 from handfast.core.step import Step
 from handfast.flows import templates
@@ -123,7 +124,7 @@ class _Path:
             return {}
         scope, received = Scope(self._graph, self._state, self._variables, name, index), {}
         for expression, _ in templates.expressions([node.templates(), body.templates()]):
-            for path in templates.references(expression):
+            for path in references(expression):
                 if (path[0] in ("item", "index")) == (index is not None):
                     try:
                         received[".".join(path)] = scope(".".join(path))

@@ -7,17 +7,17 @@ import base64
 from collections.abc import Iterable
 from typing import Any
 
-import pydantic_core
-
 from handfast.bus.log import Log
+from handfast.contracts import jsontext
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.errors import AgentError, Failure, InvalidInput, InvalidOutput, carry_over
-from handfast.contracts.events import EventType, decode, type_of
+from handfast.contracts.events import EventType, decode, encode, type_of
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.core.entries import Fact, Outcome, Output, Progress, Request
 from handfast.engine.effects import run_details
 from handfast.engine.journal import Result
 from handfast.flows.advance import Ending
+from handfast.flows.data import value_of
 from handfast.flows.state import Change, Ended, ItemEnded, Record
 from handfast.flows.versions import Version
 from handfast.registry.reader import Reader
@@ -85,7 +85,8 @@ async def _value(reader: Reader, version: Version, fact: Fact, spec: EventSpec) 
         event = await reader.convert(data, sent, model, f"the answer {spec.name}")
     else:
         event = await reader.event(fact, model)
-    return version.with_doubles(event.model_extra, spec)
+    # The flow may have been checked before the type had a model, and its schema ends where a model refers to itself.
+    return await reader.with_types(value_of(event), fact, spec.type) if spec.has_unknown_parts else value_of(event)
 
 
 async def read_replies(reader: Reader, version: Version, run: str, changes: Iterable[Change]) -> dict[int, Any]:
@@ -107,7 +108,7 @@ def result_of(version: Version, output: Any) -> Result:
     """Check the value of an output node against the flow's contract. Raises InvalidOutput."""
     model = version.model_of(version.contract.outputs[0])
     try:
-        decode(model, data := pydantic_core.to_json(output))
-    except (InvalidEvent, pydantic_core.PydanticSerializationError) as error:
+        data = encode(decode(model, jsontext.dumps(output)))
+    except ValueError as error:
         raise carry_over(error, InvalidOutput(f"the flow's output is {error}")) from None
     return Result((type_of(model), data), [])

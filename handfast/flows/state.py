@@ -13,13 +13,17 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import AfterValidator, ConfigDict, PlainSerializer, TypeAdapter
 
 from handfast.contracts.errors import Failure
+from handfast.contracts.expressions import tagged, untagged
 from handfast.core.facts import call_identity, call_step_id
 from handfast.flows.format.graph import Graph
+
+Value = Annotated[Any, PlainSerializer(tagged), AfterValidator(untagged)]
+"""A value that a flow has computed or read. It is stored with its types, so a Decimal does not come back as text."""
 
 # The changes. Each has a required field that no change before it in `Change` has, by which it is told apart in JSON.
 
@@ -50,7 +54,7 @@ class Called:
 @dataclass(slots=True)
 class LoopBegan:
     node: str
-    items: list[Any]
+    items: list[Value]
 
 
 @dataclass(slots=True)
@@ -64,10 +68,10 @@ class Ended:
     """The id of the step that was called."""
     reply: int = 0
     """The sequence of the reply that holds the output. Without one the output is here, or in a loop's items."""
-    output: Any = None
+    output: Value = None
     type: str | None = None
     failure: Failure | None = None
-    writes: dict[str, Any] = field(default_factory=dict)
+    writes: dict[str, Value] = field(default_factory=dict)
     at: float = 0
     awaited_seq: int = 0
 
@@ -78,7 +82,7 @@ class ItemEnded:
     index: int
     call: str = ""
     reply: int = 0
-    output: Any = None
+    output: Value = None
     failure: Failure | None = None
     at: float = 0
 
@@ -120,7 +124,7 @@ class OpenCall:
 
 @dataclass(slots=True)
 class NodeResult:
-    output: Any
+    output: Value
     type: str | None
     failure: Failure | None
     round: int
@@ -129,8 +133,8 @@ class NodeResult:
 
 @dataclass(slots=True)
 class LoopState:
-    items: list[Any]
-    outputs: list[Any]
+    items: list[Value]
+    outputs: list[Value]
     """Copies of a state share this list. A slot is only read after the change that fills it has been applied."""
     started: int = 0
     open: int = 0
@@ -163,9 +167,9 @@ class FlowState:
     """For a node in a cycle, the result before its latest. A node that runs beside it sees that one."""
     awaited: dict[str, int] = field(default_factory=dict)
     """For a node that waits for events, the sequence of the last that it took."""
-    writes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    writes: dict[str, dict[str, Value]] = field(default_factory=dict)
     """What each node wrote to shared fields in the current round of its cycle."""
-    earlier_writes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    earlier_writes: dict[str, dict[str, Value]] = field(default_factory=dict)
     """For each cycle, by its first node, what its earlier rounds wrote, reduced to one value for each field."""
     dead_ends: list[str] = field(default_factory=list)
     """The nodes from which no edge was taken."""

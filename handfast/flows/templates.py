@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
-
-import pydantic_core
+from typing import Any
 
 from handfast.contracts import expressions as cel
+from handfast.contracts import jsontext
 from handfast.contracts.errors import FlowError
 
 Place = tuple[str | int, ...]
@@ -19,12 +17,6 @@ Lookup = Callable[[str], Any]
 
 _TEXT = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
 _BRACE_OR_TEXT = re.compile(rf"[{{}}]|{_TEXT.pattern}")
-_REFERENCE = re.compile(r"(?<![\w.\])])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*\b(?!\s*\())*")
-_SIZE_OF = re.compile(r"(?<![\w.])size\(\s*$")
-_INDEX = re.compile(r"\[[^\[\]]+\]")
-_MEMBER_OF = re.compile(r"(?:^|[(,?:&|])\s*([A-Za-z_][\w.]*)\s+in\s+$")
-_END_OF_AN_OPERAND = re.compile(r"\s*($|[),?:&|])")
-_PLAIN = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 _OUTSIDE = re.compile(r"(secrets|settings)\.(\w+)")
 
 
@@ -78,131 +70,32 @@ def render(value: Any, lookup: Lookup) -> Any:
     return fill(value, lookup) if isinstance(value, str) else value
 
 
-def fill(text: str, lookup: Lookup, escape: Callable[[str], str] = str) -> str:
-    """Text with each value in its place. What the service's own settings and secrets hold is not escaped."""
+def fill(text: str, lookup: Lookup, escape: Callable[[str], str] = str, *, escapes_settings: bool = False) -> str:
+    """Return text with each value in its place. A setting may be a whole URL, so by default it is not escaped."""
     return "".join(
-        (str if outside(piece) else escape)(as_text(lookup(piece))) if position % 2 else piece
+        (escape if escapes_settings or not outside(piece) else str)(as_text(lookup(piece))) if position % 2 else piece
         for position, piece in enumerate(pieces(text))
     )
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return str(value) if isinstance(value, str) else jsontext.as_text(value, ensure_ascii=False)
 
 
 def outside(expression: str) -> re.Match[str] | None:
     return _OUTSIDE.fullmatch(expression)
 
 
-def is_plain(expression: str) -> bool:
-    return _PLAIN.fullmatch(expression) is not None and bool(references(expression))
-
-
-@functools.lru_cache(maxsize=10_000)
-def references(expression: str) -> tuple[tuple[str, ...], ...]:
-    """The dotted paths that an expression reads. Raises ExpressionError."""
-    roots = cel.variables(expression)
-    paths = (tuple(found.split(".")) for found in _REFERENCE.findall(_TEXT.sub("''", expression)))
-    return tuple(dict.fromkeys(path for path in paths if path[0] in roots))
-
-
 def evaluate(expression: str, variable: Callable[[str], Any]) -> Any:
     """Return the value of an expression. Raises FlowError."""
     try:
-        if (path := _plain_path(expression)) is not None:  # CEL would copy the value, and round a large integer.
-            return _part_of(_follow(path, variable), None)
-        text, values = _with_what_it_reads(expression, variable)
-        return pydantic_core.to_jsonable_python(cel.evaluate(text, values))
+        if (path := cel.plain_path(expression)) is None:
+            return cel.evaluate(expression, variable)
+        value = variable(path[0])  # A plain reference is not copied, so it costs the same whatever its size.
+        for key in path[1:]:
+            value = value[key]
     except (KeyError, TypeError):
         raise FlowError(f"there is no {expression}") from None
-    except ValueError as error:
+    except cel.ExpressionError as error:
         raise FlowError(f"{expression} has no value: {error}") from error
-
-
-@functools.lru_cache(maxsize=10_000)
-def _plain_path(expression: str) -> tuple[str, ...] | None:
-    return tuple(expression.split(".")) if is_plain(expression) else None
-
-
-def _follow(path: tuple[str, ...], variable: Callable[[str], Any]) -> Any:
-    value = variable(path[0])
-    for key in path[1:]:
-        value = value[key]
-    return value
-
-
-class _Use(NamedTuple):
-    """One reference in an expression."""
-
-    path: tuple[str, ...]
-    key: str | None = None
-    """If the expression only looks one key up in the value, the expression for that key."""
-    is_index: bool = False
-    """The key is in brackets, and not before `in`."""
-    size: tuple[int, int] | None = None
-    """If the expression only takes the value's size, where that call is in the text."""
-
-
-@functools.lru_cache(maxsize=10_000)
-def _uses(expression: str) -> tuple[_Use, ...]:
-    roots, uses = cel.variables(expression), []
-    code = _TEXT.sub(lambda text: "'" * len(text[0]), expression)
-    for found in _REFERENCE.finditer(code):
-        if (path := tuple(found[0].split(".")))[0] not in roots:
-            continue
-        before, after, use = code[: found.start()], code[found.end() :], _Use(path)
-        if (opening := _SIZE_OF.search(before)) and after.lstrip().startswith(")"):
-            use = _Use(path, size=(opening.start(), found.end() + after.index(")") + 1))
-        elif after.startswith(".size()"):
-            use = _Use(path, size=(found.start(), found.end() + len(".size()")))
-        elif index := _INDEX.match(after):
-            use = _Use(path, expression[found.end() + 1 : found.end() + index.end() - 1].strip(), is_index=True)
-        elif (member := _MEMBER_OF.search(before)) and _END_OF_AN_OPERAND.match(after):
-            use = _Use(path, member[1])
-        is_known = use.key is None or cel.variables(use.key) <= roots  # It may use a macro's own variable.
-        uses.append(use if is_known else _Use(path))
-    return tuple(uses)
-
-
-def _with_what_it_reads(expression: str, variable: Callable[[str], Any]) -> tuple[str, dict[str, Any]]:
-    """Return an expression and only the parts of its variables that it reads.
-
-    CEL copies every variable that it is given. In a loop, that would cost the whole input for each item.
-    """
-    wanted: dict[Any, Any] = {}
-    sizes: dict[str, int] = {}
-    for use in reversed(_uses(expression)):
-        path: tuple[Any, ...] = use.path
-        try:
-            if use.size or use.key:
-                value = _follow(path, variable)
-                if use.size and isinstance(value, list | dict):
-                    sizes[name := f"_{len(sizes)}"] = len(value)
-                    expression = expression[: use.size[0]] + name + expression[use.size[1] :]
-                    continue
-                key = evaluate(use.key, variable) if use.key else None
-                is_item = use.is_index and type(key) is int and isinstance(value, list) and 0 <= key < len(value)
-                if is_item or (isinstance(key, str) and isinstance(value, Mapping)):
-                    path = (*path, key)
-        except (KeyError, TypeError, FlowError):  # The expression may test for the value before it uses it.
-            pass
-        _want(wanted, path)
-    return expression, {root: _part_of(variable(root), part) for root, part in wanted.items()} | sizes
-
-
-def _want(wanted: dict[Any, Any], path: tuple[Any, ...]) -> None:
-    """Add a path to a tree of keys, in which None stands for the whole value."""
-    for key in path[:-1]:
-        if (wanted := wanted.setdefault(key, {})) is None:
-            return
-    wanted[path[-1]] = None
-
-
-def _part_of(value: Any, wanted: dict[Any, Any] | None) -> Any:
-    if wanted is None:
-        return value if type(value) is dict or not isinstance(value, Mapping) else dict(value)
-    if isinstance(value, Mapping):
-        return {key: _part_of(value[key], part) for key, part in wanted.items() if key in value}
-    if isinstance(value, list) and all(type(key) is int for key in wanted):  # CEL indexes a map as it does a list.
-        return {key: value[key] for key in wanted}
-    return value
+    return value if isinstance(value, dict) or not isinstance(value, Mapping) else dict(value)

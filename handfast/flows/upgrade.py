@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from handfast.bus.log import Log
@@ -161,7 +162,12 @@ class _Adoption(Advance):
 
 
 def _canonical(data: bytes) -> str:
-    return json.dumps(json.loads(data), sort_keys=True)
+    return json.dumps(json.loads(data, parse_int=Decimal, parse_float=Decimal), sort_keys=True, default=_number)
+
+
+def _number(number: Decimal) -> list[int]:
+    """0.2.0 wrote 10.0 where a flow now passes 10 on, so numbers are compared by value."""
+    return list(number.as_integer_ratio())
 
 
 def _began(step: Step) -> float:

@@ -2,61 +2,32 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import json
 import operator
 import os
-import re
 import types
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 from cachetools import LRUCache
-from pydantic import ConfigDict
 
 from handfast.agents.agent import Agent, agent
 from handfast.agents.context import Context
 from handfast.contracts.contract import Contract, ErrorSpec, EventSpec
 from handfast.contracts.errors import FlowError
 from handfast.contracts.events import Event
-from handfast.contracts.exceptions import listed
-from handfast.contracts.schema import documents
 from handfast.flows import templates
+from handfast.flows.data import OF_A_NODE, model_of, value_of
 from handfast.flows.format.document import Document
 from handfast.flows.format.graph import Graph
 from handfast.flows.nodes.agent import AgentNode
 from handfast.flows.nodes.base import NodeContext
 from handfast.flows.nodes.wait import WaitNode
-from handfast.flows.shapes import plain_spec, with_doubles
+from handfast.flows.shapes import plain_spec
+from handfast.telemetry import secrets
 
-VALUES = plain_spec("handfast.node.values", {"type": "object"})
+VALUES = plain_spec(f"{OF_A_NODE}values", {"type": "object"})
 """What a node's step is given, unless it calls an agent: the value of each of its expressions."""
-
-
-def model_of(spec: EventSpec) -> type[Event]:
-    """An event model that holds any JSON object that the spec's schema accepts, as it is."""
-    return _model(spec.name, spec.version, json.dumps(spec.accepts))
-
-
-@functools.lru_cache(maxsize=2000)
-def _model(name: str, version: int, schema_text: str) -> type[Event]:
-    schema = json.loads(schema_text)
-    problems_of = documents.checker(schema)
-
-    def model_post_init(self: Event, _: Any) -> None:
-        if problems := problems_of(self.model_extra):
-            raise ValueError(listed(problems))
-
-    body = {
-        "model_config": ConfigDict(extra="allow"),
-        "model_post_init": model_post_init,
-        "__get_pydantic_json_schema__": classmethod(lambda *_: copy.deepcopy(schema)),
-        "__module__": __name__,
-    }
-    return types.new_class(
-        "Data", (Event,), {"name": name, "version": version}, lambda namespace: namespace.update(body)
-    )
 
 
 def agent_for(
@@ -85,9 +56,11 @@ def returns_of(contract: Contract) -> Any:
 def lookup_in(values: Event) -> templates.Lookup:
     def lookup(expression: str) -> Any:
         if not (named := templates.outside(expression)):
-            return (values.model_extra or {})[expression]
+            return value_of(values)[expression]
         if not (value := os.environ.get(named[2], "").strip()):
             raise FlowError(f"{expression} is not set. Give the flow's service the environment variable {named[2]}")
+        if named[1] == "secrets":
+            secrets.declare(value)
         return value
 
     return lookup
@@ -113,25 +86,15 @@ class Version:
         self.graph = Graph(self.document)
         self._contracts: dict[str, Contract] = {}
         self._agents: dict[str, Agent[..., Any]] = {}
-        self._models: dict[str, tuple[type[Event], bool]] = {}
+        self._models: dict[str, type[Event]] = {}
 
     @functools.cached_property
     def agent(self) -> Agent[..., Any]:
         return flow_agent(self.contract)
 
     def model_of(self, spec: EventSpec) -> type[Event]:
-        return self._model(spec)[0]
-
-    def with_doubles(self, value: Any, spec: EventSpec) -> Any:
-        return with_doubles(value, spec.accepts) if self._model(spec)[1] else value
-
-    def _model(self, spec: EventSpec) -> tuple[type[Event], bool]:
-        """Return a spec's model, and whether its schema has a `number` anywhere."""
         if spec.digest not in self._models:
-            self._models[spec.digest] = (
-                model_of(spec),
-                re.search(r'"number"|\d\.\d', json.dumps(spec.accepts)) is not None,
-            )
+            self._models[spec.digest] = model_of(spec)
         return self._models[spec.digest]
 
     def node_contract(self, name: str) -> Contract:
@@ -144,7 +107,7 @@ class Version:
         elif isinstance(node, WaitNode) and node.params.event:
             outputs = tuple(spec for spec in self.contract.context if spec.name == node.params.event)
         else:
-            outputs = (plain_spec("handfast.node.output", self.flow.outputs[name]),)
+            outputs = (plain_spec(f"{OF_A_NODE}output", self.flow.outputs[name]),)
         self._contracts[name] = Contract(
             name=self.contract.name,
             owner=self.contract.owner,

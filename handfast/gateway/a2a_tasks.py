@@ -18,8 +18,9 @@ from a2a.types import a2a_pb2 as a2a
 from a2a.utils import errors
 from a2a.utils.task import apply_history_length, validate_history_length
 from fastapi import Request, Response
-from google.protobuf.json_format import MessageToDict, ParseDict
+from google.protobuf.json_format import ParseDict
 
+from handfast.contracts import jsontext
 from handfast.contracts.exceptions import HandfastError, NotFound, Refusal, UsageError
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.documents import fits_protobuf, with_integers
@@ -87,9 +88,8 @@ async def answer(request: Request, mesh: Mesh, exposed: Exposed) -> Response:
     if not request.headers.get("content-type", "").lower().startswith((JSON, "application/a2a+json")):
         error = {"code": -32005, "message": f"send the request as {JSON}"}
         return Response(json.dumps({"jsonrpc": "2.0", "id": None, "error": error}), media_type=JSON)
-    response: Response = await JsonRpcDispatcher(Tasks(mesh, exposed, request.user), _Headers()).handle_requests(
-        request
-    )
+    tasks = Tasks(mesh, exposed, request.user, await request.body())
+    response: Response = await JsonRpcDispatcher(tasks, _Headers()).handle_requests(request)
     return response
 
 
@@ -108,8 +108,9 @@ def _as_a2a_errors() -> Iterator[None]:
 
 
 class Tasks(RequestHandler):
-    def __init__(self, mesh: Mesh, exposed: Exposed, caller: Principal) -> None:
+    def __init__(self, mesh: Mesh, exposed: Exposed, caller: Principal, body: bytes) -> None:
         self._mesh, self._exposed, self._caller, self._agent = mesh, exposed, caller, exposed.contract.name
+        self._body = body
 
     @validate_request_params
     async def on_message_send(self, params: a2a.SendMessageRequest, context: ServerCallContext) -> a2a.Task:
@@ -222,11 +223,9 @@ class Tasks(RequestHandler):
             raise errors.InvalidParamsError(message=wanted)
         exact = [part.text for part in message.parts if part.HasField("text") and part.media_type == JSON]
         if "data" in kinds and not exact:
-            try:
-                value = MessageToDict(message.parts[kinds.index("data")].data)
-            except ValueError:
-                raise errors.InvalidParamsError(message="the data holds a number that JSON cannot.") from None
-            return json.dumps(with_integers(value), sort_keys=True).encode()
+            # Protobuf has made a double of each number, so the part is taken from the request's own JSON.
+            sent = documents.parse(documents.as_utf8(self._body, "the body"), as_written=True)["params"]["message"]
+            return jsontext.dumps(with_integers(sent["parts"][kinds.index("data")]["data"]), sort_keys=True)
         text = (exact[0] if exact else "\n".join(part.text for part in message.parts)).removeprefix("\ufeff")
         if exact or _MEANT_AS_JSON.match(text):
             documents.parse(text.encode())
@@ -271,7 +270,7 @@ class Tasks(RequestHandler):
 
 def _parts(value: Any) -> list[dict[str, Any]]:
     """Also as text, since a data part rounds large integers, and cannot hold the largest or deep nesting at all."""
-    parts = [{"text": json.dumps(value, ensure_ascii=False), "mediaType": JSON}]
+    parts = [{"text": jsontext.as_text(value, ensure_ascii=False), "mediaType": JSON}]
     return [{"data": value, "mediaType": JSON}] * fits_protobuf(value) + parts
 
 

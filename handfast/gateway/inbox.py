@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 from fastapi import Query, Request, Response
 from pydantic import BaseModel
 
+from handfast.contracts import jsontext
 from handfast.contracts.exceptions import UsageError
+from handfast.contracts.schema import documents
 from handfast.coordinator.inbox import Escalation
 from handfast.gateway.roles import APPROVER, VIEWER
 from handfast.gateway.routing import Caller, Limit, TheMesh, guarded_router, page, reply, roles
@@ -56,13 +58,15 @@ async def show_escalation(id: str, mesh: TheMesh, caller: Caller) -> Response:
 
 
 @router.post("/inbox/{id:text}/decide", response_model=Decided, openapi_extra=roles(APPROVER))
-async def decide(id: str, decision: Decision, mesh: TheMesh, caller: Caller) -> Response:
+async def decide(id: str, decision: Decision, request: Request, mesh: TheMesh, caller: Caller) -> Response:
     """Answer an escalation. The decision is recorded under the token's name."""
     caller.need_group(await mesh.asked_group(id))
     if ("result" in decision.model_fields_set) != (decision.action == "result"):
         raise UsageError('give "result" with the action "result", and with no other.')
+    # FastAPI has read each fraction as a float, so the result is taken from the body again.
+    result = documents.parse(documents.as_utf8(await request.body(), "the body"), as_written=True).get("result")
     answers: dict[str, dict[str, Any]] = {
-        "result": {"result": decision.result, "event_type": decision.type, "reason": decision.reason},
+        "result": {"result": jsontext.dumps(result), "event_type": decision.type, "reason": decision.reason},
         "retry": {"retry": True, "reason": decision.reason},
         "approve": {"approve": True, "reason": decision.reason},
         "reject": {"reject": decision.reason},

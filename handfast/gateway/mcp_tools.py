@@ -14,6 +14,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from pydantic import BaseModel, Field, ValidationError
 
+from handfast.contracts import jsontext
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import (
     BusError,
@@ -46,6 +47,9 @@ _CODES = {
     Refusal: "CONFLICT",
 }
 _Request = ServerRequestContext[Any, Any]
+
+
+_AS_WRITTEN = "handfast/arguments"
 
 
 class _Arguments(BaseModel, extra="forbid"): ...
@@ -124,7 +128,7 @@ class Tools:
             run_id: Any = dict(request.meta or {}).get(RUN_ID)
             if unknown := documents.unknown_keys(call.arguments, [agents[call.name].input.accepts]):
                 raise UsageError(" ".join(f"{key!r} is not an argument.{hint}" for key, hint in unknown))
-            data = json.dumps(call.arguments or {}).encode()
+            data = str(dict(request.meta or {}).get(_AS_WRITTEN) or json.dumps(call.arguments or {})).encode()
             run = await self._mesh.call(call.name, data, run_id=run_id, by=self._caller.name)
             return await self._result(run, request, agents[call.name].contract)
         except ValidationError as error:
@@ -178,6 +182,17 @@ class Tools:
         return _success(await self._mesh.run(given.run_id).show())
 
 
+def keeping_digits(message: bytes) -> bytes:
+    """Return a JSON-RPC message whose tool arguments are also there as text, since the MCP library reads floats."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):  # The library says what is wrong with the message.
+        parsed = jsontext.loads(message, as_written=True)
+        if parsed["method"] == "tools/call":
+            params = parsed["params"]
+            params["_meta"] = {**(params.get("_meta") or {}), _AS_WRITTEN: jsontext.as_text(params["arguments"] or {})}
+            return jsontext.dumps(parsed)
+    return message
+
+
 def _has_one_shape(contract: Contract) -> bool:
     return len(contract.outputs) == 1 and not contract.may_return_none
 
@@ -213,7 +228,7 @@ def _of_any_answer(contract: Contract) -> Schema:
 
 def _success(value: Any, run_id: str | None = None) -> types.CallToolResult:
     text = to_json(value, ensure_ascii=False).encode(errors="replace").decode()
-    return _result(text, json.loads(text), run_id, is_error=False)
+    return _result(text, jsontext.loads(text.encode()), run_id, is_error=False)
 
 
 def _error(code: str, reason: str, run_id: str | None = None, **more: Any) -> types.CallToolResult:

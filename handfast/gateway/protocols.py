@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from fastapi import Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from handfast.coordinator.mesh import Mesh
 from handfast.gateway.exposed import exposed_agent, need_extra
@@ -29,9 +29,9 @@ async def _load(feature: str, extra: str, module: str) -> None:
 class _McpExchange(Response):
     """This response handles one request with a new MCP server, so that no session ties a client to one gateway."""
 
-    def __init__(self, mesh: Mesh, caller: Principal) -> None:
+    def __init__(self, mesh: Mesh, caller: Principal, body: bytes) -> None:
         super().__init__()
-        self._mesh, self._caller = mesh, caller
+        self._mesh, self._caller, self._body = mesh, caller, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -39,16 +39,21 @@ class _McpExchange(Response):
         from handfast.gateway import mcp_tools
 
         server = mcp_tools.Tools(self._mesh, self._caller, mcp_tools.USUAL_WAIT).server()
-        largest = self._mesh.settings.max_event_bytes
+        unread = [mcp_tools.keeping_digits(self._body)]
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+        largest = max(len(self._body), len(unread[0]), 1)  # The gateway has applied its own limit.
         manager = StreamableHTTPSessionManager(server, stateless=True, max_request_body_size=largest)
         async with manager.run():
-            await manager.handle_request(scope, receive, send)
+            await manager.handle_request(scope, replay, send)
 
 
 @router.post("/mcp", **_OPTIONS)
-async def mcp(mesh: TheMesh, caller: Caller) -> Response:
+async def mcp(request: Request, mesh: TheMesh, caller: Caller) -> Response:
     await _load("MCP", "mcp", "mcp_tools")
-    return _McpExchange(mesh, caller)
+    return _McpExchange(mesh, caller, await request.body())
 
 
 @router.get("/a2a/{agent:text}/.well-known/agent-card.json", **_OPTIONS)

@@ -6,7 +6,8 @@ A request carries its event as plain JSON, or as a CloudEvent in structured or b
 from __future__ import annotations
 
 import base64
-import json
+import email.utils
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ from urllib.parse import unquote
 from fastapi import Depends, Header, Query, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 
+from handfast.contracts import jsontext
 from handfast.contracts.events import ESCALATED
 from handfast.contracts.exceptions import InvalidEvent, RunFailed, UsageError, explain
 from handfast.contracts.schema import documents
@@ -27,6 +29,8 @@ from handfast.telemetry import traces
 
 STRUCTURED = "application/cloudevents+json"
 LONGEST_WAIT = 300
+_JSON_TYPE = re.compile(r"[^;]*[/+]json\s*(;|$)", re.IGNORECASE)
+_VERSION = re.compile(r"[0-9]{1,9}(\.0)?")
 
 router = guarded_router()
 
@@ -36,8 +40,7 @@ class CloudEvent(BaseModel, extra="allow"):
     id: str = Field(min_length=1)
     source: str = Field(min_length=1)
     type: str
-    datacontenttype: str = Field(default="application/json", pattern=r"^[^;]*[/+]json\s*(;.*)?$")
-    dataversion: int | None = None
+    datacontenttype: str | None = None
     data: Any = None
     data_base64: str | None = None
 
@@ -64,31 +67,53 @@ async def incoming(request: Request, event_type: str | None = None, version: int
     if event_type is not None and not (is_structured or "ce-specversion" in request.headers):
         return Incoming(event_type, await body_of(request), version)
     try:
-        event, data = (_structured if is_structured else _binary)(request, await body_of(request))
+        event, data = (_structured if is_structured else _binary)(request, await request.body())
     except ValidationError as error:
         raise InvalidEvent(
-            f"not a CloudEvent with JSON data: {explain(error)}. Send plain JSON to /api/events/TYPE instead."
+            f"not a CloudEvent: {explain(error)}. Send plain JSON to /api/events/TYPE instead."
         ) from None
     if event_type not in (None, event.type):
         raise InvalidEvent(f"the CloudEvent's type is {event.type!r:.200}, and the path names another.")
-    others = dict(event.model_extra or {})
+    others = {name: value for name, value in (event.model_extra or {}).items() if value is not None}
     trace: dict[str, str] = {name: str(others.pop(name)) for name in ("traceparent", "tracestate") if name in others}
-    version = version if event.dataversion is None else event.dataversion
-    return Incoming(event.type, data, version, f"{event.source}#{event.id}", others, trace)
+    if _VERSION.fullmatch(str(others.get("dataversion"))):  # Another producer may mean something else by it.
+        version = int(float(others.pop("dataversion")))
+    return Incoming(event.type, _as_an_object(event, data), version, f"{event.source}#{event.id}", others, trace)
 
 
 def _binary(request: Request, body: bytes) -> tuple[CloudEvent, bytes]:
-    attributes = {name[3:]: unquote(value) for name, value in request.headers.items() if name[:3] == "ce-"}
-    content_type = request.headers.get("content-type", "application/json")
-    return CloudEvent.model_validate(attributes | {"datacontenttype": content_type}), body
+    attributes = {name[3:]: _attribute(value) for name, value in request.headers.items() if name[:3] == "ce-"}
+    return CloudEvent.model_validate(attributes | {"datacontenttype": request.headers.get("content-type")}), body
+
+
+def _attribute(header: str) -> str:
+    """Read a header as the HTTP binding says: take it out of any quotes, and then decode its percent signs."""
+    text = _text(header)
+    return unquote(email.utils.unquote(text) if text.startswith('"') else text)
 
 
 def _structured(_: Request, body: bytes) -> tuple[CloudEvent, bytes]:
-    event = CloudEvent.model_validate(documents.parse(body))
+    event = CloudEvent.model_validate(documents.parse(documents.as_utf8(body, "the body"), as_written=True))
+    if not event.data_base64:
+        return event, b"" if event.data is None else jsontext.dumps(event.data)
     try:
-        return event, base64.b64decode(event.data_base64) if event.data_base64 else json.dumps(event.data).encode()
+        return event, base64.b64decode(event.data_base64)
     except ValueError:
         raise InvalidEvent("data_base64 is not base64.") from None
+
+
+def _as_an_object(event: CloudEvent, data: bytes) -> bytes:
+    """Return a CloudEvent's data as an event's, which is an object. Other JSON goes into the field `data`."""
+    if data and event.datacontenttype and not _JSON_TYPE.match(event.datacontenttype):
+        raise InvalidEvent(
+            f"the CloudEvent's datacontenttype is {event.datacontenttype!r:.100}. Send its data as JSON."
+        )
+    if (data := documents.as_utf8(data, "the data")).strip() in (b"", b"null"):
+        return b"{}"
+    if data.lstrip().startswith(b"{"):
+        return data
+    documents.parse(data)
+    return b'{"data":%s}' % data
 
 
 class Started(BaseModel):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
@@ -14,16 +14,19 @@ from handfast.contracts.contract import Contract
 from handfast.contracts.declarations import Duration, Site, seconds, whole_number
 from handfast.contracts.errors import LlmBadRequest, LlmNotConfigured
 from handfast.contracts.exceptions import DeclarationError, suggestion
+from handfast.core.effects import Claim, Effect, summarise
 from handfast.core.facts import digest
+from handfast.llm.context import StepContext
 from handfast.llm.conversation import Conversation, Limits
 from handfast.llm.history import History, ToolCall
-from handfast.llm.host import StepContext
 from handfast.llm.output import Output
 from handfast.llm.tools import AgentTool, Tool, Toolset, by_name
-from handfast.llm.wire import Prompt, messages_of
+from handfast.llm.wire import Message, Prompt, messages_of
 
 T = TypeVar("T")
 
+_ASK, _CONVERSATION, _BY_POSITION = "\0ask ", "a language model", "by position"
+_MOST_PARTS = 20
 _OURS_TO_SET = {"model", "messages", "stream", "tools", "response_format", "max_tokens", "max_completion_tokens", "n"}
 
 
@@ -48,7 +51,7 @@ class AskOptions(TypedDict, total=False):
     within: Duration
     """This is the time limit for the whole conversation. Time spent waiting for agents and people does not count."""
     key: str
-    """A later attempt finds the stored answers by this key. By default it finds them by the prompt."""
+    """A later attempt finds the stored conversation by this key. By default it finds it by the prompt."""
     options: Mapping[str, Any]
     """These are further fields of the request, such as temperature."""
 
@@ -57,7 +60,7 @@ class LLM:
     """This class is `ctx.llm`, through which a handler asks a language model."""
 
     def __init__(self, context: StepContext) -> None:
-        self._context, self._asked = context, Counter[str]()
+        self._context = context
         self.tool_calls: list[ToolCall] = []
         """These are the tool calls of this attempt's conversations, as recorded and not as the model reports them."""
 
@@ -69,6 +72,9 @@ class LLM:
 
     async def ask(self, prompt: Prompt, *, output: Any = str, **options: Unpack[AskOptions]) -> Any:
         """Ask a model, and return its answer as a valid `output`. Every failure raises an error with a code."""
+        return await self._ask(prompt, output, options)
+
+    async def _ask(self, prompt: Prompt, output: Any, options: AskOptions, template: str | None = None) -> Any:
         context, clients = self._context, self._context._host.clients
         try:
             limits, toolsets = read_options(options)
@@ -80,23 +86,39 @@ class LLM:
             raise LlmBadRequest(f"output= takes a type that Pydantic can validate, not {output!r:.100}") from None
         system = "\n\n".join(filter(None, [options.get("system"), shape.instruction if toolsets else None]))
         messages = messages_of(prompt, system)
-        mark = digest(context.idempotency_key, options.get("key") or json.dumps([messages, shape.format], default=str))
-        self._asked[mark] += 1
-        key = f"\0ask {mark}.{self._asked[mark]}"
         provider = await clients.provider()
         chosen = options.get("model") or clients.settings.model or provider.default_model
         if not chosen:
             raise LlmNotConfigured("no model is named. Set HANDFAST_MODEL, or pass model=")
         models = [name.strip() for name in chosen.split(",")] if isinstance(chosen, str) else list(chosen)
+        claim = await self._claim(messages, shape, options.get("key"), template)
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(context._effects.making(claim))
             offers = [
                 offer for toolset in toolsets for offer in await stack.enter_async_context(toolset.offers(context))
             ]
             conversation = Conversation(
-                context, provider, key, models, History(messages), shape, by_name(offers), limits,
+                context, provider, claim, models, History(messages), shape, by_name(offers), limits,
                 options.get("options", {}), self.tool_calls,
             )  # fmt: skip
             return await conversation.run()
+
+    async def _claim(self, messages: list[Message], shape: Output, key: str | None, template: str | None) -> Claim:
+        """Find the conversation by its key, by its position if handfast has built it, or else by its prompt."""
+        context, salt = self._context, self._context.idempotency_key
+        mark = digest(salt, key or json.dumps([messages, shape.format], default=str))
+        found_by = key and mark
+        if template is not None and not key:
+            found_by = _BY_POSITION
+            # Release 0.2.0 stored it under its prompt. Under a new template it begins anew, unless it has run a tool.
+            if context._host.fresh or not await context._host.has(f"{_ASK}{mark}.1.0"):
+                mark = digest(salt, json.dumps([template, messages[:-1], shape.format], default=str))
+        texts = {f"message {number}": json.dumps(message, default=str) for number, message in enumerate(messages, 1)}
+        parts = {"the prompt": str(texts)} if len(texts) > _MOST_PARTS else texts
+        _, summary = summarise(parts | {"the output type": json.dumps(shape.format)}, salt)
+        ids = (f"{_ASK}{mark}.{number}" for number in itertools.count(1))
+        wanted = Effect(_CONVERSATION, mark, found_by or "", parts=summary)
+        return await context._effects.claim(wanted, "a conversation that runs tools", ids, is_numbered=True)
 
 
 def read_options(options: AskOptions) -> tuple[Limits, list[Toolset]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from handfast.llm.wire import Provider
 from handfast.settings import Settings
-from handfast.telemetry.secrets import known_credentials
+from handfast.telemetry import secrets
 
 if TYPE_CHECKING:
     import httpx
@@ -21,6 +21,8 @@ class Clients:
     def __init__(self, settings: Settings, provider: Provider | None = None) -> None:
         self.settings, self._provider = settings, provider
         self._importing = asyncio.Lock()
+        for credential in settings.credentials:
+            secrets.declare(credential)
 
     async def provider(self) -> Provider:
         async with self._importing:
@@ -35,10 +37,6 @@ class Clients:
         # One run's cookies must not reach another's.
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
         return httpx.AsyncClient(cookies=no_cookies, limits=httpx.Limits(max_connections=1000))
-
-    @cached_property
-    def credentials(self) -> list[str]:
-        return known_credentials()
 
     async def close(self) -> None:
         if self._provider:

@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from handfast.contracts import errors
+from handfast.contracts import errors, jsontext
 from handfast.contracts.contract import DEFAULT_LADDERS
 from handfast.contracts.declarations import spoken
+from handfast.core.effects import Claim
 from handfast.core.entries import TOOL, TURN, Memo
 from handfast.core.facts import digest
+from handfast.llm.context import StepContext
 from handfast.llm.history import History, ModelTurn, ToolCall
-from handfast.llm.host import StepContext
 from handfast.llm.output import Output
-from handfast.llm.tools import Checked, Offer, ToolError
+from handfast.llm.tools import Checked, LostResult, Offer, ToolError
 from handfast.llm.wire import Completion, Message, Provider, Request, ToolRequest
 from handfast.telemetry import metrics, traces
 from handfast.telemetry.place import PLACE
@@ -50,7 +50,7 @@ class Conversation:
 
     context: StepContext
     provider: Provider
-    key: str
+    claim: Claim
     models: list[str]
     history: History
     output: Output
@@ -60,19 +60,21 @@ class Conversation:
     calls: list[ToolCall]
 
     def __post_init__(self) -> None:
-        self._host = self.context._host
+        self._host, self.key, failures = self.context._host, self.claim.effect.id, self.claim.failures
+        self._attempt_id = self._host.attempt_id + (f"+{failures}" if failures else "")
+        """A handler that asks again after a failure goes on from the record, as the next attempt would."""
         self._give_up_at = self._host.time_at_work() + self.limits.within
         self._position = self._turns = self._repairs = 0
-        self._replaying = not self._host.fresh
+        self._replaying = bool(failures) or not (self._host.fresh and self.claim.is_new)
         self._tools_are_done = not self.tools
         self._failures: list[errors.AgentError] = []
         self._unsent = ""
-        self._concealer = Concealer(self._host.clients.credentials)
+        self._concealer = Concealer()
 
     async def run(self) -> Any:
         while True:
             turn = await self._next_turn()
-            is_current = turn.attempt == self._host.attempt_id
+            is_current = turn.attempt == self._attempt_id
             try:
                 if turn.summarises:
                     self.history.summarise(turn.summarises, _summary(turn))
@@ -160,7 +162,7 @@ class Conversation:
                 raise
             used = [completion.input_tokens, completion.output_tokens]
             booking.used = None if None in used else sum(filter(None, used))
-            turn = ModelTurn(**dict(completion), model=request.model, attempt=host.attempt_id, summarises=summarises)
+            turn = ModelTurn(**dict(completion), model=request.model, attempt=self._attempt_id, summarises=summarises)
             turn.text, turn.refusal = self._concealer.whole(turn.text), turn.refusal and redact(turn.refusal)
             turn.tool_calls = [
                 call.model_copy(update={"arguments": self._concealer.whole(call.arguments)}) for call in turn.tool_calls
@@ -227,14 +229,14 @@ class Conversation:
 
     async def _permitted(self, key: str, offer: Offer, call: ToolCall) -> Checked:
         checked = offer.check(call.arguments.strip() or "{}")
-        if MASK in self._concealer.whole(shown := json.dumps(checked.shown, ensure_ascii=False)):
+        if MASK in self._concealer.whole(shown := jsontext.as_text(checked.shown, ensure_ascii=False)):
             raise ToolError("the arguments hold a credential, which may not be passed on")
+        await self.context._effects.confirm(self.claim)
         if offer.approval:
             # A generated default may differ on each attempt, so run with the arguments that the approver first saw.
             first = await self._host.keep(f"{key}.arguments", shown.encode())
-            if checked.shown != json.loads(first) and (checked := offer.check(first.decode())).shown != json.loads(
-                first
-            ):
+            approved = jsontext.loads(first, as_written=True)
+            if checked.shown != approved and (checked := offer.check(first.decode())).shown != approved:
                 raise ToolError("the arguments are no longer the ones that approval was asked for")
         call.arguments = checked.shown
         if offer.approval and (why := await self._host.approve(key, offer.approval, offer.name, checked.shown)):
@@ -247,6 +249,10 @@ class Conversation:
                 call.result = self._bounded(await self._run(offer, checked.given, key))
             except ToolError as error:
                 call.error = self._bounded(str(error))
+            except LostResult as error:  # A later attempt must not run the tool again.
+                call.result = "(The tool has run, but its result could not be passed on.)"
+                await self._kept(key, call)
+                raise errors.InvalidOutput(str(error)) from None
             return await self._kept(key, call)
 
     async def _kept(self, key: str, call: ToolCall) -> ToolCall:
@@ -260,7 +266,7 @@ class Conversation:
         left = self._time_left()
         try:
             async with asyncio.timeout(offer.timeout and min(offer.timeout, left)) as limit:
-                with _tool_span(offer.name):
+                with _tool_span(offer.name), own._effects.making(own._effects.claim_key(key, offer.name)):
                     return await offer.run(arguments, own)
         except TimeoutError:
             if not limit.expired():

@@ -1,4 +1,4 @@
-"""The protocols through which conversations, tools and `Context` reach the step that they work for.
+"""The protocol through which conversations, tools and `Context` reach the step that they work for.
 
 The engine implements `Host` for a real step, and `handfast.testing` implements it for a test.
 """
@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from handfast.contracts.contract import Contract
 from handfast.contracts.events import E, EventType
 from handfast.contracts.policies import Escalate
+from handfast.core.bodies import Ruling
+from handfast.core.effects import Claim, Effect, EffectNote
 from handfast.core.entries import Memo
 
 if TYPE_CHECKING:
@@ -34,6 +36,10 @@ class Host(Protocol):
     """No attempt at the step came before this one."""
 
     @property
+    def identity(self) -> str:
+        """The identity of the step, from which those of its calls come."""
+
+    @property
     def attempt_id(self) -> str:
         """An id that differs after each failure and redrive, and stays the same when a crash is retried."""
 
@@ -45,6 +51,8 @@ class Host(Protocol):
 
     def lock(self, key: str) -> asyncio.Lock: ...
 
+    async def has(self, key: str) -> bool: ...
+
     async def recall(self, key: str) -> bytes | None: ...
 
     async def keep(self, key: str, value: bytes, memo: Memo | None = None) -> bytes:
@@ -52,8 +60,26 @@ class Host(Protocol):
 
     async def contract_of(self, agent: str) -> Contract | None: ...
 
-    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+    async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
         """Raises CallFailed."""
+
+    async def earlier_calls(self, agent: str) -> list[Effect]:
+        """Return the calls of an agent that earlier attempts have made, oldest first."""
+
+    async def input_of(self, call: Effect) -> bytes:
+        """Return the event that one of those calls was first made with."""
+
+    async def effect_notes(self) -> list[tuple[EffectNote, int]]:
+        """Return the step's journal of effects, with the log sequence of each note."""
+
+    async def add_effect_note(self, note: EffectNote) -> tuple[EffectNote, int] | None:
+        """Add a note after those that were read. If another replica has added one first, return that one instead."""
+
+    async def ruling(self) -> tuple[Ruling | None, int]:
+        """Return what the run's latest redrive with `effects=` said, and its log sequence."""
+
+    def held_up(self, claim: Claim) -> AbstractAsyncContextManager[None]:
+        """Give up the step's slot and stop its clock, while an effect waits for its rivals to be claimed."""
 
     async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
         """Wait for a person. None if they approve, and otherwise why not."""
@@ -70,18 +96,3 @@ class Host(Protocol):
 
     def time_at_work(self) -> float:
         """Seconds, on a clock that stops while the step waits for an agent or a person."""
-
-
-class StepContext(Protocol):
-    """The part of a handler's `Context` that conversations and tools use."""
-
-    idempotency_key: str
-    stopped: bool
-    _host: Host
-    _in_a_thread: bool
-
-    async def _callable(self, name: str) -> Contract:
-        """Return the contract of an agent that can be called, or raise CallFailed."""
-
-    def _for_tool(self, key: str, *, in_a_thread: bool) -> StepContext:
-        """Return a context for one tool call, with `key` as its idempotency key."""

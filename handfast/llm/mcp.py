@@ -7,12 +7,14 @@ import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
+from handfast.contracts import jsontext
 from handfast.contracts.declarations import Duration, Site
 from handfast.contracts.errors import LlmBadRequest, LlmNotConfigured, ToolUnavailable
 from handfast.contracts.exceptions import missing_extra, suggestion
 from handfast.contracts.policies import Escalate
-from handfast.llm.host import StepContext
+from handfast.llm.context import StepContext
 from handfast.llm.tools import Offer, ToolError, Toolset, checker
+from handfast.telemetry import secrets
 
 _SECONDS_TO_CONNECT = 30
 _MOST_PAGES = 100
@@ -42,6 +44,7 @@ class MCPTools(Toolset):
         if isinstance(allow, str) or not allow:
             raise Site.here().mistake('allow= lists the tools that the model may call, like allow=["search"].')
         self._server, self._allow, self._headers, self._env = server, list(allow), headers, env
+        secrets.declare_given({**(headers or {}), **(env or {})})
 
     @contextlib.asynccontextmanager
     async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
@@ -86,7 +89,9 @@ class MCPTools(Toolset):
     def _offer(self, client: Any, tool: Any) -> Offer:
         async def run(arguments: str, _: StepContext) -> str:
             try:
-                result = await client.call_tool(tool.name, json.loads(arguments), (self.timeout or 86_400) + 1)
+                result = await client.call_tool(
+                    tool.name, jsontext.loads(arguments.encode()), (self.timeout or 86_400) + 1
+                )
             except Exception as error:
                 if getattr(error, "code", None) == _INVALID_PARAMS:
                     raise ToolError(str(error)) from None

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel, ValidationError, create_model
 
+from handfast.contracts.codec import codec_of
 from handfast.contracts.exceptions import explain
 from handfast.llm.wire import Message
 
@@ -45,7 +46,7 @@ class Output:
             return text
         fenced = _FENCED.fullmatch(text)
         try:
-            value = self._model.model_validate_json(fenced[1] if fenced else text)
+            value = codec_of(self._model).read((fenced[1] if fenced else text).encode())
         except ValidationError as error:
             raise ValueError(explain(error)) from None
         return vars(value)["value"] if self._wrapped else value

@@ -14,21 +14,29 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_type_hints
 
-import pydantic_core
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
 
+from handfast.contracts import jsontext
+from handfast.contracts.codec import codec_of, untyped_json
 from handfast.contracts.declarations import Duration, Site, seconds
 from handfast.contracts.errors import CallFailed, LlmBadRequest
-from handfast.contracts.exceptions import explain, listed
+from handfast.contracts.exceptions import InvalidEvent, explain, listed
 from handfast.contracts.policies import Escalate
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
-from handfast.llm.host import Answered, StepContext
+from handfast.core.effects import Claim, Effect
+from handfast.core.facts import call_identity
+from handfast.llm.context import StepContext
+from handfast.llm.host import Answered
 from handfast.threads import in_thread
 
 
 class ToolError(Exception):
     """Raise this in a tool to tell the model what went wrong. Any other error ends the attempt."""
+
+
+class LostResult(Exception):
+    """A tool has run, and what it returned would not reach the model whole."""
 
 
 class Checked(NamedTuple):
@@ -112,13 +120,16 @@ class Tool(Toolset):
         ]
 
     def _check(self, arguments: str) -> Checked:
+        codec = codec_of(self._arguments)
         try:
-            valid = self._arguments.model_validate_json(arguments)
-        except ValidationError as error:
-            raise ToolError(f"the arguments are wrong: {explain(error)}") from None
+            valid = codec.read(arguments.encode(errors="replace"))
+            shown = jsontext.loads(codec.dump(valid))
+        except (ValidationError, InvalidEvent) as error:
+            why = explain(error) if isinstance(error, ValidationError) else error
+            raise ToolError(f"the arguments are wrong: {why}") from None
         if not _is_finite(valid.model_dump()):
             raise ToolError("the arguments are wrong: a number is not finite")
-        return Checked(valid.model_dump(mode="json"), dict(valid))
+        return Checked(shown, dict(valid))
 
     async def _run(self, arguments: dict[str, Any], context: StepContext) -> str:
         given = arguments | dict.fromkeys(self._contexts, context)
@@ -126,11 +137,17 @@ class Tool(Toolset):
             result = await in_thread(lambda: self._function(**given), self._name)
         else:
             result = await self._function(**given)
-        return (
-            result
-            if isinstance(result, str)
-            else pydantic_core.to_json(result, fallback=str, bytes_mode="base64").decode()
-        )
+        try:
+            return result if isinstance(result, str) else untyped_json(result, _own_text).decode()
+        except InvalidEvent as error:
+            raise LostResult(f"the tool {self._name} has run, but its result cannot be passed on: {error}") from None
+
+
+def _own_text(value: object) -> str:
+    """Return the text of a value that JSON has no form for, unless that is only its class and address."""
+    if type(value).__str__ is object.__str__ and type(value).__repr__ is object.__repr__:
+        raise ValueError(f"an object of type {type(value).__name__} has neither JSON nor text of its own")
+    return str(value)
 
 
 class AgentTool(Toolset):
@@ -149,9 +166,10 @@ class AgentTool(Toolset):
             lines.append(f"May fail with: {', '.join(error.code for error in contract.errors)}.")
 
         async def run(arguments: str, own: StepContext) -> str:
-            sent = Answered(contract.input.type, arguments.encode())
+            sent, key = Answered(contract.input.type, arguments.encode()), own.idempotency_key
+            claim = Claim(Effect(self._agent, scope=key, id=call_identity(own._host.identity, key)), self._agent)
             try:
-                answered = await own._host.call(own.idempotency_key, self._agent, sent, self._within)
+                answered = await own._host.call(claim, self._agent, sent, self._within)
             except CallFailed as error:
                 raise ToolError(f"{error.with_code}: {error.args[0]}") from None
             return answered.data.decode() if answered else "null"
@@ -163,16 +181,16 @@ class AgentTool(Toolset):
 def checker(schema: Schema) -> Callable[[str], Checked]:
     def check(arguments: str) -> Checked:
         try:
-            value = documents.parse(arguments.encode(errors="replace"))
+            value = documents.parse(data := arguments.encode(errors="replace"), as_written=True)
             problems = [f"{key}: is not a parameter" for key, _ in documents.unknown_keys(value, [schema])]
-            problems += map(str, documents.problems(schema, value))
+            problems += map(str, documents.refusals(schema, data))
         except ValueError as error:
             raise ToolError(f"the arguments cannot be checked: {error}") from None
         if problems or not isinstance(value, dict):
             raise ToolError(f"the arguments are wrong: {listed(problems) or 'they must be an object'}")
         if not _is_finite(value):
             raise ToolError("the arguments are wrong: a number is not finite")
-        return Checked(value, json.dumps(value))
+        return Checked(value, jsontext.as_text(value))
 
     return check
 

@@ -19,8 +19,9 @@ from handfast.contracts.schema.json_schema import in_one_order
 from handfast.coordinator.views.models import parsed
 from handfast.coordinator.views.steps import gathered_by, outputs_of
 from handfast.core.bodies import WaitDetail
+from handfast.core.effects import Claim, EffectNote
 from handfast.core.entries import Fact, Memo, Outcome, Output, Wait
-from handfast.core.facts import call_identity, call_step_id, matching
+from handfast.core.facts import call_step_id, matching
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.effects import StepHost
@@ -246,8 +247,14 @@ class _Recorded(StepHost):
         steps = (self._tree.calls.get(call_step_id(identity, number)) for number in itertools.count())
         return next(reversed(list(itertools.takewhile(bool, steps))), None)
 
-    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
-        called = self.last_call(call_identity(self._step.identity, key))
+    async def add_effect_note(self, note: EffectNote) -> None:
+        return None
+
+    def held_up(self, claim: Claim) -> NoReturn:
+        self.refuse(f"{claim.what} with other content than the recorded one")
+
+    async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
+        called = self.last_call(claim.effect.id)
         if not (called and called.agent == agent and (end := called.outcome)):
             self.refuse(f"a call of {agent} with this event")
         if called.failed:

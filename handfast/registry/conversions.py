@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
+from typing import Any
 
+from handfast.contracts import expressions, jsontext
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.converters import nearest, ways_to
 from handfast.contracts.errors import InvalidInput, NoConverter, carry_over
@@ -23,6 +26,7 @@ class Conversions:
     def __init__(self, lineages: Lineages) -> None:
         self.lineages = lineages
         self._routes: dict[tuple[int, str], list[Edit] | None] = {}
+        self._typings: dict[str, Callable[[Any], Any]] = {}
 
     def read(self, data: bytes, sent: int, model: type[E], origin: str) -> E:
         """Return `data`, an event of version `sent`, as a `model`. Raise NoConverter or InvalidInput on failure."""
@@ -35,7 +39,7 @@ class Conversions:
                 "Declare changes= for the versions between, or write a @converter, and then redrive."
             )
         try:
-            event: Event = decode(way.model, edits.convert(data, route))
+            event: Event = decode(way.model, self._converted(data, sent, wanted.name, route))
         except (InvalidEvent, edits.CannotConvert) as error:
             unreadable = InvalidInput(f"{origin} is v{sent}, and cannot be read as v{wanted.version}: {error}")
             if isinstance(error, edits.CannotConvert):
@@ -53,16 +57,50 @@ class Conversions:
             failed.__quotes_exception__ = True
             raise failed from None
 
-    def problems(self, data: bytes, sent: int, reader: EventSpec) -> list[FieldProblem]:
-        """Return the problems that a reader would find in `data`, judging by its schema alone, without its code."""
+    def problems(self, data: bytes, sent: int, reader: EventSpec, *, is_lax: bool = False) -> list[FieldProblem]:
+        """Return the problems that a reader would find in `data`, judging by its schema alone, without its code.
+
+        With `is_lax` the reader is a flow, which reads the forms that Pydantic reads, though it has no model.
+        """
         reader = model_for(reader, sent)
         if (route := self._route(sent, reader)) is None:
             message = f"nothing converts v{sent} to v{reader.version}, which an agent reads"
             return [FieldProblem(path=(), kind="conversion", message=message)]
         try:
-            return documents.problems(reader.accepts, documents.parse(edits.convert(data, route)))
+            data = self._converted(data, sent, reader.name, route)
         except edits.CannotConvert as error:
             return [error.field_problem()]
+        if is_lax:
+            data = jsontext.dumps(expressions.typing_for(reader.accepts, lax=True)(jsontext.loads(data)))
+        return documents.refusals(reader.accepts, data)
+
+    def _converted(self, data: bytes, sent: int, name: str, route: list[Edit]) -> bytes:
+        return edits.convert(data, route, lambda value: self.with_types(value, name, [sent]))
+
+    def with_types(self, value: Any, name: str, versions: Iterable[int]) -> Any:
+        """Give an event's JSON the types that the models of these event versions declare."""
+        for version in versions:
+            writers = {party.spec.digest: party.spec for party in self.lineages[name].writers_of(version)}
+            for spec in reversed(writers.values()):
+                value = self.typing_of(spec)(value)
+        return value
+
+    def typing_of(self, spec: EventSpec) -> Callable[[Any], Any]:
+        if spec.digest not in self._typings:
+            self._typings[spec.digest] = expressions.typing_for(spec.emits, lax=True)
+        return self._typings[spec.digest]
+
+    def _with_typed_default(self, edit: Edit, name: str, versions: Iterable[int]) -> Edit:
+        """A default is stored as JSON. Give it its field's type, since a later expression may compute with it."""
+        if not isinstance(edit, edits.Fill):
+            return edit
+        holder = edit.value
+        for key in reversed(edit.path):
+            holder = [holder] if key == edits.EACH else {key: holder}
+        holder = self.with_types(holder, name, versions)
+        for key in edit.path:
+            holder = holder[0 if key == edits.EACH else key]
+        return edits.Fill(edit.path, holder)
 
     def _route(self, sent: int, reader: EventSpec) -> list[Edit] | None:
         """Return the edits that convert version `sent` to the reader's version, or None if no conversion is known.
@@ -80,5 +118,9 @@ class Conversions:
                     for misfit in misfits(writer.spec, reader, hops, lineage.before(writer))
                 )
             )
-            self._routes[sent, reader.digest] = route(hops, sent, reader.version) if fits else None
+            todo, (first, last) = route(hops, sent, reader.version), sorted((sent, reader.version))
+            if any(isinstance(edit, edits.Evaluate) for edit in todo):
+                versions = sorted({one.spec.version for one in lineage.history if first <= one.spec.version <= last})
+                todo = [self._with_typed_default(edit, reader.name, versions) for edit in todo]
+            self._routes[sent, reader.digest] = todo if fits else None
         return self._routes[sent, reader.digest]

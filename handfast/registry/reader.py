@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from typing import Any
 from weakref import WeakValueDictionary
 
 from handfast.bus.log import Log
@@ -57,6 +58,15 @@ class Reader:
                 return conversions.read(data, sent.version, model, origin)
         # The writer may have registered a moment ago.
         return self._for(await self.registry.refresh()).read(data, sent.version, model, origin)
+
+    async def with_types(self, value: Any, fact: Fact, read_as: EventType) -> Any:
+        """Give an event's JSON the types that its writer's model declares, or else the type's registered models."""
+        catalog = self.registry.catalog
+        if (writer := catalog.writer_of(fact)) is None and fact.output.publisher:  # It registered a moment ago.
+            writer = (catalog := await self.registry.refresh()).writer_of(fact)
+        if writer and writer.spec.type == read_as:
+            return self._for(catalog).typing_of(writer.spec)(value)
+        return self._for(catalog).with_types(value, read_as.name, [read_as.version])
 
     def _for(self, catalog: Catalog) -> Conversions:
         if self._conversions is None or not (self._fixed or self._conversions.lineages is catalog.lineages):

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import pydantic_core
 
@@ -19,6 +19,7 @@ from handfast.contracts.errors import AgentError, LlmNotConfigured
 from handfast.contracts.events import E, Event, decode, encode, type_of
 from handfast.contracts.exceptions import UsageError
 from handfast.contracts.policies import Escalate
+from handfast.core.effects import Claim, Effect, EffectNote
 from handfast.core.entries import Memo
 from handfast.llm.budget import Booking
 from handfast.llm.clients import Clients
@@ -71,7 +72,9 @@ class _Memory:
     events: Sequence[Event]
     clients: Clients
     attempt_id: str = "test"
+    identity: str = "test"
     fresh: bool = False
+    notes: list[tuple[EffectNote, int]] = field(default_factory=list)
     locks: dict[str, asyncio.Lock] = field(default_factory=dict)
     kept: dict[str, bytes] = field(default_factory=dict)
 
@@ -88,6 +91,9 @@ class _Memory:
     def lock(self, key: str) -> asyncio.Lock:
         return self.locks.setdefault(key, asyncio.Lock())
 
+    async def has(self, key: str) -> bool:
+        return key in self.kept
+
     async def recall(self, key: str) -> bytes | None:
         return self.kept.get(key)
 
@@ -97,8 +103,26 @@ class _Memory:
     async def contract_of(self, agent: str) -> Contract | None:
         raise UsageError(_NEEDS_A_MESH)
 
-    async def call(self, key: str, agent: str, sent: Answered, within: float | None) -> Answered | None:
+    async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
         raise UsageError(_NEEDS_A_MESH)
+
+    async def earlier_calls(self, agent: str) -> list[Effect]:
+        raise UsageError(_NEEDS_A_MESH)
+
+    async def input_of(self, call: Effect) -> bytes:
+        raise UsageError(_NEEDS_A_MESH)
+
+    async def effect_notes(self) -> list[tuple[EffectNote, int]]:
+        return self.notes
+
+    async def add_effect_note(self, note: EffectNote) -> None:
+        self.notes.append((note, len(self.notes)))
+
+    async def ruling(self) -> tuple[None, int]:
+        return None, 0
+
+    def held_up(self, claim: Claim) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
 
     async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
         raise UsageError(_NEEDS_A_MESH)
@@ -121,6 +145,11 @@ class _Memory:
 class FakeContext(Context):
     emitted: list[Event] = field(default_factory=list)
 
+    def _called_directly(self) -> None:
+        """Each call of an agent's function is an attempt of its own."""
+        vars(self).pop("_effects", None)
+        cast(_Memory, self._host).attempt_id += "+"
+
     def emit(self, event: Event) -> None:
         checked(event, [type(event)] if isinstance(event, Event) else [], "emitted", "emits=")
         self.emitted.append(event)
@@ -134,7 +163,7 @@ def context(
     script: Script | None = None,
 ) -> FakeContext:
     """A context whose run holds these events. It remembers `once` results, so passing it twice acts as a retry."""
-    return FakeContext(
+    made = FakeContext(
         run_id=run_id,
         attempt=attempt,
         idempotency_key=uuid.uuid4().hex,
@@ -142,3 +171,5 @@ def context(
         _host=_Memory(events, Clients(Settings(), script or Script())),
         _may_emit=(),
     )
+    made._effects.allows_a_key_again = True  # Outside an agent's function, nothing shows where an attempt begins.
+    return made

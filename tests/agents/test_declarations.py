@@ -59,7 +59,7 @@ MISTAKES = {
         ERROR + '@agent(owner="a", errors={Mine: Retry(when="scor > 1")})  # here\ndef f(a: Ask) -> None: ...'
     ),
     "cannot be worked out for MINE": (
-        ERROR + '@agent(owner="a", errors={Mine: Retry(when="score * 0.5 > 1")})  # here\ndef f(a: Ask) -> None: ...'
+        ERROR + '@agent(owner="a", errors={Mine: Retry(when="score == \'high\'")})  # here\ndef f(a: Ask) -> None: ...'
     ),
     "Write CEL": 'Escalate("x", when="score >")  # here',
     "so it is text": 'Escalate("x", when=lambda error: True)  # here',

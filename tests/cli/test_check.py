@@ -17,7 +17,10 @@ import yaml
 from pydantic import BaseModel, Field
 
 from handfast import Event
+from handfast.cli.pull import source_of
 from handfast.contracts import compare
+from handfast.contracts.contract import EventSpec
+from handfast.contracts.events import decode, encode
 
 from support import ROOT, until
 from support.models import event, writer
@@ -217,6 +220,25 @@ async def test_pull_writes_models_that_read_what_their_owners_write(stack):
     hints = {field.alias or name: field.annotation for name, field in pulled["Order"].model_fields.items()}
     assert [hints[name] for name in ("id", "at", "total", "note", "from")] == [UUID, datetime, Decimal, str | None, str]
     assert "Did you mean 'order.placed'" in (await stack.cli("pull", "order.plaed")).err
+
+
+@pytest.mark.parametrize("form", ["utf8", "base64", "hex"])
+def test_pull_keeps_bytes_and_decimals(form, tmp_path):
+    class Page(BaseModel, ser_json_bytes=form, val_json_bytes=form):
+        picture: bytes | None
+        price: Decimal = Field(max_digits=20, ge=0)
+
+    class Scan(Event, name="scan", ser_json_bytes=form, val_json_bytes=form):
+        document: bytes
+        pages: list[Page]
+        fees: dict[str, Decimal | None]
+
+    (tmp_path / "pulled.py").write_text(source_of([EventSpec.of(Scan)]))
+    names = runpy.run_path(str(tmp_path / "pulled.py"))
+    names["Scan"].model_rebuild(_types_namespace=names)
+    page = Page(picture=b"abcd", price=Decimal("99999999999999.99"))
+    sent = Scan(document=b"\xff\xd8", pages=[page], fees={"a": Decimal("0.10")})
+    assert decode(names["Scan"], encode(sent)).model_dump() == sent.model_dump()
 
 
 async def test_the_ci_files_run_commands_that_work_on_a_new_project(stack):

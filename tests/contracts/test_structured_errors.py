@@ -7,7 +7,6 @@ import pytest
 from pydantic import BaseModel, model_validator
 
 from handfast import AgentError, Event, Flow, agent
-from handfast.contracts import expressions
 from handfast.contracts.errors import CallFailed, Failure
 from handfast.contracts.events import decode
 from handfast.contracts.exceptions import FieldProblem, InvalidEvent
@@ -84,20 +83,6 @@ def test_only_an_unknown_agent_is_worth_waiting_for(tmp_path):
 
 def test_the_text_of_an_expression_is_not_taken_for_its_error(tmp_path):
     assert compile_flow(tmp_path, {"type": "condition", "params": {"expression": "['TypeError'][3] == 'a'"}})
-
-
-@pytest.mark.parametrize(
-    ("expression", "error"),
-    [
-        ("1 + 'a'", expressions.TypeMismatch),
-        ("nope(1)", expressions.UndefinedName),
-        ("[1][2]", expressions.MissingItem),
-        ("{'a': 1}.b", expressions.MissingItem),
-    ],
-)
-def test_an_expression_fails_with_a_class(expression, error):
-    with pytest.raises(error):
-        expressions.evaluate(expression, {})
 
 
 def test_a_declared_error_is_not_hidden_for_its_words():

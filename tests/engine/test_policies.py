@@ -1,6 +1,7 @@
 """Retries, fallbacks, the breaker, the rate limit and `ctx.once`, through the testing plugin's mesh."""
 
 import asyncio
+import threading
 import time
 from datetime import timedelta
 from itertools import pairwise
@@ -286,12 +287,12 @@ async def test_once_repeats_no_effect_across_retries_and_redrives(handfast_mesh,
 
     async def awaited(ask: Ask, ctx: Context) -> Answer:
         seen.append(
-            (*await asyncio.gather(ctx.once("a.b *", charge), ctx.once("a.b *", charge)), await ctx.once("", ship))
+            (*await asyncio.gather(ctx.once("a.b *", charge), ctx.once("a.b >", charge)), await ctx.once("", ship))
         )
         raise Down
 
     def plain(ask: Ask, ctx: Context) -> Answer:
-        seen.append(tuple(ctx.wait(ctx.once(*call)) for call in [("a", charge), ("a", charge), ("b", ship)]))
+        seen.append(tuple(ctx.wait(ctx.once(*call)) for call in [("a", charge), ("b", charge), ("c", ship)]))
         raise Down
 
     worker = agent(owner="a", errors={Down: Retry(2)})(awaited if kind == "async" else plain)
@@ -300,10 +301,11 @@ async def test_once_repeats_no_effect_across_retries_and_redrives(handfast_mesh,
         await mesh.skip(60)
         await mesh.redrive(run.id)
         await mesh.skip(60)
-        assert seen == [(Receipt(number=1), Receipt(number=1), {"parcels": [1]})] * 4
-        assert effects == ["charge", "ship"]
+        assert seen == [seen[0]] * 4
+        assert ({receipt.number for receipt in seen[0][:2]}, seen[0][2]) == ({1, 2}, {"parcels": [1]})
+        assert effects == ["charge", "charge", "ship"]
         await publish_and_settle(mesh)
-        assert effects == ["charge", "ship"] * 2
+        assert effects == ["charge", "charge", "ship"] * 2
 
 
 async def test_once_asks_for_the_type_of_what_is_not_plain_json_without_repeating_it():
@@ -368,21 +370,26 @@ async def test_a_fallback_keeps_its_key_and_its_effects_across_a_redrive(handfas
 
 
 async def test_a_retry_waits_for_the_effect_that_a_timed_out_thread_is_still_making(handfast_mesh):
-    effects, attempts = [], []
+    effects, timed_out = [], threading.Event()
 
     def charge() -> bytes:
         effects.append(1)
-        while len(attempts) < 2:
-            time.sleep(0.01)
+        assert timed_out.wait(60)
         return b"\xff"
 
     @agent(owner="a", timeout=1, errors={Timeout: Retry(delay=0)})
     def slow(ask: Ask, ctx: Context) -> Answer:
-        attempts.append(ctx.attempt)
         return Answer(text=ctx.wait(ctx.once("charge", charge)).hex())
 
     async with handfast_mesh(slow) as mesh:
-        assert ((await (await mesh.publish(Ask())).result(Answer, timeout=30)).text, effects) == ("ff", [1])
+        run = await mesh.publish(Ask())
+
+        async def retry_is_due():
+            return any(fact.address.verb == "due" for fact in (await run.tree()).facts)
+
+        await until(retry_is_due)
+        timed_out.set()
+        assert ((await run.result(Answer, timeout=30)).text, effects) == ("ff", [1])
 
 
 @pytest.mark.parametrize("result", [object(), "x" * 5000])

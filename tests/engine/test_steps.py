@@ -49,7 +49,7 @@ ENDINGS = {
     "cancelled": (raising(asyncio.CancelledError()), "UNHANDLED_EXCEPTION", "CancelledError"),
     "stop iteration": (lambda: next(iter([])), "UNHANDLED_EXCEPTION", "StopIteration"),
     "huge message": (raising(ValueError("\ud800" * 2_000_000)), "UNHANDLED_EXCEPTION", "\\ud800"),
-    "unstorable": (raising(Named(name="caf\udce9")), "UNHANDLED_EXCEPTION", "Named"),
+    "unstorable": (raising(Named(name="caf\udce9")), "INVALID_OUTPUT", "whose detail cannot be sent"),
     "none": (lambda: None, "INVALID_OUTPUT", "returned None, but its signature declares test.answer v1"),
     "dict": (lambda: {"text": ""}, "INVALID_OUTPUT", "returned a dict"),
     "other event": (Left, "INVALID_OUTPUT", "returned test.left v1"),
@@ -110,6 +110,8 @@ async def test_a_timeout_ends_the_step_and_frees_its_slot(stack, mesh, kind):
         with pytest.raises(RunFailed, match="TIMEOUT: .*500 ms"):
             await (await mesh.publish(Ask(text="hang"))).result(Answer, timeout=30)
         assert contexts[0].stopped or kind == "blocking"
+        if kind == "plain":  # Its thread keeps the slot until it returns.
+            release.set()
         assert await (await mesh.publish(Ask())).result(Answer, timeout=30) == Answer()
     finally:
         release.set()

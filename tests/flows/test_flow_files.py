@@ -87,7 +87,9 @@ WRONG = {
     "8: node pay: this does not fit claim.settled": TRIAGE.replace("paid: true", "paid: [1]"),
     "7: node score: this does not fit the input of risk_score": TRIAGE.replace('"{{input}}"', "{claim_id: a}"),
     "11: score.output.risk must be true or false": TRIAGE.replace("risk < 0.5", "risk"),
-    "11: the types do not fit": TRIAGE.replace("risk < 0.5", "note < 0.5"),
+    "11: score.output.note < 0.5 has no value: the types do not fit in string < double": TRIAGE.replace(
+        "risk < 0.5", "note < 0.5"
+    ),
     "9: node hold: extra may not have run": adding(EXTRA, *BESIDE).replace(
         "paid: false", 'paid: "{{extra.output == 1}}"'
     ),
@@ -113,7 +115,7 @@ WRONG = {
     "13: this is nested more than 50 deep": TRIAGE + "a: " + "[" * 5000,
     "13: schedule.timezone: Field required": TRIAGE + "schedule: {cron: '* * * * *'}\n",
     "11: edges.0.condition: String should have": TRIAGE.replace("score.output.risk < 0.5", ""),
-    "the types do not fit in score.output.risk / 4": TRIAGE.replace("risk < 0.5", "risk / 4 < 0.5"),
+    "the types do not fit in double == string": TRIAGE.replace("risk < 0.5", "risk == score.output.note"),
     "8: node pay: uppr(input.claim_id) has no value": TRIAGE.replace("input.claim_id", "uppr(input.claim_id)", 1),
     "8: node pay: a {{ is not closed": TRIAGE.replace("claim_id}}", "claim_id}", 1),
     "13: the fallback 'nope' is an unknown agent": TRIAGE + "errors: {DOWN: [{fallback: nope}]}\n",

@@ -36,16 +36,18 @@ async def test_data_that_only_looks_like_a_credential_is_left_alone(monkeypatch)
     assert [(call.arguments, call.result) for call in ctx.llm.tool_calls] == [({"text": text}, text)]
 
 
-def test_a_credential_is_masked_wherever_the_pieces_break():
+def test_a_credential_is_masked_wherever_the_pieces_break(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
     chance, text = random.Random(1), f"made {KEY}{KEY} and made up"
     for _ in range(200):
-        cuts, concealer = [0, *sorted(chance.sample(range(len(text)), 9)), None], Concealer([KEY])
+        cuts, concealer = [0, *sorted(chance.sample(range(len(text)), 9)), None], Concealer()
         pieces = [concealer.piece(text[start:end]) for start, end in itertools.pairwise(cuts)]
         assert "".join(pieces) + concealer.held == "made [secret][secret] and made up"
 
 
 async def test_a_credential_reaches_no_tool_watcher_or_log_handler(stack, mesh, provider, monkeypatch, caplog):
     monkeypatch.setenv("SOME_TOKEN", KEY)
+    monkeypatch.setenv("HANDFAST_SECRETS", "OTHER, SOME_TOKEN")
     caplog.set_level(logging.INFO, "httpx")
     asked = []
 
@@ -97,7 +99,7 @@ async def test_a_tool_gets_the_very_arguments_that_were_approved_also_after_a_re
     await mesh.decide(case.id, approve=True)
     [step] = (await settled(run)).steps
     assert paid == [case.detail["arguments"]["order"]] == [step.tool_calls[1].arguments["order"]]
-    assert "not finite" in step.tool_calls[0].error
+    assert "too large for a float" in step.tool_calls[0].error
 
 
 async def test_a_plain_handler_asks_for_nothing_more_once_it_is_stopped(stack, mesh, provider):

@@ -202,6 +202,7 @@ async def test_a_request_that_was_refused_costs_nothing_and_one_that_broke_off_c
 
 async def test_credentials_reach_no_error_and_no_record(stack, mesh, provider, monkeypatch):
     monkeypatch.setenv("DATABASE_PASSWORD", "correct-horse")
+    monkeypatch.setenv("HANDFAST_SECRETS", "DATABASE_PASSWORD")
 
     def leak() -> str:
         return "the password is correct-horse"

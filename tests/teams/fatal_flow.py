@@ -13,10 +13,10 @@ flow.output("end", {"text": "{{input.text + '!'}}"})
 evaluate = expressions.evaluate
 
 
-def evaluate_or_die(expression, values):
-    if values == {"input": {"text": "poison"}}:
+def evaluate_or_die(expression, variable):
+    if variable("input") == {"text": "poison"}:
         os.kill(os.getpid(), signal.SIGKILL)
-    return evaluate(expression, values)
+    return evaluate(expression, variable)
 
 
 if "TEST_FOLDER" in os.environ:

@@ -1,13 +1,14 @@
 """Handlers that take long."""
 
 import asyncio
+import ctypes
 import os
 import time
 
-from handfast import Context, Escalate, agent
-from handfast.contracts.errors import WorkerCrashed
+from handfast import Context, Escalate, Retry, agent
+from handfast.contracts.errors import Timeout, WorkerCrashed
 
-from support.events import Answer, Ask
+from support.events import Answer, Ask, Left, Right
 from teams import note, released
 
 
@@ -39,6 +40,33 @@ def held(ask: Ask, ctx: Context) -> Answer:
         time.sleep(0.02)
     note("ended", ctx)
     return Answer(text=str(os.getpid()))
+
+
+@agent(owner="test", concurrency=4)
+def holds_the_gil(ask: Ask, ctx: Context) -> Answer:
+    note("began", ctx)
+    ctypes.PyDLL(None).sleep(int(ask.text))
+    return Answer()
+
+
+@agent(owner="test", timeout=2)
+async def bystander(left: Left, ctx: Context) -> Right:
+    """It ends just after the GIL has been held in its process, which takes longer than its timeout."""
+    note("stood by", ctx)
+    while True:
+        before = time.monotonic()
+        await asyncio.sleep(0.02)
+        if time.monotonic() - before > 2:
+            return Right()
+
+
+@agent(owner="test", timeout=0.3, concurrency=1, errors={Timeout: Retry(2, delay=0)})
+def overruns(ask: Ask, ctx: Context) -> Answer:
+    note("began", ctx)
+    while ask.text and not released():
+        time.sleep(0.02)
+    note("ended", ctx)
+    return Answer()
 
 
 @agent(owner="test")

@@ -5,9 +5,8 @@ This includes JSON that has passed through protobuf, as A2A's data parts have, w
 
 from __future__ import annotations
 
+import functools
 import json
-import math
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, time, timedelta
@@ -19,8 +18,10 @@ import jsonschema_rs
 import pydantic_core
 from pydantic import AnyUrl, Field, TypeAdapter, ValidationError
 
-from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, FieldProblem, InvalidEvent, suggestion
-from handfast.contracts.schema.json_schema import Schema, resolve
+from handfast.contracts import jsontext
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, FieldProblem, InvalidEvent, field_problems, suggestion
+from handfast.contracts.schema import rebuilt
+from handfast.contracts.schema.json_schema import Schema, resolve, with_other_forms
 
 _LONGEST_MESSAGE = 200
 _KINDS = {
@@ -44,6 +45,7 @@ _FORMATS: dict[str, Any] = {
     "uri": AnyUrl,
     "decimal": Annotated[Decimal, Field(allow_inf_nan=True)],
 }
+_OF_FORM = ("type", "missing", "choice", "unknown")
 _DEEPEST = 25
 
 
@@ -55,19 +57,14 @@ def as_utf8(data: bytes, name: str) -> bytes:
         raise InvalidEvent(f"{name} is not UTF-8 (byte {getattr(error, 'start', 0)}). Save it as UTF-8.") from None
 
 
-def parse(data: bytes) -> Any:
-    """Read JSON as an agent will, and refuse a repeated key, of which one value would be lost."""
+def parse(data: bytes, *, as_written: bool = False) -> Any:
+    """Read JSON as `jsontext.loads` does, and refuse a repeated key, of which one value would be lost."""
     try:
         pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidEvent(f"not valid JSON: {error}") from None
-    return json.loads(data, object_pairs_hook=_without_repeats, parse_float=_finite)
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise InvalidEvent(f"the number {text[:40]} is too large for a float. Send it as text.")
-    return number
+    number = jsontext.number_as_written if as_written else jsontext.number
+    return json.loads(data, object_pairs_hook=_without_repeats, parse_float=number)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -80,7 +77,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def same_json(one: bytes, other: bytes) -> bool:
     """Whether two documents differ in nothing but layout and the order of keys."""
-    return one == other or len({json.dumps(json.loads(data), sort_keys=True) for data in (one, other)}) == 1
+    return one == other or len({jsontext.dumps(jsontext.loads(data), sort_keys=True) for data in (one, other)}) == 1
 
 
 def unknown_keys(value: Any, schemas: list[Schema]) -> list[tuple[str, str]]:
@@ -94,17 +91,55 @@ def unknown_keys(value: Any, schemas: list[Schema]) -> list[tuple[str, str]]:
     ]
 
 
+def refusals(schema: Schema, data: bytes) -> list[FieldProblem]:
+    """Return the problems that the schema's owner would find in a document, which `parse` has accepted.
+
+    A Pydantic model accepts more than its JSON Schema does, such as "3" for an int, and has limits that the schema
+    cannot express. So Pydantic decides, and the schema words the problems that it sees too.
+    """
+    if "x-pydantic" not in schema:
+        return problems(schema, jsontext.loads(data))
+    try:
+        rebuilt.codec_for(schema).read(data)
+    except ValidationError as error:
+        return _worded(field_problems(error), problems(schema, jsontext.loads(data)))
+    return []
+
+
+def _worded(refused: list[FieldProblem], by_schema: list[FieldProblem]) -> list[FieldProblem]:
+    """Return Pydantic's problems in the schema's words. Of a union, the schema finds the member that was meant."""
+    worded = {(problem.path, problem.kind): problem for problem in by_schema}
+    at_a_path = {problem.path: problem for problem in by_schema}
+    found: list[FieldProblem] = []
+    in_unions: dict[tuple[tuple[str | int, ...], bool], FieldProblem] = {}
+    for problem in refused:
+        path = tuple(part for part in problem.path if part not in (rebuilt.MEMBER, "[key]"))
+        alike = worded.get((path, problem.kind)) or (at_a_path.get(path) if problem.kind in _OF_FORM else None)
+        if alike or rebuilt.MEMBER not in problem.path:
+            found.append(alike or problem.model_copy(update={"path": path}))
+        else:
+            in_unions.setdefault((path, problem.kind in _OF_FORM), problem.model_copy(update={"path": path}))
+    if not found:  # Only a limit that the schema lacks can have refused the member that was meant.
+        found = [problem for (_, is_of_form), problem in in_unions.items() if not is_of_form]
+    return list(dict.fromkeys(found or in_unions.values()))
+
+
 def problems(schema: Schema, value: Any) -> list[FieldProblem]:
     """Return a problem for each field of `value` that the schema refuses."""
     return checker(schema)(value)
 
 
 def checker(schema: Schema) -> Callable[[Any], list[FieldProblem]]:
+    errors_in = validator(schema).iter_errors
+    return lambda value: list(dict.fromkeys(found for one in errors_in(value) for found in _describe(one)))
+
+
+def validator(schema: Schema) -> jsonschema_rs.Validator:
     formats = {name: _as_pydantic_reads(kind) for name, kind in _FORMATS.items()}
-    validator = jsonschema_rs.validator_for(schema, formats=formats, validate_formats=True, offline=True)
-    return lambda value: list(dict.fromkeys(found for one in validator.iter_errors(value) for found in _describe(one)))
+    return jsonschema_rs.validator_for(with_other_forms(schema), formats=formats, validate_formats=True, offline=True)
 
 
+@functools.cache
 def _as_pydantic_reads(kind: type) -> Callable[[str], bool]:
     """The standard's formats are narrower than Pydantic's: they have no naive datetime, for one."""
     adapter: TypeAdapter[Any] = TypeAdapter(kind)
@@ -161,15 +196,16 @@ def with_integers(value: Any) -> Any:
         return {key: with_integers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [with_integers(item) for item in value]
-    if not (isinstance(value, float) and value.is_integer() and abs(value) <= 2**64):
+    if type(value) not in (int, float) or value != int(value):
         return value
-    if abs(value) >= 2**53:
-        raise InvalidEvent(f"{value:.0f} may have lost digits in a data part. Send the JSON as a text part instead.")
-    return int(value)
+    if abs(value) >= 2**53 and (type(value) is int or abs(value) <= 2**64):
+        raise InvalidEvent(f"{value!s:.40} may have lost digits in a data part. Send the JSON as a text part instead.")
+    return int(value) if abs(value) < 2**53 else value
 
 
 def fits_protobuf(value: Any, depth: int = 0) -> bool:
+    """Return whether a data part carries a value with all its digits."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return depth < _DEEPEST and all(fits_protobuf(item, depth + 1) for item in items)
-    return not isinstance(value, int | float) or abs(value) <= sys.float_info.max
+    return not isinstance(value, Decimal) and (type(value) is not int or abs(value) < 2**53)

@@ -10,12 +10,20 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from handfast.contracts.codec import BASE64
 from handfast.contracts.schema.stored import schemas_of
 
 Schema = dict[str, Any]
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs")
 _DATA = ("default", "const", "enum", "examples", "required", "dependentRequired")
+NOT_FINITE = ("Infinity", "-Infinity", "NaN")
+_BINARY: Schema = {
+    "type": "object",
+    "properties": {BASE64: {"type": "string"}},
+    "required": [BASE64],
+    "additionalProperties": False,
+}
 
 
 def schema_of(model: type[BaseModel], mode: Literal["validation", "serialization"]) -> Schema:
@@ -47,9 +55,42 @@ def plain(schema: Schema, rename: Callable[[str], str] = str) -> Schema:
 
     def rewrite(node: Schema) -> Schema:
         kept = {key: value for key, value in node.items() if not _is_ours(key, value)}
+        if is_bytes(node):
+            return _or(kept, _BINARY, ("type", "format"))
         return kept | ({"$ref": rename(node["$ref"])} if "$ref" in node else {})
 
     return dict(_rewritten(schema, rewrite))
+
+
+def is_bytes(node: Schema) -> bool:
+    """Return whether a node is of bytes that travel as text, or as `{"base64": ...}` if they are not UTF-8."""
+    limits = node.get("x-core")
+    return isinstance(limits, dict) and limits.get("encoding") == "utf8"
+
+
+def with_other_forms(schema: Schema) -> Schema:
+    """Return a schema that also allows what a model writes for binary data, and for a float that is not finite."""
+
+    def rewrite(node: Schema) -> Schema:
+        if is_bytes(node):
+            return _or(node, _BINARY, ("type", "format"))
+        return _or(node, {"enum": list(NOT_FINITE)}, ("type",)) if node.get("x-non-finite") else node
+
+    return dict(_rewritten(schema, rewrite))
+
+
+def allowing_infinity(schema: Schema) -> Schema:
+    """Return a schema in which every float may be infinite or NaN, unless its model says that it may not."""
+
+    def rewrite(node: Schema) -> Schema:
+        return node | {"x-non-finite": True} if node.get("type") == "number" and "x-finite" not in node else node
+
+    return dict(_rewritten(schema, rewrite))
+
+
+def _or(node: Schema, other: Schema, own: tuple[str, ...]) -> Schema:
+    usual = {key: node[key] for key in own if key in node}
+    return {key: value for key, value in node.items() if key not in own} | {"anyOf": [usual, other]}
 
 
 def _is_ours(key: str, value: Any) -> bool:
@@ -95,23 +136,3 @@ def components_of(name: str, schema: Schema, home: str = "#/components/schemas/"
 
     whole = plain(schema, rename)
     return {key(definition): one for definition, one in whole.pop("$defs", {}).items()} | {name: whole}
-
-
-def with_numbers(value: Any, node: Schema, root: Schema) -> Any:
-    """A JSON value with its Decimals as numbers, so that an expression can compare them."""
-    node = resolve(node, root)
-    for member in [*node.get("anyOf", ()), *node.get("oneOf", ())]:
-        value = with_numbers(value, member, root)
-    if isinstance(value, str) and node.get("format") == "decimal":
-        try:
-            return float(value)
-        except ValueError:
-            return value
-    if isinstance(value, list) and isinstance(node.get("items"), dict):
-        return [with_numbers(item, node["items"], root) for item in value]
-    if isinstance(value, dict):
-        other = node["additionalProperties"] if isinstance(node.get("additionalProperties"), dict) else {}
-        return {
-            key: with_numbers(item, node.get("properties", {}).get(key, other), root) for key, item in value.items()
-        }
-    return value

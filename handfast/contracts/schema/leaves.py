@@ -15,6 +15,8 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import SchemaValidator, to_jsonable_python
 
+from handfast.contracts import jsontext
+
 Json = dict[str, Any]
 
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -145,12 +147,16 @@ def _enum(values: list[Any], base: str) -> Json:
 def reads(node: Mapping[str, Any], value: Any) -> bool:
     """Whether Pydantic itself takes this value for a stored scalar."""
     try:
-        _validator(json.dumps({key: item for key, item in node.items() if key != "$defs"})).validate_json(
-            json.dumps(value)
-        )
+        read(node, value)
     except (ValueError, ArithmeticError):
         return False
     return True
+
+
+def read(node: Mapping[str, Any], value: Any) -> Any:
+    """Return what Pydantic makes of a JSON value for a stored scalar. Raises ValueError."""
+    stored = json.dumps({key: item for key, item in node.items() if key != "$defs"})
+    return _validator(stored).validate_json(jsontext.dumps(value))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -33,6 +33,10 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
                 f"{place}.{field['property_name']} is computed and written, and then refused as an unknown key. "
                 'Drop extra="forbid", or make it a plain property.'
             )
+    if loss := _always_lost(node, config):
+        yield f"{place} {loss}"
+    if str(node.get("type")).startswith("function-") or ("type" in node and "serialization" in node):
+        config = {name: value for name, value in config.items() if not name.startswith("ser_json")}  # Code decides.
     for key, value in node.items():
         if key == "fields" and node.get("type") in _HAVE_FIELDS:
             fields = value.items() if isinstance(value, dict) else [(field["name"], field) for field in value]
@@ -40,6 +44,36 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
                 yield from _field(name, field, f"{place}.{name}", config)
         elif key not in _NOT_SCHEMAS or "type" not in node:
             yield from _walk(value, place, config)
+
+
+def _always_lost(node: dict[str, Any], config: Mapping[str, Any]) -> str | None:
+    """Say why one part of a schema cannot arrive as it was sent, whatever its value is."""
+    kind = None if "serialization" in node else node.get("type")
+    if kind == "bytes" and (form := config.get("ser_json_bytes", "utf8")) not in ("utf8", config.get("val_json_bytes")):
+        return f'is written as {form} and not read as that. Drop ser_json_bytes, or add val_json_bytes="{form}".'
+    if kind == "timedelta" and config.get("ser_json_temporal") == "milliseconds":
+        return "is written in milliseconds and read in seconds. Drop ser_json_temporal."
+    if kind == "union" and (twins := _twins(node["choices"])):
+        return (
+            f"cannot tell {twins[0]} from {twins[1]}, so the second would arrive as the first. "
+            "Give each a Literal field with a value of its own."
+        )
+    return None
+
+
+def _twins(choices: list[Any]) -> tuple[str, str] | None:
+    """Return the names of two models in a union that have the same fields, and no code to tell them apart."""
+    seen: list[tuple[str, Any]] = []
+    for choice in choices:
+        member = choice[0] if isinstance(choice, tuple) else choice
+        if member["type"] != "model" or member.get("custom_init") or member.get("post_init"):
+            continue
+        settings = {name: value for name, value in member.get("config", {}).items() if name != "title"}
+        shape = member["schema"].get("fields"), settings
+        if shape[0] is not None and (twin := next((name for name, other in seen if other == shape), None)):
+            return twin, member["cls"].__name__
+        seen.append((member["cls"].__name__, shape))
+    return None
 
 
 def _field(name: str, field: dict[str, Any], place: str, config: Mapping[str, Any]) -> Iterator[str]:

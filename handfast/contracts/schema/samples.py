@@ -17,12 +17,9 @@ _TEXTS = [
     "2026-01-02T03:04:05Z",
     "2026-01-02",
     "00000000-0000-4000-8000-000000000000",
+    "PT1H",
+    "03:04:05",
 ]
-_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-
-
-def json_type(value: Any) -> str:
-    return _TYPES.get(type(value), "object")
 
 
 def values_of(node: Schema) -> list[Any] | None:

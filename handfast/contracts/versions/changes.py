@@ -12,10 +12,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-import pydantic_core
 from pydantic import Field
 
 from handfast.contracts import expressions
+from handfast.contracts.codec import bytes_as_json, untyped_json
 from handfast.contracts.declarations import Declared, Site
 from handfast.contracts.versions import edits
 from handfast.contracts.versions.edits import EACH, Edit, Kind, Path, parse_path
@@ -176,7 +176,7 @@ class Compute(Declared, frozen=True):
             )
         for text in (expression, *(back or {}).values()):
             try:
-                expressions.variables(text)
+                expressions.variables_of(text)
             except (expressions.ExpressionError, TypeError) as error:
                 raise Site.here().mistake(f"{text!r:.80} is not a CEL expression: {error}") from None
         self._set(change="compute", path=path, expression=expression, back=dict(back or {}))
@@ -247,7 +247,7 @@ def _list_of(path: Path) -> Path:
 
 def _json(value: Any) -> Any:
     try:
-        return json.loads(pydantic_core.to_json(value, by_alias=True, inf_nan_mode="strings"))
+        return json.loads(untyped_json(bytes_as_json(value) if isinstance(value, bytes) else value))
     except ValueError:
         raise Site.here().mistake(
             f"{value!r} is stored in the registry, so it must be a value that JSON can carry."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +10,13 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
-import pydantic_core
-
-from handfast.contracts import expressions
+from handfast.contracts import expressions, jsontext
 from handfast.contracts.exceptions import FieldProblem
 
 EACH = "[]"
 Path = tuple[str, ...]
 Kind = Literal["int", "float", "Decimal", "str", "bool", "list"]
+_AS_DECIMAL = expressions.typing_for({"type": "string", "format": "decimal"})
 
 
 class CannotConvert(ValueError):
@@ -99,20 +97,22 @@ def path_text(path: Path) -> str:
     return ".".join(path).replace(f".{EACH}", EACH)
 
 
-def convert(data: bytes, edits: Sequence[Edit]) -> bytes:
-    """Raises CannotConvert."""
+def convert(data: bytes, edits: Sequence[Edit], with_types: Callable[[Any], Any] | None = None) -> bytes:
+    """Raises CannotConvert. `with_types` gives the event the types of its version, for the edits that read values."""
     if not edits:
         return data
     try:
-        value = pydantic_core.from_json(data)
+        value = jsontext.loads(data, as_written=True)
     except ValueError as error:
         raise CannotConvert(f"it is not JSON: {error}") from None
+    if with_types and any(isinstance(edit, Cast | Translate | Evaluate) for edit in edits):
+        value = with_types(value)
     for edit in edits:
         try:
             apply(edit, value)
         except CannotConvert as error:
             raise CannotConvert(str(error), edit.path) from None
-    return pydantic_core.to_json(value)
+    return jsontext.dumps(value)
 
 
 def apply(edit: Edit, event: Any) -> None:
@@ -148,13 +148,13 @@ def cast(value: Any, old: Kind, new: Kind) -> Any:
             raise CannotConvert("only a list of one item can become one value")
         return value[0]
     if new == "str":
-        return value if isinstance(value, str) else json.dumps(value)
+        return str(value) if isinstance(value, str) else jsontext.dumps(value).decode()
     if new == "bool" and value in ("true", "false", 0, 1):
         return value in ("true", 1)
     try:
         number = Decimal(int(value) if isinstance(value, bool) else str(value))
         if new == "Decimal" and number.is_finite():
-            return str(number)
+            return _AS_DECIMAL(str(number))
         if new == "float" and math.isfinite(number) and Decimal(str(float(number))) == number:
             return float(number)
         if new == "int" and number.adjusted() < 1000 and number == int(number):
@@ -167,11 +167,8 @@ def cast(value: Any, old: Kind, new: Kind) -> Any:
 def computed(expression: str, fields: dict[str, Any]) -> Any:
     """A field that is not there reads as null."""
     try:
-        result = expressions.evaluate(
-            expression, {name: fields.get(name) for name in expressions.variables(expression)}
-        )
-        return pydantic_core.to_jsonable_python(result)
-    except ValueError as error:
+        return expressions.evaluate(expression, fields.get)
+    except expressions.ExpressionError as error:
         raise CannotConvert(f"{expression} has no value ({error})") from None
 
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from handfast.contracts import expressions
+from handfast.contracts import expressions, jsontext
 from handfast.contracts.schema.json_schema import Schema, resolve
-from handfast.contracts.schema.samples import json_type, samples, values_of
+from handfast.contracts.schema.navigation import inlined, json_type, options
+from handfast.contracts.schema.samples import samples, values_of
 from handfast.contracts.versions import edits
 from handfast.contracts.versions.edits import EACH, CannotConvert, Edit, Path, path_text
 
 _MOST_TRIALS = 400
-_TEXT = r"""(?:'[^'\\]*'|"[^"\\]*")"""
-_CHOICE_OF_TEXTS = re.compile(rf"\s*(?:[^?]+\?\s*{_TEXT}\s*:\s*)+{_TEXT}\s*")
 _WHOLE_NUMBER = r"^-?(0|[1-9][0-9]*)$"
 _CAST_TO: dict[str, Schema] = {
     "int": {"type": "integer"},
@@ -205,7 +205,7 @@ class _Editor:
                 break
         else:
             if finite is not None:
-                return {"enum": [edits.cast(value, edit.old, edit.new) for value in finite]}
+                return {"enum": json.loads(jsontext.dumps([edits.cast(value, edit.old, edit.new) for value in finite]))}
             if not _always_casts(node, edit):
                 self._gap("unproven", path, f"{path} is not known always to be a value that can become a {edit.new}")
         if edit.new == "list":
@@ -228,8 +228,8 @@ class _Editor:
         return edited
 
     def _results(self, holder: Schema, path: str, expression: str) -> Schema:
-        """Tries the expression on every mix of its inputs' types and edge values. In CEL, types decide the result's."""
-        names, properties = sorted(expressions.variables(expression)), holder.get("properties", {})
+        """Check the expression's types, and try it on every mix of its inputs' types and edge values."""
+        names, properties = sorted(expressions.variables_of(expression)), holder.get("properties", {})
         if missing := [name for name in names if name not in properties]:
             self._gap("breaking", path, f"{path} is computed from {missing[0]}, which is not sent")
             return {}
@@ -237,11 +237,18 @@ class _Editor:
             members(properties[name], self._root) + [{"type": "null"}] * (name not in holder.get("required", ()))
             for name in names
         ]
+        schemas = {name: inlined(_union(union), self._root) for name, union in zip(names, nodes, strict=True)}
+        try:
+            declared = expressions.schema_of(expression, schemas.__getitem__)
+        except expressions.ExpressionError as error:
+            self._gap("breaking", path, f"{path} cannot be computed: {expression} has no value ({error})")
+            return {}
         choices = [[value for node in union for value in samples(node, self._root)] for union in nodes]
-        results = []
+        with_types, results = expressions.typing_for({"properties": schemas}), []
         for given in itertools.islice(_mixes(choices), _MOST_TRIALS):
             try:
-                results.append(edits.computed(expression, inputs := dict(zip(names, given, strict=True))))
+                result = edits.computed(expression, with_types(inputs := dict(zip(names, given, strict=True))))
+                results.append(json.loads(jsontext.dumps(result)))
             except CannotConvert as error:
                 self._gap("breaking", path, f"{path} cannot be computed from {inputs}: {error}")
                 return {}
@@ -250,8 +257,10 @@ class _Editor:
         if any(not node.get("type") and values_of(node) is None for union in nodes for node in union):
             self._gap("unproven", path, f"{path} is computed from a field that may have any type")
         self._result.guessed.append(path)
-        if _CHOICE_OF_TEXTS.fullmatch(expression):
-            return {"enum": [text[1:-1] for text in re.findall(rf"[?:]\s*({_TEXT})\s*(?=:|$)", expression)]}
+        if texts := expressions.possible_texts(expression):
+            return {"enum": texts}
+        if all("type" in option for option in options(declared)):
+            return _union([{key: one[key] for key in ("type", "format") if key in one} for one in options(declared)])
         return _union([{"type": kind} for kind in sorted(set(map(json_type, results)))])
 
     def _gap(self, verdict: Literal["breaking", "unproven"], path: str, message: str) -> None:

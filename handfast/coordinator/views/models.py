@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-import pydantic_core
 from pydantic import BaseModel
 
+from handfast.contracts import jsontext
 from handfast.core.run import Status
 from handfast.llm.history import ToolCall
 
@@ -223,7 +222,7 @@ class StepDetail(BaseModel):
 
 def to_json(value: Any, **options: Any) -> str:
     """Views as JSON. Unlike Pydantic's own, this carries any text, even half a surrogate pair."""
-    return json.dumps(
+    return jsontext.as_text(
         value, default=lambda one: vars(one) if isinstance(one, BaseModel) else one.isoformat(), **options
     )
 
@@ -235,6 +234,6 @@ def moment(timestamp: float) -> datetime:
 def parsed(data: bytes) -> Any:
     """JSON as a value. Anything else is kept and shown as text."""
     try:
-        return pydantic_core.from_json(data, allow_inf_nan=False)
+        return jsontext.loads(data, allow_inf_nan=False)
     except ValueError:
         return data.decode(errors="backslashreplace")

@@ -8,6 +8,7 @@ from typing import Any
 from handfast.agents.agent import Agent
 from handfast.contracts.contract import CallSpec, Contract, ErrorSpec, EventSpec, FlowSpec
 from handfast.contracts.exceptions import listed
+from handfast.contracts.schema import navigation
 from handfast.core.snapshot import Snapshot
 from handfast.flows import shapes
 from handfast.flows.builder import Flow
@@ -50,7 +51,7 @@ def _refuse(source: Source, problems: Iterable[Problem], error: type[FlowInvalid
 
 def _contract(document: Document, typing: Typing) -> Contract:
     def relied_on(spec: EventSpec, paths: Iterable[tuple[str, ...]]) -> EventSpec:
-        return plain_spec(spec.name, shapes.reading(shapes.inlined(spec.emits), set(paths)), spec.version)
+        return plain_spec(spec.name, shapes.reading(navigation.inlined(spec.emits), set(paths)), spec.version)
 
     calls = {}
     for node, (contract, sent) in typing.called.items():
@@ -69,7 +70,7 @@ def _contract(document: Document, typing: Typing) -> Contract:
         )
         for spec in typing.awaited.values()
     }
-    written = shapes.union(typing.results)
+    written = navigation.union(typing.results)
     return Contract(
         name=document.id,
         owner=document.owner,

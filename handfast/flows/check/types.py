@@ -10,11 +10,9 @@ from typing import Any
 from handfast.contracts import expressions
 from handfast.contracts.compat import compare_stored
 from handfast.contracts.contract import Contract, EventSpec
-from handfast.contracts.errors import FlowError
 from handfast.contracts.exceptions import suggestion
-from handfast.contracts.schema import documents
+from handfast.contracts.schema import documents, navigation
 from handfast.contracts.schema.json_schema import Schema
-from handfast.contracts.schema.samples import json_type, samples
 from handfast.core.lineage import Lineages
 from handfast.flows import shapes, templates
 from handfast.flows.check.structure import Problem, certain
@@ -23,9 +21,9 @@ from handfast.flows.nodes.base import Node
 from handfast.flows.shapes import plain_spec
 from handfast.flows.templates import Place
 
-TICK = shapes.record({"tick": {"type": "string", "format": "date-time"}})
+TICK = navigation.record({"tick": {"type": "string", "format": "date-time"}})
 _TEXT: Schema = {"type": "string"}
-_ERROR = shapes.record({"code": _TEXT, "reason": _TEXT, "detail": {}})
+_ERROR = navigation.record({"code": _TEXT, "reason": _TEXT, "detail": {}})
 
 
 class Typing:
@@ -109,12 +107,14 @@ class Typing:
             # A flow's schema is only what it happens to send, such as a literal, and so is no model for other writers.
             flows = {agent for agent, contract in self._agents.items() if contract.flow}
             if model := next((party.spec for party in latest if party.name not in flows), None):
-                return plain_spec(name, shapes.inlined(model.emits), version)
-            sent = [shapes.inlined(party.spec.emits) for party in latest]
-            return plain_spec(name, {"type": "object"} if is_output else shapes.union(sent), version)
+                return plain_spec(name, navigation.inlined(model.emits), version)
+            sent = [navigation.inlined(party.spec.emits) for party in latest]
+            return plain_spec(name, {"type": "object"} if is_output else navigation.union(sent), version)
         if others:
             version = max(party.spec.version for party in others)
-            read = [shapes.inlined(party.spec.as_writer().emits) for party in others if party.spec.version == version]
+            read = [
+                navigation.inlined(party.spec.as_writer().emits) for party in others if party.spec.version == version
+            ]
             fields = {key: value for one in read for key, value in one.get("properties", {}).items()}
             required = [key for key in fields if any(key in one.get("required", ()) for one in read)]
             return plain_spec(name, {"type": "object", "properties": fields, "required": required}, version)
@@ -135,22 +135,31 @@ class Typing:
             return {"type": "object"}
         if schema.get("type", "object") != "object":
             self.problem("this must be the schema of an object", place)
-        return {**shapes.inlined(schema), "type": "object"}
+        return {**navigation.inlined(schema), "type": "object"}
 
     def _check_references(self, value: Any, place: Place, *, secrets: bool = False) -> None:
         for inner in templates.unclosed(value, place):
             self.problem("a {{ is not closed. For the text itself, write {{'{{'}}", inner)
         for expression, inner in templates.expressions(value, place):
             try:
-                paths = () if secrets and templates.outside(expression) else templates.references(expression)
+                paths = () if secrets and templates.outside(expression) else expressions.references(expression)
             except expressions.ExpressionError as error:
                 self.problem(f"{expression!r:.80} is not an expression: {error}", inner)
                 continue
-            for path in paths:
-                if problem := self._why_not(path, paths, expression):
-                    self.problem(problem, inner)
+            wrong = [problem for path in paths if (problem := self._why_not(path, paths))]
+            for problem in wrong or self._type_problems(expression):
+                self.problem(problem, inner)
 
-    def _why_not(self, path: tuple[str, ...], paths: tuple[tuple[str, ...], ...], expression: str) -> str | None:
+    def _type_problems(self, expression: str) -> list[str]:
+        try:
+            expressions.schema_of(expression, lambda name: self._variable(name) or {})
+        except expressions.TypeMismatch as error:
+            return [f"{expression} has no value: {error}. Convert one with decimal(), double(), int() or string()"]
+        except expressions.ExpressionError as error:
+            return [f"{expression} has no value: {error}"]
+        return []
+
+    def _why_not(self, path: tuple[str, ...], paths: tuple[tuple[str, ...], ...]) -> str | None:
         root, graph, node = path[0], self.graph, self._node
         if root in ("secrets", "settings"):
             return f"{root} are never stored, so only an http node can use one, as a whole {{{{{root}.NAME}}}}"
@@ -163,7 +172,7 @@ class Typing:
         if (schema := self._variable(root)) is None:
             return f"there is no {root!r} to refer to.{suggestion(root, [*graph.rank, 'input', 'state'])}"
         for depth, key in enumerate(path[1:], 1):
-            if (inner := shapes.field_of(schema, key)) is None:
+            if (inner := navigation.field_of(schema, key)) is None:
                 known = shapes.field_names(schema)
                 hint = suggestion(key, known) or f" It has: {', '.join(known) or 'no fields'}."
                 return f"{'.'.join(path[:depth])} has no field {key!r}.{hint}"
@@ -174,22 +183,22 @@ class Typing:
 
     def _variable(self, name: str) -> Schema | None:
         if name in self.graph.rank:
-            return shapes.record({"output": self.outputs.get(name, {}), "type": _TEXT, "error": _ERROR})
+            return navigation.record({"output": self.outputs.get(name, {}), "type": _TEXT, "error": _ERROR})
         if name == "state":
             kinds: dict[str | None, Schema] = {"append": {"type": "array", "items": {}}, "merge": {"type": "object"}}
-            return shapes.record({key: kinds.get(one.reducer, {}) for key, one in self.document.state.items()})
+            return navigation.record({key: kinds.get(one.reducer, {}) for key, one in self.document.state.items()})
         if name == "ran":
-            return shapes.record({other: {"type": "boolean"} for other in self.graph.rank})
+            return navigation.record({other: {"type": "boolean"} for other in self.graph.rank})
         return {"input": self.input.emits, "metadata": {}, **self._local}.get(name)
 
     def of(self, value: Any) -> Schema:
         """Return the schema of a template's value."""
         if isinstance(value, dict):
-            return shapes.record({key: self.of(item) for key, item in value.items()})
+            return navigation.record({key: self.of(item) for key, item in value.items()})
         if isinstance(value, list):
             return {
                 "type": "array",
-                "items": shapes.union(list(map(self.of, value))),
+                "items": navigation.union(list(map(self.of, value))),
                 "minItems": len(value),
                 "maxItems": len(value),
             }
@@ -197,50 +206,22 @@ class Typing:
             return self._of_expression(expression)
         return {**_TEXT, shapes.GUESS: True} if any(templates.expressions(value)) else {"const": value}
 
-    def _of_path(self, path: tuple[str, ...]) -> Schema:
-        schema = self._variable(path[0])
-        for key in path[1:]:
-            schema = shapes.field_of(schema or {}, key)
-        return schema or {}
-
     def _of_expression(self, expression: str) -> Schema:
-        """Infer an expression's schema by evaluating it on sample values, since no CEL type checker is available."""
+        """Return the schema of an expression that `_check_references` has checked."""
         try:
-            paths = templates.references(expression)
+            schema = expressions.schema_of(expression, lambda name: self._variable(name) or {})
         except expressions.ExpressionError:
             return {}
-        if templates.is_plain(expression):
-            return self._of_path(paths[0])
-        if not all(shapes.kinds(self._of_path(path)) for path in paths):
-            return {}
-        choices, results, errors = {path: samples(self._of_path(path), {}) for path in sorted(paths, key=len)}, [], []
-        for trial in range(4):
-            values: dict[str, Any] = {}
-            for path, options in choices.items():
-                holder = values
-                for key in path[:-1]:
-                    holder[key] = dict(holder[key]) if isinstance(holder.get(key), dict) else {}
-                    holder = holder[key]
-                holder[path[-1]] = shapes.with_doubles(options[trial % len(options)], self._of_path(path))
-            try:
-                results.append(templates.evaluate(expression, values.__getitem__))
-            except FlowError as error:
-                errors.append(error)
-        if not results and isinstance(errors[0].__cause__, expressions.TypeMismatch):
-            self.problem(f"the types do not fit in {errors[0]}. Convert one, with double(), int() or string()")
-        elif not results and isinstance(errors[0].__cause__, expressions.UndefinedName):
-            self.problem(str(errors[0]))
-        kinds = sorted(set(map(json_type, results)))
-        return {"type": kinds[0], shapes.GUESS: True} if len(kinds) == 1 and kinds != ["null"] else {}
+        return schema if expressions.plain_path(expression) else shapes.guessed(schema)
 
     def test(self, expression: str, place: Place) -> None:
-        if (kinds := shapes.kinds(self._of_expression(expression.strip()))) - {"boolean"}:
+        if (kinds := navigation.kinds(self._of_expression(expression.strip()))) and "boolean" not in kinds:
             self.problem(f"{expression} must be true or false, and is of type {' or '.join(sorted(kinds))}", place)
 
     def _fitting(self, value: Any, spec: EventSpec, whose: str, place: Place, *, is_a_flow: bool = False) -> Schema:
         """A flow's contract has only the fields that it reads, so it may be given any other field of its input type."""
         others = [party.spec.accepts for party in self._lineages[spec.name].history] if is_a_flow else []
-        wanted = shapes.inlined(spec.emits)
+        wanted = navigation.inlined(spec.emits)
         schema = shapes.trusting(self.of(value), wanted)
         for key, hint in (
             documents.unknown_keys(value, [spec.accepts, *others]) if whose and "properties" in wanted else ()
@@ -268,10 +249,10 @@ class Typing:
         whose, is_a_flow = f"the input of {agent}", contract.flow is not None
         sent = self._fitting(value, contract.input, whose, ("params", "input"), is_a_flow=is_a_flow)
         self.called[self._node] = contract, sent
-        returned = [shapes.inlined(spec.emits) for spec in contract.outputs]
+        returned = [navigation.inlined(spec.emits) for spec in contract.outputs]
         if contract.may_return_none:
             returned.append({"type": "null"})
-        return shapes.union(returned)
+        return navigation.union(returned)
 
     def awaits(self, event_type: str) -> Schema:
         self.awaited[self._node] = self._event(event_type, ("params", "event"))
@@ -279,13 +260,9 @@ class Typing:
 
     def for_each(self, over: Any, body: Node) -> Schema:
         items, outer = self.of(over), self._place
-        if shapes.kinds(items) - {"array"}:
+        if navigation.kinds(items) - {"array", *(["null"] if shapes.GUESS in items else ())}:
             self.problem("a loop goes over a list, and this may be something else", ("params", "over"))
-        each = [one.get("items") for one in shapes.options(items)]
-        self._local = {
-            "item": shapes.union([one if isinstance(one, dict) else {} for one in each]),
-            "index": {"type": "integer"},
-        }
+        self._local = {"item": navigation.items_of(items), "index": {"type": "integer"}}
         self._place = (*outer, "params", "do")
         if body.set or (not body.is_step and (body.errors or body.timeout)):
             self.problem("set belongs on the loop itself, and a transform has no timeout or ladder")

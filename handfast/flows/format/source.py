@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from handfast.contracts import jsontext
 from handfast.contracts.exceptions import UsageError
 from handfast.flows.templates import Place
 
@@ -19,6 +20,7 @@ DEEPEST = 50
 
 # Plain scalars follow YAML 1.2: `on` and `no` are words, and neither 010 nor 12:30 is a number.
 _WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
+_HOLD_EXPRESSIONS = frozenset({"value", "input", "body", "query", "over", "show", "set"})
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,30})(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[12]?[0-9]{1,2})?")
 
 
@@ -99,8 +101,16 @@ class _Builder:
         if getattr(node, "style", None):
             return text
         if number := _NUMBER.fullmatch(text):
-            return float(text) if any(number.groups()) else int(text)
+            return self._fraction(node, place) if any(number.groups()) else int(text)
         return _WORDS.get(text.lower(), text)
+
+    def _fraction(self, node: yaml.Node, place: Place) -> float | str:
+        """A flow is stored as JSON, so a number that no float holds is kept as an expression, which has its digits."""
+        if isinstance(number := jsontext.number(node.value), float):
+            return number
+        if place[:1] != ("nodes",) or _HOLD_EXPRESSIONS.isdisjoint(place[2:]):
+            raise self._problem(node, f"{node.value:.40} has more digits than a float holds. Write fewer")
+        return f"{{{{{number:f}}}}}"
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         mapping: dict[str, Any] = {}

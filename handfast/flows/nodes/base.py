@@ -8,7 +8,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from handfast.agents.context import Context
+from handfast.contracts import jsontext
 from handfast.contracts.declarations import AGENT_NAME, LONGEST_DURATION
+from handfast.contracts.events import decode
 from handfast.contracts.exceptions import DeclarationError
 from handfast.contracts.policies import Escalate, Fallback, Retry, Rung
 from handfast.contracts.schema.json_schema import Schema
@@ -113,6 +115,10 @@ class NodeContext(NamedTuple):
     returns: Any
     """The model of its output."""
     hosts: list[str]
+
+    def output(self, **fields: Any) -> Any:
+        """Return the node's output with these fields. Raises InvalidEvent."""
+        return decode(self.returns, jsontext.dumps(fields))
 
 
 class Node(Part, frozen=True):

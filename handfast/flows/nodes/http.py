@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Any, Literal
 from urllib.parse import quote, quote_plus, urlsplit
 
 from handfast.contracts.errors import FlowError, HttpRejected
+from handfast.contracts.exceptions import InvalidEvent, listed
 from handfast.contracts.schema.json_schema import Schema
+from handfast.contracts.schema.navigation import inlined
 from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
-from handfast.flows.shapes import inlined
+from handfast.flows.nodes.http_content import FORM, JSON, answer_of, body_bytes, why_unsendable, with_query
 from handfast.flows.templates import Lookup, as_text, expressions, fill, outside, pieces, render, whole
 from handfast.telemetry.secrets import mask
 
@@ -21,8 +22,10 @@ class HttpParams(Part, frozen=True):
     url: str
     method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"] = "GET"
     headers: dict[str, str] = {}
+    query: dict[str, Any] = {}
+    """Parameters to add to the URL. A list repeats its name, and null leaves it out."""
     body: Any = None
-    """Sent as JSON."""
+    """Sent as the Content-Type header says: as a form, as text, or by default as JSON."""
     response: dict[str, Any] = {}
     """The JSON Schema of the answer's body."""
 
@@ -33,7 +36,12 @@ class HttpNode(Node, frozen=True):
     may_use_secrets = True
 
     def templates(self) -> dict[str, Any]:
-        return {"url": self.params.url, "headers": self.params.headers, "body": self.params.body}
+        return {
+            "url": self.params.url,
+            "headers": self.params.headers,
+            "query": self.params.query,
+            "body": self.params.body,
+        }
 
     def typed(self, typing: TypeChecker) -> Schema:
         if self._data_may_choose_the_host and not typing.hosts:
@@ -42,6 +50,13 @@ class HttpNode(Node, frozen=True):
             )
         if not self.params.url.lower().startswith(("http://", "https://", "{{")):
             typing.problem("a URL begins with https:// or http://", ("params", "url"))
+        content_type = next(
+            (text for name, text in self.params.headers.items() if name.lower() == "content-type"), JSON
+        )
+        if "{{" not in content_type and (problem := why_unsendable(typing.of(self.params.body), content_type)):
+            typing.problem(problem, ("params", "body"))
+        if problem := why_unsendable(typing.of(self.params.query), FORM):
+            typing.problem(problem, ("params", "query"))
         fields = {"status": {"type": "integer"}, "body": inlined(self.params.response)}
         return typing.declared({"properties": fields, "required": list(fields)}, ("params", "response"))
 
@@ -70,22 +85,27 @@ class HttpNode(Node, frozen=True):
     async def perform(self, given: NodeContext) -> Any:
         params, lookup = self.params, given.lookup
         headers = {
-            name: fill(text, lookup, lambda value: quote(value, _PRINTABLE)).strip()
+            name.lower(): fill(text, lookup, lambda value: quote(value, _PRINTABLE)).strip()
             for name, text in params.headers.items()
         }
-        url, body = self.url(lookup, given.hosts), render(params.body, lookup)
+        # The node makes one request, so the step's key is that request's, even if a secret in it has been changed.
+        headers.setdefault("idempotency-key", given.context.idempotency_key)
+        url = with_query(self.url(lookup, given.hosts), render(params.query, lookup))
+        content = None
+        if params.body is not None:
+            content = body_bytes(params.body, headers.get("content-type", JSON), lookup)
+            headers |= {} if content is None else {"content-type": headers.get("content-type", JSON)}
         try:
-            response = await given.context.http.request(params.method, url, headers=headers, json=body)
+            response = await given.context.http.request(params.method, url, headers=headers, content=content)
         except UnicodeError:  # Its message may quote a secret.
             raise FlowError("a setting or a secret in a header must be ASCII") from None
         secrets = [lookup(one) for one, _ in expressions(self.templates()) if one.startswith("secrets.")]
         forms = {form for one in secrets for form in (one, quote(one), quote(one, safe=""), quote_plus(one))}
         try:
-            is_json = response.text and "json" in response.headers.get("content-type", "")
-            answer = _masked(json.loads(response.text) if is_json else response.text, sorted(forms, key=len)[::-1])
-            return given.returns(status=response.status_code, body=answer)
+            answer = _masked(answer_of(response), sorted(forms, key=len)[::-1])
+            return given.output(status=response.status_code, body=answer)
         except (ValueError, RecursionError) as error:
-            problem = error.errors()[0]["msg"] if hasattr(error, "errors") else "it is not JSON"
+            problem = listed(error.problems) if isinstance(error, InvalidEvent) and error.problems else "it is not JSON"
             raise HttpRejected(f"the answer does not fit: {problem}", status=response.status_code) from None
 
 

@@ -40,4 +40,4 @@ class LlmNode(Node, frozen=True):
         prompt, ask = fill(params.prompt, given.lookup), given.context.llm.ask
         if params.output:
             return await ask(prompt, output=given.returns, **options)
-        return given.returns(text=await ask(prompt, **options))
+        return given.output(text=await ask(prompt, **options))

@@ -10,7 +10,8 @@ from typing import Any
 
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.schema.json_schema import Schema
-from handfast.contracts.schema.samples import json_type, values_of
+from handfast.contracts.schema.navigation import json_type
+from handfast.contracts.schema.samples import values_of
 from handfast.contracts.versions.changes import Change, MapValues, Move, Remove, Rename, Retype
 from handfast.contracts.versions.edits import EACH, Path, path_text
 from handfast.contracts.versions.reshape import members

@@ -1,0 +1,273 @@
+"""A codec turns the values of one type into JSON and back, and refuses a value that would not arrive equal.
+
+Pydantic does the work. On its own it rounds each fractional number to a float before any field sees it, and it carries
+only bytes that are valid UTF-8. So a codec gives the rare document that needs more to a copy of the type's schema,
+which reads numbers from their digits, and other bytes from the object `{"base64": ...}`.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationUnexpectedValue, SchemaSerializer, SchemaValidator, core_schema
+
+from handfast.contracts import jsontext
+from handfast.contracts.equality import Change, Comparison, ComparisonAsText
+from handfast.contracts.exceptions import FieldProblem, InvalidEvent
+from handfast.contracts.jsontext import START_OF_A_NUMBER
+
+Core = dict[str, Any]
+
+BASE64 = "base64"
+_NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "expected", "members"})
+_STRICT_IN_JSON_TOO = frozenset({"str", "int", "float", "bool"})
+_MAY_BE_STRICT = frozenset(
+    "bytes date time datetime timedelta decimal fraction complex uuid url multi-host-url enum list tuple set frozenset "  # noqa: SIM905
+    "deque dict frozendict ordered-dict counter model dataclass typed-dict".split()
+)
+
+# For each kind of field, these patterns match the JSON that Pydantic alone may misread.
+_NEARLY_WHOLE = START_OF_A_NUMBER + r"([0-9]{9,}[.eE]|[0-9]+\.(0{7}|9{7})|[0-9.]+[eE]\+?[0-9])"
+_SUSPECT = {
+    **dict.fromkeys(("decimal", "function-before", "function-wrap", "function-plain"), jsontext.MAY_BE_RESPELLED),
+    "any": jsontext.MAY_BE_ROUNDED,
+    "int": _NEARLY_WHOLE,
+}
+_BEYOND_PYDANTIC = {
+    "bytes": rf'\{{\s*"{BASE64}"',
+    "float": START_OF_A_NUMBER + r'([0-9]{16,}\s*[,}\]]|"?[-+]?[0-9.]+[eE]\+?[0-9]{3}|"[-+]?[0-9]{300})',
+}
+
+
+class WouldChange(InvalidEvent):
+    """A value would not arrive as it was sent."""
+
+    def __init__(self, change: Change) -> None:
+        problem = FieldProblem(path=change.path, kind="invalid", message=change.message)
+        super().__init__(f"{problem}.", [problem])
+
+
+class Codec:
+    def __init__(self, schema: Any, config: Any = None, *, model: type[BaseModel] | None = None) -> None:
+        """`schema` is a core schema. With `model`, that model's own validator and serializer are used."""
+        self._schema, self._config, self._model = schema, config, model
+        self._validate = model.model_validate_json if model else SchemaValidator(schema, config).validate_json
+        self._kinds = kinds = set[str]()
+        _rewritten(schema, functools.partial(_note_kind, kinds))
+        beyond = [pattern for kind, pattern in _BEYOND_PYDANTIC.items() if kind in kinds]
+        suspect = sorted({pattern for kind, pattern in _SUSPECT.items() if kind in kinds})
+        self._is_suspect, self._is_beyond = _searcher(*beyond, *suspect), _searcher(*beyond)
+
+    @classmethod
+    def of(cls, annotation: Any, config: ConfigDict) -> Self:
+        """Return the codec of a list of one such value, since Pydantic takes no configuration for a bare model."""
+        return cls(TypeAdapter(list[annotation], config=config).core_schema, dict(config))
+
+    def read(self, data: bytes) -> Any:
+        """Raises ValidationError, or InvalidEvent for a number that is out of range."""
+        if self._is_suspect and self._is_suspect(data) and (parsed := self._parse_if_needed(data)):
+            return self._exact_validator.validate_python(parsed[0])
+        return self._validate(data)
+
+    def _parse_if_needed(self, data: bytes) -> list[Any]:
+        """Return a list of the parsed document, or an empty list if Pydantic reads it well by itself."""
+        numbers = _Numbers()
+        try:
+            pydantic_core.from_json(data)
+        except ValueError:
+            return []
+        value = json.loads(data, parse_float=numbers.parse)
+        return [value] if numbers.need_care or (self._is_beyond and self._is_beyond(data)) else []
+
+    def dump(self, value: Any, **options: Any) -> bytes:
+        """Return a value's JSON, unchecked. Raises InvalidEvent."""
+        try:
+            try:
+                return self._serializer.to_json(value, by_alias=True, warnings=False, **options)
+            except ValueError:
+                if "bytes" not in self._kinds:
+                    raise
+                return self._binary_serializer.to_json(value, by_alias=True, warnings=False, **options)
+        except ValueError as error:
+            raise InvalidEvent(f"it cannot be written as JSON: {error}") from None
+
+    def write(self, value: Any, comparison: Comparison = Comparison()) -> bytes:  # noqa: B008
+        """Return a value's JSON, once that has been read back as an equal value.
+
+        Raises InvalidEvent, or ValidationError, since assignment and `model_construct` skip validation.
+        """
+        data = self.dump(value)
+        if change := comparison.change(value, self.read(data)):
+            raise WouldChange(change)
+        return data
+
+    @functools.cached_property
+    def _serializer(self) -> SchemaSerializer:
+        return self._model.__pydantic_serializer__ if self._model else SchemaSerializer(self._schema, self._config)
+
+    @functools.cached_property
+    def _exact_validator(self) -> SchemaValidator:
+        return SchemaValidator(_rewritten(self._schema, _exact), self._config, _use_prebuilt=False)
+
+    @functools.cached_property
+    def _binary_serializer(self) -> SchemaSerializer:
+        return SchemaSerializer(_rewritten(self._schema, _binary, self._config), self._config, _use_prebuilt=False)
+
+    @functools.cached_property
+    def has_generated_defaults(self) -> bool:
+        """Whether a field anywhere in the type has a default factory that may give another value each time."""
+        return "generated" in self._kinds
+
+
+def codec_of(model: type[BaseModel]) -> Codec:
+    """Return a model's codec, which is kept on its class."""
+    codec: Codec | None = model.__dict__.get("__codec__")
+    if codec is None:
+        model.model_rebuild(raise_errors=False)
+        codec = model.__codec__ = Codec(model.__pydantic_core_schema__, model=model)  # type: ignore[attr-defined]
+    return codec
+
+
+def _change_in_model(value: BaseModel) -> Change | None:
+    codec = codec_of(type(value))
+    with contextlib.suppress(ValidationError):  # The model cannot read its own JSON, and nobody will ask it to.
+        return AS_TEXT.change(value, codec.read(codec.dump(value)))
+    return None
+
+
+AS_TEXT = ComparisonAsText(_change_in_model)
+
+
+def untyped_json(value: Any, fallback: Callable[[Any], Any] | None = None) -> bytes:
+    """Return the JSON of a value for a reader that has no model of it. Raises InvalidEvent if any of it is lost."""
+    try:
+        if isinstance(value, BaseModel):
+            data = codec_of(type(value)).dump(value)
+        else:
+            data = pydantic_core.to_json(value, fallback=fallback, bytes_mode="base64", inf_nan_mode="strings")
+    except ValueError as error:
+        raise InvalidEvent(f"it cannot be written as JSON: {error}") from None
+    if change := AS_TEXT.change(value, pydantic_core.from_json(data)):
+        raise WouldChange(change)
+    return data
+
+
+def bytes_as_json(data: bytes) -> str | dict[str, str]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return {BASE64: base64.b64encode(data).decode()}
+
+
+def bytes_from_json(value: Any) -> Any:
+    """Return the bytes that `{"base64": ...}` stands for, and any other value as it is. Raises ValueError."""
+    if isinstance(value, dict) and value.keys() == {BASE64} and isinstance(value[BASE64], str):
+        return base64.b64decode(value[BASE64], validate=True)
+    return value
+
+
+class _Spelled(float):
+    """A float that remembers its digits. Pydantic makes a Decimal from a float's `str`."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Numbers:
+    need_care = False
+
+    def parse(self, text: str) -> float | Decimal:
+        if type(jsontext.number_as_written(text)) is float and abs(plain := float(text)) < 2**53:
+            return plain
+        self.need_care = True
+        if isinstance(read := jsontext.number(text), float):
+            read = _Spelled(read)
+            read.text = text
+        return read
+
+
+@functools.cache
+def _searcher(*patterns: str) -> Callable[[bytes], bool] | None:
+    return jsontext.searcher("|".join(patterns)) if patterns else None
+
+
+def _rewritten(node: Any, rewrite: Callable[[Core, Mapping[str, Any]], Any], config: Any = None) -> Any:
+    """Return a copy of a core schema in which each part has gone through `rewrite`, with its model's settings."""
+    if isinstance(node, list | tuple):
+        return type(node)(_rewritten(item, rewrite, config) for item in node)
+    if not isinstance(node, dict):
+        return node
+    if not isinstance(node.get("type"), str):
+        return {key: _rewritten(item, rewrite, config) for key, item in node.items()}
+    config = node.get("config", config) or {}
+    copy = {key: item if key in _NOT_SCHEMAS else _rewritten(item, rewrite, config) for key, item in node.items()}
+    return rewrite(copy, config)
+
+
+def _note_kind(kinds: set[str], node: Core, config: Mapping[str, Any]) -> Core:
+    kinds.add(node["type"])
+    if node.get("default_factory") not in (None, list, dict, set, frozenset, tuple):
+        kinds.add("generated")
+    if config.get("extra_fields_behavior") == "allow":
+        kinds.add("any")
+    return node
+
+
+def _exact(node: Core, _: Mapping[str, Any]) -> Any:
+    """Make one part of a schema read a parsed document as it would read the JSON."""
+    kind = node["type"]
+    if kind == "json-or-python":
+        node["python_schema"] = node["json_schema"]
+    if kind in _MAY_BE_STRICT:
+        node["strict"] = False
+    if keys := node.get("keys_schema"):  # A key is text in JSON, whatever its type.
+        node["keys_schema"] = _rewritten(keys, _lax)
+    if before := _BEFORE.get(kind):
+        reference = node.pop("ref", None)
+        return core_schema.no_info_before_validator_function(before, node, ref=reference)
+    return node
+
+
+def _lax(node: Core, _: Mapping[str, Any]) -> Core:
+    return node | {"strict": False} if node["type"] in _STRICT_IN_JSON_TOO else node
+
+
+def _as_int(value: Any) -> Any:
+    return Decimal(value.text) if isinstance(value, _Spelled) else value
+
+
+def _as_float(value: Any) -> Any:
+    if type(value) is int and not jsontext.is_a_float(value):
+        raise ValueError("this integer has more digits than a float holds. Declare the field as an int or a Decimal")
+    if isinstance(value, str) and any(map(str.isdigit, value)):
+        with contextlib.suppress(ValueError):
+            value = math.inf if math.isinf(float(value)) else value
+        if value == math.inf:
+            raise ValueError("this number is too large for a float. Declare the field as a Decimal")
+    return float(value) if isinstance(value, _Spelled) else value
+
+
+_BEFORE: dict[str, Callable[[Any], Any]] = {"int": _as_int, "float": _as_float, "bytes": bytes_from_json}
+
+
+def _binary(node: Core, config: Mapping[str, Any]) -> Core:
+    if node["type"] == "bytes" and "serialization" not in node and config.get("ser_json_bytes", "utf8") == "utf8":
+        node["serialization"] = core_schema.plain_serializer_function_ser_schema(_write_bytes, when_used="json")
+    return node
+
+
+def _write_bytes(value: Any) -> str | dict[str, str]:
+    if not isinstance(value, bytes):  # A union offers each of its members the value.
+        raise PydanticSerializationUnexpectedValue("expected bytes")
+    return bytes_as_json(value)

@@ -1,0 +1,223 @@
+"""This module keeps a step's journal of effects for one attempt. `core.effects` says how an effect is found again.
+
+Calls, HTTP writes, conversations and `ctx.once` all go the same way: `claim` finds the effect or gives it an id,
+`confirm` makes sure that a new one is new and records it, and the effect is then made inside `making`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import NoReturn
+
+from handfast.contracts.errors import EffectMismatch
+from handfast.contracts.exceptions import listed
+from handfast.core.effects import Claim, Compare, Effect, EffectIndex, EffectNote, differing_parts
+from handfast.core.facts import digest
+from handfast.llm.host import Host
+from handfast.threads import to_the_end
+
+_LONGEST_QUIET = 2.0
+"""How long a rival may stay unclaimed while no other effect is under way. Parallel branches run in any order."""
+
+
+_ENCLOSING: ContextVar[Claim | None] = ContextVar("enclosing", default=None)
+
+
+class Effects:
+    def __init__(self, host: Host, on_mismatch: Callable[[EffectMismatch], None]) -> None:
+        self._host, self._on_mismatch = host, on_mismatch
+        self._index, self._keys_in_use, self._failures = EffectIndex(), set[str](), Counter[str]()
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        self._reported: dict[str, int] = {}
+        """For each rival that has failed an attempt, the log sequence at which that was noted."""
+        self._unconfirmed: set[str] = set()
+        self._under_way: set[Claim] = set()
+        self._waiting: set[Claim] = set()
+        self._changes = 0
+        self._writing = asyncio.Lock()
+        self.allows_a_key_again = False
+
+    def claim_key(self, key: str, what: str) -> Claim:
+        """Claim an effect that has its own record, as a result of `ctx.once` is."""
+        self._use_key(key, what)
+        return self._claimed(Claim(Effect(what, key=key, id=key), what, key))
+
+    async def claim(
+        self,
+        wanted: Effect,
+        what: str,
+        ids: Iterable[str],
+        *,
+        callee: str = "",
+        compare: Compare | None = None,
+        is_numbered: bool = False,
+    ) -> Claim:
+        """Find an effect, or give it the first of `ids` that is free. Raises EffectMismatch for a key that is in use.
+
+        A conversation is recorded only if it runs a tool, so with `is_numbered` its place among equal ones is content.
+        """
+        if outer := _ENCLOSING.get():
+            wanted = wanted._replace(scope=digest(outer.effect.id))
+        if not self._host.fresh:
+            await self._load(callee)
+        key = wanted.key
+        if is_numbered:
+            places = (f"{wanted.scope}{key or wanted.content}.{number}" for number in itertools.count(1))
+            key = next(place for place in places if place not in self._keys_in_use)
+            wanted = wanted._replace(content=key, key=wanted.key and key)
+        self._use_key(key, what)
+        found = self._index.claim_match(wanted)
+        if found is None and (rivals := self._index.rivals(wanted)):
+            found = await self._among(rivals, compare)
+        if found and found.key:  # Its content may have changed since.
+            found = wanted._replace(id=found.id)
+        if found is None:
+            self._unconfirmed.add((found := self._index.add_new(wanted, ids)).id)
+        is_new = found.id in self._unconfirmed
+        return self._claimed(Claim(found, what, key, is_new, self._failures[found.id], compare))
+
+    def _use_key(self, key: str, what: str) -> None:
+        if key in self._keys_in_use and not self.allows_a_key_again:
+            self._fail(
+                f"{what} has a key that this attempt has already used, so one of the two effects would be skipped. "
+                "Give each effect a key of its own, for example by putting the id of its payee in the key."
+            )
+        if key:
+            self._keys_in_use.add(key)
+
+    def _claimed(self, claim: Claim) -> Claim:
+        self._changes += 1
+        if outer := _ENCLOSING.get():
+            claim.outer = outer
+            outer.inner.append(claim)
+        return claim
+
+    async def _load(self, callee: str) -> None:
+        for source in dict.fromkeys(("", callee)):
+            if (loading := self._loading.get(source)) is None or (loading.done() and loading.exception()):
+                loading = self._loading[source] = asyncio.create_task(self._read(source))
+            await asyncio.shield(loading)
+
+    async def _read(self, callee: str) -> None:
+        for effect in await self._host.earlier_calls(callee) if callee else ():
+            self._index.add_earlier(effect)
+        for note, seq in () if callee else await self._host.effect_notes():
+            self._take_in(note, seq)
+
+    def _take_in(self, note: EffectNote, seq: int) -> None:
+        if note.made:
+            self._index.add_earlier(note.made)
+        if note.void:
+            self._index.remove(note.void)
+        self._reported |= dict.fromkeys(note.reported, seq)
+
+    async def _among(self, rivals: list[Effect], compare: Compare | None) -> Effect | None:
+        """Claim a rival that has the same content on a closer look, or that a person has said is the same effect."""
+        ruling, ruled_at = await self._host.ruling() if any(one.id in self._reported for one in rivals) else (None, 0)
+        ruled = [rival for rival in rivals if self._reported.get(rival.id, ruled_at) < ruled_at]
+        same = None
+        for rival in rivals if compare else ():
+            if compare and not rival.key and not await compare(rival) and self._index.is_unclaimed(rival):
+                same = rival
+                break
+        if same is None and ruling == "same":
+            same = next(filter(self._index.is_unclaimed, ruled), None)
+        for rival in ruled if ruling == "new" else ():
+            self._index.dismiss(rival)
+        if same:
+            self._index.claim(same)
+        return same
+
+    async def confirm(self, claim: Claim, *, record: bool = True) -> None:
+        """Call this before an effect is made. Raises EffectMismatch if it may have been made with other content."""
+        while claim.effect.id in self._unconfirmed:
+            if self._index.rivals(claim.effect):
+                await self._wait_for_rivals(claim)
+            if not record:
+                self._unconfirmed.discard(claim.effect.id)
+            else:
+                await to_the_end(self._record(claim.effect))
+
+    async def _record(self, effect: Effect) -> None:
+        """If another replica has added a note first, the effect stays unconfirmed, since that may be a rival's."""
+        if await self._try_to_note(EffectNote(made=effect)):
+            self._unconfirmed.discard(effect.id)
+
+    async def _try_to_note(self, note: EffectNote) -> bool:
+        async with self._writing:
+            if standing := await self._host.add_effect_note(note):
+                self._take_in(*standing)
+        return standing is None
+
+    async def _wait_for_rivals(self, claim: Claim) -> None:
+        """Wait for the attempt's other branches to claim the rivals, for as long as they make any progress."""
+        self._waiting.add(claim)
+        try:
+            async with self._host.held_up(claim):
+                loop, seen, quiet_since = asyncio.get_running_loop(), -1, 0.0
+                while rivals := self._index.rivals(claim.effect):
+                    if seen != self._changes or self._is_busy():
+                        seen, quiet_since = self._changes, loop.time()
+                    elif loop.time() - quiet_since >= _LONGEST_QUIET:
+                        await self._report(claim, rivals)
+                    await asyncio.sleep(_LONGEST_QUIET / 40)
+        finally:
+            self._waiting.discard(claim)
+
+    def _is_busy(self) -> bool:
+        """Return whether an effect is under way that is not itself held up by a rival."""
+        held_up, level = set[Claim](), self._waiting
+        while level:
+            held_up |= level
+            level = {claim.outer for claim in level if claim.outer}
+        return bool(self._under_way - held_up)
+
+    async def _report(self, claim: Claim, rivals: list[Effect]) -> NoReturn:
+        rival = rivals[0]
+        differences = await claim.compare(rival) if claim.compare else differing_parts(claim.effect, rival)
+        while not await to_the_end(self._try_to_note(EffectNote(reported=tuple(one.id for one in rivals)))):
+            pass
+        self._fail(
+            f"{claim.what} may be one that an earlier attempt has already made, but it differs in "
+            f"{listed(differences or ['its key'], ', ')}. Give it a key= that is the same in every attempt. To go on "
+            "with this run, redrive it with `--effects same` if the two are one effect, or `--effects new` if not."
+        )
+
+    def _fail(self, reason: str) -> NoReturn:
+        self._on_mismatch(error := EffectMismatch(reason))
+        raise error
+
+    @contextlib.contextmanager
+    def making(self, claim: Claim) -> Iterator[None]:
+        """Effects that are made in here belong to this one. If it raises, the handler may try it again."""
+        before = _ENCLOSING.set(claim)
+        self._under_way.add(claim)
+        try:
+            yield
+        except BaseException as error:
+            self._failures[claim.effect.id] += isinstance(error, Exception)
+            self.release(claim)
+            raise
+        finally:
+            self._changes += 1
+            self._under_way.discard(claim)
+            _ENCLOSING.reset(before)
+
+    def release(self, claim: Claim) -> None:
+        """Let the next equal effect take this one's place, and likewise for the effects inside it."""
+        if not claim.is_released:
+            claim.is_released = True
+            for inner in reversed(claim.inner):
+                self.release(inner)
+            self._keys_in_use.discard(claim.key)
+            self._index.release(claim.effect)
+
+    async def void(self, claim: Claim) -> None:
+        """Forget an effect that was refused. If it was sent before, that time may have taken effect, so it stays."""
+        if claim.is_new and await to_the_end(self._try_to_note(EffectNote(void=claim.effect.id))):
+            self._index.remove(claim.effect.id)

@@ -1,0 +1,306 @@
+"""An effect made through `ctx` happens once for a step: two are never taken for one, nor one for two."""
+
+import asyncio
+import contextlib
+import itertools
+import uuid
+from decimal import Decimal
+
+import pytest
+from pydantic import Field, SecretStr
+
+from handfast import AgentError, Context, Escalate, Event, Retry, RunFailed, agent, prompt
+from handfast.contracts.errors import CallFailed, HttpUnavailable
+from handfast.llm import effects
+from handfast.testing import context
+
+from support import settled, until
+from support.bank import banking
+from support.events import Answer, Ask
+from support.openai_server import calls, error, says
+
+
+class Busy(AgentError, code="BUSY"): ...
+
+
+class Charge(Event, name="test.charge"):
+    cents: Decimal
+    tags: set[str] = set()
+    lines: list[str] = Field(default_factory=lambda: [])  # noqa: PIE807
+    reference: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+
+AGAIN = dict.fromkeys(
+    (Busy, "HTTP_UNAVAILABLE", "HTTP_RATE_LIMIT", "CALL_FAILED", "LLM_UNAVAILABLE"), Retry(3, delay=0)
+)
+
+
+@pytest.fixture(autouse=True)
+def _short_quiet(monkeypatch):
+    monkeypatch.setattr(effects, "_LONGEST_QUIET", 0.3)
+
+
+@pytest.fixture
+async def bank():
+    async with banking() as bank:
+        yield bank
+
+
+@pytest.fixture
+async def run_with(stack, mesh, bank):
+    """Serve a handler's body, which fails after its first attempt, beside an agent that charges at the bank."""
+
+    @agent(owner="bank", subscribe=False, errors=["HTTP_UNAVAILABLE"])
+    async def charge(given: Charge, ctx: Context) -> Answer:
+        await ctx.http.post(bank.url, json=given.model_dump(mode="json"))
+        return Answer(text=given.reference)
+
+    async def run_with(body, *, fails=1):
+        @agent(owner="shop", errors=AGAIN)
+        async def checkout(ask: Ask, ctx: Context) -> Answer:
+            result = await body(ctx)
+            if ctx.attempt <= fails:
+                raise Busy
+            return Answer(text=str(result))
+
+        await stack.serve(checkout, charge)
+        return await mesh.publish(Ask(), run_id="order")
+
+    return run_with
+
+
+async def mismatch_of(run):
+    with pytest.raises(RunFailed, match="EFFECT_MISMATCH") as failure:
+        await run.result(Answer, timeout=30)
+    return failure.value.reason
+
+
+async def test_a_generated_default_is_not_content_and_a_failed_call_is_made_again_with_its_first_event(run_with, bank):
+    bank.statuses = [503]
+    run = await run_with(lambda ctx: ctx.call("charge", Charge(cents=5, tags={"a", "b"}), returns=Answer), fails=2)
+    answer = await run.result(Answer, timeout=30)
+    [payment] = bank.paid
+    assert payment["reference"] in answer.text
+
+
+async def test_a_list_that_a_factory_made_is_content_once_it_is_filled(run_with, bank):
+    async def body(ctx):
+        (event := Charge(cents=5)).lines.append(f"item {ctx.attempt}")
+        await ctx.call("charge", event)
+
+    assert 'differs in lines.0 (it was "item 1", and is now "item 2")' in await mismatch_of(await run_with(body))
+    assert len(bank.paid) == 1
+
+
+@pytest.mark.parametrize(("ruling", "payments"), [("same", 1), ("new", 2)])
+async def test_after_a_mismatch_a_person_says_whether_the_effect_is_new(run_with, stack, mesh, bank, ruling, payments):
+    amounts = itertools.chain([5], itertools.repeat(6))
+
+    async def body(ctx):
+        with contextlib.suppress(Exception):  # Catching the error does not let the step succeed.
+            await ctx.http.post(bank.url, json={"cents": next(amounts), "to": "a"})
+
+    run = await run_with(body)
+    assert "differs in the field 'cents'. Give it a key=" in await mismatch_of(run)
+    await mesh.redrive(run.id)
+    assert (await settled(run)).codes == ["EFFECT_MISMATCH"]
+    assert (await stack.cli("redrive", run.id, "--effects", ruling)).status == 0
+    await run.result(Answer, timeout=30)
+    assert len(bank.paid) == payments
+
+
+async def test_an_id_in_the_path_does_not_make_a_write_new(run_with, bank):
+    run = await run_with(lambda ctx: ctx.http.put(f"{bank.url}/payments/{uuid.uuid4()}", json={}))
+    assert "differs in the URL" in await mismatch_of(run)
+    assert len(bank.paid) == 1
+
+
+async def test_equal_effects_are_each_made_once_and_keys_find_those_that_vary(run_with, bank):
+    async def body(ctx):
+        for _ in range(2):
+            await ctx.http.post(bank.url, json={"cents": 1})
+            await ctx.call("charge", Charge(cents=2))
+        await ctx.http.post(bank.url, json={"cents": 3, "at": ctx.attempt}, key="fee")
+        await ctx.call("charge", Charge(cents=4, reference=str(ctx.attempt)), key="fee")
+        return ctx.idempotency_key
+
+    key = (await (await run_with(body, fails=2)).result(Answer, timeout=30)).text
+    assert [int(payment["cents"]) for payment in bank.paid] == [1, 2, 1, 2, 3, 4]
+    assert next(iter(bank.payments)) == key
+
+
+async def test_a_handlers_own_retry_is_the_same_effect(run_with, bank):
+    async def body(ctx):
+        for effect in (lambda: ctx.http.post(bank.url, json={"cents": 1}), lambda: ctx.call("charge", Charge(cents=2))):
+            bank.statuses += [503, 503] * (ctx.attempt == 1)
+            for _ in range(3):
+                with contextlib.suppress(HttpUnavailable, CallFailed):
+                    await effect()
+                    break
+            else:
+                raise AssertionError
+
+    await (await run_with(body)).result(Answer, timeout=30)
+    assert ([int(payment["cents"]) for payment in bank.paid], bank.statuses) == ([1, 2], [])
+
+
+async def test_a_write_that_was_refused_may_be_made_with_other_content(run_with, bank):
+    bank.statuses = [429]
+    await (await run_with(lambda ctx: ctx.http.post(bank.url, json={"at": ctx.attempt}))).result(Answer, timeout=30)
+    assert bank.paid == [{"at": 2}]
+
+
+async def test_a_refusal_does_not_clear_a_write_that_was_sent_before(run_with, bank):
+    bank.statuses = [503, 429]
+    await mismatch_of(await run_with(lambda ctx: ctx.http.post(bank.url, json={"last": ctx.attempt == 3})))
+    assert bank.paid == [{"last": False}]
+
+
+@pytest.mark.parametrize("kind", ["once", "write", "call"])
+async def test_a_key_that_is_used_twice_fails_the_step(run_with, bank, kind):
+    async def body(ctx):
+        for cents in (1, 2):
+            if kind == "call":
+                await ctx.call("charge", Charge(cents=cents), key="pay")
+            elif kind == "write":
+                await ctx.http.post(bank.url, json=cents, key="pay")
+            else:
+                await ctx.once("pay", lambda cents=cents: bank.payments.setdefault(cents, cents))
+
+    assert "has a key that this attempt has already used" in await mismatch_of(await run_with(body))
+    assert len(bank.paid) == 1
+
+
+async def test_effects_inside_a_stored_result_are_not_taken_for_those_outside(run_with, bank):
+    async def body(ctx):
+        async def pay():
+            await ctx.http.post(bank.url, json=1)
+            await ctx.call("charge", Charge(cents=2))
+
+        await ctx.once("first", pay)
+        if ctx.attempt > 1:
+            await pay()
+
+    await (await run_with(body)).result(Answer, timeout=30)
+    assert len(bank.paid) == 4
+
+
+async def test_a_new_effect_waits_for_a_parallel_branch_to_claim_its_own(run_with, bank):
+    async def body(ctx):
+        is_reached = asyncio.Event()
+
+        async def early():
+            if ctx.attempt > 1:
+                asyncio.get_running_loop().call_later(0.1, is_reached.set)
+                await ctx.call("charge", Charge(cents=1))
+
+        async def late():
+            if ctx.attempt > 1:
+                await is_reached.wait()
+            await ctx.call("charge", Charge(cents=2))
+
+        await asyncio.gather(early(), late())
+
+    await (await run_with(body)).result(Answer, timeout=30)
+    assert [payment["cents"] for payment in bank.paid] == ["2", "1"]
+
+
+def paying_model(provider):
+    provider.answer = lambda body: says("done") if body["messages"][-1]["role"] == "tool" else calls("pay", {})
+    paid = []
+
+    def pay() -> str:
+        paid.append(1)
+        return "paid"
+
+    return paid, pay
+
+
+async def test_a_prompt_that_varies_does_not_run_its_tools_again(run_with, provider):
+    paid, pay = paying_model(provider)
+    run = await run_with(lambda ctx: ctx.llm.ask(f"Pay. It is {ctx.attempt} o'clock.", system="Be kind.", tools=[pay]))
+    assert "differs in message 2" in await mismatch_of(run)
+    assert paid == [1]
+
+
+async def test_a_conversation_without_a_tool_begins_again_and_one_with_a_key_goes_on(run_with, provider):
+    paid, pay = paying_model(provider)
+    with_tools = provider.answer
+    provider.answer = lambda body: with_tools(body) if "Pay" in body["messages"][0]["content"] else says("no need")
+
+    async def body(ctx):
+        first = await ctx.llm.ask(f"Think at {ctx.attempt}.", tools=[pay])
+        return first, await ctx.llm.ask(f"Pay at {ctx.attempt}.", tools=[pay], key="pay")
+
+    assert (await (await run_with(body)).result(Answer, timeout=30)).text == "('no need', 'done')"
+    assert (paid, len(provider.requests)) == ([1], 4)
+
+
+async def test_a_prompt_agents_conversation_is_found_by_its_position(stack, mesh, provider):
+    paid, pay = paying_model(provider)
+
+    class Stamped(Event, name="test.ask"):
+        at: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    @prompt("Pay at {at}.", owner="a", ask={"tools": [pay]}, errors=AGAIN)
+    def payer(stamped: Stamped) -> Answer: ...
+
+    provider.in_turn(calls("pay", {}), error(503), says({"text": "done"}))
+    await stack.serve(payer)
+    assert (await (await mesh.publish_json("test.ask", b"{}")).result(Answer, timeout=30)).text == "done"
+    assert paid == [1]
+
+
+async def test_a_tool_whose_result_would_be_lost_fails_the_step_and_is_not_run_again(run_with, mesh, provider):
+    paid, _ = paying_model(provider)
+
+    def pay() -> dict:
+        paid.append(1)
+        return {"iban": SecretStr("DE89")}
+
+    run = await run_with(lambda ctx: ctx.llm.ask("Pay.", tools=[pay]), fails=0)
+    with pytest.raises(RunFailed, match="INVALID_OUTPUT: the tool pay has run, .* iban: is a secret"):
+        await run.result(Answer, timeout=30)
+    await mesh.redrive(run.id)
+    assert ((await run.result(Answer, timeout=30)).text, paid) == ("done", [1])
+
+
+async def test_a_run_id_that_is_used_again_after_pruning_has_new_keys_for_other_data(stack, mesh):
+    keys = []
+
+    @agent(owner="a", errors={Busy: Escalate("people")})
+    async def pay(ask: Ask, ctx: Context) -> Answer:
+        keys.append(ctx.idempotency_key)
+        raise Busy
+
+    async def is_pruned():
+        return "Removed 1 run" in (await stack.cli("prune", "--older-than", "1s")).out
+
+    await stack.serve(pay)
+    escalations = []
+    for text in ("100", "999", "100"):
+        if escalations:
+            await until(is_pruned)
+        run = await mesh.publish(Ask(text=text), run_id="customer-7")
+        [case] = await until(mesh.inbox)
+        escalations.append(case.id)
+        await mesh.decide(case.id, result={})
+        await settled(run)
+    assert keys[0] == keys[2] != keys[1]
+    assert escalations[0] == escalations[2] != escalations[1]
+
+
+async def test_a_test_context_acts_as_a_retry_and_still_finds_a_key_that_is_used_twice():
+    made = []
+
+    @agent(owner="a")
+    async def pay(ask: Ask, ctx: Context) -> None:
+        for key in ask.text:
+            await ctx.once(key, lambda key=key: made.append(key))
+
+    ctx = context()
+    await pay(Ask(text="ab"), ctx)
+    await pay(Ask(text="abc"), ctx)
+    with pytest.raises(AgentError, match="already used"):
+        await pay(Ask(text="dd"), ctx)
+    assert made == list("abcd")

@@ -1,0 +1,133 @@
+"""A busy process keeps its steps, a thread that outlives its attempt keeps its slot, and large events take turns."""
+
+import asyncio
+import signal
+import threading
+
+import httpx
+import psutil
+import pytest
+
+from handfast import Context, Event, RunFailed, agent
+from handfast.engine import overruns
+
+from support import free_port, settled, until
+from support.events import Answer, Ask, Left, Right
+
+
+def keeper_of(service):
+    return next((child for child in psutil.Process(service.pid).children() if child.status() != "zombie"), None)
+
+
+async def test_a_handler_that_holds_the_gil_is_no_crash_for_itself_or_its_neighbours(stack, mesh):
+    busy = await stack.spawn("teams.slow:holds_the_gil", "teams.slow:bystander", ack_wait=1)
+    neighbour = await mesh.publish(Left())
+    await until(lambda: stack.notes("stood by"))
+    holder = await mesh.call("holds_the_gil", Ask(text="4"))
+    await until(lambda: stack.notes("began"))
+    stack.start("serve", "teams.slow:holds_the_gil", "teams.slow:bystander", ack_wait=1)
+    assert (await stack.agent("holds_the_gil")).replicas >= 1
+    await asyncio.gather(holder.result(Answer, timeout=60), neighbour.result(Right, timeout=60))
+    assert [(note["what"], note["pid"]) for note in stack.notes()] == [("stood by", busy.pid), ("began", busy.pid)]
+
+
+async def test_a_keeper_that_is_killed_is_replaced_and_one_whose_service_is_killed_ends(stack, mesh):
+    service = await stack.spawn("teams.slow:held", ack_wait=4)
+    run = await mesh.publish(Ask())
+    await until(stack.notes)
+    (first := keeper_of(service)).kill()
+    second = await until(lambda: (keeper := keeper_of(service)) != first and keeper)
+
+    async def is_announced():
+        return (await stack.agent("held")).replicas == 1
+
+    await until(is_announced)
+    second.send_signal(signal.SIGTERM)  # A service manager sends this to every process of a service that is to drain.
+    (stack.folder / "go").touch()
+    await run.result(Answer, timeout=30)
+    assert (len(stack.notes("began")), keeper_of(service)) == (1, second)
+    service.kill()
+    await until(lambda: not second.is_running() or second.status() == "zombie")
+
+
+async def test_a_plain_handler_past_its_timeout_is_not_run_again_anywhere_and_keeps_its_slot(stack, mesh):
+    await asyncio.gather(*(stack.spawn("teams.slow:overruns") for _ in range(2)))
+    slow = await mesh.publish(Ask(text="hang"), run_id="slow")
+
+    async def retry_was_handed_back():
+        info = await mesh.bus.connection.api(f"CONSUMER.INFO.{mesh.bus.log.stream.name}.overruns~mail")
+        return info["delivered"]["consumer_seq"] >= 2
+
+    await until(retry_was_handed_back)
+    for run in [await mesh.publish(Ask()) for _ in range(6)]:
+        await run.result(Answer, timeout=30)
+    [hung] = [note for note in stack.notes("began") if note["run"] == "slow"]
+    assert hung["pid"] not in [note["pid"] for note in stack.notes("began") if note != hung]
+    (stack.folder / "go").touch()
+    await slow.result(Answer, timeout=30)
+    assert [note["what"] for note in stack.notes() if note["run"] == "slow"] == ["began", "ended"] * 2
+
+
+async def test_a_thread_in_a_process_that_was_killed_holds_nothing_up(stack, mesh):
+    first = await stack.spawn("teams.slow:overruns")
+    run = await mesh.publish(Ask(text="hang"))
+    await until(lambda: stack.facts(label="_due-1"))
+    first.kill()
+    (stack.folder / "go").touch()
+    await stack.spawn("teams.slow:overruns")
+    await run.result(Answer, timeout=30)
+
+
+async def test_a_handler_that_never_returns_fails_the_health_check_and_holds_up_a_redrive(stack, mesh, monkeypatch):
+    monkeypatch.setattr(overruns, "_LEAST_PATIENCE", 0.2)
+    release, began, port = threading.Event(), [], free_port()
+
+    @agent(owner="a", timeout=0.2, errors=["TIMEOUT"])
+    def hangs(ask: Ask) -> Answer:
+        began.append(release.is_set())
+        release.wait(60)
+        return Answer()
+
+    async def health_is(status):
+        response = await client.get(f"http://127.0.0.1:{port}/healthz")
+        return response.text if response.status_code == status else None
+
+    await stack.serve(hangs, health_port=port)
+    run = await mesh.publish(Ask(), run_id="stuck")
+    with pytest.raises(RunFailed, match="TIMEOUT: .* It still runs"):
+        await run.result(Answer, timeout=30)
+    await mesh.redrive(run.id)
+    async with httpx.AsyncClient(verify=False) as client:
+        assert "hangs has not returned 200 ms after its attempt in run 'stuck'" in await until(lambda: health_is(503))
+        release.set()
+        await until(lambda: health_is(200))
+    assert ((await settled(run)).status, began) == ("completed", [False, True])
+
+
+class Large(Event, name="test.large"):
+    text: str
+    depth: int = 0
+
+
+async def test_large_events_take_turns_while_small_ones_and_calls_go_on(stack, mesh):
+    in_hand, peak, go = set(), [0], asyncio.Event()
+
+    @agent(owner="a", concurrency=8)
+    async def take(large: Large, ctx: Context) -> Answer:
+        if large.depth or not large.text:
+            return Answer(text=large.text)
+        in_hand.add(ctx.run_id)
+        peak[0] = max(peak[0], len(in_hand))
+        await go.wait()
+        answer = await ctx.call("take", Large(text=large.text, depth=1), returns=Answer)
+        in_hand.remove(ctx.run_id)
+        return answer
+
+    await stack.serve(take, max_bytes_in_hand=500_000)
+    runs = [await mesh.publish(Large(text="x" * size)) for size in (*[200_000] * 5, 900_000)]
+    await (await mesh.publish(Large(text=""))).result(Answer, timeout=30)
+    await until(lambda: len(in_hand) == 2)
+    await mesh.cancel(runs.pop(next(n for n in range(5) if runs[n].id not in in_hand)).id)
+    go.set()
+    assert [len((await run.result(Answer, timeout=60)).text) for run in runs] == [*[200_000] * 4, 900_000]
+    assert peak == [2]
