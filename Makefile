@@ -11,7 +11,7 @@ test: .venv/tools
 	@$(BIN)/python -m compileall -q handfast tests/support tests/teams
 	$(BIN)/pytest -n 4 --dist worksteal -m "not soak" $(ARGS)
 
-# The tests that kill processes again and again.
+# The tests that kill processes again and again, and more seeds for the random ones.
 test-soak: .venv/tools
 	$(BIN)/pytest -n 2 -m soak tests/engine $(ARGS)
 

@@ -34,13 +34,13 @@ class CallContent:
             return self._content.decode()
         return json.dumps(in_one_order(json.loads(self._content), self._spec.emits, self._spec.emits))
 
-    def differences(self, earlier: bytes) -> list[str]:
+    def differences(self, earlier: bytes) -> dict[str, str]:
         """Return a phrase for each field in which the input of an earlier call differs from this content."""
         schema = self._spec.emits
         before, whole, content = (
             in_one_order(jsontext.loads(data), schema, schema) for data in (earlier, self._whole, self._content)
         )
-        return list(_differences(before, whole, content, ()))
+        return dict(_differences(before, whole, content, ()))
 
 
 def _generated(value: Any) -> dict[Any, Any]:
@@ -63,7 +63,7 @@ def _generated(value: Any) -> dict[Any, Any]:
     return {key: inner for key, inner in found.items() if inner}
 
 
-def _differences(before: Any, whole: Any, content: Any, path: tuple[str | int, ...]) -> Iterator[str]:
+def _differences(before: Any, whole: Any, content: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str, str]]:
     if all(isinstance(one, dict) for one in (before, whole, content)):
         for key in before | whole:
             if key in content or key not in whole:
@@ -73,7 +73,7 @@ def _differences(before: Any, whole: Any, content: Any, path: tuple[str | int, .
         for index, items in enumerate(zip(before, whole, content, strict=True)):
             yield from _differences(*items, (*path, index))
     elif before != whole or isinstance(before, bool) != isinstance(whole, bool):
-        yield f"{field_path(path)} (it was {_shown(before)}, and is now {_shown(whole)})"
+        yield field_path(path), f"{field_path(path)} (it was {_shown(before)}, and is now {_shown(whole)})"
 
 
 def _shown(value: Any) -> str:

@@ -182,7 +182,7 @@ class Context:
         )
 
     def _claim_call(self, agent: str, content: CallContent, key: str | None) -> Awaitable[Claim]:
-        async def compare(earlier: Effect) -> list[str]:
+        async def compare(earlier: Effect) -> dict[str, str]:
             return content.differences(await self._host.input_of(earlier))
 
         wanted = Effect(agent, digest(self._scope, agent, content.text), key_of(key, self._scope, agent))

@@ -26,7 +26,7 @@ from handfast.llm.wire import retry_after
 
 TIMEOUT = httpx.Timeout(30, connect=10)
 _HEADER = "Idempotency-Key"
-_KEY = "handfast_key"
+_KEY, _IS_OURS = "handfast_key", "handfast_set_the_header"
 _READS = ("GET", "HEAD", "OPTIONS")
 _NOT_MODIFIED = 304
 _MAY_HAVE_HAD_AN_EFFECT = (408, 409, 499)
@@ -74,26 +74,29 @@ class Http(httpx.AsyncClient):
         return await self.request("DELETE", url, key=key, **options)
 
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        if request.extensions.pop(_IS_OURS, False):  # The handler is sending one request object again.
+            del request.headers[_HEADER]
         if request.method in _READS:
             request.headers.setdefault(_HEADER, self._key)
         if _HEADER not in request.headers:
             return await self._write(request, options)
         if not request.headers[_HEADER]:
             del request.headers[_HEADER]
-        return await self._checked(request, await self._sent(request, options))
+        with self._effects().reading():
+            return await self._checked(request, await self._sent(request, options))
 
     async def _write(self, request: httpx.Request, options: dict[str, Any]) -> httpx.Response:
         effects, claim = self._effects(), await self._claim(request)
         with effects.making(claim):
             await effects.confirm(claim)
-            request.headers[_HEADER] = claim.effect.id
+            request.headers[_HEADER], request.extensions[_IS_OURS] = claim.effect.id, True
             try:
                 response = await self._sent(request, options)
             except AgentError as error:
                 if isinstance(error.__context__, _BEFORE_SENDING) and options.get("follow_redirects") is not True:
                     await effects.void(claim)
                 raise
-            if response.is_client_error and response.status_code not in _MAY_HAVE_HAD_AN_EFFECT:
+            if response.is_client_error and not (response.history or response.status_code in _MAY_HAVE_HAD_AN_EFFECT):
                 await effects.void(claim)
             if response.is_error:  # The handler may allow this status, and then send the write again.
                 effects.release(claim)

@@ -12,7 +12,10 @@ import contextlib
 import functools
 import json
 import math
+import re
+import uuid
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any, Self
 
@@ -30,9 +33,10 @@ Core = dict[str, Any]
 BASE64 = "base64"
 _NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "expected", "members"})
 _STRICT_IN_JSON_TOO = frozenset({"str", "int", "float", "bool"})
-_MAY_BE_STRICT = frozenset(
-    "bytes date time datetime timedelta decimal fraction complex uuid url multi-host-url enum list tuple set frozenset "  # noqa: SIM905
-    "deque dict frozendict ordered-dict counter model dataclass typed-dict".split()
+_WRITTEN_AS_TEXT = frozenset({"date", "time", "datetime", "timedelta", "uuid", "url", "multi-host-url", "enum"})
+_CONTAINERS = {"list", "tuple", "set", "frozenset", "deque", "dict", "frozendict", "ordered-dict", "counter"}
+_MAY_BE_STRICT = (
+    _WRITTEN_AS_TEXT | _CONTAINERS | {"bytes", "decimal", "fraction", "complex", "model", "dataclass", "typed-dict"}
 )
 
 # For each kind of field, these patterns match the JSON that Pydantic alone may misread.
@@ -107,8 +111,19 @@ class Codec:
         """
         data = self.dump(value)
         if change := comparison.change(value, self.read(data)):
-            raise WouldChange(change)
+            if (again := self._with_long_numbers(value)) != data:
+                data, change = again, comparison.change(value, self.read(again))
+            if change:
+                raise WouldChange(change)
         return data
+
+    def _with_long_numbers(self, value: Any) -> bytes:
+        """Write each number that came in an untyped field with more digits than a float has as a number again."""
+        before = _MARK.set(mark := uuid.uuid4().hex)
+        try:
+            return re.sub(rf'"{mark}([^"]+)"'.encode(), rb"\1", self.dump(value))
+        finally:
+            _MARK.reset(before)
 
     @functools.cached_property
     def _serializer(self) -> SchemaSerializer:
@@ -116,7 +131,8 @@ class Codec:
 
     @functools.cached_property
     def _exact_validator(self) -> SchemaValidator:
-        return SchemaValidator(_rewritten(self._schema, _exact), self._config, _use_prebuilt=False)
+        exact = functools.partial(_exact, self._schema.get("definitions", []))
+        return SchemaValidator(_rewritten(self._schema, exact, self._config), self._config, _use_prebuilt=False)
 
     @functools.cached_property
     def _binary_serializer(self) -> SchemaSerializer:
@@ -150,15 +166,23 @@ AS_TEXT = ComparisonAsText(_change_in_model)
 def untyped_json(value: Any, fallback: Callable[[Any], Any] | None = None) -> bytes:
     """Return the JSON of a value for a reader that has no model of it. Raises InvalidEvent if any of it is lost."""
     try:
-        if isinstance(value, BaseModel):
-            data = codec_of(type(value)).dump(value)
-        else:
-            data = pydantic_core.to_json(value, fallback=fallback, bytes_mode="base64", inf_nan_mode="strings")
+        data = pydantic_core.to_json(_with_binary_data(value), fallback=fallback, inf_nan_mode="strings")
     except ValueError as error:
         raise InvalidEvent(f"it cannot be written as JSON: {error}") from None
     if change := AS_TEXT.change(value, pydantic_core.from_json(data)):
         raise WouldChange(change)
     return data
+
+
+def _with_binary_data(value: Any) -> Any:
+    """Put bytes, and models that may hold some, into the JSON form that they have in an event."""
+    if isinstance(value, BaseModel):
+        return pydantic_core.from_json(codec_of(type(value)).dump(value))
+    if isinstance(value, dict):
+        return {key: _with_binary_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_binary_data, value))
+    return bytes_as_json(value) if isinstance(value, bytes) else value
 
 
 def bytes_as_json(data: bytes) -> str | dict[str, str]:
@@ -184,6 +208,16 @@ class _Spelled(float):
         return self.text
 
 
+_MARK = ContextVar("mark", default="")
+
+
+class _LongNumber(Decimal):
+    """A JSON number that no float holds. Pydantic writes it as its `str` in quotes, which a mark lets us undo."""
+
+    def __str__(self) -> str:
+        return _MARK.get() + super().__str__()
+
+
 class _Numbers:
     need_care = False
 
@@ -194,7 +228,8 @@ class _Numbers:
         if isinstance(read := jsontext.number(text), float):
             read = _Spelled(read)
             read.text = text
-        return read
+            return read
+        return _LongNumber(read)
 
 
 @functools.cache
@@ -202,8 +237,8 @@ def _searcher(*patterns: str) -> Callable[[bytes], bool] | None:
     return jsontext.searcher("|".join(patterns)) if patterns else None
 
 
-def _rewritten(node: Any, rewrite: Callable[[Core, Mapping[str, Any]], Any], config: Any = None) -> Any:
-    """Return a copy of a core schema in which each part has gone through `rewrite`, with its model's settings."""
+def _rewritten(node: Any, rewrite: Callable[[Core, Core, Mapping[str, Any]], Any], config: Any = None) -> Any:
+    """Return a copy of a core schema. `rewrite` is given each part's copy, its original, and its model's settings."""
     if isinstance(node, list | tuple):
         return type(node)(_rewritten(item, rewrite, config) for item in node)
     if not isinstance(node, dict):
@@ -212,19 +247,21 @@ def _rewritten(node: Any, rewrite: Callable[[Core, Mapping[str, Any]], Any], con
         return {key: _rewritten(item, rewrite, config) for key, item in node.items()}
     config = node.get("config", config) or {}
     copy = {key: item if key in _NOT_SCHEMAS else _rewritten(item, rewrite, config) for key, item in node.items()}
-    return rewrite(copy, config)
+    return rewrite(copy, node, config)
 
 
-def _note_kind(kinds: set[str], node: Core, config: Mapping[str, Any]) -> Core:
+def _note_kind(kinds: set[str], node: Core, _: Core, config: Mapping[str, Any]) -> Core:
     kinds.add(node["type"])
     if node.get("default_factory") not in (None, list, dict, set, frozenset, tuple):
         kinds.add("generated")
+    if node.get("coerce_numbers_to_str", config.get("coerce_numbers_to_str")):
+        kinds.add("decimal")
     if config.get("extra_fields_behavior") == "allow":
         kinds.add("any")
     return node
 
 
-def _exact(node: Core, _: Mapping[str, Any]) -> Any:
+def _exact(definitions: list[Core], node: Core, original: Core, config: Any) -> Any:
     """Make one part of a schema read a parsed document as it would read the JSON."""
     kind = node["type"]
     if kind == "json-or-python":
@@ -234,12 +271,42 @@ def _exact(node: Core, _: Mapping[str, Any]) -> Any:
     if keys := node.get("keys_schema"):  # A key is text in JSON, whatever its type.
         node["keys_schema"] = _rewritten(keys, _lax)
     if before := _BEFORE.get(kind):
-        reference = node.pop("ref", None)
-        return core_schema.no_info_before_validator_function(before, node, ref=reference)
+        return core_schema.no_info_before_validator_function(before, node, ref=node.pop("ref", None))
+    if kind == "union" or (kind in _WRITTEN_AS_TEXT and original.get("strict", config.get("strict"))):
+        as_in_json = _AsInJson(
+            {"type": "definitions", "schema": _without_ref(original), "definitions": definitions}, config
+        )
+        return core_schema.no_info_wrap_validator_function(as_in_json, node, ref=node.pop("ref", None))
     return node
 
 
-def _lax(node: Core, _: Mapping[str, Any]) -> Core:
+def _without_ref(node: Core) -> Core:
+    return {key: item for key, item in node.items() if key != "ref"}
+
+
+class _AsInJson:
+    """This validator reads a plain value from JSON again, where Pydantic's rules for Python would give another result.
+
+    In JSON, a union may take text for a date, and a strict date takes text but no number.
+    """
+
+    def __init__(self, schema: Core, config: Any) -> None:
+        self._schema, self._config, self._is_union = schema, config, schema["schema"]["type"] == "union"
+
+    @functools.cached_property
+    def _validator(self) -> SchemaValidator:
+        return SchemaValidator(self._schema, self._config)
+
+    def __call__(self, value: Any, as_in_python: Callable[[Any], Any]) -> Any:
+        if not isinstance(value, str if self._is_union else str | int | float):
+            return as_in_python(Decimal(value) if isinstance(value, _LongNumber) else value)
+        read = self._validator.validate_json(pydantic_core.to_json(value))
+        if isinstance(read, float):
+            _as_float(value)
+        return read
+
+
+def _lax(node: Core, *_: object) -> Core:
     return node | {"strict": False} if node["type"] in _STRICT_IN_JSON_TOO else node
 
 
@@ -261,7 +328,7 @@ def _as_float(value: Any) -> Any:
 _BEFORE: dict[str, Callable[[Any], Any]] = {"int": _as_int, "float": _as_float, "bytes": bytes_from_json}
 
 
-def _binary(node: Core, config: Mapping[str, Any]) -> Core:
+def _binary(node: Core, _: Core, config: Mapping[str, Any]) -> Core:
     if node["type"] == "bytes" and "serialization" not in node and config.get("ser_json_bytes", "utf8") == "utf8":
         node["serialization"] = core_schema.plain_serializer_function_ser_schema(_write_bytes, when_used="json")
     return node

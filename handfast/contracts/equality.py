@@ -125,8 +125,13 @@ class ComparisonOfResults(Comparison):
         return Change((lost,), "is excluded from the JSON. Drop exclude=True") if lost else super()._in_model(sent, got)
 
     def _in_type(self, sent: Any, got: Any) -> Change | None:
-        is_parsed = type(sent) in _JSON and type(got) not in _JSON and sent == sent
-        return None if is_parsed else super()._in_type(sent, got)
+        is_json = type(sent) in _JSON and (type(sent) is not float or math.isfinite(sent))
+        return None if is_json else super()._in_type(sent, got)
+
+    def _in_collection(self, sent: Any, got: Any) -> Change | None:
+        if type(sent) is dict and all(type(key) is str for key in sent) and sent.keys() != got.keys():
+            return self._first(zip(sent, sent.values(), got.values(), strict=True))
+        return super()._in_collection(sent, got)
 
 
 class ComparisonAsText(Comparison):

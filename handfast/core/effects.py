@@ -44,10 +44,16 @@ class EffectNote(BaseModel, frozen=True):
     """The id of an effect that certainly did not happen."""
     reported: tuple[str, ...] = ()
     """The ids of the rivals for which an attempt failed with EFFECT_MISMATCH."""
+    differences: tuple[str, ...] = ()
+    """The parts that the failure named. A person who takes the two effects for one has agreed to only these."""
 
 
-Compare = Callable[[Effect], Awaitable[list[str]]]
-"""Says how an earlier effect differs from the wanted one. An empty list means that they are the same."""
+Compare = Callable[[Effect], Awaitable[dict[str, str]]]
+"""Gives a phrase for each part in which an earlier effect differs from the wanted one, by the part's name."""
+
+SEVERAL_PARTS = "more than one part"
+ANY_SCOPE, ENDED_SCOPE = "*", "?"
+"""Release 0.2.0 stored no scope with a call. The second is for one that a finished effect may have enclosed."""
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +64,8 @@ class Claim:
     what: str
     """This names the effect in messages."""
     key: str = ""
+    shared_key: str = ""
+    """Conversations may have the same `key=` as long as only one of them runs tools."""
     is_new: bool = False
     failures: int = 0
     """This counts the times that the effect has already failed in this attempt."""
@@ -118,19 +126,24 @@ class EffectIndex:
         """Take an effect for nobody's rival, though it can still be found."""
         self._unclaimed[_group(effect)].pop(effect.id, None)
 
-    def remove(self, effect_id: str) -> None:
-        if effect := self._known.pop(effect_id, None):
-            self.claim(effect)
-            self._by_key.pop(effect.key, None)
+    def restore(self, effect: Effect) -> None:
+        """Undo `dismiss`."""
+        self._unclaimed[_group(effect)][effect.id] = effect
+
+    def get(self, effect_id: str) -> Effect | None:
+        return self._known.get(effect_id)
 
     def rivals(self, wanted: Effect) -> list[Effect]:
         """Return the unclaimed effects that this one might be. Two effects with different keys are never one."""
-        groups = (False,) if wanted.key else (False, True)
-        return [
-            one
-            for is_keyed in groups
-            for one in self._unclaimed.get((wanted.scope, wanted.target, is_keyed), {}).values()
-        ]
+        groups = [(wanted.scope, False), (ANY_SCOPE, False), *([] if wanted.key else [(wanted.scope, True)])]
+        return [one for scope, is_keyed in groups for one in self._unclaimed_in(scope, wanted.target, is_keyed)]
+
+    def candidates(self, wanted: Effect) -> list[Effect]:
+        """Return the rivals, and the other effects that this one may prove to be on a closer look."""
+        return [*self.rivals(wanted), *self._unclaimed_in(ENDED_SCOPE, wanted.target, False)]
+
+    def _unclaimed_in(self, scope: str, target: str, is_keyed: bool) -> Iterable[Effect]:
+        return self._unclaimed.get((scope, target, is_keyed), {}).values()
 
 
 def _alike(effect: Effect) -> tuple[str, ...]:
@@ -158,7 +171,8 @@ def summarise(parts: Mapping[str, str], salt: str) -> tuple[str, dict[str, str]]
     return digest(str(whole)), {name: digest(str(whole ^ one))[:8] for name, one in digests.items()}
 
 
-def differing_parts(one: Effect, other: Effect) -> list[str]:
+def differing_parts(one: Effect, other: Effect) -> dict[str, str]:
     """Say where two effects differ, as far as their summaries show."""
     alone = [name for name, rest in one.parts.items() if other.parts.get(name) == rest]
-    return alone or sorted(one.parts.keys() ^ other.parts.keys()) or ["more than one part"]
+    names = alone or sorted(one.parts.keys() ^ other.parts.keys()) or [SEVERAL_PARTS]
+    return {name: name for name in names}

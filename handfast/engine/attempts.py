@@ -41,16 +41,10 @@ class Attempts:
     """The attempts of one agent in one replica."""
 
     def __init__(
-        self,
-        agent: Agent[..., Any],
-        bus: Bus,
-        stops: Stops,
-        isolation: Isolation,
-        overruns: Overruns,
-        memory: BytesInHand,
+        self, agent: Agent[..., Any], bus: Bus, stops: Stops, isolation: Isolation, overruns: Overruns
     ) -> None:
         self._agent, self._bus, self._stops, self._isolation = agent, bus, stops, isolation
-        self._overruns, self._memory = overruns, memory
+        self._overruns, self._memory = overruns, BytesInHand(bus.settings.max_bytes_in_hand)
         contract = agent.contract
         self._admission = Admission(contract, bus) if contract.breaker or contract.rate_limit else None
         self._most, self._concurrency = agent.concurrency, asyncio.Semaphore(agent.concurrency)

@@ -20,8 +20,8 @@ from handfast.contracts.events import E, type_of
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.contracts.policies import Escalate
 from handfast.core.bodies import Order, Ruling, to_bytes
-from handfast.core.effects import Claim, Effect, EffectNote
-from handfast.core.entries import EFFECT, Fact, Memo, Redriven, draft, label_of
+from handfast.core.effects import ANY_SCOPE, ENDED_SCOPE, Claim, Effect, EffectNote
+from handfast.core.entries import EFFECT, TOOL, Fact, Memo, Redriven, draft, label_of
 from handfast.core.facts import KEYED, NOTE, OUT, TO, Address, beside, digest, matching
 from handfast.core.step import Step
 from handfast.engine.calls import Caller, calls_made
@@ -44,6 +44,10 @@ class StepHost:
         self.clients, self.fresh = clients, step.is_fresh
         self._bus, self._log, self._reader, self._step, self._slot = bus, bus.log, reader, step, slot
         self._attempt, self.stalls = step.attempts + 1, bus.stalls
+
+    @property
+    def is_over(self) -> bool:
+        return self._slot.is_over
 
     @property
     def identity(self) -> str:
@@ -129,7 +133,23 @@ class StepHost:
     async def earlier_calls(self, agent: str) -> list[Effect]:
         calls = await calls_made(self._log, self._step, agent)
         self._inputs.update((call.identity, given) for call, given in reversed(calls))
-        return [Effect(agent, call.content, call.key, call.scope, call.identity) for call, _ in calls]
+        effects = [Effect(agent, call.content, call.key, call.scope, call.identity) for call, _ in calls]
+        if all(effect.content or effect.scope for effect in effects):
+            return effects
+        last_result = await self._last_result()
+        return [
+            one
+            if one.content or one.scope
+            else one._replace(scope=ENDED_SCOPE if given.seq < last_result else ANY_SCOPE)
+            for one, (_, given) in zip(effects, calls, strict=True)
+        ]
+
+    async def _last_result(self) -> int:
+        """Return the sequence at which the step last stored the result of `ctx.once` or of a tool."""
+        step = self._step
+        notes = (await self._log.read(matching(step.run, NOTE, step.agent))).facts
+        own = (note for note in notes if note.address.step.startswith(beside(step.identity, KEYED, "")))
+        return max((note.seq for note in own if note.address.verb in (Memo().topic, TOOL)), default=0)
 
     async def input_of(self, call: Effect) -> bytes:
         return await self._log.data(self._inputs[call.id])

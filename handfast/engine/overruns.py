@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import time
 from typing import Any
 
 from handfast.agents.agent import Agent
@@ -46,9 +47,10 @@ class Overruns:
         process = holder.decode(errors="replace").strip('"')
         if not process.replace("-", "").isalnum():
             return False
-        if await self._bus.presence.answers(process):
-            return True
-        await asyncio.sleep(_TIME_TO_RECONNECT)  # One of the two may be connecting again.
+        asked_at = time.monotonic()
+        if (is_alive := await self._bus.presence.answers(process)) or time.monotonic() - asked_at > _TIME_TO_RECONNECT:
+            return is_alive
+        await asyncio.sleep(_TIME_TO_RECONNECT)  # Nobody was listening, but the process may be connecting again.
         return await self._bus.presence.answers(process)
 
     async def take_over(self, agent: Agent[..., Any], step: Step, slot: Slot, place: asyncio.Semaphore) -> None:

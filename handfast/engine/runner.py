@@ -63,7 +63,6 @@ from handfast.engine.journal import (
     relay,
     remove_from_the_inbox,
 )
-from handfast.engine.memory import BytesInHand
 from handfast.engine.overruns import Overruns
 from handfast.engine.slots import Isolation
 from handfast.engine.stops import RunCancelled, Stops, stop_with_its_calls
@@ -105,7 +104,7 @@ class Runner:
     def __init__(self, bus: Bus, registry: Registry, clients: Clients, process: str) -> None:
         self.bus, self.log, self.registry, self.clients = bus, bus.log, registry, clients
         self.reader, self.stops, self.isolation = Reader(bus.log, registry), Stops(bus), Isolation()
-        self.overruns, self.memory = Overruns(bus, process), BytesInHand(bus.settings.max_bytes_in_hand)
+        self.overruns = Overruns(bus, process)
 
     async def respond(self, decider: Decider, step: Step, prompt: Fact | None, *, again: bool) -> Denied | None:
         """Respond to a prompt, or to the step's input, unless a replica has. Then do what must follow from that.

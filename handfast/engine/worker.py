@@ -48,9 +48,7 @@ class AgentDecider:
     def attempts_of(self, agent: Agent[..., Any]) -> Attempts:
         if agent not in self._attempts:
             runner = self.runner
-            self._attempts[agent] = Attempts(
-                agent, self.bus, runner.stops, runner.isolation, runner.overruns, runner.memory
-            )
+            self._attempts[agent] = Attempts(agent, self.bus, runner.stops, runner.isolation, runner.overruns)
         return self._attempts[agent]
 
     @property

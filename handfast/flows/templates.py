@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from handfast.contracts import expressions as cel
@@ -17,6 +18,7 @@ Lookup = Callable[[str], Any]
 
 _TEXT = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
 _BRACE_OR_TEXT = re.compile(rf"[{{}}]|{_TEXT.pattern}")
+_WITH_AN_EXPONENT = re.compile(r"-?[0-9.]+[eE][-+]?[0-9]{1,3}")
 _OUTSIDE = re.compile(r"(secrets|settings)\.(\w+)")
 
 
@@ -79,7 +81,10 @@ def fill(text: str, lookup: Lookup, escape: Callable[[str], str] = str, *, escap
 
 
 def as_text(value: Any) -> str:
-    return str(value) if isinstance(value, str) else jsontext.as_text(value, ensure_ascii=False)
+    """Return a value as it stands in text. A number has no exponent there."""
+    text = str(value) if isinstance(value, str) else jsontext.as_text(value, ensure_ascii=False)
+    has_exponent = isinstance(cel.meaning_of(value), float | Decimal) and _WITH_AN_EXPONENT.fullmatch(text)
+    return f"{Decimal(text):f}" if has_exponent else text
 
 
 def outside(expression: str) -> re.Match[str] | None:

@@ -16,14 +16,15 @@ from typing import NoReturn
 
 from handfast.contracts.errors import EffectMismatch
 from handfast.contracts.exceptions import listed
-from handfast.core.effects import Claim, Compare, Effect, EffectIndex, EffectNote, differing_parts
+from handfast.core.effects import SEVERAL_PARTS, Claim, Compare, Effect, EffectIndex, EffectNote, differing_parts
 from handfast.core.facts import digest
 from handfast.llm.host import Host
 from handfast.threads import to_the_end
 
-_LONGEST_QUIET = 2.0
-"""How long a rival may stay unclaimed while no other effect is under way. Parallel branches run in any order."""
-
+_LONGEST_QUIET, _LONGEST_EFFECT = 2.0, 30.0
+"""Parallel branches run in any order, so a rival may stay unclaimed for so long after the last progress. The second
+limit applies while another effect is under way, which may itself be waiting for a lock that the handler holds."""
+_RIVALS_COMPARED = 50
 
 _ENCLOSING: ContextVar[Claim | None] = ContextVar("enclosing", default=None)
 
@@ -33,9 +34,13 @@ class Effects:
         self._host, self._on_mismatch = host, on_mismatch
         self._index, self._keys_in_use, self._failures = EffectIndex(), set[str](), Counter[str]()
         self._loading: dict[str, asyncio.Task[None]] = {}
-        self._reported: dict[str, int] = {}
-        """For each rival that has failed an attempt, the log sequence at which that was noted."""
+        self._reported: dict[str, tuple[int, set[str]]] = {}
+        """For each rival that has failed an attempt, the sequence of that note and the differences that it named."""
         self._unconfirmed: set[str] = set()
+        self._void: set[str] = set()
+        """These effects were refused. They can be found again, but are nobody's rival until they are sent again."""
+        self._mismatch: EffectMismatch | None = None
+        self._reads = 0
         self._under_way: set[Claim] = set()
         self._waiting: set[Claim] = set()
         self._changes = 0
@@ -65,23 +70,29 @@ class Effects:
             wanted = wanted._replace(scope=digest(outer.effect.id))
         if not self._host.fresh:
             await self._load(callee)
-        key = wanted.key
+        key, shared_key = wanted.key, f"{wanted.scope}{wanted.key}" if is_numbered and wanted.key else ""
         if is_numbered:
             places = (f"{wanted.scope}{key or wanted.content}.{number}" for number in itertools.count(1))
             key = next(place for place in places if place not in self._keys_in_use)
             wanted = wanted._replace(content=key, key=wanted.key and key)
         self._use_key(key, what)
         found = self._index.claim_match(wanted)
-        if found is None and (rivals := self._index.rivals(wanted)):
-            found = await self._among(rivals, compare)
+        if found is None and (candidates := self._index.candidates(wanted)):
+            found = await self._among(candidates, wanted, compare)
         if found and found.key:  # Its content may have changed since.
             found = wanted._replace(id=found.id)
         if found is None:
             self._unconfirmed.add((found := self._index.add_new(wanted, ids)).id)
-        is_new = found.id in self._unconfirmed
-        return self._claimed(Claim(found, what, key, is_new, self._failures[found.id], compare))
+        is_new = found.id in self._unconfirmed or found.id in self._void
+        claim = self._claimed(Claim(found, what, key, "", is_new, self._failures[found.id], compare))
+        if shared_key and not is_new:
+            self._use_key(shared_key, what)
+        claim.shared_key = shared_key
+        return claim
 
     def _use_key(self, key: str, what: str) -> None:
+        if self._mismatch:  # The attempt fails anyway, so a handler that has caught the error can do nothing more.
+            raise self._mismatch
         if key in self._keys_in_use and not self.allows_a_key_again:
             self._fail(
                 f"{what} has a key that this attempt has already used, so one of the two effects would be skipped. "
@@ -110,43 +121,57 @@ class Effects:
             self._take_in(note, seq)
 
     def _take_in(self, note: EffectNote, seq: int) -> None:
-        if note.made:
+        if note.made and note.made.id in self._void:
+            self._void.discard(note.made.id)
+            self._index.restore(note.made)
+        elif note.made:
             self._index.add_earlier(note.made)
-        if note.void:
-            self._index.remove(note.void)
-        self._reported |= dict.fromkeys(note.reported, seq)
+        if note.void and (refused := self._index.get(note.void)):
+            self._void.add(refused.id)
+            self._index.dismiss(refused)
+        self._reported |= dict.fromkeys(note.reported, (seq, set(note.differences)))
 
-    async def _among(self, rivals: list[Effect], compare: Compare | None) -> Effect | None:
-        """Claim a rival that has the same content on a closer look, or that a person has said is the same effect."""
-        ruling, ruled_at = await self._host.ruling() if any(one.id in self._reported for one in rivals) else (None, 0)
-        ruled = [rival for rival in rivals if self._reported.get(rival.id, ruled_at) < ruled_at]
-        same = None
-        for rival in rivals if compare else ():
-            if compare and not rival.key and not await compare(rival) and self._index.is_unclaimed(rival):
-                same = rival
-                break
-        if same is None and ruling == "same":
-            same = next(filter(self._index.is_unclaimed, ruled), None)
-        for rival in ruled if ruling == "new" else ():
-            self._index.dismiss(rival)
-        if same:
-            self._index.claim(same)
-        return same
+    async def _among(self, candidates: list[Effect], wanted: Effect, compare: Compare | None) -> Effect | None:
+        """Claim an effect that has the same content on a closer look, or that a person has said is the same effect."""
+        reported = {one.id: self._reported[one.id] for one in candidates if one.id in self._reported}
+        ruling, ruled_at = await self._host.ruling() if reported else (None, 0)
+        agreed = {name: differences for name, (seq, differences) in reported.items() if seq < ruled_at}
+        for one in candidates:
+            if ruling == "new" and one.id in agreed:
+                self._index.dismiss(one)
+            elif (compare and not one.key) or one.id in agreed:
+                differences = await compare(one) if compare else differing_parts(wanted, one)
+                if differences.keys() <= agreed.get(one.id, set()) and self._index.is_unclaimed(one):
+                    self._index.claim(one)
+                    return one
+        return None
 
     async def confirm(self, claim: Claim, *, record: bool = True) -> None:
         """Call this before an effect is made. Raises EffectMismatch if it may have been made with other content."""
-        while claim.effect.id in self._unconfirmed:
-            if self._index.rivals(claim.effect):
+        effect = claim.effect
+        if effect.id in self._unconfirmed:
+            self._use_key(claim.shared_key, claim.what)
+        while effect.id in self._unconfirmed or effect.id in self._void:
+            if effect.id in self._unconfirmed and self._index.rivals(effect):
                 await self._wait_for_rivals(claim)
-            if not record:
-                self._unconfirmed.discard(claim.effect.id)
+            self._refuse_if_over()
+            if record:
+                await to_the_end(self._record(effect))
             else:
-                await to_the_end(self._record(claim.effect))
+                self._unconfirmed.discard(effect.id)
+        self._refuse_if_over()
+
+    def _refuse_if_over(self) -> None:
+        if self._mismatch:
+            raise self._mismatch
+        if self._host.is_over:  # The handler has left this task behind.
+            raise asyncio.CancelledError
 
     async def _record(self, effect: Effect) -> None:
         """If another replica has added a note first, the effect stays unconfirmed, since that may be a rival's."""
         if await self._try_to_note(EffectNote(made=effect)):
             self._unconfirmed.discard(effect.id)
+            self._void.discard(effect.id)
 
     async def _try_to_note(self, note: EffectNote) -> bool:
         async with self._writing:
@@ -161,9 +186,10 @@ class Effects:
             async with self._host.held_up(claim):
                 loop, seen, quiet_since = asyncio.get_running_loop(), -1, 0.0
                 while rivals := self._index.rivals(claim.effect):
-                    if seen != self._changes or self._is_busy():
+                    self._refuse_if_over()
+                    if seen != self._changes:
                         seen, quiet_since = self._changes, loop.time()
-                    elif loop.time() - quiet_since >= _LONGEST_QUIET:
+                    elif loop.time() - quiet_since >= (_LONGEST_EFFECT if self._is_busy() else _LONGEST_QUIET):
                         await self._report(claim, rivals)
                     await asyncio.sleep(_LONGEST_QUIET / 40)
         finally:
@@ -175,22 +201,37 @@ class Effects:
         while level:
             held_up |= level
             level = {claim.outer for claim in level if claim.outer}
-        return bool(self._under_way - held_up)
+        return bool(self._reads or self._under_way - held_up)
 
     async def _report(self, claim: Claim, rivals: list[Effect]) -> NoReturn:
-        rival = rivals[0]
-        differences = await claim.compare(rival) if claim.compare else differing_parts(claim.effect, rival)
-        while not await to_the_end(self._try_to_note(EffectNote(reported=tuple(one.id for one in rivals)))):
+        compared = [
+            await claim.compare(rival) if claim.compare else differing_parts(claim.effect, rival)
+            for rival in rivals[:_RIVALS_COMPARED]
+        ]
+        differences = min(compared, key=lambda parts: (SEVERAL_PARTS in parts, len(parts)))
+        note = EffectNote(reported=tuple(one.id for one in rivals), differences=tuple(differences))
+        while not await to_the_end(self._try_to_note(note)):
             pass
+        fields = listed([*differences.values()] or ["its key"], ", ")
         self._fail(
-            f"{claim.what} may be one that an earlier attempt has already made, but it differs in "
-            f"{listed(differences or ['its key'], ', ')}. Give it a key= that is the same in every attempt. To go on "
-            "with this run, redrive it with `--effects same` if the two are one effect, or `--effects new` if not."
+            f"{claim.what} may be one that an earlier attempt has already made, but it differs in {fields}. "
+            "Give it a key= that is the same in every attempt. To go on with this run, redrive it with "
+            "`--effects same` if the two are one effect, or `--effects new` if not."
         )
 
     def _fail(self, reason: str) -> NoReturn:
-        self._on_mismatch(error := EffectMismatch(reason))
-        raise error
+        self._mismatch = self._mismatch or EffectMismatch(reason)
+        self._on_mismatch(self._mismatch)
+        raise self._mismatch
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """A request that is no effect shows that its branch is making progress."""
+        self._reads += 1
+        try:
+            yield
+        finally:
+            self._reads, self._changes = self._reads - 1, self._changes + 1
 
     @contextlib.contextmanager
     def making(self, claim: Claim) -> Iterator[None]:
@@ -215,9 +256,11 @@ class Effects:
             for inner in reversed(claim.inner):
                 self.release(inner)
             self._keys_in_use.discard(claim.key)
+            if claim.effect.id not in self._unconfirmed:
+                self._keys_in_use.discard(claim.shared_key)
             self._index.release(claim.effect)
 
     async def void(self, claim: Claim) -> None:
-        """Forget an effect that was refused. If it was sent before, that time may have taken effect, so it stays."""
+        """Note that an effect was refused. If it was sent before, that time may have taken effect, so it stays."""
         if claim.is_new and await to_the_end(self._try_to_note(EffectNote(void=claim.effect.id))):
-            self._index.remove(claim.effect.id)
+            self._void.add(claim.effect.id)

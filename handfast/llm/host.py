@@ -36,6 +36,10 @@ class Host(Protocol):
     """No attempt at the step came before this one."""
 
     @property
+    def is_over(self) -> bool:
+        """Whether the attempt has ended."""
+
+    @property
     def identity(self) -> str:
         """The identity of the step, from which those of its calls come."""
 

@@ -74,6 +74,7 @@ class _Memory:
     attempt_id: str = "test"
     identity: str = "test"
     fresh: bool = False
+    is_over: bool = False
     notes: list[tuple[EffectNote, int]] = field(default_factory=list)
     locks: dict[str, asyncio.Lock] = field(default_factory=dict)
     kept: dict[str, bytes] = field(default_factory=dict)

@@ -51,6 +51,7 @@ class Claim(Event, name="claim"):
     lines: list[Line] = [Line(price=Decimal("9.90"), count=3), Line(price=Decimal("10.10"), count=1)]
     either: list[Line | Note] = [Note(price="9", text=""), Line(price=Decimal(10), count=1)]
     fees: dict[str, Decimal] = {"z": Decimal(9), "a": Decimal(10), "m": Decimal(1)}
+    by_day: dict[date, int] = {date(2027, 1, 1): 1}
     by_id: dict[int, str] = {7: "x"}
 
 
@@ -84,6 +85,11 @@ RESULTS = {
     "day + duration('48h')": '"2027-03-03"',
     "filed.getHours('Europe/Paris')": "13",
     "'Due ' + day + ': ' + limit": '"Due 2027-03-01: 500.00"',
+    "string(count) + ' ' + limit + '_' + fee": '"3 500.00_2.50"',
+    "filed >= '2027-03-01' && due > '2027-03-01T12:30:00'": "true",
+    "[string(grace), string(due)]": '["PT1H30M","2027-03-01T13:00:00+02:00"]',
+    "by_day.filter(one, one <= day)": '["2027-01-01"]',
+    "by_day": '{"2027-01-01":1}',
     "lines.map(line, line.price * line.count)": '["29.70","10.10"]',
     "lines.filter(line, line.price > lines[0].price).size()": "1",
     "either.map(one, type(one.price) == decimal)": "[false,true]",
@@ -113,6 +119,7 @@ def test_the_value_is_exact_and_its_types_pass_the_check(expression, result):
         "amount == name",
         "amount > 'much'",
         "amount + name",
+        "amount + '5'",
         "count == '3'",
         "count > '3'",
         "name != 3",
@@ -142,6 +149,7 @@ def test_unlike_types_are_refused_by_the_check(expression):
         ("fees.b", "no field b"),
         ("filed > timestamp('2027-03-01T00:00:00')", "a time that has a zone"),
         ("day + grace", "whole days"),
+        ("dyn('42') + amount", "whether \\+ is to add"),
         ("nope(1)", "no function nope"),
         ("1 +", "ends too soon"),
         ("1 ^ 2", "character 3"),

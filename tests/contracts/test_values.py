@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections import Counter, OrderedDict, deque
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
 from ipaddress import IPv4Address
@@ -30,7 +30,7 @@ from pydantic import (
 
 from handfast import AgentError, Event
 from handfast.agents.results import StoredResult
-from handfast.contracts import jsontext
+from handfast.contracts import compare, jsontext
 from handfast.contracts.codec import untyped_json
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.errors import Failure, InvalidOutput
@@ -192,6 +192,12 @@ def test_bytes_carry_anything_and_text_is_stored_as_before():
     assert encode(holding(bytes, b"\xff\xd8\xff")) == b'{"the_value":{"base64":"/9j/"}}'
 
 
+def test_the_gate_does_not_take_bytes_for_text():
+    assert compare(holding(bytes), holding(str)).verdict != "compatible"
+    assert compare(holding(str), holding(bytes)).verdict == "compatible"
+    assert compare(holding(bytes), holding(bytes | None)).verdict == "compatible"
+
+
 def read(kind, text, **settings):
     """Return what a model reads, after checking that a way in which has only its schema agrees."""
     model, data = holding(kind, **settings), b'{"the_value": %s}' % text.encode()
@@ -230,6 +236,8 @@ READ = [
     (float, '"1e400"', "refused"),
     (float, "3.14159265358979323846", 3.141592653589793),
     (Any, "[0.10000000000000001, 99999999999999.99]", [0.10000000000000001, Decimal("99999999999999.99")]),
+    (Annotated[str, Field(coerce_numbers_to_str=True)], "1234567890123456.78", "1234567890123456.78"),
+    (float | int, '"1e400"', "refused"),
     (int, '"3"', 3),
     (Annotated[int, Field(ge=5)], '"3"', "refused"),
     (StrictInt, '"3"', "refused"),
@@ -259,6 +267,24 @@ def test_a_strict_model_with_aliases_keeps_digits_too():
     assert (str(order.total), order.counts) == ("0.10", {1: (2, Colour.red)})
 
 
+@pytest.mark.parametrize("amount", ["10.5", "10.50"])
+def test_how_one_number_is_written_changes_no_other_field(amount):
+    class Order(BaseModel):
+        amount: Decimal
+        due: date | str
+        fee: Decimal | str
+        at: datetime | None = Field(default=None, strict=True)
+
+    order = read(Order, f'{{"amount": {amount}, "due": "2026-01-01", "fee": "1.5"}}')
+    assert dict(order) == dict(Order.model_validate_json('{"amount": 10.5, "due": "2026-01-01", "fee": "1.5"}'))
+    assert read(Order, f'{{"amount": {amount}, "due": "", "fee": "", "at": 1700000000}}') == "refused"
+
+
+def test_a_long_number_in_an_untyped_field_can_be_passed_on():
+    data = b'{"the_value":{"rate":1.123456789012345678,"text":"1.5"}}'
+    assert encode(decode(holding(dict[str, Any]), data)) == data
+
+
 def test_json_without_a_model_keeps_its_digits():
     data = b'[99999999999999.99,12.50,0.1,10,9007199254740993,{"a":1.0}]'
     assert jsontext.dumps(jsontext.loads(data, as_written=True)) == data
@@ -279,6 +305,7 @@ def test_an_errors_detail_arrives_whole_or_fails_the_step():
 
 def test_a_result_for_a_reader_without_a_model_may_become_text_but_loses_nothing():
     assert untyped_json({"sum": Decimal("1.10"), "ids": (1, 2), 3: Point(1)}) == b'{"sum":"1.10","ids":[1,2],"3":[1]}'
+    assert untyped_json([b"abcd", Box[bytes](item=b"\xff")]) == b'["abcd",{"item":{"base64":"/w=="}}]'
     for lossy in ([SecretStr("x")], {"a": Box[Payment](item=CardPayment(amount=1, last4="0"))}, {1: 1, "1": 2}):
         with pytest.raises(InvalidEvent):
             untyped_json(lossy)
@@ -289,6 +316,8 @@ def test_a_stored_result_is_equal_or_refused_and_a_better_type_reads_it():
         return StoredResult("k", list, returns).dump(value)
 
     assert StoredResult("k", list, Payment).load(stored({"amount": 5}, Payment)) == Payment(amount=5)
+    for returns, value in [(dict[int, float], {1: 1.5}), (dict[str, Decimal], {"1": Decimal("1.5")})]:
+        assert StoredResult("k", list, returns).load(stored({"1": "1.5"}, returns)) == value
     loose = stored({"sum": Decimal("1.10")}, dict[str, Any])
     with pytest.raises(InvalidOutput, match="would be read back as another value"):
         StoredResult("k", list, dict[str, Any]).load(loose)

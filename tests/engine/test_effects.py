@@ -38,6 +38,7 @@ AGAIN = dict.fromkeys(
 @pytest.fixture(autouse=True)
 def _short_quiet(monkeypatch):
     monkeypatch.setattr(effects, "_LONGEST_QUIET", 0.3)
+    monkeypatch.setattr(effects, "_LONGEST_EFFECT", 2)
 
 
 @pytest.fixture
@@ -156,6 +157,89 @@ async def test_a_refusal_does_not_clear_a_write_that_was_sent_before(run_with, b
     assert bank.paid == [{"last": False}]
 
 
+async def test_a_batch_with_one_refused_write_is_finished_by_the_retry(run_with, bank):
+    bank.statuses = [429]
+
+    async def body(ctx):
+        for payee in ("alice", "bob"):
+            with contextlib.suppress(AgentError):
+                await ctx.http.post(bank.url, json=payee)
+
+    await (await run_with(body, fails=2)).result(Answer, timeout=30)
+    assert bank.paid == ["bob", "alice"]
+
+
+async def test_a_refused_write_that_was_then_sent_again_is_a_rival(run_with, bank):
+    bank.statuses = [429, 503]
+    await mismatch_of(await run_with(lambda ctx: ctx.http.post(bank.url, json={"last": ctx.attempt == 3})))
+    assert bank.paid == [{"last": False}]
+
+
+async def test_a_refusal_after_a_redirect_does_not_clear_a_write(run_with, bank):
+    bank.statuses = [307, 429]
+    await mismatch_of(await run_with(lambda ctx: ctx.http.post(bank.url, json=ctx.attempt, follow_redirects=True)))
+    assert bank.paid == [1]
+
+
+async def test_a_person_who_takes_two_effects_for_one_agrees_to_no_other_difference(run_with, mesh, bank):
+    payees, times = ["alice"], itertools.count()
+
+    async def body(ctx):
+        for payee in payees:
+            await ctx.http.post(bank.url, json={"to": payee, "at": next(times)})
+
+    run = await run_with(body)
+    assert "differs in the field 'at'" in await mismatch_of(run)
+    payees.insert(0, "bob")
+    await mesh.redrive(run.id, effects="same")
+    assert "differs in more than one part" in await mismatch_of(run)
+    assert [payment["to"] for payment in bank.paid] == ["alice"]
+
+
+async def test_no_effect_follows_a_mismatch_or_the_end_of_the_attempt(run_with, bank):
+    left_behind, may_go_on = [], asyncio.Event()
+
+    async def body(ctx):
+        async def late():
+            await may_go_on.wait()
+            await ctx.http.post(f"{bank.url}/late", json="late")
+
+        left_behind.append(asyncio.create_task(late()))
+        try:
+            await ctx.http.post(bank.url, json=ctx.attempt)
+        except AgentError:
+            await ctx.http.post(f"{bank.url}/other", json="elsewhere")
+
+    await mismatch_of(await run_with(body))
+    may_go_on.set()
+    await asyncio.gather(*left_behind, return_exceptions=True)
+    assert bank.paid == [1]
+
+
+async def test_a_wait_for_rivals_ends_though_another_effect_waits_for_the_handlers_lock(run_with, bank):
+    async def body(ctx):
+        async def locked():
+            async with lock:
+                return
+
+        async with (lock := asyncio.Lock()):
+            other = asyncio.create_task(ctx.once(f"other {ctx.attempt}", locked))
+            await ctx.http.post(bank.url, json=ctx.attempt)
+        await other
+
+    await mismatch_of(await run_with(body))
+
+
+async def test_one_request_object_that_is_sent_twice_is_two_writes(run_with, bank):
+    async def body(ctx):
+        request = ctx.http.build_request("POST", bank.url, json=1)
+        for _ in range(2):
+            await ctx.http.send(request)
+
+    await (await run_with(body)).result(Answer, timeout=30)
+    assert bank.paid == [1, 1]
+
+
 @pytest.mark.parametrize("kind", ["once", "write", "call"])
 async def test_a_key_that_is_used_twice_fails_the_step(run_with, bank, kind):
     async def body(ctx):
@@ -234,6 +318,17 @@ async def test_a_conversation_without_a_tool_begins_again_and_one_with_a_key_goe
 
     assert (await (await run_with(body)).result(Answer, timeout=30)).text == "('no need', 'done')"
     assert (paid, len(provider.requests)) == ([1], 4)
+
+
+async def test_two_conversations_that_run_tools_cannot_share_a_key(run_with, provider):
+    paid, pay = paying_model(provider)
+
+    async def body(ctx):
+        for payee in ["bob", "alice"][-ctx.attempt :]:
+            await ctx.llm.ask(f"Pay {payee}.", tools=[pay], key="pay")
+
+    assert "already used" in await mismatch_of(await run_with(body))
+    assert paid == [1]
 
 
 async def test_a_prompt_agents_conversation_is_found_by_its_position(stack, mesh, provider):

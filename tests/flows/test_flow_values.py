@@ -148,6 +148,26 @@ async def test_a_body_that_its_content_type_cannot_hold_is_refused_at_the_start(
         await stack.serve(flow)
 
 
+async def test_an_http_node_keeps_binary_data_and_the_digits_of_a_files_numbers(stack, mesh, tmp_path):
+    class Scan(Event, name="scan"):
+        value: bytes
+
+    async def echo(request):
+        assert request.query_string == "amount=10.50&rate=0.00005"
+        return web.Response(body=await request.read() + b"\x80", content_type="application/pdf")
+
+    await mesh.publish(Scan(value=b""))
+    async with on_loopback(echo) as url:
+        request = f"url: '{url}', method: PUT, headers: {{content-type: application/pdf}}, body: '{{{{input.value}}}}'"
+        nodes = [
+            f"{{id: put, type: http, params: {{{request}, query: {{amount: 10.50, rate: 0.00005}}}}}}",
+            '{id: end, type: output, params: {value: {value: "{{put.output.body}}"}}}',
+        ]
+        await stack.serve(load(tmp_path, nodes, input="scan"))
+        run = await mesh.publish(Scan(value=b"\xff"))
+        assert await run.result_json("out", timeout=30) == {"value": {"base64": "/4A="}}
+
+
 async def test_a_variable_that_is_only_named_like_a_key_masks_no_business_data(stack, mesh, provider, monkeypatch):
     monkeypatch.setenv("SORT_KEY", "createdAt")
     monkeypatch.setenv("PAGE_TOKEN", "page-0002")

@@ -76,7 +76,9 @@ async def test_a_decision_and_metadata_keep_their_digits(stack, mesh, gateway):
 async def test_a_conversion_computes_with_the_types_of_the_version_that_was_sent(stack, mesh):
     changes = [Rename("amount", "net"), Add("tip", Decimal("1.00")), Add("tax", Decimal("2.00"))]
 
-    class Later(Event, name="pay", version=2, changes={2: [*changes, Compute("gross", "tip + tax + net + fee")]}):
+    class Later(
+        Event, name="pay", version=2, changes={2: [*changes, Compute("gross", "tip + tax + net + fee + tip - tax + 1")]}
+    ):
         net: Decimal
         tip: Decimal
         tax: Decimal

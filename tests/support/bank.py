@@ -21,7 +21,7 @@ class Bank:
         status = self.statuses.pop(0) if self.statuses else 200
         if not 400 <= status < 500:
             self.payments.setdefault(request.headers["Idempotency-Key"], await request.json())
-        return web.json_response({}, status=status)
+        return web.json_response({}, status=status, headers={"location": self.url})
 
 
 @contextlib.asynccontextmanager

@@ -29,6 +29,28 @@ async def charge(given: Charge, ctx: Context) -> Paid:
     return Paid()
 
 
+class Split(Event, name="paying.split"):
+    bank: str
+
+
+@agent(owner="shop")
+async def split(order: Split, ctx: Context) -> Paid:
+    """It hangs inside a stored result, after a call that is itself inside another."""
+
+    async def call(path: str) -> None:
+        await ctx.call(charge, Charge(bank=f"{order.bank}/{path}"))
+
+    async def call_and_hang() -> None:
+        await call("open")
+        note("paid", ctx)
+        await until(released)
+
+    await ctx.once("finished", lambda: call("finished"))
+    await ctx.once("open", call_and_hang)
+    await call("last")
+    return Paid()
+
+
 @agent(owner="shop")
 async def checkout(order: Order, ctx: Context) -> Paid:
     async def pay(own: Context) -> str:

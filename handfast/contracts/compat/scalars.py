@@ -84,6 +84,9 @@ def text_doubts(shape: Shape, reader: Node, sampler: Sampler) -> Iterator[Doubt]
         problem = f"must {need} for the reader, which the writer does not promise"
         return Doubt(kind, problem, lambda: chain(text_matching(own, avoid, shortest, longest), sampler.of(shape)))
 
+    takes_only_text = "type" in keys and "x-core" not in keys and keys.get("format") != "binary"
+    if shape.core.get("encoding") == "utf8" and takes_only_text:
+        yield Doubt("type", "may be bytes that are not text, and the reader takes only text", lambda: ())
     if least < (limit := int(keys.get("minLength", 0))) and text_exists(own, None, least, min(most, limit - 1)):
         yield doubt("length", f"have a length of at least {limit}", None, least, min(most, limit - 1))
     if most > keys.get("maxLength", math.inf) and text_exists(

@@ -13,8 +13,10 @@ from typing import Any
 from handfast.contracts.expressions.checking import TypeCheck, kinds_of
 from handfast.contracts.expressions.errors import ExpressionError, TypeMismatch
 from handfast.contracts.expressions.evaluation import Evaluation
+from handfast.contracts.expressions.functions import is_a_number
 from handfast.contracts.expressions.syntax import Node, parse, path_of, paths_in
 from handfast.contracts.expressions.values import tagged, untagged
+from handfast.contracts.expressions.values import unwrap as meaning_of
 from handfast.contracts.expressions.variables import typing_for
 from handfast.contracts.schema.json_schema import Schema
 
@@ -22,7 +24,9 @@ __all__ = [
     "ExpressionError",
     "TypeMismatch",
     "evaluate",
+    "is_a_number",
     "kinds_of",
+    "meaning_of",
     "plain_path",
     "possible_texts",
     "references",

@@ -150,7 +150,8 @@ def _members_of(collection: Schema) -> Schema:
         if (kinds := kinds_of(option)) == ["list"]:
             members += navigation.options(navigation.items_of(option))
         elif "map" in kinds:
-            members.append(_SCHEMAS["string"] if kinds == ["map"] and _OTHER_KEYS not in option else {})
+            is_json = kinds == ["map"] and _OTHER_KEYS not in option
+            members.append(option.get("propertyNames", {}) | _SCHEMAS["string"] if is_json else {})
     return navigation.union(members)
 
 
@@ -219,12 +220,16 @@ def _reads_as(kind: str, text: str) -> bool:
 def _result_of(name: str, arguments: Sequence[Node], schemas: Sequence[Schema]) -> Schema:
     declared = list(map(kinds_of, schemas))
     readings = [declared]
-    if len(arguments) == 2:
+    if len(arguments) == 2 and name != "+":
         (one, other), (kinds, others) = arguments, declared
         readings.append([_as_read(one, kinds, others), _as_read(other, others, kinds)])
     # Text that is being put together, as in 'Total: ' + amount, takes a Decimal or a time as it is written.
     is_text = name == "+" and any(
-        kinds == ["string"] and (node.kind == "literal" or (node.kind, node.value) == ("call", "+"))
+        kinds == ["string"]
+        and (
+            (node.kind == "literal" and not functions.is_a_number(node.value))
+            or (node.kind, node.value) == ("call", "+")
+        )
         for node, kinds in zip(arguments, declared, strict=True)
     )
     if is_text or name in ON_TEXT:

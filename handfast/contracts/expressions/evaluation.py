@@ -202,7 +202,7 @@ class Evaluation:
 
 
 def _as_key(key: Any) -> str:
-    return str(key).lower() if isinstance(key, bool) else str(key)
+    return str(key).lower() if isinstance(key, bool) else key if isinstance(key, str) else str(key)
 
 
 _BY_KIND: dict[str, Callable[[Evaluation, Node], Any]] = {

@@ -5,7 +5,6 @@ Evaluating an expression and checking its types both read this one table.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -28,6 +27,7 @@ ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operat
 ON_TEXT = frozenset({"contains", "startsWith", "endsWith", "matches", "size"})
 """These functions also take a Decimal or a time, as the text that it is written as."""
 
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _DURATION_PART = r"([0-9]+\.?[0-9]*|\.[0-9]+)(h|ms|m|s|us|µs|ns)"
 _MICROSECONDS: dict[str, Any] = {
     "h": 3600 * 10**6,
@@ -39,7 +39,8 @@ _MICROSECONDS: dict[str, Any] = {
     "ns": Decimal("0.001"),
 }
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_ONE_MICROSECOND = timedelta(microseconds=1)
+_TIMES = ("timestamp", "date", "time", "duration")
+"""`string` gives these as they were written."""
 
 
 class Overload(NamedTuple):
@@ -59,6 +60,8 @@ def _define(name: str, result: str, function: Callable[..., Any], *takes: str | 
 def call(name: str, *arguments: Any) -> Any:
     """Return the value of an operator or a function. Raises ExpressionError."""
     meanings = [unwrap(argument) for argument in arguments]
+    if name == "string" and len(meanings) == 1 and kind_of(meanings[0]) in _TIMES:
+        return str(arguments[0])
     overload = OVERLOADS.get((name, *map(kind_of, meanings)))
     if overload is None:
         overload, meanings = _with_text(name, arguments, meanings)
@@ -74,23 +77,41 @@ def call(name: str, *arguments: Any) -> Any:
 
 def _with_text(name: str, arguments: Sequence[Any], meanings: list[Any]) -> tuple[Overload, list[Any]]:
     """Find an overload for a string beside a Decimal or a time, or for such a value that is used as text."""
-    readings = [alike(*meanings)] if len(meanings) == 2 and name not in ON_TEXT else []
+    readings = []
     if name in ON_TEXT or (name == "+" and str in map(type, meanings)):
+        if name == "+" and Exact in map(type, meanings) and any(map(is_a_number, meanings)):
+            raise TypeMismatch("it is not clear whether + is to add a decimal and a string of digits, or to join them")
         readings.append([str(argument) if type(argument) is Typed else argument for argument in arguments])
+    if (
+        len(meanings) == 2
+        and name not in ON_TEXT
+        and not (name == "+" and readings and bytes not in map(type, meanings))
+    ):
+        readings.insert(0, alike(*meanings))
     for reading in readings:
         if overload := OVERLOADS.get((name, *map(kind_of, reading))):
             return overload, reading
     raise mismatch(name, list(map(kind_of, meanings)))
 
 
+def is_a_number(text: Any) -> bool:
+    return type(text) is str and _NUMBER.fullmatch(text) is not None
+
+
 def alike(one: Any, other: Any) -> list[Any]:
     """Read a string as a value of the other's type, if that type is written as text, as a Decimal and a time are."""
-    with contextlib.suppress(ValueError):
-        if type(one) is str and (read := READERS.get(kind_of(other))):
-            return [read(one), other]
-        if type(other) is str and (read := READERS.get(kind_of(one))):
-            return [one, read(other)]
-    return [one, other]
+    if type(one) is str and kind_of(other) in READERS:
+        return [_read_beside(other, one), other]
+    return [one, _read_beside(one, other)] if type(other) is str and kind_of(one) in READERS else [one, other]
+
+
+def _read_beside(model: Any, text: str) -> Any:
+    """A time without a zone, such as '2027-01-01', is in the zone of the one that it is compared with."""
+    try:
+        value = READERS[kind_of(model)](text)
+    except ValueError:
+        return text
+    return value.replace(tzinfo=model.tzinfo) if isinstance(value, datetime | time) and not value.tzinfo else value
 
 
 def mismatch(name: str, kinds: Sequence[str]) -> ExpressionError:
@@ -133,10 +154,6 @@ def _duration(text: str) -> timedelta:
         return READERS["duration"](text)  # type: ignore[no-any-return]
     length = sum(Decimal(amount) * _MICROSECONDS[unit] for amount, unit in re.findall(_DURATION_PART, text))
     return timedelta(microseconds=int(length) * (-1 if text[0] == "-" else 1))
-
-
-def _seconds(length: timedelta) -> str:
-    return f"{Decimal(length // _ONE_MICROSECOND).scaleb(-6).normalize():f}s"
 
 
 def _zone(name: str) -> tzinfo:
@@ -224,8 +241,7 @@ def _define_conversions() -> None:
     _define("string", "string", numbers.as_text, NUMBERS)
     _define("string", "string", lambda truth: str(truth).lower(), "bool")
     _define("string", "string", bytes.decode, "bytes")
-    _define("string", "string", lambda moment: str(wrap(moment)), ("timestamp", "date", "time"))
-    _define("string", "string", _seconds, "duration")
+    _define("string", "string", str, _TIMES)
     _define("bytes", "bytes", str.encode, "string")
     _define("timestamp", "timestamp", READERS["timestamp"], "string")
     _define("timestamp", "timestamp", lambda seconds: _EPOCH + timedelta(seconds=seconds), "int")

@@ -133,6 +133,8 @@ def tagged(value: Any) -> Any:
     if kind is list:
         return [tagged(item) for item in value]
     if kind is dict:
+        if Typed in map(type, value):
+            return {_TAG: ["pairs", [tagged(list(pair)) for pair in value.items()]]}
         items = {key: tagged(item) for key, item in value.items()}
         return {_TAG: ["map", items]} if _TAG in items else items
     if kind in (Typed, Binary):
@@ -150,6 +152,8 @@ def untagged(value: Any) -> Any:
     kind, form, *meaning = parts
     if kind == "map":
         return {key: untagged(item) for key, item in form.items()}
+    if kind == "pairs":
+        return dict(map(untagged, form))
     if kind in ("Whole", "Decimal"):
         return Whole(form) if kind == "Whole" else Decimal(form)
     return typed(form, READERS.get(kind, float)(*meaning or [form]))

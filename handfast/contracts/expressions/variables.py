@@ -106,14 +106,16 @@ class _Builder:
 
     def _object(self, node: Schema) -> Convert | None:
         fields = {key: self.convert(field) for key, field in node.get("properties", {}).items()}
-        others = self.convert(node.get("additionalProperties"))
+        others, keys = self.convert(node.get("additionalProperties")), self.convert(node.get("propertyNames"))
 
         def convert(value: Any) -> Any:
             if type(value) is not dict:
                 return value
+            if keys:
+                value = {keys(key): item for key, item in value.items()}
             return {key: one(item) if (one := fields.get(key, others)) else item for key, item in value.items()}
 
-        return convert if others or any(fields.values()) else None
+        return convert if others or keys or any(fields.values()) else None
 
     def _union(self, options: list[Schema]) -> Convert | None:
         options = [option for option in options if option.get("type") != "null"]

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from handfast.contracts import expressions
-from handfast.contracts.codec import bytes_as_json, untyped_json
+from handfast.contracts.codec import untyped_json
 from handfast.contracts.declarations import Declared, Site
 from handfast.contracts.versions import edits
 from handfast.contracts.versions.edits import EACH, Edit, Kind, Path, parse_path
@@ -247,7 +247,7 @@ def _list_of(path: Path) -> Path:
 
 def _json(value: Any) -> Any:
     try:
-        return json.loads(untyped_json(bytes_as_json(value) if isinstance(value, bytes) else value))
+        return json.loads(untyped_json(value))
     except ValueError:
         raise Site.here().mistake(
             f"{value!r} is stored in the registry, so it must be a value that JSON can carry."

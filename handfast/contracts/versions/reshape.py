@@ -237,6 +237,8 @@ class _Editor:
             members(properties[name], self._root) + [{"type": "null"}] * (name not in holder.get("required", ()))
             for name in names
         ]
+        if any(node.get("format") == "decimal" for union in nodes for node in union):
+            nodes = [list(map(_as_a_decimal, union)) for union in nodes]
         schemas = {name: inlined(_union(union), self._root) for name, union in zip(names, nodes, strict=True)}
         try:
             declared = expressions.schema_of(expression, schemas.__getitem__)
@@ -265,6 +267,11 @@ class _Editor:
 
     def _gap(self, verdict: Literal["breaking", "unproven"], path: str, message: str) -> None:
         self._result.gaps.append(Gap(verdict, path, message))
+
+
+def _as_a_decimal(node: Schema) -> Schema:
+    """The default of an added Decimal field is stored as text. A conversion gives it its type again."""
+    return {**node, **_CAST_TO["Decimal"]} if expressions.is_a_number(node.get("const")) else node
 
 
 def _always_casts(node: Schema, edit: edits.Cast) -> bool:

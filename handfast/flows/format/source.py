@@ -105,12 +105,18 @@ class _Builder:
         return _WORDS.get(text.lower(), text)
 
     def _fraction(self, node: yaml.Node, place: Place) -> float | str:
-        """A flow is stored as JSON, so a number that no float holds is kept as an expression, which has its digits."""
-        if isinstance(number := jsontext.number(node.value), float):
+        """A flow is stored as JSON, so a number that no float holds is kept as an expression, which has its digits.
+
+        In a request, so is one such as 10.50, since a form or a query sends it as text.
+        """
+        is_in_a_request = place[:1] == ("nodes",) and not {"body", "query"}.isdisjoint(place[2:])
+        if isinstance(
+            number := (jsontext.number_as_written if is_in_a_request else jsontext.number)(node.value), float
+        ):
             return number
         if place[:1] != ("nodes",) or _HOLD_EXPRESSIONS.isdisjoint(place[2:]):
             raise self._problem(node, f"{node.value:.40} has more digits than a float holds. Write fewer")
-        return f"{{{{{number:f}}}}}"
+        return f"{{{{double(decimal('{number:f}'))}}}}"
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         mapping: dict[str, Any] = {}

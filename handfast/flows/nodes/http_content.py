@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from email.message import Message
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from urllib.parse import quote_plus, urlencode, urlsplit
 from xml.sax.saxutils import escape
 
 from handfast.contracts import jsontext
+from handfast.contracts.codec import bytes_as_json, bytes_from_json
 from handfast.contracts.errors import FlowError
 from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.navigation import items_of, kinds, options
@@ -57,12 +59,14 @@ def body_bytes(body: Any, content_type: str, lookup: Lookup) -> bytes | None:
     try:
         if _is_json(media_type) and not (isinstance(value, str) and "ndjson" in media_type):
             return jsontext.dumps(value)
+        if isinstance(content := bytes_from_json(value), bytes):
+            return content
         if media_type == FORM and isinstance(value, dict):
             return _form(value, charset).encode()
         if isinstance(value, dict | list):
             raise FlowError(_NOT_TEXT.format(media_type))
         return as_text(value).encode(charset)
-    except (UnicodeError, LookupError):  # Its message may quote a secret.
+    except (ValueError, LookupError):  # Its message may quote a secret.
         raise FlowError(f"the body cannot be written in the character set {charset}") from None
 
 
@@ -88,9 +92,11 @@ def with_query(url: str, query: dict[str, Any]) -> str:
 
 
 def answer_of(response: httpx.Response) -> Any:
-    """Return an answer's JSON, or its text. A byte-order mark says what its encoding is. Raises ValueError."""
+    """Return an answer's JSON, text or bytes. A byte-order mark says what its encoding is. Raises ValueError."""
     if (marked := json.detect_encoding(response.content)) in ("utf-8-sig", "utf-16", "utf-32"):
         response.encoding = marked
+    elif not (response.charset_encoding or re.match("text/|.*json", response.headers.get("content-type", ""), re.I)):
+        return bytes_as_json(response.content)
     if response.text and "json" in response.headers.get("content-type", "").lower():
         return jsontext.loads(response.text.encode(), as_written=True)
     return response.text
