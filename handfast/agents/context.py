@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import functools
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
@@ -70,13 +69,16 @@ class Context:
     _loop: asyncio.AbstractEventLoop | None = field(default=None, repr=False)
     _in_a_thread: bool = field(default=False, repr=False)
 
-    _mismatch: EffectMismatch | None = field(default=None, repr=False)
     _scope: str = field(default="", repr=False)
     _on_stop: set[Callable[[], object]] = field(default_factory=set, repr=False)
 
     @cached_property
     def _effects(self) -> Effects:
-        return Effects(self._host, functools.partial(setattr, self, "_mismatch"))
+        return Effects(self._host)
+
+    @property
+    def _mismatch(self) -> EffectMismatch | None:
+        return self._effects.mismatch if "_effects" in self.__dict__ else None
 
     def _called_directly(self) -> None:
         """Hear that this context is given to an agent's function by other code than the engine."""
@@ -90,7 +92,7 @@ class Context:
         """Return an httpx client on a shared pool, which sends the idempotency key and raises errors with codes."""
         from handfast.agents.http import Http
 
-        return Http(self._host, lambda: self._effects, self.idempotency_key)
+        return Http(self._host, self._effects, self.idempotency_key)
 
     async def get(self, model: type[E]) -> E | None:
         """Return the event of this type that led to this step, or else the run's latest one, or else None."""

@@ -9,7 +9,6 @@ import hashlib
 import itertools
 import logging
 import re
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import parse_qs
@@ -43,7 +42,7 @@ logging.getLogger("httpx").addFilter(lambda _: not _sending.get())
 class Http(httpx.AsyncClient):
     """This client gives each write an idempotency key, and raises an error with a code for an unsuccessful response."""
 
-    def __init__(self, host: Host, effects: Callable[[], Effects], key: str) -> None:
+    def __init__(self, host: Host, effects: Effects, key: str) -> None:
         super().__init__(transport=httpx.AsyncBaseTransport(), timeout=TIMEOUT)
         self._host, self._effects, self._key, self._allowed = host, effects, key, frozenset[int]()
         self._first_write: bytes | None = None
@@ -82,11 +81,11 @@ class Http(httpx.AsyncClient):
             return await self._write(request, options)
         if not request.headers[_HEADER]:
             del request.headers[_HEADER]
-        with self._effects().reading():
+        with self._effects.reading():
             return await self._checked(request, await self._sent(request, options))
 
     async def _write(self, request: httpx.Request, options: dict[str, Any]) -> httpx.Response:
-        effects, claim = self._effects(), await self._claim(request)
+        effects, claim = self._effects, await self._claim(request)
         with effects.making(claim):
             await effects.confirm(claim)
             request.headers[_HEADER], request.extensions[_IS_OURS] = claim.effect.id, True
@@ -144,7 +143,7 @@ class Http(httpx.AsyncClient):
             self._first_write = self._first_write or await self._host.keep(f"\0http {self._key}", f'"{mark}"'.encode())
             first = self._key if mark.encode() in self._first_write else first
         ids = itertools.chain([first], (f"{self._key}-{mark}-{number}" for number in itertools.count(2)))
-        return await self._effects().claim(wanted, f"a request {_named(request)}", ids)
+        return await self._effects.claim(wanted, f"a request {_named(request)}", ids)
 
 
 def _named(request: httpx.Request) -> str:

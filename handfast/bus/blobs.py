@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import json
 import uuid
+import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -25,8 +26,11 @@ from handfast.core.facts import is_run_token
 _LARGEST_BODY = 128 * 1024
 
 
-BEFORE_A_FETCH: ContextVar[Callable[[int], Awaitable[None]] | None] = ContextVar("before_a_fetch", default=None)
-"""An attempt sets this to a function that waits until the replica has room for so many bytes."""
+MakeRoom = Callable[[int], Awaitable[None]]
+BEFORE_A_FETCH: ContextVar[weakref.ref[MakeRoom] | None] = ContextVar("before_a_fetch", default=None)
+"""An attempt sets this to a function that waits until the replica has room for so many bytes.
+
+The reference is weak because timers and tasks copy the context, and would keep the attempt's data in memory."""
 
 
 class Blob(NamedTuple):
@@ -79,7 +83,7 @@ class Blobs:
         if found := await self.stream.get(last_by_subj=meta):
             with contextlib.suppress(ValueError, TypeError, KeyError, Refused):  # handfast did not write this object.
                 info = json.loads(found.data)
-                if make_room := BEFORE_A_FETCH.get():
+                if (reference := BEFORE_A_FETCH.get()) and (make_room := reference()):
                     await make_room(int(info["size"]))
                 chunks = self.stream.walk(f"$O.{self._bucket}.C.{info['nuid']}", end=found.seq)
                 data = b"".join([chunk.data async for chunk in chunks])

@@ -20,8 +20,9 @@ from handfast.contracts.exceptions import InvalidEvent
 START_OF_A_NUMBER = r"(^|[:,\[])\s*-?"
 MAY_BE_ROUNDED = START_OF_A_NUMBER + r"([0-9.]{17}|[0-9.]+[eE])"
 """This pattern matches JSON that may hold a number which no float equals. A float holds any 15 digits."""
-MAY_BE_RESPELLED = MAY_BE_ROUNDED + "|" + START_OF_A_NUMBER + r"[0-9]+\.[0-9]+0\b"
-"""This pattern also matches a number such as 1.50, whose last zero a float would drop."""
+MAY_BE_RESPELLED = MAY_BE_ROUNDED + "|" + START_OF_A_NUMBER + r"[0-9]+\.[0-9]+0([^0-9]|$)"
+"""This pattern also matches a number such as 1.50, whose last zero a float would drop. It uses no word boundary,
+which would make the search a hundred times slower in text that is not ASCII."""
 
 _DIGITS_OF_A_DOUBLE = 17
 _LARGEST_EXPONENT = 400

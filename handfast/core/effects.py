@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import filterfalse
 from operator import xor
 from typing import NamedTuple
 
@@ -94,7 +95,7 @@ class EffectIndex:
 
     def add_new(self, wanted: Effect, ids: Iterable[str]) -> Effect:
         """Add an effect of this attempt, with the first of these ids that no other effect has."""
-        self._add(effect := wanted._replace(id=next(one for one in ids if one not in self._known)))
+        self._add(effect := wanted._replace(id=next(filterfalse(self._known.__contains__, ids))))
         return effect
 
     def _add(self, effect: Effect) -> None:
@@ -135,6 +136,8 @@ class EffectIndex:
 
     def rivals(self, wanted: Effect) -> list[Effect]:
         """Return the unclaimed effects that this one might be. Two effects with different keys are never one."""
+        if not self._unclaimed:
+            return []
         groups = [(wanted.scope, False), (ANY_SCOPE, False), *([] if wanted.key else [(wanted.scope, True)])]
         return [one for scope, is_keyed in groups for one in self._unclaimed_in(scope, wanted.target, is_keyed)]
 

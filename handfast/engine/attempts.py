@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import uuid
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -82,7 +83,8 @@ class Attempts:
         limits = self._limits_of_a_suspect(crashes, own) if is_suspect else [*own, self._isolation.shared]
         self._slots.add(slot := Slot(task, limits))
         UNFINISHED.set(slot.unfinished)
-        BEFORE_A_FETCH.set(functools.partial(self._memory.make_room, step, slot))
+        make_room = functools.partial(self._memory.make_room, step, slot)
+        BEFORE_A_FETCH.set(weakref.ref(make_room))
         try:
             await slot.take()
             if self._admission and (denied := await self._admission.enter(step.token)):

@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import NoReturn
 
@@ -30,16 +30,18 @@ _ENCLOSING: ContextVar[Claim | None] = ContextVar("enclosing", default=None)
 
 
 class Effects:
-    def __init__(self, host: Host, on_mismatch: Callable[[EffectMismatch], None]) -> None:
-        self._host, self._on_mismatch = host, on_mismatch
-        self._index, self._keys_in_use, self._failures = EffectIndex(), set[str](), Counter[str]()
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._index = EffectIndex()
+        self._keys_in_use: set[str] = set()
+        self._failures: defaultdict[str, int] = defaultdict(int)
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._reported: dict[str, tuple[int, set[str]]] = {}
         """For each rival that has failed an attempt, the sequence of that note and the differences that it named."""
         self._unconfirmed: set[str] = set()
         self._void: set[str] = set()
         """These effects were refused. They can be found again, but are nobody's rival until they are sent again."""
-        self._mismatch: EffectMismatch | None = None
+        self.mismatch: EffectMismatch | None = None
         self._reads = 0
         self._under_way: set[Claim] = set()
         self._waiting: set[Claim] = set()
@@ -91,8 +93,8 @@ class Effects:
         return claim
 
     def _use_key(self, key: str, what: str) -> None:
-        if self._mismatch:  # The attempt fails anyway, so a handler that has caught the error can do nothing more.
-            raise self._mismatch
+        if self.mismatch:  # The attempt fails anyway, so a handler that has caught the error can do nothing more.
+            raise self.mismatch
         if key in self._keys_in_use and not self.allows_a_key_again:
             self._fail(
                 f"{what} has a key that this attempt has already used, so one of the two effects would be skipped. "
@@ -162,8 +164,8 @@ class Effects:
         self._refuse_if_over()
 
     def _refuse_if_over(self) -> None:
-        if self._mismatch:
-            raise self._mismatch
+        if self.mismatch:
+            raise self.mismatch
         if self._host.is_over:  # The handler has left this task behind.
             raise asyncio.CancelledError
 
@@ -220,9 +222,8 @@ class Effects:
         )
 
     def _fail(self, reason: str) -> NoReturn:
-        self._mismatch = self._mismatch or EffectMismatch(reason)
-        self._on_mismatch(self._mismatch)
-        raise self._mismatch
+        self.mismatch = self.mismatch or EffectMismatch(reason)
+        raise self.mismatch
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A busy process keeps its steps, a thread that outlives its attempt keeps its slot, and large events take turns."""
 
 import asyncio
+import gc
 import signal
 import threading
 
@@ -10,6 +11,7 @@ import pytest
 
 from handfast import Context, Event, RunFailed, agent
 from handfast.engine import overruns
+from handfast.engine.slots import Slot
 
 from support import free_port, settled, until
 from support.events import Answer, Ask, Left, Right
@@ -131,3 +133,25 @@ async def test_large_events_take_turns_while_small_ones_and_calls_go_on(stack, m
     go.set()
     assert [len((await run.result(Answer, timeout=60)).text) for run in runs] == [*[200_000] * 4, 900_000]
     assert peak == [2]
+
+
+async def test_an_attempt_lets_go_of_its_data_without_waiting_for_the_garbage_collector(stack, mesh):
+    @agent(owner="a")
+    async def take(large: Large, ctx: Context) -> Answer:
+        if large.depth:
+            return Answer(text=large.text)
+        return await ctx.call("take", Large(text=large.text, depth=1), returns=Answer)
+
+    def attempts():
+        return sum(type(one) is Slot for one in gc.get_objects())
+
+    await stack.serve(take)
+    gc.collect()
+    before = attempts()
+    gc.disable()
+    try:
+        for _ in range(30):
+            await (await mesh.publish(Large(text="x" * 200_000))).result(Answer, timeout=30)
+        await until(lambda: attempts() < before + 15, timeout=10)  # Of these 60, a timer may still hold a few.
+    finally:
+        gc.enable()
