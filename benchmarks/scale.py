@@ -30,7 +30,8 @@ async def sleeper(nap: Nap) -> Rested:
 
 
 def megabytes(process):
-    return psutil.Process(process.pid).memory_info().rss / 1e6
+    parent = psutil.Process(process.pid)
+    return sum(one.memory_info().rss for one in (parent, *parent.children())) / 1e6
 
 
 async def stored(runs):

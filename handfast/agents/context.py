@@ -80,8 +80,9 @@ class Context:
     def _mismatch(self) -> EffectMismatch | None:
         return self._effects.mismatch if "_effects" in self.__dict__ else None
 
-    def _called_directly(self) -> None:
-        """Hear that this context is given to an agent's function by other code than the engine."""
+    def _called_directly(self, call: Callable[[], T]) -> T:
+        """Call an agent's function that is given this context by other code than the engine."""
+        return call()
 
     @cached_property
     def llm(self) -> LLM:

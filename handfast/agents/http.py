@@ -81,6 +81,8 @@ class Http(httpx.AsyncClient):
             return await self._write(request, options)
         if not request.headers[_HEADER]:
             del request.headers[_HEADER]
+        if request.method not in _READS:
+            await self._effects.note_one_with_its_own_key()
         with self._effects.reading():
             return await self._checked(request, await self._sent(request, options))
 

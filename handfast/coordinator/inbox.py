@@ -20,7 +20,6 @@ from handfast.contracts.errors import ANSWER_NEEDED, ApprovalRequired, InvalidIn
 from handfast.contracts.events import Event, encode, type_of
 from handfast.contracts.exceptions import (
     AlreadyAnswered,
-    FieldProblem,
     InvalidEvent,
     NotFound,
     UsageError,
@@ -130,10 +129,7 @@ class Inbox:
         if sent and sent != spec.type:  # The agent converts it, and says if it cannot.
             return {"type": sent.name, "version": sent.version, "result": (result or b"").decode()}
         # A misspelt field would silently leave the right one at its default.
-        problems = [
-            FieldProblem(path=(key,), kind="unknown", message=f"is not a field.{hint}")
-            for key, hint in documents.unknown_keys(value, [spec.accepts, spec.emits])
-        ]
+        problems = documents.unknown_fields(value, [spec.accepts, spec.emits])
         if problems := problems + documents.refusals(spec.accepts, result or b"null"):
             lines = listed(problems, "\n  ")
             raise InvalidEvent(

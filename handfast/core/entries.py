@@ -256,6 +256,8 @@ class Progress(Note):
 
 TURN, TOOL = "turn", "tool"
 """The topics of a conversation's memos."""
+GATHERING = "gathering"
+"""The topic of the note by which a replica releases a join's trigger."""
 EFFECT = "effect"
 """The topic of the notes in a step's journal of effects."""
 

@@ -14,12 +14,10 @@ from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed
 from handfast.contracts.exceptions import listed
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
-from handfast.core.entries import TURN, Closed, Fact, Memo, Wait, draft, label_of
+from handfast.core.entries import GATHERING, Closed, Fact, Memo, Wait, draft, label_of
 from handfast.core.facts import KEYED, NOTE, TO, Address, beside, digest
 from handfast.core.run import RunTree
 from handfast.core.step import Step, latest_choice
-
-_GATHERING = "gathering"
 
 
 class Gathered(NamedTuple):
@@ -78,24 +76,32 @@ def is_reserved(join: Step, catalog: Catalog) -> bool:
     since = catalog.agents[join.agent].format_2_since
     if since is None or join.cause.seq < since or join.journal or join.generation:
         return False
-    return not any(isinstance(memo.entry, Memo) and memo.entry.topic == _GATHERING for memo in join.memos)
+    return not any(isinstance(memo.entry, Memo) and memo.entry.topic == GATHERING for memo in join.memos)
 
 
 def draft_release(join: Step) -> Fact:
-    memo = Memo(topic=_GATHERING, for_step=join.id)
-    address = Address(join.run, NOTE, join.agent, beside(join.id, KEYED, digest(_GATHERING)), label_of(memo))
+    memo = Memo(topic=GATHERING, for_step=join.id)
+    address = Address(join.run, NOTE, join.agent, beside(join.id, KEYED, digest(GATHERING)), label_of(memo))
     return draft(address, memo, b"null", join.cause.child_attributes())
 
 
 def choice_with_effects(join: Step) -> Fact | None:
-    """Return a redriven join's last choice of inputs, if its handler has called an agent or stored an effect.
+    """Return a join's last choice of inputs, if its handler has called an agent or stored an effect.
 
     Those effects were made for these inputs and are not made again, so other inputs would not fit them.
     """
-    topics = {memo.entry.topic for memo in join.memos if isinstance(memo.entry, Memo)}
-    if not (topics - {_GATHERING, TURN} or any(child.kind == "call" for child in join.children)):
+    if not join.has_effects:
         return None
     return latest_choice([fact for _, journal in sorted(join.journals.items()) for fact in journal])
+
+
+def can_run_with(spec: JoinSpec, closing: Closing) -> bool:
+    """Return whether inputs that were chosen for another contract can be given to this one's handler."""
+    counts = ((wanted, len(closing.inputs.get(wanted.event.name, ()))) for wanted in spec.inputs)
+    return all(
+        count >= (wanted.quorum or 0) if wanted.need == "list" else (wanted.need == "required") <= count <= 1
+        for wanted, count in counts
+    )
 
 
 def is_final(spec: JoinSpec, closing: Closing) -> bool:

@@ -157,6 +157,14 @@ class RunTree:
     def step(self, event_id: str, agent: str) -> Step | None:
         return self._owed[event_id].get(agent) if event_id in self._owed else None
 
+    def outermost(self, token: str) -> str:
+        """Return the id of the run's own step for which a step is taken, through any number of calls."""
+        seen = set[str]()
+        while token in self._parents and token not in seen:
+            seen.add(token)
+            token = self._parents[token]
+        return token
+
     def join_of(self, step: Step) -> JoinSpec | None:
         """Return the step's inputs and deadline, if its agent is a join."""
         if (agent := self.catalog.agents.get(step.agent)) is None:

@@ -24,13 +24,16 @@ from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
     GATHER,
+    GATHERING,
     RETRY,
+    TURN,
     Call,
     Closed,
     Due,
     Entry,
     Fact,
     Failed,
+    Memo,
     Outcome,
     Output,
     Prompt,
@@ -173,6 +176,12 @@ class Step:
         return call.identity or self.id if (call := self.call) else self.id
 
     # Where it stands.
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether its handler has called an agent or stored an effect. Only a step in a `RunTree` knows that."""
+        topics = {memo.entry.topic for memo in self.memos if isinstance(memo.entry, Memo)}
+        return bool(topics - {GATHERING, TURN}) or any(child.kind == "call" for child in self.children)
 
     @property
     def outcome(self) -> Fact | None:

@@ -37,6 +37,7 @@ from handfast.core.facts import (
     input_id,
     matching,
 )
+from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.journal import read_journal
 from handfast.engine.slots import Slot
@@ -119,12 +120,24 @@ class Caller:
                 break
             if is_own and (failures_told := failures_told - 1) < 0:
                 raise await self._failed(called, within, is_late=is_late)
-            if called.call and called.call.content == effect.content:  # A default factory may have changed the event.
+            if await self._keeps_its_event(called, effect):
                 cause = called.cause
                 sent = Answered(EventType(cause.event_type, cause.event_version), await self._log.data(cause))
         if not end.event_type:
             return None
         return Answered(EventType(end.event_type, end.event_version), await self._log.data(end))
+
+    async def _keeps_its_event(self, failed: Step, effect: Effect) -> bool:
+        """Return whether a call is made again with the event that it failed with, and not with the handler's new one.
+
+        The callee goes on from what it has done, which would not fit another event.
+        """
+        if failed.call and failed.call.content == effect.content:  # A default factory may have changed the event.
+            return True
+        if (contract := self._catalog.contract(failed.agent)) and contract.flow:
+            return True
+        whole = RunTree((await self._log.read(matching(failed.run))).facts, self._catalog).calls.get(failed.id)
+        return whole is not None and whole.has_effects
 
     async def _begin(self, view: LiveView, effect: Effect, number: int, sent: Answered) -> Step:
         """Return the called step. An earlier attempt may have begun it, in either form."""

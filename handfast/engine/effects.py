@@ -22,7 +22,8 @@ from handfast.contracts.policies import Escalate
 from handfast.core.bodies import Order, Ruling, to_bytes
 from handfast.core.effects import ANY_SCOPE, ENDED_SCOPE, Claim, Effect, EffectNote
 from handfast.core.entries import EFFECT, TOOL, Fact, Memo, Redriven, draft, label_of
-from handfast.core.facts import KEYED, NOTE, OUT, TO, Address, beside, digest, matching
+from handfast.core.facts import KEYED, NOTE, OUT, Address, beside, digest, matching, parse_token
+from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.calls import Caller, calls_made
 from handfast.engine.slots import Slot
@@ -171,8 +172,12 @@ class StepHost:
         return EffectNote() if note.is_malformed else await self._log.body(note, EffectNote), note.seq
 
     async def ruling(self) -> tuple[Ruling | None, int]:
-        for fact in reversed((await self._log.read(matching(self._step.run, TO, label=label_of(Redriven(), 0)))).facts):
-            if not fact.is_malformed and (ruling := (await self._log.body(fact, Order)).effects):
+        """A person's ruling holds for the step that they redrive, and for the steps that are taken for it."""
+        tree = RunTree((await self._log.read(matching(self._step.run))).facts, self._reader.registry.catalog)
+        own = tree.outermost(self._step.id)
+        for fact in reversed(tree.facts):
+            is_ours = isinstance(fact.entry, Redriven) and parse_token(fact.address.step)[0] == own
+            if is_ours and (ruling := (await self._log.body(fact, Order)).effects):
                 return ruling, fact.seq
         return None, 0
 

@@ -9,11 +9,11 @@ from typing import Any
 from handfast.agents.agent import Agent
 from handfast.bus.consumer import Consumer, Purpose
 from handfast.bus.pull import Arrival, Delivery, Handler, Later, Shortcut
-from handfast.contracts.errors import InvalidInput
-from handfast.core.bodies import Closing
-from handfast.core.entries import GATHER, Chosen, Closed, Wait
+from handfast.contracts.errors import EffectMismatch, Failure, InvalidInput
+from handfast.core.bodies import Order
+from handfast.core.entries import GATHER, Chosen, Closed, Redriven, Wait
 from handfast.core.facts import NOTE, OUT, Address, matching
-from handfast.core.join import choice_with_effects, draft_closed, due, is_reserved
+from handfast.core.join import can_run_with, choice_with_effects, draft_closed, due, is_reserved
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import Denied
@@ -64,28 +64,41 @@ class JoinDecider(AgentDecider):
         if step.choice and not step.journal:
             return await self._attempt_before_any_fact(agent, step, again)
         closing = await self.log.closing(step.closing) if step.closing else None
-        is_new, now = step.closing is step.prompt, self.log.now()
+        is_new = step.closing is step.prompt
         if closing and closing.needs != self._spec.needs and (is_new or not closing.failure):
             # The inputs were chosen for another contract, so a replica of that one is given a turn first. Otherwise
             # two replicas can take turns in choosing for each other. Then they are chosen again, by the same deadline.
             if not again:
                 return Denied(0)
-            return step.draft_wait(Wait(reason=GATHER, due=closing.due or due(self._spec, step)), now)
+            return await self._choose_again(step, closing.due or due(self._spec, step))
         if closing and not closing.failure:
             step.choice = closing
             return await super().attempt(agent, step, again)
         if closing and is_new:
             return closing.failure
-        if step.generation and not closing and (kept := await self._choice_to_keep(step)):
-            return draft_closed(self._spec, step, kept)
-        # After any other redrive, or a retry for want of inputs, the join gathers afresh with a new deadline.
-        return step.draft_wait(Wait(reason=GATHER, due=now + self._spec.deadline), now)
+        # After a redrive, or a retry for want of inputs, the join has a new deadline.
+        return await self._choose_again(step, self.log.now() + self._spec.deadline)
 
-    async def _choice_to_keep(self, step: Step) -> Closing | None:
+    async def _choose_again(self, step: Step, deadline: float) -> Attempted:
+        """Gather afresh, unless the handler has made effects for the inputs that it had."""
         tree = RunTree((await self.log.read(matching(step.run))).facts, self.registry.catalog)
         whole = tree.step(step.cause.event_id, step.agent)
-        closing = await self.log.closing(fact) if whole and (fact := choice_with_effects(whole)) else None
-        return closing if closing and not closing.failure and closing.needs == self._spec.needs else None
+        kept = await self.log.closing(fact) if whole and (fact := choice_with_effects(whole)) else None
+        if whole and kept and not kept.failure:
+            if kept.needs == self._spec.needs:
+                return draft_closed(self._spec, step, kept)
+            is_redriven = isinstance(whole.journal[0].entry, Redriven)
+            ruling = (await self.log.body(whole.journal[0], Order)).effects if is_redriven else None
+            if ruling == "same" and can_run_with(self._spec, kept):
+                return draft_closed(self._spec, step, kept)
+            if ruling != "new":
+                keep = "`--effects same` to keep those inputs, or " if can_run_with(self._spec, kept) else ""
+                reason = (
+                    "the join has made effects for the inputs that it chose, and its contract now asks for other "
+                    f"inputs. Redrive it with {keep}`--effects new` to choose the inputs afresh."
+                )
+                return Failure.of(EffectMismatch(reason))
+        return step.draft_wait(Wait(reason=GATHER, due=deadline), self.log.now())
 
     async def _attempt_before_any_fact(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
         """The step's first fact records the choice of inputs. If the handler is not quick, that is a note."""

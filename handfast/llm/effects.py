@@ -47,7 +47,7 @@ class Effects:
         self._waiting: set[Claim] = set()
         self._changes = 0
         self._writing = asyncio.Lock()
-        self.allows_a_key_again = False
+        self.allows_a_key_again = self._has_noted_an_own_key = False
 
     def claim_key(self, key: str, what: str) -> Claim:
         """Claim an effect that has its own record, as a result of `ctx.once` is."""
@@ -162,6 +162,14 @@ class Effects:
             else:
                 self._unconfirmed.discard(effect.id)
         self._refuse_if_over()
+
+    async def note_one_with_its_own_key(self) -> None:
+        """A write whose idempotency key the handler has set needs no finding. The log shows that the step made one."""
+        if self.mismatch:
+            raise self.mismatch
+        if not self._has_noted_an_own_key:
+            await self._host.keep("\0own key", b"null")
+            self._has_noted_an_own_key = True
 
     def _refuse_if_over(self) -> None:
         if self.mismatch:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import inspect
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import pydantic_core
 
@@ -23,9 +24,12 @@ from handfast.core.effects import Claim, Effect, EffectNote
 from handfast.core.entries import Memo
 from handfast.llm.budget import Booking
 from handfast.llm.clients import Clients
+from handfast.llm.effects import Effects
 from handfast.llm.host import Answered
 from handfast.llm.wire import Completion, Request, ToolRequest
 from handfast.settings import Settings
+
+T = TypeVar("T")
 
 _NEEDS_A_MESH = "waiting for another agent or a person needs a mesh. Use the fixture handfast_mesh."
 
@@ -145,15 +149,32 @@ class _Memory:
 @dataclass(eq=False, kw_only=True)
 class FakeContext(Context):
     emitted: list[Event] = field(default_factory=list)
+    _depth: int = field(default=0, repr=False)
 
-    def _called_directly(self) -> None:
-        """Each call of an agent's function is an attempt of its own."""
-        vars(self).pop("_effects", None)
-        cast(_Memory, self._host).attempt_id += "+"
+    def _called_directly(self, call: Callable[[], T]) -> T:
+        with self._attempt():
+            result = call()
+        return cast(T, self._awaited(result)) if inspect.iscoroutine(result) else result
+
+    async def _awaited(self, handler: Awaitable[T]) -> T:
+        with self._attempt():
+            return await handler
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        """Each call of an agent's function is an attempt of its own, unless another agent's function makes it."""
+        if not self._depth:
+            vars(self._effects).update(vars(Effects(self._host)))  # `http` holds on to this very object.
+            cast(_Memory, self._host).attempt_id += "+"
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     def emit(self, event: Event) -> None:
         checked(event, [type(event)] if isinstance(event, Event) else [], "emitted", "emits=")
-        self.emitted.append(event)
+        self.emitted.append(event.model_copy(deep=True))
 
 
 def context(

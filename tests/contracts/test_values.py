@@ -333,3 +333,19 @@ def test_a_default_may_be_of_a_narrower_type():
         rate: float = 1
 
     assert decode(Priced, encode(Priced())) == Priced()
+
+
+def test_a_misspelt_field_is_found_at_any_depth():
+    class Line(BaseModel):
+        discount: int = 0
+
+    class Bill(Event, name="test.bill"):
+        lines: list[Line]
+        by_shop: dict[str, Line | None]
+        extra: Any = None
+
+    value = {"lines": [{}, {"discont": 3}], "by_shop": {"a": {"x": 1}, "b": None}, "extra": {"free": {"form": 1}}}
+    assert list(map(str, documents.unknown_fields(value, [EventSpec.of(Bill).accepts]))) == [
+        "lines.1.discont: is not a field. Did you mean 'discount'?",
+        "by_shop.a.x: is not a field.",
+    ]

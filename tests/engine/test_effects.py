@@ -9,14 +9,14 @@ from decimal import Decimal
 import pytest
 from pydantic import Field, SecretStr
 
-from handfast import AgentError, Context, Escalate, Event, Retry, RunFailed, agent, prompt
+from handfast import AgentError, Context, Escalate, Event, Flow, Retry, RunFailed, agent, join, prompt
 from handfast.contracts.errors import CallFailed, HttpUnavailable
 from handfast.llm import effects
 from handfast.testing import context
 
 from support import settled, until
 from support.bank import banking
-from support.events import Answer, Ask
+from support.events import Answer, Ask, Left, Right
 from support.openai_server import calls, error, says
 
 
@@ -399,3 +399,117 @@ async def test_a_test_context_acts_as_a_retry_and_still_finds_a_key_that_is_used
     with pytest.raises(AgentError, match="already used"):
         await pay(Ask(text="dd"), ctx)
     assert made == list("abcd")
+
+
+async def test_a_test_context_retries_a_write_under_its_key_and_takes_a_nested_agent_for_the_same_attempt(bank):
+    @agent(owner="a")
+    async def pay(ask: Ask, ctx: Context) -> None:
+        await ctx.http.post(bank.url, json={"cents": 5})
+        await ctx.once("charge", lambda: None)
+
+    @agent(owner="a")
+    async def pay_twice(ask: Ask, ctx: Context) -> None:
+        ctx.emit(answer := Answer(text="first"))
+        answer.text = "second"
+        await pay(ask, ctx)
+        await pay(ask, ctx)
+
+    ctx = context()
+    await pay(Ask(), ctx)
+    await pay(Ask(), ctx)
+    assert len(bank.paid) == 1
+    with pytest.raises(AgentError, match="already used"):
+        await pay_twice(Ask(), ctx := context())
+    assert ctx.emitted == [Answer(text="first")]
+
+
+async def test_a_ruling_holds_only_for_the_redriven_step_and_the_agents_that_it_calls(stack, mesh, bank):
+    def varying(name, **options):
+        amounts = itertools.chain([5], itertools.repeat(6))
+
+        @agent(owner="a", name=name, errors=AGAIN, **options)
+        async def pay(ask: Ask, ctx: Context) -> None:
+            await ctx.http.post(bank.url, json={"by": name, "cents": (cents := next(amounts))})
+            if cents == 5:
+                raise Busy
+
+        return pay
+
+    @agent(owner="a")
+    async def caller(ask: Ask, ctx: Context) -> None:
+        await ctx.call("callee", ask)
+
+    await stack.serve(varying("callee", subscribe=False), varying("other"), caller)
+    await settled(run := await mesh.publish(Ask()))
+    await mesh.redrive(run.id, agent="caller", effects="new")
+    await settled(run)
+    await mesh.redrive(run.id, agent="other")
+    assert (await settled(run)).codes == ["EFFECT_MISMATCH"]
+    assert sorted((one["by"], one["cents"]) for one in bank.paid) == [("callee", 5), ("callee", 6), ("other", 5)]
+
+
+@pytest.mark.parametrize(("kind", "amounts"), [("agent", ["5", "5"]), ("flow", ["5", "5"]), ("refusing", ["6", "6"])])
+async def test_a_callee_that_is_called_again_by_key_never_mixes_two_events(stack, mesh, bank, kind, amounts):
+    @agent(owner="bank", subscribe=False, errors=[Busy])
+    async def move(given: Charge, ctx: Context) -> Answer:
+        if kind == "refusing" and given.cents == 5:
+            raise Busy
+        for side in ("debit", "credit"):
+            await ctx.http.post(bank.url, json={side: str(given.cents)}, key=side)
+        return Answer(text="moved")
+
+    flow = Flow("move", owner="bank", input=Charge, output=Answer)
+    debit, credit = (
+        flow.http(side, bank.url, method="POST", body={side: "{{string(input.cents)}}"}) for side in ("debit", "credit")
+    )
+    flow.chain(debit, credit, flow.output("end", {"text": "moved"}))
+
+    @agent(owner="shop", errors=AGAIN)
+    async def checkout(ask: Ask, ctx: Context) -> Answer:
+        return await ctx.call("move", Charge(cents=4 + ctx.attempt), returns=Answer, key="move")
+
+    bank.statuses = [] if kind == "refusing" else [200, 400]
+    await stack.serve(checkout, flow if kind == "flow" else move)
+    await (await mesh.publish(Ask())).result(Answer, timeout=30)
+    assert bank.paid == [{"debit": amounts[0]}, {"credit": amounts[1]}]
+
+
+@pytest.mark.parametrize(("case", "payees"), [("own key", ["rail"]), ("same", ["rail"]), ("new", ["rail", "road"])])
+async def test_a_redriven_join_keeps_the_inputs_that_it_has_paid_for(stack, mesh, bank, case, payees):
+    async def pay(offers, ctx):
+        who = offers[-1].text
+        own = {"Idempotency-Key": ctx.idempotency_key} if case == "own key" else {}
+        await ctx.http.post(bank.url, json={"to": who}, key=who, headers=own)
+        return Answer(text=who)
+
+    @agent(owner="a")
+    async def offer(ask: Ask) -> Left:
+        return Left(text="rail")
+
+    @join(owner="b", name="choose", deadline=30, errors=[Busy])
+    async def faulty(ask: Ask, offers: list[Left], ctx: Context) -> Answer:
+        await pay(offers, ctx)
+        raise Busy
+
+    @join(owner="b", name="choose", deadline=30)
+    async def mended(ask: Ask, offers: list[Left], ctx: Context) -> Answer:
+        return await pay(offers, ctx)
+
+    @join(owner="b", name="choose", deadline=30)
+    async def widened(ask: Ask, offers: list[Left], note: Right | None, ctx: Context) -> Answer:
+        return await pay(offers, ctx)
+
+    @agent(owner="a")
+    async def never(charge: Charge) -> Right: ...
+
+    await stack.serve(offer, never)
+    async with stack.service(faulty):
+        await settled(run := await mesh.publish(Ask()))
+    await run.publish(Left(text="road"), key="late")
+    await stack.serve(mended if case == "own key" else widened)
+    await mesh.redrive(run.id)
+    if case != "own key":
+        assert "asks for other inputs" in await mismatch_of(run)
+        await mesh.redrive(run.id, effects=case)
+    assert (await run.result(Answer, timeout=30)).text == payees[-1]
+    assert [one["to"] for one in bank.paid] == payees

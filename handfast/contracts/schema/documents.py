@@ -6,6 +6,7 @@ This includes JSON that has passed through protobuf, as A2A's data parts have, w
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from handfast.contracts import jsontext
 from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, FieldProblem, InvalidEvent, field_problems, suggestion
 from handfast.contracts.schema import rebuilt
 from handfast.contracts.schema.json_schema import Schema, resolve, with_other_forms
+from handfast.contracts.schema.navigation import field_of, inlined, items_of, kinds, options, union
 
 _LONGEST_MESSAGE = 200
 _KINDS = {
@@ -81,14 +83,32 @@ def same_json(one: bytes, other: bytes) -> bool:
 
 
 def unknown_keys(value: Any, schemas: list[Schema]) -> list[tuple[str, str]]:
-    """The top-level keys that none of the schemas has a place for, each with a suggestion."""
-    tops = [resolve(schema, schema) for schema in schemas]
-    if not isinstance(value, dict) or any(top.get("additionalProperties") or "properties" not in top for top in tops):
-        return []
-    known = {name for top in tops for name in top["properties"]}
+    """Return the top-level keys that none of the schemas has a place for, each with a suggestion."""
+    top = dict.fromkeys(value) if isinstance(value, dict) else None
+    found = _unknown_keys(top, union([resolve(schema, schema) for schema in schemas]), ())
+    return [(str(key), hint) for (key,), hint in itertools.islice(found, MOST_PROBLEMS_SHOWN)]
+
+
+def unknown_fields(value: Any, schemas: list[Schema]) -> list[FieldProblem]:
+    """Return a problem for each key, at any depth, that none of the schemas has a place for."""
+    found = _unknown_keys(value, union([inlined(schema) for schema in schemas]), ())
     return [
-        (key[:80], suggestion(key, known)) for key in [key for key in value if key not in known][:MOST_PROBLEMS_SHOWN]
+        FieldProblem(path=path, kind="unknown", message=f"is not a field.{hint}")
+        for path, hint in itertools.islice(found, MOST_PROBLEMS_SHOWN)
     ]
+
+
+def _unknown_keys(value: Any, node: Schema, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    if isinstance(value, list) and (items := items_of(node)):
+        for position, item in enumerate(value):
+            yield from _unknown_keys(item, items, (*path, position))
+    elif isinstance(value, dict) and any("object" in kinds(option) for option in options(node)):
+        for key, item in value.items():
+            if (field := field_of(node, key)) is None:
+                known = {name for option in options(node) for name in option.get("properties", ())}
+                yield (*path, key[:80]), suggestion(key, known)
+            elif isinstance(item, dict | list):
+                yield from _unknown_keys(item, field, (*path, key[:80]))
 
 
 def refusals(schema: Schema, data: bytes) -> list[FieldProblem]:
