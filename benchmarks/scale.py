@@ -62,7 +62,7 @@ async def memory(runs):
         await in_lanes(lambda _: rig.mesh.publish(teams.Requested()), range(runs))
         service, log, tenth = await rig.serve("teams.py"), rig.mesh.bus.log.stream, 0
         while tenth < 10:
-            if (await log.bounds())[1] - runs >= (tenth + 1) * runs * 6 / 10:
+            if (await log.bounds())[1] - runs >= (tenth + 1) * runs * 5 / 10:  # Five facts follow each first event.
                 print(f"{(tenth := tenth + 1) * 10}% of {runs:,} runs: {megabytes(service):.0f} MB", flush=True)
             await asyncio.sleep(0.5)
 

@@ -11,7 +11,7 @@ nats:
 env: {}
 
 resources:
-  requests: {cpu: 100m, memory: 128Mi}
+  requests: {cpu: 100m, memory: 192Mi}
   limits: {memory: 512Mi}
 
 # Each part's `secret` holds HANDFAST_NATS_USER and HANDFAST_NATS_PASSWORD, and any other secret variables.

@@ -234,7 +234,7 @@ class _Numbers:
 
 @functools.cache
 def _searcher(*patterns: str) -> Callable[[bytes], bool] | None:
-    return jsontext.searcher("|".join(patterns)) if patterns else None
+    return jsontext.json_searcher("|".join(patterns)) if patterns else None
 
 
 def _rewritten(node: Any, rewrite: Callable[[Core, Core, Mapping[str, Any]], Any], config: Any = None) -> Any:

@@ -17,7 +17,7 @@ from pydantic_core import SchemaValidator, core_schema
 
 from handfast.contracts.exceptions import InvalidEvent
 
-START_OF_A_NUMBER = r"(^|[:,\[])\s*-?"
+START_OF_A_NUMBER = r"[:,\[]\s*-?"
 MAY_BE_ROUNDED = START_OF_A_NUMBER + r"([0-9.]{17}|[0-9.]+[eE])"
 """This pattern matches JSON that may hold a number which no float equals. A float holds any 15 digits."""
 MAY_BE_RESPELLED = MAY_BE_ROUNDED + "|" + START_OF_A_NUMBER + r"[0-9]+\.[0-9]+0([^0-9]|$)"
@@ -37,7 +37,16 @@ def searcher(pattern: str) -> Callable[[bytes | str], bool]:
     return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
 
 
-_may_be_rounded, _may_be_respelled = searcher(MAY_BE_ROUNDED), searcher(MAY_BE_RESPELLED)
+def json_searcher(pattern: str) -> Callable[[bytes], bool]:
+    """Do as `searcher` does, and let START_OF_A_NUMBER match a document that is only a number.
+
+    A `^` in the pattern would do that too, but would make the search several times slower.
+    """
+    has_match = searcher(pattern)
+    return lambda data: has_match(data if data[:1] == b"{" else b"," + data)
+
+
+_may_be_rounded, _may_be_respelled = json_searcher(MAY_BE_ROUNDED), json_searcher(MAY_BE_RESPELLED)
 
 
 def number(text: str) -> float | Decimal:

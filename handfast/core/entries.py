@@ -8,9 +8,11 @@ without underscores, and the larger data of some entries is the message's body, 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import math
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -452,6 +454,11 @@ def label_of(entry: Entry, position: int | None = None) -> str:
     return f"_{verb}" if position is None else f"_{verb}-{position}"
 
 
+@functools.lru_cache(1)
+def _second_as_text(second: int) -> str:
+    return f"{datetime.fromtimestamp(second, UTC):%Y-%m-%dT%H:%M:%S}"
+
+
 def draft(address: Address, entry: Entry, data: bytes, inherited: Attributes) -> Fact:
     """Encode an entry as a fact that is yet to be stored."""
     _, kind, agent, step, label = address
@@ -463,7 +470,8 @@ def draft(address: Address, entry: Entry, data: bytes, inherited: Attributes) ->
     attributes["id"] = step if kind == OUT else f"{step}.{label}"
     attributes["source"] = f"/agents/{agent}"
     attributes["type"] = fact.event_type or f"handfast.{address.verb}"
-    attributes["time"] = datetime.now(UTC).isoformat()
+    second, microsecond = divmod(time.time_ns() // 1000, 1_000_000)
+    attributes["time"] = f"{_second_as_text(second)}.{microsecond:06}+00:00"
     attributes["datacontenttype"] = "application/json"
     # A release that reads only format 1 passes over a fact of a later format, where it would fail on an unknown kind.
     attributes["format"] = "2" if "~" in kind or type(entry) in (Progress, Chosen) else "1"
