@@ -97,7 +97,7 @@ async def test_a_long_history_is_summarised_to_fit_and_a_replay_asks_for_nothing
     assert [message["content"][-7:] for message in turns[-1][:3]] == ["RULES", "TASK", "SUMMARY"]
     assert turns[-1][3]["role"] == "assistant"
     asked = len(script.requests)
-    ctx._called_directly()
+    ctx._called_directly(lambda: None)
     assert (await ctx.llm.ask("TASK", **options), len(script.requests)) == ("done", asked)
 
 
