@@ -25,6 +25,8 @@ from handfast.contracts.declarations import AGENT_NAME
 from handfast.contracts.exceptions import UsageError
 
 MEGABYTE = 1024 * 1024
+UNNAMED = "publisher"
+"""Every client that has not been given a name has this one."""
 
 
 class Environment(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -50,7 +52,7 @@ class Settings(Environment, frozen=True):
 
     url: str = Field(default="nats://127.0.0.1:4222", repr=False)
     namespace: str = Field(default="handfast", pattern=r"^[A-Za-z][A-Za-z0-9-]{0,31}$")
-    publisher: str = Field(default="publisher", pattern=f"^{AGENT_NAME}$")
+    publisher: str = Field(default=UNNAMED, pattern=f"^{AGENT_NAME}$")
     nats_user: str | None = None
     nats_password: SecretStr | None = None
     nats_token: SecretStr | None = None

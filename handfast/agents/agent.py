@@ -9,11 +9,12 @@ from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
 from handfast.agents.context import Context
 from handfast.contracts import expressions
-from handfast.contracts.contract import Contract, ErrorSpec, EventSpec, JoinSpec
-from handfast.contracts.converters import ways_to
+from handfast.contracts.call_models import CallModels
+from handfast.contracts.contract import Contract, ErrorSpec, JoinSpec
+from handfast.contracts.converters import spec_for_reading, ways_to
 from handfast.contracts.declarations import Duration, Site, is_agent_name, seconds, whole_number
 from handfast.contracts.errors import BUILT_IN, FINAL, AgentError, code_of
-from handfast.contracts.events import Event
+from handfast.contracts.events import Event, why_not_an_event
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Rung
 from handfast.contracts.schema.json_schema import schema_of
@@ -28,6 +29,10 @@ DEFAULT_CONCURRENCY = 16
 
 Errors = Mapping[Any, Rung | Sequence[Rung]] | Iterable[type[AgentError] | str]
 """Each key is an AgentError class, or the text of a built-in code."""
+
+
+Calls = Mapping[str, tuple[type[Event], Any]]
+"""The answer is given as for `returns=`: a model, None, or a union of those."""
 
 
 class Options(TypedDict, total=False):
@@ -45,6 +50,10 @@ class Options(TypedDict, total=False):
     """The events that the handler may send with `ctx.emit`."""
     reads: Sequence[type[Event]]
     """The events that the handler reads with `ctx.get` and `ctx.all`, so that the gate protects those reads too."""
+    calls: Calls
+    """For each agent that the handler calls, the model that it sends and what it reads the answer as."""
+    formerly: str | Sequence[str]
+    """The agent that this one takes over, under another name or from another team."""
     subscribe: bool
     """With False, events of the input type do not start the agent."""
     expose: bool
@@ -56,6 +65,9 @@ class Agent(Generic[P, R]):
 
     runs_elsewhere = False
     """It only stands in, at the gate, for an agent in another language."""
+    siblings: frozenset[str] = frozenset()
+    """If a target has picked this agent by name, these are the names of all the agents in its file."""
+    _has_given_contract = False
 
     def __init__(
         self, handler: Callable[P, R], signature: Signature, owner: str, options: Options, join: JoinSpec | None = None
@@ -73,9 +85,10 @@ class Agent(Generic[P, R]):
         reads = _listed(options.get("reads", ()), "reads", site)
         self.models = distinct([*(one.model for one in signature.inputs), *reads], f"reads= of {self.name}", site)
         """Every event model that it reads."""
+        self.calls = _calls(options.get("calls", {}), site)
         timeout = options.get("timeout")
         self.timeout = None if timeout is None else seconds(timeout, "timeout")
-        self._converters: list[list[type[Event]]] = [[] for _ in self.models]
+        self._converters: list[list[type[Event]]] | None = None
         self._contract = Contract(
             name=self.name,
             owner=owner,
@@ -92,19 +105,26 @@ class Agent(Generic[P, R]):
             rate_limit=_limit(options, "rate_limit", RateLimit, site),
             timeout=self.timeout,
             join=join,
+            formerly=_former_names(options.get("formerly", ()), site),
         )
 
     @property
     def contract(self) -> Contract:
         """With the Python converters that are known by now: one may be declared after the agent that it serves."""
-        converters = [[way.model for way in ways_to(model).values()][1:] for model in self.models]
-        if converters != self._converters and not self._contract.flow:
-            specs = [
-                EventSpec.of(model).but(converts=tuple(map(EventSpec.of, sources)))
-                for model, sources in zip(self.models, converters, strict=True)
-            ]
-            self._converters, self._contract = converters, self._contract.reading(specs)
+        answers = (model for call in self.calls for model in call.answers)
+        converters = [[way.model for way in ways_to(model).values()] for model in (*self.models, *answers)]
+        if converters != self._converters and not self._has_given_contract:
+            reading = self._contract.reading([spec_for_reading(model) for model in self.models])
+            self._converters, self._contract = converters, reading.but(calls=tuple(one.spec() for one in self.calls))
         return self._contract
+
+    def give_contract(self, contract: Contract) -> None:
+        """Use a contract that no signature describes, such as a flow's."""
+        self._contract, self._has_given_contract = contract, True
+
+    @property
+    def formerly(self) -> tuple[str, ...]:
+        return self._contract.formerly
 
     @property
     def served_contract(self) -> Contract:
@@ -167,6 +187,32 @@ def _name(name: str, site: Site) -> str:
             f'{name!r} cannot name an agent. Give name= up to 64 ASCII letters, digits, "_" and "-", a letter first.'
         )
     return name
+
+
+def _former_names(given: object, site: Site) -> tuple[str, ...]:
+    names: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(name, str) and is_agent_name(name) for name in names):
+        raise site.mistake(f'formerly={given!r:.100} must be an agent\'s name or a list of names, like formerly="pay".')
+    return tuple(dict.fromkeys(names))
+
+
+def _calls(given: object, site: Site) -> list[CallModels]:
+    example = 'Write calls={"sanctions": (Screening, Verdict)}, with what is sent and what is read.'
+    if not isinstance(given, Mapping):
+        raise site.mistake(f"calls= takes a dict. {example}")
+    calls = []
+    for name, models in given.items():
+        if not (
+            isinstance(name, str) and is_agent_name(name) and isinstance(models, tuple | list) and len(models) == 2
+        ):
+            raise site.mistake(f"calls= holds {name!r:.80}: {models!r:.200}. {example}")
+        calls.append(call := CallModels.of(name, *models))
+        for model in (call.sends, *call.answers):
+            if problem := why_not_an_event(model):
+                raise site.mistake(f"calls= of {name}: {problem}")
+            spec_of(model, site)
+        distinct(call.answers, f"calls= of {name}", site)
+    return calls
 
 
 def _listed(value: Any, option: str, site: Site) -> list[Any]:

@@ -10,16 +10,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, get_args, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
 
 from handfast.agents.calls import CallContent
 from handfast.agents.results import StoredResult
 from handfast.contracts import jsontext
-from handfast.contracts.contract import Contract
+from handfast.contracts.call_models import CallModels
 from handfast.contracts.declarations import Duration, seconds
 from handfast.contracts.errors import CallFailed, EffectMismatch, InvalidOutput, carry_over
 from handfast.contracts.events import E, Event, EventType, encode, type_of
 from handfast.contracts.exceptions import InvalidEvent, UsageError
+from handfast.core.catalog import Registered
 from handfast.core.effects import Claim, Effect, key_of
 from handfast.core.facts import call_identity, digest
 from handfast.llm.ask import LLM
@@ -157,47 +158,55 @@ class Context:
         """Give another agent an event, and wait for its answer without holding a slot. Raises CallFailed.
 
         The call is made once, however often this step runs. It is found again by `key`, or else by the event.
-        The answer is read as `returns`, which may be a union, or as the outputs of the agent if that is given itself.
-        With neither, it is plain JSON.
+        The answer is read as `returns`, which may be a union, or as the outputs of the agent if that is given itself,
+        or as `calls=` declares. With none of those, it is plain JSON.
         """
         name = agent if isinstance(agent, str) else getattr(agent, "name", repr(agent))
-        contract, sent = await self._callable(name), Answered(*checked(event, _own_type(event), "gave", "ctx.call"))
-        if sent.type.name != contract.input.name:
-            raise CallFailed(
-                f"it takes {contract.input.name}, not {sent.type.name}", agent=name, with_code="INVALID_INPUT"
-            )
+        callee, sent = await self._callable(name), Answered(*checked(event, _own_type(event), "gave", "ctx.call"))
+        if sent.type.name != (taken := callee.contract.input.name):
+            raise CallFailed(f"it takes {taken}, not {sent.type.name}", agent=name, with_code="INVALID_INPUT")
         limit = None if within is None else seconds(within, "within")
-        claim = await self._claim_call(name, CallContent(event, sent.data), key)
+        if returns is not None:
+            models: CallModels | None = CallModels.of(name, type(event), returns)
+        elif isinstance(agent, str):
+            models = (declared := self._host.declared_call(callee)) and declared._replace(sends=type(event))
+        else:
+            models = CallModels(name, type(event), agent.signature.outputs, may_return_none=True)
+        await self._host.prepare_call(callee, models or CallModels(name, type(event), (), True), is_untyped=not models)
+        claim = await self._claim_call(callee, CallContent(event, sent.data), key)
         with self._effects.making(claim):
             await self._effects.confirm(claim, record=False)
-            answered = await self._host.call(claim, name, sent, limit)
-        if returns is None and isinstance(agent, str):
-            return answered and jsontext.loads(answered.data)
-        wanted: Sequence[Any] = get_args(returns) or (returns,) if returns else (*agent.signature.outputs, type(None))
-        for model in wanted:
-            if answered is None and model is type(None):
-                return None
-            if answered and model is not type(None) and type_of(model).name == answered.type.name:
-                return await self._host.convert(answered, model)
+            answered = await self._host.call(claim, callee.log_name, sent, limit)
+        return await self._read_answer(answered, models) if models else answered and jsontext.loads(answered.data)
+
+    async def _read_answer(self, answered: Answered | None, models: CallModels) -> Event | None:
+        if answered is None and models.may_return_none:
+            return None
         returned = answered.type.name if answered else None
+        for model in models.answers:
+            if answered and type_of(model).name == returned:
+                return await self._host.convert(answered, model)
         raise CallFailed(
-            f"it returned {returned}, which returns= does not allow", agent=name, with_code="INVALID_OUTPUT"
+            f"it returned {returned}, which returns= does not allow", agent=models.agent, with_code="INVALID_OUTPUT"
         )
 
-    def _claim_call(self, agent: str, content: CallContent, key: str | None) -> Awaitable[Claim]:
+    def _claim_call(self, callee: Registered, content: CallContent, key: str | None) -> Awaitable[Claim]:
+        """A call is known by the agent's log name, so it is the same call by whichever name it is made."""
+
         async def compare(earlier: Effect) -> dict[str, str]:
             return content.differences(await self._host.input_of(earlier))
 
+        agent = callee.log_name
         wanted = Effect(agent, digest(self._scope, agent, content.text), key_of(key, self._scope, agent))
         ids = (call_identity(self._host.identity, f"{wanted.key or wanted.content}.{n}") for n in itertools.count(1))
-        return self._effects.claim(wanted, f"a call of {agent}", ids, callee=agent, compare=compare)
+        return self._effects.claim(wanted, f"a call of {callee.contract.name}", ids, callee=agent, compare=compare)
 
-    async def _callable(self, name: str) -> Contract:
-        contract = await self._host.contract_of(name)
-        if contract is None or contract.join:
-            why = "a join cannot be called" if contract else "no such agent is registered"
+    async def _callable(self, name: str) -> Registered:
+        callee = await self._host.callee(name)
+        if callee is None or callee.contract.join:
+            why = "a join cannot be called" if callee else "no such agent is registered"
             raise CallFailed(why, agent=name[:100], with_code="NO_AGENT")
-        return contract
+        return callee
 
     def _for_tool(self, key: str, *, in_a_thread: bool) -> Context:
         own = dataclasses.replace(self, idempotency_key=key, _scope=key, _in_a_thread=in_a_thread, _on_stop=set())

@@ -143,9 +143,9 @@ class Consumer:
                 raise
 
 
-def consumers_of(log: Log, contract: Contract, catalog: Catalog) -> list[Consumer]:
-    """Return the consumers that a replica of this contract pulls from."""
-    name, event_type, known = contract.name, contract.input.name, catalog.agents.get(contract.name)
+def consumers_of(log: Log, name: str, contract: Contract, catalog: Catalog) -> list[Consumer]:
+    """Return the consumers that a replica of this contract pulls from. `name` is its agent's log name."""
+    event_type, known = contract.input.name, catalog.agents.get(name)
     purposes: list[Purpose] = ["mail", "soon", "parked"]
     consumers = [Consumer(log, name, purpose) for purpose in purposes]
     watched = set[str]()

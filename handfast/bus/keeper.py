@@ -127,4 +127,5 @@ async def _obey(parent: Parent, table: int) -> None:
 
 def main(parent: int, table: int) -> None:
     logging.getLogger("handfast").addHandler(_ToTheParent())
-    asyncio.run(_obey(Parent(parent), table))
+    with contextlib.suppress(psutil.NoSuchProcess):  # The parent may have ended while this process was starting.
+        asyncio.run(_obey(Parent(parent), table))

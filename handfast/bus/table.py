@@ -37,8 +37,9 @@ class Table:
         message = await self.stream.get(last_by_subj=self._prefix + key)
         return self._row(message) if message else Row(key, b"", 0)
 
-    async def put(self, key: str, value: bytes) -> None:
-        await self._connection.jetstream(self._prefix + key, value)
+    async def put(self, key: str, value: bytes, *, kept_for: int | None = None) -> None:
+        """With `kept_for`, the server drops the row after so many seconds."""
+        await self._connection.jetstream(self._prefix + key, value, f"Nats-TTL: {kept_for}s\r\n" if kept_for else "")
 
     async def replace(self, row: Row, value: bytes) -> Row | None:
         """None if the row has changed since it was read."""
@@ -50,7 +51,7 @@ class Table:
         """Write an empty value that soon expires, which needs no more permission than writing the row did."""
         # Readers check each row against the log, and will try to remove it again.
         with contextlib.suppress(StoreFull, NotPermitted):
-            await self._connection.jetstream(self._prefix + key, b"", "Nats-TTL: 1s\r\n")
+            await self.put(key, b"", kept_for=1)
 
     async def count(self, pattern: str) -> int:
         """The count may include rows that were removed a moment ago."""

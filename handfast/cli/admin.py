@@ -135,17 +135,22 @@ async def permissions(
 
 
 async def _contracts(targets: Sequence[str]) -> list[Contract]:
-    """The registry is read if there are no files, or if a flow in them needs agents that they do not have."""
+    """Return the contracts under their log names.
 
-    def declared_over(base: Snapshot) -> dict[str, Contract]:
-        return {one.name: one.contract for found in compiled(declared, base).values() for one in found}
+    The registry is read if there are no files, or if a flow in them needs agents that they do not have. Without it,
+    any of an agent's names may be its log name.
+    """
+
+    def declared_over(base: Snapshot) -> list[Contract]:
+        return [one.contract for found in compiled(declared, base).values() for one in found]
 
     if declared := load_apart(targets):
         with contextlib.suppress(UnknownAgent):
-            return list(declared_over(Snapshot()).values())
+            return [one.but(name=name) for one in declared_over(Snapshot()) for name in one.names]
     async with Mesh() as mesh:
         catalog = await mesh.registry.refresh()
-    return list((dict(catalog.current()) | declared_over(catalog.snapshot())).values())
+    contracts = (*catalog.current().values(), *declared_over(catalog.snapshot()))
+    return [one.but(name=name) for name, one in {catalog.log_name_for(one): one for one in contracts}.items()]
 
 
 @admin.command

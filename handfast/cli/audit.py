@@ -171,8 +171,11 @@ async def _replayed(agent: str, target: str, run: str | None, limit: int) -> lis
     declared = load([target])
     async with Mesh() as mesh:
         catalog = await mesh.registry.refresh()
-        catalog.agent(agent)
-        agents = {one.name: one for one in compiled({target: declared}, catalog.snapshot())[target]}
+        agents = {
+            name: one for one in compiled({target: declared}, catalog.snapshot())[target] for name in one.contract.names
+        }
+        if not (agent in agents and catalog.continued_by(agents[agent].contract)):
+            catalog.agent(agent)
         if agent not in agents:
             hint = suggestion(agent, agents) or f" It has: {', '.join(agents)}."
             raise UsageError(f"{target} has no agent {agent!r}.{hint}")

@@ -30,13 +30,16 @@ from handfast.cli.output import (
 )
 from handfast.cli.targets import SNAPSHOT, Declared, Project, Target, compiled, load_apart, or_default
 from handfast.contracts.exceptions import Refusal
+from handfast.coordinator.baseline import Baseline
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.progress import reporting
 from handfast.coordinator.service import distinct
 from handfast.core.snapshot import Snapshot
-from handfast.registry.gate import review
+from handfast.flows.check.compiling import is_an_earlier_version
+from handfast.registry.gate import Progress, review
 from handfast.registry.gate.findings import Finding, Report, lines_of
-from handfast.registry.gate.proposal import Proposal, removed_agents
+from handfast.registry.gate.proposal import Proposal, as_loaded, removed_agents
 
 
 def check(
@@ -55,27 +58,36 @@ def check(
     chosen, accepted = or_default(targets), Project.load().accepted
     sources = _load(chosen)
 
-    def proposed(base: Snapshot) -> tuple[list[Agent[..., Any]], frozenset[str]]:
-        """The agents, and the names of those that are gone."""
-        agents, mine = _contracts(sources, base)
+    def removed(base: Snapshot, mine: Snapshot) -> frozenset[str]:
+        """Return the names of the agents that are gone from the code."""
         if any(Target.parse(target).name for target in chosen):
-            return agents, frozenset()
-        by_git = {name for name, source in base.sources.items() if source == "git"}
-        return agents, removed_agents(base, mine) | (by_git - {agent.name for agent in agents})
+            return frozenset()
+        kept = {old.name for one in mine.agents for old in base.taken_over_by(one)}
+        return removed_agents(base, mine) | ({name for name, source in base.sources.items() if source == "git"} - kept)
 
-    async def live() -> tuple[list[Agent[..., Any]], Report]:
+    async def live(progress: Progress) -> tuple[list[Agent[..., Any]], Report]:
         async with Mesh() as mesh:
-            agents, removed = proposed((await mesh.registry.refresh()).snapshot())
-            return agents, await LiveGate(mesh.bus, mesh.registry, agents).check(removed)
+            catalog = await mesh.registry.refresh()
+            agents, mine = _contracts(compiled(sources, catalog))
+            deployed = [agent for agent in agents if not is_an_earlier_version(agent.contract, catalog)]
+            gate = LiveGate(mesh.bus, mesh.registry, deployed)
+            return agents, await gate.check(removed(catalog.snapshot(), mine), progress)
 
-    if against == "live":
-        agents, report = asyncio.run(live())
-    else:
-        base = baseline(against, chosen)
-        if not base.agents:
-            complain("the baseline has no agents, so these are checked only against each other.", "warning")
-        agents, removed = proposed(base)
-        report = review(Proposal(base, [agent.contract for agent in agents], removed=removed))
+    with reporting(say) as progress:
+        if against == "live":
+            agents, report = asyncio.run(live(progress))
+        else:
+            base = baseline(against, chosen)
+            if not base.agents:
+                complain("the baseline has no agents, so these are checked only against each other.", "warning")
+            agents, mine = _contracts(compiled(sources, base))
+            own = {name for name, old in base.by_any_name.items() if any(old.name in one.names for one in mine.agents)}
+            elsewhere = frozenset(name for agent in agents for name in agent.siblings)
+            base = base.but(uses=as_loaded(base.uses, own))
+            report = review(
+                Proposal(base, [agent.contract for agent in agents], removed=removed(base, mine), elsewhere=elsewhere),
+                progress=progress,
+            )
     _print(report.accepting(accepted), "json" if json else format, {agent.name: agent.site for agent in agents})
 
 
@@ -84,8 +96,7 @@ def _load(targets: Sequence[str]) -> dict[str, list[Declared]]:
     return load_apart(targets)
 
 
-def _contracts(declared: dict[str, list[Declared]], base: Snapshot) -> tuple[list[Agent[..., Any]], Snapshot]:
-    sources = compiled(declared, base)
+def _contracts(sources: dict[str, list[Agent[..., Any]]]) -> tuple[list[Agent[..., Any]], Snapshot]:
     agents = distinct(agent for found in sources.values() for agent in found)
     return agents, Snapshot.of({source: [agent.contract for agent in found] for source, found in sources.items()})
 
@@ -111,9 +122,9 @@ def export(*targets: str, output: File = SNAPSHOT) -> None:
 
     async def live() -> Snapshot:
         async with Mesh() as mesh:
-            return (await mesh.registry.whole()).snapshot()
+            return await Baseline(mesh.bus, mesh.registry).whole()
 
-    snapshot = _contracts(_load(targets), Snapshot())[1] if targets else asyncio.run(live())
+    snapshot = _contracts(compiled(_load(targets), Snapshot()))[1] if targets else asyncio.run(live())
     if not snapshot.agents:
         raise Refusal("the registry has no agents, so nothing was written. Check HANDFAST_URL, or name targets.")
     write_text(output, snapshot.text())
@@ -159,7 +170,7 @@ def summary(report: Report) -> list[str]:
     ]
     lines[0] += f": {plural(len(blocking), 'finding')}." if blocking else f" ({changed or 'no contract differs'})."
     if affected := dict.fromkeys(str(one) for finding in blocking for one in finding.affects):
-        lines.append(f"It would break {', '.join(affected)}.")
+        lines.append(f"It {'might' if report.change == 'unproven' else 'would'} break {', '.join(affected)}.")
     if report.order:
         lines.append(
             f"Deploy in this order, letting each handle its backlog before the next: {', '.join(report.order)}."
@@ -173,7 +184,7 @@ def as_text(report: Report) -> Text:
         first, *rest = lines_of(finding)
         lines += [one_line(first, "red" if finding.blocks else "yellow"), *map(one_line, rest), Text()]
     lines += [one_line(line, "bold green" if report.ok else "bold red") for line in summary(report)]
-    if not report.ok:
+    if any(finding.blocks and finding.can_be_accepted for finding in report.findings):
         lines.append(
             Text(
                 "To accept a finding that is intended, give its id and a reason under [[tool.handfast.accept]].", "dim"

@@ -31,6 +31,9 @@ COMMANDS = {
     ),
     "publish": Command("publish", "Publish an event, after checking it against the registry, and print its run's id."),
     "agents": Command("status", "List the registered agents, with their live replicas and backlogs."),
+    "readers": Command(
+        "status", "List the calls, reads and published models that no contract declares, and that the gate protects."
+    ),
     "retire": Command(
         "status", "End an agent's subscription. Stopping it is not enough: events wait for a stopped agent."
     ),

@@ -12,7 +12,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +43,9 @@ def serve(
     """
     agents = load(or_default(targets), may_be_empty=remember is not None)
     if remember:
-        asyncio.run(retire_removed_agents(remember, targets[0], {agent.name: agent.owner for agent in agents}))
+        taken_over = {name for agent in agents for name in agent.formerly}
+        owners = {agent.name: agent.owner for agent in agents}
+        asyncio.run(retire_removed_agents(remember, targets[0], owners, taken_over))
         agents = agents or load(targets)
     log_to_stderr(Settings.load())
     quiet_collector()
@@ -81,7 +83,9 @@ def _cancel_on_signals() -> None:
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
 
 
-async def retire_removed_agents(folder: Path, target: str, owners: Mapping[str, str]) -> None:
+async def retire_removed_agents(
+    folder: Path, target: str, owners: Mapping[str, str], taken_over: Collection[str]
+) -> None:
     """Record a target's agents and their owners, and retire those that it, or a file that is gone, no longer has."""
     path, name = Target.parse(target).path, Target.parse(target).name
     own = folder / f"{digest(str(path or target), name or '')}.json"
@@ -92,7 +96,7 @@ async def retire_removed_agents(folder: Path, target: str, owners: Mapping[str, 
                 before = json.loads(memory.read_text())
                 if memory == own or (before["path"] and not Path(before["path"]).exists()):
                     for agent, owner in before["owners"].items():
-                        if owners.get(agent) != owner and not alive[agent]:
+                        if owners.get(agent) != owner and agent not in taken_over and not alive[agent]:
                             await _retire(mesh, agent, removed=agent not in owners)
                     memory.unlink()
     draft = own.with_suffix(".tmp")

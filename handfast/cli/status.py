@@ -24,7 +24,9 @@ async def agents(*, retired: bool = False, json: AsJson = False) -> None:
         return print_json(found)
     rows = [
         [
-            agent.name + (" (retired)" if agent.retired else " (breaker open)" if agent.breaker == "open" else ""),
+            agent.name
+            + (f" (formerly {', '.join(agent.formerly)})" if agent.formerly else "")
+            + (" (retired)" if agent.retired else " (breaker open)" if agent.breaker == "open" else ""),
             agent.owner,
             Text(str(agent.replicas), "green" if agent.replicas else "red"),
             agent.backlog,
@@ -37,15 +39,41 @@ async def agents(*, retired: bool = False, json: AsJson = False) -> None:
     return print_table(columns, rows, empty="No agent is registered. Start some with `handfast serve`.")
 
 
+async def readers(*, json: AsJson = False) -> None:
+    """List the calls, reads and published models that no contract declares, and that the gate protects."""
+    async with Mesh() as mesh:
+        found = await mesh.readers()
+    if json:
+        return print_json(found)
+    rows = [
+        [
+            one.id,
+            one.program or one.name,
+            " ".join(filter(None, [one.kind, one.agent and ("from " if one.kind == "reads" else "") + one.agent])),
+            ", ".join(one.types),
+            local_time(one.last_used),
+            local_time(one.protected_until) if one.protected_until else "retired",
+        ]
+        for one in found
+    ]
+    return print_table(["id", "who", "does", "types", "last used", "counts until"], rows, empty="There are none.")
+
+
 async def retire(agent: str, /, *, abandon: bool = False) -> None:
     """End an agent's subscription. Stopping it is not enough: events wait for a stopped agent.
 
     Args:
-        agent: The agent's name.
+        agent: The agent's name. A client's name, or an id from `handfast readers`, retires that instead.
         abandon: Also fail, with the code RETIRED, the steps that it still owes.
     """
     async with Mesh() as mesh:
         owed, abandoned = await mesh.retire(agent, abandon=abandon)
+    if (known := mesh.registry.catalog.find(agent)) is None:
+        print(printable(f"{agent} is retired. If it is used again, it is registered again."))
+        return
+    if (name := known.contract.name) != agent:
+        print(f"{agent} has become {name}, so there is nothing to retire. To retire {name}, give that name.")
+        return
     print(f"{agent} is retired and gets no new events.")
     if abandoned:
         print(f"{plural(abandoned, 'step')} that it owed failed with RETIRED.")

@@ -22,9 +22,10 @@ from handfast.agents.agent import Agent
 from handfast.contracts.declarations import is_agent_name
 from handfast.contracts.exceptions import HandfastError, UsageError, explain, suggestion
 from handfast.coordinator import foreign
+from handfast.core.catalog import Catalog
 from handfast.core.snapshot import Snapshot
 from handfast.flows.builder import Flow
-from handfast.flows.check.compiling import flow_agents
+from handfast.flows.check.compiling import as_served, flow_agents
 
 SNAPSHOT = "handfast.json"
 FLOW_FILES = (".yaml", ".yml", ".json")
@@ -169,6 +170,8 @@ def _pick(module: ModuleType, target: Target, may_be_empty: bool) -> list[Declar
         names = sorted({agent.name for agent in found.values()})
         hint = suggestion(target.name, names) or f" It has: {', '.join(names)}."
         raise UsageError(f"{target.source} has no agent {target.name!r}.{hint}")
+    for agent in picked:
+        agent.siblings = frozenset(one.name for one in found.values())
     return picked
 
 
@@ -246,10 +249,11 @@ def _where(error: BaseException) -> str:
     return "".join(f"{frame.filename}:{frame.lineno}: " for frame in frames[-1:]) + f"{type(error).__name__}: {error}"
 
 
-def compiled(sources: dict[str, list[Declared]], base: Snapshot) -> dict[str, list[Agent[..., Any]]]:
+def compiled(sources: dict[str, list[Declared]], base: Snapshot | Catalog) -> dict[str, list[Agent[..., Any]]]:
     """With each flow made an agent, against the baseline and the agents beside it."""
     declared = list(dict.fromkeys(one for found in sources.values() for one in found))
     flows = [one for one in declared if isinstance(one, Flow)]
     beside = [one.contract for one in declared if isinstance(one, Agent)]
-    made = dict(zip(flows, flow_agents(flows, base, beside), strict=True))
+    agents = as_served(flows, base, beside) if isinstance(base, Catalog) else flow_agents(flows, base, beside)
+    made = dict(zip(flows, agents, strict=True))
     return {name: [made[one] if isinstance(one, Flow) else one for one in found] for name, found in sources.items()}

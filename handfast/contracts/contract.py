@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field
@@ -18,6 +18,7 @@ from handfast.contracts.errors import BUILT_IN, FAULTS, CircuitOpen, Timeout, Un
 from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.policies import Breaker, Fallback, RateLimit, Retry, Rung
 from handfast.contracts.schema.json_schema import Schema
+from handfast.contracts.schema.reading import without_code
 from handfast.contracts.schema.stored import schemas_of
 from handfast.contracts.versions.changes import Change
 
@@ -42,6 +43,10 @@ class Stored(BaseModel, frozen=True):
         # Defaults are left out, so that a field added in a later release changes no existing hash.
         content = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def but(self, **fields: Any) -> Self:
+        """Return a copy with other fields, and so another digest."""
+        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | fields)
 
 
 class EventSpec(Stored, frozen=True):
@@ -73,10 +78,6 @@ class EventSpec(Stored, frozen=True):
             )
         return spec
 
-    def but(self, **fields: Any) -> EventSpec:
-        """A copy with other fields, and so another digest."""
-        return EventSpec(**{name: getattr(self, name) for name in EventSpec.model_fields} | fields)
-
     def as_writer(self) -> EventSpec:
         """Whoever writes JSON for this model to read, and so may leave out what has a default."""
 
@@ -86,6 +87,10 @@ class EventSpec(Stored, frozen=True):
         read = self.accepts.get("$defs", {})
         inner = {name: loosened(node, read.get(name, node)) for name, node in self.emits.get("$defs", {}).items()}
         return self.but(emits=loosened(self.emits, self.accepts) | ({"$defs": inner} if inner else {}), converts=())
+
+    def as_plain_reader(self) -> EventSpec:
+        """Whoever takes this model's JSON as it is written, and so may rely on all of it."""
+        return self.but(accepts=without_code(self.emits), changes={}, deprecated={}, converts=())
 
     @cached_property
     def has_unknown_parts(self) -> bool:
@@ -130,7 +135,7 @@ class JoinSpec(BaseModel, frozen=True):
 
 
 class CallSpec(BaseModel, frozen=True):
-    """What one node of a flow gives an agent, and the parts of its answers that the flow relies on."""
+    """What a caller gives an agent, and the models that it reads the answers with."""
 
     agent: str
     sends: EventSpec
@@ -143,6 +148,20 @@ class FlowSpec(BaseModel, frozen=True):
     calls: dict[str, CallSpec] = {}
     outputs: dict[str, Schema] = {}
     """For each of the other nodes, the schema of its output."""
+
+    def fallbacks_of(self, node: str) -> list[str]:
+        """Return the agents that a node's own ladders fall back to."""
+        rungs = (rung for ladder in self._ladders_of(node).values() for rung in ladder)
+        return sorted({rung["fallback"] for rung in rungs if rung.get("fallback")})
+
+    def codes_of(self, node: str) -> set[str]:
+        """Return the error codes that the flow tells apart when a node fails."""
+        edges = (edge for edge in self.document.get("edges", ()) if edge["from"] == node and "error" in edge)
+        return {*self._ladders_of(node), *(edge["error"] for edge in edges), *self.document.get("errors", ())}
+
+    def _ladders_of(self, node: str) -> dict[str, list[dict[str, Any]]]:
+        written = next(one for one in self.document["nodes"] if one.get("id", "body") == node)
+        return dict(written["params"].get("do", written).get("errors", {}))
 
 
 class Contract(Stored, frozen=True):
@@ -167,6 +186,14 @@ class Contract(Stored, frozen=True):
     """It is offered as an MCP tool and as an A2A agent."""
     retries_by_default: bool = True
     """False where a failure is one that another step has retried already."""
+    calls: tuple[CallSpec, ...] = ()
+    """The calls that its handler declares."""
+    formerly: tuple[str, ...] = ()
+    """The names of the agent that this one takes over."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.name, *self.formerly)))
 
     def public(self) -> dict[str, Any]:
         """As JSON, less a flow's document, whose URLs and prompts are not what others rely on."""
@@ -204,10 +231,14 @@ class Contract(Stored, frozen=True):
     def fallbacks(self) -> list[str]:
         return sorted({rung.agent for error in self.errors for rung in error.ladder if isinstance(rung, Fallback)})
 
+    def calls_by_node(self) -> Iterator[tuple[str, CallSpec]]:
+        """Yield each call that the contract declares, with the flow's node that makes it. A handler's has no node."""
+        yield from (("", call) for call in self.calls)
+        yield from self.flow.calls.items() if self.flow else ()
+
     @property
     def called(self) -> list[str]:
-        """The agents that a flow's nodes call."""
-        return sorted({call.agent for call in self.flow.calls.values()}) if self.flow else []
+        return sorted({call.agent for _, call in self.calls_by_node()})
 
     @property
     def reads(self) -> tuple[EventSpec, ...]:
@@ -215,12 +246,10 @@ class Contract(Stored, frozen=True):
 
     def reading(self, specs: Sequence[EventSpec]) -> Contract:
         """A copy with these in place of `reads`."""
-        fields = {name: getattr(self, name) for name in Contract.model_fields}
         gathered = self.join.inputs if self.join else ()
-        if self.join:
-            inputs = (one.model_copy(update={"event": spec}) for one, spec in zip(gathered, specs[1:], strict=False))
-            fields["join"] = JoinSpec(inputs=tuple(inputs), deadline=self.join.deadline)
-        return Contract.model_validate(fields | {"input": specs[0], "context": tuple(specs[1 + len(gathered) :])})
+        inputs = tuple(one.model_copy(update={"event": spec}) for one, spec in zip(gathered, specs[1:], strict=False))
+        join = self.join and JoinSpec(inputs=inputs, deadline=self.join.deadline)
+        return self.but(input=specs[0], join=join, context=tuple(specs[1 + len(gathered) :]))
 
     @property
     def writes(self) -> tuple[EventSpec, ...]:

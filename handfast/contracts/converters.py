@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+from handfast.contracts.contract import EventSpec
 from handfast.contracts.declarations import Site
 from handfast.contracts.events import Event, type_of
 from handfast.contracts.signature import read_signature
@@ -51,6 +52,12 @@ def ways_to(model: type[Event]) -> dict[int, Way]:
                 ways[version] = Way(source, (function, *way.functions))
                 todo.append(ways[version])
     return ways
+
+
+def spec_for_reading(model: type[Event]) -> EventSpec:
+    """Return a reader's spec, with the converters to its model that are known by now."""
+    sources = [way.model for way in ways_to(model).values()][1:]
+    return EventSpec.of(model).but(converts=tuple(map(EventSpec.of, sources))) if sources else EventSpec.of(model)
 
 
 def nearest(sent: int, own: int, versions: Iterable[int]) -> int:

@@ -65,7 +65,7 @@ def read_signature(handler: Callable[..., Any], context_type: type, site: Site) 
     distinct([parameter.model for parameter in inputs], f"the parameters of {label}", site)
     if "return" not in hints:
         raise site.mistake(f"{label} has no return annotation. Write `-> MyEvent`, or `-> None`.")
-    returned = _members(hints["return"])
+    returned = union_members(hints["return"])
     place = f"the return annotation of {label}"
     outputs = distinct([member for member in returned if member is not types.NoneType], place, site)
     positional = tuple(parameter.name for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY)
@@ -101,15 +101,15 @@ def _hints(handler: Callable[..., Any], label: str, site: Site) -> dict[str, Any
         ) from None
 
 
-def _members(hint: Any) -> tuple[Any, ...]:
+def union_members(hint: Any) -> tuple[Any, ...]:
     hint = getattr(hint, "__value__", hint)  # Unwrap an alias made by the `type` statement.
     if get_origin(hint) in (Union, types.UnionType):
-        return tuple(member for part in get_args(hint) for member in _members(part))
+        return tuple(member for part in get_args(hint) for member in union_members(part))
     return (hint,)
 
 
 def _input(name: str, hint: Any, place: str, site: Site) -> Parameter:
-    members = _members(hint)
+    members = union_members(hint)
     events = [member for member in members if member is not types.NoneType]
     if len(events) > 1:
         raise site.mistake(f"{place} is a union. A parameter takes one event type: write an agent for each.")

@@ -143,7 +143,7 @@ class Inbox:
         _check_action(entry, decision.action)
         with LiveView(self._log, step.pattern) as view:
             fact = draft_answer(wait, TO if decision.action == "retry" else ANSWER, Decided(), decision)
-            with spans.decision_on(wait, decision.action) as span:
+            with spans.decision_on(wait, self._registry.catalog.name_of(step.agent), decision.action) as span:
                 standing, ours = await self._log.append(fact, wait.seq)
                 if not ours:
                     span.drop()
@@ -175,7 +175,7 @@ class Inbox:
         return step.response_to(decision)
 
     async def _contract(self, step: Step) -> Contract:
-        known = (await self._registry.refresh()).agent(step.agent)
+        known = (catalog := await self._registry.refresh()).agents.get(step.agent) or catalog.agent(step.agent)
         if not (step.call and step.call.flow):
             return known.contract
         from handfast.flows.versions import (
@@ -247,7 +247,7 @@ class Inbox:
         return Escalation(
             id=entry.escalation,
             run_id=await self._log.run_id(wait),
-            agent=wait.address.agent,
+            agent=(await self._registry.current()).name_of(wait.address.agent),
             to=asked.target or "",
             **asked.failure.model_dump(include={"code", "reason", "detail"}),
             question=asked.failure.reason_without_detail or asked.failure.reason,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import getpass
 import logging
+import math
 import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Iterable, Mapping
@@ -20,6 +22,7 @@ from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, encode, type_of
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, UsageError
+from handfast.coordinator.baseline import Baseline
 from handfast.coordinator.inbox import Escalation, Inbox
 from handfast.coordinator.paging import checked_in_batches, head
 from handfast.coordinator.recovery import Recovery
@@ -27,15 +30,17 @@ from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
 from handfast.coordinator.views.audit import Audit, AuditRow
 from handfast.coordinator.views.description import Description
-from handfast.coordinator.views.models import AgentView, FailedRun, Reopened, RunSummary
-from handfast.coordinator.views.versions import TypeView, VersionView, type_view, versions
+from handfast.coordinator.views.models import AgentView, FailedRun, Reopened, RunSummary, UseView, moment
+from handfast.coordinator.views.versions import TypeView, VersionView, others_of, type_view, versions
 from handfast.core.bodies import Decision, Order, Ruling
 from handfast.core.entries import Fact
 from handfast.core.facts import ROOT, matching, run_token
 from handfast.core.lineage import Lineages
 from handfast.core.run import RunTree
+from handfast.core.uses import Use
 from handfast.engine.publisher import Publisher, Start, model_of
 from handfast.registry import asyncapi
+from handfast.registry.gate.proposal import Proposal
 from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
 from handfast.settings import Settings
@@ -70,8 +75,9 @@ class Mesh:
         self.settings = settings or Settings.load(url=url, **overrides)
         self.bus = Bus(self.settings)
         self.registry = Registry(self.bus)
-        self.reader = Reader(self.bus.log, self.registry)
-        self.publisher = Publisher(self.bus.log, self.registry, self.settings.publisher, accept or {})
+        self.reader = Reader(self.bus.log, self.registry, accepted=accept or {})
+        gate = functools.partial(Baseline(self.bus, self.registry).admit_publisher, accept or {})
+        self.publisher = Publisher(self.bus.log, self.registry, self.settings.publisher, gate)
         self._inbox, self._recovery = Inbox(self.bus, self.registry), Recovery(self.bus, self.registry)
         self.early_views = EarlyViews(self.bus.log)
         self._said_unhandled: set[str] = set()
@@ -83,6 +89,8 @@ class Mesh:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self.registry.uses.settle()
+        self.registry.uses.close()
         await self.bus.close()
 
     async def publish(
@@ -133,11 +141,28 @@ class Mesh:
         contract = await self.contract(agent)
         version = None
         if isinstance(event, Event):
-            (name, version), event = type_of(type(event)), encode(event)
+            model = type(event)
+            (name, version), event = type_of(model), encode(event)
             if name != contract.input.name:
                 raise InvalidEvent(f"{agent} takes {contract.input.name}, not {name}.")
+            await self._prepare_call(agent, model)
         sent = await self.publisher.check_json(contract.input.name, event, version, None if contract.join else contract)
         return await self._start(Start(_or_new(run_id), metadata, token_budget, by, contract), sent, event)
+
+    async def _prepare_call(self, agent: str, model: type[Event]) -> None:
+        """Register the model that this client calls an agent with, unless the agent would lose part of it."""
+        callee, publisher = self.registry.catalog.agent(agent), self.publisher
+        if problem := await self.reader.why_a_request_loses(model, callee):
+            raise InvalidEvent(problem)
+
+        def use() -> Use:
+            sends = EventSpec.of(model)
+            return Use(
+                kind="calls", user=publisher.name, program=publisher.program, callee=callee.log_name, sends=sends
+            )
+
+        self.registry.uses.note((callee.log_name, model, "sends"), use)
+        await self.registry.uses.settle()
 
     async def contract(self, agent: str) -> Contract:
         """The current one. Raises NotFound, with the nearest name, if there is none."""
@@ -206,9 +231,10 @@ class Mesh:
     async def calls_of(self, agent: str, *, by: str | None, among: int) -> AsyncGenerator[Run]:
         """Newest first, the runs that began with a call of an agent, among the latest so many of its input type."""
         roots = self.bus.log.walk_back(matching(agent=ROOT, label=(await self.contract(agent)).input.name))
+        log_name = self.registry.catalog.log_name(agent)
         async with contextlib.aclosing(head(roots, among)) as latest:
             async for root in latest:
-                if root.output.called == agent and by in (None, root.output.published_by):
+                if root.output.called == log_name and by in (None, root.output.published_by):
                     yield Run(self, await self.bus.log.run_id(root), root)
 
     async def asyncapi(self) -> dict[str, Any]:
@@ -229,12 +255,31 @@ class Mesh:
     async def agents(self, *, retired: bool = False, after: str = "", limit: int | None = None) -> list[AgentView]:
         """Who is registered, by name. With `retired`, also the retired agents that owe nothing."""
         catalog = await self.registry.refresh()
-        names = sorted(name for name in catalog.agents if name > after)
+        names = sorted((name for name in catalog.agents if catalog.name_of(name) > after), key=catalog.name_of)
         return await Roster(self.bus, catalog).views(names, await self.replicas(), retired=retired, limit=limit)
 
     async def replicas(self) -> Counter[str]:
         """How many replicas of each agent are alive."""
-        return Counter(replica.agent for replica in await self.bus.presence.alive())
+        alive, catalog = await self.bus.presence.alive(), await self.registry.current()
+        return Counter(catalog.name_of(replica.agent) for replica in alive)
+
+    async def readers(self) -> list[UseView]:
+        """List the calls, reads and published models that the gate protects although no contract declares them."""
+        catalog, sightings = await self.registry.refresh(), await self.registry.uses.counting()
+        return [
+            UseView(
+                id=use.id,
+                name=use.user if use.program else catalog.name_of(use.user),
+                program=use.program or None,
+                kind=use.kind,
+                agent=catalog.name_of(use.callee) or None,
+                types=[f"{spec.name}@{spec.version}" for spec in use.models],
+                first_used=moment(one.first),
+                last_used=moment(one.last),
+                protected_until=None if math.isinf(one.lapses_at) else moment(one.lapses_at),
+            )
+            for one, use in ((one, one.use) for one in sightings)
+        ]
 
     async def model_of(self, event_type: str, version: int | None = None) -> EventSpec:
         """An event type's registered model. Raises NotFound, with the nearest name, if there is none."""
@@ -252,21 +297,22 @@ class Mesh:
         return [type_view(self.registry.catalog, views) for views in await self._versions(names)]
 
     async def _versions(self, names: Iterable[str]) -> list[list[VersionView]]:
-        catalog, running = self.registry.catalog, await self.registry.running()
+        catalog = self.registry.catalog
+        others = others_of(Proposal(await self.registry.snapshot(), running=await self.registry.running()))
         history, known = Lineages(catalog.history.values(), ()), [model_of(catalog, name).name for name in names]
-        return [versions(name, catalog.lineages[name], history[name].history, running) for name in known]
+        return [versions(name, catalog.lineages[name], history[name].history, others) for name in known]
 
     async def retire(self, agent: str, *, abandon: bool = False) -> Retirement:
         """End an agent's subscription. It still owes steps for earlier events, unless `abandon` fails those.
 
         If it owes nothing, its consumers are removed. Otherwise, retire it again once it has finished.
+        This also takes a client's name, or an id from `readers`. An agent's former name is gone already.
         """
-        await self.registry.retire(agent)
-        if agent not in self.registry.catalog.agents:  # A publisher, which owes nothing.
+        if (registered := await self.registry.retire(agent)) is None:
             return Retirement(0, 0)
-        roster, registered = Roster(self.bus, self.registry.catalog), self.registry.catalog.agent(agent)
+        roster = Roster(self.bus, self.registry.catalog)
         abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this") if abandon else 0
-        if not (owed := await roster.backlog(registered)) and await self.registry.release(agent):
+        if not (owed := await roster.backlog(registered)) and await self.registry.release(registered):
             try:
                 await roster.free(registered)
             except NotPermitted as error:
@@ -287,7 +333,9 @@ class Mesh:
         from handfast.flows.versions import flow_agent
 
         gate = LiveGate(self.bus, self.registry, [flow_agent(known[version - 1])])
-        await self.registry.promote(known[version - 1], lambda: gate.admit(accept or {}, enforce=True))
+        await self.registry.promote(
+            self.registry.catalog.agent(flow), known[version - 1], lambda: gate.admit(accept or {}, enforce=True)
+        )
 
     async def inbox(
         self,
@@ -299,10 +347,12 @@ class Mesh:
         after: int | None = None,
     ) -> list[Escalation]:
         """The open escalations, oldest first. `after` is the `position` of the last one of the previous page."""
-        if agent is not None:
-            (await self.registry.refresh()).agent(agent)
+        agent = await self._log_name(agent)
         groups = [to] if to is None or isinstance(to, str) else list(to)
         return await self._inbox.list(limit, groups, after, run=run_id, agent=agent)
+
+    async def _log_name(self, agent: str | None) -> str | None:
+        return None if agent is None else (await self.registry.refresh()).agent(agent).log_name
 
     async def asked_group(self, escalation_id: str) -> str:
         """Return the group that an escalation is assigned to, even if it has been answered."""
@@ -310,7 +360,8 @@ class Mesh:
 
     async def inbox_size(self, *, to: str | None = None, run_id: str | None = None, agent: str | None = None) -> int:
         """About how many there are: one that was answered in the last second or two still counts."""
-        return await self._inbox.count(topic=to, run=run_id, agent=agent)
+        log_name = agent and (await self.registry.current()).log_name(agent)
+        return await self._inbox.count(topic=to, run=run_id, agent=log_name)
 
     async def escalation(self, escalation_id: str) -> Escalation:
         """One open escalation in full, with the schemas of the results that it takes."""
@@ -372,12 +423,13 @@ class Mesh:
         order = _order(by, reason).model_copy(update={"effects": effects})
         if run_id is None and agent is None and code is None:
             raise UsageError("say what to redrive: a run, an agent or a code.")
-        if agent is not None:
-            (await self.registry.refresh()).agent(agent)
+        agent, name_of = await self._log_name(agent), self.registry.catalog.name_of
 
         async def reopen(tree: RunTree) -> list[Reopened]:
             steps = await self._recovery.redrive(tree, order, agent=agent, code=code, bulk=run_id is None)
-            return [Reopened(run_id=await self.bus.log.run_id(s.cause), agent=s.agent, code=s.code) for s in steps]
+            return [
+                Reopened(run_id=await self.bus.log.run_id(s.cause), agent=name_of(s.agent), code=s.code) for s in steps
+            ]
 
         if run_id is not None:
             return await reopen(await self.run(run_id).tree())

@@ -31,7 +31,7 @@ class OrphanedSteps:
             return
         if any(replica.contract in former for replica in await self._bus.presence.alive(self._name)):
             return
-        reason = f"{self._name} now takes {current.input.name}, and no replica is left that takes this"
+        reason = f"{current.name} now takes {current.input.name}, and no replica is left that takes this"
         await Roster(self._bus, catalog).abandon(agent, reason, sparing=current.input.name)
         was_join = any(contract.input.name == current.input.name for contract in former.values())
         if not was_join or await self._resume_triggers(agent, catalog):

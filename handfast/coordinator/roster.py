@@ -32,7 +32,7 @@ class Roster:
     async def views(
         self, names: Iterable[str], alive: Counter[str], *, retired: bool = True, limit: int | None = None
     ) -> list[AgentView]:
-        """A retired agent is listed for as long as it still owes steps, or if asked for."""
+        """`names` are log names. A retired agent is listed for as long as it still owes steps, or if asked for."""
 
         async def listed(agent: Registered) -> AgentView | None:
             view = await self._view(agent, alive)
@@ -42,9 +42,10 @@ class Roster:
 
     async def _view(self, agent: Registered, alive: Counter[str]) -> AgentView:
         contract = agent.contract
-        open_until = (await circuit_of(self._bus.table, contract.name).read()).open_until if contract.breaker else None
+        open_until = (await circuit_of(self._bus.table, agent.log_name).read()).open_until if contract.breaker else None
         return AgentView(
             name=contract.name,
+            formerly=[name for name in self._catalog.names_of(agent) if name != contract.name],
             owner=contract.owner,
             kind="join" if contract.join else "flow" if contract.flow else "agent",
             description=contract.description,
@@ -65,7 +66,7 @@ class Roster:
         )
 
     async def backlog(self, agent: Registered) -> int:
-        name = agent.contract.name
+        name = agent.log_name
         # A consumer's own count goes on past the end of a subscription, so what is left of those is counted in the log.
         count = sum([not (step.call and step.call.flow) async for step in self._left_over(agent)])
         if not agent.retired:
@@ -77,7 +78,7 @@ class Roster:
     async def abandon(self, agent: Registered, reason: str, *, sparing: str | None = None) -> int:
         """Fail each step that is still owed under a subscription that has ended, and return how many there were."""
         failure, count = Failure.of(Retired(reason)), 0
-        is_alive = bool(await self._bus.presence.alive(agent.contract.name))
+        is_alive = bool(await self._bus.presence.alive(agent.log_name))
         async for step in self._left_over(agent):
             if step.cause.event_type == sparing:
                 continue
@@ -98,16 +99,18 @@ class Roster:
         """Remove what a retired agent holds on the server: its consumers, its breaker and its rate limit."""
         contracts = agent.history.values()
         consumers = {
-            one.name: one for contract in contracts for one in consumers_of(self._log, contract, self._catalog)
+            one.name: one
+            for contract in contracts
+            for one in consumers_of(self._log, agent.log_name, contract, self._catalog)
         }
         await checked_in_batches(each(consumers.values()), Consumer.delete)
         if any(contract.breaker or contract.rate_limit for contract in contracts):
-            for key in state_keys(agent.contract.name):
+            for key in state_keys(agent.log_name):
                 await self._bus.table.remove(key)
 
     async def _left_over(self, agent: Registered) -> AsyncGenerator[Step]:
         """Yield the open steps of the agent's ended subscriptions and, if it is retired, the open calls of it."""
-        name, seen = agent.contract.name, set()
+        name, seen = agent.log_name, set()
         current = {subscription.type for subscription in agent.subscriptions if subscription.until is None}
         async for run in self._runs_with_leftovers(agent, current, waiting=agent.retired):
             if run not in seen:
@@ -133,7 +136,7 @@ class Roster:
 
         The exception is a flow that waits for its calls, and then that is true of the steps that it called.
         """
-        log, name = self._log, agent.contract.name
+        log, name = self._log, agent.log_name
         for ended in agent.subscriptions[agent.released_subscriptions :]:
             if ended.type not in current:
                 was_join = any(known.join for known in agent.history.values() if known.input.name == ended.type)
@@ -142,21 +145,23 @@ class Roster:
                 async for event in head(log.walk(matching(kind=OUT, label=ended.type), start, ended.until), most):
                     yield event.address.run
         for other in self._with_its_callees(agent) if waiting and not agent.is_released else ():
-            for consumer in (Consumer(log, other.contract.name, purpose) for purpose in (*_OF_WORK, *_OF_WAITS)):
+            for consumer in (Consumer(log, other.log_name, purpose) for purpose in (*_OF_WORK, *_OF_WAITS)):
                 start = max(await _first_unacknowledged(consumer), other.first_seq)
                 for pattern in consumer.patterns:
                     async for fact in head(log.walk(pattern, start), most):
                         yield fact.address.run
-            async for row in head(self._bus.table.rows(row_pattern(INBOX, agent=other.contract.name)), most):
+            async for row in head(self._bus.table.rows(row_pattern(INBOX, agent=other.log_name)), most):
                 yield row_address(row).run
 
     def _with_its_callees(self, agent: Registered) -> list[Registered]:
-        found, todo = {agent.contract.name: agent}, [agent]
+        found, todo = {agent.log_name: agent}, [agent]
         while todo:
-            called = {name for contract in todo.pop().history.values() for name in contract.called}
-            for name in called & self._catalog.agents.keys() - found.keys():
-                found[name] = self._catalog.agents[name]
-                todo.append(found[name])
+            called = {name for contract in todo.pop().history.values() if contract.flow for name in contract.called}
+            new = {
+                one.log_name: one for one in filter(None, map(self._catalog.find, called)) if one.log_name not in found
+            }
+            found |= new
+            todo += new.values()
         return list(found.values())
 
 

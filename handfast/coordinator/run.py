@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from handfast.bus.client import Bus
 from handfast.bus.follow import EarlyViews, LiveView
 from handfast.contracts import jsontext
+from handfast.contracts.converters import spec_for_reading
 from handfast.contracts.declarations import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
@@ -25,6 +26,7 @@ from handfast.core.bodies import Order
 from handfast.core.entries import Fact, Output
 from handfast.core.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, digest, matching, run_token
 from handfast.core.run import RunTree
+from handfast.core.uses import Use
 from handfast.engine import spans
 from handfast.engine.publisher import Publisher
 from handfast.llm.budget import budget_of
@@ -69,11 +71,30 @@ class Run:
 
         Raises RunFailed as soon as it can no longer come, and TimeoutError at the timeout. The run goes on regardless.
         """
-        fact = await self._first(type_of(model).name, timeout)
+        mesh, event_type = self._mesh, type_of(model).name
+        if root := self._root:  # The gate protects the read while the run is on its way.
+            self._register(model, root.output.called if root.address.kind == ASK else "")
+        fact = await self._first(event_type, timeout)
+        if not root:
+            self._register(model, "" if fact.is_event else fact.address.agent)
         try:
-            return await self._mesh.reader.event(fact, model)
+            event = await mesh.reader.event(fact, model)
+            await mesh.reader.refuse_a_lossy_read(fact, model, mesh.publisher.name)
         except AgentError as error:
             raise Failure.of(error).as_run_failed(self.id) from None
+        await mesh.registry.uses.settle()
+        return event
+
+    def _register(self, model: type[Event], called: str) -> None:
+        """`called` is the log name of the agent that the run began by calling, whose answer no subscriber sees."""
+        registry, publisher = self._mesh.registry, self._mesh.publisher
+
+        def use() -> Use:
+            spec, agent = spec_for_reading(model), registry.catalog.agents.get(called)
+            callee = called if agent and any(one.name == spec.name for one in agent.contract.outputs) else ""
+            return Use(kind="reads", user=publisher.name, program=publisher.program, callee=callee, reads=(spec,))
+
+        registry.uses.note((called, model), use)
 
     async def result_json(self, event_type: str, timeout: Duration | None = None) -> Any:
         """Like `result`, for callers that have no model: the data as its producer wrote it."""
@@ -123,12 +144,14 @@ class Run:
         step = tree.called
         if step and step.outcome and step.failed:
             failure = await self._log.failure(step.outcome)
-            raise failure.as_run_failed(self.id, step.agent)
+            raise failure.as_run_failed(self.id, tree.name_of(step))
         if step and (outcome := step.outcome):
             return Answer(type=outcome.event_type or None, data=parsed(await self._log.data(outcome)))
         if step is None or step.stopped:
             await self._raise_if_cancelled(tree)
-            raise RunFailed(self.id, "UNHANDLED", f"the call did not reach {tree.root.output.called}")
+            raise RunFailed(
+                self.id, "UNHANDLED", f"the call did not reach {tree.catalog.name_of(tree.root.output.called)}"
+            )
         return None
 
     async def show(self, *, data: bool = True) -> RunView:
@@ -222,7 +245,7 @@ class Run:
 
         def hear(agent: str, step: str, text: str) -> None:
             if len(texts) < _MOST_UNREAD_TEXTS:
-                texts.append(Text(agent=agent, step=step, text=text))
+                texts.append(Text(agent=self._mesh.registry.catalog.name_of(agent), step=step, text=text))
             view.wake()
 
         with LiveView(self._log, matching(self._token)) as view, contextlib.ExitStack() as stack:
@@ -241,7 +264,7 @@ class Run:
                     for event_id, fact in list(tree.shown.items()) if has_grown else ():
                         if event_id not in given:
                             given.add(event_id)
-                            yield await event_view(self._log, fact, with_data=data)
+                            yield await event_view(self._log, tree.catalog, fact, with_data=data)
                     for text in texts if is_over else ():
                         yield text
                     yield tree
@@ -375,7 +398,7 @@ class Run:
             raise RunFailed(self.id, "NO_RESULT", f"no step that is still open can lead to {event_type}")
         outcome = max((step.journal[-1] for step in blocking), key=lambda fact: fact.seq)
         failure = await self._log.failure(outcome)
-        raise failure.as_run_failed(self.id, outcome.address.agent)
+        raise failure.as_run_failed(self.id, tree.catalog.author_of(outcome))
 
     async def _raise_if_cancelled(self, tree: RunTree) -> None:
         if tree.cancellation:

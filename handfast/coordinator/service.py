@@ -16,7 +16,6 @@ from handfast.bus.connection import NotPermitted
 from handfast.bus.consumer import Consumer, consumers_of
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
-from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import BusError, DeclarationError, HandfastError, StoreReplaced, UsageError
 from handfast.coordinator.health import health_endpoints
 from handfast.coordinator.live_gate import LiveGate
@@ -29,14 +28,13 @@ from handfast.engine.joins import JoinDecider
 from handfast.engine.runner import Runner
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows.builder import Flow
-from handfast.flows.check.compiling import flow_agents
+from handfast.flows.check.compiling import as_served, is_an_earlier_version
 from handfast.flows.decider import FlowDecider
 from handfast.flows.format.source import UnknownAgent
 from handfast.flows.schedule import keep_ticking
-from handfast.flows.versions import flow_agent
 from handfast.llm.clients import Clients
 from handfast.llm.wire import Provider
-from handfast.registry.store import Registry
+from handfast.registry.store import Deployment, Registry
 from handfast.settings import Settings
 from handfast.telemetry import metrics, traces
 
@@ -75,7 +73,8 @@ class Service:
         self._registry = Registry(self._bus)
         self._clients = Clients(self.settings, provider)
         self._heartbeat = Heartbeat(self.settings)
-        self._runner = Runner(self._bus, self._registry, self._clients, self._heartbeat.process)
+        self._runner = Runner(self._bus, self._registry, self._clients, self._heartbeat.process, self._accepted)
+        self._registry.uses.process = self._heartbeat.process
         self._flows = [one for one in agents if isinstance(one, Flow)]
         self._agents = distinct(one for one in agents if not isinstance(one, Flow))
         for foreign in (one for one in self._agents if one.runs_elsewhere):
@@ -105,15 +104,17 @@ class Service:
             self._note_reconnect()
             cleanup.push_async_callback(self._bus.close)
             cleanup.push_async_callback(self._clients.close)
+            cleanup.callback(self._registry.uses.close)
             self._registry.watch()
+            await self._registry.refresh()
             self._add_workers(distinct([*self._agents, *await self._compiled_flows()]))
-            await checked_in_batches(each(worker.contract for worker in self._workers), self._check_permissions)
+            await checked_in_batches(each(self._workers), self._check_permissions)
             cleanup.push_async_callback(self._heartbeat.stop)
             await self._heartbeat.start()
             self._bus.stalls.start()
             cleanup.callback(self._bus.stalls.stop)
             cleanup.callback(self._runner.overruns.close)
-            self._runner.stops.listen({worker.agent.name for worker in self._workers})
+            self._runner.stops.listen({worker.log_name for worker in self._workers})
             await self._register()
             cleanup.callback(
                 asyncio.create_task(self._bus.presence.keep_checking_the_node(self._heartbeat.replicas)).cancel
@@ -123,7 +124,7 @@ class Service:
             for worker in self._workers:
                 if worker.contract.flow:
                     cleanup.callback(
-                        asyncio.create_task(keep_ticking(self._bus, self._registry, worker.agent.name)).cancel
+                        asyncio.create_task(keep_ticking(self._bus, self._registry, worker.log_name)).cancel
                     )
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
             cleanup.push_async_callback(SidecarApi(self._bus, self._registry).open().drain)
@@ -136,18 +137,19 @@ class Service:
         """Pass the gate and create the consumers first, so that an agent which cannot start is not left registered."""
         with contextlib.suppress(BusError):  # A team's user may not do this, and `handfast admin upgrade` then does.
             await self._bus.log.upgrade(keep_limit=True)
-        gate = LiveGate(self._bus, self._registry, [worker.agent for worker in self._workers])
+        deployed = [worker for worker in self._workers if worker.agent.name not in self._former]
+        gate = LiveGate(self._bus, self._registry, [worker.agent for worker in deployed], backfill=self._backfill)
         reserved: list[Consumer] = []
         reads_format_2 = await self._ready_for_format_2(list(self._workers))
 
         async def admit() -> None:
             await gate.admit(self._accepted, enforce=self._enforce)
             await self._reserve_consumers(reserved)
-            reads_format_2.intersection_update(one.agent.name for one in self._workers if one.may_take_requests)
+            reads_format_2.intersection_update(one.log_name for one in self._workers if one.may_take_requests)
 
-        contracts = [worker.contract for worker in self._workers if worker.agent.name not in self._former]
+        contracts, log_names = [one.contract for one in deployed], {one.agent.name: one.log_name for one in deployed}
         try:
-            await self._registry.deploy(contracts, backfill=self._backfill, gate=admit, reads_format_2=reads_format_2)
+            await self._registry.deploy(Deployment(contracts, log_names, admit, self._backfill, reads_format_2))
         except HandfastError:
             with contextlib.suppress(BusError):
                 catalog = await self._registry.refresh()
@@ -163,15 +165,16 @@ class Service:
         _, last = await log.stream.bounds()
 
         async def reserve(worker: Worker) -> None:
-            known = catalog.agents.get(worker.agent.name)
+            known = catalog.agents.get(worker.log_name)
             if known and not known.is_released:
                 return await self._try_requests(worker)
             is_backfilled = self._backfill and not (known and known.subscriptions_to(worker.contract.input.name))
-            for consumer in consumers_of(log, worker.contract, catalog):
+            first = 1 if is_backfilled else (known and known.resumes_from(worker.contract)) or last + 1
+            for consumer in consumers_of(log, worker.log_name, worker.contract, catalog):
                 reads_events = consumer.purpose in ("input", "deadline", "watch")
                 reserved.append(consumer)
                 with self._unless_refused_requests(worker, consumer):
-                    await consumer.reserve(1 if is_backfilled and reads_events else last + 1)
+                    await consumer.reserve(first if reads_events else last + 1)
             return None
 
         # Every worker is tried to the end, so that nothing is created after the failure has been cleaned up.
@@ -181,13 +184,13 @@ class Service:
 
     async def _try_requests(self, worker: Worker) -> None:
         """Create the consumer for requests of an agent that an older release registered."""
-        known = self._registry.catalog.agents[worker.agent.name]
+        known = self._registry.catalog.agents[worker.log_name]
 
         async def start() -> int | None:
             return None if known.is_released else known.first_seq
 
         if worker.may_take_requests and not (known.reads_format_2 or worker.contract.join):
-            with self._unless_refused_requests(worker, consumer := Consumer(self._bus.log, worker.agent.name, "calls")):
+            with self._unless_refused_requests(worker, consumer := Consumer(self._bus.log, worker.log_name, "calls")):
                 await consumer.ensure(start)
 
     @contextlib.contextmanager
@@ -199,25 +202,25 @@ class Service:
             if consumer.purpose != "calls" or worker.contract.flow:
                 raise
             worker.may_take_requests = False
-            logger.warning("calls of %s will take longer than they need to: %s", worker.agent.name, error)
+            logger.warning("calls of %s will take longer than they need to: %s", worker.log_name, error)
 
     async def _ready_for_format_2(self, workers: list[Worker]) -> set[str]:
         """Return the agents among these that have no live replica which speaks only format 1."""
-        names = {worker.agent.name for worker in workers if worker.may_take_requests}
+        names = {worker.log_name for worker in workers if worker.may_take_requests}
         alive = await self._bus.presence.alive(only=lambda one: one.agent in names and not one.reads_format_2)
         return names - {replica.agent for replica in alive}
 
     async def _allow_format_2(self) -> None:
         catalog = self._registry.catalog
-        workers = [one for one in self._workers if catalog.contract(one.agent.name) and one.may_take_requests]
-        if lacking := [one for one in workers if not catalog.reads_format_2(one.agent.name)]:
+        workers = [one for one in self._workers if catalog.contract(one.log_name) and one.may_take_requests]
+        if lacking := [one for one in workers if not catalog.reads_format_2(one.log_name)]:
             await self._registry.allow_format_2(await self._ready_for_format_2(lacking))
 
-    async def _check_permissions(self, contract: Contract) -> None:
+    async def _check_permissions(self, worker: Worker) -> None:
         """Before registering: a handler whose outcome cannot be stored would run again and again."""
-        log, ledger = self._bus.log, self._bus.ledger
-        await log.stream.check_permission(Address("-", OUT, contract.name, "-", NONE).subject(log.prefix))
-        await ledger.stream.check_permission(ledger.subject(f"agent.{contract.name}"))
+        log, ledger, contract = self._bus.log, self._bus.ledger, worker.contract
+        await log.stream.check_permission(Address("-", OUT, worker.log_name, "-", NONE).subject(log.prefix))
+        await ledger.stream.check_permission(ledger.subject(f"agent.{worker.log_name}"))
         if contract.is_scheduled:
             await log.stream.check_permission(Address("-", OUT, ROOT, "-", contract.input.name).subject(log.prefix))
 
@@ -238,30 +241,40 @@ class Service:
         return next(iter(self._runner.overruns.stuck.copy().values()), None)
 
     async def _keep_gauges(self, instruments: metrics.Instruments) -> None:
-        names = [worker.agent.name for worker in self._workers]
+        names = {worker.log_name: worker.agent.name for worker in self._workers}
         try:
             while True:
                 with contextlib.suppress(HandfastError):
-                    for view in await Roster(self._bus, self._registry.catalog).views(names, Counter()):
-                        instruments.backlogs[view.name] = view.backlog
-                        instruments.breakers[view.name] = int(view.breaker == "open")
+                    views = await Roster(self._bus, self._registry.catalog).views(names, Counter())
+                    for name, view in zip(names.values(), views, strict=True):
+                        instruments.backlogs[name] = view.backlog
+                        instruments.breakers[name] = int(view.breaker == "open")
                 await asyncio.sleep(_SECONDS_BETWEEN_GAUGES)
         finally:
-            for name in names:
+            for name in names.values():
                 instruments.backlogs.pop(name, None)
                 instruments.breakers.pop(name, None)
 
     async def _compiled_flows(self) -> list[Agent[..., Any]]:
         """The agents that a flow calls may be starting at this moment too."""
-        beside, give_up_at = [agent.contract for agent in self._agents], time.monotonic() + _SECONDS_FOR_AGENTS_TO_START
+        give_up_at = time.monotonic() + _SECONDS_FOR_AGENTS_TO_START
         while self._flows:
             try:
-                base = (await self._registry.refresh()).snapshot()
-                return [self._as_registered(agent) for agent in flow_agents(self._flows, base, beside)]
+                catalog = await self._registry.refresh()
+                agents = as_served(
+                    self._flows, catalog, [one.contract for one in self._agents], is_dev=not self._enforce
+                )
             except UnknownAgent:
                 if time.monotonic() > give_up_at:
                     raise
-            await asyncio.sleep(0.2)
+                await asyncio.sleep(0.2)
+                continue
+            for flow in (one for one in agents if self._enforce and is_an_earlier_version(one.contract, catalog)):
+                logger.warning(
+                    "%s is not the current version of the flow. See `handfast promote %s`.", flow.site, flow.name
+                )
+                self._former.add(flow.name)
+            return agents
         return []
 
     def _add_workers(self, agents: list[Agent[..., Any]]) -> None:
@@ -269,20 +282,9 @@ class Service:
         for agent in agents:
             decider = JoinDecider if agent.contract.join else FlowDecider if agent.contract.flow else AgentDecider
             self._workers.append(Worker(decider(self._runner, agent), self._heartbeat))
-        self._heartbeat.replicas = [Replica(one.name, one.contract.digest, self._heartbeat.process) for one in agents]
-        self._orphans = {agent.name: OrphanedSteps(self._bus, agent.name) for agent in agents}
-
-    def _as_registered(self, flow: Agent[..., Any]) -> Agent[..., Any]:
-        """A replica that restarts must not undo a promotion or a rollback. In `dev`, the file is the last word."""
-        known, spec = self._registry.catalog.agents.get(flow.name), flow.contract.flow
-        if not (self._enforce and spec and known and known.contract.flow) or known.retired:
-            return flow
-        same = [one for one in known.history.values() if one.flow and one.flow.document == spec.document]
-        if not same or known.contract in same:
-            return flow
-        logger.warning("%s is not the current version of the flow. See `handfast promote %s`.", flow.site, flow.name)
-        self._former.add(flow.name)
-        return flow_agent(same[-1])
+        process = self._heartbeat.process
+        self._heartbeat.replicas = [Replica(one.log_name, one.contract.digest, process) for one in self._workers]
+        self._orphans = {one.log_name: OrphanedSteps(self._bus, one.log_name) for one in self._workers}
 
     async def __aexit__(self, *_: object) -> None:
         self._phase = "stopping"
@@ -324,10 +326,10 @@ class Service:
                     await self._registry.changed.wait()
 
     async def _settle_orphans(self, worker: Worker) -> None:
-        known = self._registry.catalog.agents[worker.agent.name]
+        known = self._registry.catalog.agents[worker.log_name]
         steady = time.monotonic() - self._connected_at > _SECONDS_TO_TAKE_OVER
         if steady and not known.retired and known.contract.digest == worker.contract.digest:
-            await self._orphans[worker.agent.name].settle(self._registry.catalog)
+            await self._orphans[worker.log_name].settle(self._registry.catalog)
 
     def _note_reconnect(self) -> None:
         self._connected_at = time.monotonic()
@@ -335,14 +337,15 @@ class Service:
     async def _take_over_if_newest(self, worker: Worker) -> None:
         """Complete a rollback: once no newer contract has a live replica, this one becomes current."""
         contract = worker.contract
-        known = self._registry.catalog.agents[contract.name]
+        known = self._registry.catalog.agents[worker.log_name]
         if contract.flow:  # Any replica runs any version.
             return
         if known.retired or known.contract.digest == contract.digest or await self._registry.superseded(contract):
             self._newest_since.pop(contract.name, None)
         elif time.monotonic() - self._newest_since.setdefault(contract.name, time.monotonic()) > _SECONDS_TO_TAKE_OVER:
-            taking = [contract.name] if known.reads_format_2 else []
-            await self._registry.deploy([contract], reads_format_2=taking)  # It passed the gate when it started.
+            taking = [worker.log_name] if known.reads_format_2 else []
+            # It passed the gate when it started, and the gate has taken it into account ever since.
+            await self._registry.deploy(Deployment([contract], {contract.name: worker.log_name}, reads_format_2=taking))
 
 
 async def _failure_of(work: Awaitable[None]) -> HandfastError | None:

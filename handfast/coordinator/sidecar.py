@@ -6,6 +6,7 @@ and writes nothing. The agent stores its record itself, with its own permissions
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 from collections.abc import Awaitable, Callable
@@ -23,7 +24,7 @@ from handfast.coordinator.foreign import foreign_agent
 from handfast.coordinator.live_gate import LiveGate
 from handfast.flows.data import model_of
 from handfast.registry.reader import Reader
-from handfast.registry.store import Registry
+from handfast.registry.store import Deployment, Registry
 
 logger = logging.getLogger("handfast")
 
@@ -73,8 +74,9 @@ class SidecarApi:
     async def _register(self, asked: _Registering) -> dict[str, Any]:
         agent = foreign_agent(json.dumps(asked.contract).encode(), "the request's contract")
         gate = LiveGate(self._bus, self._registry, [agent])
-        change = self._registry.deployment([agent.contract], gate=lambda: gate.admit(asked.accept, enforce=True))
-        record, revision = await self._registry.decided(change)
+        admit = functools.partial(gate.admit, asked.accept, enforce=True)
+        deployment = Deployment([agent.contract], {agent.name: agent.name}, admit)
+        record, revision = await self._registry.decided(functools.partial(self._registry.record_of, deployment))
         answer: dict[str, Any] = {"contract": agent.contract.digest}
         if record:
             subject = self._bus.ledger.subject(record.key)

@@ -1,4 +1,9 @@
-"""What the registry's records add up to: who owes a step for which event, and what can lead to what. No I/O."""
+"""What the registry's records add up to: who owes a step for which event, and what can lead to what. No I/O.
+
+An agent's facts, consumers and idempotency keys are under its log name, which is the name that it was first
+registered with. Renaming the agent or handing it over gives that same agent a new contract, so its old and new replicas
+share one queue. The engine speaks in log names, and people, contracts and the gate in names.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +15,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from handfast.contracts.contract import Contract, EventSpec
+from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import NotFound, suggestion
-from handfast.core.entries import Fact
+from handfast.core.entries import Fact, Outcome
 from handfast.core.lineage import Lineages
 from handfast.core.records import Deployed, Published, Record, Retirement
-from handfast.core.snapshot import Party, Snapshot, parties_in, readers_in
+from handfast.core.snapshot import Party, Snapshot, callers_in, parties_in, readers_in
 
 NEXT = 2**63
 """As a log sequence: whatever event comes next."""
@@ -30,6 +36,7 @@ class Subscription(NamedTuple):
 
 @dataclass
 class Registered:
+    log_name: str
     contract: Contract
     """The current one."""
     first_seq: int
@@ -44,6 +51,8 @@ class Registered:
     """How many of its subscriptions had ended, with nothing owed, when its consumers were last removed."""
     format_2_since: int | None = None
     """The log sequence from which all its replicas read format 2. With None, a replica may speak only format 1."""
+    deploys: list[tuple[int, Contract]] = field(default_factory=list)
+    """Each contract that has become current, after which log sequence. A name that is used afresh starts a new list."""
 
     @property
     def reads_format_2(self) -> bool:
@@ -64,6 +73,30 @@ class Registered:
                 return True
         return False
 
+    def resumes_from(self, contract: Contract) -> int | None:
+        """If a contract takes over this retired agent, return the sequence from which it owes the missed steps."""
+        old = self.contract
+        is_a_successor = old.name in contract.formerly and (old.name, old.owner) != (contract.name, contract.owner)
+        if not (self.retired and is_a_successor and old.subscribes and old.input.name == contract.input.name):
+            return None
+        return (self.subscriptions_to(old.input.name)[-1].until or 0) + 1
+
+    def is_a_return_of(self, contract: Contract) -> bool:
+        """Return whether a contract is one of the agent's earlier ones, as in a rollback or an old replica's restart.
+
+        So is one with a name that the agent has only taken over, on a mesh that never ran the former agent.
+        """
+        if any(one.digest == contract.digest for _, one in self.deploys):
+            return True
+        is_unseen = contract.name in self.contract.formerly and all(
+            one.name != contract.name for _, one in self.deploys
+        )
+        return is_unseen and contract.input.name == self.contract.input.name
+
+    def contract_at(self, seq: int) -> Contract:
+        """Return the contract that was current when a fact was stored, or else the first."""
+        return next((one for at, one in reversed(self.deploys) if at < seq), self.deploys[0][1])
+
     def end_subscriptions(self, until: int, keep: str | None = None) -> None:
         self.subscriptions = [
             old._replace(until=until) if old.until is None and old.type != keep else old for old in self.subscriptions
@@ -73,6 +106,8 @@ class Registered:
 class Catalog:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.agents: dict[str, Registered] = {}
+        """Every agent that was ever registered, by log name."""
+        self._log_names: dict[str, str] = {}
         self.publishers: dict[tuple[str, str], Party] = {}
         """What is published from outside any agent, by publisher and event type."""
         self.history: dict[tuple[str, str, str], Party] = {}
@@ -85,6 +120,8 @@ class Catalog:
         self._reach: dict[tuple[frozenset[str], str | None, int], frozenset[str]] = {}
         self._certain: dict[tuple[str, str], bool] = {}
         self._changes: list[int] = []
+        self.retirements = 0
+        """Counts the retirements, after each of which a process stores its uses again."""
         self.revision = 0
         """Goes up with each record, so that whoever has derived something from the catalog can tell."""
         for record in records:
@@ -99,9 +136,10 @@ class Catalog:
         match record:
             case Deployed():
                 self._sources |= dict.fromkeys(record.service, "+".join(sorted(record.service))[:200])
-                for contract in record.contracts:
-                    self._deploy(contract, record)
+                for log_name, contract in record.by_log_name().items():
+                    self._deploy(log_name, contract, record)
             case Retirement():
+                self.retirements += 1
                 self._end_writing(record.agent, record.at)
                 self.publishers = {key: party for key, party in self.publishers.items() if key[0] != record.agent}
                 if agent := self.agents.get(record.agent):
@@ -111,8 +149,8 @@ class Catalog:
                         agent.is_released, agent.first_seq = True, record.at + 1
                         agent.released_subscriptions = len(agent.subscriptions)
             case Published():
-                party = Party(name=record.publisher, owner=None, spec=record.event)
-                if replaced := self.publishers.get((party.name, party.spec.name)):
+                party = Party(name=record.publisher, owner=None, spec=record.event, program=record.program)
+                if (replaced := self.publishers.get((party.name, party.spec.name))) and not record.program:
                     self._written_until[party.name, replaced.spec.digest] = record.at
                 self.publishers[party.name, party.spec.name] = party
                 self._remember([party], record)
@@ -125,45 +163,97 @@ class Catalog:
             )
 
     def _end_writing(self, name: str, at: int) -> None:
-        specs = [party.spec for (publisher, _), party in self.publishers.items() if publisher == name]
-        for spec in (*specs, *(self.agents[name].contract.writes if name in self.agents else ())):
-            self._written_until[name, spec.digest] = at
+        for (publisher, _), party in self.publishers.items():
+            if publisher == name:
+                self._written_until[name, party.spec.digest] = at
+        if agent := self.agents.get(name):
+            self._written_until |= {(agent.contract.name, spec.digest): at for spec in agent.contract.writes}
 
-    def _deploy(self, contract: Contract, record: Deployed) -> None:
+    def _rename(self, agent: Registered, contract: Contract) -> None:
+        """An agent keeps the names that it has had, so that their callers reach it, until it begins afresh."""
+        if agent.retired and agent.contract.name not in contract.formerly:
+            agent.deploys = []
+            self._log_names = {name: known for name, known in self._log_names.items() if known != agent.log_name}
+        self._log_names |= dict.fromkeys((agent.log_name, *contract.names), agent.log_name)
+        if (old := agent.contract.name) != contract.name:
+            parties = (party.renamed({old: contract.name}) for party in self.history.values())
+            self.history = {(party.name, party.role, party.spec.digest): party for party in parties}
+            self._written_until |= {
+                (contract.name, digest): at for (name, digest), at in self._written_until.items() if name == old
+            }
+
+    def _deploy(self, log_name: str, contract: Contract, record: Deployed) -> None:
         event_type = contract.input.name
-        self._end_writing(contract.name, record.at)
+        self._end_writing(log_name, record.at)
+        agent = self.agents.setdefault(log_name, Registered(log_name, contract, record.at + 1))
+        resumes_from = agent.resumes_from(contract)
+        self._rename(agent, contract)
         returned = (Party(name=contract.name, owner=contract.owner, spec=spec) for spec in contract.writes)
         converted = (
             party.model_copy(update={"spec": spec}) for party in readers_in(contract) for spec in party.spec.converts
         )
-        self._remember([*returned, *converted, *readers_in(contract)], record)
-        agent = self.agents.setdefault(contract.name, Registered(contract, record.at + 1))
+        declaring = (party for party in callers_in(contract) if party.spec.changes)
+        self._remember([*returned, *converted, *readers_in(contract), *declaring], record)
+        agent.deploys.append((record.at, contract))
         agent.contract, agent.retired, agent.is_released = contract, False, False
-        if contract.name not in record.reads_format_2:
+        if log_name not in record.reads_format_2:
             agent.format_2_since = None
         elif agent.format_2_since is None:
             agent.format_2_since = record.at + 1 if agent.history else 0
         agent.history.setdefault(contract.digest, contract)
         # An older replica may still be running, so a step can produce what any of the agent's contracts could.
-        self._produces[contract.name, event_type] |= {spec.name for spec in contract.writes}
-        self._writes[contract.name] |= {spec.name for spec in contract.writes}
+        self._produces[log_name, event_type] |= {spec.name for spec in contract.writes}
+        self._writes[log_name] |= {spec.name for spec in contract.writes}
         agent.end_subscriptions(record.at, keep=event_type if contract.subscribes else None)
         earlier = agent.subscriptions_to(event_type)
         if contract.subscribes and all(subscription.until is not None for subscription in earlier):
-            agent.subscriptions.append(
-                Subscription(event_type, 1 if record.backfill and not earlier else record.at + 1)
-            )
-            self._subscribers[event_type][contract.name] = agent
+            since = resumes_from or (1 if record.backfill and not earlier else record.at + 1)
+            agent.subscriptions.append(Subscription(event_type, since))
+            self._subscribers[event_type][log_name] = agent
+
+    # Names.
+
+    def find(self, name: str) -> Registered | None:
+        """Return the agent that has this name, or had it."""
+        return self.agents.get(self._log_names.get(name, ""))
 
     def agent(self, name: str) -> Registered:
-        if name not in self.agents:
-            hint = suggestion(name, self.agents) or " `handfast agents` lists them."
+        """Do as `find` does, and raise NotFound with the nearest name if there is none."""
+        if (agent := self.find(name)) is None:
+            hint = suggestion(name, self._log_names) or " `handfast agents` lists them."
             raise NotFound(f"no agent is registered as {name!r}.{hint}")
-        return self.agents[name]
+        return agent
 
     def contract(self, name: str) -> Contract | None:
         """Return an agent's current contract, unless it is unknown or retired."""
-        return agent.contract if (agent := self.agents.get(name)) and not agent.retired else None
+        return agent.contract if (agent := self.find(name)) and not agent.retired else None
+
+    def log_name(self, name: str) -> str:
+        return self._log_names.get(name, name)
+
+    def name_of(self, log_name: str, digest: str = "") -> str:
+        """Return the name that an agent had in the contract with this digest, or else the one that it has now."""
+        return agent.history.get(digest, agent.contract).name if (agent := self.agents.get(log_name)) else log_name
+
+    def names_of(self, agent: Registered) -> list[str]:
+        return [name for name, log_name in self._log_names.items() if log_name == agent.log_name]
+
+    def author_of(self, fact: Fact) -> str:
+        """Return the name of the agent in whose journal a fact is. An outcome says what its name was at the time."""
+        return self.name_of(fact.address.agent, fact.entry.contract if isinstance(fact.entry, Outcome) else "")
+
+    def continued_by(self, contract: Contract) -> Registered | None:
+        """Return the registered agent that a contract would become the current one of."""
+        named = list(filter(None, map(self.find, contract.names)))
+        return min(named, key=lambda agent: agent.retired, default=None)
+
+    def is_current(self, contract: Contract) -> bool:
+        return (current := self.contract(contract.name)) is not None and current.digest == contract.digest
+
+    def log_name_for(self, contract: Contract) -> str:
+        return agent.log_name if (agent := self.continued_by(contract)) else contract.name
+
+    # Who does what. Agents are given by their log names.
 
     def reads_format_2(self, name: str) -> bool:
         return name in self.agents and self.agents[name].reads_format_2
@@ -225,7 +315,8 @@ class Catalog:
         return frozenset(name for effects in steps if effects & before - {trigger} for name in effects)
 
     def current(self) -> dict[str, Contract]:
-        return {name: agent.contract for name, agent in self.agents.items() if not agent.retired}
+        """Return the contracts of the agents that are not retired, by name."""
+        return {agent.contract.name: agent.contract for agent in self.agents.values() if not agent.retired}
 
     def readers(self, event_type: str) -> list[tuple[Contract, EventSpec]]:
         contracts = self.current().values()
@@ -236,13 +327,18 @@ class Catalog:
         return Lineages(self.history.values(), [*self.publishers.values(), *parties_in(self.current().values())])
 
     def snapshot(self) -> Snapshot:
+        """Return what the records say of the mesh. `Registry.snapshot` adds the uses that no record has."""
         current = self.current()
+        latest = {(party.name, party.spec.type): party for party in self.history.values() if party.role == "reads"}
         return Snapshot(
             whole_mesh=True,
             agents=tuple(current[name] for name in sorted(current)),
             publishers=tuple(self.publishers[key] for key in sorted(self.publishers)),
-            history=tuple(party for party in self.history.values() if party.role == "writes" or party.spec.changes),
-            sources={name: self._sources.get(name, name) for name in sorted(current)},
+            history=tuple(party for party in self.history.values() if _matters(party, latest)),
+            sources={name: self._sources.get(self.log_name(name), name) for name in sorted(current)},
+            former_names={
+                name: one.name for name in sorted(self._log_names) if (one := self.contract(name)) and one.name != name
+            },
         )
 
     def writer_of(self, fact: Fact) -> Party | None:
@@ -250,13 +346,18 @@ class Catalog:
         author, output = self.agents.get(fact.address.agent), fact.output
         if author and (contract := author.history.get(output.contract)):
             specs = (spec for spec in contract.writes if spec.name == output.type)
-            return next((Party(name=contract.name, owner=contract.owner, spec=spec) for spec in specs), None)
+            return next((Party(name=author.contract.name, owner=contract.owner, spec=spec) for spec in specs), None)
         publisher, _, digest = output.publisher.partition("/")
         return self.history.get((publisher, "writes", digest))
 
     def writers_since(self, event_type: str, seq: int) -> list[Party]:
         writers = (party for party in self.lineages[event_type].history if party.role == "writes")
         return [party for party in writers if self._written_until.get((party.name, party.spec.digest), NEXT) >= seq]
+
+
+def _matters(party: Party, latest: dict[tuple[str, EventType], Party]) -> bool:
+    """Of a reader's past models, the gate needs those that declare changes, and a flow the last of each version."""
+    return party.role == "writes" or bool(party.spec.changes) or latest[party.name, party.spec.type] is party
 
 
 def _closure(start: set[str], edges: dict[str, set[str]]) -> set[str]:

@@ -6,6 +6,7 @@ Only facts that were stored by the deadline count, so a join that was down decid
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from handfast.contracts.contract import JoinInput, JoinSpec
@@ -18,6 +19,8 @@ from handfast.core.entries import GATHERING, Closed, Fact, Memo, Wait, draft, la
 from handfast.core.facts import KEYED, NOTE, TO, Address, beside, digest
 from handfast.core.run import RunTree
 from handfast.core.step import Step, latest_choice
+
+Naming = Callable[[str], str]
 
 
 class Gathered(NamedTuple):
@@ -150,14 +153,14 @@ def obstacles(gathered: list[Gathered], tree: RunTree) -> list[Obstacle]:
     ]
 
 
-def decide(spec: JoinSpec, gathered: list[Gathered], *, overdue: bool) -> Closing | None:
-    """Return how the join closes, or None if it keeps waiting."""
+def decide(spec: JoinSpec, gathered: list[Gathered], *, overdue: bool, name_of: Naming = str) -> Closing | None:
+    """Return how the join closes, or None if it keeps waiting. `name_of` gives the name for a log name."""
     if lost := [one for one in gathered if one.short and not one.awaited]:
-        return Closing(failure=Failure.of(InputFailed(listed([_why_lost(one) for one in lost]))))
+        return Closing(failure=Failure.of(InputFailed(listed([_why_lost(one, name_of) for one in lost]))))
     if not overdue and not all(one.settled for one in gathered):
         return None
     if late := [one for one in gathered if one.short]:
-        missing = listed([f"{_count(one)} (waited for {_agents(one.awaited)})" for one in late])
+        missing = listed([f"{_count(one)} (waited for {_agents(one.awaited, name_of)})" for one in late])
         return Closing(failure=Failure.of(DeadlineExceeded(f"missing after {spoken(spec.deadline)}: {missing}")))
     return Closing(
         inputs={
@@ -168,12 +171,16 @@ def decide(spec: JoinSpec, gathered: list[Gathered], *, overdue: bool) -> Closin
     )
 
 
-def _why_lost(one: Gathered) -> str:
+def _why_lost(one: Gathered, name_of: Naming) -> str:
     if failed := [step for step in one.ended if step.failed]:
-        codes = {f"{step.agent} failed with {step.code}" for step in failed}
+        codes = {f"{name_of(step.agent)} failed with {step.code}" for step in failed}
         why = listed(sorted(codes), ", ")
     else:
-        why = f"{_agents(one.ended)} finished without it" if one.ended else "no agent produces it from this trigger"
+        why = (
+            f"{_agents(one.ended, name_of)} finished without it"
+            if one.ended
+            else "no agent produces it from this trigger"
+        )
     return f"{_count(one)} cannot come: {why}"
 
 
@@ -182,5 +189,5 @@ def _count(one: Gathered) -> str:
     return f"{quorum - len(one.chosen)} more of {quorum} {name}" if quorum else name
 
 
-def _agents(steps: list[Step]) -> str:
-    return listed(sorted({step.agent for step in steps}), ", ")
+def _agents(steps: list[Step], name_of: Naming) -> str:
+    return listed(sorted({name_of(step.agent) for step in steps}), ", ")

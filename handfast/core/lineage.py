@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import date
@@ -45,6 +46,21 @@ class Lineage:
         return {version: changes for spec in specs for version, changes in spec.changes.items()}
 
     @cached_property
+    def written_hops(self) -> dict[int, tuple[Change, ...]]:
+        """Return the changes that writers have declared. Stored events were written to mean what these say."""
+        _, writers, owners = self._by_rank
+        return {version: changes for party in (*writers, *owners) for version, changes in party.spec.changes.items()}
+
+    @cached_property
+    def highest_version(self) -> int:
+        """Return the highest version that has been written, or for which somebody has declared changes."""
+        return max((*self.hops(), *(party.spec.version for party in self.history if party.role == "writes")), default=0)
+
+    def is_only_called(self, version: int) -> bool:
+        """Return whether no agent or publisher writes this version, so that only callers and JSON bring it."""
+        return not any(party.role == "writes" and party.spec.version == version for party in self.history)
+
+    @cached_property
     def sunsets(self) -> dict[int, date]:
         owners = [party for party in self.current if party.role == "writes" and party.owner == self.owner]
         return {version: day for party in owners for version, day in party.spec.deprecated.items()}
@@ -59,14 +75,21 @@ class Lineage:
         written = [party for party in found if party.role == "writes"]
         return written or [Party(name=party.name, owner=None, spec=party.spec.as_writer()) for party in found]
 
+    def kin(self, writer: Party) -> list[EventSpec]:
+        """Return the specs that the same agent, program or team has written, oldest first."""
+        return [
+            party.spec
+            for party in self.history
+            if party.role == "writes"
+            and (
+                (party.name, party.program) == (writer.name, writer.program)
+                or (party.owner and party.owner == writer.owner)
+            )
+        ]
+
     def before(self, writer: Party) -> list[EventSpec]:
-        """Return the specs that the same agent or team wrote before this one, oldest first."""
-        earlier = []
-        for party in self.history:
-            if party.role == "writes" and (party.name == writer.name or (party.owner and party.owner == writer.owner)):
-                if party.spec.digest == writer.spec.digest:
-                    break
-                earlier.append(party.spec)
+        """Return those of its kin that came before this writer's spec."""
+        earlier = itertools.takewhile(lambda spec: spec.digest != writer.spec.digest, self.kin(writer))
         return [spec for spec in earlier if spec.version <= writer.spec.version]
 
 
@@ -74,7 +97,7 @@ class Lineages:
     """This class maps each event type's name to its `Lineage`, which it builds on first use."""
 
     def __init__(self, history: Iterable[Party], current: Iterable[Party]) -> None:
-        self._history, self._current = _by_type(history), _by_type(current)
+        self._history, self._current = by_type(history), by_type(current)
         self._made: dict[str, Lineage] = {}
 
     def __getitem__(self, event_type: str) -> Lineage:
@@ -87,7 +110,7 @@ class Lineages:
         return sorted({*self._history, *self._current})
 
 
-def _by_type(parties: Iterable[Party]) -> dict[str, list[Party]]:
+def by_type(parties: Iterable[Party]) -> dict[str, list[Party]]:
     grouped = defaultdict(list)
     for party in parties:
         grouped[party.spec.name].append(party)

@@ -165,6 +165,10 @@ class RunTree:
             token = self._parents[token]
         return token
 
+    def name_of(self, step: Step) -> str:
+        """Return the name that the step's agent had when the step ended, or has now."""
+        return self.catalog.author_of(step.end) if step.end else self.catalog.name_of(step.agent)
+
     def join_of(self, step: Step) -> JoinSpec | None:
         """Return the step's inputs and deadline, if its agent is a join."""
         if (agent := self.catalog.agents.get(step.agent)) is None:

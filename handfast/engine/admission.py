@@ -41,9 +41,9 @@ class Denied(NamedTuple):
 
 
 class Admission:
-    def __init__(self, contract: Contract, bus: Bus) -> None:
+    def __init__(self, contract: Contract, log_name: str, bus: Bus) -> None:
         self._contract, self._now = contract, bus.log.stream.now
-        self._circuit, self._pace = circuit_of(bus.table, contract.name), pace_of(bus.table, contract.name)
+        self._circuit, self._pace = circuit_of(bus.table, log_name), pace_of(bus.table, log_name)
         self._trials: set[str] = set()
 
     async def enter(self, step: str) -> Denied | None:

@@ -42,12 +42,12 @@ class Attempts:
     """The attempts of one agent in one replica."""
 
     def __init__(
-        self, agent: Agent[..., Any], bus: Bus, stops: Stops, isolation: Isolation, overruns: Overruns
+        self, agent: Agent[..., Any], log_name: str, bus: Bus, stops: Stops, isolation: Isolation, overruns: Overruns
     ) -> None:
         self._agent, self._bus, self._stops, self._isolation = agent, bus, stops, isolation
         self._overruns, self._memory = overruns, BytesInHand(bus.settings.max_bytes_in_hand)
         contract = agent.contract
-        self._admission = Admission(contract, bus) if contract.breaker or contract.rate_limit else None
+        self._admission = Admission(contract, log_name, bus) if contract.breaker or contract.rate_limit else None
         self._most, self._concurrency = agent.concurrency, asyncio.Semaphore(agent.concurrency)
         self._slots: set[Slot] = set()
         self._run_sizes: TTLCache[str, asyncio.Task[int]] = TTLCache(1000, 0.2)
@@ -126,7 +126,7 @@ class Attempts:
             return None
         code = ending.code if isinstance(ending, Failure) else None
         if metrics.instruments and not (step.call and step.call.flow):
-            metrics.instruments.attempt(step.agent, slot.clock() - began, code)
+            metrics.instruments.attempt(self._agent.name, slot.clock() - began, code)
         if self._admission and code and (epoch != connection.epoch or not connection.client.is_connected):
             await self._admission.withdraw(step.token)  # The outage may be to blame.
         elif self._admission:

@@ -125,7 +125,7 @@ class Caller:
                 sent = Answered(EventType(cause.event_type, cause.event_version), await self._log.data(cause))
         if not end.event_type:
             return None
-        return Answered(EventType(end.event_type, end.event_version), await self._log.data(end))
+        return Answered(EventType(end.event_type, end.event_version), await self._log.data(end), end)
 
     async def _keeps_its_event(self, failed: Step, effect: Effect) -> bool:
         """Return whether a call is made again with the event that it failed with, and not with the handler's new one.
@@ -217,7 +217,7 @@ class Caller:
                     await stop_with_its_calls(self._bus, [called], order)
 
     async def _failed(self, called: Step, within: float | None, *, is_late: bool) -> CallFailed:
-        agent = called.agent
+        agent = self._catalog.name_of(called.agent)
         if called.outcome and not is_late:
             return (await self._log.failure(called.outcome)).as_call_failed(agent)
         reason = f"{agent} did not answer within {spoken(within)}" if within else f"the call of {agent} was stopped"

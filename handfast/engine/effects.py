@@ -14,12 +14,14 @@ from handfast.agents.results import LOST
 from handfast.bus.client import Bus
 from handfast.bus.log import Log
 from handfast.contracts import jsontext
-from handfast.contracts.contract import Contract
+from handfast.contracts.call_models import CallModels
+from handfast.contracts.contract import CallSpec
 from handfast.contracts.errors import ApprovalRequired, Failure, InvalidInput
 from handfast.contracts.events import E, type_of
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.contracts.policies import Escalate
 from handfast.core.bodies import Order, Ruling, to_bytes
+from handfast.core.catalog import Registered
 from handfast.core.effects import ANY_SCOPE, ENDED_SCOPE, Claim, Effect, EffectNote
 from handfast.core.entries import EFFECT, TOOL, Fact, Memo, Redriven, draft, label_of
 from handfast.core.facts import KEYED, NOTE, OUT, Address, beside, digest, matching, parse_token
@@ -28,6 +30,7 @@ from handfast.core.step import Step
 from handfast.engine.calls import Caller, calls_made
 from handfast.engine.slots import Slot
 from handfast.engine.stops import is_stopped
+from handfast.engine.undeclared import Undeclared
 from handfast.llm.budget import Booking, booking
 from handfast.llm.clients import Clients
 from handfast.llm.host import Answered
@@ -40,6 +43,7 @@ class StepHost:
     """The `Host` of one attempt at one step."""
 
     _last_effect_note: Fact | None = None
+    _registers_uses = True
 
     def __init__(self, bus: Bus, reader: Reader, clients: Clients, step: Step, slot: Slot) -> None:
         self.clients, self.fresh = clients, step.is_fresh
@@ -64,6 +68,7 @@ class StepHost:
 
     async def context(self, agent: Agent[..., Any]) -> Context:
         run_id, metadata = await run_details(self._log, self._step.cause)
+        self._undeclared = Undeclared(self._reader, agent, self._step, registers=self._registers_uses)
         return Context(
             run_id=run_id,
             attempt=self._attempt,
@@ -77,21 +82,36 @@ class StepHost:
 
     async def nearest(self, model: type[E]) -> E | None:
         name, cause = type_of(model).name, self._step.cause
+        await self._undeclared.before_a_read(model)
         if cause.event_type == name:
-            return await self._reader.event(cause, model)
+            return await self._read(cause, model)
         ancestors = await self._events(name, ancestor) if (ancestor := cause.ancestor(name)) else []
         facts = ancestors or await self._events(name, "*")
-        return await self._reader.event(facts[-1], model) if facts else None
+        return await self._read(facts[-1], model) if facts else None
 
     async def every(self, model: type[E]) -> list[E]:
-        return [await self._reader.event(fact, model) for fact in await self._events(type_of(model).name, "*")]
+        name = type_of(model).name
+        await self._undeclared.before_a_read(model)
+        return [await self._read(fact, model) for fact in await self._events(name, "*")]
+
+    async def _read(self, fact: Fact, model: type[E]) -> E:
+        event = await self._reader.event(fact, model)
+        await self._undeclared.check_read(fact, model)
+        return event
 
     async def _events(self, name: str, step: str) -> list[Fact]:
         facts, _ = await self._log.read(matching(self._step.run, OUT, step=step, label=name))
         return [fact for fact in facts if not fact.is_malformed]
 
     async def convert(self, answered: Answered, model: type[E]) -> E:
-        return await self._reader.convert(answered.data, answered.type, model, f"the answer {answered.type.name}")
+        event = await self._reader.convert(answered.data, answered.type, model, f"the answer {answered.type.name}")
+        if answered.outcome:
+            await self._undeclared.check_answer(answered.outcome, model)
+        return event
+
+    async def as_json(self, answered: Answered, call: CallSpec) -> bytes:
+        wanted = next((spec for spec in call.reads if spec.name == answered.type.name), None)
+        return await self._reader.as_json(answered.data, answered.type, wanted) if wanted else answered.data
 
     def lock(self, key: str) -> asyncio.Lock:
         """The step's attempts in this process share the lock, since a thread that timed out may still be at work."""
@@ -119,9 +139,19 @@ class StepHost:
         step = self._step
         return Address(step.run, NOTE, step.agent, beside(step.identity, KEYED, digest(key)), label)
 
-    async def contract_of(self, agent: str) -> Contract | None:
+    async def callee(self, name: str) -> Registered | None:
         registry = self._reader.registry
-        return (await registry.current()).contract(agent) or (await registry.refresh()).contract(agent)
+        is_there = (await registry.current()).contract(name) or (await registry.refresh()).contract(name)
+        return registry.catalog.find(name) if is_there else None
+
+    def declared_call(self, callee: Registered) -> CallModels | None:
+        return self._undeclared.declared_call(callee)
+
+    async def prepare_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
+        await self._undeclared.before_a_call(callee, models, is_untyped=is_untyped)
+
+    async def prepare_tool(self, callee: Registered) -> CallSpec:
+        return await self._undeclared.before_a_tool(callee)
 
     async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
         self._log.check_size(len(sent.data))
@@ -185,7 +215,8 @@ class StepHost:
         return self._slot.away()
 
     async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
-        asked = Failure.of(ApprovalRequired(f"{self._step.agent} wants to call a tool", tool=tool, arguments=arguments))
+        name = self._reader.registry.catalog.name_of(self._step.agent)
+        asked = Failure.of(ApprovalRequired(f"{name} wants to call a tool", tool=tool, arguments=arguments))
         return await self._caller().approve(key, rung, asked)
 
     def _caller(self) -> Caller:

@@ -35,7 +35,7 @@ class JoinDecider(AgentDecider):
         super().__init__(runner, agent)
         assert self.contract.join
         self._spec, self._trigger = self.contract.join, self.contract.input.name
-        self._matcher = Matcher(self.bus, self.registry, self.contract)
+        self._matcher = Matcher(self.bus, self.registry, self.log_name, self.contract)
         self._triggers_in_hand = 0
         self._about_to_run: set[Step] = set()
 
@@ -144,7 +144,7 @@ class JoinDecider(AgentDecider):
             await self._matcher.wake(delivery, earlier)
         if not await worker.owes(trigger):
             return worker.pass_over(trigger)
-        step = Step(self.agent.name, trigger)
+        step = Step(self.log_name, trigger)
         if not (is_new := worker.is_first_sight(step, delivery)):
             await read_journal(self.log, step)
             await worker.stop_if_cancelled(step)
@@ -206,7 +206,7 @@ class JoinDecider(AgentDecider):
             return None
         if is_young:
             return Later(min(max(deadline - self.log.now(), 0), _LONGEST_SLEEP))
-        return await self._keep_deadline(Step(self.agent.name, trigger), deadline, look=delivery.again)
+        return await self._keep_deadline(Step(self.log_name, trigger), deadline, look=delivery.again)
 
     async def on_timer(self, delivery: Delivery) -> Later | None:
         wait = delivery.fact
@@ -214,7 +214,7 @@ class JoinDecider(AgentDecider):
             return await super().on_timer(delivery)
         if (trigger := await self.log.cause_of(wait)) is None:
             return None
-        step = Step(self.agent.name, trigger, wait.address.step)
+        step = Step(self.log_name, trigger, wait.address.step)
         return await self._keep_deadline(step, wait.entry.due or 0, look=True, since=wait.seq)
 
     async def _keep_deadline(self, step: Step, deadline: float, *, look: bool, since: int = 0) -> Later | None:
@@ -233,5 +233,5 @@ class JoinDecider(AgentDecider):
         """A replica of release 0.2.0 acknowledges a trigger without releasing it."""
         if not is_reserved(step, self.registry.catalog):
             return False
-        progress = await Consumer(self.log, self.agent.name, "input", step.cause.event_type).progress()
+        progress = await Consumer(self.log, self.log_name, "input", step.cause.event_type).progress()
         return progress is not None and step.cause.seq <= progress.done_through

@@ -110,10 +110,10 @@ class _Closed(set[int]):
 
 
 class Matcher:
-    def __init__(self, bus: Bus, registry: Registry, contract: Contract) -> None:
+    def __init__(self, bus: Bus, registry: Registry, log_name: str, contract: Contract) -> None:
         assert contract.join
         self._bus, self._log, self._registry = bus, bus.log, registry
-        self._name, self._spec, self._trigger = contract.name, contract.join, contract.input.name
+        self._name, self._spec, self._trigger = log_name, contract.join, contract.input.name
         self._required = {
             wanted.event.name for wanted in self._spec.inputs if wanted.need == "required" or wanted.quorum
         }
@@ -335,7 +335,8 @@ class Matcher:
         if not is_whole and known and all(obstacle.stands(tree) for obstacle in known):
             return None, False
         gathered = gather(self._spec, step, tree)
-        if closing := decide(self._spec, gathered, overdue=is_whole and run.now >= due(self._spec, step)):
+        is_overdue = is_whole and run.now >= due(self._spec, step)
+        if closing := decide(self._spec, gathered, overdue=is_overdue, name_of=tree.catalog.name_of):
             run.obstacles.pop(trigger, None)
             latest = max((fact.seq for one in gathered for fact in one.chosen[-1:]), default=0)
             return closing, (is_whole and latest <= run.whole_through) or all(one.certain for one in gathered)

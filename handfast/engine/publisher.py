@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from handfast.bus.log import Log, Written
@@ -29,11 +30,17 @@ from handfast.core.entries import Call, Output, draft, run_attributes
 from handfast.core.facts import ASK, OUT, ROOT, TO, Address, input_id, root_id, run_token
 from handfast.core.snapshot import Party
 from handfast.core.step import Step
+from handfast.core.uses import Use
 from handfast.engine import spans
 from handfast.registry.conversions import Conversions
 from handfast.registry.store import Registry
+from handfast.registry.uses import Renewals, program_name
+from handfast.settings import UNNAMED
 
 LARGEST_METADATA = 64 * 1024
+
+Gate = Callable[[Use], Awaitable[None]]
+"""This raises ContractRefused if a model may not be published."""
 
 
 class Start(NamedTuple):
@@ -47,9 +54,12 @@ class Start(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, log: Log, registry: Registry, name: str, accepted: Mapping[str, str]) -> None:
-        self._log, self._registry, self._name, self._accepted = log, registry, name, accepted
+    def __init__(self, log: Log, registry: Registry, name: str, gate: Gate | None = None) -> None:
+        """Without a `gate`, this publishes only JSON."""
+        self._log, self._registry, self.name, self._gate = log, registry, name, gate
+        self.program = program_name()
         self._registered: set[type[Event]] = set()
+        self._renewals = Renewals(registry.catalog)
 
     async def encode(self, event: Event) -> tuple[EventType, bytes]:
         """Check an event, and register its model the first time."""
@@ -58,8 +68,11 @@ class Publisher:
             raise InvalidEvent(f"only an instance of an Event can be published, and this is a {model.__name__}.")
         data = encode(event)
         self._log.check_size(len(data))
-        if model not in self._registered:
-            await self._registry.add_publisher(self._name, EventSpec.of(model), self._accepted)
+        if (self.name == UNNAMED and self._renewals.take_if_due(model)) or model not in self._registered:
+            assert self._gate
+            self._registered.discard(model)
+            use = Use(kind="publishes", user=self.name, program=self.program, sends=EventSpec.of(model))
+            await self._registry.add_publisher(use, functools.partial(self._gate, use))
             self._registered.add(model)
         return type_of(model), data
 
@@ -102,7 +115,9 @@ class Publisher:
         attributes = await self._log.stash(token, "metadata", _metadata_json(start.metadata)) if start.metadata else {}
         attributes |= await self._log.stash(token, "correlationid", run_id)
         attributes |= run_attributes(token_budget)
-        entry = Output(type=sent.name, version=sent.version, called=called.name if called else "")
+        entry = Output(
+            type=sent.name, version=sent.version, called=self._registry.catalog.log_name(called.name) if called else ""
+        )
         entry.published_by = storable(start.by or "", 200)
         address = Address(token, OUT, ROOT, root_id(token, sent.name, sent.version, data), sent.name)
         if called and not called.join:
@@ -110,7 +125,7 @@ class Publisher:
         with spans.sending(token, sent.name, run_id):
             written = await self.store(address, entry, data, attributes, f"the run id {run_id!r:.200}", model)
         if called and not called.join:
-            await self._log.append(Step(called.name, written.fact).draft(TO, Call(), CallDetail()))
+            await self._log.append(Step(entry.called, written.fact).draft(TO, Call(), CallDetail()))
         return written
 
     async def store(
@@ -124,7 +139,7 @@ class Publisher:
     ) -> Written:
         """Store an event, or find the same one stored. `subject` names what must be unique, for the error."""
         if model:
-            entry.publisher = f"{self._name}/{EventSpec.of(model).digest}"
+            entry.publisher = f"{self.name}/{EventSpec.of(model).digest}"
         standing, ours = written = await self._log.append(draft(address, entry, data, attributes))
         if ours:
             return written

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
@@ -85,6 +86,8 @@ Attempted = Result | Failure | Fact | Denied | None
 
 
 class Decider(Protocol):
+    agent: Agent[..., Any]
+
     async def agent_for(self, step: Step) -> Agent[..., Any]:
         """Return the agent whose contract and output types apply to a step."""
 
@@ -101,9 +104,9 @@ class Decider(Protocol):
 class Runner:
     """A service has one runner, with the parts that all its agents share."""
 
-    def __init__(self, bus: Bus, registry: Registry, clients: Clients, process: str) -> None:
+    def __init__(self, bus: Bus, registry: Registry, clients: Clients, process: str, accepted: Collection[str]) -> None:
         self.bus, self.log, self.registry, self.clients = bus, bus.log, registry, clients
-        self.reader, self.stops, self.isolation = Reader(bus.log, registry), Stops(bus), Isolation()
+        self.reader, self.stops, self.isolation = Reader(bus.log, registry, accepted=accepted), Stops(bus), Isolation()
         self.overruns = Overruns(bus, process)
 
     async def respond(self, decider: Decider, step: Step, prompt: Fact | None, *, again: bool) -> Denied | None:
@@ -111,11 +114,11 @@ class Runner:
 
         The delivery may be acknowledged once this returns None. Raises Overtaken if another replica wrote first.
         """
-        cause = step.cause
-        PLACE.set(Place(cause.short_run_id, step.agent, step.id, traces.trace_id(cause.attributes)))
+        cause, name = step.cause, decider.agent.name
+        PLACE.set(Place(cause.short_run_id, name, step.id, traces.trace_id(cause.attributes)))
         response = step.response_to(prompt)
         was_answered = response is not None
-        with NO_SPAN if response else spans.attempt_at(step) as span:
+        with NO_SPAN if response else spans.attempt_at(step, name) as span:
             if response is None:
                 move = await _Response(self, await decider.agent_for(step), step).draft(decider, again)
                 if not isinstance(move, Fact):
@@ -125,7 +128,7 @@ class Runner:
                 make_way()
                 response = await append(self.bus, step, move)
                 if metrics.instruments or span is not NO_SPAN:
-                    _report(step, prompt, response, span)
+                    _report(name, step, prompt, response, span)
             await decider.follow_up(step, response, again or was_answered)
             await self._follow_up(step, prompt, response)
         return None
@@ -181,7 +184,7 @@ class Runner:
         event = Escalated(
             id=entry.escalation,
             run_id=(await self.log.run_id(step.cause)).encode(errors="replace").decode(),
-            agent=step.agent,
+            agent=self.registry.catalog.name_of(step.agent),
             to=detail.target or "",
             expires=None if entry.due is None else datetime.fromtimestamp(entry.due, UTC),
             **detail.failure.model_dump(include={"code", "reason", "detail"}),
@@ -260,7 +263,7 @@ class _Response:
     async def _finish(self, ending: Result | Failure) -> Fact:
         step = self._step
         if isinstance(ending, Failure) and step.kind != "approval":
-            logger.warning("%s failed in run %s with %s: %r", step.agent, step.run, ending.code, ending.reason)
+            logger.warning("%s failed in run %s with %s: %r", self._agent.name, step.run, ending.code, ending.reason)
         self._fields.as_of = step.decided_at
         self._fields.duration_ms = round((time.monotonic() - self._began) * 1000)
         return await draft_outcome(self._log, step, ending, self._fields)
@@ -290,7 +293,7 @@ class _Response:
         if isinstance(rung, Fallback) and (answered := await self._take_an_unused_answer()):
             return answered
         if doubt:
-            logger.warning("%s: %s", step.agent, doubt)
+            logger.warning("%s: %s", self._agent.name, doubt)
             note = f"{note}; {doubt}" if note else f"{failure.code}: {failure.reason}; {doubt}"
         wait, target = Wait(reason=RETRY, code=failure.code, rung=key, attempt=self._fields.attempt), None
         if isinstance(rung, Escalate):
@@ -301,9 +304,9 @@ class _Response:
             if unusable := await self._why_unusable(rung.agent):
                 wait.unusable, delay = unusable, 0
             else:
-                wait.fallback = rung.agent
+                wait.fallback = self._runner.registry.catalog.log_name(rung.agent)
         logger.info(
-            "%s met %s in run %s: %s", step.agent, failure.code, step.run, f"{wait.reason} {target or ''}".strip()
+            "%s met %s in run %s: %s", self._agent.name, failure.code, step.run, f"{wait.reason} {target or ''}".strip()
         )
         now = await self._log.stream.checked_now()
         wait.due = None if delay is None else now + delay
@@ -312,17 +315,18 @@ class _Response:
     # Fallbacks.
 
     async def _why_unusable(self, fallback: str) -> str | None:
-        known = (await self._runner.registry.refresh()).agents.get(fallback)
+        known = (await self._runner.registry.refresh()).find(fallback)
         if known is None or known.retired:
             return f"the fallback {fallback} is {'retired' if known else 'not registered'}"
-        is_cycle = fallback in await self._runner.callers(self._step)
+        is_cycle = known.log_name in await self._runner.callers(self._step)
         return f"the fallback {fallback} would be a cycle" if is_cycle else None
 
     async def _collect(self, wait: Fact) -> Fact:
         assert isinstance(wait.entry, Wait)
-        if not (name := wait.entry.fallback):
+        if not wait.entry.fallback:
             return await self._next_rung(wait, wait.entry.unusable)
-        fallback = Step(name, self._step.cause, fallback_step_id(wait.address))
+        fallback = Step(wait.entry.fallback, self._step.cause, fallback_step_id(wait.address))
+        name = self._runner.registry.catalog.name_of(fallback.agent)
         await read_journal(self._log, fallback)
         if not fallback.outcome:  # It must have stopped before the next rung does the same work.
             order = Order(by=self._step.agent, reason="the time limit passed")
@@ -345,7 +349,7 @@ class _Response:
         """Take a fallback's outcome for the step's own. Raises an AgentError if it is not valid as that."""
         model = self._output_model(outcome.event_type or None)
         result = self._result(await self._runner.reader.event(outcome, model) if model else None)
-        self._fields.answered_by = outcome.output.answered_by or outcome.address.agent
+        self._fields.answered_by = outcome.output.answered_by or self._runner.registry.catalog.author_of(outcome)
         return await self._finish(result)
 
     # People.
@@ -410,7 +414,7 @@ class _Response:
         return Result(None if event is None else checked(event, self._agent.signature.outputs, "returned", "it"), [])
 
 
-def _report(step: Step, prompt: Fact | None, response: Fact, span: Span) -> None:
+def _report(name: str, step: Step, prompt: Fact | None, response: Fact, span: Span) -> None:
     entry, call = response.entry, step.call
     code = entry.code if isinstance(entry, Wait | Failed) else None
     span.set({"handfast.outcome": response.address.verb or response.address.label})
@@ -419,4 +423,4 @@ def _report(step: Step, prompt: Fact | None, response: Fact, span: Span) -> None
     if prompt and prompt is not step.call_fact:
         traces.link(prompt.attributes)
     if metrics.instruments and isinstance(entry, Outcome) and not (call and (call.flow or call.approval)):
-        metrics.instruments.step(step.agent, code)
+        metrics.instruments.step(name, code)

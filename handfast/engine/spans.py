@@ -20,7 +20,7 @@ def sending(run: str, event_type: str, run_id: str, root: Fact | None = None) ->
     return traces.span(f"send {event_type}", "PRODUCER", attributes, run=run, parent=root.attributes if root else None)
 
 
-def attempt_at(step: Step) -> Span:
+def attempt_at(step: Step, agent: str) -> Span:
     """Each attempt is a child of what began its step, so that many retries make a wide trace and not a deep one."""
     if not traces.is_on():
         return NO_SPAN
@@ -29,24 +29,24 @@ def attempt_at(step: Step) -> Span:
         "messaging.message.id": cause.event_id,
         "messaging.consumer.group.name": step.agent,
         "gen_ai.operation.name": "invoke_agent",
-        "gen_ai.agent.name": step.agent,
+        "gen_ai.agent.name": agent,
         "handfast.step.id": step.token,
         "handfast.attempts_before": step.attempts,
         "handfast.flow.node": step.call.node or None if step.call else None,
     }
     parent = (step.call_fact or cause).attributes
-    return traces.span(f"invoke_agent {step.agent}", "CONSUMER", attributes, run=step.run, parent=parent)
+    return traces.span(f"invoke_agent {agent}", "CONSUMER", attributes, run=step.run, parent=parent)
 
 
-def decision_on(wait: Fact, action: str) -> Span:
+def decision_on(wait: Fact, agent: str, action: str) -> Span:
     """The span lasts for as long as the step waited for the person."""
     attributes = {
-        "gen_ai.agent.name": wait.address.agent,
+        "gen_ai.agent.name": agent,
         "handfast.escalation.group": wait.entry.group if isinstance(wait.entry, Wait) else None,
         "handfast.decision": action,
         _CONVERSATION: _short(wait.short_run_id),
     }
-    name = f"decide {wait.address.agent}"
+    name = f"decide {agent}"
     return traces.span(name, "INTERNAL", attributes, run=wait.address.run, parent=wait.attributes, since=wait.at)
 
 

@@ -40,6 +40,7 @@ class AgentDecider:
     def __init__(self, runner: Runner, agent: Agent[..., Any]) -> None:
         self.runner, self.agent, self.contract = runner, agent, agent.contract
         self.bus, self.log, self.registry = runner.bus, runner.log, runner.registry
+        self.log_name = self.registry.catalog.log_name_for(self.contract)
         self._attempts: dict[Agent[..., Any], Attempts] = {}
 
     async def agent_for(self, step: Step) -> Agent[..., Any]:
@@ -48,7 +49,9 @@ class AgentDecider:
     def attempts_of(self, agent: Agent[..., Any]) -> Attempts:
         if agent not in self._attempts:
             runner = self.runner
-            self._attempts[agent] = Attempts(agent, self.bus, runner.stops, runner.isolation, runner.overruns)
+            self._attempts[agent] = Attempts(
+                agent, self.log_name, self.bus, runner.stops, runner.isolation, runner.overruns
+            )
         return self._attempts[agent]
 
     @property
@@ -115,6 +118,7 @@ class AgentDecider:
 class Worker:
     def __init__(self, decider: AgentDecider, heartbeat: Heartbeat) -> None:
         self.decider, self.agent, self.contract = decider, decider.agent, decider.contract
+        self.log_name = decider.log_name
         self.may_take_requests = True
         """False if the NATS user's permissions do not cover the consumer for requests."""
         self.is_draining = False
@@ -148,11 +152,11 @@ class Worker:
         await self.decider.tidy_up()
         catalog = self._registry.catalog
         # Two engines must not share a flow or a join, so this one waits until the last replica of format 1 has gone.
-        must_wait = (self.contract.flow or self.contract.join) and not catalog.reads_format_2(self.agent.name)
+        must_wait = (self.contract.flow or self.contract.join) and not catalog.reads_format_2(self.log_name)
         if self._revision == catalog.revision or must_wait:
             return
         revision = catalog.revision
-        for consumer in consumers_of(self._log, self.contract, catalog):
+        for consumer in consumers_of(self._log, self.log_name, self.contract, catalog):
             if consumer.name not in self._pullers and (self.may_take_requests or consumer.purpose != "calls"):
                 start, purpose = functools.partial(self._start_of, consumer), consumer.purpose
                 handler, shortcut = self._handlers[purpose], self.decider.shortcuts().get(purpose)
@@ -165,11 +169,11 @@ class Worker:
 
     async def _start_of(self, consumer: Consumer) -> int | None:
         """Return where a consumer that does not exist is to begin, or None if retiring the agent has removed it."""
-        known, event_type = (await self._registry.refresh()).agents[self.agent.name], self.contract.input.name
+        known, event_type = (await self._registry.refresh()).agents[self.log_name], self.contract.input.name
         if known.is_released:
             return None
         if consumer.purpose == "watch" and self.contract.join:  # Every trigger before this one is closed.
-            progress = await Consumer(self._log, self.agent.name, "deadline", event_type).progress()
+            progress = await Consumer(self._log, self.log_name, "deadline", event_type).progress()
             return progress.done_through + 1 if progress else known.subscribed_since(event_type)
         return known.subscribed_since(event_type) if consumer.purpose in ("input", "deadline") else known.first_seq
 
@@ -182,12 +186,12 @@ class Worker:
     async def _on_input(self, delivery: Delivery) -> Later | None:
         if not await self.owes(delivery.fact):
             return self.pass_over(delivery.fact)
-        return await self.begin(Step(self.agent.name, delivery.fact), delivery)
+        return await self.begin(Step(self.log_name, delivery.fact), delivery)
 
     async def _on_request(self, delivery: Delivery) -> Later | None:
         if not isinstance(delivery.fact.entry, Request):
             return None
-        return await self.begin(Step(self.agent.name, delivery.fact), delivery)
+        return await self.begin(Step(self.log_name, delivery.fact), delivery)
 
     async def begin(self, step: Step, delivery: Delivery) -> Later | None:
         """Respond to the delivery of a step's input."""
@@ -206,7 +210,7 @@ class Worker:
         prompt = delivery.fact
         if not isinstance(prompt.entry, Prompt) or (cause := await self._log.cause_of(prompt)) is None:
             return None
-        step = Step(self.agent.name, cause, prompt.address.step, [prompt])
+        step = Step(self.log_name, cause, prompt.address.step, [prompt])
         opens_the_journal = isinstance(prompt.entry, Closed | Call) and prompt.address.position == 0
         if not (opens_the_journal and self.is_first_sight(step, delivery)):
             await read_journal(self._log, step)
@@ -232,14 +236,14 @@ class Worker:
             return LET_GO
 
     async def owes(self, event: Fact) -> bool:
-        name, event_type = self.agent.name, event.address.label
+        name, event_type = self.log_name, event.address.label
         if self._registry.catalog.agents[name].owes(event_type, event.seq):
             return True
         return (await self._registry.refresh()).agents[name].owes(event_type, event.seq)
 
     def pass_over(self, event: Fact) -> Later | None:
         """Acknowledge an event that is not owed, unless the agent is retired: a deploy may yet claim the event."""
-        last = self._registry.catalog.agents[self.agent.name].subscriptions_to(event.address.label)[-1]
+        last = self._registry.catalog.agents[self.log_name].subscriptions_to(event.address.label)[-1]
         return None if event.seq < last.since else Later(0, rest=_REST_WHILE_RETIRED)
 
     async def stop_if_cancelled(self, step: Step) -> None:

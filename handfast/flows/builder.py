@@ -27,6 +27,7 @@ class NodeOptions(TypedDict, total=False):
 
 class FlowOptions(TypedDict, total=False):
     description: str
+    formerly: str | Sequence[str]
     schemas: Mapping[str, Mapping[str, Any]]
     state: Mapping[str, Mapping[str, Any]]
     hosts: Sequence[str]
@@ -45,6 +46,9 @@ class Flow:
     The flow starts at the first node that was added.
     """
 
+    siblings: frozenset[str] = frozenset()
+    """This is as for an agent."""
+
     def __init__(
         self,
         id: str,
@@ -54,7 +58,9 @@ class Flow:
         output: str | type[Event],
         **options: Unpack[FlowOptions],
     ) -> None:
-        head = {"version": 1, "id": id, "owner": owner, "input": _name(input), "output": _name(output)}
+        self.versions: dict[str, int] = {}
+        """This has the event version of each type that was given as a model."""
+        head = {"version": 1, "id": id, "owner": owner, "input": self._name(input), "output": self._name(output)}
         site = Site.here()
         self.source = source.Source(
             site.frame.f_code.co_filename, head | {**options, "nodes": [], "edges": []}, {(): site.line}
@@ -64,7 +70,7 @@ class Flow:
     def load(cls, path: str | Path) -> Self:
         """Read a flow from a YAML or JSON file."""
         flow = cls.__new__(cls)
-        flow.source = source.read(Path(path))
+        flow.source, flow.versions = source.read(Path(path)), {}
         return flow
 
     @property
@@ -75,11 +81,25 @@ class Flow:
     def owner(self) -> str:
         return parse(self.source).owner
 
+    @property
+    def formerly(self) -> tuple[str, ...]:
+        return tuple(parse(self.source).formerly)
+
     def document(self) -> dict[str, Any]:
         return parse(self.source).data()
 
-    def agent(self, id: str, agent: str | Agent[..., Any], input: Any, **options: Unpack[NodeOptions]) -> str:
-        return self._node(id, "agent", options, agent=agent if isinstance(agent, str) else agent.name, input=input)
+    def agent(
+        self,
+        id: str,
+        agent: str | Agent[..., Any],
+        input: Any,
+        *,
+        sends: str | None = None,
+        returns: str | Sequence[str] | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> str:
+        name = agent if isinstance(agent, str) else agent.name
+        return self._node(id, "agent", options, agent=name, input=input, sends=sends, returns=returns)
 
     def llm(
         self,
@@ -144,7 +164,7 @@ class Flow:
         event: str | type[Event] | None = None,
         **options: Unpack[NodeOptions],
     ) -> str:
-        return self._node(id, "wait", options, duration=duration, until=until, event=event and _name(event))
+        return self._node(id, "wait", options, duration=duration, until=until, event=event and self._name(event))
 
     def output(self, id: str, value: Any) -> str:
         return self._node(id, "output", {}, value=value)
@@ -168,9 +188,11 @@ class Flow:
         self.source.lines[section, len(self.source.data[section])] = Site.here().line
         self.source.data[section].append(item)
 
-
-def _name(event: str | type[Event]) -> str:
-    return event if isinstance(event, str) else type_of(event).name
+    def _name(self, event: str | type[Event]) -> str:
+        if isinstance(event, str):
+            return event
+        name, version = type_of(event)
+        return name if self.versions.setdefault(name, version) == version else f"{name}@{version}"
 
 
 def _schema(form: Form | None) -> Mapping[str, Any] | None:

@@ -94,7 +94,7 @@ class FlowDecider(AgentDecider):
         )
         self._serving: dict[Step, _Mailbox] = {}
         self._versions: dict[str, Version] = {}
-        self._event_waits = waits.EventWaits(self.log, agent.name)
+        self._event_waits = waits.EventWaits(self.log, self.log_name)
         self.log.on_pruning.append(self._mailboxes.clear)
 
     def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
@@ -102,9 +102,9 @@ class FlowDecider(AgentDecider):
 
     async def _version(self, digest: str) -> Version:
         if digest not in self._versions:
-            if digest not in self.registry.catalog.agents[self.agent.name].history:
+            if digest not in self.registry.catalog.agents[self.log_name].history:
                 await self.registry.refresh()
-            self._versions[digest] = version_of(self.registry.catalog.agents[self.agent.name].history[digest])
+            self._versions[digest] = version_of(self.registry.catalog.agents[self.log_name].history[digest])
         return self._versions[digest]
 
     # What the runner asks of a decider.
@@ -118,7 +118,7 @@ class FlowDecider(AgentDecider):
             pinned = earlier.state.version if earlier and earlier.state else None
             if not (pinned or step.is_fresh):
                 pinned = await upgrade.pinned_version(self.log, step)
-            current = (await self.registry.current()).agents[self.agent.name].contract
+            current = (await self.registry.current()).agents[self.log_name].contract
             fits = current.flow and current.input.name == step.cause.event_type
             instance.version = await self._version(pinned or (current if fits else self.contract).digest)
         return instance.version.agent
@@ -211,14 +211,14 @@ class FlowDecider(AgentDecider):
         return box.instance
 
     async def _instance(self, run: str, step_id: str) -> Instance | None:
-        pattern = matching(run, agent=self.agent.name, step=step_id)
+        pattern = matching(run, agent=self.log_name, step=step_id)
         last = await self.log.last(pattern)
         if last and not last.cause_seq:  # An outcome does not say where its cause is, but the facts before it do.
             if isinstance(last.entry, Output):
                 return None
             last = next((fact for fact in (await self.log.read(pattern)).facts if fact.cause_seq), None)
         cause = await self.log.cause_of(last) if last else await upgrade.cause_of(self.log, pattern)
-        return Instance(self.runner, Step(self.agent.name, cause, step_id), self._version) if cause else None
+        return Instance(self.runner, Step(self.log_name, cause, step_id), self._version) if cause else None
 
     async def _serve(self, box: _Mailbox, wake: _Wake) -> None:
         box.wakes.append(wake)
@@ -414,8 +414,8 @@ class FlowDecider(AgentDecider):
 
     def _callee_of(self, version: Version, name: str) -> str:
         node, catalog = version.graph.body_of(name), self.registry.catalog
-        if not isinstance(node, AgentNode) or node.errors or node.timeout or node.params.agent == self.agent.name:
+        if not isinstance(node, AgentNode) or node.errors or node.timeout:
             return ""
-        contract = catalog.contract(node.params.agent)
+        contract, callee = catalog.contract(node.params.agent), catalog.log_name(node.params.agent)
         fits = contract and not contract.join and contract.input.name == version.node_contract(name).input.name
-        return node.params.agent if fits and catalog.reads_format_2(node.params.agent) else ""
+        return callee if fits and callee != self.log_name and catalog.reads_format_2(callee) else ""

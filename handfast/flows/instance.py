@@ -238,7 +238,7 @@ class Instance:
             for ended in (change for change in move.changes if isinstance(change, Ended)):
                 for number, taken in zip(graph.leaving[ended.node], ended.taken, strict=True):
                     if taken:
-                        metrics.instruments.edge(self.step.agent, ended.node, graph.edges[number].to)
+                        metrics.instruments.edge(self.version.contract.name, ended.node, graph.edges[number].to)
 
     async def _request(self, state: FlowState, start: Start) -> tuple[Request, bytes]:
         assert self.version

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from handfast.bus.log import Log
 from handfast.contracts.errors import Failure, FlowError
 from handfast.contracts.expressions import references
 from handfast.core.entries import Fact
@@ -26,6 +27,7 @@ from handfast.flows.state import (
     TakenOver,
     apply,
 )
+from handfast.flows.upgrade import pinned_version
 from handfast.flows.versions import version_of
 from handfast.registry.reader import Reader
 
@@ -53,6 +55,15 @@ class Visit:
     received: dict[str, Any] = field(default_factory=dict)
     """For a node that only computes, the value of each reference in it. It and `output` are only read on request."""
     output: Any = None
+
+
+async def version_run_by(log: Log, step: Step) -> str | None:
+    """Return the digest of the flow version that a step began with. One that took another over has none of its own."""
+    facts = (fact for generation in sorted(step.journals) for fact in step.journals[generation])
+    if first := next(filter(has_record, facts), None):
+        record, _ = await read_record(log, first)
+        return next((one.version for one in record.changes if isinstance(one, Began)), None)
+    return await pinned_version(log, step)
 
 
 async def visits_of(reader: Reader, step: Step, *, with_data: bool) -> list[Visit]:

@@ -49,8 +49,9 @@ async def read_variables(reader: Reader, version: Version, cause: Fact) -> dict[
 
 async def read_ending(reader: Reader, version: Version, node: str, outcome: Fact) -> Ending:
     """Return how a call ended, from the outcome of the step that was called."""
-    entry, agent = outcome.entry, outcome.address.agent
-    at = entry.as_of if isinstance(entry, Outcome) and entry.as_of and agent == version.contract.name else outcome.at
+    entry, catalog = outcome.entry, reader.registry.catalog
+    is_own = outcome.address.agent == catalog.log_name_for(version.contract)
+    at = entry.as_of if isinstance(entry, Outcome) and entry.as_of and is_own else outcome.at
     try:
         if isinstance(entry, Output):
             output, event_type, _, reply, *_ = await _success(reader, version, node, outcome)
@@ -59,7 +60,7 @@ async def read_ending(reader: Reader, version: Version, node: str, outcome: Fact
     except AgentError as error:
         failure = Failure.of(error)
     # A step that the flow runs itself has already named the agent that it called.
-    return Ending(failure=failure if agent == version.contract.name else failure.prefixed(f"{agent}: "), at=at)
+    return Ending(failure=failure if is_own else failure.prefixed(f"{catalog.author_of(outcome)}: "), at=at)
 
 
 async def _success(reader: Reader, version: Version, node: str, reply: Fact) -> Ending:

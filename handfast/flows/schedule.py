@@ -43,29 +43,29 @@ def due_ticks(schedule: Schedule, after: datetime, now: datetime) -> list[dateti
     return ticks[::-1]
 
 
-async def tick(bus: Bus, publisher: Publisher, contract: Contract) -> None:
-    """Publish what is due. A schedule that is new or changed has missed nothing."""
+async def tick(bus: Bus, publisher: Publisher, flow: str, contract: Contract) -> None:
+    """Publish what is due. A schedule that is new or changed has missed nothing. `flow` is the log name."""
     assert contract.flow
     stored = contract.flow.document.get("schedule")
-    shared, key = Shared(bus.table, f"schedule.{contract.name}", Ticked), json.dumps(stored, sort_keys=True)
+    shared, key = Shared(bus.table, f"schedule.{flow}", Ticked), json.dumps(stored, sort_keys=True)
     now = datetime.fromtimestamp(bus.log.stream.now(), UTC)
     _, state = await shared.change(lambda old: old if old.schedule == key else Ticked(schedule=key, through=now))
     for moment in due_ticks(Schedule.model_validate(stored), state.through or now, now) if stored else ():
         text = moment.strftime("%Y-%m-%dT%H:%M:%SZ")
         with contextlib.suppress(RunConflict):
             data = json.dumps({"tick": text}).encode()
-            await publisher.start_run(Start(f"{contract.name}@{text}"), contract.input.type, data)
+            await publisher.start_run(Start(f"{flow}@{text}"), contract.input.type, data)
         await shared.change(lambda old, at=moment: old.model_copy(update={"through": max(at, old.through or at)}))  # type: ignore[misc]
 
 
 async def keep_ticking(bus: Bus, registry: Registry, flow: str) -> None:
     """Publish the ticks of whichever version of a flow is current, until cancelled."""
-    publisher, last = Publisher(bus.log, registry, flow, {}), None
+    publisher, last = Publisher(bus.log, registry, flow), None
     while True:
         contract = registry.catalog.contract(flow)
         try:
             if contract and contract.flow and (contract is not last or contract.is_scheduled):
-                await tick(bus, publisher, contract)
+                await tick(bus, publisher, flow, contract)
             last = contract
         except HandfastError as error:
             logger.error("the schedule of %s cannot publish: %s", flow, error)

@@ -11,6 +11,7 @@ from typing import Any
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.schema.json_schema import Schema, is_bytes
 from handfast.contracts.schema.navigation import field_of, items_of, kinds, mapped, options, union
+from handfast.contracts.schema.reading import without_code
 
 GUESS = "x-guess"
 """This keyword marks a value of which only the type is known, such as the result of an expression."""
@@ -66,11 +67,13 @@ def _without(node: Any, keywords: set[str]) -> Any:
 def reading(node: Schema, paths: Collection[tuple[str, ...]]) -> Schema:
     """Return the part of the schema that a reader relies on if it uses only these paths."""
     if () in paths:
-        return _without_code(node)  # type: ignore[no-any-return]
+        return without_code(node)  # type: ignore[no-any-return]
     if len(parts := options(node)) > 1:
         return union([reading(part, paths) for part in parts])
+    if node == {"type": "object"} and paths:  # Nobody has declared the type yet, so only the fields' names are known.
+        return {**node, "properties": {key: {} for key in sorted(path[0] for path in paths)}}
     if "properties" not in node:
-        return _without_code(node)  # type: ignore[no-any-return]
+        return without_code(node)  # type: ignore[no-any-return]
     used = {key: one for key, one in node["properties"].items() if any(path[0] == key for path in paths)}
     fields = {key: reading(one, [path[1:] for path in paths if path[0] == key]) for key, one in used.items()}
     return {
@@ -78,17 +81,3 @@ def reading(node: Schema, paths: Collection[tuple[str, ...]]) -> Schema:
         "properties": fields,
         "required": [key for key in node.get("required", ()) if key in used],
     }
-
-
-def _without_code(node: Any) -> Any:
-    """Return the schema without Python-only keywords and defaults, and allowing extra fields.
-
-    A flow runs no Pydantic validators, and is not affected when a field is added.
-    """
-    if isinstance(node, list):
-        return [_without_code(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    dropped = {"x-validators", "x-serializer", "x-revalidated", "x-then", "x-pydantic", "x-field", "default"}
-    dropped |= {"additionalProperties"} if node.get("additionalProperties") is False else set()
-    return mapped(node, _without_code, dropped)

@@ -186,5 +186,5 @@ def _awaited_seq(version: Version, tree: RunTree, call: OpenCall, ending: Ending
     node, called = version.graph.nodes[call.node], tree.calls[call.step]
     if ending.awaited_seq or ending.failure or not (isinstance(node, WaitNode) and node.params.event and called.call):
         return ending.awaited_seq
-    events = [fact for fact in tree.facts if fact.is_event and fact.address.label == node.params.event]
+    events = [fact for fact in tree.facts if fact.is_event and fact.address.label == node.params.event_type]
     return events[called.call.visit - 1].seq if 0 < called.call.visit <= len(events) else 0

@@ -43,7 +43,7 @@ def agent_for(
     made = agent(
         owner=contract.owner, name=contract.name, concurrency=concurrency, timeout=contract.timeout, **options
     )(handle)
-    made._contract = contract
+    made.give_contract(contract)
     return made
 
 
@@ -105,7 +105,7 @@ class Version:
         if call:
             outputs = call.reads
         elif isinstance(node, WaitNode) and node.params.event:
-            outputs = tuple(spec for spec in self.contract.context if spec.name == node.params.event)
+            outputs = tuple(spec for spec in self.contract.context if spec.name == node.params.event_type)
         else:
             outputs = (plain_spec(f"{OF_A_NODE}output", self.flow.outputs[name]),)
         self._contracts[name] = Contract(

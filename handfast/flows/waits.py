@@ -72,7 +72,7 @@ async def _sleep(reader: Reader, version: Version, step: Step, node: WaitNode) -
 
 
 async def _await_event(reader: Reader, version: Version, step: Step, node: WaitNode) -> Result | Failure | Fact:
-    log, event_type, wait = reader.log, node.params.event or "", _own_wait(step)
+    log, event_type, wait = reader.log, node.params.event_type, _own_wait(step)
     limit = wait.due if wait else _began(step) + node.timeout if node.timeout else None
     now = await log.stream.checked_now()
     if (fact := await _awaited_event(log, step, event_type)) and (limit is None or fact.at <= limit):

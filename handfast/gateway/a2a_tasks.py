@@ -238,7 +238,7 @@ class Tasks(RequestHandler):
         """Somebody else's task is not found, as A2A wants."""
         with contextlib.suppress(NotFound, Forbidden):
             tree = await (run := self._mesh.run(task_id)).tree()
-            if tree.root and tree.root.output.called == self._agent:
+            if tree.root and tree.root.output.called == tree.catalog.log_name(self._agent):
                 self._caller.need_run(tree.root.output.published_by or None, role)
                 return run, tree
         raise NotFound(f"{self._caller.name} has no task {task_id!r:.100} at {self._agent}.")

@@ -44,7 +44,8 @@ async def exposed_agents(mesh: Mesh) -> dict[str, Exposed]:
 
 
 async def exposed_agent(mesh: Mesh, name: str) -> Exposed:
-    if found := (await exposed_agents(mesh)).get(name):
+    exposed, contract = await exposed_agents(mesh), mesh.registry.catalog.contract(name)
+    if contract and (found := exposed.get(contract.name)):
         return found
     raise NotFound(f"no agent {name!r:.100} is exposed. An agent opts in with expose=True.")
 
@@ -67,7 +68,7 @@ async def standing_of(run: Run, tree: RunTree, caller: Principal) -> Standing:
         wait
         for step in tree.steps
         if step.is_open() and not (step.gathering and tree.join_of(step))
-        for wait in _people_asked(step) or [step.agent]
+        for wait in _people_asked(step) or [tree.name_of(step)]
     }
     ended = sum(not step.is_open() for step in tree.steps)
     progress = f"steps ended: {ended}. Waiting for {', '.join(sorted(waits)[:10]) or 'its inputs'}"

@@ -171,7 +171,7 @@ class Tools:
         return _success({"agents": agents})
 
     async def _get_contract(self, given: _OfAName, _: _Request) -> types.CallToolResult:
-        if given.name in (await self._mesh.registry.refresh()).agents:
+        if (await self._mesh.registry.refresh()).find(given.name):
             return _success((await self._mesh.contract(given.name)).public())
         return _success((await self._mesh.event_types([given.name]))[0])
 

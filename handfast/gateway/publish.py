@@ -201,7 +201,9 @@ async def publish_later(
     event, catalog = await incoming(request, type, version), await mesh.registry.refresh()
     # A join would mistake the event for that agent's output, which a person may have had to approve.
     if not caller.has(ADMIN) and (author := next((one for one in catalog.agents if type in catalog.writes(one)), None)):
-        raise Forbidden(f"{type} is an output of {author}, so only an administrator may add one to a run.")
+        raise Forbidden(
+            f"{type} is an output of {catalog.name_of(author)}, so only an administrator may add one to a run."
+        )
     if not (key := _text(idempotency_key) if idempotency_key else event.id):
         raise UsageError("give the header Idempotency-Key, so that the event is added only once.")
     await run.publish_json(type, event.data, key=key, version=event.version, by=caller.name)

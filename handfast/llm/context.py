@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from handfast.contracts.contract import Contract
+from handfast.core.catalog import Registered
 from handfast.llm.effects import Effects
 from handfast.llm.host import Host
 
@@ -20,8 +20,8 @@ class StepContext(Protocol):
     @property
     def _effects(self) -> Effects: ...
 
-    async def _callable(self, name: str) -> Contract:
-        """Return the contract of an agent that can be called, or raise CallFailed."""
+    async def _callable(self, name: str) -> Registered:
+        """Return an agent that can be called, or raise CallFailed."""
 
     def _for_tool(self, key: str, *, in_a_thread: bool) -> StepContext:
         """Return a context for one tool call, with `key` as its idempotency key."""

@@ -9,12 +9,14 @@ import asyncio
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from handfast.contracts.contract import Contract
+from handfast.contracts.call_models import CallModels
+from handfast.contracts.contract import CallSpec
 from handfast.contracts.events import E, EventType
 from handfast.contracts.policies import Escalate
 from handfast.core.bodies import Ruling
+from handfast.core.catalog import Registered
 from handfast.core.effects import Claim, Effect, EffectNote
-from handfast.core.entries import Memo
+from handfast.core.entries import Fact, Memo
 
 if TYPE_CHECKING:
     from handfast.llm.budget import Booking
@@ -26,6 +28,8 @@ class Answered(NamedTuple):
 
     type: EventType
     data: bytes
+    outcome: Fact | None = None
+    """This fact says which model an answer was written with."""
 
 
 class Host(Protocol):
@@ -53,6 +57,9 @@ class Host(Protocol):
 
     async def convert(self, answered: Answered, model: type[E]) -> E: ...
 
+    async def as_json(self, answered: Answered, call: CallSpec) -> bytes:
+        """Return an answer's JSON in the event version that a tool has described."""
+
     def lock(self, key: str) -> asyncio.Lock: ...
 
     async def has(self, key: str) -> bool: ...
@@ -62,10 +69,20 @@ class Host(Protocol):
     async def keep(self, key: str, value: bytes, memo: Memo | None = None) -> bytes:
         """Store a value unless one is stored, and return the one that stands."""
 
-    async def contract_of(self, agent: str) -> Contract | None: ...
+    async def callee(self, name: str) -> Registered | None:
+        """Return the agent that has this name or had it, unless it is retired."""
+
+    def declared_call(self, callee: Registered) -> CallModels | None:
+        """Return what the handler's `calls=` says of an agent."""
+
+    async def prepare_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
+        """Register a call that is not declared. Raises CallFailed if the agent would lose part of its input."""
+
+    async def prepare_tool(self, callee: Registered) -> CallSpec:
+        """Register an agent's use as a tool, and return its models, which are the same for all of a step's attempts."""
 
     async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
-        """Raises CallFailed."""
+        """Call the agent with this log name. Raises CallFailed."""
 
     async def earlier_calls(self, agent: str) -> list[Effect]:
         """Return the calls of an agent that earlier attempts have made, oldest first."""

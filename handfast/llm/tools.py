@@ -159,22 +159,23 @@ class AgentTool(Toolset):
 
     @asynccontextmanager
     async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
-        contract = await context._callable(self._agent)
+        callee = await context._callable(self._agent)
+        contract, call = callee.contract, await context._host.prepare_tool(callee)
         lines = [contract.description]
-        lines += [f"Returns {spec.name}: {json.dumps(_plain(spec.emits))}" for spec in contract.outputs]
+        lines += [f"Returns {spec.name}: {json.dumps(_plain(spec.emits))}" for spec in call.reads]
         if contract.errors:
             lines.append(f"May fail with: {', '.join(error.code for error in contract.errors)}.")
 
         async def run(arguments: str, own: StepContext) -> str:
-            sent, key = Answered(contract.input.type, arguments.encode()), own.idempotency_key
-            claim = Claim(Effect(self._agent, scope=key, id=call_identity(own._host.identity, key)), self._agent)
+            sent, key = Answered(call.sends.type, arguments.encode()), own.idempotency_key
+            claim = Claim(Effect(callee.log_name, scope=key, id=call_identity(own._host.identity, key)), self._agent)
             try:
-                answered = await own._host.call(claim, self._agent, sent, self._within)
+                answered = await own._host.call(claim, callee.log_name, sent, self._within)
             except CallFailed as error:
                 raise ToolError(f"{error.with_code}: {error.args[0]}") from None
-            return answered.data.decode() if answered else "null"
+            return (await own._host.as_json(answered, call)).decode() if answered else "null"
 
-        schema = contract.input.accepts
+        schema = call.sends.accepts
         yield [Offer(self._agent, "\n".join(lines).strip(), _plain(schema), checker(schema), run, self.approval, None)]
 
 

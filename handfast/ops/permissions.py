@@ -8,6 +8,7 @@ from typing import Any, Literal
 from handfast.contracts.contract import Contract
 from handfast.core.facts import FAILED, NONE, label_token, run_token
 from handfast.core.step import reply_label
+from handfast.settings import UNNAMED
 
 Role = Literal["gateway", "operator", "admin"]
 
@@ -25,7 +26,9 @@ class Permissions:
     def of_team(
         self, own: Sequence[Contract], others: Sequence[Contract], publisher: str, publishes: Sequence[str]
     ) -> dict[str, Any]:
+        """Each contract has the log name of its agent, or stands once for each name that may be that."""
         ns, allow, deny = self._ns, self._reading(), []
+        allow += [f"{ns}.table.uses.*.*.*.{client}.*.*" for client in (run_token(publisher), UNNAMED)]
         for contract in own:
             allow += self._of_agent(contract)
         if own:

@@ -69,6 +69,7 @@ class NotRecorded(AgentError, code="NOT_RECORDED"): ...
 class Replay:
     def __init__(self, bus: Bus, registry: Registry, agent: Agent[..., Any]) -> None:
         self._bus, self._log, self._catalog, self._agent = bus, bus.log, registry.catalog, agent
+        self._log_name = registry.catalog.log_name_for(agent.contract)
         after = Proposal(registry.catalog.snapshot(), [agent.contract]).after
         self._reader = Reader(bus.log, registry, Conversions(after))
 
@@ -77,7 +78,7 @@ class Replay:
         if limit < 1:
             raise UsageError(f"the limit is {limit}, and must be 1 or more.")
         seen = set[str]()
-        async with aclosing(self._log.walk_back(matching(agent=self._agent.name))) as facts:
+        async with aclosing(self._log.walk_back(matching(agent=self._log_name))) as facts:
             async for fact in facts:
                 if fact.address.is_outcome and (run := fact.address.run) not in seen:
                     seen.add(run)
@@ -89,7 +90,7 @@ class Replay:
                         return
 
     def steps_in(self, tree: RunTree) -> list[Step]:
-        own = (step for step in tree.all_steps if step.agent == self._agent.name and step.outcome)
+        own = (step for step in tree.all_steps if step.agent == self._log_name and step.outcome)
         # A join whose inputs never came had none to give its handler.
         ran = (step for step in own if step.code not in (InputFailed.__error_code__, DeadlineExceeded.__error_code__))
         steps = [step for step in ran if not (step.call and (step.call.flow or step.call.approval))]
@@ -222,6 +223,8 @@ class _Offline(Clients):
 class _Recorded(StepHost):
     """The run as it was when the step ended."""
 
+    _registers_uses = False
+
     def __init__(self, bus: Bus, reader: Reader, step: Step, tree: RunTree) -> None:
         super().__init__(bus, reader, _Offline(bus.settings, self), step, Slot(None, []))
         self._tree, self._attempt = tree, max(step.attempts, 1)
@@ -260,7 +263,7 @@ class _Recorded(StepHost):
         if called.failed:
             raise (await self._log.failure(end)).as_call_failed(agent)
         return (
-            Answered(EventType(end.event_type, end.event_version), await self._log.data(end))
+            Answered(EventType(end.event_type, end.event_version), await self._log.data(end), end)
             if end.event_type
             else None
         )

@@ -39,7 +39,7 @@ def document(catalog: Catalog, settings: Settings, revision: int) -> dict[str, A
                 },
             } | ({"x-owner": owner} if owner else {})
         for party in parties:
-            action, known = "send" if party.role == "writes" else "receive", catalog.agents.get(party.name)
+            action, known = "send" if party.role == "writes" else "receive", catalog.find(party.name)
             if action == "send" or (
                 known and (known.contract.subscribes or party.spec.name != known.contract.input.name)
             ):

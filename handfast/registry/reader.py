@@ -1,35 +1,49 @@
-"""Turns stored facts into the models that a reader declares, or says why it cannot."""
+"""This module turns stored facts into the models that a reader declares, or says why it cannot."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Collection, Hashable
 from typing import Any
 from weakref import WeakValueDictionary
 
 from handfast.bus.log import Log
+from handfast.contracts.contract import EventSpec
+from handfast.contracts.converters import spec_for_reading
 from handfast.contracts.errors import InvalidInput, NoConverter, carry_over
-from handfast.contracts.events import ESCALATED, E, EventType, decode, type_of
+from handfast.contracts.events import ESCALATED, E, Event, EventType, decode, type_of
 from handfast.contracts.exceptions import InvalidEvent
-from handfast.core.catalog import Catalog
+from handfast.core.catalog import Catalog, Registered
 from handfast.core.entries import Fact
 from handfast.core.facts import LATER, ROOT, Address
+from handfast.core.snapshot import Party
 from handfast.registry.conversions import Conversions
+from handfast.registry.fit import Misfit
+from handfast.registry.gate.findings import misfit_id
+from handfast.registry.losses import losses_of_a_read, misfits_of_a_request, redefinitions, silent
 from handfast.registry.store import Registry
 from handfast.telemetry.secrets import redact
 
 
 class Reader:
-    def __init__(self, log: Log, registry: Registry, conversions: Conversions | None = None) -> None:
-        """With `conversions`, those are used instead of the registry's."""
-        self.log, self.registry = log, registry
+    def __init__(
+        self, log: Log, registry: Registry, conversions: Conversions | None = None, *, accepted: Collection[str] = ()
+    ) -> None:
+        """With `conversions`, those are used instead of the registry's. `accepted` has the ids of findings."""
+        self.log, self.registry, self._accepted = log, registry, accepted
+        self._without_loss: set[Hashable] = set()
+        """These reads and requests are known to lose nothing, as the catalog was at the revision below."""
+        self._revision = 0
         self._fixed, self._conversions = conversions, conversions
         self.once_locks: WeakValueDictionary[Address, asyncio.Lock] = WeakValueDictionary()
 
     async def event(self, fact: Fact, model: type[E]) -> E:
         """Raises InvalidInput or NoConverter."""
         wanted, author = type_of(model), fact.address.agent
-        origin = f"{wanted.name} from {'a publisher' if author in (ROOT, LATER) else author}"
+        origin = (
+            f"{wanted.name} from {'a publisher' if author in (ROOT, LATER) else self.registry.catalog.name_of(author)}"
+        )
         if fact.event_type != wanted.name:
             raise InvalidInput(f"this step is for {fact.event_type}, and the agent now takes {wanted.name}")
         is_foreseen = author == ROOT or wanted.name in self.registry.catalog.writes(author)
@@ -58,6 +72,61 @@ class Reader:
                 return conversions.read(data, sent.version, model, origin)
         # The writer may have registered a moment ago.
         return self._for(await self.registry.refresh()).read(data, sent.version, model, origin)
+
+    async def as_json(self, data: bytes, sent: EventType, wanted: EventSpec) -> bytes:
+        """Convert an event for a reader that has a schema and no model. Raises InvalidInput or NoConverter."""
+        if sent == wanted.type:
+            return data
+        conversions = self._for(await self.registry.refresh())  # TEMP
+        return conversions._converted(data, sent.version, wanted.name, conversions._route(sent.version, wanted) or [])
+
+    async def refuse_a_lossy_read(self, fact: Fact, model: type[Event], user: str) -> None:
+        """Raise InvalidInput if a reader that the gate may not have seen would take a default for a value."""
+        output = fact.output
+        if self._is_without_loss(key := (fact.address.agent, output.contract, output.publisher, model, user)):
+            return
+        if writer := await self._writer_of(fact):
+            lineage = self._for(self.registry.catalog).lineages[fact.event_type]
+            lost = losses_of_a_read(writer, spec_for_reading(model), lineage)
+            if problems := self._unaccepted(lost, writer.spec, user):
+                raise InvalidInput(
+                    f"reading {writer.spec.type} from {writer.name} as {model.__name__} would lose data. {problems} "
+                    f"Correct the model, or get the current one with `handfast pull {writer.spec.name}`."
+                )
+        self._without_loss.add(key)
+
+    async def why_a_request_loses(self, model: type[Event], callee: Registered) -> str | None:
+        """Return what a called agent, on any of its live replicas, would silently lose of an event of this model."""
+        if self._is_without_loss(key := (callee.log_name, model)):
+            return None
+        sent, name = EventSpec.of(model), callee.contract.name
+        inputs = {digest: one.input for digest, one in callee.history.items() if one.input.name == sent.name}
+        lineage, takers = self._for(self.registry.catalog).lineages[sent.name], {callee.contract.digest}
+        if len({spec.digest for spec in inputs.values()}) > 1 and not callee.contract.flow:
+            takers |= await self.registry.alive_contracts(callee)
+        for taken in (inputs[digest] for digest in sorted(takers & inputs.keys())):
+            found = misfits_of_a_request(sent, taken, hops := lineage.hops(taken), list(inputs.values()))
+            if problems := self._unaccepted(silent([*found, *redefinitions(sent, hops)]), sent, name):
+                return (
+                    f"{name} would lose data of this {model.__name__}. {problems} "
+                    f"Correct the model, or get the current one with `handfast pull {sent.name}`."
+                )
+        self._without_loss.add(key)
+        return None
+
+    def _is_without_loss(self, key: Hashable) -> bool:
+        if self._revision != self.registry.catalog.revision:
+            self._without_loss, self._revision = set(), self.registry.catalog.revision
+        return key in self._without_loss
+
+    def _unaccepted(self, lost: list[Misfit], written: EventSpec, reader: str) -> str:
+        return " ".join(one.message for one in lost if misfit_id(one, written.name, reader) not in self._accepted)
+
+    async def _writer_of(self, fact: Fact) -> Party | None:
+        writer = self.registry.catalog.writer_of(fact)
+        if writer is None and (fact.output.publisher or fact.output.contract):  # It may have registered a moment ago.
+            return (await self.registry.refresh()).writer_of(fact)
+        return writer
 
     async def with_types(self, value: Any, fact: Fact, read_as: EventType) -> Any:
         """Give an event's JSON the types that its writer's model declares, or else the type's registered models."""

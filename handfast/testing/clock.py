@@ -87,12 +87,12 @@ class Clock:
         timers, busy = [], []
         for tree in (RunTree(facts, catalog) for facts in self._facts.values()):
             for step in tree.all_steps:
-                if not (step.is_open() and alive[step.agent]):
+                if not (step.is_open() and alive[tree.name_of(step)]):
                     continue
                 if timer := await self._timer(step, tree):
                     timers.append(timer)
                 else:
-                    busy.append(step.agent)
+                    busy.append(tree.name_of(step))
         return [timer for timer in timers if timer.remaining < math.inf], busy
 
     async def _timer(self, step: Step, tree: RunTree) -> _Timer | None:

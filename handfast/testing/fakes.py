@@ -15,11 +15,13 @@ from typing import Any, TypeVar, cast
 import pydantic_core
 
 from handfast.agents.context import Context, checked
-from handfast.contracts.contract import Contract
+from handfast.contracts.call_models import CallModels
+from handfast.contracts.contract import CallSpec
 from handfast.contracts.errors import AgentError, LlmNotConfigured
 from handfast.contracts.events import E, Event, decode, encode, type_of
 from handfast.contracts.exceptions import UsageError
 from handfast.contracts.policies import Escalate
+from handfast.core.catalog import Registered
 from handfast.core.effects import Claim, Effect, EffectNote
 from handfast.core.entries import Memo
 from handfast.llm.budget import Booking
@@ -105,7 +107,19 @@ class _Memory:
     async def keep(self, key: str, value: bytes, memo: Memo | None = None) -> bytes:
         return self.kept.setdefault(key, value)
 
-    async def contract_of(self, agent: str) -> Contract | None:
+    async def callee(self, name: str) -> Registered | None:
+        raise UsageError(_NEEDS_A_MESH)
+
+    def declared_call(self, callee: Registered) -> CallModels | None:
+        raise UsageError(_NEEDS_A_MESH)
+
+    async def prepare_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
+        raise UsageError(_NEEDS_A_MESH)
+
+    async def prepare_tool(self, callee: Registered) -> CallSpec:
+        raise UsageError(_NEEDS_A_MESH)
+
+    async def as_json(self, answered: Answered, call: CallSpec) -> bytes:
         raise UsageError(_NEEDS_A_MESH)
 
     async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:

@@ -130,7 +130,7 @@ class Audit:
             run_id=run_id,
             step=step.token,
             kind=step.kind,
-            agent=step.agent,
+            agent=tree.name_of(step),
             node=step.call.node or None if step.call else None,
             contract_version=versions.index(contract) + 1 if contract in versions else None,
             contract=contract,

@@ -37,6 +37,7 @@ from handfast.coordinator.views.steps import (
     outputs_of,
     usage_of,
 )
+from handfast.core.catalog import Catalog
 from handfast.core.entries import TOOL, TURN, Fact, Wait
 from handfast.core.facts import LATER, ROOT
 from handfast.core.join import due, gather
@@ -64,14 +65,15 @@ class Description:
         assert root
         open_steps = [step for step in tree.steps if step.is_open()]
         # A live join that waits for others is not itself what the run is waiting on.
-        waiting_on = {step.agent for step in open_steps if not (self.alive[step.agent] and self._awaited(step))}
+        names = {step: tree.name_of(step) for step in open_steps}
+        waiting_on = {name for step, name in names.items() if not (self.alive[name] and self._awaited(step))}
         return RunSummary(
             run_id=await self.bus.log.run_id(root),
             type=root.address.label,
             status=tree.status,
             started=moment(root.at),
             duration=round((self.bus.log.now() if open_steps else tree.facts[-1].at) - root.at, 6),
-            waiting_on=sorted(waiting_on or {step.agent for step in open_steps}),
+            waiting_on=sorted(waiting_on or set(names.values())),
             codes=list(dict.fromkeys(step.code or "?" for step in tree.failures)),
         )
 
@@ -80,21 +82,23 @@ class Description:
         assert root
         by_agent: dict[str, list[Fact]] = {}
         for fact in self.tree.facts:
-            by_agent.setdefault(fact.address.agent, []).append(fact)
+            by_agent.setdefault(self.tree.catalog.name_of(fact.address.agent), []).append(fact)
         if (budget := root.token_budget) is not None:
             budget += (await budget_of(self.bus.table, root.address.run).read()).added
         return RunView(
             usage=usage_of(self.tree.facts),
             usage_by_agent={agent: usage for agent in sorted(by_agent) if (usage := usage_of(by_agent[agent]))},
             token_budget=budget,
-            called=root.output.called or None,
+            called=self.tree.catalog.name_of(root.output.called) or None,
             published_by=root.output.published_by or None,
             cancellation=await moment_of(log, stop) if (stop := self.tree.cancellation) else None,
             trace_id=traces.trace_id(root.attributes),
             **dict(await self.summary()),
             metadata=await metadata_of(log, root),
             steps=[await self._step(step) for step in self.tree.steps],
-            events=[await event_view(log, fact, with_data=data) for fact in self.tree.shown.values()],
+            events=[
+                await event_view(log, self.tree.catalog, fact, with_data=data) for fact in self.tree.shown.values()
+            ],
         )
 
     async def detail(self, step_id: str) -> StepDetail:
@@ -110,9 +114,13 @@ class Description:
             for visit in visits[one]:
                 parts += [await self._part(placed[call], visit) for call in visit.calls if call in placed]
                 if not visit.calls:
-                    parts.append(_computed_part(one, visit))
+                    parts.append(_computed_part(one, self.tree.name_of(one), visit))
         turns = [(memo, await self.bus.log.body(memo, ModelTurn)) for memo in memos_of(step, TURN)]
-        said = [Text(agent=memo.address.agent, step=step.id, text=turn.text) for memo, turn in turns if turn.text]
+        said = [
+            Text(agent=self.tree.catalog.author_of(memo), step=step.id, text=turn.text)
+            for memo, turn in turns
+            if turn.text
+        ]
         return StepDetail(parts=parts, said=said)
 
     async def _part(self, step: Step, visit: Visit | None) -> Part:
@@ -120,14 +128,14 @@ class Description:
         inputs = [step.cause, *await gathered_by(log, self.tree, step.journal)]
         return Part(
             id=step.id,
-            agent=step.agent,
+            agent=self.tree.name_of(step),
             kind=step.kind,
             node=_node_of(step),
             round=visit.round if visit else None,
             index=visit.index if visit else None,
             status=step.status,
-            inputs=[await event_view(log, fact, with_data=True) for fact in inputs],
-            outputs=[await event_view(log, fact, with_data=True) for fact in outputs_of(step)],
+            inputs=[await event_view(log, self.tree.catalog, fact, with_data=True) for fact in inputs],
+            outputs=[await event_view(log, self.tree.catalog, fact, with_data=True) for fact in outputs_of(step)],
         )
 
     def _awaited(self, step: Step) -> list[str]:
@@ -135,7 +143,7 @@ class Description:
         if spec is None or not step.gathering:
             return []
         unsettled = [one for one in gather(spec, step, self.tree) if not one.settled]
-        return sorted({other.agent for one in unsettled for other in one.awaited})
+        return sorted({self.tree.name_of(other) for one in unsettled for other in one.awaited})
 
     async def _step(self, step: Step) -> StepView:
         log, outcome, is_open = self.bus.log, step.outcome, step.is_open()
@@ -144,7 +152,7 @@ class Description:
         places = {call: visit for visit in visits for call in visit.calls}
         view = StepView(
             id=step.id,
-            agent=step.agent,
+            agent=self.tree.name_of(step),
             status=step.status,
             input=step.cause.event_id,
             output=outcome.event_type or None if outcome and not step.failed else None,
@@ -161,7 +169,7 @@ class Description:
             path=_path(step, visits) or await self._path_of_an_older_release(step),
         )
         if is_open:
-            view.replicas = self.alive[step.agent]
+            view.replicas = self.alive[view.agent]
             await self._say_what_it_waits_for(step, [call for call in calls if call.is_open()], view)
         elif outcome and step.failed:
             failure = await log.failure(outcome)
@@ -195,13 +203,17 @@ class Description:
         if (spec := self.tree.join_of(step)) and step.gathering:
             view.wait, view.waits_for, until = "inputs", self._awaited(step), due(spec, step)
         elif wait and wait.reason in LADDER_WAITS:
-            view.wait, view.waits_for, until = wait.reason, list(filter(None, [wait.fallback, wait.group])), wait.due
+            view.wait, view.waits_for, until = (
+                wait.reason,
+                list(filter(None, [self.tree.catalog.name_of(wait.fallback), wait.group])),
+                wait.due,
+            )
         elif nodes := {node for call in calls if (node := _node_of(call))}:
             view.wait, view.waits_for = "nodes", sorted(nodes)
         elif calls:
             view.wait = "approval" if calls[0].kind == "approval" else "call"
             view.waits_for = sorted(
-                {own.group if (own := _wait_of(call)) and own.group else call.agent for call in calls}
+                {own.group if (own := _wait_of(call)) and own.group else self.tree.name_of(call) for call in calls}
             )
         elif known:
             view.wait, until = await self._held_back(known.contract, step)
@@ -220,7 +232,7 @@ class Description:
     async def _call(self, call: Step, visit: Visit | None) -> CallView:
         return CallView(
             id=call.id,
-            agent=call.agent,
+            agent=self.tree.name_of(call),
             kind="approval" if call.kind == "approval" else "call",
             node=_node_of(call),
             round=visit.round if visit else None,
@@ -259,19 +271,19 @@ def _path(flow: Step, visits: list[Visit]) -> list[PathEntry]:
     ]
 
 
-def _computed_part(flow: Step, visit: Visit) -> Part:
+def _computed_part(flow: Step, name: str, visit: Visit) -> Part:
     """Show a node that only computes, or a whole loop, in the same form as a node that is a step."""
     part_id = ".".join(map(str, [flow.id, visit.node, visit.round, *([] if visit.index is None else [visit.index])]))
 
     def values(kind: str, data: Any) -> EventView:
         time = moment(visit.fact.at)
         return EventView(
-            id=f"{part_id}.{kind}", type=f"handfast.node.{kind}", version=1, agent=flow.agent, time=time, data=data
+            id=f"{part_id}.{kind}", type=f"handfast.node.{kind}", version=1, agent=name, time=time, data=data
         )
 
     return Part(
         id=part_id,
-        agent=flow.agent,
+        agent=name,
         kind="node",
         node=visit.node,
         round=visit.round,
@@ -287,7 +299,7 @@ async def metadata_of(log: Log, root: Fact) -> dict[str, Any]:
     return metadata if isinstance(metadata, dict) else {}
 
 
-async def event_view(log: Log, fact: Fact, *, with_data: bool) -> EventView:
+async def event_view(log: Log, catalog: Catalog, fact: Fact, *, with_data: bool) -> EventView:
     data = None
     with contextlib.suppress(InvalidEvent):  # An event whose data is missing is still shown.
         data = parsed(await log.data(fact)) if with_data else None
@@ -295,7 +307,7 @@ async def event_view(log: Log, fact: Fact, *, with_data: bool) -> EventView:
         id=fact.event_id,
         type=fact.event_type,
         version=fact.event_version,
-        agent=None if fact.address.agent in (ROOT, LATER) else fact.address.agent,
+        agent=None if fact.address.agent in (ROOT, LATER) else catalog.author_of(fact),
         time=moment(fact.at),
         data=data,
     )

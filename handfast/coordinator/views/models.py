@@ -14,6 +14,8 @@ from handfast.llm.history import ToolCall
 
 class AgentView(BaseModel):
     name: str
+    formerly: list[str]
+    """The other names by which it can be called."""
     owner: str
     kind: Literal["agent", "join", "flow"]
     description: str
@@ -25,7 +27,7 @@ class AgentView(BaseModel):
     """Those of the outputs that it sends with `ctx.emit`."""
     fallbacks: list[str]
     calls: list[str]
-    """For a flow, the agents that its nodes call."""
+    """The agents that its nodes call, or that `calls=` declares."""
     errors: list[str]
     subscribed: bool
     retired: bool
@@ -35,6 +37,25 @@ class AgentView(BaseModel):
     """The work that is queued or running. Steps that wait for a retry, a fallback or a person are not in it."""
     breaker: Literal["open", "closed"] | None
     next_trial: datetime | None
+
+
+class UseView(BaseModel):
+    """This view describes a call, a read or a published model that no contract declares."""
+
+    id: str
+    """This is what `handfast retire` takes."""
+    name: str
+    """This is the agent's name, or the client's."""
+    program: str | None
+    kind: Literal["reads", "calls", "publishes"]
+    agent: str | None
+    """This is the agent that is called."""
+    types: list[str]
+    first_used: datetime
+    last_used: datetime
+    """This is renewed every ten minutes at most."""
+    protected_until: datetime | None
+    """This is None for an agent's use, which counts until it is replaced or retired."""
 
 
 class EventView(BaseModel):

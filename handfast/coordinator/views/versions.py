@@ -13,7 +13,9 @@ from handfast.core.catalog import Catalog
 from handfast.core.lineage import Lineage
 from handfast.core.snapshot import Party
 from handfast.engine.publisher import model_of
+from handfast.registry.gate.calls import links_of
 from handfast.registry.gate.findings import Affected
+from handfast.registry.gate.proposal import Proposal
 
 
 class Registration(BaseModel):
@@ -33,7 +35,7 @@ class VersionView(BaseModel):
     owner: str | None
     writers: list[Affected]
     readers: list[Affected]
-    """These agents read this version, either in their current contract or on a replica that is still live."""
+    """These agents read this version, in their current contract, on a replica that is still live, or in a use."""
     changes: list[str] | None
     """These are the declared changes since the previous version, or None if none are declared."""
     sunset: date | None
@@ -97,6 +99,16 @@ def type_view(catalog: Catalog, views: Sequence[VersionView]) -> TypeView:
             )
         )
     return TypeView(type=name, owner=views[0].owner, current=model_of(catalog, name).version, versions=details)
+
+
+def others_of(proposal: Proposal) -> list[Party]:
+    """Return who uses event types besides the current subscribers and producers."""
+    parties = [party for lingering in proposal.lingering.values() for party in lingering]
+    for link in links_of(proposal):
+        parties += [link.party(link.sends, "writes")] if link.sends else []
+        parties += [link.party(spec, "reads") for spec in link.reads if link.kind != "fallback"]
+    answering = (one for one in proposal.new.values() if not one.subscribes)
+    return parties + [Party(name=one.name, owner=one.owner, spec=spec) for one in answering for spec in one.outputs]
 
 
 def versions(

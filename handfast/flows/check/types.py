@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import difflib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from handfast.contracts import expressions
 from handfast.contracts.compat import compare_stored
-from handfast.contracts.contract import Contract, EventSpec
+from handfast.contracts.contract import CallSpec, Contract, EventSpec
+from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.schema import documents, navigation
 from handfast.contracts.schema.json_schema import Schema
 from handfast.core.lineage import Lineages
+from handfast.core.snapshot import Party
 from handfast.flows import shapes, templates
+from handfast.flows.check.pins import Pins, in_version, newest_of, schema_of_version
 from handfast.flows.check.structure import Problem, certain
 from handfast.flows.format.graph import Graph
-from handfast.flows.nodes.base import Node
+from handfast.flows.nodes.base import Node, type_in, version_in
 from handfast.flows.shapes import plain_spec
 from handfast.flows.templates import Place
+from handfast.registry.losses import between
 
 TICK = navigation.record({"tick": {"type": "string", "format": "date-time"}})
 _TEXT: Schema = {"type": "string"}
@@ -33,7 +38,8 @@ class Typing:
     `problems`. The other attributes are used to compile the flow's contract.
     """
 
-    def __init__(self, graph: Graph, agents: Mapping[str, Contract], lineages: Lineages) -> None:
+    def __init__(self, graph: Graph, agents: Mapping[str, Contract], lineages: Lineages, pins: Pins) -> None:
+        self.pins = pins
         self.graph, self.document, self._agents, self._lineages = graph, graph.document, agents, lineages
         self.problems: list[Problem] = []
         self.names_unknown_agent = False
@@ -42,18 +48,23 @@ class Typing:
         """This holds the output schema of each node's step. For a loop, that is the output of its body."""
         self.used: defaultdict[str, set[tuple[str, ...]]] = defaultdict(set)
         """These are the paths that the flow reads, in its input and in each node's output."""
-        self.called: dict[str, tuple[Contract, Schema]] = {}
-        """For each node that calls an agent, this holds the agent's contract and the schema of what it is sent."""
+        self.called: dict[str, CallSpec] = {}
+        """For each node that calls an agent, this holds what it sends, and the whole models of the answers."""
         self.awaited: dict[str, EventSpec] = {}
         self.results: list[Schema] = []
         self._sure, self._local = certain(graph), dict[str, Schema]()
         self._node, self._ended = "", False
         self._place: Place = ()
-        self.input = self._event(self.document.input, ("input",), scheduled=self.document.schedule is not None)
-        self.output = self._event(self.document.output, ("output",), is_output=True)
+        self.input = self._event("input", self.document.input, ("input",))
         self._check()
+        self.problems += pins.mixed()
+        self.problems += pins.kept() if self.problems else ()
 
     def _check(self) -> None:
+        for name in (name for name in self.document.schemas if "@" in name):
+            self.problem(
+                f"a schema is for the version that the flow uses. Write {type_in(name)} here", ("schemas", name)
+            )
         for code, steps in self.document.errors.items():
             for name in filter(None, (step.fallback for step in steps)):
                 if name not in self._agents:
@@ -94,47 +105,53 @@ class Typing:
     def problem(self, message: str, place: Place = ()) -> None:
         self.problems.append(((*self._place, *place), message))
 
-    def _event(self, name: str, place: Place, *, scheduled: bool = False, is_output: bool = False) -> EventSpec:
-        """Return the most complete schema known for an event type. An undeclared type may be any object."""
-        if scheduled:
-            return plain_spec(name, TICK)
-        if name in self.document.schemas:
-            return plain_spec(name, self.declared(self.document.schemas[name], place))
-        others = [party for party in self._lineages[name].current if party.name != self.document.id]
-        if writers := [party for party in others if party.role == "writes"]:
-            version = max(party.spec.version for party in writers)
-            latest = [party for party in writers if party.spec.version == version]
-            # A flow's schema is only what it happens to send, such as a literal, and so is no model for other writers.
-            flows = {agent for agent, contract in self._agents.items() if contract.flow}
-            if model := next((party.spec for party in latest if party.name not in flows), None):
-                return plain_spec(name, navigation.inlined(model.emits), version)
-            sent = [navigation.inlined(party.spec.emits) for party in latest]
-            return plain_spec(name, {"type": "object"} if is_output else navigation.union(sent), version)
-        if others:
-            version = max(party.spec.version for party in others)
-            read = [
-                navigation.inlined(party.spec.as_writer().emits) for party in others if party.spec.version == version
-            ]
-            fields = {key: value for one in read for key, value in one.get("properties", {}).items()}
-            required = [key for key in fields if any(key in one.get("required", ()) for one in read)]
-            return plain_spec(name, {"type": "object", "properties": fields, "required": required}, version)
-        unused = set(self._lineages.names) - {self.document.input, self.document.output}
+    def _event(self, key: str, named: str, place: Place) -> EventSpec:
+        """Return the most complete schema known for an event version. An undeclared type may be any object."""
+        name, document = type_in(named), self.document
+        lineage, own = self._lineages[name], (document.id, *document.formerly)
+        others = [party for party in lineage.current if party.name not in own]
+        is_own = name in document.schemas or (key == "input" and document.schedule is not None)
+        newest = 1 if is_own else (key == "output" and self.pins.used(name)) or newest_of(others)
+        version = self.pins.choose(key, named, place, newest)
+        if key == "input" and document.schedule is not None:
+            return plain_spec(name, TICK, version)
+        if name in document.schemas:
+            return plain_spec(name, self._declared_at(document.schemas[name], place), version)
+        flows = {agent for agent, contract in self._agents.items() if contract.flow}
+        if schema := schema_of_version(lineage, version, own, flows, is_output=key == "output"):
+            return plain_spec(name, schema, version)
+        if others and key != "output" and (registered := self.pins.registered(EventType(name, version))):
+            return registered
+        if others and version_in(named) and (key != "output" or any(party.role == "writes" for party in others)):
+            self.problems.append((place, self._no_such_version(name, version)))
+        unused = set(self._lineages.names) - {type_in(document.input), type_in(document.output)}
         is_new = name not in self._lineages.names  # The registry may know it only from this flow's last start.
         if is_new and (nearest := difflib.get_close_matches(name, unused, n=1, cutoff=0.9)):
-            self.problem(
-                f"no agent knows the event {name!r}. Did you mean {nearest[0]!r}? If not, add it to schemas:", place
-            )
-        return plain_spec(name, {"type": "object"})
+            message = f"no agent knows the event {name!r}. Did you mean {nearest[0]!r}? If not, add it to schemas:"
+            self.problems.append((place, message))
+        return plain_spec(name, {"type": "object"}, version)
+
+    def _no_such_version(self, name: str, version: int) -> str:
+        known = sorted({party.spec.version for party in self._lineages[name].history})
+        return f"there is no model of {name} v{version}, and no declared changes lead to it. There are versions {known}"
+
+    @cached_property
+    def output(self) -> EventSpec:
+        """This waits for the nodes before the first output, since a flow may pass on an answer of this type."""
+        return self._event("output", self.document.output, ("output",))
 
     def declared(self, schema: Schema, place: Place) -> Schema:
         """Check that a schema written in the flow describes an object, and return it with its references inlined."""
+        return self._declared_at(schema, (*self._place, *place))
+
+    def _declared_at(self, schema: Schema, place: Place) -> Schema:
         try:
             documents.problems(schema, {})
         except ValueError as error:
-            self.problem(f"this is not a JSON Schema: {str(error).partition(chr(10))[0]}", place)
+            self.problems.append((place, f"this is not a JSON Schema: {str(error).partition(chr(10))[0]}"))
             return {"type": "object"}
         if schema.get("type", "object") != "object":
-            self.problem("this must be the schema of an object", place)
+            self.problems.append((place, "this must be the schema of an object"))
         return {**navigation.inlined(schema), "type": "object"}
 
     def _check_references(self, value: Any, place: Place, *, secrets: bool = False) -> None:
@@ -234,7 +251,7 @@ class Typing:
                 )
         return schema
 
-    def calls(self, agent: str, value: Any) -> Schema:
+    def calls(self, agent: str, value: Any, sends: str | None, returns: Sequence[str]) -> Schema:
         contract = self._agents.get(agent)
         if contract is None:
             self.names_unknown_agent = True
@@ -246,17 +263,66 @@ class Typing:
             )
             self.problem(f"{agent!r} {why}", ("params", "agent"))
             return {}
+        for key, names, specs in (
+            ("sends", [sends] if sends else [], [contract.input]),
+            ("returns", returns, contract.outputs),
+        ):
+            for name in sorted(set(map(type_in, names)) - (known := {spec.name for spec in specs})):
+                verb = "takes" if key == "sends" else "returns"
+                self.problem(f"{agent} {verb} {' or '.join(sorted(known)) or 'nothing'}, not {name}", ("params", key))
+        taken = self._of_an_agent(contract, contract.input, "sends", [sends] if sends else [], value)
+        answers = tuple(self._of_an_agent(contract, spec, "returns", returns) for spec in contract.outputs)
         whose, is_a_flow = f"the input of {agent}", contract.flow is not None
-        sent = self._fitting(value, contract.input, whose, ("params", "input"), is_a_flow=is_a_flow)
-        self.called[self._node] = contract, sent
-        returned = [navigation.inlined(spec.emits) for spec in contract.outputs]
+        sent = plain_spec(
+            taken.name, self._fitting(value, taken, whose, ("params", "input"), is_a_flow=is_a_flow), taken.version
+        )
+        self.called[self._node] = CallSpec(
+            agent=agent, sends=sent, reads=answers, may_return_none=contract.may_return_none
+        )
+        returned = [navigation.inlined(spec.emits) for spec in answers]
         if contract.may_return_none:
             returned.append({"type": "null"})
         return navigation.union(returned)
 
+    def _of_an_agent(
+        self, contract: Contract, spec: EventSpec, key: str, names: Sequence[str], value: Any = None
+    ) -> EventSpec:
+        """Return an agent's input or one of its outputs, in the version that this node uses."""
+        named, lineage = next((one for one in names if type_in(one) == spec.name), spec.name), self._lineages[spec.name]
+        place, passed_on = (*self._place, "params", key), self._passed_on(value, spec.name)
+        version = self.pins.choose(f"{self._node} {key}", named, place, spec.version, passed_on=passed_on)
+        if passed_on and between(lineage.hops(), passed_on, version):
+            self.problems.append((place, f"{value} is {spec.name} v{passed_on}, so it cannot be sent as v{version}"))
+        party = Party(name=contract.name, owner=contract.owner, spec=spec, role="reads" if key == "sends" else "writes")
+        if found := in_version(spec, version, party, lineage) or self.pins.registered(EventType(spec.name, version)):
+            return found
+        if not any(one.spec.version == version for one in lineage.history):
+            self.problems.append((place, self._no_such_version(spec.name, version)))
+        return spec.but(version=version)  # With no changes declared, one version is read as the other.
+
+    def _passed_on(self, value: Any, event_type: str) -> int | None:
+        """Return the event version of a value that is nothing but an event of this type, such as the flow's input."""
+        try:
+            path = expressions.plain_path(templates.whole(value) or "0") or ()
+        except expressions.ExpressionError:
+            return None
+        specs: Sequence[EventSpec] = [self.input] if path == ("input",) else []
+        if path[1:] == ("output",):
+            specs = (
+                self.called[path[0]].reads
+                if path[0] in self.called
+                else [one for node, one in self.awaited.items() if node == path[0]]
+            )
+        return next((spec.version for spec in specs if spec.name == event_type), None)
+
     def awaits(self, event_type: str) -> Schema:
-        self.awaited[self._node] = self._event(event_type, ("params", "event"))
-        return self.awaited[self._node].emits
+        spec = self._event("wait", event_type, (*self._place, "params", "event"))
+        for other in (one for one in self.awaited.values() if one.name == spec.name and one.version != spec.version):
+            self.problem(
+                f"another node waits for {other.type}, and a flow waits for one version of a type", ("params", "event")
+            )
+        self.awaited[self._node] = spec
+        return spec.emits
 
     def for_each(self, over: Any, body: Node) -> Schema:
         items, outer = self.of(over), self._place

@@ -28,6 +28,7 @@ def of_flow(document: Document) -> str:
 def of_mesh(contracts: Iterable[Contract]) -> str:
     agents = {contract.name: contract for contract in sorted(contracts, key=lambda one: (one.owner, one.name))}
     ids = {name: f"a{number}" for number, name in enumerate(agents)}
+    ids |= {old: ids[name] for name, contract in agents.items() for old in contract.formerly}
     events: defaultdict[str, str] = defaultdict(lambda: f"e{len(events)}")
     lines, links = ["flowchart LR"], []
     for number, team in enumerate(dict.fromkeys(contract.owner for contract in agents.values())):

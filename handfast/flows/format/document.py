@@ -9,12 +9,12 @@ from zoneinfo import ZoneInfo
 import cronsim
 from pydantic import Field, ValidationError, model_validator
 
-from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME
+from handfast.contracts.declarations import AGENT_NAME
 from handfast.contracts.exceptions import field_path, listed
 from handfast.flows.format.source import FlowInvalid, Source
 from handfast.flows.nodes.agent import AgentNode
 from handfast.flows.nodes.approval import Approval
-from handfast.flows.nodes.base import Ladders, Limit, Part
+from handfast.flows.nodes.base import Ladders, Limit, NamedType, Part, one_or_more
 from handfast.flows.nodes.condition import Condition
 from handfast.flows.nodes.http import HttpNode
 from handfast.flows.nodes.llm import LlmNode
@@ -26,6 +26,7 @@ from handfast.flows.templates import Place
 
 AnyNode = AgentNode | LlmNode | HttpNode | Transform | Condition | Loop | Approval | WaitNode | Output
 MOST_NODES = 1000
+_AgentName = Annotated[str, Field(pattern=f"^{AGENT_NAME}$")]
 
 
 class Edge(Part, frozen=True):
@@ -87,11 +88,13 @@ class Schedule(Part, frozen=True):
 class Document(Part, frozen=True, title="handfast flow"):
     version: Literal[1]
     """Of the format."""
-    id: str = Field(pattern=f"^{AGENT_NAME}$")
+    id: _AgentName
     owner: str = Field(pattern=r"^[^\x00-\x1f]+$")
     description: str = ""
-    input: str = Field(pattern=f"^{EVENT_NAME}$")
-    output: str = Field(pattern=f"^{EVENT_NAME}$")
+    formerly: Annotated[list[_AgentName], one_or_more(_AgentName)] = []
+    """The flow or agent that this one takes over, under another id or from another team."""
+    input: NamedType
+    output: NamedType
     schemas: dict[str, dict[str, Any]] = {}
     """JSON Schemas for event types that no agent declares."""
     nodes: list[Annotated[AnyNode, Field(discriminator="type")]] = Field(min_length=1, max_length=MOST_NODES)
@@ -124,6 +127,8 @@ def parse(source: Source) -> Document:
             place = _place(problem["loc"], source.data)
             is_extra = problem["type"] == "extra_forbidden"
             message = "is not a key here" if is_extra else problem["msg"].removeprefix("Value error, ")
+            if "@" in str(problem.get("ctx", {}).get("pattern")):
+                message = "must be an event type with an optional version, such as claim.extracted or claim.extracted@2"
             within_the_node = place[2:] if place[:1] == ("nodes",) else ()
             problems.append(f"{source.at(place)} {field_path(within_the_node or place)}: {message}")
         raise FlowInvalid(listed(problems, "\n")) from None

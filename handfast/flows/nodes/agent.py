@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from handfast.contracts.errors import CallFailed, Failure, RemoteFailure
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
+from handfast.flows.nodes.base import NamedType, Node, NodeContext, Part, TypeChecker, one_or_more
 
 
 class AgentParams(Part, frozen=True):
     agent: str
     input: Any
+    sends: NamedType | None = None
+    """The event version that the input is written in, such as claim.extracted@1."""
+    returns: Annotated[list[NamedType], one_or_more(NamedType)] = []
+    """The event versions that the answer is read in."""
 
 
 class AgentNode(Node, frozen=True):
@@ -22,7 +26,7 @@ class AgentNode(Node, frozen=True):
         return {"input": self.params.input}
 
     def typed(self, typing: TypeChecker) -> Schema:
-        return typing.calls(self.params.agent, self.params.input)
+        return typing.calls(self.params.agent, self.params.input, self.params.sends, self.params.returns)
 
     async def perform(self, given: NodeContext) -> Any:
         try:

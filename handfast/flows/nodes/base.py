@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from handfast.agents.context import Context
 from handfast.contracts import jsontext
-from handfast.contracts.declarations import AGENT_NAME, LONGEST_DURATION
+from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME, LONGEST_DURATION
 from handfast.contracts.events import decode
 from handfast.contracts.exceptions import DeclarationError
 from handfast.contracts.policies import Escalate, Fallback, Retry, Rung
@@ -42,6 +43,26 @@ Seconds = Annotated[
     WithJsonSchema({"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": _DURATION}]}),
 ]
 Limit = Annotated[Seconds, AfterValidator(_above_zero)]
+
+NamedType = Annotated[str, Field(pattern=f"^{EVENT_NAME}(@[1-9][0-9]{{0,8}})?$")]
+"""This is an event type's name, which may be followed by an event version, as in `claim.extracted@1`."""
+
+
+def type_in(named: str) -> str:
+    return named.partition("@")[0]
+
+
+def version_in(named: str) -> int | None:
+    return int(version) if (version := named.partition("@")[2]) else None
+
+
+def _as_a_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def one_or_more(name: Any) -> BeforeValidator:
+    """Return the validator of a list of names, in whose place a file may have a single one."""
+    return BeforeValidator(_as_a_list, json_schema_input_type=name | list[name])
 
 
 class Part(BaseModel, extra="forbid", frozen=True, validate_by_name=True, use_attribute_docstrings=True): ...
@@ -98,7 +119,7 @@ class TypeChecker(Protocol):
 
     def test(self, expression: str, place: Place) -> None: ...
 
-    def calls(self, agent: str, value: Any) -> Schema: ...
+    def calls(self, agent: str, value: Any, sends: str | None, returns: Sequence[str]) -> Schema: ...
 
     def awaits(self, event_type: str) -> Schema: ...
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from handfast.contracts.declarations import EVENT_NAME
 from handfast.contracts.errors import FlowError
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.base import Node, Part, Seconds, TypeChecker
+from handfast.flows.nodes.base import NamedType, Node, Part, Seconds, TypeChecker, type_in
 from handfast.flows.templates import Lookup, fill
 
 
@@ -18,7 +17,11 @@ class WaitParams(Part, frozen=True):
     duration: Seconds | None = None
     until: str | None = None
     """A time with a zone, in ISO 8601."""
-    event: str | None = Field(default=None, pattern=f"^{EVENT_NAME}$")
+    event: NamedType | None = None
+
+    @property
+    def event_type(self) -> str:
+        return type_in(self.event or "")
 
     @model_validator(mode="after")
     def _one(self) -> WaitParams:

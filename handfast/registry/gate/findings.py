@@ -1,4 +1,4 @@
-"""What the gate says."""
+"""This module defines what the gate says: its findings, and the report that holds them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, computed_field
 
 from handfast.contracts.contract import Contract
+from handfast.contracts.exceptions import ContractRefused
 from handfast.core.snapshot import Party
+from handfast.registry.fit import NO_CONVERTER, Misfit
 
 
 class Affected(BaseModel, frozen=True):
@@ -33,6 +35,8 @@ class Finding(BaseModel):
     """The checked agent that it is about."""
     message: str
     fix: str
+    note: str | None = None
+    """If the other side is in no current contract, this says why it still counts."""
     affects: list[Affected] = []
     event: str | None = None
     path: str | None = None
@@ -41,11 +45,19 @@ class Finding(BaseModel):
     """The class keywords that were checked to fix it."""
     accepted: str | None = None
     """The reason given for it."""
-    stops_a_start: bool = Field(default=True, exclude=True)
+    stops: Literal["any start", "a change", "only CI"] = Field(default="any start", exclude=True)
+    """This is what it stops on a live mesh. A first start, a restart and a rollback are not "a change"."""
+    can_be_accepted: bool = Field(default=True, exclude=True)
+    is_a_cause: bool = Field(default=False, exclude=True)
+    """Other findings may follow from this one, so it is listed first."""
 
     @property
     def blocks(self) -> bool:
         return self.verdict != "warning" and self.accepted is None
+
+    def as_known(self) -> None:
+        """Make this a warning, since the checked change does not bring it about."""
+        self.verdict, self.message = "warning", f"{self.message} This is so already."
 
 
 class Report(BaseModel):
@@ -62,22 +74,25 @@ class Report(BaseModel):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def change(self) -> Literal["compatible", "needs a converter", "breaking"]:
+    def change(self) -> Literal["compatible", "unproven", "needs a converter", "breaking"]:
         blocking = [finding for finding in self.findings if finding.blocks]
-        return (
-            "breaking"
-            if not all(one.changes for one in blocking)
-            else "needs a converter"
-            if blocking
-            else "compatible"
-        )
+        if proven := [finding for finding in blocking if finding.verdict != "unproven"]:
+            return "needs a converter" if all(one.changes for one in proven) else "breaking"
+        return "unproven" if blocking else "compatible"
 
     def accepting(self, reasons: Mapping[str, str]) -> Report:
-        findings = [finding.model_copy(update={"accepted": reasons.get(finding.id)}) for finding in self.findings]
+        findings = [
+            finding.model_copy(update={"accepted": reasons.get(finding.id)}) if finding.can_be_accepted else finding
+            for finding in self.findings
+        ]
         return self.model_copy(update={"findings": findings})
 
     def __str__(self) -> str:
         return "\n".join(line for finding in self.findings if finding.blocks for line in lines_of(finding))
+
+
+def refusal(report: Report) -> ContractRefused:
+    return ContractRefused(f"this deploy would break the mesh, so it takes no traffic.\n{report}")
 
 
 def lines_of(finding: Finding) -> list[str]:
@@ -87,4 +102,13 @@ def lines_of(finding: Finding) -> list[str]:
     if finding.example is not None:
         lines.append(f"  example: {json.dumps(finding.example, ensure_ascii=False)[:500]}")
     lines.append(f"  accepted: {finding.accepted}" if finding.accepted else f"  fix: {finding.fix}")
-    return lines + [f"  id: {finding.id}"] * finding.blocks
+    if finding.note and finding.blocks:
+        lines.append(f"  note: {finding.note}")
+    if finding.blocks and finding.can_be_accepted:
+        lines.append(f"  id: {finding.id}")
+    return lines
+
+
+def misfit_id(misfit: Misfit, event_type: str, reader: str) -> str:
+    word = NO_CONVERTER if misfit.kind == NO_CONVERTER else misfit.verdict
+    return ":".join(filter(None, [word, event_type, misfit.path, reader]))

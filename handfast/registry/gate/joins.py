@@ -84,7 +84,7 @@ class _Branches:
             finding = self._finding(
                 "no-producer", verdict, subject, wanted, message, "have the join do without it first."
             )
-            return finding.model_copy(update={"stops_a_start": needed})
+            return finding.model_copy(update={"stops": "any start" if needed else "a change"})
         # With no branch known at all, the rest of the mesh is out of sight or yet to be deployed.
         verdict = "breaking" if needed and self.agents else "warning"
         return self._finding("no-producer", verdict, subject, wanted, message, "deploy its producer before runs begin.")
@@ -98,7 +98,7 @@ class _Branches:
             fix=fix,
             affects=[Affected.of(self._join)],
             event=wanted.event.name,
-            stops_a_start=False,
+            stops="a change",
         )
 
     def _latest(self, event_type: str) -> tuple[float, str]:

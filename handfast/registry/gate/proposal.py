@@ -2,27 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from handfast.contracts.contract import Contract
+from handfast.contracts.contract import Contract, EventSpec
+from handfast.contracts.events import Event
 from handfast.core.catalog import Catalog
-from handfast.core.lineage import Lineages
+from handfast.core.lineage import Lineages, by_type
 from handfast.core.records import Deployed
-from handfast.core.snapshot import Party, Snapshot, parties_in
+from handfast.core.snapshot import Party, Snapshot, parties_in, party_of, readers_in, writers_in
+from handfast.core.uses import Use
 
 
 @dataclass
 class Proposal:
-    base: Snapshot
+    given: Snapshot
     contracts: Sequence[Contract] = ()
     publishers: Sequence[Party] = ()
     removed: frozenset[str] = frozenset()
-    lingering: Sequence[Party] = ()
-    """Models that are not current and still matter: older replicas', and those of stored events that are owed."""
+    running: Sequence[Contract] = ()
+    """Replicas that are alive run these contracts, which are not current or would no longer be."""
+    stored: Sequence[Party] = ()
+    """These are the writers of stored events for which a step is still owed."""
+    elsewhere: frozenset[str] = frozenset()
+    """The checked files declare these agents too, which were not picked, and so are not gone."""
+    returning: frozenset[str] = frozenset()
+    """These checked agents return to a contract that they have had before."""
     at_once: bool = False
     """The contracts start together in one process, so there is no order to choose among them."""
+
+    @cached_property
+    def _renames(self) -> dict[str, str]:
+        return self.given.renames_by(self.contracts)
+
+    @cached_property
+    def base(self) -> Snapshot:
+        """Here an agent that is being renamed has its new name, and so is compared with its new contract."""
+        return self.given.renamed(self._renames)
 
     @cached_property
     def old(self) -> dict[str, Contract]:
@@ -34,17 +52,49 @@ class Proposal:
         return kept | {contract.name: contract for contract in self.contracts}
 
     @cached_property
+    def by_any_name(self) -> dict[str, Contract]:
+        """This has the new contracts, each under every name by which others may call it."""
+        return Snapshot(agents=tuple(self.new.values()), former_names=self.base.former_names).by_any_name
+
+    @cached_property
     def checked(self) -> set[str]:
         return {contract.name for contract in self.contracts} | {party.name for party in self.publishers}
 
     @cached_property
     def changed(self) -> set[str]:
-        same = {one.name for one in self.contracts if one.name in self.old and self.old[one.name].digest == one.digest}
-        return self.checked - same
+        known = {contract.name: contract.digest for contract in self.given.agents}
+        return self.checked - {one.name for one in self.contracts if known.get(one.name) == one.digest}
+
+    @cached_property
+    def older_replicas(self) -> list[Contract]:
+        return [one.but(name=self._renames.get(one.name, one.name)) for one in self.running]
+
+    @cached_property
+    def uses(self) -> list[tuple[Use, Contract | None]]:
+        """This has each use that no contract declares, with its user's contract unless that is a client."""
+        found = [(use, None if use.program else self.base.agent(use.user)) for use in self.base.uses]
+        return [(use, user) for use, user in found if not (user and user.name in self.removed)]
+
+    @cached_property
+    def lingering(self) -> dict[str, list[Party]]:
+        """By event type, these are the readers and writers that matter although no current contract has them."""
+        parties = [*parties_in(self.older_replicas), *(party.renamed(self._renames) for party in self.stored)]
+        for flow in self.base.flows_with_runs:  # Their runs have their inputs already.
+            awaiting = (party for party in readers_in(flow) if party.spec in flow.context)
+            parties += [party.model_copy(update={"has_runs": True}) for party in (*writers_in(flow), *awaiting)]
+        for use, user in self.uses:
+            if not use.callee:
+                parties += [party_of(use, spec, "writes" if use.sends else "reads", user) for spec in use.models]
+        return by_type(parties)
 
     @cached_property
     def _old_parties(self) -> list[Party]:
-        return [*self.base.publishers, *parties_in(self.old.values())]
+        return [*self._named_publishers, *parties_in(self.old.values())]
+
+    @cached_property
+    def _named_publishers(self) -> list[Party]:
+        """A client with the default name counts through its uses, which lapse."""
+        return [party for party in self.base.publishers if not party.program]
 
     @cached_property
     def before(self) -> Lineages:
@@ -52,7 +102,7 @@ class Proposal:
 
     @cached_property
     def after(self) -> Lineages:
-        publishers = {(party.name, party.spec.name): party for party in (*self.base.publishers, *self.publishers)}
+        publishers = {(one.name, one.use, one.spec.name): one for one in (*self._named_publishers, *self.publishers)}
         current = [*publishers.values(), *parties_in(self.new.values())]
         current.sort(key=lambda party: party.name in self.changed)  # What is declared now is the latest word.
         return Lineages([*self.base.history, *self._old_parties], current)
@@ -67,24 +117,34 @@ class Proposal:
 
 
 def removed_agents(base: Snapshot, mine: Snapshot) -> frozenset[str]:
-    """The baseline's agents that the checked code no longer has, as opposed to those that live somewhere else.
-
-    One is taken for removed if it shared a file or service with a checked agent, or if a new one does its job.
-    """
-    names, owners = {one.name for one in mine.agents}, {one.owner for one in mine.agents}
-    known = {one.name for one in base.agents}
-    successors = {_job(one) for one in mine.agents if one.name not in known}
+    """Return the baseline's agents that shared a file or a service with the checked code, and are no longer in it."""
+    kept = {old.name for one in mine.agents for old in base.taken_over_by(one)}
+    owners = {one.owner for one in mine.agents}
     teams_in: dict[str | None, set[str]] = {source: set() for source in mine.sources.values()}
     for one in base.agents:
-        if one.name in names and one.name in base.sources:
+        if one.name in kept and one.name in base.sources:
             teams_in.setdefault(base.sources[one.name], set()).add(one.owner)
 
     def is_removed(one: Contract) -> bool:
         teams = teams_in.get(base.sources.get(one.name))
-        return _job(one) in successors or (teams is not None and (one.owner in owners or len(teams) > 1))
+        return teams is not None and (one.owner in owners or len(teams) > 1)
 
-    return frozenset(one.name for one in base.agents if one.name not in names and is_removed(one))
+    return frozenset(one.name for one in base.agents if one.name not in kept and is_removed(one))
 
 
-def _job(contract: Contract) -> object:
-    return contract.owner, contract.subscribes, contract.input.name, frozenset(spec.name for spec in contract.outputs)
+def as_loaded(uses: Iterable[Use], users: Collection[str]) -> tuple[Use, ...]:
+    """Leave out the uses of these agents whose models are not in this process, which has the agents' new code."""
+    loaded, todo = defaultdict[str, list[type[Event]]](list), [Event]
+    for model in todo:
+        todo += model.__subclasses__()
+        if model.__event__ and model.__pydantic_complete__:
+            loaded[model.__event__.name].append(model)
+
+    def is_loaded(spec: EventSpec) -> bool:
+        return any(EventSpec.of(model).accepts == spec.accepts for model in loaded[spec.name])
+
+    def own_models(use: Use) -> tuple[EventSpec, ...]:
+        """The others were taken from the contract of the agent that is called."""
+        return () if use.is_a_tool else use.models[:1] if use.is_untyped else use.models
+
+    return tuple(use for use in uses if use.program or use.user not in users or all(map(is_loaded, own_models(use))))

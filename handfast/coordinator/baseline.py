@@ -1,0 +1,126 @@
+"""This module completes the registry's snapshot with the flow versions that still have runs.
+
+Only the log knows which those are, and reading it takes time. So the gate asks only where the answer would matter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+
+from handfast.bus.client import Bus
+from handfast.contracts.contract import Contract
+from handfast.contracts.errors import AgentError
+from handfast.contracts.exceptions import ContractRefused
+from handfast.coordinator.roster import Roster
+from handfast.core.catalog import Registered
+from handfast.core.facts import matching
+from handfast.core.run import RunTree
+from handfast.core.snapshot import Snapshot, callers_in, party_of
+from handfast.core.step import Step
+from handfast.core.uses import Use
+from handfast.engine.journal import FAILURES, row_address, row_pattern
+from handfast.registry.gate import review
+from handfast.registry.gate.findings import Finding, Report
+from handfast.registry.gate.proposal import Proposal
+from handfast.registry.store import Registry
+from handfast.settings import UNNAMED
+
+logger = logging.getLogger("handfast")
+
+
+class Baseline:
+    def __init__(self, bus: Bus, registry: Registry) -> None:
+        self._bus, self._registry, self._catalog = bus, registry, registry.catalog
+
+    async def whole(self) -> Snapshot:
+        """Return all that the gate knows of the mesh, for `export`."""
+        await self._registry.whole()
+        return (await self._registry.snapshot()).but(flows_with_runs=await self._with_runs(self._earlier_versions()))
+
+    async def reviewed(
+        self, base: Snapshot, review_of: Callable[[Snapshot], Report], replaced: Collection[str]
+    ) -> Report:
+        """Review a change against `base` and the flow versions that have runs. `replaced` has log names."""
+        report = review_of(base)
+        if not (earlier := self._earlier_versions(replaced)):
+            return report
+        known = {(one.id, one.verdict) for one in report.findings}
+        at_worst = review_of(base.but(flows_with_runs=tuple(_named(*one) for one in earlier)))
+        further = [one for one in at_worst.findings if (one.id, one.verdict) not in known]
+        with_runs = await self._with_runs([one for one in earlier if any(_concerns(found, *one) for found in further)])
+        return review_of(base.but(flows_with_runs=with_runs)) if with_runs else report
+
+    async def admit_publisher(self, accepted: Mapping[str, str], use: Use) -> None:
+        """A publisher has no check of its own in which to accept a finding, so only a proven one refuses it."""
+        assert use.sends
+        party = party_of(use, use.sends, "writes", None)
+        party = party if use.user == UNNAMED else party.model_copy(update={"use": "", "program": ""})
+        running = await self._registry.running()
+
+        def review_of(base: Snapshot) -> Report:
+            return review(Proposal(base, publishers=[party], running=running, at_once=True))
+
+        report = await self.reviewed(await self._registry.snapshot(), review_of, ())
+        findings = [finding for finding in report.accepting(accepted).findings if finding.blocks]
+        if proven := [finding for finding in findings if finding.verdict != "unproven"]:
+            raise ContractRefused(f"publishing this {use.sends.type} would break the mesh.\n{Report(findings=proven)}")
+        for finding in findings:
+            logger.warning("%s", finding.message)
+
+    def _earlier_versions(self, replaced: Collection[str] = ()) -> list[tuple[Registered, Contract]]:
+        return [
+            (agent, version)
+            for agent in self._catalog.agents.values()
+            for version in agent.history.values()
+            if version.flow
+            and not agent.is_released
+            and (version.digest != agent.contract.digest or agent.retired or agent.log_name in replaced)
+        ]
+
+    async def _with_runs(self, versions: Sequence[tuple[Registered, Contract]]) -> tuple[Contract, ...]:
+        found = set[str]()
+        for flow in {agent.log_name: agent for agent, _ in versions}.values():
+            wanted = {version.digest for agent, version in versions if agent is flow}
+            async with contextlib.aclosing(self._versions_at_work(flow)) as digests:
+                async for digest in digests:
+                    found.add(digest)
+                    if wanted <= found:
+                        break
+        return tuple(_named(agent, version) for agent, version in versions if version.digest in found)
+
+    async def _versions_at_work(self, flow: Registered) -> AsyncGenerator[str]:
+        from handfast.flows.path import (
+            version_run_by,
+        )  # Most programs never meet a flow, and start sooner without this.
+
+        log, seen = self._bus.log, set[str]()
+        async with contextlib.aclosing(self._unfinished_runs(flow)) as runs:
+            async for run in (run async for run in runs if run not in seen):
+                seen.add(run)
+                tree = RunTree((await log.read(matching(run))).facts, self._catalog)
+                unfinished = {step.id for step in (*tree.failures, *filter(Step.is_open, tree.steps))}
+                for step in tree.all_steps:
+                    is_a_run = step.agent == flow.log_name and not (step.call and step.call.flow)
+                    if is_a_run and step.status != "completed" and tree.outermost(step.id) in unfinished:
+                        with contextlib.suppress(AgentError):  # A run whose record is damaged cannot go on.
+                            yield await version_run_by(log, step) or ""
+
+    async def _unfinished_runs(self, flow: Registered) -> AsyncGenerator[str]:
+        """A redrive goes on with the version that the run began with. The step that failed may be the flow's caller."""
+        async for run in Roster(self._bus, self._catalog).runs_with_open_steps(flow):
+            yield run
+        async for row in self._bus.table.rows(row_pattern(FAILURES)):
+            if await self._bus.log.addresses(matching(run := row_address(row).run, agent=flow.log_name)):
+                yield run
+
+
+def _named(agent: Registered, version: Contract) -> Contract:
+    return version if version.name == agent.contract.name else version.but(name=agent.contract.name)
+
+
+def _concerns(finding: Finding, agent: Registered, version: Contract) -> bool:
+    specs = (*version.writes, *version.context, *(party.spec for party in callers_in(version)))
+    is_named = any(one.agent == agent.contract.name for one in finding.affects)
+    return is_named or finding.event is None or any(spec.name == finding.event for spec in specs)

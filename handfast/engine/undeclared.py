@@ -1,0 +1,110 @@
+"""This module watches over the calls and reads that a handler makes and its contract does not declare.
+
+Each is registered on first use, so that the gate protects it from then on. The gate has not seen it before that, so it
+is also checked when it happens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from handfast.agents.agent import Agent
+from handfast.contracts.call_models import CallModels
+from handfast.contracts.contract import CallSpec, Contract
+from handfast.contracts.converters import spec_for_reading
+from handfast.contracts.errors import CallFailed
+from handfast.contracts.events import Event
+from handfast.core.catalog import Registered
+from handfast.core.entries import Fact
+from handfast.core.step import Step
+from handfast.core.uses import Use
+from handfast.registry.reader import Reader
+
+
+class Undeclared:
+    def __init__(self, reader: Reader, agent: Agent[..., Any], step: Step, *, registers: bool) -> None:
+        self._reader, self._catalog, self._agent, self._step = reader, reader.registry.catalog, agent, step
+        self._registers = registers
+
+    async def _register(self, key: Hashable, make: Callable[[], Use]) -> None:
+        if self._registers:
+            uses, digest = self._reader.registry.uses, self._agent.served_contract.digest
+            uses.note((digest, key), make, digest)
+            await uses.settle()
+
+    async def before_a_read(self, model: type[Event]) -> None:
+        if model not in self._agent.models:
+            await self._register(
+                model, lambda: Use(kind="reads", user=self._step.agent, reads=(spec_for_reading(model),))
+            )
+
+    async def check_read(self, fact: Fact, model: type[Event]) -> None:
+        """Raises InvalidInput."""
+        if model not in self._agent.models:
+            await self._reader.refuse_a_lossy_read(fact, model, self._agent.name)
+
+    def declared_call(self, callee: Registered) -> CallModels | None:
+        return next((call for call in self._agent.calls if self._catalog.find(call.agent) is callee), None)
+
+    async def before_a_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
+        """Raises CallFailed."""
+        declared = self.declared_call(callee)
+        is_a_node = self._step.call and self._step.call.flow
+        if is_a_node or (declared and declared.sends is models.sends and set(models.answers) <= set(declared.answers)):
+            return
+
+        def use() -> Use:
+            call = models.spec()
+            return Use(
+                kind="calls",
+                user=self._step.agent,
+                callee=callee.log_name,
+                sends=call.sends,
+                reads=tuple(spec.as_plain_reader() for spec in callee.contract.outputs) if is_untyped else call.reads,
+                may_return_none=call.may_return_none,
+                is_untyped=is_untyped,
+            )
+
+        await self._register((models, is_untyped and callee.contract.digest), use)
+        if problem := await self._reader.why_a_request_loses(models.sends, callee):
+            raise CallFailed(problem, agent=models.agent, with_code="INVALID_INPUT")
+
+    async def check_answer(self, outcome: Fact, model: type[Event]) -> None:
+        """Raises InvalidInput. The gate has compared a declared model with the called agent's current contract only."""
+        if (
+            callee := self._catalog.agents.get(outcome.address.agent)
+        ) and outcome.output.contract == callee.contract.digest:
+            declared = self.declared_call(callee)
+            if declared and model in declared.answers:
+                return
+        if not (self._step.call and self._step.call.flow):
+            await self._reader.refuse_a_lossy_read(outcome, model, self._agent.name)
+
+    async def before_a_tool(self, callee: Registered) -> CallSpec:
+        if declared := self.declared_call(callee):
+            return declared.spec()
+        contract = _in_the_versions_of(callee.contract_at(self._step.cause.seq), callee)
+
+        def use() -> Use:
+            sends, reads = contract.input.as_writer(), tuple(spec.as_plain_reader() for spec in contract.outputs)
+            return Use(
+                kind="calls", user=self._step.agent, callee=callee.log_name, sends=sends, reads=reads, is_a_tool=True
+            )
+
+        await self._register(contract.digest, use)
+        return CallSpec(agent=callee.log_name, sends=contract.input, reads=contract.outputs)
+
+
+def _in_the_versions_of(earlier: Contract, callee: Registered) -> Contract:
+    """Return an agent's latest contract that has the event versions of an earlier one.
+
+    A stored conversation holds arguments in those versions, and a person may have approved them.
+    """
+
+    def types(contract: Contract) -> object:
+        return contract.input.type, [spec.type for spec in contract.outputs]
+
+    if earlier.input.name != callee.contract.input.name:
+        return callee.contract
+    return next(one for _, one in reversed(callee.deploys) if types(one) == types(earlier))
