@@ -85,7 +85,7 @@ class Agent(Generic[P, R]):
         reads = _listed(options.get("reads", ()), "reads", site)
         self.models = distinct([*(one.model for one in signature.inputs), *reads], f"reads= of {self.name}", site)
         """Every event model that it reads."""
-        self.calls = _calls(options.get("calls", {}), site)
+        self.call_models = _calls(options.get("calls", {}), site)
         timeout = options.get("timeout")
         self.timeout = None if timeout is None else seconds(timeout, "timeout")
         self._converters: list[list[type[Event]]] | None = None
@@ -111,11 +111,14 @@ class Agent(Generic[P, R]):
     @property
     def contract(self) -> Contract:
         """With the Python converters that are known by now: one may be declared after the agent that it serves."""
-        answers = (model for call in self.calls for model in call.answers)
+        answers = (model for call in self.call_models for model in call.answers)
         converters = [[way.model for way in ways_to(model).values()] for model in (*self.models, *answers)]
         if converters != self._converters and not self._has_given_contract:
             reading = self._contract.reading([spec_for_reading(model) for model in self.models])
-            self._converters, self._contract = converters, reading.but(calls=tuple(one.spec() for one in self.calls))
+            self._converters, self._contract = (
+                converters,
+                reading.but(calls=tuple(one.spec() for one in self.call_models)),
+            )
         return self._contract
 
     def give_contract(self, contract: Contract) -> None:

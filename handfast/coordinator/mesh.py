@@ -152,7 +152,7 @@ class Mesh:
     async def _prepare_call(self, agent: str, model: type[Event]) -> None:
         """Register the model that this client calls an agent with, unless the agent would lose part of it."""
         callee, publisher = self.registry.catalog.agent(agent), self.publisher
-        if problem := await self.reader.why_a_request_loses(model, callee):
+        if problem := await self.reader.why_a_request_loses(model, callee, None):
             raise InvalidEvent(problem)
 
         def use() -> Use:

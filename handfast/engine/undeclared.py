@@ -27,6 +27,10 @@ class Undeclared:
         self._reader, self._catalog, self._agent, self._step = reader, reader.registry.catalog, agent, step
         self._registers = registers
 
+    @property
+    def _user(self) -> Registered:
+        return self._catalog.agents[self._step.agent]
+
     async def _register(self, key: Hashable, make: Callable[[], Use]) -> None:
         if self._registers:
             uses, digest = self._reader.registry.uses, self._agent.served_contract.digest
@@ -42,10 +46,10 @@ class Undeclared:
     async def check_read(self, fact: Fact, model: type[Event]) -> None:
         """Raises InvalidInput."""
         if model not in self._agent.models:
-            await self._reader.refuse_a_lossy_read(fact, model, self._agent.name)
+            await self._reader.refuse_a_lossy_read(fact, model, self._user)
 
     def declared_call(self, callee: Registered) -> CallModels | None:
-        return next((call for call in self._agent.calls if self._catalog.find(call.agent) is callee), None)
+        return next((call for call in self._agent.call_models if self._catalog.find(call.agent) is callee), None)
 
     async def before_a_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
         """Raises CallFailed."""
@@ -67,7 +71,7 @@ class Undeclared:
             )
 
         await self._register((models, is_untyped and callee.contract.digest), use)
-        if problem := await self._reader.why_a_request_loses(models.sends, callee):
+        if problem := await self._reader.why_a_request_loses(models.sends, callee, self._user):
             raise CallFailed(problem, agent=models.agent, with_code="INVALID_INPUT")
 
     async def check_answer(self, outcome: Fact, model: type[Event]) -> None:
@@ -79,7 +83,7 @@ class Undeclared:
             if declared and model in declared.answers:
                 return
         if not (self._step.call and self._step.call.flow):
-            await self._reader.refuse_a_lossy_read(outcome, model, self._agent.name)
+            await self._reader.refuse_a_lossy_read(outcome, model, self._user)
 
     async def before_a_tool(self, callee: Registered) -> CallSpec:
         if declared := self.declared_call(callee):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.versions.changes import Add, Change, Hops, Move, Remove, Retype, route
 from handfast.contracts.versions.edits import EACH, Evaluate, Relocate, path_text
+from handfast.contracts.versions.reshape import reshape
 from handfast.core.lineage import Lineage
 from handfast.core.snapshot import Party
 from handfast.registry.fit import LOST, Misfit, has_field, misfits
@@ -20,32 +21,55 @@ _NOT_A_LOST_FIELD = ("duplicates", "secret")
 _MOST_EARLIER_MODELS = 20
 
 
-def misfits_of_an_event(writer: Party, reader: EventSpec, lineage: Lineage) -> list[Misfit]:
-    """Return the problems that a reader may have with what a registered writer sends."""
-    found = misfits(writer.spec, reader, lineage.hops(reader), lineage.before(writer))
-    kin = [spec for spec in lineage.kin(writer) if spec.version == reader.version]
-    return [_confirmed(one) if one.other and _only_one_has(kin, one.path, one.other) else one for one in found]
+def misfits_of_an_event(
+    writer: Party, reader: EventSpec, lineage: Lineage, was: Sequence[EventSpec] = ()
+) -> list[Misfit]:
+    """Return the problems that a reader may have with a registered writer's events. `was` has its old models."""
+    found = misfits(writer.spec, reader, hops := lineage.hops(reader), lineage.before(writer))
+    return _with_renames_settled(found, reader.version, hops, like_the_reader=lineage.kin(writer), like_the_writer=was)
 
 
-def misfits_of_a_request(sent: EventSpec, taken: EventSpec, hops: Hops, others: Sequence[EventSpec]) -> list[Misfit]:
-    """Return the problems that an agent may have with what a caller sends. `others` are its other input models."""
-    kin = [spec for spec in others if spec.type == sent.type]
+def misfits_of_a_request(
+    sent: EventSpec, taken: EventSpec, hops: Hops, others: Sequence[EventSpec], was: Sequence[EventSpec] = ()
+) -> list[Misfit]:
+    """Return the problems that an agent may have with what a caller sends.
+
+    `others` has the agent's other input models, and `was` has the caller's old ones.
+    """
     found = misfits(sent, taken, hops)
-    return [_confirmed(one) if one.other and _only_one_has(kin, one.other, one.path) else one for one in found]
+    return _with_renames_settled(found, taken.version, hops, like_the_reader=was, like_the_writer=others)
 
 
-def _only_one_has(specs: Sequence[EventSpec], wanted: str, instead: str) -> bool:
-    """A model that has one name and lacks the other shows that a suspected rename is a real one."""
-    return any(has_field(spec, wanted) and not has_field(spec, instead) for spec in specs)
+def _with_renames_settled(
+    found: list[Misfit],
+    version: int,
+    hops: Hops,
+    *,
+    like_the_reader: Sequence[EventSpec],
+    like_the_writer: Sequence[EventSpec],
+) -> list[Misfit]:
+    """A suspected rename is a real one if either side has had a model with the other's name in place of its own."""
+
+    def any_has(specs: Sequence[EventSpec], wanted: str, instead: str) -> bool:
+        models = (one.but(accepts=reshape(one.accepts, route(hops, one.version, version)).schema) for one in specs)
+        return any(has_field(model, wanted) and not has_field(model, instead) for model in models)
+
+    def is_real(path: str, other: str) -> bool:
+        return any_has(like_the_reader, path, other) or any_has(like_the_writer, other, path)
+
+    return [
+        _confirmed(one) if one.kind == "renamed" and one.other and is_real(one.path, one.other) else one
+        for one in found
+    ]
 
 
 def _confirmed(misfit: Misfit) -> Misfit:
-    return misfit._replace(verdict="lossy", other=None) if misfit.kind == "renamed" else misfit
+    return misfit._replace(verdict="lossy", other=None)
 
 
-def losses_of_a_read(writer: Party, reader: EventSpec, lineage: Lineage) -> list[Misfit]:
+def losses_of_a_read(writer: Party, reader: EventSpec, lineage: Lineage, was: Sequence[EventSpec]) -> list[Misfit]:
     """The gate compares each model with the one before it. A read that it never saw may have missed several."""
-    found = [*misfits_of_an_event(writer, reader, lineage), *redefinitions(reader, lineage.written_hops)]
+    found = [*misfits_of_an_event(writer, reader, lineage, was), *redefinitions(reader, lineage.written_hops)]
     for earlier in list({spec.digest: spec for spec in lineage.before(writer)}.values())[-_MOST_EARLIER_MODELS:]:
         found += [one for one in misfits(writer.spec, reader, lineage.hops(reader), [earlier]) if one.kind == LOST]
     return silent(found)

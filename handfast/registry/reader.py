@@ -17,7 +17,7 @@ from handfast.contracts.exceptions import InvalidEvent
 from handfast.core.catalog import Catalog, Registered
 from handfast.core.entries import Fact
 from handfast.core.facts import LATER, ROOT, Address
-from handfast.core.snapshot import Party
+from handfast.core.snapshot import Party, callers_in, readers_in
 from handfast.registry.conversions import Conversions
 from handfast.registry.fit import Misfit
 from handfast.registry.gate.findings import misfit_id
@@ -80,24 +80,30 @@ class Reader:
         conversions = self._for(await self.registry.refresh())  # TEMP
         return conversions._converted(data, sent.version, wanted.name, conversions._route(sent.version, wanted) or [])
 
-    async def refuse_a_lossy_read(self, fact: Fact, model: type[Event], user: str) -> None:
-        """Raise InvalidInput if a reader that the gate may not have seen would take a default for a value."""
-        output = fact.output
-        if self._is_without_loss(key := (fact.address.agent, output.contract, output.publisher, model, user)):
+    async def refuse_a_lossy_read(self, fact: Fact, model: type[Event], user: Registered | str) -> None:
+        """Raise InvalidInput if a reader that the gate may not have seen would take a default for a value.
+
+        `user` is an agent, or a client's name.
+        """
+        output, name = fact.output, user if isinstance(user, str) else user.contract.name
+        if self._is_without_loss(key := (fact.address.agent, output.contract, output.publisher, model, name)):
             return
         if writer := await self._writer_of(fact):
-            lineage = self._for(self.registry.catalog).lineages[fact.event_type]
-            lost = losses_of_a_read(writer, spec_for_reading(model), lineage)
-            if problems := self._unaccepted(lost, writer.spec, user):
+            spec = spec_for_reading(model)
+            was = [] if isinstance(user, str) or spec.digest == writer.spec.digest else await self._before(user, spec)
+            lost = losses_of_a_read(writer, spec, self._for(self.registry.catalog).lineages[spec.name], was)
+            if problems := self._unaccepted(lost, writer.spec, name):
                 raise InvalidInput(
                     f"reading {writer.spec.type} from {writer.name} as {model.__name__} would lose data. {problems} "
                     f"Correct the model, or get the current one with `handfast pull {writer.spec.name}`."
                 )
         self._without_loss.add(key)
 
-    async def why_a_request_loses(self, model: type[Event], callee: Registered) -> str | None:
+    async def why_a_request_loses(
+        self, model: type[Event], callee: Registered, caller: Registered | None
+    ) -> str | None:
         """Return what a called agent, on any of its live replicas, would silently lose of an event of this model."""
-        if self._is_without_loss(key := (callee.log_name, model)):
+        if self._is_without_loss(key := (callee.log_name, model, caller and caller.log_name)):
             return None
         sent, name = EventSpec.of(model), callee.contract.name
         inputs = {digest: one.input for digest, one in callee.history.items() if one.input.name == sent.name}
@@ -105,7 +111,8 @@ class Reader:
         if len({spec.digest for spec in inputs.values()}) > 1 and not callee.contract.flow:
             takers |= await self.registry.alive_contracts(callee)
         for taken in (inputs[digest] for digest in sorted(takers & inputs.keys())):
-            found = misfits_of_a_request(sent, taken, hops := lineage.hops(taken), list(inputs.values()))
+            was = await self._before(caller, sent) if caller and sent.digest != taken.digest else []
+            found = misfits_of_a_request(sent, taken, hops := lineage.hops(taken), list(inputs.values()), was)
             if problems := self._unaccepted(silent([*found, *redefinitions(sent, hops)]), sent, name):
                 return (
                     f"{name} would lose data of this {model.__name__}. {problems} "
@@ -113,6 +120,16 @@ class Reader:
                 )
         self._without_loss.add(key)
         return None
+
+    async def _before(self, agent: Registered, spec: EventSpec) -> list[EventSpec]:
+        """Return the last other model of a type that an agent has declared, and the last that it was seen to use."""
+        declared = [one.spec for _, old in agent.deploys for one in (*readers_in(old), *callers_in(old))]
+        sightings = sorted(await self.registry.uses.stored(agent.log_name), key=lambda one: one.last)
+        used = [model for one in sightings if not one.use.program for model in one.use.models]
+        others = (
+            [one for one in specs if one.name == spec.name and one.digest != spec.digest] for specs in (declared, used)
+        )
+        return [specs[-1] for specs in others if specs]
 
     def _is_without_loss(self, key: Hashable) -> bool:
         if self._revision != self.registry.catalog.revision:

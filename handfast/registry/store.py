@@ -218,9 +218,9 @@ class Registry:
 
         await self._change(change)
         if agent.is_released:
-            for use in (one.use for one in await self.uses.stored()):
-                if use.user == agent.log_name and not use.program:
-                    await self.uses.remove(use)
+            for one in await self.uses.stored(agent.log_name):
+                if not one.use.program:
+                    await self.uses.remove(one.use)
         return agent.is_released
 
     async def add_publisher(self, use: Use, gate: Callable[[], Awaitable[None]]) -> None:

@@ -112,9 +112,9 @@ class Uses:
     async def remove(self, use: Use) -> None:
         await self._bus.table.put(_key(use), b"", kept_for=1)
 
-    async def stored(self) -> list[Sighting]:
-        """Return every use that has a row, by id."""
-        rows = [row async for row in self._bus.table.rows(f"{_SECTION}.>")]
+    async def stored(self, user: str | None = None) -> list[Sighting]:
+        """Return every use that has a row, or those of one user, by id."""
+        rows = [row async for row in self._bus.table.rows(f"{_SECTION}.*.*.*.{run_token(user) if user else '*'}.*.*")]
         found = [sighting for row in rows if (sighting := await self._sighting(row.value))]
         return sorted(found, key=lambda one: one.use.id)
 

@@ -59,17 +59,16 @@ class Sandbox(Mesh):
         await super().__aexit__()
 
     async def serve(self, *agents: Agent[..., Any] | Flow) -> None:
-        self._services.append(await self._cleanup.enter_async_context(await self._service(agents)))
+        self._services.append(await self._cleanup.enter_async_context(self._service(agents)))
 
-    async def _service(self, agents: Sequence[Agent[..., Any] | Flow]) -> Service:
+    def _service(self, agents: Sequence[Agent[..., Any] | Flow]) -> Service:
         """A test adds its agents one by one, so one that is like another is not taken for its replacement."""
-        known = [one.contract.name for one in (await self.registry.refresh()).agents.values()]
-        accept = {f"replaces:{one.name}:{other}": "the test serves both" for one in agents for other in known}
+        accept = {f"replaces:{one.name}": "the test serves both" for one in agents}
         return Service(*agents, accept=accept, provider=self.script, settings=self.settings)
 
     async def absent(self, *agents: Agent[..., Any] | Flow) -> None:
         """Register agents that have no replica running, like a team that is down."""
-        async with await self._service(agents):
+        async with self._service(agents):
             pass
 
     async def stand_in(

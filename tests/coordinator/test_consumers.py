@@ -37,7 +37,7 @@ async def test_an_agent_that_has_no_room_is_not_registered_and_takes_none(stack,
     await stack.register(answerer("first"))
     held = await consumers(mesh)
     with pytest.raises(BusError, match="no room for the consumers of second"):
-        await stack.register(answerer("second"))
+        await stack.serve(answerer("second"), accept={"replaces:second": "it is another agent"})
     assert [one.name for one in await mesh.agents(retired=True)] == ["first"]
     assert await consumers(mesh) == held
     await mesh.bus.log.stream.change(max_consumers=5)

@@ -28,6 +28,7 @@ from handfast.ops import backup
 from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions
 from handfast.ops.prune import Pruner
+from handfast.registry.store import Deployment
 
 from support import settled, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -137,7 +138,9 @@ async def test_a_team_is_refused_anothers_outcome_contract_and_decision(user):
         ours, root = meshes["a"], (await run.tree()).root
         for trespass in (
             lambda: ours.bus.log.append(Step("both", root).draft_outcome(Output(type="test.answer", version=1), b"{}")),
-            lambda: ours.registry.deploy([helper.contract.model_copy(update={"description": "x", "digest": "x"})]),
+            lambda: ours.registry.deploy(
+                Deployment([helper.contract.but(description="x")], {helper.name: helper.name})
+            ),
             lambda: ours.retire("spare"),
             lambda: ours.decide(case.id, result=Left()),
             lambda: ours.decide(case.id, retry=True),

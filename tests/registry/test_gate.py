@@ -37,7 +37,7 @@ def blocking(report):
 
 
 def keywords(line):
-    return eval(f"dict({line})", vars(handfast).copy())
+    return eval(f"dict({line})", {name: getattr(handfast, name) for name in handfast.__all__})
 
 
 class Address(BaseModel):
@@ -158,7 +158,7 @@ def test_a_suggestion_guesses_no_meanings_and_keeps_what_is_declared():
 def test_redefining_a_version_is_checked_against_the_events_that_were_written_in_it():
     first, second = (event("review", 2, {2: [Rename("risk", name)]}, **{name: str, "score": int}) for name in "ab")
     base = mesh_of(writer(V1), reader(event(risk=(str, "none"))), writer(first))
-    assert blocking(check(base, writer(second))) == ["lossy:review:risk:archive"]
+    assert blocking(check(base, writer(second))) == ["version:review:2:legal", "lossy:review:risk:archive"]
 
 
 def test_a_value_that_others_are_merged_into_must_go_back_to_itself():
@@ -297,4 +297,4 @@ def test_an_agent_is_removed_only_if_it_lived_in_the_checked_code():
     )
     assert removed_agents(apart, code_of(legal)) == set()
     assert removed_agents(code_of(legal, basic, finance), code_of(legal)) == {"basic"}
-    assert removed_agents(apart, code_of(writer(V1, "renamed", owner="legal"))) == {"legal"}
+    assert removed_agents(code_of(legal, basic), code_of(basic, writer(V1, "law", formerly="legal"))) == set()

@@ -30,7 +30,7 @@ async def test_agents_shows_owners_live_replicas_and_backlogs(stack, mesh):
 
 
 async def test_services_that_start_at_once_all_register_and_each_contract_is_stored_once(stack, mesh):
-    await asyncio.gather(*(stack.serve(echo(name=f"echo{number % 4}")) for number in range(8)))
+    await asyncio.gather(*(stack.serve(echo(f"team{number % 4}", f"echo{number % 4}")) for number in range(8)))
     assert [(one.name, one.replicas) for one in await mesh.agents()] == [(f"echo{n}", 2) for n in range(4)]
     assert mesh.registry.revision == 4
 
@@ -38,7 +38,7 @@ async def test_services_that_start_at_once_all_register_and_each_contract_is_sto
 async def test_a_new_agent_gets_new_events_only_unless_it_asks_for_a_backfill(stack, mesh):
     old = await mesh.publish(Ask())
     await stack.serve(echo(name="plain"))
-    await stack.serve(echo(name="eager"), backfill=True)
+    await stack.serve(echo("b", "eager"), backfill=True)
     await stack.serve(echo(name="aloof", subscribe=False))
     assert [step.agent for step in (await settled(await mesh.publish(Ask()))).steps] == ["eager", "plain"]
     assert [step.agent for step in (await settled(old)).steps] == ["eager"]

@@ -163,19 +163,21 @@ class Calls:
     def _misfits(
         self, link: Link, callee: Contract, lineage: Lineage, event_type: str
     ) -> Iterator[tuple[Misfit, Party, Party]]:
+        is_new = link.is_current and link.caller.name in self._proposal.changed
+        was = self._proposal.models_before(link.caller.name, event_type) if is_new else []
         if link.sends and link.sends.name == callee.input.name == event_type:
             taker = Party(name=callee.name, owner=callee.owner, spec=callee.input, role="reads")
             others = [one.spec for one in lineage.history if (one.name, one.role) == (callee.name, "reads")]
             # A use is not in the registry's history, so the called agent knows nothing of the changes that it declares.
             hops = ({} if link.caller.use else link.sends.changes) | lineage.hops(callee.input)
-            for misfit in misfits_of_a_request(link.sends, callee.input, hops, others):
+            for misfit in misfits_of_a_request(link.sends, callee.input, hops, others, was):
                 # What a flow or a language model sends is validated when it is made, so only a sure failure counts.
                 if misfit.verdict != "warning" and (misfit.is_proven or not (link.node or link.kind == "tool")):
                     yield misfit, link.party(link.sends, "writes"), taker
         for sent, wanted in ((a, b) for a in callee.outputs for b in link.reads if a.name == b.name == event_type):
             author = Party(name=callee.name, owner=callee.owner, spec=sent)
             lineage = Lineage(lineage.history, [*lineage.current, author])
-            found = misfits_of_an_event(author, wanted, lineage)
+            found = misfits_of_an_event(author, wanted, lineage, was)
             changes = between(lineage.hops(), sent.version, wanted.version) if link.kind == "untyped" else []
             if changes := [change for change in changes if not isinstance(change, Add)]:
                 message = f"it takes the JSON as it is written, so it would not get {changes[0]!r} undone."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from handfast.contracts.contract import Contract
+from handfast.contracts.exceptions import listed
 from handfast.core.snapshot import Snapshot
 from handfast.registry.gate.calls import callers_of
 from handfast.registry.gate.findings import Affected, Finding
@@ -76,10 +77,14 @@ def name_findings(proposal: Proposal) -> Iterator[Finding]:
         for old in given.taken_over_by(contract)[:1]:
             if old.owner != contract.owner and old.name in contract.formerly:
                 yield _handover(contract, old)
-        for old in absent if contract.name not in proposal.old else ():
-            is_gone = old.name in gone and _starts_alike(contract, old)
-            if is_gone or (does_the_job_of(contract, old) and not _are_meant_side_by_side(contract, old, proposal)):
-                yield from _replacement(contract, old, proposal)
+        if contract.name not in proposal.old:
+            alike = [old for old in absent if old.name in gone and _starts_alike(contract, old)]
+            alike += [
+                old
+                for old in absent
+                if does_the_job_of(contract, old) and not _belong_together(contract, old, proposal)
+            ]
+            yield from _replacement(contract, alike, proposal)
 
 
 def does_the_job_of(contract: Contract, old: Contract) -> bool:
@@ -87,8 +92,8 @@ def does_the_job_of(contract: Contract, old: Contract) -> bool:
     return contract.owner == old.owner and _starts_alike(contract, old) and outputs == old_outputs
 
 
-def _are_meant_side_by_side(contract: Contract, old: Contract, proposal: Proposal) -> bool:
-    """One of the two relies on the other, or a join that is deployed with the new one gathers their outputs as a list."""
+def _belong_together(contract: Contract, old: Contract, proposal: Proposal) -> bool:
+    """One of the two relies on the other, or a join beside the new one gathers their outputs as a list."""
     if old.name in contract.fallbacks + contract.called or contract.name in old.fallbacks + old.called:
         return True
     joins = (one.join for one in proposal.contracts if one.join)
@@ -100,18 +105,23 @@ def _starts_alike(contract: Contract, old: Contract) -> bool:
     return (contract.input.name, contract.subscribes) == (old.input.name, old.subscribes)
 
 
-def _replacement(contract: Contract, old: Contract, proposal: Proposal) -> Iterator[Finding]:
-    callers = callers_of(old.name, proposal)
-    if old.subscribes or callers:
-        harm = (
-            f"both would handle each {old.input.name}" if old.subscribes else f"its callers would wait for {old.name}"
-        )
-        yield replacement(contract, old, f"{contract.name} seems to replace {old.name}, and {harm}.", callers)
+def _replacement(contract: Contract, alike: list[Contract], proposal: Proposal) -> Iterator[Finding]:
+    for old in alike:
+        if (callers := callers_of(old.name, proposal)) or old.subscribes:
+            harm = (
+                f"both would handle each {old.input.name}"
+                if old.subscribes
+                else f"its callers would wait for {old.name}"
+            )
+            others = sorted({one.name for one in alike} - {old.name})
+            whom = f"{old.name} (or {listed(others, ', ')})" if others else old.name
+            yield replacement(contract, old, f"{contract.name} seems to replace {whom}, and {harm}.", callers)
+            return
 
 
 def replacement(contract: Contract, old: Contract, message: str, callers: list[Affected]) -> Finding:
     return Finding(
-        id=f"replaces:{contract.name}:{old.name}",
+        id=f"replaces:{contract.name}",
         verdict="breaking",
         agent=contract.name,
         message=message,

@@ -89,9 +89,12 @@ class Pairs:
         return party
 
     def _misfits(self, writer: Party, reader: Party, lineage: Lineage) -> list[Misfit]:
-        key = (id(lineage), writer.name, writer.program, writer.spec.digest, reader.spec.digest)
+        proposal, event_type = self._proposal, reader.spec.name
+        is_new = lineage is proposal.after[event_type] and reader.name in proposal.changed and reader in lineage.current
+        was = proposal.models_before(reader.name, event_type) if is_new else []
+        key = (id(lineage), writer.name, writer.program, *(spec.digest for spec in (writer.spec, reader.spec, *was)))
         if key not in self._fits:
-            self._fits[key] = misfits_of_an_event(writer, reader.spec, lineage)
+            self._fits[key] = misfits_of_an_event(writer, reader.spec, lineage, was)
         return self._fits[key]
 
     def _finding(self, writer: Party, reader: Party, misfit: Misfit, mine: list[Party]) -> Finding:

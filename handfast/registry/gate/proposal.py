@@ -12,7 +12,7 @@ from handfast.contracts.events import Event
 from handfast.core.catalog import Catalog
 from handfast.core.lineage import Lineages, by_type
 from handfast.core.records import Deployed
-from handfast.core.snapshot import Party, Snapshot, parties_in, party_of, readers_in, writers_in
+from handfast.core.snapshot import Party, Snapshot, callers_in, parties_in, party_of, readers_in, writers_in
 from handfast.core.uses import Use
 
 
@@ -74,6 +74,13 @@ class Proposal:
         """This has each use that no contract declares, with its user's contract unless that is a client."""
         found = [(use, None if use.program else self.base.agent(use.user)) for use in self.base.uses]
         return [(use, user) for use, user in found if not (user and user.name in self.removed)]
+
+    def models_before(self, name: str, event_type: str) -> list[EventSpec]:
+        """Return the models of a type that an agent has read or called with until now, declared or not."""
+        old = self.old.get(name)
+        specs = [party.spec for party in (*readers_in(old), *callers_in(old))] if old else []
+        specs += [spec for use, user in self.uses if user and user.name == name for spec in use.models]
+        return [spec for spec in specs if spec.name == event_type]
 
     @cached_property
     def lingering(self) -> dict[str, list[Party]]:
