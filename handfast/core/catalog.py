@@ -193,7 +193,7 @@ class Catalog:
             party.model_copy(update={"spec": spec}) for party in readers_in(contract) for spec in party.spec.converts
         )
         declaring = (party for party in callers_in(contract) if party.spec.changes)
-        self._remember([*returned, *converted, *readers_in(contract), *declaring], record)
+        self._remember([*returned, *declaring, *converted, *readers_in(contract)], record)
         agent.deploys.append((record.at, contract))
         agent.contract, agent.retired, agent.is_released = contract, False, False
         if log_name not in record.reads_format_2:

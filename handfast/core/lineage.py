@@ -32,7 +32,7 @@ class Lineage:
     def _by_rank(self) -> list[list[Party]]:
         ranks: list[list[Party]] = [[], [], []]
         for party in self._declarations:
-            ranks[(party.role == "writes") + (party.role == "writes" and party.owner == self.owner)].append(party)
+            ranks[party.stores_events + (party.role == "writes" and party.owner == self.owner)].append(party)
         return ranks
 
     def hops(self, reader: EventSpec | None = None) -> dict[int, tuple[Change, ...]]:
@@ -47,7 +47,7 @@ class Lineage:
 
     @cached_property
     def written_hops(self) -> dict[int, tuple[Change, ...]]:
-        """Return the changes that writers have declared. Stored events were written to mean what these say."""
+        """Return the changes that writers and callers have declared. Stored events were written to mean what these say."""
         _, writers, owners = self._by_rank
         return {version: changes for party in (*writers, *owners) for version, changes in party.spec.changes.items()}
 

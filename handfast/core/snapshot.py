@@ -29,11 +29,17 @@ class Party(BaseModel, frozen=True):
     """This tells apart the clients that share the default name."""
     use: str = ""
     """If no contract declares the party, this is the id of its use."""
+    is_a_request: bool = False
+    """The party calls an agent with this model."""
     has_runs: bool = False
     """The party is a flow version that is no longer current, and matters for the sake of its runs."""
 
     def __str__(self) -> str:
         return f"{self.name} (team {self.owner})" if self.owner else self.name
+
+    @property
+    def stores_events(self) -> bool:
+        return self.role == "writes" or self.is_a_request
 
     def renamed(self, names: Mapping[str, str]) -> Party:
         """A client may have the same name as an agent, and keeps it."""
@@ -55,8 +61,9 @@ def readers_in(contract: Contract) -> Iterator[Party]:
 
 def callers_in(contract: Contract) -> Iterator[Party]:
     """Return a party for each model of the agent's calls. Only the called agent meets them, so none is a writer."""
-    specs = (spec for _, call in contract.calls_by_node() for spec in (call.sends, *call.reads))
-    return (Party(name=contract.name, owner=contract.owner, spec=spec, role="reads") for spec in specs)
+    for _, call in contract.calls_by_node():
+        yield Party(name=contract.name, owner=contract.owner, spec=call.sends, role="reads", is_a_request=True)
+        yield from (Party(name=contract.name, owner=contract.owner, spec=spec, role="reads") for spec in call.reads)
 
 
 def party_of(use: Use, spec: EventSpec, role: Literal["writes", "reads"], agent: Contract | None) -> Party:

@@ -51,7 +51,10 @@ def _with_renames_settled(
     """A suspected rename is a real one if either side has had a model with the other's name in place of its own."""
 
     def any_has(specs: Sequence[EventSpec], wanted: str, instead: str) -> bool:
-        models = (one.but(accepts=reshape(one.accepts, route(hops, one.version, version)).schema) for one in specs)
+        models = (
+            one.but(accepts=reshape(one.accepts, route({**hops, **one.changes}, one.version, version)).schema)
+            for one in specs
+        )
         return any(has_field(model, wanted) and not has_field(model, instead) for model in models)
 
     def is_real(path: str, other: str) -> bool:

@@ -21,7 +21,7 @@ from handfast.core.snapshot import Party, callers_in, readers_in
 from handfast.registry.conversions import Conversions
 from handfast.registry.fit import Misfit
 from handfast.registry.gate.findings import misfit_id
-from handfast.registry.losses import losses_of_a_read, misfits_of_a_request, redefinitions, silent
+from handfast.registry.losses import between, losses_of_a_read, misfits_of_a_request, redefinitions, silent
 from handfast.registry.store import Registry
 from handfast.telemetry.secrets import redact
 
@@ -111,8 +111,11 @@ class Reader:
         if len({spec.digest for spec in inputs.values()}) > 1 and not callee.contract.flow:
             takers |= await self.registry.alive_contracts(callee)
         for taken in (inputs[digest] for digest in sorted(takers & inputs.keys())):
+            hops = lineage.hops(taken)
+            if between({n: made for n, made in sent.changes.items() if n not in hops}, sent.version, taken.version):
+                return f"{name} takes {taken.type}, and knows nothing of the changes in {sent.type}. Declare the call with calls=."
             was = await self._before(caller, sent) if caller and sent.digest != taken.digest else []
-            found = misfits_of_a_request(sent, taken, hops := lineage.hops(taken), list(inputs.values()), was)
+            found = misfits_of_a_request(sent, taken, hops, list(inputs.values()), was)
             if problems := self._unaccepted(silent([*found, *redefinitions(sent, hops)]), sent, name):
                 return (
                     f"{name} would lose data of this {model.__name__}. {problems} "

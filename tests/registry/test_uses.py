@@ -75,6 +75,15 @@ async def test_a_declared_call_is_checked_when_its_caller_deploys_and_needs_no_r
     assert await asked(mesh) == "[True]"
 
 
+async def test_the_changes_that_a_caller_declares_hold_for_the_calls_that_it_has_stored(stack, mesh):
+    await stack.serve(sanctions())
+    async with stack.service(payer(sends=Screening2)):
+        assert "Declare the call with calls=" in await asked(mesh)
+    await stack.register(payer(calls={"sanctions": (Screening2, Verdict)}))
+    redefined = event("screening", 2, {2: []}, strict=(bool, False))
+    assert "version:screening:2:pay" in await refused(stack, payer(calls={"sanctions": (redefined, Verdict)}))
+
+
 @pytest.mark.parametrize("calls", [[Ask], {"sanctions": Ask}, {"sanctions": (Ask, int)}, {"a b": (Ask, Ask)}])
 def test_a_mistake_in_calls_is_reported_at_the_declaration(calls):
     with pytest.raises(DeclarationError, match="calls="):

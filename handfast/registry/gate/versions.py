@@ -77,7 +77,7 @@ class _Meanings:
 
     def _of_a_writer(self, writer: Party) -> Iterator[tuple[int, str, Party]]:
         spec, standing = writer.spec, self._before.written_hops
-        earlier = [one for one in self._before.history if one.role == "writes" and one.name not in self._flows]
+        earlier = [one for one in self._before.history if one.stores_events and one.name not in self._flows]
         for version in sorted(self._proposal.after[spec.name].hops()):
             changes = spec.changes.get(version)
             if changes is not None and version in standing and not are_the_same(changes, standing[version]):
@@ -106,8 +106,8 @@ class _Meanings:
         standing = self._before.written_hops | {
             n: made for one in self._writers for n, made in one.spec.changes.items()
         }
-        for version in disagreements(reader.spec, self._proposal.after[reader.spec.name].written_hops | standing):
-            first = next(one for one in reversed(history) if one.role == "writes" and version in one.spec.changes)
+        for version in disagreements(reader.spec, standing):
+            first = next(one for one in reversed(history) if one.stores_events and version in one.spec.changes)
             yield version, _taken(version, first), first
         # A reader's declaration serves the other readers too, where no writer has made one.
         for version, changes in reader.spec.changes.items():
