@@ -9,7 +9,7 @@ from typing import Any
 
 from handfast.agents.agent import Agent
 from handfast.bus.client import Bus
-from handfast.contracts.contract import Contract
+from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import AgentError
 from handfast.contracts.events import Event, type_of
 from handfast.contracts.exceptions import InvalidEvent
@@ -73,6 +73,7 @@ class LiveGate:
         for agent in (agent for agent in self._agents if agent.name in proposal.changed):
             findings += await self._of_stored_events(agent, proposal, reader, stored)
             findings += await self._of_retired_agents(agent.contract)
+        stored += await self._sent_as_json(proposal)
 
         def review_of(snapshot: Snapshot) -> Report:
             whole = registry.proposal(contracts, snapshot, running=running, stored=stored, elsewhere=elsewhere)
@@ -110,6 +111,23 @@ class LiveGate:
             recent = [fact async for fact in self._recent(name, proposal)]
             findings += await self._unreadable(agent, models, recent, reader, proposal, owed=False)
         return findings
+
+    async def _sent_as_json(self, proposal: Proposal) -> list[Party]:
+        """JSON from outside may have been published in a version that only a reader has declared the changes of."""
+        parties = []
+        for name in sorted({spec.name for contract in proposal.contracts for spec in contract.reads + contract.writes}):
+            before, after = proposal.before[name], proposal.after[name].hops()
+            if all(after[version] == changes for version, changes in before.hops().items()):
+                continue
+            versions = [
+                fact.event_version async for fact in self._recent(name, proposal) if not self._catalog.writer_of(fact)
+            ]
+            if changes := before.hops_up_to(version := max(versions, default=0)):
+                spec = EventSpec(name=name, version=version, accepts={}, emits={}, changes=changes)
+                parties.append(
+                    Party(name="a publisher of JSON", owner=None, spec=spec, role="reads", is_a_request=True)
+                )
+        return parties
 
     async def _of_retired_agents(self, contract: Contract) -> list[Finding]:
         """A new agent that does a retired one's job would miss the events since then, or backfill its work."""

@@ -18,7 +18,7 @@ from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import NotFound, suggestion
 from handfast.core.entries import Fact, Outcome
-from handfast.core.lineage import Lineages
+from handfast.core.lineage import Lineage, Lineages
 from handfast.core.records import Deployed, Published, Record, Retirement
 from handfast.core.snapshot import Party, Snapshot, callers_in, parties_in, readers_in
 
@@ -192,7 +192,11 @@ class Catalog:
         converted = (
             party.model_copy(update={"spec": spec}) for party in readers_in(contract) for spec in party.spec.converts
         )
-        declaring = (party for party in callers_in(contract) if party.spec.changes)
+        declaring = (
+            self._stored_by_a_flow(contract)
+            if contract.flow
+            else [one for one in callers_in(contract) if one.spec.changes]
+        )
         self._remember([*returned, *declaring, *converted, *readers_in(contract)], record)
         agent.deploys.append((record.at, contract))
         agent.contract, agent.retired, agent.is_released = contract, False, False
@@ -210,6 +214,18 @@ class Catalog:
             since = resumes_from or (1 if record.backfill and not earlier else record.at + 1)
             agent.subscriptions.append(Subscription(event_type, since))
             self._subscribers[event_type][log_name] = agent
+
+    def _stored_by_a_flow(self, flow: Contract) -> list[Party]:
+        """A flow declares no changes. What it writes means what the registry said when the flow was deployed."""
+        parties = []
+        for spec in (*flow.writes, *(call.sends for _, call in flow.calls_by_node())):
+            history = (
+                [party for party in self.history.values() if party.spec.name == spec.name] if spec.version > 1 else []
+            )
+            if changes := Lineage(history, ()).hops_up_to(spec.version):
+                meant = spec.but(changes=changes)
+                parties.append(Party(name=flow.name, owner=flow.owner, spec=meant, role="reads", is_a_request=True))
+        return parties
 
     # Names.
 

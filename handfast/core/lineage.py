@@ -45,9 +45,12 @@ class Lineage:
         specs = [*readers, *writers, *([reader] if reader else []), *owners]
         return {version: changes for spec in specs for version, changes in spec.changes.items()}
 
+    def hops_up_to(self, version: int) -> dict[int, tuple[Change, ...]]:
+        return {number: changes for number, changes in self.hops().items() if number <= version}
+
     @cached_property
     def written_hops(self) -> dict[int, tuple[Change, ...]]:
-        """Return the changes that writers and callers have declared. Stored events were written to mean what these say."""
+        """Return the changes that writers and callers have declared, which say what stored events mean."""
         _, writers, owners = self._by_rank
         return {version: changes for party in (*writers, *owners) for version, changes in party.spec.changes.items()}
 

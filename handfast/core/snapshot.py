@@ -30,7 +30,7 @@ class Party(BaseModel, frozen=True):
     use: str = ""
     """If no contract declares the party, this is the id of its use."""
     is_a_request: bool = False
-    """The party calls an agent with this model."""
+    """The party stores events of this model, though no subscriber may meet them."""
     has_runs: bool = False
     """The party is a flow version that is no longer current, and matters for the sake of its runs."""
 

@@ -113,7 +113,7 @@ class Reader:
         for taken in (inputs[digest] for digest in sorted(takers & inputs.keys())):
             hops = lineage.hops(taken)
             if between({n: made for n, made in sent.changes.items() if n not in hops}, sent.version, taken.version):
-                return f"{name} takes {taken.type}, and knows nothing of the changes in {sent.type}. Declare the call with calls=."
+                return f"{name} does not know the changes that lead to {sent.type}. Declare the call with calls=."
             was = await self._before(caller, sent) if caller and sent.digest != taken.digest else []
             found = misfits_of_a_request(sent, taken, hops, list(inputs.values()), was)
             if problems := self._unaccepted(silent([*found, *redefinitions(sent, hops)]), sent, name):

@@ -12,6 +12,8 @@ from handfast.core.catalog import Catalog
 from handfast.registry.gate.findings import Affected, Finding
 from handfast.registry.gate.proposal import Proposal
 
+_TWO_PRODUCERS = "two-producers"
+
 
 def join_findings(proposal: Proposal) -> Iterator[Finding]:
     for join in (contract for contract in proposal.new.values() if contract.join):
@@ -30,6 +32,9 @@ def join_findings(proposal: Proposal) -> Iterator[Finding]:
         for finding in now.findings(subject, before):
             if finding.id in known:
                 finding.verdict = "warning"
+            is_a_newcomer = was and subject not in proposal.old and finding.id.startswith(f"{_TWO_PRODUCERS}:")
+            if is_a_newcomer:  # The join has had its producer, so this does not depend on who starts first.
+                finding.stops = "any start"
             if finding.id not in known or join.name in proposal.checked:
                 yield finding
 
@@ -59,7 +64,7 @@ class _Branches:
                 both = " and ".join(str(Affected.of(maker)) for maker in makers)
                 message = f"{both} produce {name}, and the join {self._join.name} would take whichever comes first."
                 yield self._finding(
-                    "two-producers", "unproven", subject, wanted, message, "take `list[T]`, or keep one."
+                    _TWO_PRODUCERS, "unproven", subject, wanted, message, "take `list[T]`, or keep one."
                 )
             slowest, culprit = self._latest(name)
             if slowest > self._spec.deadline:

@@ -85,7 +85,10 @@ class Proposal:
     @cached_property
     def lingering(self) -> dict[str, list[Party]]:
         """By event type, these are the readers and writers that matter although no current contract has them."""
-        parties = [*parties_in(self.older_replicas), *(party.renamed(self._renames) for party in self.stored)]
+        parties = [
+            *parties_in(self.older_replicas),
+            *(one.renamed(self._renames) for one in self.stored if one.role == "writes"),
+        ]
         for flow in self.base.flows_with_runs:  # Their runs have their inputs already.
             awaiting = (party for party in readers_in(flow) if party.spec in flow.context)
             parties += [party.model_copy(update={"has_runs": True}) for party in (*writers_in(flow), *awaiting)]

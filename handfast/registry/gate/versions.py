@@ -9,6 +9,7 @@ from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.versions.changes import Change, MapValues, as_code, route
 from handfast.contracts.versions.edits import Cast, Relocate, parse_path, path_text
 from handfast.contracts.versions.reshape import reshape, values_at
+from handfast.core.lineage import Lineage
 from handfast.core.snapshot import Party, callers_in, party_of, readers_in, writers_in
 from handfast.registry.fit import misfits
 from handfast.registry.gate.advice import note_on
@@ -42,7 +43,11 @@ class _Meanings:
     """A version means one thing for everybody, because stored events and deployed readers cannot be told otherwise."""
 
     def __init__(self, proposal: Proposal, event_type: str) -> None:
-        self._proposal, self._before = proposal, proposal.before[event_type]
+        before, stored = proposal.before[event_type], [one for one in proposal.stored if one.spec.name == event_type]
+        self._proposal, self._before = (
+            proposal,
+            Lineage([*(one for one in stored if one.is_a_request), *before.history], before.current),
+        )
         self._flows = {name for name, contract in proposal.new.items() if contract.flow}
         contracts = (*proposal.new.values(), *proposal.older_replicas)
         parties = [party for contract in contracts for party in _declarations_in(contract)]
@@ -77,7 +82,7 @@ class _Meanings:
 
     def _of_a_writer(self, writer: Party) -> Iterator[tuple[int, str, Party]]:
         spec, standing = writer.spec, self._before.written_hops
-        earlier = [one for one in self._before.history if one.stores_events and one.name not in self._flows]
+        earlier = [one for one in self._before.history if one.stores_events]
         for version in sorted(self._proposal.after[spec.name].hops()):
             changes = spec.changes.get(version)
             if changes is not None and version in standing and not are_the_same(changes, standing[version]):
@@ -98,7 +103,7 @@ class _Meanings:
             if disagreements(other.spec, {version: changes}):
                 yield version, _taken(version, other), other
         if alters_values(changes) and not are_the_same(changes, self._before.hops().get(version, ())):
-            for other in [one for one in earlier if one.spec.version == version][-1:]:
+            for other in [one for one in earlier if one.spec.version == version and one.name not in self._flows][-1:]:
                 yield version, f"version {version} is taken. {other} has written it with no declared changes.", other
 
     def _of_a_reader(self, reader: Party) -> Iterator[tuple[int, str, Party]]:
@@ -135,7 +140,7 @@ class _Meanings:
         if latest.role == "writes" and not alters_values([*spec.changes.get(version, ()), *hops.get(version, ())]):
             hops[free] = tuple(guess_changes(latest.spec, spec))
             return f"use version {free}. If the meanings are unchanged, declare it with version={free}, {as_code(hops)}"
-        return f"use version {free}, and add what it changes since version {free - 1} to {as_code(hops)}"
+        return f"use version {free}. Keep {as_code(hops)}, and add what has changed since version {free - 1}."
 
 
 def _taken(version: int, first: Party) -> str:
