@@ -96,14 +96,14 @@ class Consumer:
                     raise
         return True
 
-    async def reserve(self, start: int) -> None:
-        """Create the consumer of an agent that is about to be registered."""
+    async def reserve(self, start: int, *, goes_back: bool) -> None:
+        """Create the consumer of an agent that is about to be registered. With `goes_back`, it owes stored events."""
         try:
             await self._create(self.config(start))
         except Refused:
             if not (info := await self._info()):
                 raise
-            if start == 1 < info["config"]["opt_start_seq"]:  # An earlier start without a backfill left it behind.
+            if goes_back and start < info["config"]["opt_start_seq"]:  # A start that failed has left it behind.
                 await self.delete()
                 await self._create(self.config(start))
 

@@ -54,8 +54,8 @@ class Roster:
             gathers=[wanted.event.name for wanted in contract.join.inputs] if contract.join else [],
             outputs=[spec.name for spec in contract.writes],
             emits=[spec.name for spec in contract.emits],
-            fallbacks=contract.fallbacks,
-            calls=contract.called,
+            fallbacks=self._as_named_now(contract.fallbacks),
+            calls=self._as_named_now(contract.called),
             errors=[error.code for error in contract.errors],
             subscribed=contract.subscribes and not agent.retired,
             retired=agent.retired,
@@ -64,6 +64,9 @@ class Roster:
             breaker=None if contract.breaker is None else "open" if open_until else "closed",
             next_trial=moment(open_until) if open_until else None,
         )
+
+    def _as_named_now(self, names: Iterable[str]) -> list[str]:
+        return sorted({self._catalog.name_of(self._catalog.log_name(name)) for name in names})
 
     async def backlog(self, agent: Registered) -> int:
         name = agent.log_name

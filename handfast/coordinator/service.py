@@ -169,12 +169,12 @@ class Service:
             if known and not known.is_released:
                 return await self._try_requests(worker)
             is_backfilled = self._backfill and not (known and known.subscriptions_to(worker.contract.input.name))
-            first = 1 if is_backfilled else (known and known.resumes_from(worker.contract)) or last + 1
+            back_to = 1 if is_backfilled else known.resumes_from(worker.contract) if known else None
             for consumer in consumers_of(log, worker.log_name, worker.contract, catalog):
-                reads_events = consumer.purpose in ("input", "deadline", "watch")
+                start = back_to if consumer.purpose in ("input", "deadline", "watch") else None
                 reserved.append(consumer)
                 with self._unless_refused_requests(worker, consumer):
-                    await consumer.reserve(first if reads_events else last + 1)
+                    await consumer.reserve(start or last + 1, goes_back=start is not None)
             return None
 
         # Every worker is tried to the end, so that nothing is created after the failure has been cleaned up.

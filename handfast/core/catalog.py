@@ -8,6 +8,7 @@ share one queue. The engine speaks in log names, and people, contracts and the g
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -92,6 +93,15 @@ class Registered:
             one.name != contract.name for _, one in self.deploys
         )
         return is_unseen and contract.input.name == self.contract.input.name
+
+    def model_since(self, event_type: str) -> int:
+        """Return the log sequence after which the agent has read a type with the model that it has now."""
+
+        def models(contract: Contract) -> set[str]:
+            return {spec.digest for spec in contract.reads if spec.name == event_type}
+
+        same = itertools.takewhile(lambda deploy: models(deploy[1]) == models(self.contract), reversed(self.deploys))
+        return min(at for at, _ in same)
 
     def contract_at(self, seq: int) -> Contract:
         """Return the contract that was current when a fact was stored, or else the first."""

@@ -132,7 +132,7 @@ class JoinDecider(AgentDecider):
                 if not (fact := await self.log.get(Address(step.run, OUT, author, event_id, name), seq)):
                     raise InvalidInput(f"{name} from {author} is not in the log")
                 traces.link(fact.attributes)
-                events.append(await self.runner.reader.event(fact, parameter.model))
+                events.append(await self.read(step, fact, parameter.model))
             arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
         return arguments
 

@@ -14,7 +14,7 @@ from handfast.contracts.call_models import CallModels
 from handfast.contracts.contract import CallSpec, Contract
 from handfast.contracts.converters import spec_for_reading
 from handfast.contracts.errors import CallFailed
-from handfast.contracts.events import Event
+from handfast.contracts.events import Event, type_of
 from handfast.core.catalog import Registered
 from handfast.core.entries import Fact
 from handfast.core.step import Step
@@ -47,6 +47,10 @@ class Undeclared:
         """Raises InvalidInput."""
         if model not in self._agent.models:
             await self._reader.refuse_a_lossy_read(fact, model, self._user)
+        elif self._step.generation or (
+            fact is not self._step.cause and fact.seq <= self._user.model_since(type_of(model).name)
+        ):
+            await self._reader.refuse_a_lossy_old_event(fact, model, self._user)
 
     def declared_call(self, callee: Registered) -> CallModels | None:
         return next((call for call in self._agent.call_models if self._catalog.find(call.agent) is callee), None)

@@ -11,6 +11,7 @@ from handfast.bus.consumer import Consumer, Purpose, consumers_of
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Shortcut, Slots
 from handfast.contracts.errors import Failure
+from handfast.contracts.events import Event
 from handfast.core.bodies import Order
 from handfast.core.entries import Call, Closed, Fact, Outcome, Prompt, Request, Wait
 from handfast.core.step import Step, draft_due
@@ -69,7 +70,14 @@ class AgentDecider:
     async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
         """Return the handler's inputs. Raises an AgentError if there are none to give."""
         first = agent.signature.inputs[0]
-        return {first.name: await self.runner.reader.event(step.cause, first.model)}
+        return {first.name: await self.read(step, step.cause, first.model)}
+
+    async def read(self, step: Step, fact: Fact, model: type[Event]) -> Event:
+        """A redrive or a backfill reaches events that the gate did not take into account, since no step was open."""
+        event, known = await self.runner.reader.event(fact, model), self.registry.catalog.agents[self.log_name]
+        if step.generation or step.cause.seq < known.first_seq:
+            await self.runner.reader.refuse_a_lossy_old_event(fact, model, known)
+        return event
 
     async def follow_up(self, step: Step, response: Fact, again: bool) -> None:
         entry = response.entry

@@ -99,6 +99,12 @@ class Reader:
                 )
         self._without_loss.add(key)
 
+    async def refuse_a_lossy_old_event(self, fact: Fact, model: type[Event], user: Registered) -> None:
+        """Do the same for a declared read, if the gate has forgotten the event's model because nobody writes it now."""
+        writer, current = await self._writer_of(fact), self.registry.catalog.lineages[fact.event_type].current
+        if writer and not any(one.role == "writes" and one.spec.digest == writer.spec.digest for one in current):
+            await self.refuse_a_lossy_read(fact, model, user)
+
     async def why_a_request_loses(
         self, model: type[Event], callee: Registered, caller: Registered | None
     ) -> str | None:
@@ -140,7 +146,10 @@ class Reader:
         return key in self._without_loss
 
     def _unaccepted(self, lost: list[Misfit], written: EventSpec, reader: str) -> str:
-        return " ".join(one.message for one in lost if misfit_id(one, written.name, reader) not in self._accepted)
+        found = {misfit_id(one, written.name, reader): one.message for one in lost}
+        return " ".join(
+            f"{message[:-1]} (finding {name})." for name, message in found.items() if name not in self._accepted
+        )
 
     async def _writer_of(self, fact: Fact) -> Party | None:
         writer = self.registry.catalog.writer_of(fact)

@@ -3,7 +3,7 @@
 import pytest
 
 from handfast import AgentError, Compute, Context, Escalate, Fallback, Mesh, Rename, RunFailed, agent
-from handfast.contracts.errors import CallFailed
+from handfast.contracts.errors import CallFailed, InvalidOutput
 from handfast.contracts.exceptions import ContractRefused, DeclarationError, InvalidEvent, NotFound
 from handfast.core import uses
 from handfast.llm import AgentTool
@@ -177,6 +177,27 @@ async def test_a_read_of_the_context_is_protected_from_its_first_use(stack, mesh
     await stack.serve(renaming)
     with pytest.raises(RunFailed, match="blocked is no longer sent"):
         await read()
+
+
+@pytest.mark.parametrize("how", ["redrive", "backfill", "context"])
+async def test_an_old_event_that_the_gate_has_forgotten_is_not_read_with_a_default(stack, mesh, how):
+    def reading(model):
+        takes = End if how == "context" else model
+
+        @agent(owner="payouts", reads=[model] if how == "context" else [])
+        async def pay(given: takes, ctx: Context) -> Answer:
+            if model is Verdict:
+                raise InvalidOutput("it is not ready")
+            return Answer(text=repr(await ctx.get(model) if how == "context" else given))
+
+        return pay
+
+    async with stack.service(writer(Verdict, returns=Verdict(blocked=True)), *[reading(Verdict)] * (how != "backfill")):
+        await settled(run := await mesh.publish(Start()))
+    await stack.serve(writer(Hit), reading(Hit), backfill=True)
+    await (run.publish(End(), key="end") if how == "context" else mesh.redrive(run.id))
+    with pytest.raises(RunFailed, match="would lose data"):
+        await run.result(Answer, timeout=20)
 
 
 async def test_a_use_ends_once_its_agent_uses_other_models_in_a_later_process(stack, mesh):

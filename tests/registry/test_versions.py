@@ -20,7 +20,7 @@ from handfast import (
     join,
 )
 from handfast.contracts.exceptions import BusError, ContractRefused, InvalidEvent
-from handfast.coordinator import live_gate
+from handfast.coordinator import stored_events
 from handfast.coordinator.live_gate import LiveGate
 
 from support import settled, until
@@ -150,7 +150,7 @@ async def test_an_older_replica_counts_for_as_long_as_it_runs(stack):
 
 @pytest.mark.parametrize("most", [500, 0])
 async def test_a_backlog_of_an_older_model_holds_a_deploy_back_until_it_is_handled(stack, mesh, monkeypatch, most):
-    monkeypatch.setattr(live_gate, "MOST_OPEN_RUNS", most)
+    monkeypatch.setattr(stored_events, "MOST_OPEN_RUNS", most)
     narrow, wide = event("case", a=int), event("case", a=int, b=int)
     await stack.register(reader(narrow))
     async with stack.service(writer(narrow, returns=narrow(a=1))):
