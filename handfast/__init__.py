@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from handfast.contracts.events import Escalated, Event
     from handfast.contracts.exceptions import HandfastError, RunConflict, RunFailed
     from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry
-    from handfast.contracts.versions.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype
+    from handfast.contracts.versions.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype, Scale
     from handfast.coordinator.mesh import Mesh
     from handfast.coordinator.run import Run
     from handfast.coordinator.service import Service
@@ -40,6 +40,7 @@ else:
                 "Remove",
                 "Rename",
                 "Retype",
+                "Scale",
             ],
             "handfast.coordinator.mesh": ["Mesh"],
             "handfast.coordinator.run": ["Run"],
@@ -72,6 +73,7 @@ __all__ = [
     "Run",
     "RunConflict",
     "RunFailed",
+    "Scale",
     "Service",
     "agent",
     "converter",

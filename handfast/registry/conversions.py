@@ -16,6 +16,7 @@ from handfast.contracts.schema import documents
 from handfast.contracts.versions import edits
 from handfast.contracts.versions.changes import is_declared, route
 from handfast.contracts.versions.edits import Edit
+from handfast.contracts.versions.scaling import for_reader
 from handfast.core.lineage import Lineages
 from handfast.registry.fit import misfits, model_for
 
@@ -122,5 +123,5 @@ class Conversions:
             if any(isinstance(edit, edits.Evaluate) for edit in todo):
                 versions = sorted({one.spec.version for one in lineage.history if first <= one.spec.version <= last})
                 todo = [self._with_typed_default(edit, reader.name, versions) for edit in todo]
-            self._routes[sent, reader.digest] = todo if fits else None
+            self._routes[sent, reader.digest] = for_reader(todo, reader.accepts) if fits else None
         return self._routes[sent, reader.digest]

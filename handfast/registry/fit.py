@@ -5,21 +5,36 @@ The compatibility gate and `Conversions` both use it. It does no I/O.
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
-from handfast.contracts import compat  # The prover loads on first use, so commands that only read start without it.
+# The prover in `compat` loads on first use, so commands that only read start without it.
+from handfast.contracts import compat, expressions, jsontext
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.converters import nearest
+from handfast.contracts.schema.allowance import one_type, within_budget
+from handfast.contracts.schema.budget import TooLarge, limit
 from handfast.contracts.schema.json_schema import Schema
+from handfast.contracts.schema.stored import of_one_model
+from handfast.contracts.versions import edits
 from handfast.contracts.versions.changes import Hops, is_declared, route
-from handfast.contracts.versions.edits import Drop, parse_path
+from handfast.contracts.versions.edits import CannotConvert, Drop, Edit, parse_path
 from handfast.contracts.versions.reshape import Reshaped, reshape
+from handfast.contracts.versions.scaling import for_reader
+
+__all__ = ["LOST", "NO_CONVERTER", "Misfit", "alike", "has_field", "misfits", "model_for", "one_type"]
 
 NO_CONVERTER = "no-converter"
 LOST = "lost"
+
+_STEPS_TO_TRACE = 200_000
+_UNFOLLOWED = "What the writer used to send was not checked, because its conversion is too large to follow."
 
 
 class Misfit(NamedTuple):
@@ -52,62 +67,102 @@ def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[
     reader = model_for(reader, writer.version)
     if writer.type == reader.type and (writer.emits, writer.accepts) == (reader.emits, reader.accepts):
         return []
-    arriving, declared = _arriving(writer, reader, hops), is_declared(hops, writer.version, reader.version)
-    found = [Misfit(gap.verdict, "conversion", gap.path, f"{gap.message}.") for gap in arriving.gaps]
-    for finding in compat.compare_stored(arriving.schema, reader.accepts).findings:
-        if any(_within(finding.path, gap.path) for gap in arriving.gaps):
-            continue
-        if finding.verdict == "breaking" and any(_within(finding.path, path) for path in arriving.guessed):
-            message = f"After its conversion, {finding.path} is not known to fit. {finding.message}"
-            found.append(Misfit("unproven", finding.kind, finding.path, message))
-        elif finding.kind == "renamed" and declared:
+    suppliers = [spec for spec in earlier if spec.version == reader.version][-1:] + list(earlier[-1:])
+    suppliers = list({spec.digest: spec for spec in suppliers if spec.digest != writer.digest}.values())
+    routes = [repr(route(hops, spec.version, reader.version)) for spec in (writer, *suppliers)]
+    declared = is_declared(hops, writer.version, reader.version)
+    question = (*(spec.digest for spec in (reader, writer, *suppliers)), *routes, declared)
+    return within_budget(question, lambda: _Pair(writer, reader, hops).misfits(suppliers))
+
+
+class _Pair:
+    def __init__(self, writer: EventSpec, reader: EventSpec, hops: Hops) -> None:
+        self._writer, self._reader, self._hops = writer, reader, hops
+        self._route = self._route_from(writer)
+        self._is_declared = is_declared(hops, writer.version, reader.version)
+
+    def misfits(self, suppliers: list[EventSpec]) -> list[Misfit]:
+        arriving = reshape(self._writer.emits, self._route)
+        found = [Misfit(gap.verdict, "conversion", gap.path, f"{gap.message}.") for gap in arriving.gaps]
+        if arriving.is_complete:
+            before = [reshape(spec.emits, self._route_from(spec)) for spec in suppliers]
+            found += [Misfit("unproven", LOST, one.gaps[-1].path, _UNFOLLOWED) for one in before if not one.is_complete]
+            found += self._compared(arriving, [one.schema for one in before if one.is_complete])
+        proven = {one.path for one in found if one.is_proven and one.other is None and one.kind != LOST}
+        found = [one for one in found if one.kind != LOST or one.path not in proven]
+        lost = {one.path for one in found if one.kind == LOST}
+        found = sorted(
+            (one for one in found if one.other is None or one.path not in lost), key=lambda one: one.kind == LOST
+        )
+        if not self._is_declared and any(one.is_proven for one in found):
+            versions = f"v{self._writer.version} to v{self._reader.version}"
+            message = f"Nothing converts {versions}, so each step would fail with NO_CONVERTER."
+            found.append(Misfit("breaking", NO_CONVERTER, "", message))
+        return found
+
+    def _route_from(self, spec: EventSpec) -> list[Edit]:
+        return for_reader(route(self._hops, spec.version, self._reader.version), self._reader.accepts)
+
+    def _compared(self, arriving: Reshaped, earlier: list[Schema]) -> list[Misfit]:
+        comparison = compat.compare_stored(arriving.schema, self._reader.accepts, ignore_extras=True, earlier=earlier)
+        findings = [
+            finding
+            for finding in comparison.findings
+            if (finding.kind == LOST or not any(_within(finding.path, gap.path) for gap in arriving.gaps))
+            and not (finding.kind == "omitted" and self._is_a_stand_in)
+        ]
+        with limit(_STEPS_TO_TRACE):
+            return [self._misfit(finding) for finding in findings]
+
+    @functools.cached_property
+    def _is_a_stand_in(self) -> bool:
+        """Whether the writer is anyone who writes JSON for a model. What they leave out is the reader's to fill in."""
+        emits = self._writer.emits
+        return "x-model" in emits and not of_one_model(emits, self._writer.accepts)
+
+    def _misfit(self, finding: compat.Finding) -> Misfit:
+        misfit = Misfit(finding.verdict, finding.kind, finding.path, finding.message)
+        if finding.kind == "renamed" and self._is_declared:
             # A reader declares only some fields, so a field that it ignores may be unrelated to one that it misses.
             verdict = "lossy" if alike(finding.path, finding.other or "") else "warning"
-            found.append(Misfit(verdict, finding.kind, finding.path, finding.message, other=finding.other or ""))
-        else:
-            found.append(Misfit(finding.verdict, finding.kind, finding.path, finding.message, finding.example))
-    proven = {misfit.path for misfit in found if misfit.is_proven and misfit.other is None}
-    lost = {misfit.path: misfit for misfit in _lost(arriving, reader, hops, earlier) if misfit.path not in proven}
-    found = [misfit for misfit in found if misfit.other is None or misfit.path not in lost] + [*lost.values()]
-    if not declared and any(misfit.is_proven for misfit in found):
-        message = f"Nothing converts v{writer.version} to v{reader.version}, so each step would fail with NO_CONVERTER."
-        found.append(Misfit("breaking", NO_CONVERTER, "", message))
-    return found
+            return misfit._replace(verdict=verdict, other=finding.other or "")
+        if finding.verdict != "breaking":
+            return misfit
+        with contextlib.suppress(TooLarge, RecursionError):
+            for sent in self._causes(finding) if self._route else [finding.example]:
+                # The break is certain, but the writer's validators might refuse another part of this message.
+                return misfit if self._probe.is_up_to_code(sent) else misfit._replace(example=sent)
+        if not self._route:
+            return misfit
+        message = f"After its conversion, {finding.path or 'the message'} is not known to fit. {finding.message}"
+        return misfit._replace(verdict="unproven", message=message)
 
+    @functools.cached_property
+    def _probe(self) -> compat.Probe:
+        return compat.Probe(self._writer.emits, self._reader.accepts)
 
-def _arriving(writer: EventSpec, reader: EventSpec, hops: Hops) -> Reshaped:
-    return reshape(writer.emits, route(hops, writer.version, reader.version))
+    def _causes(self, finding: compat.Finding) -> Iterator[Any]:
+        """Yield messages that the writer can send, and that the reader refuses at this path once they are converted."""
+        typed = expressions.typing_for(self._writer.emits, lax=True)
+        for sent in self._candidates(finding.example):
+            with contextlib.suppress(CannotConvert):
+                arrived = json.loads(edits.convert(json.dumps(sent).encode(), self._route, typed))
+                if self._probe.may_send(sent) and self._probe.is_refused(arrived, parse_path(finding.path)):
+                    yield sent
 
+    def _candidates(self, arrived: Any) -> Iterator[Any]:
+        """Yield the example of a converted event as it may have been sent, and then plain messages of the writer's."""
+        value = expressions.typing_for(self._reader.accepts, lax=True)(copy.deepcopy(arrived))
+        back = route(self._hops, self._reader.version, self._writer.version)
+        for edit in for_reader(back, self._writer.emits):
+            with contextlib.suppress(CannotConvert):
+                edits.apply(edit, value)
+        yield json.loads(json.dumps(self._probe.repaired(json.loads(jsontext.dumps(value)))))
+        yield from self._plain_messages
 
-def _lost(arriving: Reshaped, reader: EventSpec, hops: Hops, earlier: Sequence[EventSpec]) -> Iterator[Misfit]:
-    """Yield a misfit for each field that used to be sent, and for which the reader would now silently use a default."""
-    if not earlier or (strict := _all_required(reader.accepts)) == reader.accepts:
-        return
-    if missing := _missing(arriving.schema, strict):
-        suppliers = [spec for spec in earlier if spec.version == reader.version][-1:] + list(earlier[-1:])
-        never_sent = set.intersection(*(_missing(_arriving(spec, reader, hops).schema, strict) for spec in suppliers))
-        for path in sorted(missing):
-            if not any(_within(path, other) for other in never_sent):
-                yield Misfit("lossy", LOST, path, f"{path} is no longer sent, so the reader would take its default.")
-
-
-def _missing(emits: Schema, accepts: Schema) -> set[str]:
-    return {finding.path for finding in compat.compare_stored(emits, accepts).findings if finding.kind == "missing"}
-
-
-def _all_required(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_all_required(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    strict = {
-        key: value if key in ("const", "enum", "default") else _all_required(value) for key, value in node.items()
-    }
-    if node.get("type") == "object" and isinstance(node.get("properties"), dict):
-        strict["properties"] = {name: _all_required(value) for name, value in node["properties"].items()}
-        if len(node.get("required", ())) < len(node["properties"]):
-            strict["required"] = list(node["properties"])
-    return strict
+    @functools.cached_property
+    def _plain_messages(self) -> list[Any]:
+        return self._probe.values()
 
 
 def has_field(spec: EventSpec, path: str) -> bool:

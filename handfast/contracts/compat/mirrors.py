@@ -6,6 +6,7 @@ An event is read back with the writer's own model before it is sent, so what tha
 from __future__ import annotations
 
 from handfast.contracts.compat.nodes import Node
+from handfast.contracts.schema.budget import spend
 from handfast.contracts.schema.fingerprints import UNSURE
 from handfast.contracts.schema.leaves import LENGTHS, NUMBER_KEYWORDS
 
@@ -48,12 +49,20 @@ def _fields(node: Node) -> dict[str, tuple[str, Node]]:
     return {field.keys.get("x-field", key): (key, field) for key, field in fields.items()}
 
 
+def _differ(writer: Node, reader: Node, keyword: str) -> bool:
+    ours, theirs = writer.keys.get(keyword), reader.keys.get(keyword)
+    if keyword == "enum" and ours and theirs:  # Choices that were made from a set have another order in each process.
+        return sorted(map(repr, ours)) != sorted(map(repr, theirs))
+    return ours != theirs
+
+
 class _Mirror:
     def __init__(self, *, limits: bool) -> None:
         self.keywords = (*_TYPE, *_LIMITS, *_OWN_LIMITS) if limits else _TYPE
         self.seen: set[tuple[Node, Node]] = set()
 
     def same(self, writer: Node, reader: Node) -> bool:
+        spend(8)
         serializer = writer.keys.get("x-serializer")
         if writer.keys.get("x-one-way") or serializer not in (None, reader.keys.get("x-serializer")):
             return False
@@ -68,9 +77,9 @@ class _Mirror:
         if "x-core" in reader.keys:
             keywords = [word for word in self.keywords if word != "type"]
             return "x-core" in writer.keys and all(writer.keys.get(w) == reader.keys.get(w) for w in keywords)
-        if any(writer.keys.get(word) != reader.keys.get(word) for word in self.keywords):
+        if any(_differ(writer, reader, word) for word in self.keywords):
             return False
-        if reader.keys.get("x-enum") and writer.keys.get("enum") != reader.keys.get("enum"):
+        if reader.keys.get("x-enum") and _differ(writer, reader, "enum"):
             return False
         pairs = [(writer.target, reader.target), *((writer.child(word), reader.child(word)) for word in _CHILDREN)]
         for word in ("anyOf", "allOf", "prefixItems"):

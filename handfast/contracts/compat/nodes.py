@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from handfast.contracts.schema.budget import spend
 from handfast.contracts.schema.leaves import Json
 
 _SINCE = {
@@ -16,15 +17,20 @@ _SINCE = {
     2019: ("dependentRequired", "dependentSchemas", "minContains", "maxContains"),
     2020: ("prefixItems",),
 }
+_NOT_IN_A_TAG = ("x-enum", "x-open", "x-validators")
 
 
 class Document:
-    def __init__(self, schema: Json | bool, *, stored: bool = False, writer: bool = False) -> None:
+    def __init__(
+        self, schema: Json | bool, *, stored: bool = False, writer: bool = False, ignore_extras: bool = False
+    ) -> None:
         self.schema = schema
         top = schema if isinstance(schema, dict) else {}
         self.closed = stored and writer
         """Objects send only the keys that they list."""
         self.pydantic = stored and "x-pydantic" in top
+        self.ignores_extras = ignore_extras and self.pydantic
+        """A model's untyped extras are taken not to have the name of a field that the reader declares."""
         dialect = re.search(r"draft-0(\d)|(2019)-09", str(top.get("$schema")))
         self.draft = int(dialect[1] or dialect[2]) if dialect else 2020
         self._nodes: dict[int, Node] = {}
@@ -40,6 +46,7 @@ class Document:
         if not reference.startswith("#") or (not self.pydantic and self._has_inner_bases):
             return None
         if reference[1:2] not in ("", "/"):
+            spend(self._size)
             names = (("$anchor", reference[1:]), ("$id", reference), ("id", reference))
             found = (raw for raw in _objects(self.schema) if any(raw.get(key) == name for key, name in names))
             return next(map(self.node, found), None)
@@ -50,6 +57,10 @@ class Document:
         except (LookupError, TypeError, ValueError):
             return None
         return self.node(raw)
+
+    @cached_property
+    def _size(self) -> int:
+        return sum(1 for _ in _objects(self.schema))
 
     @cached_property
     def _has_inner_bases(self) -> bool:
@@ -84,6 +95,24 @@ class Node:
     @property
     def validators(self) -> list[Json]:
         return list(self.keys.get("x-validators", ())) if self.document.pydantic or self.document.closed else []
+
+    @property
+    def has_code(self) -> bool:
+        """Whether the model's own code may keep some of the values that this node allows from being sent."""
+        return bool(self.validators) or "x-serializer" in self.keys or "x-guarded" in self.keys
+
+    @cached_property
+    def tags(self) -> dict[str, list[Any]]:
+        """For each field that is a constant or a choice, its values. They tell the members of a union apart."""
+        found = {}
+        for key, field in self.properties.items():
+            options = [option.keys for option in field.children("anyOf") or [field]]
+            listed = [[None] if one.get("type") == "null" else one.get("enum", [one.get("const")]) for one in options]
+            is_choice = all("const" in one or "enum" in one or one.get("type") == "null" for one in options)
+            is_plain = not any(word in one for one in (field.keys, *options) for word in _NOT_IN_A_TAG)
+            if is_choice and is_plain and field.keys.get("x-reads", [[key]])[0] == [key]:
+                found[key] = [value for values in listed for value in values]
+        return found
 
 
 Term = tuple[Node, ...]

@@ -9,20 +9,27 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from handfast.contracts.compat.meanings import moved_fields, omitted_value
 from handfast.contracts.compat.mirrors import mirrors, same_siblings
 from handfast.contracts.compat.nodes import NOTHING, TEXT, Node, Term, made
 from handfast.contracts.compat.patterns import Pattern, matches
 from handfast.contracts.compat.renames import Renames
-from handfast.contracts.compat.results import ANY_KEY, ITEM, Doubt, refuses
+from handfast.contracts.compat.results import ANY_KEY, ITEM, Doubt, gathered, refuses
 from handfast.contracts.compat.rules import ProverLike
 from handfast.contracts.compat.samples import as_key, text_matching
 from handfast.contracts.compat.scalars import text_exists
 from handfast.contracts.compat.shapes import Shape, shapes_of
+from handfast.contracts.schema.budget import spend
 
 
 def object_doubts(prover: ProverLike, shape: Shape, reader: Node) -> list[Doubt]:
     check = _Check(prover, shape, reader)
-    return [*check.fields(), *check.extras(), *check.others(), *check.names(), *check.sizes(), *check.dependents()]
+    return gathered(check.fields(), check.extras(), check.others(), check.names(), check.sizes(), check.dependents())
+
+
+def always_gets(prover: ProverLike, shape: Shape, reader: Node, key: str) -> bool:
+    """Whether every object of a shape has a value for one of the reader's fields."""
+    return _Check(prover, shape, reader).always_gets(key)
 
 
 class _Check:
@@ -42,8 +49,7 @@ class _Check:
         unsure, absent = [], []
         for key in dict.fromkeys([*self.reader.properties, *required]):
             field = self.reader.properties.get(key)
-            paths = field.keys.get("x-reads", [[key]]) if field and self.reader.document.pydantic else [[key]]
-            sent = False
+            paths, sent = self._paths(key), False
             for path in paths:
                 present, always = self._presence(self.shape, path)
                 if present and field:
@@ -55,6 +61,8 @@ class _Check:
             else:
                 unsure += [(key, paths[0])] * (key in required)
                 absent += [key] * (not sent)
+                if field and key not in required:
+                    yield from omitted_value(self.shape, paths, field)
         renames = Renames(self.prover, self.shape, self.reader, self.read, absent)
         for key, path in unsure:
             problem = "is required by the reader, and the writer may not send it"
@@ -65,11 +73,23 @@ class _Check:
             yield Doubt("missing", problem, partial(self.sampler.of, self.shape), where, other)
         if any(part.document.closed for part in self.shape.parts):
             yield from renames.losses()
+            yield from moved_fields(self.shape, self.reader)
+
+    def _paths(self, key: str) -> list[list[Any]]:
+        """Return the places where the reader looks for a field, in order."""
+        field = self.reader.properties.get(key)
+        return list(field.keys.get("x-reads", [[key]])) if field and self.reader.document.pydantic else [[key]]
+
+    def always_gets(self, key: str) -> bool:
+        return any(self._presence(self.shape, path)[1] for path in self._paths(key))
 
     def _presence(self, shape: Shape, path: list[Any]) -> tuple[bool, bool]:
         """Whether the writer may send something at this path, and whether it always does."""
+        spend(3)
         step = path[0]
         if shape.kind != ("object" if isinstance(step, str) else "array"):
+            return False, False
+        if isinstance(step, str) and shape.is_undeclared(step):
             return False, False
         if isinstance(step, str):
             present = self.may_send(step) if shape is self.shape else True

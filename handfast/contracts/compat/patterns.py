@@ -9,9 +9,14 @@ import warnings
 from collections import deque
 from typing import Any, NamedTuple
 
+from handfast.contracts.schema.budget import spend, spend_once
+
 _parser: Any = importlib.import_module("re._parser")
 _MOST_STATES = 12_000
 _MOST_NODES = 3_000
+_MOST_WORK = 1_500_000
+_WORK_IN_A_STEP = 8
+_SHORT = 12
 # One character from each group that \d, \w, \s and . tell apart in any of the engines.
 _LETTERS = "a0A-_ .\n\r\t\x0b\x0c\x1c!\u00e9\u0663\u2003\u2028\u20ac"
 _FOREIGN = re.compile(r"\[[^\]]*(\[|&&|--|~~)|\\[<>pPZ]|\{,")
@@ -26,38 +31,76 @@ class Pattern(NamedTuple):
     unicode: bool = True
 
 
-@functools.lru_cache(maxsize=2048)
 def find(matching: tuple[Pattern, ...], avoiding: Pattern | None, shortest: int, longest: float) -> str | None:
     """The shortest such text, or None if there is none."""
-    machines = [_machine(pattern) for pattern in (*matching, *([avoiding] if avoiding else []))]
-    if shortest > longest:
+    question = (matching, avoiding, shortest, longest)
+    search = _searched(*question)
+    spend_once(question, search.work // _WORK_IN_A_STEP)
+    if search.is_undecided:
+        raise Undecided
+    return search.text
+
+
+@functools.lru_cache(maxsize=2048)
+def _searched(matching: tuple[Pattern, ...], avoiding: Pattern | None, shortest: int, longest: float) -> _Search:
+    search = _Search()
+    try:
+        search.text = search.run(matching, avoiding, shortest, longest)
+    except Undecided:
+        search.is_undecided = True
+    return search
+
+
+class _Search:
+    """This is one breadth-first search for a text. Its work is the number of states that it visits."""
+
+    text: str | None = None
+    is_undecided = False
+    work = 0
+
+    def run(self, matching: tuple[Pattern, ...], avoiding: Pattern | None, shortest: int, longest: float) -> str | None:
+        machines = [_machine(pattern) for pattern in (*matching, *([avoiding] if avoiding else []))]
+        if shortest > longest:
+            return None
+        self.work += sum(len(machine.moves) * 10 + len(machine.tests) * 500 for machine in machines)
+        letters = _alphabet(machines)
+        start = tuple(machine.close(frozenset({0}), first=True) for machine in machines)
+        queue, seen, wanted = deque([(start, "")]), {(start, 0)}, [True] * len(matching) + [False] * bool(avoiding)
+        while queue:
+            states, text = queue.popleft()
+            if len(text) >= shortest and [m.ends(s, not text) for m, s in zip(machines, states, strict=True)] == wanted:
+                return text
+            for letter in letters if len(text) < longest else ():
+                after = tuple(machine.step(state, letter) for machine, state in zip(machines, states, strict=True))
+                key = (after, min(len(text) + 1, shortest))
+                if key not in seen and all(m.alive(s) for m, s in zip(machines[: len(matching)], after, strict=False)):
+                    seen.add(key)
+                    queue.append((after, text + letter))
+            self.work += len(letters) * (4 + sum(map(len, states)))
+            if len(seen) > _MOST_STATES or self.work > _MOST_WORK:
+                raise Undecided
         return None
-    letters = _alphabet(machines)
-    start = tuple(machine.close(frozenset({0}), first=True) for machine in machines)
-    queue, seen, wanted = deque([(start, "")]), {(start, 0)}, [True] * len(matching) + [False] * bool(avoiding)
-    while queue:
-        states, text = queue.popleft()
-        if len(text) >= shortest and [m.ends(s, not text) for m, s in zip(machines, states, strict=True)] == wanted:
-            return text
-        for letter in letters if len(text) < longest else ():
-            after = tuple(machine.step(state, letter) for machine, state in zip(machines, states, strict=True))
-            key = (after, min(len(text) + 1, shortest))
-            if key not in seen and all(m.alive(s) for m, s in zip(machines[: len(matching)], after, strict=False)):
-                seen.add(key)
-                queue.append((after, text + letter))
-        if len(seen) > _MOST_STATES:
-            raise Undecided
-    return None
 
 
 def matches(source: str, text: str) -> bool | None:
     """None where the engines that a reader may use disagree, or cannot say."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            found = re.search(source, text) is not None
-    except re.error:
+    spend(1 + len(text) // 50)
+    if not text.isascii() or not text.isprintable() or _FOREIGN.search(source):
         return None
-    return found if text.isascii() and text.isprintable() and not _FOREIGN.search(source) else None
+    try:
+        if len(text) > _SHORT and may_backtrack(source):
+            return _machine(Pattern(source)).finds(text)
+        with warnings.catch_warnings(action="ignore"):
+            return re.search(source, text) is not None
+    except (re.error, Undecided):
+        return None
+
+
+@functools.lru_cache(maxsize=512)
+def may_backtrack(source: str) -> bool:
+    """Whether Python's engine may take very long, as it can with a repeat of repeats or with many in a row."""
+    is_nested = re.search(r"[*+?}|].*\)[*+{]", source) is not None
+    return is_nested or len(re.findall(r"[*+]|,\}", source)) > 3
 
 
 def _alphabet(machines: list[_Machine]) -> list[str]:
@@ -173,6 +216,13 @@ class _Machine:
             after = self.close(frozenset(target for test, target in moves if _fits(test, letter, self.unicode)))
             self._steps[states, letter] = frozenset({self.final}) if self.final in after else after
         return self._steps[states, letter]
+
+    def finds(self, text: str) -> bool:
+        states = self.close(frozenset({0}), first=True)
+        for letter in text:
+            spend(1 + len(states) // _WORK_IN_A_STEP)
+            states = self.step(states, letter)
+        return self.ends(states, not text)
 
     def alive(self, states: frozenset[int]) -> bool:
         return states != self.anchored

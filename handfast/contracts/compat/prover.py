@@ -10,16 +10,19 @@ from itertools import chain, islice
 
 from handfast.contracts.compat import scalars
 from handfast.contracts.compat.arrays import array_doubts
+from handfast.contracts.compat.meanings import moved_members, moved_positions
 from handfast.contracts.compat.mirrors import mirrors, shares_validators
 from handfast.contracts.compat.nodes import Node, Term
 from handfast.contracts.compat.objects import object_doubts
-from handfast.contracts.compat.results import Doubt, refuses
+from handfast.contracts.compat.results import GAVE_UP, OUT_OF_STEPS, Doubt, gathered, refuses
 from handfast.contracts.compat.samples import Sampler
-from handfast.contracts.compat.shapes import Shape, TooLarge, listed, outside, shapes_of
+from handfast.contracts.compat.shapes import Shape, listed, outside, shapes_of
 from handfast.contracts.compat.unions import any_of_doubts, one_of_doubts, pieces
 from handfast.contracts.schema import leaves
+from handfast.contracts.schema.budget import TooLarge, count, spend
 
-_MOST_STEPS = 50_000
+_DEEPEST = 110
+"""This many nested checks fit on Python's stack, so the caller's own depth does not decide where one gives up."""
 _MOST_DOUBTS = 100
 _NOT_UNDERSTOOD = ("unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef")
 
@@ -27,23 +30,25 @@ _NOT_UNDERSTOOD = ("unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "
 class Prover:
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
-        self._steps = 0
+        self._depth = 0
         self._answers: dict[tuple[Term, Node], list[Doubt]] = {}
         self._assumed: set[tuple[Term, Node]] = set()
         self._shapes: dict[Term, list[Shape]] = {}
 
     def doubts(self, term: Term, reader: Node) -> list[Doubt]:
         """A goal that is met again inside itself is taken as proved, which holds because every value is finite."""
+        spend()
         goal = (term, reader)
         if goal in self._answers:
             self._assumed.add(goal)
             return self._answers[goal]
         if not reader.keys:
             return list(_masked(self.shapes(term)))
-        mark = len(self._answers)
+        mark, shapes = len(self._answers), self.shapes(term)
         self._answers[goal] = []
-        found = self._answers[goal] = _distinct(self._term_doubts(term, reader))
+        found = self._answers[goal] = _distinct(self._term_doubts(term, shapes, reader))
         if goal in self._assumed and refuses(found):
+            count(len(self._answers) // 20)
             for later in list(islice(self._answers, mark + 1, None)):
                 if not refuses(self._answers[later]):
                     del self._answers[later]
@@ -62,30 +67,38 @@ class Prover:
     def apart(self, shape: Shape, node: Node) -> bool:
         return not self.possible(shapes_of((node,), [shape]))
 
-    def _term_doubts(self, term: Term, reader: Node) -> list[Doubt]:
-        shapes = self.shapes(term)
-        found = [doubt for shape in shapes for doubt in self.shape_doubts(shape, reader)]
-        if refuses(found) and any(_alike(node, reader) for node in term):
-            found = [doubt for doubt in found if doubt.lossy]
+    def _term_doubts(self, term: Term, shapes: list[Shape], reader: Node) -> list[Doubt]:
+        found = gathered(doubt for shape in shapes for doubt in self.shape_doubts(shape, reader))
+        if _is_refused(found) and _any_alike(term, reader):
+            found = [doubt for doubt in found if doubt.is_about_meaning]
         if any(node.validators for node in term):
             found = [replace(doubt, guarded=True) if not doubt.path else doubt for doubt in found]
         return [*found, *_masked(shapes)]
 
     def shape_doubts(self, shape: Shape, reader: Node) -> list[Doubt]:
-        self._steps += 1
-        if self._steps > _MOST_STEPS:
+        spend(5)
+        if self._depth >= _DEEPEST:
             raise TooLarge
-        found = [*self._own_doubts(shape, reader), *self._combined_doubts(shape, reader)]
+        self._depth += 1
+        try:
+            checks = self._own_doubts, self._combined_doubts, self._validator_doubts
+            found = gathered(*(check(shape, reader) for check in checks))
+            return self._reconsidered(shape, reader, found) if _is_refused(found) else found
+        finally:
+            self._depth -= 1
+
+    def _validator_doubts(self, shape: Shape, reader: Node) -> Iterator[Doubt]:
         if reader.validators and not any(shares_validators(part, reader) for part in shape.parts):
             problem = "passes through a validator of the reader's that the writer does not run"
-            found.append(Doubt("validator", problem, partial(self.sampler.of, shape)))
-        if not refuses(found):
-            return found
-        if any(_alike(part, reader) for part in shape.parts):
-            return [doubt for doubt in found if doubt.lossy]
+            yield Doubt("validator", problem, partial(self.sampler.of, shape))
+
+    def _reconsidered(self, shape: Shape, reader: Node, found: list[Doubt]) -> list[Doubt]:
+        """Try the other ways to prove a shape, and note where the writer's code may prevent what was found."""
+        if _any_alike(shape.parts, reader):
+            return [doubt for doubt in found if doubt.is_about_meaning]
         if (split := pieces(self, shape, reader)) and not any(refuses(self.shape_doubts(s, reader)) for s in split):
             return [doubt for piece in split for doubt in self.shape_doubts(piece, reader)]
-        if any(part.validators or "x-serializer" in part.keys for part in shape.parts):
+        if any(part.has_code for part in shape.parts):
             return [doubt if doubt.kind in ("missing", "extra") else replace(doubt, guarded=True) for doubt in found]
         return found
 
@@ -94,10 +107,13 @@ class Prover:
         types = listed(keys.get("type", shape.kind))
         refusal = partial(Doubt, suspects=partial(self.sampler.of, shape))
         if shape.only:
+            spend(5 + len(keys.get("enum", ())) // 4)
             value = shape.only[0]
             if not (leaves.reads(keys, value) if pydantic and leaves.is_leaf(keys) else scalars.fits(value, keys)):
                 kind = "null" if value is None else "value"
                 yield refusal(kind, f"may be {scalars.noun(shape)}, which the reader refuses")
+            else:
+                yield from moved_members(shape, reader)
         elif pydantic and "x-core" in keys:
             yield from scalars.format_doubts(shape, reader, self.sampler)
         elif shape.kind not in types and not (shape.kind == "number" and "integer" in types):
@@ -110,8 +126,11 @@ class Prover:
             yield from scalars.number_doubts(shape, reader, self.sampler)
         elif shape.kind == "string":
             yield from scalars.text_doubts(shape, reader, self.sampler)
+        elif shape.kind == "array":
+            yield from array_doubts(self, shape, reader)
+            yield from moved_positions(shape, reader)
         else:
-            yield from (array_doubts if shape.kind == "array" else object_doubts)(self, shape, reader)
+            yield from object_doubts(self, shape, reader)
 
     def _is_listed(self, shape: Shape, reader: Node) -> bool:
         """Whether a list or an object is always one of the reader's constants."""
@@ -142,6 +161,7 @@ class Prover:
         return chain.from_iterable(islice(self.sampler.of(both), 40) for both in shapes_of(nodes, [shape]))
 
     def _is_empty(self, shape: Shape) -> bool:
+        spend(3 + sum(len(values) for values in shape.all("enum")) // 10)
         if any(not refuses(self.shape_doubts(replace(shape, without=()), node)) for node in shape.without):
             return True
         if shape.only:
@@ -157,12 +177,25 @@ class Prover:
         return shape.kind == "object" and any(not self.shapes(shape.value(key)) for key in shape.required)
 
 
+def _is_refused(found: list[Doubt]) -> bool:
+    """Whether there is a refusal that another way of proving might lift. None is tried once work has run out."""
+    return refuses(found) and not any(doubt.problem == OUT_OF_STEPS.problem for doubt in found)
+
+
+def _any_alike(writers: Term, reader: Node) -> bool:
+    try:
+        return any(_alike(writer, reader) for writer in writers)
+    except TooLarge:
+        return False
+
+
 def _alike(writer: Node, reader: Node) -> bool:
     if reader.document.pydantic:
         return bool(writer.validators or "x-revalidated" in writer.keys) and mirrors(writer, reader)
     if writer.raw != reader.raw or writer.document.draft != reader.document.draft or writer.document.closed:
         return False
     text = json.dumps(reader.raw, sort_keys=True)
+    spend(len(text) // 100)
     whole = writer is writer.document.root and reader is reader.document.root
     return text == json.dumps(writer.raw, sort_keys=True) and (whole or not ('$ref"' in text or 'Ref"' in text))
 
@@ -179,4 +212,9 @@ def _distinct(doubts: list[Doubt]) -> list[Doubt]:
         key = (doubt.path, doubt.problem)
         earlier = merged.get(key)
         merged[key] = earlier.or_else(doubt) if earlier else doubt
-    return sorted(merged.values(), key=lambda doubt: doubt.lossy)[:_MOST_DOUBTS]
+    # Each sort has its own allowance, so that many guessed renames cannot crowd out a loss that is certain.
+    sorts: dict[tuple[bool, str], list[Doubt]] = {}
+    for doubt in sorted(merged.values(), key=lambda doubt: doubt.lossy):
+        is_apart = doubt.lossy or doubt.kind == GAVE_UP
+        sorts.setdefault((doubt.lossy, doubt.kind if is_apart else ""), []).append(doubt)
+    return [doubt for alike in sorts.values() for doubt in alike[:_MOST_DOUBTS]]

@@ -10,7 +10,8 @@ from functools import cached_property
 from handfast.contracts.compat.nodes import Node, Term
 from handfast.contracts.compat.results import Doubt, Path
 from handfast.contracts.compat.rules import ProverLike
-from handfast.contracts.compat.shapes import Shape, shapes_of
+from handfast.contracts.compat.shapes import Shape
+from handfast.contracts.schema.budget import spend
 
 _SAME_NAME = 2.0
 _ALIKE = 0.75
@@ -44,7 +45,12 @@ class Renames:
         if not self.absent and self.read.issuperset(self.shape.keys):
             return {}
         wanted, unread = list(self._wanted()), list(self._unread())
-        scored = [(self._score(*want, *sent), want[0], sent[0]) for want in wanted for sent in unread]
+        near = [sent for sent in unread if len(sent[0]) == 1]  # A move is followed one level up or down, not across.
+        scored = [
+            (self._score(*want, *sent), want[0], sent[0])
+            for want in wanted
+            for sent in (unread if len(want[0]) == 1 else near)
+        ]
         pairs: dict[Path, Path] = {}
         for score, path, other in sorted(scored, key=lambda entry: -entry[0]):
             if score and path not in pairs and path[:-1] not in pairs and other not in pairs.values():
@@ -70,15 +76,16 @@ class Renames:
                 yield from (((key, name), term) for name, term in self._keys_under(key).items() if name not in known)
 
     def _keys_under(self, key: str) -> dict[str, Term]:
+        if self.shape.is_undeclared(key):
+            return {}
         shapes = [shape for shape in self.prover.shapes(self.shape.value(key)) if shape.kind == "object"]
         return {name: shape.value(name) for shape in shapes for name in shape.keys}
 
     def _score(self, path: Path, field: Node, other: Path, term: Term) -> float:
+        spend(10 + len(path[-1]) * len(other[-1]) // 40)
         ours = {_bare(other[-1]), _bare("".join(other)), *(_bare(node.keys.get("x-field", other[-1])) for node in term)}
         theirs = {_bare(path[-1]), _bare("".join(path)), _bare(field.keys.get("x-field", path[-1]))}
         beside = len(path) == len(other) == 1
-        if len(path) == len(other) == 2:
-            return 0
         if ours & theirs and beside:
             return _SAME_NAME + 1
         if ours & theirs:
@@ -88,7 +95,8 @@ class Renames:
 
     def _same_sort(self, term: Term, field: Node) -> bool:
         """Whether the field could hold some of these values, other than null."""
-        ours, theirs = self.prover.shapes(term), shapes_of((field,))
+        ours, theirs = self.prover.shapes(term), self.prover.shapes((field,))
+        spend(len(ours) * len(theirs) // 4)
         return any(_akin(one, other) for one in ours for other in theirs if one.kind == other.kind != "null")
 
 

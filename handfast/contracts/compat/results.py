@@ -7,8 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from handfast.contracts.schema.budget import Exhausted, TooLarge, count
+
 Path = tuple[str, ...]
 ITEM, ANY_KEY = "[]", "*"
+GAVE_UP = "gave-up"
+"""This is the kind of a finding that marks a place which the check did not finish."""
+OMITTED = "omitted"
+"""This is the kind of a finding about a value that the writer leaves out, and the reader fills in differently."""
+MOVED = "moved"
+"""This is the kind of a finding about a name that stands for one value in the writer and another in the reader."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +60,14 @@ class Doubt:
     guarded: bool = False
     """The writer's own code may keep the suspects from being sent."""
 
+    @property
+    def is_about_meaning(self) -> bool:
+        """Whether the doubt stands even if the reader is known to accept every message."""
+        return self.lossy or self.kind in (OMITTED, GAVE_UP)
+
     def under(self, step: str, embed: Callable[[Any], Iterable[Any]]) -> Doubt:
         """The same doubt, as seen from the array or object around it."""
+        count(2)
 
         def suspects() -> Iterator[Any]:
             for suspect in self.suspects():
@@ -71,8 +85,24 @@ class Doubt:
         return replace(self, suspects=suspects)
 
 
+OUT_OF_STEPS = Doubt(GAVE_UP, "was not checked to the end, because the comparison reached its limit of work")
+TOO_LARGE = Doubt(GAVE_UP, "has too many alternatives, or is nested too deeply, to be compared")
+
+
+def gathered(*streams: Iterable[Doubt]) -> list[Doubt]:
+    """Return the doubts of these streams. If one is too large, keep what was found and add a doubt that says so."""
+    found: list[Doubt] = []
+    try:
+        for stream in streams:
+            for doubt in stream:
+                found.append(doubt)
+    except TooLarge as error:
+        found.append(OUT_OF_STEPS if isinstance(error, Exhausted) else TOO_LARGE)
+    return found
+
+
 def refuses(doubts: Iterable[Doubt]) -> bool:
-    return any(not doubt.lossy for doubt in doubts)
+    return any(not doubt.lossy and doubt.kind != OMITTED for doubt in doubts)
 
 
 def dotted(path: Path) -> str:

@@ -18,17 +18,18 @@ from handfast.contracts.compat import patterns
 from handfast.contracts.compat.nodes import Term
 from handfast.contracts.compat.shapes import Shape, exact, shapes_of
 from handfast.contracts.schema import leaves
+from handfast.contracts.schema.budget import spend
 from handfast.contracts.schema.leaves import Json
 
 TEXTS = ("a", "", "A", " ", "1", "a b", "a@example.com", "ABC", "é", " a ", "-", "https://example.com/", "a" * 300)
 NUMBERS = (1, 0, -1, 2, 0.5, -0.5, 3, 7, 100, 0.001, 1001, -1001, 10**9 + 7, -(10**9) - 7, 2**53)
 _LARGEST = 100_000
-_MOMENTS = [
-    f"{day}T12:30:15{zone}" for day in ("2030-01-02", "1999-01-02", "2999-01-02") for zone in ("Z", "", "+02:00")
-]
+_DAYS = ["2020-01-02", "1999-01-02", "2999-01-02"]
+"""Each stays in the past or in the future, so that no example depends on the day of the check."""
+_MOMENTS = [f"{day}T12:30:15{zone}" for day in _DAYS for zone in ("Z", "", "+02:00")]
 _FORMATTED: dict[str, list[str]] = {
     "datetime": _MOMENTS,
-    "date": ["2030-01-02", "1999-01-02", "2999-01-02"],
+    "date": _DAYS,
     "time": ["12:30:15", "12:30:15Z", "00:00:00", "23:59:59"],
     "timedelta": ["PT1S", "PT0S", "-PT1S", "P400D", "PT0.5S"],
     "uuid": [f"12345678-1234-{version}234-8234-123456789abc" for version in "41356782"],
@@ -79,6 +80,7 @@ class Sampler:
 
     def of(self, shape: Shape, depth: int = 0, near: Iterable[Any] = ()) -> Iterator[Any]:
         """`near` holds the reader's limits, around which its refusals are."""
+        spend(2 if shape.only else 10)
         if shape.only:
             return iter(shape.only)
         if self.as_input and (inputs := shape.term("x-revalidated")):
@@ -94,12 +96,14 @@ class Sampler:
         length = max(length, shape.size("Items")[0])
         if length > _LARGEST:
             return
+        spend(3 + length)
         items: list[Any] = []
         for index in range(length):
             term = shape.item(index) + (shape.term("contains") if index == length - 1 else ())
             if fixed and index in fixed:
                 items.append(fixed[index])
             elif any(shape.all("uniqueItems")) and length < 300:
+                spend(length)
                 taken = [*items, *(fixed or {}).values()]
                 items.append(next((item for item in self.of_term(term, 2) if item not in taken), _MISSING))
             else:
@@ -108,6 +112,7 @@ class Sampler:
             yield items
 
     def object(self, shape: Shape, fixed: Json | None = None, size: int = 0) -> Iterator[Message]:
+        spend(5 + size)
         content = {key: self.first(shape.value(key)) for key in shape.required} | (fixed or {})
         size = min(max(size, shape.size("Properties")[0]), 2_000)
         for key in chain(shape.keys, self.spare_keys(shape, size)) if len(content) < size else ():
@@ -161,6 +166,7 @@ def mingled(streams: Iterable[Iterable[Any]]) -> Iterator[Any]:
 
 
 def numbers(shape: Shape, near: Iterable[Any] = ()) -> Iterator[Any]:
+    spend(40)
     (low, low_open), (high, high_open), step = shape.low, shape.high, shape.step
     marks = [exact(mark) for mark in near] + [mark for mark in (low, high) if isinstance(mark, Fraction)]
     offsets: list[Any] = (
@@ -195,11 +201,13 @@ def _texts(shape: Shape) -> Iterator[str]:
     padded += ["a" * int(edge + offset) for edge in edges for offset in (-1, 1) if edge < _LARGEST]
     examples = [text for texts in shape.all("examples") for text in texts if isinstance(text, str)]
     for text in (*examples, *TEXTS[1:], *padded):
+        spend(1 + len(own) * 3)
         if least <= len(text) <= most and all(patterns.matches(pattern.source, text) is not False for pattern in own):
             yield text
 
 
 def _formatted(core: Json, near: Iterable[Any]) -> Iterator[str]:
+    spend(40)
     kind = core["type"]
     guesses = list(_FORMATTED.get(kind, ["1", "1/2", "postgres://example.com/a"]))
     units: list[Any] = [Decimal(10) ** -n for n in (0, 1, 2, 6)] if kind == "decimal" else [timedelta(days=1)]

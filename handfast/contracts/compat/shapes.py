@@ -14,7 +14,9 @@ from typing import Any
 
 from handfast.contracts.compat.nodes import NOTHING, TEXT, Node, Term, made
 from handfast.contracts.compat.patterns import Pattern, matches
+from handfast.contracts.schema.budget import TooLarge, spend
 from handfast.contracts.schema.leaves import Json
+from handfast.contracts.schema.navigation import is_open_model
 
 _MOST_SHAPES = 5_000
 _TRUSTED_FORMATS: dict[str, Json] = {
@@ -32,10 +34,6 @@ _SPELLINGS = {
 }
 Bound = tuple[Any, bool]
 """A limit, and whether the limit itself is outside."""
-
-
-class TooLarge(Exception):
-    """The comparison would take too long."""
 
 
 @dataclass(frozen=True)
@@ -131,11 +129,23 @@ class Shape:
     def is_closed(self) -> bool:
         return _never(self.others())
 
+    def is_undeclared(self, key: str) -> bool:
+        """Whether a key could be there only as an untyped extra of a model, and the check disregards those."""
+        models = [part for part in self.parts if part.document.ignores_extras and is_open_model(part.keys)]
+        return bool(models) and key not in self.keys
+
     def value(self, key: str) -> Term:
         """What may be under a key."""
+        spend()
         if self._listed is not None and key not in self._listed:
             return (NOTHING,)
-        return tuple(node for part in self.parts for node in _applying(part, key))
+        if key not in self._values:
+            self._values[key] = tuple(node for part in self.parts for node in _applying(part, key))
+        return self._values[key]
+
+    @cached_property
+    def _values(self) -> dict[str, Term]:
+        return {}
 
     def others(self) -> Term:
         """What may be under any key that is not in `keys`."""
@@ -173,6 +183,8 @@ def _never(term: Term) -> bool:
 
 def _applying(node: Node, key: str) -> list[Node]:
     found = [node.properties[key]] if key in node.properties else []
+    if "patternProperties" not in node.keys and (found or "additionalProperties" not in node.keys):
+        return found
     patterns = [(matches(source, key), child) for source, child in node.named("patternProperties").items()]
     found += [child for matched, child in patterns if matched]
     rest = node.child("additionalProperties")
@@ -190,6 +202,7 @@ def _narrow(shapes: list[Shape], node: Node) -> list[Shape]:
     keys = node.keys
     if not keys or not shapes:
         return shapes
+    spend(len(shapes) * (1 + len(keys.get("enum", ()))))
     if any(entry["mode"] == "wrap" for entry in node.validators) and "properties" not in keys:
         return shapes
     if "type" in keys:

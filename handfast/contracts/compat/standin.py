@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic_core import SchemaValidator
 
+from handfast.contracts.compat.patterns import may_backtrack
 from handfast.contracts.schema import leaves
+from handfast.contracts.schema.budget import spend
 from handfast.contracts.schema.leaves import Json
 
 _ANY = {"type": "any"}
@@ -18,15 +20,19 @@ def stand_in(accepts: Json) -> SchemaValidator:
 
 
 def _core(node: Any) -> Json:
+    spend(3)
     if node is True or node.get("x-open") or any(entry["mode"] != "after" for entry in node.get("x-validators", ())):
         return _ANY
     if "$ref" in node:
         return {"type": "chain", "steps": [{"type": "definition-ref", "schema_ref": node["$ref"]}]}
+    if may_backtrack(node.get("x-python-pattern", "")):
+        return {"type": "str"}
     if leaves.is_leaf(node):
         return leaves.core_of(node) if node.get("x-core", {}).get("encoding", "utf8") == "utf8" else {"type": "str"}
     if "anyOf" in node:
         union = {"type": "union", "choices": [_core(member) for member in node["anyOf"]]}
-        return _tagged(union, node["x-tag"]) if "x-tag" in node else union
+        branches = sum(not leaves.is_leaf(member) for member in node["anyOf"] if isinstance(member, dict))
+        return _tagged(union, node.get("x-tag")) if "x-tag" in node or branches > 1 else union
     if node.get("type") == "array":
         return _array(node)
     if "properties" in node:
@@ -37,9 +43,13 @@ def _core(node: Any) -> Json:
     return {"type": "dict", "keys_schema": _core(keys), "values_schema": _core(values), **_sizes(node, "Properties")}
 
 
-def _tagged(union: Json, paths: list[list[Any]]) -> Json:
+def _tagged(union: Json, paths: list[list[Any]] | None) -> Json:
+    """Require a union's tag, if it has one. This also counts the work of nested unions, which can be exponential."""
+
     def tag(value: Any) -> str | None:
-        return "tagged" if isinstance(value, dict) and any(path[0] in value for path in paths) else None
+        spend(3 * len(union["choices"]))
+        has_tag = paths is None or (isinstance(value, dict) and any(path[0] in value for path in paths))
+        return "tagged" if has_tag else None
 
     return {"type": "tagged-union", "choices": {"tagged": union}, "discriminator": tag}
 

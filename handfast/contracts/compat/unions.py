@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
+from typing import Any
 
 from handfast.contracts.compat.mirrors import mirrors
 from handfast.contracts.compat.nodes import Node, made
-from handfast.contracts.compat.results import Doubt, refuses
+from handfast.contracts.compat.results import GAVE_UP, Doubt, refuses
 from handfast.contracts.compat.rules import ProverLike
 from handfast.contracts.compat.samples import mingled
 from handfast.contracts.compat.shapes import Shape, shapes_of
+from handfast.contracts.schema.budget import spend
 
 _MOST_PIECES = 256
 
@@ -23,16 +25,21 @@ def any_of_doubts(prover: ProverLike, shape: Shape, reader: Node, members: list[
         problem = "tells the reader which member of a union it has, and the writer may not send it"
         yield Doubt("missing", problem, partial(prover.sampler.of, shape), path=tuple(tags[-1:]))
         return
-    failures = []
-    for member in sorted(members, key=partial(_distance, prover, shape)):
+    spend(len(members) // 4)
+    fitting, failures = members_for(prover, shape, members), {}
+    for member in fitting or [_nearest(prover, shape, members)] if members else ():
         if not refuses(found := prover.shape_doubts(shape, member)):
             yield from found
             yield from _crashes(prover, shape, reader, [other for other in members if other is not member])
             return
-        failures.append(found)
+        if any(doubt.kind == GAVE_UP for doubt in found):
+            yield from found
+            return
+        failures[member] = found
     # The nearest member's complaints are the ones to show, but an example has to get past every member.
-    nearest = min(failures, key=lambda found: any(not d.path and d.kind in ("type", "null") for d in found), default=[])
-    rest = Doubt("", "", lambda: mingled([prover.sampler.of(shape), *(d.suspects() for f in failures for d in f)]))
+    nearest = _complaints(prover, shape, members, failures)
+    shown = list(failures.values())
+    rest = Doubt("", "", lambda: mingled([prover.sampler.of(shape), *(d.suspects() for f in shown for d in f)]))
     yield from (doubt.or_else(rest) for doubt in nearest or [replace(rest, kind="type", problem="has no valid value")])
 
 
@@ -46,14 +53,62 @@ def _crashes(prover: ProverLike, shape: Shape, reader: Node, others: list[Node])
         yield Doubt("validator", problem, partial(prover.sampler.of, shape))
 
 
-def _distance(prover: ProverLike, shape: Shape, member: Node) -> tuple[int, int]:
-    """Like Pydantic, prefer the member whose tag fits, and then the one that has a place for the most keys."""
+def members_for(prover: ProverLike, shape: Shape, members: list[Node]) -> list[Node]:
+    """Return the members whose tags fit a shape. Like Pydantic, put first the one with a place for the most keys."""
     if shape.kind != "object":
-        return 0, 0
+        return members
+    sent = _tags_sent(prover, shape)
+    spend(len(members))
+    fitting = [member for member in members if not _wrong_tags(sent, member)]
+    return sorted(fitting, key=partial(_keys_without_a_place, shape))
+
+
+def _nearest(prover: ProverLike, shape: Shape, members: list[Node]) -> Node:
+    """Return the member that an object was most likely meant for, though its tags may not fit."""
+    sent = _tags_sent(prover, shape)
+
+    def distance(member: Node) -> tuple[bool, int, int]:
+        wrong, model = _wrong_tags(sent, member), member.target or member
+        misses = sum(1 if key in wrong else -1 for key in model.tags if len(sent.get(key, ())) == 1)
+        return "object" not in model.keys.get("type", "object"), misses, _keys_without_a_place(shape, member)
+
+    return min(members, key=distance)
+
+
+def _complaints(
+    prover: ProverLike, shape: Shape, members: list[Node], failures: dict[Node, list[Doubt]]
+) -> list[Doubt]:
+    models = [member for member in members if (member.target or member).properties]
+    if shape.kind != "object" or not models:
+        return min(failures.values(), key=_is_of_another_type, default=[])
+    member, sent = _nearest(prover, shape, members), _tags_sent(prover, shape)
+    found = failures[member] if member in failures else prover.shape_doubts(shape, member)
+    if not refuses(found):  # Its tags seemed wrong, and Pydantic takes them in another form.
+        return min(failures.values(), key=_is_of_another_type)
+    # If the reader has no member with this tag, how the nearest one's other fields differ is of no interest.
+    tags = [(key,) for key in _wrong_tags(sent, member) if len(sent[key]) == 1 and len(models) > 1]
+    return [doubt for doubt in found if doubt.path in tags] or found
+
+
+def _is_of_another_type(found: list[Doubt]) -> bool:
+    return any(not doubt.path and doubt.kind in ("type", "null") for doubt in found)
+
+
+def _tags_sent(prover: ProverLike, shape: Shape) -> dict[str, list[Any]]:
+    """Return the scalars that the writer may send under each of its own tags."""
+    keys = dict.fromkeys(key for part in shape.parts for key in part.tags)
+    return {key: [case.only[0] for case in prover.shapes(shape.value(key)) if case.only] for key in keys}
+
+
+def _wrong_tags(sent: dict[str, list[Any]], member: Node) -> list[str]:
+    listed = (member.target or member).tags
+    return [key for key, values in sent.items() if key in listed and any(one not in listed[key] for one in values)]
+
+
+def _keys_without_a_place(shape: Shape, member: Node) -> int:
+    spend(1 + len(shape.keys) // 10)
     fields = (member.target or member).properties
-    tags = [key for key, field in fields.items() if "const" in field.keys and key in shape.keys]
-    wrong = sum(refuses(prover.doubts(shape.value(key), fields[key])) for key in tags)
-    return wrong, -sum(key in fields for key in shape.keys)
+    return sum(key not in fields for key in shape.keys)
 
 
 def one_of_doubts(prover: ProverLike, shape: Shape, reader: Node) -> Iterator[Doubt]:

@@ -12,34 +12,50 @@ from typing import Any
 import jsonschema_rs
 from pydantic import BaseModel, ValidationError
 
+from handfast.contracts.compat.emission import Emission, emission
 from handfast.contracts.compat.nodes import Document
 from handfast.contracts.compat.results import ANY_KEY, ITEM, Doubt
 from handfast.contracts.compat.samples import NUMBERS, TEXTS, Message, Sampler
 from handfast.contracts.compat.standin import stand_in
+from handfast.contracts.schema.budget import TooLarge, spend
+from handfast.contracts.schema.json_schema import in_one_order, schema_of
 
 _MOST_SUSPECTS = 300
 _MOST_REPAIRS = 60
+_LARGEST_SUSPECT = 120_000
 
 
 class Judge:
     """Verifies against schemas."""
 
     _tried = 0
+    _runs_code = False
 
     def __init__(self, writer: Document, reader: Document) -> None:
         self.writer, self.reader = writer, reader
 
     def examples(self, doubt: Doubt) -> Iterator[Any]:
+        if doubt.guarded and not self._runs_code:
+            return
         for suspect in islice(doubt.suspects(), _MOST_SUSPECTS if self._tried < 10 * _MOST_SUSPECTS else 5):
             self._tried += 1
+            weigh(suspect)
             for text in self.sent(suspect, doubt):
                 if self.rejects(text, doubt):
-                    yield json.loads(text)
+                    yield self._parsed(text)
+
+    def _parsed(self, text: str) -> Any:
+        return json.loads(text)
 
     def sent(self, suspect: Any, doubt: Doubt) -> Iterator[str]:
-        text = json.dumps(suspect)
-        if not doubt.guarded and self._writes and self._writes.is_valid(json.loads(text)):
+        if self.may_send(json.loads(text := json.dumps(suspect))):
             yield text
+
+    def may_send(self, message: Any) -> bool:
+        """Whether the writer's schema allows a message, with the limits that only our own keywords hold."""
+        if self.writer.pydantic and emission(message, self.writer.root) is Emission.NEVER:
+            return False
+        return bool(self._writes and self._writes.is_valid(message))
 
     def rejects(self, text: str, doubt: Doubt) -> bool:
         if self.reader.pydantic:
@@ -64,6 +80,8 @@ class Judge:
 class ModelJudge(Judge):
     """Verifies against the models themselves."""
 
+    _runs_code = True
+
     def __init__(self, writer: type[BaseModel], reader: type[BaseModel], sampler: Sampler) -> None:
         self.writing, self.reading, self.sampler = writer, reader, sampler
         self._repairs = 50 * _MOST_REPAIRS
@@ -71,6 +89,7 @@ class ModelJudge(Judge):
     def sent(self, suspect: Any, doubt: Doubt) -> Iterator[str]:
         value, tried = self._by_name(suspect), dict[tuple[Any, ...], Iterator[Any]]()
         for _ in range(_MOST_REPAIRS):
+            weigh(value)
             try:
                 event = self.writing.model_validate_json(json.dumps(value), by_alias=False, by_name=True)
                 text = event.model_dump_json(by_alias=True, warnings=False)
@@ -86,6 +105,13 @@ class ModelJudge(Judge):
 
     def rejects(self, text: str, doubt: Doubt) -> bool:
         return _refused(self.reading.model_validate_json, text, doubt)
+
+    def _parsed(self, text: str) -> Any:
+        return in_one_order(json.loads(text), self._emits, self._emits)
+
+    @cached_property
+    def _emits(self) -> dict[str, Any]:
+        return schema_of(self.writing, "serialization")
 
     def _by_name(self, value: Any) -> Any:
         """The input from which the writer's model builds a message."""
@@ -107,6 +133,20 @@ class ModelJudge(Judge):
             if not notes[key].get("x-computed")
             and not (notes[key].get("x-stray-default") and item == notes[key]["default"])
         }
+
+
+def weigh(value: Any) -> None:
+    """Count the work of writing a value and validating it. A sample shares its parts, so it may be vast as JSON."""
+    spend(20)
+    pending, size = [value], 0
+    while pending:
+        item = pending.pop()
+        size += 1
+        spend(1 + len(item) // 200 if isinstance(item, str) else 1)
+        if size > _LARGEST_SUSPECT:
+            raise TooLarge
+        if isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
 
 
 def _repair(value: Any, place: tuple[Any, ...], tried: dict[tuple[Any, ...], Iterator[Any]]) -> bool:
@@ -134,10 +174,13 @@ def _refused(validate: Callable[[str], Any], text: str, doubt: Doubt) -> bool:
     try:
         validate(text)
     except ValidationError as error:
+        spend(error.error_count())
         problems = error.errors(include_url=False, include_input=False, include_context=False)
         if doubt.kind == "validator":
             problems = [problem for problem in problems if problem["type"] not in ("missing", "extra_forbidden")]
         return any(_concerns(doubt, p["loc"]) or p["type"].startswith("union_tag") for p in problems)
+    except TooLarge:
+        raise
     except Exception:  # A validator that raises anything else fails the step just the same.
         return True
     return False

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from handfast.contracts.schema.budget import spend
 from handfast.contracts.schema.json_schema import Schema, resolve
 
 _DEEPEST = 12
@@ -24,6 +25,7 @@ def inlined(node: Any, root: Schema | None = None, within: tuple[str, ...] = ())
         return [inlined(item, root, within) for item in node]
     if not isinstance(node, dict):
         return node
+    spend(5)
     root = root or node
     if isinstance(reference := node.get("$ref"), str):
         target = resolve(node, root)
@@ -74,6 +76,11 @@ def kinds(node: Schema) -> set[str]:
             return set()
         found |= own
     return found
+
+
+def is_open_model(node: Schema) -> bool:
+    """Return whether a node is a model with `extra="allow"` and no type for its extras. A `dict` is not one."""
+    return "properties" in node and node.get("additionalProperties") is True and "x-mapping" not in node
 
 
 def record(fields: dict[str, Schema]) -> Schema:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,7 +16,7 @@ _NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "exp
 
 def losses(model: type[BaseModel]) -> list[str]:
     """One sentence, with its fix, for each field whose value would be masked or would not be found again."""
-    return list(dict.fromkeys(_walk(model.__pydantic_core_schema__, model.__name__, {})))
+    return list(dict.fromkeys(_walk(model.__pydantic_core_schema__, model.__name__, {"home": _package_of(model)})))
 
 
 def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
@@ -26,7 +29,9 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
         yield f"{place} is a secret, which is sent as asterisks. Send a reference to the secret instead."
         return
     if node.get("type") in ("model", "dataclass", "typed-dict") and "cls" in node:
-        place, config = node["cls"].__name__, node.get("config", config)
+        is_foreign = _package_of(node["cls"]) != config["home"] and _is_installed(_package_of(node["cls"]))
+        place, config = node["cls"].__name__, {**node.get("config", config), "home": config["home"]}
+        config["is_foreign"] = is_foreign
     if (node.get("extra_behavior") or config.get("extra_fields_behavior")) == "forbid" and "type" in node:
         for field in node.get("computed_fields", ()):
             yield (
@@ -46,6 +51,17 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
             yield from _walk(value, place, config)
 
 
+def _package_of(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    """Whether a package lies among installed distributions, and not in the user's project."""
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return any(any(Path(folder).parent.glob("*.dist-info")) for folder in folders)
+
+
 def _always_lost(node: dict[str, Any], config: Mapping[str, Any]) -> str | None:
     """Say why one part of a schema cannot arrive as it was sent, whatever its value is."""
     kind = None if "serialization" in node else node.get("type")
@@ -53,7 +69,8 @@ def _always_lost(node: dict[str, Any], config: Mapping[str, Any]) -> str | None:
         return f'is written as {form} and not read as that. Drop ser_json_bytes, or add val_json_bytes="{form}".'
     if kind == "timedelta" and config.get("ser_json_temporal") == "milliseconds":
         return "is written in milliseconds and read in seconds. Drop ser_json_temporal."
-    if kind == "union" and (twins := _twins(node["choices"])):
+    # Nobody can change an installed package's union. Sending its second twin is refused, and its other members work.
+    if kind == "union" and not config.get("is_foreign") and (twins := _twins(node["choices"])):
         return (
             f"cannot tell {twins[0]} from {twins[1]}, so the second would arrive as the first. "
             "Give each a Literal field with a value of its own."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from handfast.contracts.schema import documents
+from handfast.contracts.schema.budget import spend
 from handfast.contracts.schema.json_schema import Schema, resolve
 
 _DEEPEST = 4
@@ -31,14 +32,18 @@ def values_of(node: Schema) -> list[Any] | None:
 
 
 def samples(node: Any, root: Schema, depth: int = 0) -> list[Any]:
+    spend(5)
     node = resolve(node, root) if isinstance(node, dict) else {}
     if union := node.get("anyOf") or node.get("oneOf"):
+        union = union if depth <= 2 * _DEEPEST else ()
         return [value for member in union for value in samples(member, root, depth + 1)[:4]]
     if (values := values_of(node)) is not None:
         return values
     candidates = _candidates(node, root, depth)
-    whole = {**node, "$defs": root.get("$defs", {})}
-    return [value for value in candidates if not documents.problems(whole, value)] or candidates[:1]
+    definitions = root.get("$defs", {}) if "$ref" in str(node) else {}
+    spend(100 + 20 * len(definitions))
+    is_valid = documents.validator({**node, "$defs": definitions}).is_valid
+    return [value for value in candidates if is_valid(value)]
 
 
 def _candidates(node: Schema, root: Schema, depth: int) -> list[Any]:
@@ -55,6 +60,6 @@ def _candidates(node: Schema, root: Schema, depth: int) -> list[Any]:
         items = samples(node.get("items"), root, depth + 1)
         return [items[:1], [], items[:1] * 2, items[:8]]
     fields = {name: samples(value, root, depth + 1) for name, value in node.get("properties", {}).items()}
-    return (
-        [{name: values[end] for name, values in fields.items()} for end in (0, -1)] if kind == "object" else ["a b", 1]
-    )
+    if kind != "object":
+        return ["a b", 1]
+    return [{name: values[end] for name, values in fields.items() if values} for end in (0, -1)]

@@ -17,13 +17,18 @@ from pydantic import BaseModel
 from pydantic_core import SchemaValidator, to_jsonable_python
 
 from handfast.contracts.schema import leaves
-from handfast.contracts.schema.fingerprints import UNSURE, attributes_used, digest, fingerprint, from_library
+from handfast.contracts.schema.defaults import described_default, in_order
+from handfast.contracts.schema.fingerprints import UNSURE, attributes_used, digest, fingerprint
 from handfast.contracts.schema.leaves import Json
 from handfast.contracts.schema.roundtrip import losses, masks, paths_read
+from handfast.contracts.schema.sources import from_library
 
 Core = Mapping[str, Any]
 
 _NOTES = ("title", "description", "examples", "deprecated")
+_MEANINGS = ("x-names", "x-positions", "x-factory")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+|:str-\d+")
+"""The name of a generic model spells out its arguments, some of them with their address in memory."""
 _LISTS = ("list", "set", "frozenset", "deque", "generator")
 _DICTS = ("dict", "frozendict", "ordered-dict", "counter")
 _CLASSES = ("model", "dataclass", "typed-dict")
@@ -35,16 +40,43 @@ _NEVER_NONE = (*leaves.FORMATS, *_LISTS, *_DICTS, *_CLASSES, "bool", "enum", "tu
 def schemas_of(model: type[BaseModel]) -> tuple[Json, Json]:
     """What a model emits and what it accepts."""
     pair = [_Describer().document(model, writing) for writing in (True, False)]
-    mark = {} if losses(model) else {"x-model": digest(pair)}
-    return pair[0] | mark, pair[1] | mark
+    if losses(model):
+        return pair[0], pair[1]
+    marks = {"x-model": digest(without_meanings(pair))}
+    if (whole := digest(pair)) != marks["x-model"]:
+        marks["x-meanings"] = whole
+    return pair[0] | marks, pair[1] | marks
 
 
 def of_one_model(emits: Json, accepts: Json) -> bool:
     """Whether both come from one model, and neither has been edited since."""
+    meanings = {schema["x-meanings"] for schema in (emits, accepts) if "x-meanings" in schema}
+    return len(meanings) < 2 and of_one_structure(emits, accepts)
+
+
+def of_one_structure(emits: Json, accepts: Json) -> bool:
+    """Whether both come from models that accept the same messages, though they may give them different meanings."""
     if "x-model" not in emits or emits["x-model"] != accepts.get("x-model"):
         return False
-    pair = [{key: value for key, value in schema.items() if key != "x-model"} for schema in (emits, accepts)]
-    return bool(emits["x-model"] == digest(pair))
+    marks = ("x-model", "x-meanings")
+    pair = [{key: value for key, value in schema.items() if key not in marks} for schema in (emits, accepts)]
+    return bool(emits["x-model"] == digest(without_meanings(pair)))
+
+
+def without_meanings(node: Any) -> Any:
+    """Return a schema as release 0.2 wrote it, without the keywords that say what its values mean.
+
+    Every hash that is stored is taken of this form, so that the old and the new schema of one model have the same.
+    """
+    if not isinstance(node, dict):
+        return [without_meanings(item) for item in node] if isinstance(node, list) else node
+    kept = {}
+    for key, value in node.items():
+        if key in ("properties", "$defs", "x-withheld"):
+            kept[key] = {name: without_meanings(inner) for name, inner in value.items()}
+        elif key not in _MEANINGS:
+            kept[key] = value if key in ("default", "const", "enum", "examples") else without_meanings(value)
+    return kept
 
 
 class _Describer:
@@ -53,6 +85,8 @@ class _Describer:
         self.names: dict[tuple[str, bool], str] = {}
         self.definitions: dict[str, Json] = {}
         self.uses: dict[str, int] = {}
+        self.classes: list[type | None] = []
+        """These are the classes whose fields are being described, with the innermost last."""
 
     def document(self, model: type[BaseModel], writing: bool) -> Json:
         root = self.node(model.__pydantic_core_schema__, {}, writing)
@@ -67,7 +101,7 @@ class _Describer:
             return self._written(core, config, writing)
         key = (core["ref"] + _settings(core, config), writing)
         if key not in self.names:
-            stem = name = re.sub(r"\W", "_", re.sub(r":\d+|[\w.<>]+\.", "", core["ref"]))
+            stem = name = re.sub(r"\W", "_", re.sub(r":\d+|[\w.<>]+\.", "", _ADDRESS.sub("", core["ref"])))
             while name in self.uses:
                 name = f"{stem}_{len(self.uses)}" if name == stem else f"{name}_"
             self.names[key], self.uses[name] = name, 0
@@ -158,8 +192,9 @@ class _Describer:
         parts = [
             self.node(part, config, False) for part in core.get("steps", [core["schema"]] if "schema" in core else [])
         ]
-        code = digest([kind, parts, fingerprint(core.get("cls"))])
-        unsure = UNSURE if "$ref" in str(parts) or f"'{UNSURE}" in str(parts) else ""
+        bare = without_meanings(parts)
+        code = digest([kind, bare, fingerprint(core.get("cls"))])
+        unsure = UNSURE if "$ref" in str(bare) or f"'{UNSURE}" in str(bare) else ""
         first = {"allOf": parts[:1]} if kind == "chain" and not writing else {}
         return {**first, "x-validators": [{"mode": "plain", "code": unsure + code}]}
 
@@ -192,7 +227,8 @@ class _Describer:
             return {"anyOf": [*(inner["anyOf"] if inner.keys() == {"anyOf"} else [inner]), {"type": "null"}]}
         choices = core["choices"].values() if isinstance(core["choices"], dict) else core["choices"]
         nodes = [self.node(choice[0] if isinstance(choice, tuple) else choice, config, writing) for choice in choices]
-        node: Json = {"anyOf": [member for index, member in enumerate(nodes) if member not in nodes[:index]]}
+        bare = without_meanings(nodes)
+        node: Json = {"anyOf": [member for index, member in enumerate(nodes) if bare[index] not in bare[:index]]}
         tag = core.get("discriminator")
         if callable(tag):
             code = fingerprint((tag, list(core["choices"])))
@@ -217,6 +253,8 @@ class _Describer:
             if items:
                 node["prefixItems"] = items
                 node["minItems"] = sum(writing or part["type"] != "default" for part in parts[: len(items)])
+        if core["type"] == "named-tuple":
+            node["x-positions"] = [field["name"] for field in core["fields"]]
         if core["type"] == "generator":
             node["x-open"] = True
         if core["type"] in ("set", "frozenset"):
@@ -245,7 +283,9 @@ class _Describer:
             mode = inner["type"].removeprefix("function-")
             befores.append({"mode": mode, "code": fingerprint(inner["function"]["function"])})
             inner = inner["schema"]
+        self.classes.append(cls)
         node = self.node(inner, config, writing) if core.get("root_model") else self._fields(inner, config, writing)
+        self.classes.pop()
         for entry in reversed(befores):
             node = _with_validator(node, entry)
         hooks = {"__init__": core.get("custom_init"), "__post_init__": core.get("post_init") is True}
@@ -257,7 +297,7 @@ class _Describer:
                 mode = "before" if name == "__init__" else "after"
                 node = _with_validator(node, {"mode": mode, "code": fingerprint(inspect.unwrap(hook))})
         doc = vars(cls).get("__doc__") if cls and core["type"] == "model" else None
-        title = {"title": config.get("title") or cls.__name__} if cls else {}
+        title = {"title": _ADDRESS.sub("", config.get("title") or cls.__name__)} if cls else {}
         return {**node, **title, **({"description": inspect.cleandoc(doc)} if doc else {})}
 
     def _fields(self, core: Core, config: Core, writing: bool) -> Json:
@@ -297,16 +337,16 @@ class _Describer:
         key = (field.get("serialization_alias") or name) if writing else first
         node = dict(self.node(core, config, writing))
         notes = field.get("metadata", {}).get("pydantic_js_updates", {})
-        node |= {note: to_jsonable_python(notes[note]) for note in _NOTES if note in notes}
+        node |= {note: to_jsonable_python(in_order(notes[note])) for note in _NOTES if note in notes}
         marks = {
             "x-field": key != name and name,
             "x-reads": not writing and paths != [[key]] and paths,
             "x-excluded": not writing and field.get("serialization_exclude"),
             "x-one-way": writing and [key] not in paths,
         }
-        if core["type"] == "default" and "default" in core:
-            node |= _default(core["default"])
-            marks["x-stray-default"] = writing and "default" in node and _strays(core, config)
+        if core["type"] == "default":
+            node |= described_default(core, self.classes[-1], name)
+            marks["x-stray-default"] = writing and "default" in core and "default" in node and _strays(core, config)
         return key, node | {mark: value for mark, value in marks.items() if value}
 
 
@@ -331,11 +371,13 @@ def _with_validator(node: Json, entry: Json) -> Json:
 
 def _choices(core: Core) -> Json:
     members = core["members"] if core["type"] == "enum" else core["expected"]
-    values = [to_jsonable_python(member.value if isinstance(member, Enum) else member) for member in members]
+    values = [to_jsonable_python(in_order(one.value) if isinstance(one, Enum) else one) for one in members]
     node: Json = {"const": values[0]} if len(values) == 1 and core["type"] == "literal" else {"enum": values}
     names = {str: "string", int: "integer", float: "number", bool: "boolean"}
     if len(kinds := {type(value) for value in values}) == 1 and (name := names.get(kinds.pop())):
         node["type"] = name
+    if any(isinstance(member, Enum) for member in members):
+        node["x-names"] = _names_of(members)
     if core["type"] == "enum":
         node |= {"title": core["cls"].__name__, "x-enum": core.get("sub_type", "object")}
         if not from_library(core["cls"]._missing_):
@@ -343,6 +385,15 @@ def _choices(core: Core) -> Json:
         if issubclass(core["cls"], Flag):
             return {"type": "integer", "x-validators": [{"mode": "after", "code": fingerprint(core["cls"])}]}
     return node
+
+
+def _names_of(members: list[Any]) -> list[list[str]]:
+    """Return the names of each value of an enum or a literal. A member has several if it has aliases."""
+    names: dict[int, list[str]] = {}
+    for cls in {type(member) for member in members if isinstance(member, Enum)}:
+        for name, member in cls.__members__.items():
+            names.setdefault(id(member), []).append(name)
+    return [names.get(id(member), []) for member in members]
 
 
 def _is_required(field: Core, total: bool, writing: bool) -> bool:
@@ -354,24 +405,6 @@ def _is_required(field: Core, total: bool, writing: bool) -> bool:
     choices = [inner, *(inner["choices"] if inner["type"] == "union" else ()), inner.get("schema", inner)]
     may_be_missing = any(isinstance(choice, dict) and choice["type"] == "missing-sentinel" for choice in choices)
     return bool(declared or has_default) and not field.get("serialization_exclude_if") and not may_be_missing
-
-
-def _default(value: Any) -> Json:
-    try:
-        return {"default": to_jsonable_python(_ordered(value), inf_nan_mode="strings")}
-    except ValueError:
-        return {}
-
-
-def _ordered(value: Any) -> Any:
-    """Sets iterate differently in each process."""
-    if isinstance(value, BaseModel):
-        return _ordered(value.model_dump(by_alias=True, warnings=False))
-    if isinstance(value, dict):
-        return {key: _ordered(item) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
-        return sorted(map(_ordered, value), key=repr)
-    return [_ordered(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _strays(core: Core, config: Core) -> bool:

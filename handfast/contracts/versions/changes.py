@@ -10,9 +10,10 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from handfast.contracts import expressions
 from handfast.contracts.codec import untyped_json
@@ -21,6 +22,8 @@ from handfast.contracts.versions import edits
 from handfast.contracts.versions.edits import EACH, Edit, Kind, Path, parse_path
 
 _KINDS: dict[Any, Kind] = {int: "int", float: "float", str: "str", bool: "bool", Decimal: "Decimal", list: "list"}
+_STORED_SCALE = re.compile(r"""int\("Scale\((.+), ([0-9]+(?:\.[0-9]+)?)\) needs handfast 0\.3 or later"\)""", re.DOTALL)
+_LONGEST_FACTOR = 100
 
 
 class Move(Declared, frozen=True):
@@ -197,7 +200,60 @@ class Compute(Declared, frozen=True):
         return f"Compute({_code(self.path)}, {_code(self.expression)}{back})"
 
 
-Change = Annotated[Rename | Move | Add | Remove | Retype | MapValues | Compute, Field(discriminator="change")]
+class Scale(Compute, frozen=True):
+    """A number has another unit, and the newer version's is the older one's times a factor: `Scale("amount", 100)`.
+
+    Both directions are exact, and the result takes the reader's type, so the field may change among int, float and
+    Decimal at the same time. A value that the reader's type cannot hold exactly is an error.
+
+    It is stored as a `Compute` whose expressions always fail, and say why. Release 0.2 would ignore a whole contract
+    with a kind of change that it does not know, and its readers would then take the number unscaled.
+    """
+
+    def __init__(self, path: str, factor: int | Decimal) -> None:
+        field = _path(path, items=True)
+        while field[-1] == EACH:
+            field = field[:-1]
+        stored = f"int({json.dumps(f'Scale({path}, {_factor(factor)}) needs handfast 0.3 or later')})"
+        self._set(change="compute", path=edits.path_text(field), expression=stored, back={field[-1]: stored})
+
+    @property
+    def scaled(self) -> str:
+        """This is the path of the numbers. It differs from `path` when they are the items of a list."""
+        return self._arguments[0]
+
+    @property
+    def factor(self) -> Decimal:
+        return Decimal(self._arguments[1])
+
+    @property
+    def _arguments(self) -> tuple[str, str]:
+        found = _STORED_SCALE.fullmatch(self.expression)
+        assert found
+        return json.loads(f'"{found[1]}"'), found[2]
+
+    def up(self) -> list[Edit]:
+        return [edits.Multiply(parse_path(self.scaled), Fraction(self.factor))]
+
+    def down(self) -> list[Edit]:
+        return [edits.Multiply(parse_path(self.scaled), 1 / Fraction(self.factor))]
+
+    def __repr__(self) -> str:
+        factor = self._arguments[1]
+        return f"Scale({_code(self.scaled)}, {f'Decimal({_code(factor)})' if '.' in factor else factor})"
+
+
+def _recognised(change: Any) -> Any:
+    """Turn the stored form of a `Scale` back into one."""
+    found = _STORED_SCALE.fullmatch(change.expression) if type(change) is Compute else None
+    return Scale.model_construct(**dict(change)) if found and Decimal(found[2]) else change
+
+
+Change = Annotated[
+    Rename | Move | Add | Remove | Retype | MapValues | Compute,
+    Field(discriminator="change"),
+    AfterValidator(_recognised),
+]
 Hops = Mapping[int, Sequence[Change]]
 """For each version, the changes since the one before it."""
 
@@ -239,6 +295,20 @@ def _path(text: str, *, items: bool = False) -> Path:
     if text.endswith(EACH) and not items:
         raise Site.here().mistake(f"{text!r} names a list's items, and this change needs a field. Drop the last [].")
     return parse_path(text)
+
+
+def _factor(factor: object) -> str:
+    """Check a factor, and return its one spelling."""
+    if isinstance(factor, float):
+        raise Site.here().mistake(f'the factor {factor!r} is a float, which is not exact. Write Decimal("{factor!r}").')
+    if isinstance(factor, bool) or not isinstance(factor, int | Decimal):
+        raise Site.here().mistake(f"the factor {factor!r} is not a number. Give an int or a Decimal, such as 100.")
+    number = Decimal(factor)
+    if not number.is_finite() or number <= 0 or number == 1:
+        raise Site.here().mistake(f"the factor {factor} must be a finite number above zero, and other than 1.")
+    if len(number.as_tuple().digits) > _LONGEST_FACTOR or abs(number.adjusted()) > _LONGEST_FACTOR:
+        raise Site.here().mistake(f"the factor has more than {_LONGEST_FACTOR} digits. Give a shorter one.")
+    return format(edits.as_decimal(Fraction(number)), "f")
 
 
 def _list_of(path: Path) -> Path:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Literal
 
 from handfast.contracts import expressions, jsontext
@@ -16,6 +18,7 @@ from handfast.contracts.exceptions import FieldProblem
 EACH = "[]"
 Path = tuple[str, ...]
 Kind = Literal["int", "float", "Decimal", "str", "bool", "list"]
+_MOST_DIGITS = 1000
 _AS_DECIMAL = expressions.typing_for({"type": "string", "format": "decimal"})
 
 
@@ -86,7 +89,21 @@ class Evaluate:
     fields: tuple[tuple[str, str], ...]
 
 
-Edit = Relocate | Fill | Drop | Cast | Translate | Evaluate
+@dataclass(frozen=True)
+class Multiply:
+    path: Path
+    factor: Fraction
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Gives a scaled number the first of the reader's types that holds it exactly."""
+
+    path: Path
+    kinds: tuple[Kind, ...]
+
+
+Edit = Relocate | Fill | Drop | Cast | Translate | Evaluate | Multiply | Settle
 
 
 def parse_path(text: str) -> Path:
@@ -105,7 +122,7 @@ def convert(data: bytes, edits: Sequence[Edit], with_types: Callable[[Any], Any]
         value = jsontext.loads(data, as_written=True)
     except ValueError as error:
         raise CannotConvert(f"it is not JSON: {error}") from None
-    if with_types and any(isinstance(edit, Cast | Translate | Evaluate) for edit in edits):
+    if with_types and any(isinstance(edit, Cast | Translate | Evaluate | Multiply) for edit in edits):
         value = with_types(value)
     for edit in edits:
         try:
@@ -132,6 +149,10 @@ def apply(edit: Edit, event: Any) -> None:
             _replace(event, edit.path, lambda value: cast(value, edit.old, edit.new))
         case Translate():
             _replace(event, edit.path, lambda value: copy.deepcopy(edit(value)))
+        case Multiply():
+            _replace(event, edit.path, lambda value: multiplied(value, edit.factor))
+        case Settle():
+            _replace(event, edit.path, lambda value: settled(value, edit.kinds))
         case Evaluate():
             for holder in _objects(event, edit.path):
                 holder.update({name: computed(expression, holder) for name, expression in edit.fields})
@@ -157,11 +178,61 @@ def cast(value: Any, old: Kind, new: Kind) -> Any:
             return _AS_DECIMAL(str(number))
         if new == "float" and math.isfinite(number) and Decimal(str(float(number))) == number:
             return float(number)
-        if new == "int" and number.adjusted() < 1000 and number == int(number):
+        if new == "int" and number.adjusted() < _MOST_DIGITS and number == int(number):
             return int(number)
     except (ArithmeticError, ValueError):
         pass
     raise CannotConvert(f"a value that is no {new} cannot become one")
+
+
+def multiplied(value: Any, factor: Fraction) -> Any:
+    """Return the exact product. A float stands for the digits that it is written with, so 19.99 times 100 is 1999.
+
+    Text, which is how a Decimal travels, stays text. Null stays null, and infinity stays infinity.
+    """
+    if value is None or not (number := _as_number(value)).is_finite():
+        return value
+    if len(number.as_tuple().digits) + abs(number.adjusted()) > _MOST_DIGITS:
+        raise CannotConvert(f"a number with more than {_MOST_DIGITS:,} digits cannot be scaled")
+    if (product := as_decimal(Fraction(number) * factor)) is None:
+        raise CannotConvert(f"a value whose digits would never end cannot be scaled by {factor}")
+    if isinstance(value, str):
+        return _AS_DECIMAL(format(product, "f"))
+    if type(value) is int and product == int(product):
+        return int(product)
+    return float(product) if Decimal(repr(float(product))) == product else product
+
+
+def settled(value: Any, kinds: tuple[Kind, ...]) -> Any:
+    if value is None or not _as_number(value).is_finite():
+        return value
+    for kind in kinds:
+        with contextlib.suppress(CannotConvert):
+            return cast(value, "Decimal", kind)
+    raise CannotConvert(f"a value that is no exact {' or '.join(kinds)} once it is scaled is never rounded to one")
+
+
+def _as_number(value: Any) -> Decimal:
+    if isinstance(value, int | float | Decimal | str) and not isinstance(value, bool):
+        with contextlib.suppress(ArithmeticError):
+            return Decimal(str(value))
+    raise CannotConvert("a value that is no number cannot be scaled")
+
+
+def places_of(number: Fraction) -> int | None:
+    """Return how many decimal places a number has, or None if they never end."""
+    rest, counts = number.denominator, {2: 0, 5: 0}
+    for prime in counts:
+        while rest % prime == 0:
+            rest //= prime
+            counts[prime] += 1
+    return max(counts.values()) if rest == 1 else None
+
+
+def as_decimal(number: Fraction) -> Decimal | None:
+    """Return a number with all of its digits, whatever the precision of the current context is."""
+    places = places_of(number)
+    return None if places is None else Decimal(f"{int(number * 10**places)}e-{places}")
 
 
 def computed(expression: str, fields: dict[str, Any]) -> Any:

@@ -2,37 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import copy
 import json
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from handfast.contracts import expressions, jsontext
+from handfast.contracts import compat, expressions, jsontext
+from handfast.contracts.schema.budget import TooLarge, limit, spend
 from handfast.contracts.schema.json_schema import Schema, resolve
-from handfast.contracts.schema.navigation import inlined, json_type, options
-from handfast.contracts.schema.samples import samples, values_of
+from handfast.contracts.schema.navigation import is_open_model, json_type
+from handfast.contracts.schema.samples import values_of
 from handfast.contracts.versions import edits
 from handfast.contracts.versions.edits import EACH, CannotConvert, Edit, Path, path_text
+from handfast.contracts.versions.trials import Gap, Trial, one_of
 
-_MOST_TRIALS = 400
-_WHOLE_NUMBER = r"^-?(0|[1-9][0-9]*)$"
-_CAST_TO: dict[str, Schema] = {
-    "int": {"type": "integer"},
-    "float": {"type": "number"},
-    "bool": {"type": "boolean"},
-    "str": {"type": "string"},
-    "Decimal": {"type": "string", "format": "decimal"},
-}
-
-
-class Gap(NamedTuple):
-    """A place where an edit has, or may have, no result."""
-
-    verdict: Literal["breaking", "unproven"]
-    path: str
-    message: str
+STEPS_TO_RESHAPE = 300_000
+_CODE = ("x-validators", "x-serializer", "x-guarded")
 
 
 @dataclass
@@ -43,16 +30,26 @@ class Reshaped:
     """The paths whose schema allows more than a cast or an expression can give, so that a break there may be none."""
     idle: list[Edit] = field(default_factory=list)
     """The edits that found no field to work on."""
+    is_complete: bool = True
+    """If not, the work ran out at the last gap, and the schema is as it was before that edit."""
 
 
 def reshape(schema: Schema, todo: Sequence[Edit]) -> Reshaped:
     result = Reshaped(schema)
-    for edit in todo:
-        editor = _Editor(result)
-        edited = editor.apply(edit)
-        result.schema = {**edited, **{key: schema[key] for key in ("$defs", "x-pydantic") if key in schema}}
-        if not editor.found:
-            result.idle.append(edit)
+    with limit(STEPS_TO_RESHAPE):
+        for edit in todo:
+            editor = _Editor(result, edit)
+            try:
+                edited = editor.apply()
+            except (TooLarge, RecursionError):
+                path = path_text(edit.path)
+                message = f"{path or 'The message'} was not checked, because its conversion is too large to follow"
+                result.gaps.append(Gap("unproven", path, message))
+                result.is_complete = False
+                break
+            result.schema = {**edited, **{key: schema[key] for key in ("$defs", "x-pydantic") if key in schema}}
+            if not editor.found and not isinstance(edit, edits.Settle):
+                result.idle.append(edit)
     return result
 
 
@@ -61,21 +58,43 @@ def values_at(schema: Schema, path: Path) -> list[Any]:
     nodes = members(schema, schema)
     for key in path:
         inner = [node.get("items") if key == EACH else node.get("properties", {}).get(key) for node in nodes]
-        nodes = [member for node in inner for member in members(node, schema)]
+        nodes = members({"anyOf": inner}, schema)
     return [value for node in nodes for value in values_of(node) or ()]
 
 
 def members(node: Any, root: Schema) -> list[Schema]:
     """A union's members with their references followed, or the node alone."""
-    node = resolve(node, root) if isinstance(node, dict) else {}
-    union = node.get("anyOf") or node.get("oneOf")
-    if not union and isinstance(node.get("type"), list):
-        union = [{**node, "type": one} for one in node["type"]]
-    return [member for part in union for member in members(part, root)] if union else [node]
+    return [member for member, _ in _members(node, root)]
 
 
-def _union(parts: list[Schema]) -> Schema:
-    return parts[0] if len(parts) == 1 else {"anyOf": parts}
+def _members(top: Any, root: Schema) -> list[tuple[Schema, bool]]:
+    """Return each member once, and whether the writer's code has a say in it by way of a union or a reference."""
+    found, seen, pending = [], {}, [(top, False)]
+    while pending:
+        spend()
+        given, has_code = pending.pop()
+        node = resolve(given, root) if isinstance(given, dict) else {}
+        if id(node) in seen:
+            continue
+        seen[id(node)] = node
+        has_code = has_code or (isinstance(given, dict) and given is not node and _has_code(given))
+        union = node.get("anyOf") or node.get("oneOf")
+        if not union and isinstance(node.get("type"), list):
+            union = [{**node, "type": one} for one in node["type"]]
+        if union:
+            pending += [(part, has_code or _has_code(node)) for part in reversed(union)]
+        else:
+            found.append((node, has_code))
+    return found
+
+
+def _has_code(node: Schema) -> bool:
+    return any(word in node for word in _CODE)
+
+
+def _guarded(node: Schema, has_code: bool) -> Schema:
+    """Note that the writer's code, which an edited node no longer lists, may keep some values from being sent."""
+    return {**node, "x-guarded": True} if has_code else node
 
 
 def _is_object(node: Schema) -> bool:
@@ -88,17 +107,25 @@ def _with(holder: Schema, key: str, node: Schema | None, always: bool = False) -
     required = [name for name in holder.get("required", ()) if name != key]
     if node is not None:
         properties[key] = node
-    kept = {name: value for name, value in holder.items() if name in ("type", "additionalProperties")}
-    return {**kept, "properties": properties, "required": required + [key] * (always and node is not None)}
+    spend(1 + len(properties) // 10)
+    kept = {name: value for name, value in holder.items() if name in ("type", "additionalProperties", "x-mapping")}
+    if "properties" not in holder:
+        kept["x-mapping"] = True
+    edited = {**kept, "properties": properties, "required": required + [key] * (always and node is not None)}
+    return _guarded(edited, _has_code(holder))
 
 
 class _Editor:
-    def __init__(self, result: Reshaped) -> None:
-        self._result, self._root = result, result.schema
+    def __init__(self, result: Reshaped, edit: Edit) -> None:
+        self._result, self._root, self._edit = result, result.schema, edit
+        self._place: Path = ()
+        """This is the path of the nodes that the edit changes."""
+        self._is_guarded = False
+        """The writer's code has a say in a node around the one that is being changed."""
         self.found = False
 
-    def apply(self, edit: Edit) -> Schema:
-        match edit:
+    def apply(self) -> Schema:
+        match edit := self._edit:
             case edits.Relocate():
                 return self._in_objects(edit.scope, lambda holder: self._relocate(holder, edit))
             case edits.Fill():
@@ -106,38 +133,86 @@ class _Editor:
             case edits.Drop():
                 return self._in_objects(edit.path[:-1], lambda holder: self._take(holder, edit.path[-1:])[0])
             case edits.Cast():
-                return self._in_values(edit.path, lambda node: self._cast(node, edit))
+                return self._by_trial(lambda trial, node: trial.cast(node, edit))
+            case edits.Multiply():
+                return self._by_trial(lambda trial, node: trial.multiply(node, edit.factor))
+            case edits.Settle():
+                return self._by_trial(lambda trial, node: trial.settle(node, edit.kinds))
             case edits.Translate():
-                return self._in_values(edit.path, lambda node: self._translate(node, edit))
+                return self._in_values(lambda node: self._translate(node, edit))
             case edits.Evaluate():
                 return self._in_objects(edit.path, lambda holder: self._evaluate(holder, edit))
 
     def _at(self, node: Any, path: Path, change: Callable[[Schema], Schema]) -> Schema:
-        return _union(
-            [self._inside(member, path, change) if path else change(member) for member in members(node, self._root)]
-        )
+        parts, was_guarded = [], self._is_guarded
+        for member, has_code in _members(node, self._root):
+            spend(5)
+            self._is_guarded = was_guarded or has_code or _has_code(member)
+            edited = self._inside(member, path, change) if path else change(member)
+            parts.append(_guarded(edited, has_code or (edited is not member and _has_code(member))))
+        self._is_guarded = was_guarded
+        return one_of(parts)
 
     def _inside(self, node: Schema, path: Path, change: Callable[[Schema], Schema]) -> Schema:
         key, rest = path[0], path[1:]
         if key == EACH and node.get("type") == "array":
             edited = {name: value for name, value in node.items() if name in ("type", "minItems", "maxItems")}
-            items = _union([*node.get("prefixItems", ()), node.get("items", {})])
-            return {**edited, "items": self._at(items, rest, change)}
+            first = node.get("prefixItems", [])
+            is_tuple = first and node.get("maxItems") == len(first)
+            return {
+                **edited,
+                "items": self._at(one_of(first if is_tuple else [*first, node.get("items", {})]), rest, change),
+            }
         if key in node.get("properties", ()):
-            return _with(node, key, self._at(node["properties"][key], rest, change), key in node.get("required", ()))
+            before, always = node["properties"][key], key in node.get("required", ())
+            after = {name: value for name, value in self._at(before, rest, change).items() if name != "default"}
+            return _with(node, key, after | self._default(before, self._place[: len(self._place) - len(rest)]), always)
         if isinstance(other := node.get("additionalProperties"), dict) and other:
             return _with(node, key, self._at(other, rest, change))
         return node
 
+    def _default(self, node: Any, path: Path) -> Schema:
+        """Edit a field's default as its value would be, since the writer means that by leaving the field out."""
+        if not isinstance(node, dict):
+            return {}
+        made = node.get("x-factory")
+        if "default" not in node and not isinstance(made, list):
+            return {"x-factory": made} if made else {}
+        event = copy.deepcopy(made[0] if made else node["default"])
+        for key in reversed(path):
+            event = [event] if key == EACH else {key: event}
+        with contextlib.suppress(CannotConvert, LookupError):
+            edits.apply(self._edit, event)
+            for key in path:
+                event = event[0 if key == EACH else key]
+            value = json.loads(jsontext.dumps(event))
+            return {"x-factory": [value]} if made else {"default": value}
+        return {"x-factory": "a default that the conversion refuses"}
+
     def _in_objects(self, path: Path, change: Callable[[Schema], Schema]) -> Schema:
+        self._place = path
         return self._at(self._root, path, lambda node: change(node) if _is_object(node) else node)
 
-    def _in_values(self, path: Path, change: Callable[[Schema], Schema]) -> Schema:
+    def _in_values(self, change: Callable[[Schema], Schema]) -> Schema:
         def found(node: Schema) -> Schema:
             self.found = True
             return change(node)
 
-        return self._at(self._root, path, found)
+        self._place = self._edit.path
+        return self._at(self._root, self._place, found)
+
+    def _by_trial(self, change: Callable[[Trial, Schema], Schema]) -> Schema:
+        path = path_text(self._edit.path)
+        is_guess = path in self._result.guessed
+        return self._in_values(lambda node: self._tried(path, is_guess, lambda trial: change(trial, node)))
+
+    def _tried(self, path: str, is_guarded: bool, change: Callable[[Trial], Schema]) -> Schema:
+        trial = Trial(self._root, path, is_guarded=is_guarded or self._is_guarded)
+        result = change(trial)
+        has_gap = isinstance(self._edit, edits.Settle) and any(gap.path == path for gap in self._result.gaps)
+        self._result.gaps += [] if has_gap else trial.gaps
+        self._result.guessed += [path] if trial.is_guess else []
+        return result
 
     def _take(self, holder: Schema, path: Path) -> tuple[Schema, list[Schema], bool]:
         """The object without the field, the field's schemas, and whether it was always there."""
@@ -159,144 +234,62 @@ class _Editor:
             if not (sure and not rest["properties"] and not rest.get("additionalProperties")):
                 left.append(rest)
             stays = stays and not (found and not rest["required"])
-        return _with(holder, key, _union(left) if left else None, stays), taken, always
+        return _with(holder, key, one_of(left) if left else None, stays), taken, always
 
     def _put(self, holder: Schema, path: Path, node: Schema, always: bool) -> Schema:
         key = path[0]
         old, was_sure = holder.get("properties", {}).get(key), key in holder.get("required", ())
         before = [] if old is None else members(old, self._root)
         if len(path) == 1:
-            return _with(holder, key, _union([node] + ([] if always else before)), always or was_sure)
+            return _with(holder, key, one_of([node] + ([] if always else before)), always or was_sure)
         parts = [self._put(member, path[1:], node, always) for member in before if _is_object(member)]
         others = [member for member in before if not _is_object(member)]
         if others or not was_sure:
             parts.append(self._put({"type": "object"}, path[1:], node, True))
-        return _with(holder, key, _union(parts + ([] if always else others)), always or was_sure)
+        return _with(holder, key, one_of(parts + ([] if always else others)), always or was_sure)
 
     def _relocate(self, holder: Schema, edit: edits.Relocate) -> Schema:
         depth = len(edit.scope)
         rest, taken, always = self._take(holder, edit.source[depth:])
         source, target = path_text(edit.source), path_text(edit.path)
         self._result.guessed += [target for guessed in self._result.guessed if guessed == source]
-        return self._put(rest, edit.path[depth:], _union(taken), always) if taken else holder
+        return self._put(rest, edit.path[depth:], one_of(taken), always) if taken else holder
 
     def _fill(self, holder: Schema, edit: edits.Fill) -> Schema:
         self.found, key = True, edit.path[-1]
+        if is_open_model(holder) and "x-pydantic" in self._root and key not in holder["properties"]:
+            return _with(holder, key, {"const": edit.value}, True)
         _, there, always = self._take(holder, (key,))
-        return holder if always else _with(holder, key, _union([*there, {"const": edit.value}]), True)
+        return holder if always else _with(holder, key, one_of([*there, {"const": edit.value}]), True)
 
     def _translate(self, node: Schema, edit: edits.Translate) -> Schema:
         if (values := values_of(node)) is not None:
-            return {"enum": [edit(value) for value in values]}
+            spend(len(values) * (1 + len(edit.pairs) // 20))
+            return {"enum": [edit(value) for value in values]} | {key: node[key] for key in node.keys() & {"x-names"}}
         kinds = {"integer", "number"} if node.get("type") in ("integer", "number") else {node.get("type")}
-        became = [new for old, new in edit.pairs if json_type(old) in kinds or "type" not in node]
+        may_send = compat.Probe.of_part(node, self._root).may_send
+        became = [new for old, new in edit.pairs if (json_type(old) in kinds or "type" not in node) and may_send(old)]
         if became and "string" not in kinds:
             self._result.guessed.append(path_text(edit.path))
-        return _union([node, {"enum": became}]) if became else node
-
-    def _cast(self, node: Schema, edit: edits.Cast) -> Schema:
-        path, kind = path_text(edit.path), node.get("type")
-        finite = values_of(node)
-        for value in samples(node, self._root) if finite is None else finite:
-            try:
-                edits.cast(value, edit.old, edit.new)
-            except CannotConvert as error:
-                self._gap("breaking", path, f"{path} may be {value!r}, and {error}")
-                break
-        else:
-            if finite is not None:
-                return {"enum": json.loads(jsontext.dumps([edits.cast(value, edit.old, edit.new) for value in finite]))}
-            if not _always_casts(node, edit):
-                self._gap("unproven", path, f"{path} is not known always to be a value that can become a {edit.new}")
-        if edit.new == "list":
-            return {"type": "array", "items": node, "minItems": 1, "maxItems": 1}
-        if edit.old == "list":
-            return node["items"] if isinstance(node.get("items"), dict) else {}
-        if (kind, edit.new) == ("integer", "float"):
-            return node
-        self._result.guessed.append(path)
-        return (
-            {"type": "string", "pattern": _WHOLE_NUMBER}
-            if (kind, edit.new) == ("integer", "str")
-            else _CAST_TO[edit.new]
-        )
+        return one_of([node, {"enum": became}]) if became else node
 
     def _evaluate(self, holder: Schema, edit: edits.Evaluate) -> Schema:
         self.found, edited = True, holder
         for name, expression in edit.fields:
-            edited = _with(edited, name, self._results(holder, path_text((*edit.path, name)), expression), True)
+            edited = _with(edited, name, self._results(holder, edit.path, name, expression), True)
         return edited
 
-    def _results(self, holder: Schema, path: str, expression: str) -> Schema:
-        """Check the expression's types, and try it on every mix of its inputs' types and edge values."""
-        names, properties = sorted(expressions.variables_of(expression)), holder.get("properties", {})
+    def _results(self, holder: Schema, scope: Path, target: str, expression: str) -> Schema:
+        path, properties = path_text((*scope, target)), holder.get("properties", {})
+        names = sorted(expressions.variables_of(expression))
         if missing := [name for name in names if name not in properties]:
-            self._gap("breaking", path, f"{path} is computed from {missing[0]}, which is not sent")
+            self._result.gaps.append(Gap("breaking", path, f"{path} is computed from {missing[0]}, which is not sent"))
             return {}
-        nodes = [
-            members(properties[name], self._root) + [{"type": "null"}] * (name not in holder.get("required", ()))
+        inputs = {
+            name: [_guarded(*member) for member in _members(properties[name], self._root)]
+            + [{"type": "null"}] * (name not in holder.get("required", ()))
             for name in names
-        ]
-        if any(node.get("format") == "decimal" for union in nodes for node in union):
-            nodes = [list(map(_as_a_decimal, union)) for union in nodes]
-        schemas = {name: inlined(_union(union), self._root) for name, union in zip(names, nodes, strict=True)}
-        try:
-            declared = expressions.schema_of(expression, schemas.__getitem__)
-        except expressions.ExpressionError as error:
-            self._gap("breaking", path, f"{path} cannot be computed: {expression} has no value ({error})")
-            return {}
-        choices = [[value for node in union for value in samples(node, self._root)] for union in nodes]
-        with_types, results = expressions.typing_for({"properties": schemas}), []
-        for given in itertools.islice(_mixes(choices), _MOST_TRIALS):
-            try:
-                result = edits.computed(expression, with_types(inputs := dict(zip(names, given, strict=True))))
-                results.append(json.loads(jsontext.dumps(result)))
-            except CannotConvert as error:
-                self._gap("breaking", path, f"{path} cannot be computed from {inputs}: {error}")
-                return {}
-        if len(results) < _MOST_TRIALS and all(values_of(node) is not None for union in nodes for node in union):
-            return {"enum": results}
-        if any(not node.get("type") and values_of(node) is None for union in nodes for node in union):
-            self._gap("unproven", path, f"{path} is computed from a field that may have any type")
-        self._result.guessed.append(path)
-        if texts := expressions.possible_texts(expression):
-            return {"enum": texts}
-        if all("type" in option for option in options(declared)):
-            return _union([{key: one[key] for key in ("type", "format") if key in one} for one in options(declared)])
-        return _union([{"type": kind} for kind in sorted(set(map(json_type, results)))])
-
-    def _gap(self, verdict: Literal["breaking", "unproven"], path: str, message: str) -> None:
-        self._result.gaps.append(Gap(verdict, path, message))
-
-
-def _as_a_decimal(node: Schema) -> Schema:
-    """The default of an added Decimal field is stored as text. A conversion gives it its type again."""
-    return {**node, **_CAST_TO["Decimal"]} if expressions.is_a_number(node.get("const")) else node
-
-
-def _always_casts(node: Schema, edit: edits.Cast) -> bool:
-    kind = node.get("type")
-    if edit.old == "list":
-        return node.get("minItems") == node.get("maxItems") == 1
-    if edit.new in ("list", "str"):
-        return True
-    digits = re.fullmatch(
-        r"\^(-\?)?(\[0-9\]|\[1-9\]\[0-9\])(\+|\*(?<=9\]\[0-9\]\*)|\{[1-9][0-9]?(,[0-9]{1,2})?\})\$",
-        node.get("pattern", ""),
-    )
-    whole = (
-        kind == "integer" or node.get("multipleOf") == 1 or digits is not None or node.get("pattern") == _WHOLE_NUMBER
-    )
-    if edit.new == "float":
-        return kind in ("integer", "number")
-    return edit.new != "bool" and (
-        whole or (edit.new == "Decimal" and (kind == "number" or node.get("format") == "decimal"))
-    )
-
-
-def _mixes(choices: list[list[Any]]) -> Iterator[tuple[Any, ...]]:
-    """Each value of each input first, and then their combinations."""
-    for position, values in enumerate(choices):
-        for value in values:
-            yield tuple(value if other == position else each[0] for other, each in enumerate(choices))
-    yield from itertools.product(*choices)
+        }
+        is_guess = any(path_text((*scope, name)) in self._result.guessed for name in names)
+        has_code = any(_has_code(node) for union in inputs.values() for node in union)
+        return _guarded(self._tried(path, is_guess, lambda trial: trial.evaluate(expression, inputs)), has_code)

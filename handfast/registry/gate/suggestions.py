@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 from difflib import SequenceMatcher
 from typing import Any
 
 from handfast.contracts.contract import EventSpec
+from handfast.contracts.schema.allowance import within_budget
+from handfast.contracts.schema.budget import TooLarge, limit, spend
 from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.navigation import json_type
 from handfast.contracts.schema.samples import values_of
@@ -18,11 +22,13 @@ from handfast.contracts.versions.reshape import members
 
 _DEEPEST = 8
 _MOST_FIELDS = 2000
+_MOST_STEPS = 250_000
 _PYTHON: dict[str, type] = {"integer": int, "number": float, "string": str, "boolean": bool, "array": list}
 
 
 class _Field:
     def __init__(self, node: Schema, root: Schema) -> None:
+        spend(3)
         self.node = node
         parts = [member for member in members(node, root) if member.get("type") != "null"]
         listed = [values_of(part) for part in parts]
@@ -33,6 +39,17 @@ class _Field:
 
 
 def guess_changes(old: EventSpec, new: EventSpec) -> list[Change]:
+    """Return the changes that may lead from one model to the other, or none if finding them takes too much work."""
+
+    def guess() -> list[Change]:
+        with contextlib.suppress(TooLarge), limit(_MOST_STEPS):
+            return _guessed(old, new)
+        return []
+
+    return within_budget(("guess", old.digest, new.digest), guess)
+
+
+def _guessed(old: EventSpec, new: EventSpec) -> list[Change]:
     before, after = _fields(old.emits), _fields(new.emits)
     changes: list[Change] = []
     while move := _likeliest_move(before, after):
@@ -76,6 +93,7 @@ def _likeliest_move(before: dict[Path, _Field], after: dict[Path, _Field]) -> tu
     """A field that is gone and one that is new, of one type and in the same list item."""
     gone = [path for path in before if path not in after and path[-1] != EACH]
     new = [path for path in after if path not in before and path[-1] != EACH]
+    spend((len(before) + len(after) + len(gone) * len(new)) // 5)
     pairs = [
         (source, target)
         for source in gone
@@ -83,23 +101,27 @@ def _likeliest_move(before: dict[Path, _Field], after: dict[Path, _Field]) -> tu
         if before[source].kind == after[target].kind
         and (source[:-1] == target[:-1] or (source[-1] == target[-1] and EACH not in source + target))
     ]
+    sources, targets = Counter(source for source, _ in pairs), Counter(target for _, target in pairs)
 
     def likeness(pair: tuple[Path, Path]) -> tuple[bool, bool, float]:
         source, target = pair
+        spend(6 + len(source[-1]) * len(target[-1]) // 40)
         same_values = before[source].values == after[target].values
         return source[:-1] == target[:-1], same_values, SequenceMatcher(None, source[-1], target[-1]).ratio()
 
     def plausible(pair: tuple[Path, Path]) -> bool:
         """Among several candidates, only a like name tells a rename from one field removed and another added."""
-        return likeness(pair)[2] >= 0.4 or sum(source == pair[0] or target == pair[1] for source, target in pairs) == 1
+        return likeness(pair)[2] >= 0.4 or sources[pair[0]] == targets[pair[1]] == 1
 
     return max(filter(plausible, pairs), key=likeness, default=None)
 
 
 def _value_changes(path: str, old: _Field, new: _Field) -> Iterator[Change]:
     if old.values and new.values and not any(isinstance(value, list | dict) for value in old.values + new.values):
+        spend(len(old.values) * len(new.values) // 50)
         gone = [value for value in old.values if value not in new.values]
         came = [value for value in new.values if value not in old.values]
+        spend(len(gone) * len(came))
         # Only spellings are guessed. Which of two new words means "approved" is for the owner to say.
         pairs = [(before, after) for before in gone for after in came if _same_word(str(before), str(after))]
         if gone and len(pairs) == len(gone) == len(dict(pairs)) == len({after for _, after in pairs}):
