@@ -5,7 +5,8 @@ contracts:
   variables:
     GIT_DEPTH: "0"
   script:
-    - pip install .
+    # handfast comes from the URL that `handfast init` wrote in pyproject.toml, or else from the copy in wheels/.
+    - pip install . $(ls wheels/handfast-*.whl 2>/dev/null)
     - handfast check --against "git:$CI_MERGE_REQUEST_DIFF_BASE_SHA" --format junit > contracts.xml
   artifacts:
     when: always

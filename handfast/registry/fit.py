@@ -68,37 +68,49 @@ def misfits(writer: EventSpec, reader: EventSpec, hops: Hops, earlier: Sequence[
     if writer.type == reader.type and (writer.emits, writer.accepts) == (reader.emits, reader.accepts):
         return []
     suppliers = [spec for spec in earlier if spec.version == reader.version][-1:] + list(earlier[-1:])
-    suppliers = list({spec.digest: spec for spec in suppliers if spec.digest != writer.digest}.values())
-    routes = [repr(route(hops, spec.version, reader.version)) for spec in (writer, *suppliers)]
+    found = _Pair(writer, reader, hops).misfits(suppliers)
     declared = is_declared(hops, writer.version, reader.version)
-    question = (*(spec.digest for spec in (reader, writer, *suppliers)), *routes, declared)
-    return within_budget(question, lambda: _Pair(writer, reader, hops).misfits(suppliers))
+    found = [one if one.other is None else _as_a_rename(one, declared) for one in found]
+    proven = {one.path for one in found if one.is_proven and one.other is None and one.kind != LOST}
+    lost = {one.path: one for one in found if one.kind == LOST and one.path not in proven}
+    found = [one for one in found if one.kind != LOST and (one.other is None or one.path not in lost)]
+    found += lost.values()
+    if not declared and any(one.is_proven for one in found):
+        message = f"Nothing converts v{writer.version} to v{reader.version}, so each step would fail with NO_CONVERTER."
+        found.append(Misfit("breaking", NO_CONVERTER, "", message))
+    return found
+
+
+def _as_a_rename(misfit: Misfit, declared: bool) -> Misfit:
+    if not declared:
+        return misfit._replace(other=None)
+    # A reader declares only some fields, so a field that it ignores may be unrelated to one that it misses.
+    return misfit._replace(verdict="lossy" if alike(misfit.path, misfit.other or "") else "warning")
 
 
 class _Pair:
+    """This class compares one writer with one reader. Only their schemas and the edits between them matter to it."""
+
     def __init__(self, writer: EventSpec, reader: EventSpec, hops: Hops) -> None:
         self._writer, self._reader, self._hops = writer, reader, hops
-        self._route = self._route_from(writer)
-        self._is_declared = is_declared(hops, writer.version, reader.version)
+        self._route, self._way_back = self._route_from(writer), route(hops, reader.version, writer.version)
 
     def misfits(self, suppliers: list[EventSpec]) -> list[Misfit]:
+        writers = [(spec.emits, self._route_from(spec)) for spec in (self._writer, *suppliers)]
+        earlier = [one for position, one in enumerate(writers) if one not in writers[:position]][1:]
+        question = (self._reader.accepts, self._writer.accepts, writers[0], earlier, self._way_back)
+        return within_budget(question, lambda: self._misfits(earlier))
+
+    def _misfits(self, earlier: list[tuple[Schema, list[Edit]]]) -> list[Misfit]:
         arriving = reshape(self._writer.emits, self._route)
         found = [Misfit(gap.verdict, "conversion", gap.path, f"{gap.message}.") for gap in arriving.gaps]
-        if arriving.is_complete:
-            before = [reshape(spec.emits, self._route_from(spec)) for spec in suppliers]
-            found += [Misfit("unproven", LOST, one.gaps[-1].path, _UNFOLLOWED) for one in before if not one.is_complete]
-            found += self._compared(arriving, [one.schema for one in before if one.is_complete])
-        proven = {one.path for one in found if one.is_proven and one.other is None and one.kind != LOST}
-        found = [one for one in found if one.kind != LOST or one.path not in proven]
-        lost = {one.path for one in found if one.kind == LOST}
-        found = sorted(
-            (one for one in found if one.other is None or one.path not in lost), key=lambda one: one.kind == LOST
-        )
-        if not self._is_declared and any(one.is_proven for one in found):
-            versions = f"v{self._writer.version} to v{self._reader.version}"
-            message = f"Nothing converts {versions}, so each step would fail with NO_CONVERTER."
-            found.append(Misfit("breaking", NO_CONVERTER, "", message))
-        return found
+        if not arriving.is_complete:
+            return found
+        before = [reshape(emits, todo) for emits, todo in earlier]
+        found += [
+            Misfit("unproven", "gave-up", one.gaps[-1].path, _UNFOLLOWED) for one in before if not one.is_complete
+        ]
+        return found + self._compared(arriving, [one.schema for one in before if one.is_complete])
 
     def _route_from(self, spec: EventSpec) -> list[Edit]:
         return for_reader(route(self._hops, spec.version, self._reader.version), self._reader.accepts)
@@ -122,10 +134,8 @@ class _Pair:
 
     def _misfit(self, finding: compat.Finding) -> Misfit:
         misfit = Misfit(finding.verdict, finding.kind, finding.path, finding.message)
-        if finding.kind == "renamed" and self._is_declared:
-            # A reader declares only some fields, so a field that it ignores may be unrelated to one that it misses.
-            verdict = "lossy" if alike(finding.path, finding.other or "") else "warning"
-            return misfit._replace(verdict=verdict, other=finding.other or "")
+        if finding.kind == "renamed":
+            return misfit._replace(other=finding.other or "")
         if finding.verdict != "breaking":
             return misfit
         with contextlib.suppress(TooLarge, RecursionError):
@@ -153,8 +163,7 @@ class _Pair:
     def _candidates(self, arrived: Any) -> Iterator[Any]:
         """Yield the example of a converted event as it may have been sent, and then plain messages of the writer's."""
         value = expressions.typing_for(self._reader.accepts, lax=True)(copy.deepcopy(arrived))
-        back = route(self._hops, self._reader.version, self._writer.version)
-        for edit in for_reader(back, self._writer.emits):
+        for edit in for_reader(self._way_back, self._writer.emits):
             with contextlib.suppress(CannotConvert):
                 edits.apply(edit, value)
         yield json.loads(json.dumps(self._probe.repaired(json.loads(jsontext.dumps(value)))))

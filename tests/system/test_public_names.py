@@ -9,7 +9,8 @@ import pytest
 PUBLIC_NAMES = {
     "handfast": """
         Add Agent AgentError Breaker Compute Context Escalate Escalated Event Fallback Flow HandfastError MapValues
-        Mesh Move RateLimit Remove Rename Retry Retype Run RunConflict RunFailed Service agent converter join prompt
+        Mesh Move RateLimit Remove Rename Retry Retype Run RunConflict RunFailed Scale Service agent converter join
+        prompt
     """,
     "handfast.a2a": "RemoteFailed remote",
     "handfast.contracts": "compare",

@@ -15,6 +15,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install .
+      # handfast comes from the URL in pyproject.toml, or else from the copy in wheels/.
+      - run: pip install . $(ls wheels/handfast-*.whl 2>/dev/null)
       # Compares with the branch that this is to be merged into, and with the other teams in handfast.json.
       - run: handfast check --against "git:origin/$GITHUB_BASE_REF" --format github

@@ -52,7 +52,7 @@ class Probe:
         return self._judge.rejects(json.dumps(message), Doubt("", "", path=steps))
 
     def always_fits(self, schema: Json) -> bool:
-        """Whether every value is proved to be valid under a plain JSON Schema."""
+        """Whether every value is proved to be valid under a schema, whose patterns mean what Pydantic's do."""
         return not refuses(self._doubts(schema))
 
     def values(self, first: Iterable[Any] = (), outside: Json | None = None, most: int = _MOST_VALUES) -> list[Any]:
@@ -95,4 +95,6 @@ class Probe:
         return iter(sorted((shape for shape in shapes_of(term) if shape.kind == kind_of(value)), key=distance))
 
     def _doubts(self, schema: Json) -> list[Doubt]:
-        return Prover(self._sampler).doubts((self._writer.root,), Document(schema).root)
+        return Prover(self._sampler).doubts(
+            (self._writer.root,), Document({**schema, "x-pydantic": 1}, stored=True).root
+        )

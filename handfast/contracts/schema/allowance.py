@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import hashlib
+import json
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -22,11 +24,11 @@ class _TypeCheck:
 
     def __init__(self) -> None:
         self.steps = STEPS_FOR_A_TYPE
-        self.answers: dict[Hashable, list[Any]] = {}
+        self.answers: dict[bytes, list[Any]] = {}
 
 
 _TYPE_CHECK: ContextVar[_TypeCheck | None] = ContextVar("type_check", default=None)
-_REMEMBERED: dict[Hashable, tuple[list[Any], int]] = {}
+_REMEMBERED: dict[bytes, tuple[list[Any], int]] = {}
 """These are the answers that no type's budget cut short, each with its cost."""
 
 
@@ -45,11 +47,13 @@ def one_type() -> Iterator[None]:
         _TYPE_CHECK.set(outer)
 
 
-def within_budget(question: Hashable, answer: Callable[[], list[T]]) -> list[T]:
+def within_budget(inputs: object, answer: Callable[[], list[T]]) -> list[T]:
     """Answer a question at the cost of the event type that is being checked. Outside `one_type`, it has a whole budget.
 
     An answer from an earlier check costs what it did then, so that no verdict depends on what the process did before.
+    `inputs` is all that the answer depends on, as JSON values and as objects that their `repr` describes.
     """
+    question = hashlib.blake2b(json.dumps(inputs, default=repr).encode()).digest()
     check = _TYPE_CHECK.get() or _TypeCheck()
     if question not in check.answers:
         with limit(check.steps + STEPS_FOR_ANY_PAIR) as budget:

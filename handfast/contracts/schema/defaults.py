@@ -20,14 +20,15 @@ from handfast.contracts.schema.leaves import Json
 _EMPTY = (list, dict, set, frozenset, tuple, deque)
 
 
-def described_default(core: Mapping[str, Any], cls: type | None, name: str) -> Json:
+def described_default(core: Mapping[str, Any], cls: type | None, name: str, *, may_be_left_out: bool) -> Json:
     """Return the keywords for the default of a class's field.
 
     `x-factory` is a list of the one value that a default factory makes, or else a name for the code that makes it.
     """
     if "default" not in core:
         factory = core.get("default_factory")
-        return {} if factory is None or factory in _EMPTY else {"x-factory": _made_by(factory)}
+        is_of_interest = factory is not None and (may_be_left_out or factory not in _EMPTY)
+        return {"x-factory": _made_by(factory)} if is_of_interest else {}
     value = core["default"]
     source = None if cls is None or _is_plain(value) else sources.attribute_definition(cls, name)
     if (source and (source.is_volatile() or source.follows_set_order())) or _has_volatile_fields(value):
@@ -36,6 +37,12 @@ def described_default(core: Mapping[str, Any], cls: type | None, name: str) -> J
         return {"default": to_jsonable_python(in_order(value), inf_nan_mode="strings")}
     except ValueError:
         return {}
+
+
+def examples_of(cls: type | None, name: str) -> Json:
+    """Return a field's examples if they hold a set, which Pydantic has written down in this process's order."""
+    examples = getattr(getattr(cls, "__pydantic_fields__", {}).get(name), "examples", None)
+    return {"examples": to_jsonable_python(in_order(examples))} if _holds_a_set(examples) else {}
 
 
 def _is_plain(value: Any) -> bool:
@@ -47,8 +54,8 @@ def _made_by(factory: Any) -> list[Any] | str:
     last = sources.body_of(tree)[-1] if tree and len(sources.body_of(tree)) == 1 else None
     result = last.value if isinstance(last, ast.Return) else last
     try:
-        if factory in (int, float, str, bool):
-            return [factory()]
+        if factory in (int, float, str, bool, *_EMPTY):
+            return [in_order(factory())]
         if isinstance(result, ast.expr):
             return [to_jsonable_python(in_order(ast.literal_eval(result)), inf_nan_mode="strings")]
     except (ValueError, TypeError):

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from pydantic_core import SchemaValidator, to_jsonable_python
 
 from handfast.contracts.schema import leaves
-from handfast.contracts.schema.defaults import described_default, in_order
+from handfast.contracts.schema.defaults import described_default, examples_of, in_order
 from handfast.contracts.schema.fingerprints import UNSURE, attributes_used, digest, fingerprint
 from handfast.contracts.schema.leaves import Json
 from handfast.contracts.schema.roundtrip import losses, masks, paths_read
@@ -337,7 +337,8 @@ class _Describer:
         key = (field.get("serialization_alias") or name) if writing else first
         node = dict(self.node(core, config, writing))
         notes = field.get("metadata", {}).get("pydantic_js_updates", {})
-        node |= {note: to_jsonable_python(in_order(notes[note])) for note in _NOTES if note in notes}
+        node |= {note: to_jsonable_python(notes[note]) for note in _NOTES if note in notes}
+        node |= examples_of(self.classes[-1], name)
         marks = {
             "x-field": key != name and name,
             "x-reads": not writing and paths != [[key]] and paths,
@@ -345,7 +346,7 @@ class _Describer:
             "x-one-way": writing and [key] not in paths,
         }
         if core["type"] == "default":
-            node |= described_default(core, self.classes[-1], name)
+            node |= described_default(core, self.classes[-1], name, may_be_left_out=not _is_required(field, True, True))
             marks["x-stray-default"] = writing and "default" in core and "default" in node and _strays(core, config)
         return key, node | {mark: value for mark, value in marks.items() if value}
 

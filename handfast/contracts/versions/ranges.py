@@ -107,7 +107,7 @@ class Range:
             sides[name[0]].append(math.ceil(units) - 1 if name[1] == "t" else math.floor(units))
         if not all(sides.values()):
             return None
-        return max(len(str(max(abs(min(side)) for side in sides.values()))), places)
+        return max(len(str(max(abs(min(side)) for side in sides.values()))), places + 1)
 
 
 def _exact(number: Any) -> Fraction:

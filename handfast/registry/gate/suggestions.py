@@ -46,7 +46,7 @@ def guess_changes(old: EventSpec, new: EventSpec) -> list[Change]:
             return _guessed(old, new)
         return []
 
-    return within_budget(("guess", old.digest, new.digest), guess)
+    return within_budget(("guess", old.emits, new.emits), guess)
 
 
 def _guessed(old: EventSpec, new: EventSpec) -> list[Change]:
