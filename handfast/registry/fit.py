@@ -24,8 +24,8 @@ from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.stored import of_one_model
 from handfast.contracts.versions import edits
 from handfast.contracts.versions.changes import Hops, is_declared, route
-from handfast.contracts.versions.edits import CannotConvert, Drop, Edit, parse_path
-from handfast.contracts.versions.reshape import Reshaped, reshape
+from handfast.contracts.versions.edits import CannotConvert, Edit, parse_path
+from handfast.contracts.versions.reshape import Reshaped, nodes_at, reshape
 from handfast.contracts.versions.scaling import for_reader
 
 __all__ = ["LOST", "NO_CONVERTER", "Misfit", "alike", "has_field", "misfits", "model_for", "one_type"]
@@ -175,7 +175,7 @@ class _Pair:
 
 
 def has_field(spec: EventSpec, path: str) -> bool:
-    return not reshape(spec.accepts, [Drop(parse_path(path))]).idle
+    return bool(nodes_at(spec.accepts, parse_path(path)))
 
 
 def alike(one: str, other: str) -> bool:

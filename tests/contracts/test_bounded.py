@@ -1,6 +1,8 @@
 """Large models get a real verdict with little work, and whatever would take long ends as `unproven`."""
 
+import importlib
 import sys
+from enum import Enum
 from functools import reduce
 from operator import or_
 from random import Random
@@ -12,6 +14,8 @@ from pydantic import ConfigDict, Field, create_model
 from handfast import Compute, Rename, Retype
 from handfast.contracts.compat import compare, compare_stored, comparison
 from handfast.contracts.contract import EventSpec
+from handfast.contracts.events import encode
+from handfast.contracts.exceptions import DeclarationError, InvalidEvent
 from handfast.contracts.schema import allowance, budget
 from handfast.registry.fit import misfits, one_type
 from handfast.registry.gate.suggestions import guess_changes
@@ -64,6 +68,14 @@ def test_an_additive_upgrade_of_a_large_model_is_proved_both_ways(seed):
         assert steps < 300_000
 
 
+def test_a_long_enum_takes_steps_in_proportion_to_its_length():
+    old, new = (EventSpec.of(event(a=Enum("Code", {f"M{n}": f"v{n}" for n in range(size)}))) for size in (3000, 3001))
+    found, steps = counted(misfits, old, new, {})
+    assert found == []
+    assert steps < 3000 * 40
+    assert [one.example for one in misfits(new, old, {})] == [{"a": "v3000"}]
+
+
 def test_an_ordinary_model_takes_few_steps():
     line = create_model("Line", item=str, count=int)
     old, new = (EventSpec.of(event(id=str, lines=list[line], note=(str, ""), **more)) for more in ({}, {"n": int}))
@@ -113,6 +125,10 @@ HARD = {
         tower({"type": kind}, 30, lambda inner: record(a=inner, b=inner)) for kind in ("number", "integer")
     ],
     "unions of unions": [tower({"type": kind}, 40, lambda one: {"anyOf": [one, one]}) for kind in ("number", "null")],
+    "members that share a deep field": [
+        tower({"type": kind}, 18, lambda one: {"anyOf": [record(a=one, k={"type": k}) for k in ("integer", "string")]})
+        for kind in ("number", "integer")
+    ],
     "many renames": WIDE,
     "many hard patterns": [
         record(**{f"f{n}": {"type": "string", "pattern": f"^[ab]*{x}[ab]{{{20 + n}}}$"} for n in range(40)})
@@ -181,3 +197,25 @@ def test_the_models_of_the_installed_sdks_can_be_fields_and_fit_a_reader_with_on
     for kind in (ResponseStreamEvent, ClientRequest, ServerResult, Task, AgentCard):
         old, new = EventSpec.of(event(value=kind)), EventSpec.of(event(value=kind, note=(str, "")))
         assert misfits(old, new, {}) == misfits(new, old, {}, [old]) == []
+
+
+TWINS = """
+from pydantic import BaseModel, RootModel
+class Empty(BaseModel): ...
+class Payload(BaseModel): ...
+class Result(RootModel[Empty | Payload]): ...
+"""
+
+
+def test_an_installed_packages_union_of_twins_can_be_a_field_and_only_its_second_twin_is_refused(tmp_path, monkeypatch):
+    for folder in ("twins_sdk", "twins_sdk-1.dist-info"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "twins_sdk/__init__.py").write_text(TWINS)
+    monkeypatch.syspath_prepend(tmp_path)
+    package = importlib.import_module("twins_sdk")
+    model = event(result=package.Result)
+    assert encode(model(result=package.Empty())) == b'{"result":{}}'
+    with pytest.raises(InvalidEvent):
+        encode(model(result=package.Payload()))
+    with pytest.raises(DeclarationError, match="cannot tell Empty from Payload"):
+        event(result=package.Empty | package.Payload)

@@ -28,7 +28,7 @@ from handfast.contracts.contract import EventSpec
 from handfast.contracts.schema.stored import without_meanings
 from handfast.contracts.versions.changes import route
 from handfast.contracts.versions.edits import convert
-from handfast.registry.fit import misfits
+from handfast.registry.fit import has_field, misfits
 
 from support.models import event
 from support.mutations import even, limited
@@ -218,6 +218,12 @@ TITLED = open_model(title=(str | None, None))
 )
 def test_only_the_untyped_extras_of_a_model_are_disregarded(written, read, verdicts):
     assert {one.verdict for one in problems(event(tool=written), event(tool=read))} == verdicts
+
+
+def test_an_open_model_has_only_the_fields_that_it_declares():
+    spec = EventSpec.of(event(tools=list[open_model(any=Any) | None], counts=dict[str, int], typed=Typed))
+    paths = ["tools[].name", "tools[].any", "counts.a", "typed.a", "tools[].title", "tools.name", "other"]
+    assert [path for path in paths if has_field(spec, path)] == paths[:4]
 
 
 def test_an_open_model_across_declared_changes():

@@ -193,6 +193,12 @@ def test_the_gate_reports_what_could_fail_with_a_value_that_does(old, new, up, d
                 read(sent, reader)
 
 
+def test_after_several_changes_the_value_that_is_shown_is_the_one_that_is_sent():
+    old, new = versions(int, Literal["6000", "150"], [Scale("amount", 100), Retype("amount", int, str)])
+    [problem] = found(new, old)
+    assert (problem.verdict, problem.message.partition(",")[0]) == ("breaking", "amount may be '150'")
+
+
 class Limited(BaseModel):
     whole: Annotated[int, Field(ge=-7, lt=9, multiple_of=2)]
     money: Annotated[Decimal, Field(gt=-1, le=3, decimal_places=1)]

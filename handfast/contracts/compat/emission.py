@@ -10,7 +10,7 @@ from typing import Any
 
 from handfast.contracts.compat.nodes import Node
 from handfast.contracts.compat.patterns import matches
-from handfast.contracts.compat.scalars import fits
+from handfast.contracts.compat.scalars import fits_node
 from handfast.contracts.compat.shapes import item_of, kind_of, listed
 from handfast.contracts.schema import leaves
 from handfast.contracts.schema.budget import spend
@@ -73,10 +73,10 @@ def _is_allowed(value: Any, node: Node) -> bool:
         if kind_of(value) not in listed(keys.get("type", kind_of(value))):
             return False
         return isinstance(value, list) or all(key in value for key in keys.get("required", ()))
-    if fits(value, keys) is False:
+    if fits_node(value, node) is False:
         return False
     if not isinstance(value, str):
-        return True
+        return not (isinstance(value, float) and keys.get("type") == "integer")
     if "x-core" in keys:
         return leaves.reads({"x-core": keys["x-core"]}, value)
     if "x-python-pattern" in keys and matches(keys["x-python-pattern"], value) is False:

@@ -95,21 +95,16 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def moved_members(shape: Shape, reader: Node) -> Iterator[Doubt]:
     """Check that the enum member which the writer sends as this shape's one value is read as the same member."""
-    if "x-names" not in reader.keys:
-        return
-    value, theirs = shape.only[0], _members(reader)
-    read_as = [name for name, other in theirs if _is_same(other, value)]
-    for ours in (_members(part) for part in shape.parts if "x-names" in part.keys):
-        sent_as = [name for name, other in ours if _is_same(other, value)]
-        if _has_moved(sent_as, read_as, [name for name, _ in ours], [name for name, _ in theirs]):
+    value = shape.only[0]
+    key = (isinstance(value, bool), value)
+    for part in shape.parts if (read_as := reader.names.get(key, [])) else ():
+        if not (sent_as := part.names.get(key)) or sent_as == read_as:
+            continue
+        spend((len(part.names) + len(reader.names)) // 40)
+        ours, theirs = ([name for names in node.names.values() for name in names] for node in (part, reader))
+        if _has_moved(sent_as, read_as, ours, theirs):
             problem = f"is {json.dumps(value)} for the writer's {sent_as[0]}, which the reader takes for {read_as[0]}"
             yield Doubt(MOVED, problem, lossy=True)
-
-
-def _members(node: Node) -> list[tuple[str, Any]]:
-    values = node.keys["enum"] if "enum" in node.keys else [node.keys.get("const")]
-    spend(len(values) // 2)
-    return [(name, value) for names, value in zip(node.keys["x-names"], values, strict=False) for name in names]
 
 
 def _has_moved(sent_as: list[str], read_as: list[str], ours: list[str], theirs: list[str]) -> bool:

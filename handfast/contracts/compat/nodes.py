@@ -102,6 +102,21 @@ class Node:
         return bool(self.validators) or "x-serializer" in self.keys or "x-guarded" in self.keys
 
     @cached_property
+    def scalars(self) -> frozenset[tuple[type, Any]]:
+        """These are the scalars of `enum` with their types, so that a long one need not be searched for each value."""
+        return frozenset((type(one), one) for one in self.keys.get("enum", ()) if not isinstance(one, list | dict))
+
+    @cached_property
+    def names(self) -> dict[tuple[bool, Any], list[str]]:
+        """This maps each scalar of an enum, with whether it is a boolean, to the names of its members."""
+        found: dict[tuple[bool, Any], list[str]] = {}
+        values = self.keys.get("enum", [self.keys.get("const")])
+        for names, value in zip(self.keys.get("x-names", ()), values, strict=False):
+            if not isinstance(value, list | dict):
+                found.setdefault((isinstance(value, bool), value), []).extend(names)
+        return found
+
+    @cached_property
     def tags(self) -> dict[str, list[Any]]:
         """For each field that is a constant or a choice, its values. They tell the members of a union apart."""
         found = {}

@@ -14,8 +14,8 @@ from handfast.contracts.schema.budget import spend, spend_once
 _parser: Any = importlib.import_module("re._parser")
 _MOST_STATES = 12_000
 _MOST_NODES = 3_000
-_MOST_WORK = 1_500_000
-_WORK_IN_A_STEP = 8
+_MOST_WORK = 1_000_000
+_WORK_IN_A_STEP = 4
 _SHORT = 12
 # One character from each group that \d, \w, \s and . tell apart in any of the engines.
 _LETTERS = "a0A-_ .\n\r\t\x0b\x0c\x1c!\u00e9\u0663\u2003\u2028\u20ac"

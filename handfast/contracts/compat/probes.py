@@ -61,8 +61,9 @@ class Probe:
         suspects = (suspect for doubt in doubts for suspect in islice(doubt.suspects(), 4))
         found: dict[str, Any] = {}
         for value in chain(first, suspects, islice(self._sampler.of_term((self._writer.root,)), most)):
-            if self.may_send(value):
-                found.setdefault(text := json.dumps(value), json.loads(text))
+            weigh(value)
+            if (text := json.dumps(value)) not in found and self._judge.may_send(plain := json.loads(text)):
+                found[text] = plain
         return list(found.values())
 
     def repaired(self, value: Any) -> Any:

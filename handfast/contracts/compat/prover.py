@@ -18,7 +18,6 @@ from handfast.contracts.compat.results import GAVE_UP, OUT_OF_STEPS, Doubt, gath
 from handfast.contracts.compat.samples import Sampler
 from handfast.contracts.compat.shapes import Shape, listed, outside, shapes_of
 from handfast.contracts.compat.unions import any_of_doubts, one_of_doubts, pieces
-from handfast.contracts.schema import leaves
 from handfast.contracts.schema.budget import TooLarge, count, spend
 
 _DEEPEST = 110
@@ -107,9 +106,8 @@ class Prover:
         types = listed(keys.get("type", shape.kind))
         refusal = partial(Doubt, suspects=partial(self.sampler.of, shape))
         if shape.only:
-            spend(5 + len(keys.get("enum", ())) // 4)
             value = shape.only[0]
-            if not (leaves.reads(keys, value) if pydantic and leaves.is_leaf(keys) else scalars.fits(value, keys)):
+            if not scalars.reads(value, reader):
                 kind = "null" if value is None else "value"
                 yield refusal(kind, f"may be {scalars.noun(shape)}, which the reader refuses")
             else:
@@ -161,11 +159,11 @@ class Prover:
         return chain.from_iterable(islice(self.sampler.of(both), 40) for both in shapes_of(nodes, [shape]))
 
     def _is_empty(self, shape: Shape) -> bool:
-        spend(3 + sum(len(values) for values in shape.all("enum")) // 10)
+        spend(3)
         if any(not refuses(self.shape_doubts(replace(shape, without=()), node)) for node in shape.without):
             return True
         if shape.only:
-            return any(scalars.fits(shape.only[0], part.keys) is False for part in shape.parts)
+            return any(scalars.fits_node(shape.only[0], part) is False for part in shape.parts)
         if shape.kind == "number":
             (low, low_open), (high, high_open) = shape.low, shape.high
             return bool(low > high or (low == high and (low_open or high_open)))

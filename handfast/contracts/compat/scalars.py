@@ -15,6 +15,7 @@ from handfast.contracts.compat.results import Doubt
 from handfast.contracts.compat.samples import Sampler, text_matching
 from handfast.contracts.compat.shapes import Bound, Shape, exact, kind_of, listed
 from handfast.contracts.schema import leaves
+from handfast.contracts.schema.budget import spend
 from handfast.contracts.schema.leaves import Json
 
 _WORDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
@@ -43,6 +44,24 @@ def fits(value: Any, keys: Json) -> bool | None:
     if not keys.get("minLength", 0) <= len(value) <= keys.get("maxLength", math.inf):
         return False
     return patterns.matches(keys["pattern"], value) if "pattern" in keys else True
+
+
+def fits_node(value: Any, node: Node) -> bool | None:
+    """Do as `fits` does, and quickly for a value that a long `enum` lists."""
+    if (type(value), value) in node.scalars:
+        return fits(value, {word: limit for word, limit in node.keys.items() if word != "enum"})
+    spend(len(node.scalars) // 10)
+    return fits(value, node.keys)
+
+
+def reads(value: Any, reader: Node) -> bool:
+    """Whether a reader's node is sure to take a scalar, by its own keywords."""
+    if not (reader.document.pydantic and leaves.is_leaf(reader.keys)):
+        return bool(fits_node(value, reader))
+    if (type(value), value) in reader.scalars and type(value) in (str, int):
+        return True
+    spend(5 + len(reader.scalars) // 4)
+    return leaves.reads(reader.keys, value)
 
 
 def _exceeded(low: Bound, high: Bound, step: Fraction | None, keys: Json) -> Iterator[str]:

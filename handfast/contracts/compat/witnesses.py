@@ -13,15 +13,17 @@ import jsonschema_rs
 from pydantic import BaseModel, ValidationError
 
 from handfast.contracts.compat.emission import Emission, emission
-from handfast.contracts.compat.nodes import Document
+from handfast.contracts.compat.nodes import Document, Node
 from handfast.contracts.compat.results import ANY_KEY, ITEM, Doubt
 from handfast.contracts.compat.samples import NUMBERS, TEXTS, Message, Sampler
+from handfast.contracts.compat.shapes import item_of
 from handfast.contracts.compat.standin import stand_in
 from handfast.contracts.schema.budget import TooLarge, spend
 from handfast.contracts.schema.json_schema import in_one_order, schema_of
 
 _MOST_SUSPECTS = 300
 _MOST_REPAIRS = 60
+_SHALLOW = 5
 _LARGEST_SUSPECT = 120_000
 
 
@@ -55,11 +57,13 @@ class Judge:
         """Whether the writer's schema allows a message, with the limits that only our own keywords hold."""
         if self.writer.pydantic and emission(message, self.writer.root) is Emission.NEVER:
             return False
+        spend(_visits(message, self.writer.root) // 50)
         return bool(self._writes and self._writes.is_valid(message))
 
     def rejects(self, text: str, doubt: Doubt) -> bool:
         if self.reader.pydantic:
             return _refused(self._stand_in, text, doubt)
+        spend(_visits(json.loads(text), self.reader.root))
         errors = self._reads.iter_errors(json.loads(text)) if self._reads else ()
         return any(_concerns(doubt, (*error.instance_path, *_keys_in(error))) for error in errors)
 
@@ -147,6 +151,36 @@ def weigh(value: Any) -> None:
             raise TooLarge
         if isinstance(item, dict | list):
             pending += item.values() if isinstance(item, dict) else item
+
+
+def _visits(message: Any, root: Node) -> int:
+    """Estimate a JSON Schema validator's work on a deep message. It cannot be stopped, and unions multiply its work."""
+    known: dict[tuple[int, Node], int] = {}
+
+    def visits(value: Any, node: Node) -> int:
+        if not isinstance(value, dict | list):
+            return 1
+        if (key := (id(value), node)) not in known:
+            spend()
+            known[key] = 1
+            beside = [node.target, *map(node.child, ("not", "if", "then", "else"))]
+            beside += [member for word in ("anyOf", "oneOf", "allOf") for member in node.children(word)]
+            pairs = [(value, other) for other in beside]
+            if isinstance(value, list):
+                pairs += [(item, item_of(node, index)) for index, item in enumerate(value)]
+            else:
+                pairs += [(value[name], inner) for name, inner in node.properties.items() if name in value]
+                pairs += [(value[name], node.child("additionalProperties")) for name in value.keys() - node.properties]
+            known[key] += sum(visits(part, inner) for part, inner in pairs if inner)
+        return known[key]
+
+    return visits(message, root) if _depth(message) > _SHALLOW else 0
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _repair(value: Any, place: tuple[Any, ...], tried: dict[tuple[Any, ...], Iterator[Any]]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from handfast.contracts.schema.budget import count, limit
 
-STEPS_FOR_A_TYPE = 2_000_000
+STEPS_FOR_A_TYPE = 1_500_000
 STEPS_FOR_ANY_PAIR = 10_000
 """Each comparison has this many steps of its own, so ordinary models get a verdict however many pairs came before."""
 _MOST_REMEMBERED = 2_000

@@ -43,7 +43,7 @@ def fingerprint(function: Any) -> str:
         walk = _Walk()
         described = walk.describe(function, ())
         if walk.changed & walk.read:
-            walk = _Walk(state=frozenset(walk.changed))
+            walk = _Walk(frozenset(walk.changed), str(getattr(getattr(function, "func", function), "__module__", "")))
             described = walk.describe(function, ())
         found = digest(described)
     except Exception:  # Looking into a user's objects can run their code, and a container can hold itself.
@@ -93,9 +93,11 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 class _Walk:
-    def __init__(self, state: frozenset[str] = frozenset()) -> None:
+    def __init__(self, state: frozenset[str] = frozenset(), home: str = "") -> None:
         self.state = state
         """These variables are caches or counters, and are described by the value that they began with."""
+        self.home = home
+        """Third parties to this module fill their variables as they are imported, so those are taken as they are."""
         self.changed: set[str] = set()
         self.read: set[str] = set()
         self.unsure = False
@@ -125,7 +127,7 @@ class _Walk:
             return list(items)
 
         def content(item: Any) -> tuple[str, str]:
-            alone = _Walk(self.state)
+            alone = _Walk(self.state, self.home)
             alone.seen = dict(self.seen)
             return digest(alone.describe(item, names)), _label(item)
 
@@ -139,7 +141,8 @@ class _Walk:
         self.read.add(name)
         if (source := find()) is None:
             return self.describe(value, names)
-        if name in self.state:
+        is_own = not sources.is_third_party(str(source.namespace.get("__name__")), self.home)
+        if name in self.state and is_own and not inspect.isdatadescriptor(value):
             value = source.first_value(value)
         if source.is_volatile():
             self.unsure = True

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+
+from handfast.contracts.schema.sources import is_third_party
 
 _HAVE_FIELDS = ("model-fields", "dataclass-args", "typed-dict")
 _NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "expected", "members"})
@@ -16,7 +15,7 @@ _NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "exp
 
 def losses(model: type[BaseModel]) -> list[str]:
     """One sentence, with its fix, for each field whose value would be masked or would not be found again."""
-    return list(dict.fromkeys(_walk(model.__pydantic_core_schema__, model.__name__, {"home": _package_of(model)})))
+    return list(dict.fromkeys(_walk(model.__pydantic_core_schema__, model.__name__, {"home": model.__module__})))
 
 
 def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
@@ -29,7 +28,7 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
         yield f"{place} is a secret, which is sent as asterisks. Send a reference to the secret instead."
         return
     if node.get("type") in ("model", "dataclass", "typed-dict") and "cls" in node:
-        is_foreign = _package_of(node["cls"]) != config["home"] and _is_installed(_package_of(node["cls"]))
+        is_foreign = is_third_party(node["cls"].__module__, config["home"])
         place, config = node["cls"].__name__, {**node.get("config", config), "home": config["home"]}
         config["is_foreign"] = is_foreign
     if (node.get("extra_behavior") or config.get("extra_fields_behavior")) == "forbid" and "type" in node:
@@ -49,17 +48,6 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
                 yield from _field(name, field, f"{place}.{name}", config)
         elif key not in _NOT_SCHEMAS or "type" not in node:
             yield from _walk(value, place, config)
-
-
-def _package_of(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
-
-
-@functools.cache
-def _is_installed(package: str) -> bool:
-    """Whether a package lies among installed distributions, and not in the user's project."""
-    folders = getattr(sys.modules.get(package), "__path__", ())
-    return any(any(Path(folder).parent.glob("*.dist-info")) for folder in folders)
 
 
 def _always_lost(node: dict[str, Any], config: Mapping[str, Any]) -> str | None:

@@ -16,6 +16,7 @@ import linecache
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -39,6 +40,18 @@ def from_library(thing: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
+def is_third_party(module: str, home: str) -> bool:
+    """Whether a module belongs to an installed distribution, and to another package than the module `home`."""
+    package = module.partition(".")[0]
+    return package != home.partition(".")[0] and _is_installed(package)
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return any(any(Path(folder).parent.glob("*.dist-info")) for folder in folders)
+
+
 class Definition(NamedTuple):
     """This is the expression that gave a name its value, with the globals in which it was evaluated."""
 
@@ -49,7 +62,7 @@ class Definition(NamedTuple):
 
     def is_volatile(self) -> bool:
         """Whether the value comes from the clock or from chance."""
-        return any(calls_volatile(one.expression, one.namespace) for one in self._with_sources(_MOST_HOPS))
+        return any(_calls_volatile(one.expression, one.namespace) for one in self._with_sources(_MOST_HOPS))
 
     def follows_set_order(self, hops: int = _MOST_HOPS) -> bool:
         """Whether the value was made by going through a set, whose order depends on the process."""
@@ -127,22 +140,21 @@ def attribute_definition(owner: type | ModuleType, name: str) -> Definition | No
     return None
 
 
-def is_volatile_function(function: Any) -> bool:
-    """Whether a function is, or itself calls, one that reads the clock or makes a random value."""
-    function = getattr(function, "func", function)
-    if _is_volatile(function):
-        return True
-    tree = tree_of(function.__code__) if inspect.isfunction(function) else None
-    return tree is not None and any(calls_volatile(part, function.__globals__) for part in body_of(tree))
+def is_volatile_function(function: Any, hops: int = 2) -> bool:
+    """Whether a function reads the clock or makes a random value, or returns what such a function gives it."""
+    if isinstance(function, functools.partial):
+        function = function.func
+    if inspect.isbuiltin(function) or (inspect.isroutine(function) and from_library(function)):
+        return _VOLATILE.fullmatch(function.__name__) is not None
+    if not hops or not inspect.isfunction(function) or not (tree := tree_of(function.__code__)):
+        return False
+    results = [one for one in body_of(tree) if isinstance(one, ast.Return) or isinstance(tree, ast.Lambda)]
+    return any(_calls_volatile(result, function.__globals__, hops - 1) for result in results)
 
 
-def calls_volatile(node: ast.AST, namespace: Mapping[str, Any]) -> bool:
-    return any(isinstance(one, ast.Call) and _is_volatile(_value_of(one.func, namespace)) for one in _evaluated(node))
-
-
-def _is_volatile(function: Any) -> bool:
-    is_function = inspect.isbuiltin(function) or (inspect.isroutine(function) and from_library(function))
-    return is_function and _VOLATILE.fullmatch(function.__name__) is not None
+def _calls_volatile(node: ast.AST, namespace: Mapping[str, Any], hops: int = 2) -> bool:
+    callees = (_value_of(one.func, namespace) for one in _evaluated(node) if isinstance(one, ast.Call))
+    return any(is_volatile_function(callee, hops) for callee in callees)
 
 
 @functools.lru_cache(maxsize=4096)

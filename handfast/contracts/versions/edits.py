@@ -103,7 +103,8 @@ class Settle:
     kinds: tuple[Kind, ...]
 
 
-Edit = Relocate | Fill | Drop | Cast | Translate | Evaluate | Multiply | Settle
+ValueEdit = Cast | Translate | Multiply | Settle
+Edit = Relocate | Fill | Drop | Evaluate | ValueEdit
 
 
 def parse_path(text: str) -> Path:
@@ -145,17 +146,23 @@ def apply(edit: Edit, event: Any) -> None:
         case Drop():
             for holder in _objects(event, edit.path[:-1]):
                 holder.pop(edit.path[-1], None)
-        case Cast():
-            _replace(event, edit.path, lambda value: cast(value, edit.old, edit.new))
-        case Translate():
-            _replace(event, edit.path, lambda value: copy.deepcopy(edit(value)))
-        case Multiply():
-            _replace(event, edit.path, lambda value: multiplied(value, edit.factor))
-        case Settle():
-            _replace(event, edit.path, lambda value: settled(value, edit.kinds))
+        case Cast() | Translate() | Multiply() | Settle():
+            _replace(event, edit.path, lambda value: edited_value(edit, value))
         case Evaluate():
             for holder in _objects(event, edit.path):
                 holder.update({name: computed(expression, holder) for name, expression in edit.fields})
+
+
+def edited_value(edit: ValueEdit, value: Any) -> Any:
+    match edit:
+        case Cast():
+            return cast(value, edit.old, edit.new)
+        case Translate():
+            return copy.deepcopy(edit(value))
+        case Multiply():
+            return multiplied(value, edit.factor)
+        case Settle():
+            return settled(value, edit.kinds)
 
 
 def cast(value: Any, old: Kind, new: Kind) -> Any:

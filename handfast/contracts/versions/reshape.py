@@ -15,8 +15,8 @@ from handfast.contracts.schema.json_schema import Schema, resolve
 from handfast.contracts.schema.navigation import is_open_model, json_type
 from handfast.contracts.schema.samples import values_of
 from handfast.contracts.versions import edits
-from handfast.contracts.versions.edits import EACH, CannotConvert, Edit, Path, path_text
-from handfast.contracts.versions.trials import Gap, Trial, one_of
+from handfast.contracts.versions.edits import EACH, CannotConvert, Edit, Path, ValueEdit, path_text
+from handfast.contracts.versions.trials import Gap, Source, Trial, one_of
 
 STEPS_TO_RESHAPE = 300_000
 _CODE = ("x-validators", "x-serializer", "x-guarded")
@@ -26,8 +26,6 @@ _CODE = ("x-validators", "x-serializer", "x-guarded")
 class Reshaped:
     schema: Schema
     gaps: list[Gap] = field(default_factory=list)
-    guessed: list[str] = field(default_factory=list)
-    """The paths whose schema allows more than a cast or an expression can give, so that a break there may be none."""
     idle: list[Edit] = field(default_factory=list)
     """The edits that found no field to work on."""
     is_complete: bool = True
@@ -35,10 +33,10 @@ class Reshaped:
 
 
 def reshape(schema: Schema, todo: Sequence[Edit]) -> Reshaped:
-    result = Reshaped(schema)
+    result, sources = Reshaped(schema), dict[str, Source]()
     with limit(STEPS_TO_RESHAPE):
         for edit in todo:
-            editor = _Editor(result, edit)
+            editor = _Editor(result, edit, sources)
             try:
                 edited = editor.apply()
             except (TooLarge, RecursionError):
@@ -55,11 +53,24 @@ def reshape(schema: Schema, todo: Sequence[Edit]) -> Reshaped:
 
 def values_at(schema: Schema, path: Path) -> list[Any]:
     """The values that are listed for a field."""
+    return [value for node in nodes_at(schema, path) for value in values_of(node) or ()]
+
+
+def nodes_at(schema: Schema, path: Path) -> list[Schema]:
+    """Return the members of a field's type, or none if there is no such field. A model's untyped extra is not one."""
     nodes = members(schema, schema)
     for key in path:
-        inner = [node.get("items") if key == EACH else node.get("properties", {}).get(key) for node in nodes]
-        nodes = members({"anyOf": inner}, schema)
-    return [value for node in nodes for value in values_of(node) or ()]
+        inner = [found for node in nodes for found in _under(node, key) if found]
+        nodes = members({"anyOf": inner}, schema) if inner else []
+    return nodes
+
+
+def _under(node: Schema, key: str) -> list[Any]:
+    if key == EACH:
+        found = [*node.get("prefixItems", ()), node.get("items")]
+    else:
+        found = [node.get("properties", {}).get(key, None if is_open_model(node) else node.get("additionalProperties"))]
+    return [True if one == {} else one for one in found]
 
 
 def members(node: Any, root: Schema) -> list[Schema]:
@@ -97,6 +108,15 @@ def _guarded(node: Schema, has_code: bool) -> Schema:
     return {**node, "x-guarded": True} if has_code else node
 
 
+def _guessed(node: Schema, root: Schema) -> Schema:
+    """Note that a node allows more than an edit can give, so a later edit's failure on one of them proves nothing."""
+    return one_of([{**member, "x-guess": True} for member in members(node, root)])
+
+
+def _may_allow_more(node: Schema) -> bool:
+    return "x-guess" in node or ("x-source" in node and values_of(node) is None)
+
+
 def _is_object(node: Schema) -> bool:
     return node.get("type") == "object" or "properties" in node
 
@@ -116,8 +136,8 @@ def _with(holder: Schema, key: str, node: Schema | None, always: bool = False) -
 
 
 class _Editor:
-    def __init__(self, result: Reshaped, edit: Edit) -> None:
-        self._result, self._root, self._edit = result, result.schema, edit
+    def __init__(self, result: Reshaped, edit: Edit, sources: dict[str, Source]) -> None:
+        self._result, self._root, self._edit, self._sources = result, result.schema, edit, sources
         self._place: Path = ()
         """This is the path of the nodes that the edit changes."""
         self._is_guarded = False
@@ -132,14 +152,9 @@ class _Editor:
                 return self._in_objects(edit.path[:-1], lambda holder: self._fill(holder, edit))
             case edits.Drop():
                 return self._in_objects(edit.path[:-1], lambda holder: self._take(holder, edit.path[-1:])[0])
-            case edits.Cast():
-                return self._by_trial(lambda trial, node: trial.cast(node, edit))
-            case edits.Multiply():
-                return self._by_trial(lambda trial, node: trial.multiply(node, edit.factor))
-            case edits.Settle():
-                return self._by_trial(lambda trial, node: trial.settle(node, edit.kinds))
-            case edits.Translate():
-                return self._in_values(lambda node: self._translate(node, edit))
+            case edits.Cast() | edits.Translate() | edits.Multiply() | edits.Settle():
+                self._place = edit.path
+                return self._at(self._root, edit.path, lambda node: self._value(node, edit))
             case edits.Evaluate():
                 return self._in_objects(edit.path, lambda holder: self._evaluate(holder, edit))
 
@@ -193,26 +208,25 @@ class _Editor:
         self._place = path
         return self._at(self._root, path, lambda node: change(node) if _is_object(node) else node)
 
-    def _in_values(self, change: Callable[[Schema], Schema]) -> Schema:
-        def found(node: Schema) -> Schema:
-            self.found = True
-            return change(node)
-
-        self._place = self._edit.path
-        return self._at(self._root, self._place, found)
-
-    def _by_trial(self, change: Callable[[Trial, Schema], Schema]) -> Schema:
-        path = path_text(self._edit.path)
-        is_guess = path in self._result.guessed
-        return self._in_values(lambda node: self._tried(path, is_guess, lambda trial: change(trial, node)))
+    def _value(self, node: Schema, edit: ValueEdit) -> Schema:
+        """Edit one member of a field's type. `x-source` in the result is the name under which its source is kept."""
+        self.found, path = True, path_text(edit.path)
+        source = self._sources.get(node.get("x-source", ""), Source(node))
+        if isinstance(edit, edits.Translate):
+            result = self._translate(node, edit)
+        else:
+            is_guess = "x-guess" in source.node
+            result = self._tried(path, is_guess, lambda trial: trial.edit(node, edit, source))
+        self._sources[name := f"{len(self._sources)}: {edit}"] = Source(source.node, (*source.earlier, edit))
+        parts = _members(result, self._root)
+        return one_of([_guarded({**part, "x-source": name}, has_code) for part, has_code in parts])
 
     def _tried(self, path: str, is_guarded: bool, change: Callable[[Trial], Schema]) -> Schema:
         trial = Trial(self._root, path, is_guarded=is_guarded or self._is_guarded)
         result = change(trial)
-        has_gap = isinstance(self._edit, edits.Settle) and any(gap.path == path for gap in self._result.gaps)
-        self._result.gaps += [] if has_gap else trial.gaps
-        self._result.guessed += [path] if trial.is_guess else []
-        return result
+        if not any(gap.path == path and gap.verdict == "breaking" for gap in self._result.gaps):
+            self._result.gaps += trial.gaps
+        return _guessed(result, self._root) if trial.is_guess else result
 
     def _take(self, holder: Schema, path: Path) -> tuple[Schema, list[Schema], bool]:
         """The object without the field, the field's schemas, and whether it was always there."""
@@ -251,8 +265,6 @@ class _Editor:
     def _relocate(self, holder: Schema, edit: edits.Relocate) -> Schema:
         depth = len(edit.scope)
         rest, taken, always = self._take(holder, edit.source[depth:])
-        source, target = path_text(edit.source), path_text(edit.path)
-        self._result.guessed += [target for guessed in self._result.guessed if guessed == source]
         return self._put(rest, edit.path[depth:], one_of(taken), always) if taken else holder
 
     def _fill(self, holder: Schema, edit: edits.Fill) -> Schema:
@@ -269,9 +281,7 @@ class _Editor:
         kinds = {"integer", "number"} if node.get("type") in ("integer", "number") else {node.get("type")}
         may_send = compat.Probe.of_part(node, self._root).may_send
         became = [new for old, new in edit.pairs if (json_type(old) in kinds or "type" not in node) and may_send(old)]
-        if became and "string" not in kinds:
-            self._result.guessed.append(path_text(edit.path))
-        return one_of([node, {"enum": became}]) if became else node
+        return one_of([{**node, "x-guess": True}, {"enum": became}]) if became else node
 
     def _evaluate(self, holder: Schema, edit: edits.Evaluate) -> Schema:
         self.found, edited = True, holder
@@ -290,6 +300,6 @@ class _Editor:
             + [{"type": "null"}] * (name not in holder.get("required", ()))
             for name in names
         }
-        is_guess = any(path_text((*scope, name)) in self._result.guessed for name in names)
+        is_guess = any(_may_allow_more(node) for union in inputs.values() for node in union)
         has_code = any(_has_code(node) for union in inputs.values() for node in union)
         return _guarded(self._tried(path, is_guess, lambda trial: trial.evaluate(expression, inputs)), has_code)

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +21,7 @@ from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.navigation import inlined, json_type, options
 from handfast.contracts.schema.samples import samples, values_of
 from handfast.contracts.versions import edits
-from handfast.contracts.versions.edits import CannotConvert, Kind
+from handfast.contracts.versions.edits import CannotConvert, Kind, ValueEdit
 from handfast.contracts.versions.ranges import Range
 
 _MOST_TRIALS = 400
@@ -51,8 +52,22 @@ class Gap(NamedTuple):
     message: str
 
 
+class Source(NamedTuple):
+    """A source is a field as the writer sends it, with the edits that its values have been through since."""
+
+    node: Schema
+    earlier: tuple[ValueEdit, ...] = ()
+
+    def numbers(self, node: Schema) -> Range | None:
+        """Return the range of the values after those edits. `node` is their schema, which may have lost precision."""
+        factors = [edit.factor for edit in self.earlier if isinstance(edit, edits.Multiply)]
+        if len(factors) == len(self.earlier) and (sent := Range.of(self.node)):
+            return sent.times(math.prod(factors, start=Fraction(1)))
+        return Range.of(node)
+
+
 class Trial:
-    """A trial checks one edit at one path. Each method returns the schema of the results, and notes the gaps."""
+    """A trial checks one edit at one path. It returns the schema of the results, and notes the gaps."""
 
     def __init__(self, root: Schema, path: str, *, is_guarded: bool) -> None:
         self._root, self._path = root, path
@@ -62,104 +77,62 @@ class Trial:
         self.is_guess = False
         """The schema of the results allows more than the edit can give."""
 
-    def cast(self, node: Schema, edit: edits.Cast) -> Schema:
-        def convert(value: Any) -> Any:
-            return edits.cast(value, edit.old, edit.new)
+    def edit(self, node: Schema, edit: edits.Cast | edits.Multiply | edits.Settle, source: Source) -> Schema:
+        if (values := values_of(node)) is not None:
+            spend(5 * len(values))
+            with contextlib.suppress(CannotConvert):
+                results = json.loads(jsontext.dumps([edits.edited_value(edit, value) for value in values]))
+                return {"enum": results} | {key: node[key] for key in ("x-names",) if key in node}
+        numbers = source.numbers(node)
+        match edit:
+            case edits.Cast():
+                is_safe, result = self._cast(node, numbers, edit)
+            case edits.Multiply():
+                is_safe, result = self._multiply(node, numbers, edit.factor)
+            case edits.Settle():
+                sure = [kind for kind in edit.kinds if numbers and numbers.always_becomes(kind)]
+                is_safe, result = bool(sure), numbers.as_schema((sure or edit.kinds)[0]) if numbers else node
+        if not is_safe or values is not None:
+            self._find_failure(edit, source)
+        return result
 
-        if listed := self._listed(node, convert):
-            return listed
-        numbers = Range.of(node) if edit.new in ("int", "float", "Decimal") and edit.old != "list" else None
-        if not self.gaps and not self._always_casts(node, numbers, edit):
-            text = {"pattern": _TEXT_THAT_CASTS[edit.new]} if edit.new in _TEXT_THAT_CASTS else None
-            self._find_failure(node, convert, f"become a {edit.new}", text)
+    def _cast(self, node: Schema, numbers: Range | None, edit: edits.Cast) -> tuple[bool, Schema]:
         if edit.new == "list":
-            return {"type": "array", "items": node, "minItems": 1, "maxItems": 1}
+            return True, {"type": "array", "items": node, "minItems": 1, "maxItems": 1}
         if edit.old == "list":
-            return node["items"] if isinstance(node.get("items"), dict) else {}
-        if (node.get("type"), edit.new) == ("integer", "float"):
-            return node
-        if numbers:
-            return numbers.as_schema(edit.new) | {key: node[key] for key in ("x-scaled",) if key in node}
+            item = node["items"] if isinstance(node.get("items"), dict) else {}
+            return node.get("minItems") == node.get("maxItems") == 1, item
+        if numbers and edit.new in ("int", "float", "Decimal"):
+            is_as_it_was = numbers.kind == edit.new and numbers == Range.of(node) and edit.new != "int"
+            return numbers.always_becomes(edit.new) or is_as_it_was, numbers.as_schema(edit.new)
         self.is_guess = True
-        is_whole_text = (node.get("type"), edit.new) == ("integer", "str")
-        return {"type": "string", "pattern": _WHOLE_NUMBER} if is_whole_text else _CAST_TO[edit.new]
-
-    def multiply(self, node: Schema, factor: Fraction) -> Schema:
-        def convert(value: Any) -> Any:
-            return edits.multiplied(value, factor)
-
-        if listed := self._listed(node, convert):
-            return listed
-        numbers, text = Range.of(node), {"type": "string", "pattern": _TEXT_THAT_CASTS["Decimal"]}
-        scaled = (numbers or Range("Decimal")).times(factor)
-        is_number = numbers is not None or compat.Probe.of_part(node, self._root).always_fits(text)
-        if not self.gaps and not (is_number and edits.places_of(scaled.step or factor) is not None):
-            self._find_failure(node, convert, "be scaled exactly", None if numbers else text)
-        self.is_guess = numbers is None
-        before = node.get("x-scaled", {"node": node, "factor": "1"})
-        kind: Kind = "float" if scaled.kind == "int" and not scaled.always_becomes("int") else scaled.kind
-        return scaled.as_schema(kind) | {"x-scaled": {**before, "factor": str(Fraction(before["factor"]) * factor)}}
-
-    def settle(self, node: Schema, kinds: tuple[Kind, ...]) -> Schema:
-        def convert(value: Any) -> Any:
-            return edits.settled(value, kinds)
-
-        if listed := self._listed(node, convert):
-            return listed
-        if (numbers := Range.of(node)) is None:
-            return node
-        if (source := node.get("x-scaled")) and (unscaled := Range.of(source["node"])):
-            numbers = unscaled.times(Fraction(source["factor"]))
-        sure = [kind for kind in kinds if numbers.always_becomes(kind)]
-        if not sure and not self.gaps:
-            self._find_failure(node, convert, f"be scaled to an exact {' or '.join(kinds)}")
-        return numbers.as_schema((sure or kinds)[0])
-
-    def _listed(self, node: Schema, convert: Callable[[Any], Any]) -> Schema | None:
-        """Return the results of a node whose values can be listed, if each of them has one."""
-        if (values := values_of(node)) is None:
-            return None
-        spend(5 * len(values))
-        if self._fails(node, values, convert):
-            return None
-        names = {"x-names": node["x-names"]} if "x-names" in node else {}
-        return {"enum": json.loads(jsontext.dumps([convert(value) for value in values])), **names}
-
-    def _always_casts(self, node: Schema, numbers: Range | None, edit: edits.Cast) -> bool:
-        if edit.old == "list":
-            return node.get("minItems") == node.get("maxItems") == 1
-        if edit.new in ("list", "str"):
-            return True
-        if numbers and "x-scaled" in node and (unscaled := Range.of(node["x-scaled"]["node"])):
-            return unscaled.times(Fraction(node["x-scaled"]["factor"])).always_becomes(edit.new)
-        if numbers:
-            return numbers.always_becomes(edit.new) or numbers.kind == edit.new
+        if edit.new == "str":
+            return True, {"type": "string"} | ({"pattern": _WHOLE_NUMBER} if node.get("type") == "integer" else {})
         safe = [{"type": "string", "pattern": _TEXT_THAT_CASTS[edit.new]}, {"enum": [0, 1]}]
-        return compat.Probe.of_part(node, self._root).always_fits({"anyOf": safe})
+        return compat.Probe.of_part(node, self._root).always_fits({"anyOf": safe}), _CAST_TO[edit.new]
 
-    def _find_failure(self, node: Schema, convert: Callable[[Any], Any], aim: str, safe: Schema | None = None) -> None:
-        """Note a gap. A number that was scaled is tried, and shown, as the writer sends it."""
-        source = node.get("x-scaled", {"node": node, "factor": "1"})
-        factor = Fraction(source["factor"])
+    def _multiply(self, node: Schema, numbers: Range | None, factor: Fraction) -> tuple[bool, Schema]:
+        text = {"type": "string", "pattern": _TEXT_THAT_CASTS["Decimal"]}
+        is_number = numbers is not None or compat.Probe.of_part(node, self._root).always_fits(text)
+        scaled = (numbers or Range("Decimal")).times(factor)
+        self.is_guess = numbers is None
+        kind: Kind = "float" if scaled.kind == "int" and not scaled.always_becomes("int") else scaled.kind
+        return is_number and edits.places_of(scaled.step or factor) is not None, scaled.as_schema(kind)
 
-        def from_the_source(value: Any) -> Any:
-            return convert(value if factor == 1 else edits.multiplied(value, factor))
-
-        values = self._values(source["node"], _LONG_FLOATS, safe)
-        if not self._fails(source["node"], values, from_the_source):
-            self._gap("unproven", f"is not known always to be a value that can {aim}")
-
-    def _fails(self, node: Schema, values: list[Any], convert: Callable[[Any], Any]) -> bool:
-        for value in values:
-            try:
-                convert(value)
-            except CannotConvert as error:
-                if self._is_certain(node, value):
-                    self._gap("breaking", f"may be {value!r}, and {error}")
-                else:
-                    self._gap("unproven", f"is not known never to be a value such as {value!r}, and {error}")
-                return True
-        return False
+    def _find_failure(self, edit: ValueEdit, source: Source) -> None:
+        """Note a gap. Values are tried, and shown, as the writer sends them."""
+        kind = edit.new if isinstance(edit, edits.Cast) else "Decimal"
+        safe = {"pattern": _TEXT_THAT_CASTS[kind]} if kind in _TEXT_THAT_CASTS else None
+        for value in self._values(source.node, _LONG_FLOATS, safe):
+            if (error := _failure(value, source.earlier, edit)) is None:
+                continue
+            if self._is_certain(source.node, value):
+                self._gap("breaking", f"may be {value!r}, and {error}")
+            else:
+                self._gap("unproven", f"is not known never to be a value such as {value!r}, and {error}")
+            return
+        aim = f"become a {kind}" if isinstance(edit, edits.Cast) else "be scaled exactly"
+        self._gap("unproven", f"is not known always to be a value that can {aim}")
 
     def _is_certain(self, node: Schema, value: Any) -> bool:
         return not self._is_guarded and not compat.Probe.of_part(node, self._root).is_up_to_code(value)
@@ -229,6 +202,21 @@ class Trial:
 
 def one_of(parts: list[Schema]) -> Schema:
     return parts[0] if len(parts) == 1 else {"anyOf": parts}
+
+
+def _failure(value: Any, earlier: tuple[ValueEdit, ...], edit: ValueEdit) -> CannotConvert | None:
+    """Return why an edit has no result for a value. A value that an earlier edit refuses never comes this far."""
+    spend(5 * (1 + len(earlier)))
+    try:
+        for one in earlier:
+            value = edits.edited_value(one, value)
+    except CannotConvert:
+        return None
+    try:
+        edits.edited_value(edit, value)
+    except CannotConvert as error:
+        return error
+    return None
 
 
 def _as_a_decimal(node: Schema) -> Schema:
