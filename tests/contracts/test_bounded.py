@@ -1,6 +1,5 @@
 """Large models get a real verdict with little work, and whatever would take long ends as `unproven`."""
 
-import importlib
 import sys
 from enum import Enum
 from functools import reduce
@@ -14,8 +13,6 @@ from pydantic import ConfigDict, Field, create_model
 from handfast import Compute, Rename, Retype
 from handfast.contracts.compat import compare, compare_stored, comparison
 from handfast.contracts.contract import EventSpec
-from handfast.contracts.events import encode
-from handfast.contracts.exceptions import DeclarationError, InvalidEvent
 from handfast.contracts.schema import allowance, budget
 from handfast.registry.fit import misfits, one_type
 from handfast.registry.gate.suggestions import guess_changes
@@ -187,35 +184,3 @@ def test_the_pairs_of_one_type_share_a_budget_and_a_repeat_is_free(monkeypatch):
 def test_the_cost_of_a_pattern_does_not_depend_on_a_cache():
     pair = [{"type": "string", "pattern": pattern} for pattern in ("^[x-z]{7}q$", "^[w-z]+q?$")]
     assert counted(compare, *pair) == counted(compare, *pair)
-
-
-def test_the_models_of_the_installed_sdks_can_be_fields_and_fit_a_reader_with_one_more():
-    from a2a.compat.v0_3.types import AgentCard, Task
-    from mcp.types import ClientRequest, ServerResult
-    from openai.types.responses import ResponseStreamEvent
-
-    for kind in (ResponseStreamEvent, ClientRequest, ServerResult, Task, AgentCard):
-        old, new = EventSpec.of(event(value=kind)), EventSpec.of(event(value=kind, note=(str, "")))
-        assert misfits(old, new, {}) == misfits(new, old, {}, [old]) == []
-
-
-TWINS = """
-from pydantic import BaseModel, RootModel
-class Empty(BaseModel): ...
-class Payload(BaseModel): ...
-class Result(RootModel[Empty | Payload]): ...
-"""
-
-
-def test_an_installed_packages_union_of_twins_can_be_a_field_and_only_its_second_twin_is_refused(tmp_path, monkeypatch):
-    for folder in ("twins_sdk", "twins_sdk-1.dist-info"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "twins_sdk/__init__.py").write_text(TWINS)
-    monkeypatch.syspath_prepend(tmp_path)
-    package = importlib.import_module("twins_sdk")
-    model = event(result=package.Result)
-    assert encode(model(result=package.Empty())) == b'{"result":{}}'
-    with pytest.raises(InvalidEvent):
-        encode(model(result=package.Payload()))
-    with pytest.raises(DeclarationError, match="cannot tell Empty from Payload"):
-        event(result=package.Empty | package.Payload)

@@ -13,8 +13,10 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PlainSerializer,
     StringConstraints,
     ValidationError,
+    WrapValidator,
     create_model,
     model_serializer,
     model_validator,
@@ -133,6 +135,7 @@ def level(**members):
 
 
 Level, Swapped = level(LOW=1, HIGH=2), level(HIGH=1, LOW=2)
+AS_A_NUMBER, AS_IT_IS = PlainSerializer(int, return_type=int), WrapValidator(lambda value, rest: rest(value))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +149,9 @@ Level, Swapped = level(LOW=1, HIGH=2), level(HIGH=1, LOW=2)
         (list[Level | None], list[Swapped | None], True),
         (dict[Level, int], dict[Swapped, int], True),
         (Literal[Level.LOW], Swapped, True),
+        (Annotated[Level, AS_A_NUMBER], Annotated[Swapped, AS_A_NUMBER], True),
+        (Annotated[Level, AS_IT_IS], Annotated[Swapped, AS_IT_IS], True),
+        (Annotated[Level, AS_A_NUMBER], Annotated[level(MINOR=1, MAJOR=2), AS_A_NUMBER], False),
         (NamedTuple("At", [("lat", int), ("lon", int)]), NamedTuple("At", [("lon", int), ("lat", int)]), True),
         (NamedTuple("At", [("lat", int), ("lon", int)]), NamedTuple("At", [("y", int), ("x", int)]), False),
         (Level, level(MINOR=1, MAJOR=2), False),

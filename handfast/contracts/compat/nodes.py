@@ -29,6 +29,7 @@ class Document:
         self.closed = stored and writer
         """Objects send only the keys that they list."""
         self.pydantic = stored and "x-pydantic" in top
+        self.has_meanings = "x-meanings" in top
         self.ignores_extras = ignore_extras and self.pydantic
         """A model's untyped extras are taken not to have the name of a field that the reader declares."""
         dialect = re.search(r"draft-0(\d)|(2019)-09", str(top.get("$schema")))

@@ -14,7 +14,7 @@ from handfast.contracts.compat.meanings import moved_members, moved_positions
 from handfast.contracts.compat.mirrors import mirrors, shares_validators
 from handfast.contracts.compat.nodes import Node, Term
 from handfast.contracts.compat.objects import object_doubts
-from handfast.contracts.compat.results import GAVE_UP, OUT_OF_STEPS, Doubt, gathered, refuses
+from handfast.contracts.compat.results import GAVE_UP, MOVED, OUT_OF_STEPS, Doubt, gathered, refuses
 from handfast.contracts.compat.samples import Sampler
 from handfast.contracts.compat.shapes import Shape, listed, outside, shapes_of
 from handfast.contracts.compat.unions import any_of_doubts, one_of_doubts, pieces
@@ -70,9 +70,20 @@ class Prover:
         found = gathered(doubt for shape in shapes for doubt in self.shape_doubts(shape, reader))
         if _is_refused(found) and _any_alike(term, reader):
             found = [doubt for doubt in found if doubt.is_about_meaning]
+        found += gathered(self._moves_behind_code(term, shapes, reader))
         if any(node.validators for node in term):
             found = [replace(doubt, guarded=True) if not doubt.path else doubt for doubt in found]
         return [*found, *_masked(shapes)]
+
+    def _moves_behind_code(self, term: Term, shapes: list[Shape], reader: Node) -> Iterator[Doubt]:
+        """Check the names in a value whose type a serializer or a wrap validator hides. The writer reads it back."""
+        if not reader.document.has_meanings:
+            return
+        for node in dict.fromkeys([*term, *(part for shape in shapes for part in shape.parts)]):
+            is_wrapped = any(entry["mode"] == "wrap" for entry in node.validators)
+            hidden = node.child("x-revalidated") or (node.target if is_wrapped else None)
+            if hidden and not any(entry["mode"] in ("before", "plain") for entry in hidden.validators):
+                yield from (doubt for doubt in self.doubts((hidden,), reader) if doubt.kind in (MOVED, GAVE_UP))
 
     def shape_doubts(self, shape: Shape, reader: Node) -> list[Doubt]:
         spend(5)
