@@ -7,13 +7,15 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from handfast.contracts.schema.sources import is_third_party
+
 _HAVE_FIELDS = ("model-fields", "dataclass-args", "typed-dict")
 _NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "expected", "members"})
 
 
 def losses(model: type[BaseModel]) -> list[str]:
     """One sentence, with its fix, for each field whose value would be masked or would not be found again."""
-    return list(dict.fromkeys(_walk(model.__pydantic_core_schema__, model.__name__, {})))
+    return list(dict.fromkeys(_walk(model.__pydantic_core_schema__, model.__name__, {"home": model.__module__})))
 
 
 def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
@@ -26,7 +28,9 @@ def _walk(node: Any, place: str, config: Mapping[str, Any]) -> Iterator[str]:
         yield f"{place} is a secret, which is sent as asterisks. Send a reference to the secret instead."
         return
     if node.get("type") in ("model", "dataclass", "typed-dict") and "cls" in node:
-        place, config = node["cls"].__name__, node.get("config", config)
+        is_foreign = is_third_party(node["cls"].__module__, config["home"])
+        place, config = node["cls"].__name__, {**node.get("config", config), "home": config["home"]}
+        config["is_foreign"] = is_foreign
     if (node.get("extra_behavior") or config.get("extra_fields_behavior")) == "forbid" and "type" in node:
         for field in node.get("computed_fields", ()):
             yield (
@@ -53,7 +57,8 @@ def _always_lost(node: dict[str, Any], config: Mapping[str, Any]) -> str | None:
         return f'is written as {form} and not read as that. Drop ser_json_bytes, or add val_json_bytes="{form}".'
     if kind == "timedelta" and config.get("ser_json_temporal") == "milliseconds":
         return "is written in milliseconds and read in seconds. Drop ser_json_temporal."
-    if kind == "union" and (twins := _twins(node["choices"])):
+    # Nobody can change an installed package's union. Sending its second twin is refused, and its other members work.
+    if kind == "union" and not config.get("is_foreign") and (twins := _twins(node["choices"])):
         return (
             f"cannot tell {twins[0]} from {twins[1]}, so the second would arrive as the first. "
             "Give each a Literal field with a value of its own."
