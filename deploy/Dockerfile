@@ -13,6 +13,9 @@ RUN <<'END'
 set -e
 python -m venv /opt/venv
 cd /source
+if grep -q ' @ git+' pyproject.toml; then
+    apt-get update && apt-get install --yes --no-install-recommends git openssh-client
+fi
 [ ! -d wheels ] || pip install --no-cache-dir wheels/*.whl
 if grep -q '^\[build-system\]' pyproject.toml; then
     pip install --no-cache-dir ".${EXTRAS}"

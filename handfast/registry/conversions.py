@@ -58,6 +58,15 @@ class Conversions:
             failed.__quotes_exception__ = True
             raise failed from None
 
+    def as_json(self, data: bytes, sent: int, reader: EventSpec) -> bytes:
+        """Convert an event for a reader that has a schema and no model. Raise NoConverter or InvalidInput."""
+        if (route := self._route(sent, reader)) is None:
+            raise NoConverter(f"{reader.name} is v{sent}, and nothing converts it to v{reader.version}.")
+        try:
+            return self._converted(data, sent, reader.name, route)
+        except edits.CannotConvert as error:
+            raise InvalidInput(f"{reader.name} is v{sent}, and cannot be read as v{reader.version}: {error}") from None
+
     def problems(self, data: bytes, sent: int, reader: EventSpec, *, is_lax: bool = False) -> list[FieldProblem]:
         """Return the problems that a reader would find in `data`, judging by its schema alone, without its code.
 

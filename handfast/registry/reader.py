@@ -77,8 +77,7 @@ class Reader:
         """Convert an event for a reader that has a schema and no model. Raises InvalidInput or NoConverter."""
         if sent == wanted.type:
             return data
-        conversions = self._for(await self.registry.refresh())  # TEMP
-        return conversions._converted(data, sent.version, wanted.name, conversions._route(sent.version, wanted) or [])
+        return self._for(await self.registry.refresh()).as_json(data, sent.version, wanted)
 
     async def refuse_a_lossy_read(self, fact: Fact, model: type[Event], user: Registered | str) -> None:
         """Raise InvalidInput if a reader that the gate may not have seen would take a default for a value.

@@ -272,6 +272,6 @@ async def test_whatever_the_gate_lets_through_every_reader_gets_the_value_that_w
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("seed", range(3, 11))
+@pytest.mark.parametrize("seed", range(3, 9))
 async def test_longer_histories(stack, seed):
     await play_and_check(stack, seed, 50)

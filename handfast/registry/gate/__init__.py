@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
 from handfast.core.snapshot import callers_in
+from handfast.registry.fit import one_type
 from handfast.registry.gate.calls import Calls
 from handfast.registry.gate.duties import duty_findings
 from handfast.registry.gate.findings import Finding, Report
@@ -31,8 +32,9 @@ def review(proposal: Proposal, more: Iterable[Finding] = (), progress: Progress 
     types |= {party.spec.name for party in proposal.publishers}
     for number, event_type in enumerate(sorted(types), 1):
         progress(f"{event_type} ({number} of {len(types)})")
-        findings += version_findings(proposal, event_type, today)
-        findings += [*pairs.of_type(event_type), *calls.of_type(event_type)]
+        with one_type():
+            findings += version_findings(proposal, event_type, today)
+            findings += [*pairs.of_type(event_type), *calls.of_type(event_type)]
     order = _order(pairs.first, findings, at_once=proposal.at_once)
     _point_to_the_causes(findings)
     findings.sort(key=lambda finding: (finding.id, _WORST_FIRST.index(finding.verdict)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.versions.changes import Change, Hops, as_code, route
 from handfast.contracts.versions.reshape import reshape
@@ -15,26 +17,35 @@ UNKNOWN = {"reads": "any reader of the old model", "writes": "any writer of the 
 QUEUED = "whoever sent the events in its queue"
 
 
-def finding_for(
-    misfit: Misfit, writer: Party, reader: Party, subject: Party, was: EventSpec | None, lineage: Lineage
-) -> Finding:
-    """`subject` is the checked party that the finding is about, and `was` is the model that it had before."""
-    changes = _working_changes(writer, reader, subject, was, lineage) if misfit.is_proven else None
-    fix = f"if the meanings are unchanged, declare the event with {changes}" if changes else None
-    return Finding(
-        id=misfit_id(misfit, writer.spec.name, "others" if reader.name in UNKNOWN.values() else reader.name),
-        verdict=misfit.verdict,
-        agent=subject.name,
-        message=f"{writer.spec.type} from {writer}, read as v{reader.spec.version} by {reader}: {misfit.message}",
-        fix=fix
-        or _advice(misfit, subject is writer, writer, reader, max(lineage.highest_version, writer.spec.version) + 1),
-        note=note_on(writer if subject is reader else reader),
-        affects=[Affected.of(reader)],
-        event=writer.spec.name,
-        path=misfit.path,
-        example=misfit.example,
-        changes=changes,
-    )
+class Meeting:
+    """A writer meets a reader. `subject` is the checked party that findings are about, and `was` its former model."""
+
+    def __init__(self, writer: Party, reader: Party, subject: Party, was: EventSpec | None, lineage: Lineage) -> None:
+        self._writer, self._reader, self._subject, self._was, self._lineage = writer, reader, subject, was, lineage
+
+    def finding(self, misfit: Misfit) -> Finding:
+        writer, reader, subject = self._writer, self._reader, self._subject
+        changes = self._changes if misfit.is_proven else None
+        free = max(self._lineage.highest_version, writer.spec.version) + 1
+        return Finding(
+            id=misfit_id(misfit, writer.spec.name, "others" if reader.name in UNKNOWN.values() else reader.name),
+            verdict=misfit.verdict,
+            agent=subject.name,
+            message=f"{writer.spec.type} from {writer}, read as v{reader.spec.version} by {reader}: {misfit.message}",
+            fix=f"if the meanings are unchanged, declare the event with {changes}"
+            if changes
+            else _advice(misfit, subject is writer, writer, reader, free),
+            note=note_on(writer if subject is reader else reader),
+            affects=[Affected.of(reader)],
+            event=writer.spec.name,
+            path=misfit.path,
+            example=misfit.example,
+            changes=changes,
+        )
+
+    @functools.cached_property
+    def _changes(self) -> str | None:
+        return _working_changes(self._writer, self._reader, self._subject, self._was, self._lineage)
 
 
 def note_on(other: Party) -> str | None:
@@ -71,7 +82,7 @@ def _working_changes(
     bumped = new.but(version=version)
     hops: Hops = lineage.hops(reader.spec) | guess
     pair = (bumped, reader.spec) if subject is writer else (writer.spec, bumped)
-    if any(one.is_proven for one in misfits(*pair, hops, lineage.before(writer))):
+    if any(one.is_proven or one.kind == "gave-up" for one in misfits(*pair, hops, lineage.before(writer))):
         return None
     return f"version={version}, {as_code(new.changes | guess)}"
 
@@ -79,6 +90,8 @@ def _working_changes(
 def _advice(misfit: Misfit, writer_changed: bool, writer: Party, reader: Party, free: int) -> str:
     if misfit.kind == NO_CONVERTER:
         return "declare changes= for each version between the two, or give the reader a @converter."
+    if misfit.kind == "gave-up":
+        return "let the reader declare only the fields that it uses, or accept this finding if the two agree."
     if misfit.verdict == "unproven":
         return "give both sides the same rule, or accept this finding if you know that they agree."
     if writer_changed:

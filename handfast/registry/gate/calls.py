@@ -14,7 +14,7 @@ from handfast.contracts.versions.changes import Add
 from handfast.core.lineage import Lineage
 from handfast.core.snapshot import Party, party_of
 from handfast.registry.fit import Misfit
-from handfast.registry.gate.advice import finding_for, note_on
+from handfast.registry.gate.advice import Meeting, note_on
 from handfast.registry.gate.findings import Affected, Finding
 from handfast.registry.gate.proposal import Proposal
 from handfast.registry.losses import between, misfits_of_a_request, misfits_of_an_event
@@ -82,10 +82,18 @@ def callers_of(name: str, proposal: Proposal) -> list[Affected]:
     return list(dict.fromkeys(Affected.of(link.caller) for link in links_to(name, proposal) if not link.caller.program))
 
 
+class _Side(NamedTuple):
+    """This is a call's request or its answer, with what does not fit in it."""
+
+    writer: Party
+    reader: Party
+    misfits: list[Misfit]
+
+
 class Calls:
     def __init__(self, proposal: Proposal) -> None:
         self._proposal = proposal
-        self._meetings: list[tuple[Link, Contract]] = []
+        self._touched: list[tuple[Link, Contract]] = []
         """Each link that the change touches, with each contract of the called agent that may answer it."""
         self._unanswered: list[Link] = []
         for link in links_of(proposal):
@@ -94,18 +102,18 @@ class Calls:
                 self._unanswered += [link] if is_new and link.kind == "call" else []
             elif is_new or callee.name in proposal.changed:
                 older = [one for one in proposal.older_replicas if is_new and one.name == callee.name]
-                self._meetings += [(link, one) for one in (callee, *older)]
+                self._touched += [(link, one) for one in (callee, *older)]
 
     @property
     def types(self) -> set[str]:
-        return {spec.name for link, _ in self._meetings for spec in (link.sends, *link.reads) if spec}
+        return {spec.name for link, _ in self._touched for spec in (link.sends, *link.reads) if spec}
 
     def of_wiring(self) -> Iterator[Finding]:
         """Yield what is wrong with a call whatever the fields of its events are."""
         for link in self._unanswered:
             if link.callee not in self._proposal.removed:
                 yield self._no_callee(link)
-        for link, callee in self._meetings:
+        for link, callee in self._touched:
             known = {problem for was in self._as_it_was(link, callee) for problem in _wiring_problems(*was)}
             for problem in _wiring_problems(link, callee):
                 finding = self._of_wiring(link, callee, problem)
@@ -145,58 +153,65 @@ class Calls:
 
     def of_type(self, event_type: str) -> Iterator[Finding]:
         proposal = self._proposal
-        for link, callee in self._meetings:
-            if not (found := list(self._misfits(link, callee, proposal.after[event_type], event_type))):
-                continue
-            before = (
-                one
-                for was in self._as_it_was(link, callee)
-                for one in self._misfits(*was, proposal.before[event_type], event_type)
-            )
-            known = {(writer.name, *misfit[:4]) for misfit, writer, _ in before}
-            for misfit, writer, reader in found:
-                finding = self._finding(link, callee, misfit, writer, reader)
-                if (writer.name, *misfit[:4]) in known and (proposal.base.whole_mesh or misfit.verdict == "unproven"):
-                    finding.as_known()
-                yield finding
+        for link, callee in self._touched:
+            for side in (self._request, self._answer):
+                if not (found := side(link, callee, proposal.after[event_type], event_type)):
+                    continue
+                earlier = (side(*was, proposal.before[event_type], event_type) for was in self._as_it_was(link, callee))
+                known = {misfit[:4] for before in earlier if before for misfit in before.misfits}
+                meeting = self._meeting(found, callee, is_an_answer=side == self._answer)
+                for misfit in found.misfits:
+                    finding = meeting.finding(misfit)
+                    finding.affects = [Affected.of(link.caller)]
+                    if link.kind == "untyped" and side == self._answer:
+                        finding.changes = None
+                        finding.fix = f"have {link.caller} name its model first, with returns= or calls=."
+                    if misfit[:4] in known and (proposal.base.whole_mesh or misfit.verdict == "unproven"):
+                        finding.as_known()
+                    yield finding
 
-    def _misfits(
-        self, link: Link, callee: Contract, lineage: Lineage, event_type: str
-    ) -> Iterator[tuple[Misfit, Party, Party]]:
+    def _request(self, link: Link, callee: Contract, lineage: Lineage, event_type: str) -> _Side | None:
+        if not (link.sends and link.sends.name == callee.input.name == event_type):
+            return None
+        others = [one.spec for one in lineage.history if (one.name, one.role) == (callee.name, "reads")]
+        # A use is not in the registry's history, so the called agent knows nothing of the changes that it declares.
+        hops = ({} if link.caller.use else link.sends.changes) | lineage.hops(callee.input)
+        found = misfits_of_a_request(link.sends, callee.input, hops, others, self._models_before(link, event_type))
+        # What a flow or a language model sends is validated when it is made, so only a sure failure counts.
+        is_validated = bool(link.node) or link.kind == "tool"
+        found = [one for one in found if one.is_proven or (one.verdict == "unproven" and not is_validated)]
+        taker = Party(name=callee.name, owner=callee.owner, spec=callee.input, role="reads")
+        return _Side(link.party(link.sends, "writes"), taker, found)
+
+    def _answer(self, link: Link, callee: Contract, lineage: Lineage, event_type: str) -> _Side | None:
+        sent, wanted = (
+            next((one for one in specs if one.name == event_type), None) for specs in (callee.outputs, link.reads)
+        )
+        if not (sent and wanted):
+            return None
+        author = Party(name=callee.name, owner=callee.owner, spec=sent)
+        lineage = Lineage(lineage.history, [*lineage.current, author])
+        changes = between(lineage.hops(), sent.version, wanted.version) if link.kind == "untyped" else []
+        if changes := [change for change in changes if not isinstance(change, Add)]:
+            message = f"it takes the JSON as it is written, so it would not get {changes[0]!r} undone."
+            found = [Misfit("lossy", "untyped", "", message)]
+        else:
+            found = misfits_of_an_event(author, wanted, lineage, self._models_before(link, event_type))
+        return _Side(author, link.party(wanted, "reads"), [one for one in found if one.verdict != "warning"])
+
+    def _models_before(self, link: Link, event_type: str) -> list[EventSpec]:
         is_new = link.is_current and link.caller.name in self._proposal.changed
-        was = self._proposal.models_before(link.caller.name, event_type) if is_new else []
-        if link.sends and link.sends.name == callee.input.name == event_type:
-            taker = Party(name=callee.name, owner=callee.owner, spec=callee.input, role="reads")
-            others = [one.spec for one in lineage.history if (one.name, one.role) == (callee.name, "reads")]
-            # A use is not in the registry's history, so the called agent knows nothing of the changes that it declares.
-            hops = ({} if link.caller.use else link.sends.changes) | lineage.hops(callee.input)
-            for misfit in misfits_of_a_request(link.sends, callee.input, hops, others, was):
-                # What a flow or a language model sends is validated when it is made, so only a sure failure counts.
-                if misfit.verdict != "warning" and (misfit.is_proven or not (link.node or link.kind == "tool")):
-                    yield misfit, link.party(link.sends, "writes"), taker
-        for sent, wanted in ((a, b) for a in callee.outputs for b in link.reads if a.name == b.name == event_type):
-            author = Party(name=callee.name, owner=callee.owner, spec=sent)
-            lineage = Lineage(lineage.history, [*lineage.current, author])
-            found = misfits_of_an_event(author, wanted, lineage, was)
-            changes = between(lineage.hops(), sent.version, wanted.version) if link.kind == "untyped" else []
-            if changes := [change for change in changes if not isinstance(change, Add)]:
-                message = f"it takes the JSON as it is written, so it would not get {changes[0]!r} undone."
-                found = [Misfit("lossy", "untyped", "", message)]
-            yield from ((one, author, link.party(wanted, "reads")) for one in found if one.verdict != "warning")
+        return self._proposal.models_before(link.caller.name, event_type) if is_new else []
 
-    def _finding(self, link: Link, callee: Contract, misfit: Misfit, writer: Party, reader: Party) -> Finding:
-        is_an_answer = writer.spec in callee.outputs and reader.spec in link.reads and reader.name == link.caller.name
+    def _meeting(self, side: _Side, callee: Contract, *, is_an_answer: bool) -> Meeting:
+        writer, reader, _ = side
         called, calling = (writer, reader) if is_an_answer else (reader, writer)
         subject, was = calling, None
         if self._is_the_subject(callee):
             old = self._proposal.old.get(callee.name)
             before = () if old is None else old.outputs if is_an_answer else (old.input,)
             subject, was = called, next((spec for spec in before if spec.name == called.spec.name), None)
-        finding = finding_for(misfit, writer, reader, subject, was, self._proposal.after[writer.spec.name])
-        finding.affects = [Affected.of(link.caller)]
-        if link.kind == "untyped" and is_an_answer:
-            finding.changes, finding.fix = None, f"have {link.caller} name its model first, with returns= or calls=."
-        return finding
+        return Meeting(writer, reader, subject, was, self._proposal.after[writer.spec.name])
 
     def _is_the_subject(self, callee: Contract) -> bool:
         return callee.name in self._proposal.changed and callee is self._proposal.new[callee.name]

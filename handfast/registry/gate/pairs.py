@@ -8,7 +8,7 @@ from typing import Literal
 from handfast.core.lineage import Lineage
 from handfast.core.snapshot import Party
 from handfast.registry.fit import Misfit, has_field
-from handfast.registry.gate.advice import QUEUED, UNKNOWN, finding_for
+from handfast.registry.gate.advice import QUEUED, UNKNOWN, Meeting
 from handfast.registry.gate.findings import Finding
 from handfast.registry.gate.proposal import Proposal
 from handfast.registry.losses import misfits_of_an_event
@@ -53,13 +53,14 @@ class Pairs:
         before = proposal.before[event_type]
         old_writer, old_reader = self._as_it_was(writer), self._as_it_was(reader)
         known = self._misfits(old_writer, old_reader, before) if old_writer and old_reader else []
+        meeting = self._meeting(writer, reader, mine)
         for misfit in found:
             if misfit.other is not None:  # A suspected rename. What the reader used to read tells more than the names.
                 reads = [old_reader and has_field(old_reader.spec, path) for path in (misfit.other, misfit.path)]
                 if misfit.verdict == "warning" and not reads[0]:
                     continue
                 misfit = misfit._replace(verdict="warning" if old_reader and not any(reads) else "lossy")
-            finding = self._finding(writer, reader, misfit, mine)
+            finding = meeting.finding(misfit)
             # What a registry already holds was accepted by whoever deployed it.
             if any(old[:4] == misfit[:4] for old in known) and (
                 proposal.base.whole_mesh or misfit.verdict == "unproven"
@@ -97,12 +98,12 @@ class Pairs:
             self._fits[key] = misfits_of_an_event(writer, reader.spec, lineage, was)
         return self._fits[key]
 
-    def _finding(self, writer: Party, reader: Party, misfit: Misfit, mine: list[Party]) -> Finding:
+    def _meeting(self, writer: Party, reader: Party, mine: list[Party]) -> Meeting:
         proposal, event_type = self._proposal, writer.spec.name
         changed = [party for party in (writer, reader) if party in mine and party.name in proposal.changed]
         subject = (changed or [party for party in (writer, reader) if party in mine] or mine)[0]
         was = _same(subject, proposal.before[event_type].current)
-        return finding_for(misfit, writer, reader, subject, was.spec if was else None, proposal.after[event_type])
+        return Meeting(writer, reader, subject, was.spec if was else None, proposal.after[event_type])
 
 
 def _same(party: Party, among: Sequence[Party]) -> Party | None:
