@@ -1,5 +1,8 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
 from handfast.core.catalog import Catalog
-from handfast.core.records import Deployed, Retirement
+from handfast.core.records import RECORD, Deployed, Retirement
 
 from support.simulation import contract
 
@@ -42,3 +45,20 @@ def test_a_join_watches_every_outcome_of_the_steps_on_its_way_and_no_others():
     ]
     catalog = Catalog(Deployed(at=0, contracts=[contract(f"a{n}", *shape)]) for n, shape in enumerate(shapes))
     assert catalog.on_the_way("t", frozenset(["wanted"])) == {"m", "dead_end", "wanted"}
+
+
+@given(st.lists(st.sampled_from(["rename", "roll back", "restart", "retire, then rename"]), max_size=8))
+def test_through_any_renames_one_agent_owes_each_event_and_answers_to_every_name(moves):
+    contracts = [contract("one", "a")]
+    catalog = Catalog([Deployed(at=0, contracts=contracts)])
+    for at, move in enumerate(moves, 1):
+        if move.startswith("retire"):
+            catalog.apply(Retirement(at=10 * at - 5, agent="one", released=at % 2 == 0))
+        if move.endswith("rename"):
+            contracts.append(contracts[0].but(name=f"name{at}", formerly=tuple(one.name for one in contracts)))
+        deployed = contracts[0 if move == "roll back" else -1]
+        record = Deployed.of([deployed], {deployed.name: catalog.log_name_for(deployed)}, at=10 * at)
+        catalog.apply(RECORD.validate_json(record.model_dump_json()))
+        assert catalog.current() == {deployed.name: deployed}
+    assert {tuple(catalog.owing("a", seq)) for seq in range(1, 100)} == {("one",)}
+    assert {catalog.log_name(one.name) for one in contracts} == {"one"}

@@ -121,12 +121,25 @@ async def test_each_user_can_do_all_of_its_own_work(user, provider, tmp_path, ca
         await gateway.run(run.id).publish_json("test.middle", b"{}", key="later")
         await gateway.cancel(run.id)
         assert (await (await gateway.call("helper", Right(text="a"))).answer(30)).data == {"text": "a"}
+        assert {one.name for one in await gateway.readers()} == {"first", "shop", "gateway"}
         assert (await gateway.inbox(), {one.replicas for one in await gateway.agents()}) == ([], {1})
         await meshes["operator"].retire("route", abandon=True)
         assert await examine(meshes["operator"], [])
         await backup.back_up(admin.bus, tmp_path / "backup")
         assert (await Pruner(admin.bus, admin.registry, 0, failed_too=False).prune(dry_run=False)).runs == 4
     assert "no permission" not in caplog.text
+
+
+async def test_a_team_that_takes_an_agent_over_is_given_its_first_name(stack):
+    (stack.folder / "app.py").write_text(
+        'from handfast import *\nclass Go(Event, name="test.ask"): pass\n'
+        '@agent(owner="new", formerly="spare", subscribe=False)\ndef reserve(go: Go) -> None: ...\n'
+    )
+    from_files = await stack.cli("admin", "permissions", "new", "app.py")
+    await stack.register(spare)
+    await stack.spawn(str(stack.folder / "app.py"))
+    for done in (from_files, await stack.cli("admin", "permissions", "new")):
+        assert f"{stack.settings['namespace']}.run.*.*.spare.*.*" in done.json["publish"]["allow"]
 
 
 async def test_a_team_is_refused_anothers_outcome_contract_and_decision(user):

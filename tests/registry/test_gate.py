@@ -1,6 +1,7 @@
 """The gate, as a pure function of a baseline and some contracts."""
 
 import datetime
+import queue
 from typing import Literal
 
 import pytest
@@ -8,6 +9,8 @@ from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 import handfast
 from handfast import Add, AgentError, Compute, Escalate, Event, Fallback, MapValues, Remove, Rename, Retry, Retype
+from handfast.cli.check import summary
+from handfast.coordinator import progress
 from handfast.core.catalog import Catalog
 from handfast.core.records import Deployed
 from handfast.core.snapshot import Snapshot
@@ -298,3 +301,36 @@ def test_an_agent_is_removed_only_if_it_lived_in_the_checked_code():
     assert removed_agents(apart, code_of(legal)) == set()
     assert removed_agents(code_of(legal, basic, finance), code_of(legal)) == {"basic"}
     assert removed_agents(code_of(legal, basic), code_of(basic, writer(V1, "law", formerly="legal"))) == set()
+
+
+def test_what_is_only_unproven_is_not_called_breaking_and_each_type_is_reported_as_it_is_reached():
+    class Picky(Event, name="review"):
+        score: int
+
+        @field_validator("score")
+        @classmethod
+        def positive(cls, score):
+            return score
+
+    reached = []
+    report = review(Proposal(BASE, [reader(Picky, reads=[End]).contract]), progress=reached.append)
+    assert summary(report) == ["The change is unproven: 1 finding.", "It might break archive (team archive)."]
+    assert reached == ["end (1 of 2)", "review (2 of 2)"]
+
+
+def test_a_check_that_takes_long_says_where_it_is(monkeypatch):
+    monkeypatch.setattr(progress, "_BETWEEN_REPORTS", 0.001)
+    said = queue.SimpleQueue()
+    with progress.reporting(said.put) as reach:
+        reach("review (1 of 2)")
+        assert "Checking review (1 of 2)" in iter(lambda: said.get(timeout=20), None)
+
+
+@pytest.mark.parametrize("base", [mesh_of, code_of])
+def test_a_replacement_is_found_against_any_baseline_and_formerly_makes_it_the_same_agent(base):
+    old, archive = writer(V1), reader(V1)
+    assert blocking(check(base(old, archive), writer(V1, "law", owner="legal")))[0] == "replaces:law"
+    assert check(base(old, archive), old, writer(V1, "law", owner="legal")).ok
+    assert check(base(old, archive), writer(V1, "law", owner="legal", formerly="legal")).findings == []
+    dropping = writer(event(score=int, notes=str), "law", formerly="legal")
+    assert blocking(check(base(old, archive), dropping)) == ["lossy:review:risk:archive"]
