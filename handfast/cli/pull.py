@@ -12,7 +12,9 @@ from handfast.cli.files import File, write_text
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.exceptions import UsageError, missing_extra
 from handfast.contracts.schema.json_schema import Schema, resolve
+from handfast.contracts.versions.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype, Scale, as_code
 from handfast.coordinator.mesh import Mesh
+from handfast.registry.losses import alters_values, between
 
 _HEADER = "# Written by `handfast pull`. It is yours to edit: keep only the fields that you use."
 # A reader gains nothing from refusing more than its types do, and each rule would hold the writer back.
@@ -35,7 +37,8 @@ async def pull(*types: str, output: File = "-") -> None:
         for name, _, version in (wanted.partition("@") for wanted in dict.fromkeys(types)):
             if version and not re.fullmatch("v?[0-9]{1,9}", version):
                 raise UsageError(f"{version!r} is not a version. Write {name}@2.")
-            specs.append(await mesh.model_of(name, int(version.lstrip("v")) if version else None))
+            spec = await mesh.model_of(name, int(version.lstrip("v")) if version else None)
+            specs.append(spec.but(changes=mesh.registry.catalog.lineages[name].hops_up_to(spec.version)))
     write_text(output, source_of(specs), ours=_HEADER)
 
 
@@ -77,15 +80,27 @@ def source_of(specs: list[EventSpec]) -> str:
         formatters=[generator.Formatter.BLACK, generator.Formatter.ISORT],
     )
     assert isinstance(source, str)
+    imported = {"Event"}
     for name, spec in events.items():
         bases = f'Event, name="{spec.name}", version={spec.version}'
-        source, count = re.subn(rf"^class {name}\(BaseModel\)", f"class {name}({bases})", source, flags=re.MULTILINE)
+        if alters_values(changes := between(spec.changes, 1, spec.version)):  # No schema shows what they mean.
+            bases += f", {as_code(spec.changes)}"
+            imported |= {type(change).__name__ for change in changes}
+        head = f"class {name}({bases})".replace("\\", r"\\")
+        source, count = re.subn(rf"^class {name}\(BaseModel\)", head, source, flags=re.MULTILINE)
         if count != 1:
             raise UsageError(f"{spec.type} cannot be written as a model. `handfast export` has its schema.")
     for name, form in encodings.items():
         settings = f'ser_json_bytes="{form}", val_json_bytes="{form}"'
         source = re.sub(rf"^(class {name}\(.*)\):", rf"\1, {settings}):", source, flags=re.MULTILINE)
-    source = re.sub(r"^from pydantic import .*\n", r"\g<0>\nfrom handfast import Event\n", source, flags=re.MULTILINE)
+    source = re.sub(
+        r"^from pydantic import .*\n",
+        rf"\g<0>\nfrom handfast import {', '.join(sorted(imported))}\n",
+        source,
+        flags=re.MULTILINE,
+    )
+    if 'Decimal("' in source and "from decimal import Decimal" not in source:
+        source = source.replace("from pydantic import", "from decimal import Decimal\n\nfrom pydantic import", 1)
     if "(BaseModel" not in source:
         source = re.sub(
             r"^from pydantic import BaseModel\n\n?|(?<=from pydantic import )BaseModel, ",
@@ -111,6 +126,7 @@ def _free(title: str, taken: Schema) -> str:
     name = "".join(word[0].upper() + word[1:] for word in words) or "Model"
     while name in taken or name in (
         "Event",
+        *(change.__name__ for change in (Rename, Move, Add, Remove, Retype, MapValues, Compute, Scale)),
         "BaseModel",
         "Field",
         "Any",

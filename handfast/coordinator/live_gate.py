@@ -80,7 +80,7 @@ class LiveGate:
         """A use of one of these agents still counts if a replica makes it now, or if the new code has its models."""
         uses, own = self._registry.uses, {self._catalog.log_name_for(agent.contract) for agent in self._agents}
         sightings = await uses.counting()
-        loaded = {use.id for use in as_loaded((one.use for one in sightings), own)}
+        loaded = {use.id for use in as_loaded([one.use for one in sightings], own)}
         kept = [one.use for one in sightings if one.use.id in loaded or await uses.is_at_work(one)]
         return self._catalog.snapshot().but(uses=tuple(kept))
 

@@ -21,7 +21,7 @@ from handfast.contracts.exceptions import NotFound, suggestion
 from handfast.core.entries import Fact, Outcome
 from handfast.core.lineage import Lineage, Lineages
 from handfast.core.records import Deployed, Published, Record, Retirement
-from handfast.core.snapshot import Party, Snapshot, callers_in, parties_in, readers_in
+from handfast.core.snapshot import Party, Snapshot, parties_in, readers_in
 
 NEXT = 2**63
 """As a log sequence: whatever event comes next."""
@@ -35,7 +35,14 @@ class Subscription(NamedTuple):
     until: int | None = None
 
 
-@dataclass
+class Deploy(NamedTuple):
+    contract: Contract
+    at: int
+    """The contract became current after this log sequence."""
+    revision: int
+
+
+@dataclass(eq=False)
 class Registered:
     log_name: str
     contract: Contract
@@ -52,8 +59,8 @@ class Registered:
     """How many of its subscriptions had ended, with nothing owed, when its consumers were last removed."""
     format_2_since: int | None = None
     """The log sequence from which all its replicas read format 2. With None, a replica may speak only format 1."""
-    deploys: list[tuple[int, Contract]] = field(default_factory=list)
-    """Each contract that has become current, after which log sequence. A name that is used afresh starts a new list."""
+    deploys: list[Deploy] = field(default_factory=list)
+    """This has each time that a contract has become current. A name that is used afresh starts a new list."""
 
     @property
     def reads_format_2(self) -> bool:
@@ -87,10 +94,10 @@ class Registered:
 
         So is one with a name that the agent has only taken over, on a mesh that never ran the former agent.
         """
-        if any(one.digest == contract.digest for _, one in self.deploys):
+        if any(one.contract.digest == contract.digest for one in self.deploys):
             return True
         is_unseen = contract.name in self.contract.formerly and all(
-            one.name != contract.name for _, one in self.deploys
+            one.contract.name != contract.name for one in self.deploys
         )
         return is_unseen and contract.input.name == self.contract.input.name
 
@@ -100,12 +107,19 @@ class Registered:
         def models(contract: Contract) -> set[str]:
             return {spec.digest for spec in contract.reads if spec.name == event_type}
 
-        same = itertools.takewhile(lambda deploy: models(deploy[1]) == models(self.contract), reversed(self.deploys))
-        return min(at for at, _ in same)
+        same = itertools.takewhile(
+            lambda deploy: models(deploy.contract) == models(self.contract), reversed(self.deploys)
+        )
+        return min(deploy.at for deploy in same)
 
     def contract_at(self, seq: int) -> Contract:
         """Return the contract that was current when a fact was stored, or else the first."""
-        return next((one for at, one in reversed(self.deploys) if at < seq), self.deploys[0][1])
+        return next((one for one in reversed(self.deploys) if one.at < seq), self.deploys[0]).contract
+
+    def contract_known_to(self, other: Registered) -> Contract:
+        """Return the contract that was current when another agent's current one came, or else the first."""
+        since = next(one.revision for one in other.deploys if one.contract.digest == other.contract.digest)
+        return next((one for one in reversed(self.deploys) if one.revision <= since), self.deploys[0]).contract
 
     def end_subscriptions(self, until: int, keep: str | None = None) -> None:
         self.subscriptions = [
@@ -148,6 +162,8 @@ class Catalog:
                 self._sources |= dict.fromkeys(record.service, "+".join(sorted(record.service))[:200])
                 for log_name, contract in record.by_log_name().items():
                     self._deploy(log_name, contract, record)
+                for contract in record.by_log_name().values():
+                    self._remember(self._with_their_meanings(contract), record)
             case Retirement():
                 self.retirements += 1
                 self._end_writing(record.agent, record.at)
@@ -168,9 +184,7 @@ class Catalog:
     def _remember(self, parties: Iterable[Party], record: Record) -> None:
         for party in parties if record.time else ():  # A record with no time is the gate's, which needs no history.
             self._written_until.pop((party.name, party.spec.digest), None)
-            self.history.setdefault(
-                (party.name, party.role, party.spec.digest), party.model_copy(update={"since": record.time})
-            )
+            self.history.setdefault(party.key, party.model_copy(update={"since": record.time}))
 
     def _end_writing(self, name: str, at: int) -> None:
         for (publisher, _), party in self.publishers.items():
@@ -187,7 +201,7 @@ class Catalog:
         self._log_names |= dict.fromkeys((agent.log_name, *contract.names), agent.log_name)
         if (old := agent.contract.name) != contract.name:
             parties = (party.renamed({old: contract.name}) for party in self.history.values())
-            self.history = {(party.name, party.role, party.spec.digest): party for party in parties}
+            self.history = {party.key: party for party in parties}
             self._written_until |= {
                 (contract.name, digest): at for (name, digest), at in self._written_until.items() if name == old
             }
@@ -202,13 +216,8 @@ class Catalog:
         converted = (
             party.model_copy(update={"spec": spec}) for party in readers_in(contract) for spec in party.spec.converts
         )
-        declaring = (
-            self._stored_by_a_flow(contract)
-            if contract.flow
-            else [one for one in callers_in(contract) if one.spec.changes]
-        )
-        self._remember([*returned, *declaring, *converted, *readers_in(contract)], record)
-        agent.deploys.append((record.at, contract))
+        self._remember([*returned, *converted, *readers_in(contract)], record)
+        agent.deploys.append(Deploy(contract, record.at, self.revision))
         agent.contract, agent.retired, agent.is_released = contract, False, False
         if log_name not in record.reads_format_2:
             agent.format_2_since = None
@@ -225,16 +234,16 @@ class Catalog:
             agent.subscriptions.append(Subscription(event_type, since))
             self._subscribers[event_type][log_name] = agent
 
-    def _stored_by_a_flow(self, flow: Contract) -> list[Party]:
-        """A flow declares no changes. What it writes means what the registry said when the flow was deployed."""
-        parties = []
-        for spec in (*flow.writes, *(call.sends for _, call in flow.calls_by_node())):
-            history = (
-                [party for party in self.history.values() if party.spec.name == spec.name] if spec.version > 1 else []
-            )
-            if changes := Lineage(history, ()).hops_up_to(spec.version):
-                meant = spec.but(changes=changes)
-                parties.append(Party(name=flow.name, owner=flow.owner, spec=meant, role="reads", is_a_request=True))
+    def _with_their_meanings(self, contract: Contract) -> list[Party]:
+        """Return an agent's requests and a flow's output, with the changes that are registered for them by now.
+
+        They need declare none themselves, and what they store must go on meaning what it did when they were deployed.
+        """
+        parties, specs = [], [call.sends for _, call in contract.calls_by_node()]
+        for spec in (spec for spec in (*specs, *(contract.writes if contract.flow else ())) if spec.version > 1):
+            lineage = Lineage([party for party in self.history.values() if party.spec.name == spec.name], ())
+            meant = spec.but(changes=lineage.hops_up_to(spec.version) | spec.changes)
+            parties.append(Party(name=contract.name, owner=contract.owner, spec=meant, role="reads", is_a_request=True))
         return parties
 
     # Names.
@@ -383,7 +392,7 @@ class Catalog:
 
 def _matters(party: Party, latest: dict[tuple[str, EventType], Party]) -> bool:
     """Of a reader's past models, the gate needs those that declare changes, and a flow the last of each version."""
-    return party.role == "writes" or bool(party.spec.changes) or latest[party.name, party.spec.type] is party
+    return party.stores_events or bool(party.spec.changes) or latest[party.name, party.spec.type] is party
 
 
 def _closure(start: set[str], edges: dict[str, set[str]]) -> set[str]:

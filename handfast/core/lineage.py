@@ -18,7 +18,7 @@ class Lineage:
 
     def __init__(self, history: Sequence[Party], current: Sequence[Party]) -> None:
         self._declarations = [*history, *current]
-        self.history = list({(p.name, p.role, p.spec.digest): p for p in self._declarations}.values())
+        self.history = list({party.key: party for party in self._declarations}.values())
         """These are the distinct declarations, in the order in which they first appeared."""
         self.current = current
 

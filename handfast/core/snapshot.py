@@ -38,6 +38,11 @@ class Party(BaseModel, frozen=True):
         return f"{self.name} (team {self.owner})" if self.owner else self.name
 
     @property
+    def key(self) -> tuple[str, str, str]:
+        """Two parties with the same key are the same declaration."""
+        return self.name, "requests" if self.is_a_request else self.role, self.spec.digest
+
+    @property
     def stores_events(self) -> bool:
         return self.role == "writes" or self.is_a_request
 
@@ -64,6 +69,12 @@ def callers_in(contract: Contract) -> Iterator[Party]:
     for _, call in contract.calls_by_node():
         yield Party(name=contract.name, owner=contract.owner, spec=call.sends, role="reads", is_a_request=True)
         yield from (Party(name=contract.name, owner=contract.owner, spec=spec, role="reads") for spec in call.reads)
+
+
+def declarations_in(contract: Contract) -> list[Party]:
+    """Return a party for every model in a contract, also for an answer that only callers see."""
+    written = (Party(name=contract.name, owner=contract.owner, spec=spec) for spec in contract.writes)
+    return [*written, *readers_in(contract), *callers_in(contract)]
 
 
 def party_of(use: Use, spec: EventSpec, role: Literal["writes", "reads"], agent: Contract | None) -> Party:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from handfast.contracts.contract import Contract, EventSpec, Stored
 from handfast.contracts.declarations import AGENT_NAME
+from handfast.contracts.events import Event
 
 DAY = 86_400.0
 ONE_OFF = 2 * DAY
@@ -52,6 +53,16 @@ class Use(Stored, frozen=True):
         return (self.sends, *self.reads) if self.sends else self.reads
 
     @property
+    def own_models(self) -> tuple[EventSpec, ...]:
+        """These are in the user's code. Any others were taken from the contract of the agent that is called."""
+        return () if self.is_a_tool else self.models[:1] if self.is_untyped else self.models
+
+    def is_among(self, loaded: Mapping[str, Collection[str]]) -> bool:
+        """Return whether a process with these models could make this use. It may have any of an unlisted type."""
+        own = (spec.but(converts=()) for spec in self.own_models)
+        return all(spec.name not in loaded or spec.digest in loaded[spec.name] for spec in own)
+
+    @property
     def target(self) -> tuple[object, ...]:
         """Two uses with the same target do the same thing with different models."""
         return (
@@ -83,6 +94,8 @@ class Sighting(BaseModel, frozen=True):
     process: str = ""
     contract: str = ""
     """For an agent, the digest of the contract that it ran when it last made the use."""
+    loaded: dict[str, list[str]] = {}
+    """That process had these models of the use's event types."""
 
     @property
     def lapses_at(self) -> float:
@@ -93,7 +106,7 @@ class Sighting(BaseModel, frozen=True):
 
 
 def replaced(sightings: Iterable[Sighting], unnamed: str) -> list[Sighting]:
-    """Return the uses whose user has since begun to use other models for the same target, in another process.
+    """Return the uses whose user has since done the same thing in a process that does not have their models.
 
     Any number of programs may have the name `unnamed`, so none of those replaces another.
     """
@@ -105,5 +118,15 @@ def replaced(sightings: Iterable[Sighting], unnamed: str) -> list[Sighting]:
         one
         for rivals in by_target.values()
         for one in rivals
-        if any(other.first > one.last and other.process != one.process for other in rivals)
+        if any(other.last > one.last and not one.use.is_among(other.loaded) for other in rivals)
     ]
+
+
+def loaded_models(event_types: Collection[str]) -> dict[str, list[str]]:
+    """Return the digests of this process's models of these event types."""
+    found, todo = {name: list[str]() for name in event_types}, [Event]
+    for model in todo:
+        todo += model.__subclasses__()
+        if model.__event__ and model.__event__.name in found and model.__pydantic_complete__:
+            found[model.__event__.name].append(EventSpec.of(model).digest)
+    return found

@@ -15,7 +15,7 @@ from handfast.bus.client import Bus
 from handfast.bus.log import Log
 from handfast.contracts import jsontext
 from handfast.contracts.call_models import CallModels
-from handfast.contracts.contract import CallSpec
+from handfast.contracts.contract import CallSpec, Contract
 from handfast.contracts.errors import ApprovalRequired, Failure, InvalidInput
 from handfast.contracts.events import E, type_of
 from handfast.contracts.exceptions import InvalidEvent
@@ -150,8 +150,8 @@ class StepHost:
     async def prepare_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
         await self._undeclared.before_a_call(callee, models, is_untyped=is_untyped)
 
-    async def prepare_tool(self, callee: Registered) -> CallSpec:
-        return await self._undeclared.before_a_tool(callee)
+    async def prepare_tool(self, callee: Registered, given: Contract | None) -> CallSpec:
+        return await self._undeclared.before_a_tool(callee, given)
 
     async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
         self._log.check_size(len(sent.data))

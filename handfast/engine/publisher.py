@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from handfast.bus.log import Log, Written
@@ -15,6 +15,7 @@ from handfast.contracts.equality import Comparison
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, decode, encode, type_of
 from handfast.contracts.exceptions import (
+    FieldProblem,
     InvalidEvent,
     NotFound,
     RunConflict,
@@ -24,6 +25,7 @@ from handfast.contracts.exceptions import (
     suggestion,
 )
 from handfast.contracts.schema import documents
+from handfast.contracts.versions.changes import is_declared
 from handfast.core.bodies import CallDetail
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Call, Output, draft, run_attributes
@@ -85,7 +87,14 @@ class Publisher:
         """
         self._log.check_size(len(data))
         catalog = await self._registry.refresh()
-        is_own = only is not None and version in (None, only.input.version)
+        if only and version and is_declared(catalog.lineages[event_type].hops(only.input), version, only.input.version):
+            documents.parse(data)  # That version needs no model, since the declared changes say how to read it.
+            _refuse(
+                Conversions(catalog.lineages).problems(data, version, only.input, is_lax=only.is_lax_about(event_type)),
+                EventType(event_type, version),
+            )
+            return EventType(event_type, version)
+        is_own = only is not None and version is None
         spec = only.input if only and is_own else model_of(catalog, event_type, version)
         agents = [(only, only.input)] if only else catalog.readers(event_type)
         readers = {(one.digest, lax := agent.is_lax_about(event_type)): (one, lax) for agent, one in agents}
@@ -94,9 +103,7 @@ class Publisher:
         conversions = Conversions(catalog.lineages)
         for alike in (own, [(one, lax) for one, lax in readers.values() if one.version != spec.version]):
             problems = (conversions.problems(data, spec.version, one, is_lax=lax) for one, lax in alike)
-            if found := dict.fromkeys(itertools.chain.from_iterable(problems)):
-                lines = listed(list(found), "\n  ")
-                raise InvalidEvent(f"not a valid {spec.type}:\n  {lines}", found)
+            _refuse(itertools.chain.from_iterable(problems), spec.type)
         return spec.type
 
     async def unknown_fields(self, event_type: str, data: bytes) -> list[str]:
@@ -153,6 +160,12 @@ class Publisher:
         if not _same(await self._log.data(standing), data, model):
             raise RunConflict(f"{subject} was already used for a {sent} with other data. Use another for this one.")
         return written
+
+
+def _refuse(problems: Iterable[FieldProblem], sent: EventType) -> None:
+    if found := dict.fromkeys(problems):
+        lines = listed(list(found), "\n  ")
+        raise InvalidEvent(f"not a valid {sent}:\n  {lines}", found)
 
 
 def model_of(catalog: Catalog, event_type: str, version: int | None = None) -> EventSpec:

@@ -6,12 +6,12 @@ is also checked when it happens.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from handfast.agents.agent import Agent
 from handfast.contracts.call_models import CallModels
-from handfast.contracts.contract import CallSpec, Contract
+from handfast.contracts.contract import CallSpec, Contract, EventSpec
 from handfast.contracts.converters import spec_for_reading
 from handfast.contracts.errors import CallFailed
 from handfast.contracts.events import Event, type_of
@@ -77,6 +77,8 @@ class Undeclared:
         await self._register((models, is_untyped and callee.contract.digest), use)
         if problem := await self._reader.why_a_request_loses(models.sends, callee, self._user):
             raise CallFailed(problem, agent=models.agent, with_code="INVALID_INPUT")
+        if is_untyped and (problem := self._reader.why_plain_json_misleads(callee, self._user)):
+            raise CallFailed(problem, agent=models.agent, with_code="INVALID_INPUT")
 
     async def check_answer(self, outcome: Fact, model: type[Event]) -> None:
         """Raises InvalidInput. The gate has compared a declared model with the called agent's current contract only."""
@@ -89,10 +91,17 @@ class Undeclared:
         if not (self._step.call and self._step.call.flow):
             await self._reader.refuse_a_lossy_read(outcome, model, self._user)
 
-    async def before_a_tool(self, callee: Registered) -> CallSpec:
+    async def before_a_tool(self, callee: Registered, given: Contract | None) -> CallSpec:
+        """Return a tool's models. Like a flow, a tool keeps the event versions that it was first used with.
+
+        A model prompt may speak of their units, and a stored conversation holds arguments that a person has approved.
+        """
         if declared := self.declared_call(callee):
             return declared.spec()
-        contract = _in_the_versions_of(callee.contract_at(self._step.cause.seq), callee)
+        stored = sorted(await self._reader.registry.uses.stored(self._step.agent), key=lambda one: one.first)
+        first = next((one.use for one in stored if one.use.is_a_tool and one.use.callee == callee.log_name), None)
+        then = callee.contract_at(self._step.cause.seq)
+        contract = given or _latest_with(callee, first.models if first else (then.input, *then.outputs))
 
         def use() -> Use:
             sends, reads = contract.input.as_writer(), tuple(spec.as_plain_reader() for spec in contract.outputs)
@@ -104,15 +113,10 @@ class Undeclared:
         return CallSpec(agent=callee.log_name, sends=contract.input, reads=contract.outputs)
 
 
-def _in_the_versions_of(earlier: Contract, callee: Registered) -> Contract:
-    """Return an agent's latest contract that has the event versions of an earlier one.
-
-    A stored conversation holds arguments in those versions, and a person may have approved them.
-    """
-
-    def types(contract: Contract) -> object:
-        return contract.input.type, [spec.type for spec in contract.outputs]
-
-    if earlier.input.name != callee.contract.input.name:
-        return callee.contract
-    return next(one for _, one in reversed(callee.deploys) if types(one) == types(earlier))
+def _latest_with(callee: Registered, specs: Sequence[EventSpec]) -> Contract:
+    """Return an agent's latest contract that has these event versions, or else its current one."""
+    wanted = [spec.type for spec in specs]
+    contracts = (one for one, _, _ in reversed(callee.deploys) if one.input.name == callee.contract.input.name)
+    return next(
+        (one for one in contracts if [spec.type for spec in (one.input, *one.outputs)] == wanted), callee.contract
+    )

@@ -147,6 +147,10 @@ def read_options(options: AskOptions) -> tuple[Limits, list[Toolset]]:
 
 
 def _toolset(tool: Toolset | Callable[..., Any]) -> Toolset:
+    if isinstance(tool, Toolset):
+        return tool
     if isinstance(contract := getattr(tool, "contract", None), Contract):
-        return AgentTool(contract.name)
-    return tool if isinstance(tool, Toolset) else Tool(tool)
+        named = AgentTool(contract.name)
+        named.contract = contract
+        return named
+    return Tool(tool)

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from handfast.contracts.call_models import CallModels
-from handfast.contracts.contract import CallSpec
+from handfast.contracts.contract import CallSpec, Contract
 from handfast.contracts.events import E, EventType
 from handfast.contracts.policies import Escalate
 from handfast.core.bodies import Ruling
@@ -78,8 +78,8 @@ class Host(Protocol):
     async def prepare_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
         """Register a call that is not declared. Raises CallFailed if the agent would lose part of its input."""
 
-    async def prepare_tool(self, callee: Registered) -> CallSpec:
-        """Register an agent's use as a tool, and return its models, which are the same for all of a step's attempts."""
+    async def prepare_tool(self, callee: Registered, given: Contract | None) -> CallSpec:
+        """Register an agent as a tool, and return its models. `given` is its contract, if the handler has that."""
 
     async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
         """Call the agent with this log name. Raises CallFailed."""

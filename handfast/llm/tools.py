@@ -18,6 +18,7 @@ from pydantic import ConfigDict, PydanticUserError, ValidationError, create_mode
 
 from handfast.contracts import jsontext
 from handfast.contracts.codec import codec_of, untyped_json
+from handfast.contracts.contract import Contract
 from handfast.contracts.declarations import Duration, Site, seconds
 from handfast.contracts.errors import CallFailed, LlmBadRequest
 from handfast.contracts.exceptions import InvalidEvent, explain, listed
@@ -153,6 +154,9 @@ def _own_text(value: object) -> str:
 class AgentTool(Toolset):
     """This class makes a registered agent a tool. The description comes from its contract and its error codes."""
 
+    contract: Contract | None = None
+    """If the agent itself was given as a tool, this has the models that the handler was written for."""
+
     def __init__(self, agent: str, *, approval: Escalate | None = None, within: Duration | None = None) -> None:
         super().__init__(approval, None)
         self._agent, self._within = agent, None if within is None else seconds(within, "within")
@@ -160,7 +164,7 @@ class AgentTool(Toolset):
     @asynccontextmanager
     async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
         callee = await context._callable(self._agent)
-        contract, call = callee.contract, await context._host.prepare_tool(callee)
+        contract, call = callee.contract, await context._host.prepare_tool(callee, self.contract)
         lines = [contract.description]
         lines += [f"Returns {spec.name}: {json.dumps(_plain(spec.emits))}" for spec in call.reads]
         if contract.errors:

@@ -7,6 +7,7 @@ taken into account. The gate asks this of every pair, and so does each read that
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.versions.changes import Add, Change, Hops, Move, Remove, Retype, route
@@ -19,6 +20,7 @@ from handfast.registry.fit import LOST, Misfit, has_field, misfits
 REDEFINED = "redefined"
 _NOT_A_LOST_FIELD = ("duplicates", "secret")
 _MOST_EARLIER_MODELS = 20
+_LIKELY_A_RENAME = 0.6
 
 
 def misfits_of_an_event(
@@ -72,16 +74,35 @@ def _confirmed(misfit: Misfit) -> Misfit:
 
 def losses_of_a_read(writer: Party, reader: EventSpec, lineage: Lineage, was: Sequence[EventSpec]) -> list[Misfit]:
     """The gate compares each model with the one before it. A read that it never saw may have missed several."""
-    found = [*misfits_of_an_event(writer, reader, lineage, was), *redefinitions(reader, lineage.written_hops)]
+    # Where nobody else has declared changes for the writer's version, its values mean what they did before.
+    unsaid = {n: () for n, made in reader.changes.items() if n <= writer.spec.version and alters_values(made)}
+    standing = unsaid | lineage.hops_up_to(writer.spec.version) | lineage.written_hops
+    found = [*misfits_of_an_event(writer, reader, lineage, was), *redefinitions(reader, standing)]
     for earlier in list({spec.digest: spec for spec in lineage.before(writer)}.values())[-_MOST_EARLIER_MODELS:]:
         found += [one for one in misfits(writer.spec, reader, lineage.hops(reader), [earlier]) if one.kind == LOST]
     return silent(found)
 
 
 def silent(found: Sequence[Misfit]) -> list[Misfit]:
-    """Return one misfit for each field that would be lost with no error."""
+    """Return one misfit for each field that would be lost with no error.
+
+    A read that fails costs more than a finding does, so a rename that only the names suggest must be a likely one.
+    """
     lossy = (one for one in reversed(found) if one.verdict == "lossy" and one.kind not in _NOT_A_LOST_FIELD)
+    lossy = (one for one in lossy if not one.other or _likeness(one.path, one.other) >= _LIKELY_A_RENAME)
     return sorted({one.path: one for one in lossy}.values(), key=lambda one: one.path)
+
+
+def _likeness(one: str, other: str) -> float:
+    first, second = (path.rpartition(".")[2].replace("_", "").lower() for path in (one, other))
+    return SequenceMatcher(None, first, second).ratio()
+
+
+def misfits_of_plain_json(hops: Hops, sent: int, expected: int) -> list[Misfit]:
+    """A reader that takes an event's JSON as it is written gets no conversion."""
+    changes = [change for change in between(hops, sent, expected) if not isinstance(change, Add)]
+    message = "The caller takes the JSON as it is written, so nothing would undo {!r} for it."
+    return [Misfit("lossy", "untyped", "", message.format(change)) for change in changes[:1]]
 
 
 def redefinitions(reader: EventSpec, standing: Hops) -> Iterator[Misfit]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Collection, Hashable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -21,7 +22,14 @@ from handfast.core.snapshot import Party, callers_in, readers_in
 from handfast.registry.conversions import Conversions
 from handfast.registry.fit import Misfit
 from handfast.registry.gate.findings import misfit_id
-from handfast.registry.losses import between, losses_of_a_read, misfits_of_a_request, redefinitions, silent
+from handfast.registry.losses import (
+    between,
+    losses_of_a_read,
+    misfits_of_a_request,
+    misfits_of_plain_json,
+    redefinitions,
+    silent,
+)
 from handfast.registry.store import Registry
 from handfast.telemetry.secrets import redact
 
@@ -94,7 +102,7 @@ class Reader:
             if problems := self._unaccepted(lost, writer.spec, name):
                 raise InvalidInput(
                     f"reading {writer.spec.type} from {writer.name} as {model.__name__} would lose data. {problems} "
-                    f"Correct the model, or get the current one with `handfast pull {writer.spec.name}`."
+                    + _fix_for(writer.spec)
                 )
         self._without_loss.add(key)
 
@@ -107,31 +115,51 @@ class Reader:
     async def why_a_request_loses(
         self, model: type[Event], callee: Registered, caller: Registered | None
     ) -> str | None:
-        """Return what a called agent, on any of its live replicas, would silently lose of an event of this model."""
+        """Return what a called agent, or one of its fallbacks, would silently lose of an event of this model."""
         if self._is_without_loss(key := (callee.log_name, model, caller and caller.log_name)):
             return None
-        sent, name = EventSpec.of(model), callee.contract.name
-        inputs = {digest: one.input for digest, one in callee.history.items() if one.input.name == sent.name}
-        lineage, takers = self._for(self.registry.catalog).lineages[sent.name], {callee.contract.digest}
-        if len({spec.digest for spec in inputs.values()}) > 1 and not callee.contract.flow:
-            takers |= await self.registry.alive_contracts(callee)
-        for taken in (inputs[digest] for digest in sorted(takers & inputs.keys())):
+        takers = [callee]
+        for taker in takers:  # The list grows meanwhile.
+            if problem := await self._why_it_loses(model, taker, caller):
+                return problem
+            fallbacks = filter(None, map(self.registry.catalog.find, taker.contract.fallbacks))
+            takers += [one for one in fallbacks if not one.retired and one not in takers]
+        self._without_loss.add(key)
+        return None
+
+    async def _why_it_loses(self, model: type[Event], taker: Registered, caller: Registered | None) -> str | None:
+        """Any of the agent's live replicas may be given the event."""
+        sent, name = EventSpec.of(model), taker.contract.name
+        inputs = {digest: one.input for digest, one in taker.history.items() if one.input.name == sent.name}
+        lineage, running = self._for(self.registry.catalog).lineages[sent.name], {taker.contract.digest}
+        if len({spec.digest for spec in inputs.values()}) > 1 and not taker.contract.flow:
+            running |= await self.registry.alive_contracts(taker)
+        for taken in (inputs[digest] for digest in sorted(running & inputs.keys())):
             hops = lineage.hops(taken)
             if between({n: made for n, made in sent.changes.items() if n not in hops}, sent.version, taken.version):
-                return f"{name} does not know the changes that lead to {sent.type}. Declare the call with calls=."
+                fix = "Declare the call with calls=" if caller else f"Send it {taken.type}"
+                return f"{name} does not know the changes that lead to {sent.type}. {fix}."
             was = await self._before(caller, sent) if caller and sent.digest != taken.digest else []
             found = misfits_of_a_request(sent, taken, hops, list(inputs.values()), was)
             if problems := self._unaccepted(silent([*found, *redefinitions(sent, hops)]), sent, name):
+                return f"{name} would lose data of this {model.__name__}. {problems} {_fix_for(sent)}"
+        return None
+
+    def why_plain_json_misleads(self, callee: Registered, caller: Registered) -> str | None:
+        """Return which declared change the answers have gone through since the caller's contract was deployed."""
+        for old, new in itertools.product(callee.contract_known_to(caller).outputs, callee.contract.outputs):
+            hops = self.registry.catalog.lineages[new.name].hops() if old.name == new.name and old != new else {}
+            if problems := self._unaccepted(
+                misfits_of_plain_json(hops, new.version, old.version), new, caller.contract.name
+            ):
                 return (
-                    f"{name} would lose data of this {model.__name__}. {problems} "
-                    f"Correct the model, or get the current one with `handfast pull {sent.name}`."
+                    f"{callee.contract.name} has moved to {new.type}. {problems} Name the answer's model with returns=."
                 )
-        self._without_loss.add(key)
         return None
 
     async def _before(self, agent: Registered, spec: EventSpec) -> list[EventSpec]:
         """Return the last other model of a type that an agent has declared, and the last that it was seen to use."""
-        declared = [one.spec for _, old in agent.deploys for one in (*readers_in(old), *callers_in(old))]
+        declared = [one.spec for old, _, _ in agent.deploys for one in (*readers_in(old), *callers_in(old))]
         sightings = sorted(await self.registry.uses.stored(agent.log_name), key=lambda one: one.last)
         used = [model for one in sightings if not one.use.program for model in one.use.models]
         others = (
@@ -177,3 +205,7 @@ class Reader:
         if event_type in (await self.registry.refresh()).writes(author):
             return None
         return f"no contract of {author} has that output"
+
+
+def _fix_for(spec: EventSpec) -> str:
+    return f"Correct the model, as `handfast pull {spec.name}` shows it. If nothing is lost, accept that finding."

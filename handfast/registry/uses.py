@@ -25,7 +25,7 @@ from handfast.bus.ledger import BLOB_FOLDER
 from handfast.contracts.exceptions import BusError
 from handfast.core.catalog import Catalog
 from handfast.core.facts import run_token
-from handfast.core.uses import DAY, Sighting, Use, replaced
+from handfast.core.uses import DAY, Sighting, Use, loaded_models, replaced
 from handfast.settings import UNNAMED
 
 logger = logging.getLogger("handfast")
@@ -46,6 +46,7 @@ class _Row(BaseModel):
     last: float = 0
     process: str = ""
     contract: str = ""
+    loaded: dict[str, list[str]] = {}
 
 
 class Renewals:
@@ -96,6 +97,7 @@ class Uses:
             if row.use and len(data := use.model_dump_json().encode()) > bus.blobs.largest_body:
                 row.use, row.blob = None, await bus.blobs.put(BLOB_FOLDER, data)
             row.last, row.process, row.contract = now, self.process, contract
+            row.loaded = loaded_models({spec.name for spec in use.own_models}) if use.user != UNNAMED else {}
             kept_for = _CLIENT_ROWS_KEPT_FOR if use.program else None
             await bus.table.put(_key(use), row.model_dump_json().encode(), kept_for=kept_for)
         except BusError as error:
@@ -149,7 +151,7 @@ class Uses:
             row = _Row.model_validate_json(value)
             use = row.use or Use.model_validate_json(await self._bus.blobs.get(row.blob))
             if use.models:
-                return Sighting(use=use, first=row.first, last=row.last, process=row.process, contract=row.contract)
+                return Sighting(use=use, **row.model_dump(include={"first", "last", "process", "contract", "loaded"}))
         return None
 
 

@@ -16,7 +16,7 @@ import pydantic_core
 
 from handfast.agents.context import Context, checked
 from handfast.contracts.call_models import CallModels
-from handfast.contracts.contract import CallSpec
+from handfast.contracts.contract import CallSpec, Contract
 from handfast.contracts.errors import AgentError, LlmNotConfigured
 from handfast.contracts.events import E, Event, decode, encode, type_of
 from handfast.contracts.exceptions import UsageError
@@ -116,7 +116,7 @@ class _Memory:
     async def prepare_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
         raise UsageError(_NEEDS_A_MESH)
 
-    async def prepare_tool(self, callee: Registered) -> CallSpec:
+    async def prepare_tool(self, callee: Registered, given: Contract | None) -> CallSpec:
         raise UsageError(_NEEDS_A_MESH)
 
     async def as_json(self, answered: Answered, call: CallSpec) -> bytes:

@@ -200,19 +200,58 @@ async def test_an_old_event_that_the_gate_has_forgotten_is_not_read_with_a_defau
         await run.result(Answer, timeout=20)
 
 
-async def test_a_use_ends_once_its_agent_uses_other_models_in_a_later_process(stack, mesh):
-    both = event("verdict", blocked=(bool, False), hit=(bool, False))
-    async with stack.service(sanctions(gives=both)), stack.service(payer()):
-        await asked(mesh)
-        async with stack.service(payer(returns=Hit)):
-            await until(lambda: has_uses(mesh, 2))
+BRANCHES = """
+from handfast import *
+class Go(Event, name="go"): branch: str
+class Asked(Event, name="screening"): pass
+%s
+@agent(owner="payouts")
+async def pay(go: Go, ctx: Context) -> None: await ctx.call("sanctions", Asked(), returns=globals()[go.branch])
+"""
+MODELS = {name: f'class {name}(Event, name="verdict"): {name}: bool = False\n' for name in ("blocked", "hit")}
+
+
+async def test_a_use_outlasts_a_restart_and_ends_when_its_model_has_left_the_code(stack, mesh):
+    async def run(branch, *models):
+        (stack.folder / "app.py").write_text(BRANCHES % "".join(MODELS[name] for name in models))
+        process = await stack.spawn(str(stack.folder / "app.py"))
+        await settled(await mesh.publish_json("go", b'{"branch": "%s"}' % branch.encode()))
+        process.terminate()
+        await until(lambda: process.poll() is not None)
+
+    async with stack.service(sanctions(gives=event("verdict", blocked=(bool, False), hit=(bool, False)))):
+        await run("blocked", "blocked", "hit")
+        await run("hit", "blocked", "hit")
         assert await refused(stack, sanctions(gives=Hit)) == ["lossy:verdict:blocked:pay"]
+        await run("hit", "hit")
     await stack.register(sanctions(gives=Hit))
 
 
-async def has_uses(mesh, count):
-    await asked(mesh)
-    return len([one for one in await mesh.readers() if one.name == "pay"]) == count
+async def test_a_first_call_is_checked_against_the_fallback_too(stack, mesh):
+    await stack.register(sanctions(errors={"TIMEOUT": Fallback("basic")}), sanctions(name="basic"))
+    await stack.serve(sanctions(Thorough, name="basic"), payer())
+    assert (await asked(mesh)).startswith("INVALID_INPUT: basic would lose data")
+
+
+async def test_plain_json_that_has_changed_since_the_caller_was_deployed_is_not_handed_over(stack, mesh):
+    await stack.register(sanctions())
+    await stack.serve(payer(returns=None))
+    await stack.serve(sanctions(gives=Verdict2))
+    assert "sanctions has moved to verdict v2" in await asked(mesh)
+
+
+async def test_an_optional_field_that_only_resembles_another_is_no_reason_to_fail(stack, mesh):
+    run = await mesh.publish(event("order", customer_name=str)(customer_name="Acme"))
+    assert (await run.result(event("order", name=(str, "")))).name == ""
+
+
+async def test_a_version_that_needs_no_changes_or_has_no_model_here_can_be_called_with(stack, mesh):
+    wider = event("screening", 2, strict=(bool, False), note=(bool, False))
+    async with stack.service(sanctions(), payer(sends=wider, calls={"sanctions": (wider, Verdict)})):
+        assert await asked(mesh) == "[True]"
+    other = event("other", 2, {2: [Rename("a", "b")]}, b=bool)
+    await stack.serve(sanctions(other, name="second"))
+    assert (await (await mesh.call("second", event("other", a=bool)(a=True))).result(Verdict, timeout=20)).blocked
 
 
 SERVICE = """
@@ -270,7 +309,11 @@ async def test_an_agent_as_a_tool_is_protected_and_an_approved_call_keeps_its_un
     await stack.serve(helper, provider=script)
     await mesh.decide((await until(mesh.inbox))[0].id, approve=True)
     await run.result(Answer, timeout=30)
-    assert taken == [5000]
+    script.replies += [tool_call("refund", amount=7), "done"]
+    run = await mesh.publish(Ask())
+    await mesh.decide((await until(mesh.inbox))[0].id, approve=True)
+    await run.result(Answer, timeout=30)
+    assert taken == [5000, 700]
 
 
 async def test_a_clients_result_is_protected_while_the_run_is_on_its_way_and_can_be_retired(stack, mesh):

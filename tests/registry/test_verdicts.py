@@ -1,10 +1,11 @@
 """A version keeps the meaning that it was given, and a live check says what `serve` will do."""
 
 import datetime
+from decimal import Decimal
 
 import pytest
 
-from handfast import Add, AgentError, Compute, Escalate, Flow, Rename
+from handfast import Add, AgentError, Compute, Escalate, Flow, Rename, RunFailed, Scale
 from handfast.contracts.exceptions import ContractRefused
 from handfast.coordinator.live_gate import LiveGate
 
@@ -28,6 +29,19 @@ async def verdict(stack, mesh, *agents):
     return [finding.id for finding in report.findings if finding.blocks]
 
 
+Mills = event("claim", 2, {2: [Scale("amount", 1000)]}, amount=int)
+Misspelt = event("claim", 2, {2: [Scale("amuont", 100)]}, amount=int)
+TooLate = event("claim", 2, {2: [Rename("amount", "cents"), Scale("amount", 100)]}, cents=int)
+
+
+def bank(model):
+    return reader(model, "bank", subscribe=False)
+
+
+def calling(model):
+    return reader(Start, "caller", calls={"bank": (model, None)})
+
+
 def paying():
     flow = Flow("pay", owner="payouts", input=Start, output="claim@2")
     flow.output("out", {"amount": 5000})
@@ -49,7 +63,23 @@ def paying():
         ([writer(Noted)], reader(Cents), ["version:claim:2:archive"]),
         ([writer(Noted)], reader(event("claim", 2, {2: []}, amount=int)), []),
         ([writer(Undeclared), reader(Euros, "other")], reader(Cents), ["version:claim:2:archive"]),
-        ([writer(Undeclared)], reader(Cents), []),
+        ([writer(Undeclared)], reader(Cents), ["version:claim:2:archive"]),
+        ([writer(Euros), reader(Undeclared)], writer(Cents), ["version:claim:2:legal"]),
+        ([writer(Cents), writer(Euros)], writer(Undeclared), ["version:claim:2:legal"]),
+        ([writer(Cents), writer(Euros)], writer(event("claim", 3, {3: []}, amount=int)), ["version:claim:2:legal"]),
+        ([writer(Cents)], writer(event("claim", 3, {3: []}, amount=int)), []),
+        ([writer(Cents)], writer(Undeclared, "sales"), []),
+        ([writer(Euros), reader(Cents), reader(Euros)], writer(Undeclared), ["version:claim:2:legal"]),
+        ([bank(Cents), calling(Undeclared)], bank(Mills), ["version:claim:2:bank"]),
+        ([bank(Euros), calling(Undeclared)], bank(Cents), ["version:claim:2:bank"]),
+        ([bank(Euros)], bank(Misspelt), ["changes:claim:amuont"]),
+        ([writer(Euros)], reader(TooLate), ["changes:claim:amount"]),
+        (
+            [writer(Euros)],
+            writer(event("claim", 3, {2: [], 3: [Scale("amuont", 9)]}, amount=int)),
+            ["changes:claim:amuont"],
+        ),
+        ([writer(Euros)], reader(event("claim", 2, {2: [Scale("amount", 100)]}, note=(str, ""))), []),
         ([writer(Cents, subscribe=False)], writer(Noted, subscribe=False), ["version:claim:2:legal"]),
         ([reader(Cents), paying()], reader(event("claim", 2, {2: []}, amount=int)), ["version:claim:2:archive"]),
     ],
@@ -65,6 +95,20 @@ async def test_json_that_was_published_in_a_readers_version_holds_it_to_its_mean
     await mesh.publish_json("claim", b'{"amount": 5000}', version=2)
     await mesh.retire("archive", abandon=True)
     assert await verdict(stack, mesh, writer(Noted)) == ["version:claim:2:legal"]
+
+
+async def test_a_client_cannot_read_a_written_version_in_a_unit_of_its_own(stack, mesh):
+    with pytest.raises(RunFailed, match="version 2 is registered with the changes"):
+        await (await mesh.publish(Undeclared(amount=50))).result(Cents)
+
+
+async def test_a_pulled_model_has_the_changes_that_give_its_values_their_meaning(stack, mesh):
+    await stack.register(reader(event("claim", 2, {2: [Scale("amount", Decimal("0.5"))]}, amount=Decimal)))
+    with pytest.raises(ContractRefused, match="This model declares none"):
+        await mesh.publish(Undeclared(amount=50))
+    pulled = {}
+    exec((await stack.cli("pull", "claim")).out, pulled)
+    assert list(map(repr, pulled["Model"].__changes__[2])) == ['Scale("amount", Decimal("0.5"))']
 
 
 async def test_a_publisher_cannot_redefine_a_version_and_an_owner_can_with_a_reason(stack, mesh):

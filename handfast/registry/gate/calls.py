@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from handfast.contracts.contract import Contract, EventSpec
-from handfast.contracts.versions.changes import Add
 from handfast.core.lineage import Lineage
 from handfast.core.snapshot import Party, party_of
 from handfast.registry.fit import Misfit
 from handfast.registry.gate.advice import Meeting, note_on
 from handfast.registry.gate.findings import Affected, Finding
 from handfast.registry.gate.proposal import Proposal
-from handfast.registry.losses import between, misfits_of_a_request, misfits_of_an_event
+from handfast.registry.losses import misfits_of_a_request, misfits_of_an_event, misfits_of_plain_json
 
 
 class Link(NamedTuple):
@@ -165,7 +164,7 @@ class Calls:
                     finding.affects = [Affected.of(link.caller)]
                     if link.kind == "untyped" and side == self._answer:
                         finding.changes = None
-                        finding.fix = f"have {link.caller} name its model first, with returns= or calls=."
+                        finding.fix = f"have {link.caller} name its model first, with calls=."
                     if misfit[:4] in known and (proposal.base.whole_mesh or misfit.verdict == "unproven"):
                         finding.as_known()
                     yield finding
@@ -173,7 +172,11 @@ class Calls:
     def _request(self, link: Link, callee: Contract, lineage: Lineage, event_type: str) -> _Side | None:
         if not (link.sends and link.sends.name == callee.input.name == event_type):
             return None
-        others = [one.spec for one in lineage.history if (one.name, one.role) == (callee.name, "reads")]
+        others = [
+            one.spec
+            for one in lineage.history
+            if (one.name, one.role) == (callee.name, "reads") and not one.is_a_request
+        ]
         # A use is not in the registry's history, so the called agent knows nothing of the changes that it declares.
         hops = ({} if link.caller.use else link.sends.changes) | lineage.hops(callee.input)
         found = misfits_of_a_request(link.sends, callee.input, hops, others, self._models_before(link, event_type))
@@ -191,12 +194,8 @@ class Calls:
             return None
         author = Party(name=callee.name, owner=callee.owner, spec=sent)
         lineage = Lineage(lineage.history, [*lineage.current, author])
-        changes = between(lineage.hops(), sent.version, wanted.version) if link.kind == "untyped" else []
-        if changes := [change for change in changes if not isinstance(change, Add)]:
-            message = f"it takes the JSON as it is written, so it would not get {changes[0]!r} undone."
-            found = [Misfit("lossy", "untyped", "", message)]
-        else:
-            found = misfits_of_an_event(author, wanted, lineage, self._models_before(link, event_type))
+        found = misfits_of_plain_json(lineage.hops(), sent.version, wanted.version) if link.kind == "untyped" else []
+        found = found or misfits_of_an_event(author, wanted, lineage, self._models_before(link, event_type))
         return _Side(author, link.party(wanted, "reads"), [one for one in found if one.verdict != "warning"])
 
     def _models_before(self, link: Link, event_type: str) -> list[EventSpec]:

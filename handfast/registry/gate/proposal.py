@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from handfast.contracts.contract import Contract, EventSpec
-from handfast.contracts.events import Event
 from handfast.core.catalog import Catalog
 from handfast.core.lineage import Lineages, by_type
 from handfast.core.records import Deployed
 from handfast.core.snapshot import Party, Snapshot, callers_in, parties_in, party_of, readers_in, writers_in
-from handfast.core.uses import Use
+from handfast.core.uses import Use, loaded_models
 
 
 @dataclass
@@ -142,19 +140,8 @@ def removed_agents(base: Snapshot, mine: Snapshot) -> frozenset[str]:
     return frozenset(one.name for one in base.agents if one.name not in kept and is_removed(one))
 
 
-def as_loaded(uses: Iterable[Use], users: Collection[str]) -> tuple[Use, ...]:
+def as_loaded(uses: Sequence[Use], users: Collection[str]) -> tuple[Use, ...]:
     """Leave out the uses of these agents whose models are not in this process, which has the agents' new code."""
-    loaded, todo = defaultdict[str, list[type[Event]]](list), [Event]
-    for model in todo:
-        todo += model.__subclasses__()
-        if model.__event__ and model.__pydantic_complete__:
-            loaded[model.__event__.name].append(model)
-
-    def is_loaded(spec: EventSpec) -> bool:
-        return any(EventSpec.of(model).accepts == spec.accepts for model in loaded[spec.name])
-
-    def own_models(use: Use) -> tuple[EventSpec, ...]:
-        """The others were taken from the contract of the agent that is called."""
-        return () if use.is_a_tool else use.models[:1] if use.is_untyped else use.models
-
-    return tuple(use for use in uses if use.program or use.user not in users or all(map(is_loaded, own_models(use))))
+    own = [use for use in uses if use.user in users and not use.program]
+    loaded = loaded_models({spec.name for use in own for spec in use.own_models})
+    return tuple(use for use in uses if use not in own or use.is_among(loaded))

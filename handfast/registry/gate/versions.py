@@ -1,4 +1,4 @@
-"""The gate's checks of versions: who may add one, that it keeps its meaning, and that flows know of newer ones."""
+"""The gate's checks of versions: who may add one, that its changes fit, and who should move to a newer one."""
 
 from __future__ import annotations
 
@@ -6,177 +6,91 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 
 from handfast.contracts.contract import Contract, EventSpec
-from handfast.contracts.versions.changes import Change, MapValues, as_code, route
-from handfast.contracts.versions.edits import Cast, Relocate, parse_path, path_text
+from handfast.contracts.versions.changes import Change, MapValues, Scale, route
+from handfast.contracts.versions.edits import Cast, Drop, Relocate, parse_path, path_text
 from handfast.contracts.versions.reshape import reshape, values_at
 from handfast.core.lineage import Lineage
-from handfast.core.snapshot import Party, callers_in, party_of, readers_in, writers_in
+from handfast.core.snapshot import Party, declarations_in, writers_in
 from handfast.registry.fit import misfits
-from handfast.registry.gate.advice import note_on
 from handfast.registry.gate.findings import Affected, Finding
+from handfast.registry.gate.meanings import Meanings
 from handfast.registry.gate.proposal import Proposal
-from handfast.registry.gate.suggestions import guess_changes
-from handfast.registry.losses import alters_values, are_the_same, disagreements
 
 
 def version_findings(proposal: Proposal, event_type: str, today: date) -> Iterator[Finding]:
-    mine = [party for party in proposal.publishers if party.spec.name == event_type]
+    changed = [party for party in proposal.publishers if party.spec.name == event_type]
     for contract in proposal.contracts:
-        own = [party for party in _declarations_in(contract) if party.spec.name == event_type]
+        own = [party for party in declarations_in(contract) if party.spec.name == event_type]
         yield from _sunsets(contract, own, proposal, today)
         yield from _newer(contract, own, proposal)
         if contract.name in proposal.changed:
-            mine += own
+            changed += own
             for writer in (party for party in writers_in(contract) if party.spec.name == event_type):
-                yield from _of_a_writer(writer, proposal)
-    for party in mine:
-        yield from _Meanings(proposal, event_type).findings(party)
+                yield from _of_ownership(writer, proposal.after[event_type])
+    if changed := [party for party in changed if party.spec.version > 1]:
+        meanings = Meanings(proposal, event_type)
+        for party in changed:
+            yield from meanings.findings(party)
+            yield from _of_new_changes(party, proposal)
 
 
-def _declarations_in(contract: Contract) -> list[Party]:
-    """An answer that only callers see has versions too."""
-    written = (Party(name=contract.name, owner=contract.owner, spec=spec) for spec in contract.writes)
-    return [*written, *readers_in(contract), *callers_in(contract)]
-
-
-class _Meanings:
-    """A version means one thing for everybody, because stored events and deployed readers cannot be told otherwise."""
-
-    def __init__(self, proposal: Proposal, event_type: str) -> None:
-        before, stored = proposal.before[event_type], [one for one in proposal.stored if one.spec.name == event_type]
-        self._proposal, self._before = (
-            proposal,
-            Lineage([*(one for one in stored if one.is_a_request), *before.history], before.current),
+def _of_ownership(writer: Party, lineage: Lineage) -> Iterator[Finding]:
+    """Only a type's owner adds versions."""
+    spec, owner = writer.spec, lineage.owner
+    highest = max(party.spec.version for party in lineage.history if party.role == "writes" and party.owner == owner)
+    if owner != writer.owner and spec.version > highest:
+        yield Finding(
+            id=f"owner:{spec.name}:{writer.name}",
+            verdict="breaking",
+            agent=writer.name,
+            message=f"team {owner} owns the versions of {spec.name}, and has no such v{spec.version}.",
+            fix=f"write its v{highest}, which `handfast pull` gives, or ask it for a new one.",
+            event=spec.name,
+            stops="a change",  # On a new mesh, the first to produce it is whoever started first.
         )
-        self._flows = {name for name, contract in proposal.new.items() if contract.flow}
-        contracts = (*proposal.new.values(), *proposal.older_replicas)
-        parties = [party for contract in contracts for party in _declarations_in(contract)]
-        parties += [
-            party_of(use, spec, "reads", user)
-            for use, user in proposal.uses
-            for spec in use.models
-            if use.kind != "publishes"
+
+
+def _of_new_changes(party: Party, proposal: Proposal) -> Iterator[Finding]:
+    """Changes that nobody has registered must fit the models on both sides. One with a wrong path would do nothing."""
+    spec, lineage = party.spec, proposal.after[party.spec.name]
+    known = proposal.before[spec.name].hops()
+    for version in (number for number, changes in spec.changes.items() if known.get(number) != changes):
+        old = next((one for one in reversed(lineage.before(party)) if one.version == version - 1), None)
+        problems = _wrong_changes(old, spec) if old and party.role == "writes" and version == spec.version else []
+        new = [change for change in spec.changes[version] if change not in known.get(version, ())]
+        missing = problems or [
+            (path, f"there is no field {path}.") for path in _idle_paths(party, version, new, proposal)
         ]
-        self._readers = [party for party in parties if party.role == "reads" and party.spec.name == event_type]
-        self._writers = [party for party in parties if party.role == "writes" and party.spec.name == event_type]
-
-    def findings(self, party: Party) -> Iterator[Finding]:
-        old = self._proposal.old.get(party.name) if party.owner else None
-        were = [one.spec for one in (_declarations_in(old) if old else ()) if one.spec.name == party.spec.name]
-        for version, message, other in self._of_a_writer(party) if party.role == "writes" else self._of_a_reader(party):
-            finding = Finding(
-                id=f"version:{party.spec.name}:{version}:{party.name}",
-                verdict="breaking",
-                agent=party.name,
-                message=f"{party.spec.name}: {message}",
-                fix=self._fix(party, version, other),
-                note=note_on(other) if other.use else None,
-                affects=[Affected.of(other if other.role == "reads" else party)],
-                event=party.spec.name,
-                is_a_cause=True,
-            )
-            declared = party.spec.changes.get(version)
-            if any(spec.version >= version and spec.changes.get(version) == declared for spec in were):
-                finding.as_known()
-            yield finding
-
-    def _of_a_writer(self, writer: Party) -> Iterator[tuple[int, str, Party]]:
-        spec, standing = writer.spec, self._before.written_hops
-        earlier = [one for one in self._before.history if one.stores_events]
-        for version in sorted(self._proposal.after[spec.name].hops()):
-            changes = spec.changes.get(version)
-            if changes is not None and version in standing and not are_the_same(changes, standing[version]):
-                first = next(one for one in reversed(earlier) if one.spec.changes.get(version) == standing[version])
-                yield version, _taken(version, first), first
-            elif changes is not None and version not in standing:
-                yield from self._of_a_first_declaration(writer, version, earlier)
-            elif version <= spec.version and version not in standing and writer.name not in self._flows:
-                for reader in (one for one in self._readers if alters_values(one.spec.changes.get(version, ()))):
-                    if not any(version in one.spec.changes for one in self._writers):
-                        yield version, f"{_taken(version, reader)} This model declares none.", reader
-
-    def _of_a_first_declaration(
-        self, writer: Party, version: int, earlier: list[Party]
-    ) -> Iterator[tuple[int, str, Party]]:
-        changes = writer.spec.changes[version]
-        for other in (*self._readers, *(one for one in self._writers if one.name != writer.name)):
-            if disagreements(other.spec, {version: changes}):
-                yield version, _taken(version, other), other
-        if alters_values(changes) and not are_the_same(changes, self._before.hops().get(version, ())):
-            for other in [one for one in earlier if one.spec.version == version and one.name not in self._flows][-1:]:
-                yield version, f"version {version} is taken. {other} has written it with no declared changes.", other
-
-    def _of_a_reader(self, reader: Party) -> Iterator[tuple[int, str, Party]]:
-        history = [*self._before.history, *self._writers]
-        standing = self._before.written_hops | {
-            n: made for one in self._writers for n, made in one.spec.changes.items()
-        }
-        for version in disagreements(reader.spec, standing):
-            first = next(one for one in reversed(history) if one.stores_events and version in one.spec.changes)
-            yield version, _taken(version, first), first
-        # A reader's declaration serves the other readers too, where no writer has made one.
-        for version, changes in reader.spec.changes.items():
-            known = self._before.hops().get(version, ())
-            if version in standing or are_the_same(changes, known) or not alters_values([*changes, *known]):
-                continue
-            versions = {one.spec.version for one in history if one.role == "writes"}
-            for other in (one for one in self._readers if one.name != reader.name):
-                if disagreements(other.spec, {version: changes}):
-                    yield version, _taken(version, other), other
-                elif version not in other.spec.changes and any(
-                    (one < version) != (other.spec.version < version) for one in versions
-                ):
-                    yield version, f"these changes for version {version} would alter what {other} reads now.", other
-
-    def _fix(self, party: Party, version: int, other: Party) -> str:
-        spec, lineage = party.spec, self._proposal.after[party.spec.name]
-        if party.role == "reads":
-            return f"declare the changes that `handfast versions {spec.name}` shows, or none, or write a @converter."
-        free = max(self._before.highest_version, other.spec.version, version) + 1
-        hops = {n: made for n, made in (self._before.hops() | other.spec.changes).items() if n < free}
-        latest = next(
-            (one for one in reversed(lineage.history) if one.spec.version == free - 1 and one.spec != spec), other
-        )
-        if latest.role == "writes" and not alters_values([*spec.changes.get(version, ()), *hops.get(version, ())]):
-            hops[free] = tuple(guess_changes(latest.spec, spec))
-            return f"use version {free}. If the meanings are unchanged, declare it with version={free}, {as_code(hops)}"
-        return f"use version {free}. Keep {as_code(hops)}, and add what has changed since version {free - 1}."
-
-
-def _taken(version: int, first: Party) -> str:
-    return f"version {version} is taken. {first} has declared it as {list(first.spec.changes[version])!r}."
-
-
-def _of_a_writer(writer: Party, proposal: Proposal) -> Iterator[Finding]:
-    """Only a type's owner adds versions, and the changes that it declares must fit the models on both sides."""
-    spec, before, after = writer.spec, proposal.before[writer.spec.name], proposal.after[writer.spec.name]
-    if after.owner != writer.owner:
-        highest = max(
-            party.spec.version for party in after.history if party.role == "writes" and party.owner == after.owner
-        )
-        if spec.version > highest:
-            yield Finding(
-                id=f"owner:{spec.name}:{writer.name}",
-                verdict="breaking",
-                agent=writer.name,
-                message=f"team {after.owner} owns the versions of {spec.name}, and has no such v{spec.version}.",
-                fix=f"write its v{highest}, which `handfast pull` gives, or ask it for a new one.",
-                event=spec.name,
-                stops="a change",  # On a new mesh, the first to produce it is whoever started first.
-            )
-        return
-    old = next((known for known in reversed(after.before(writer)) if known.version == spec.version - 1), None)
-    if old and spec.version in spec.changes and before.hops().get(spec.version) != spec.changes[spec.version]:
-        for path, problem in _wrong_changes(old, spec):
+        for path, problem in missing:
             yield Finding(
                 id=f"changes:{spec.name}:{path}",
                 verdict="breaking",
-                agent=writer.name,
-                message=f"the changes of {spec.type} do not lead to it from v{old.version}: {problem}",
-                fix="correct changes=. Its paths are JSON keys, so where a field has an alias, use that.",
+                agent=party.name,
+                message=f"the changes of {spec.name} v{version} do not lead to it from v{version - 1}: {problem}",
+                fix="correct changes=. A path has JSON keys, so use a field's alias, and after a Rename its new name.",
                 event=spec.name,
                 path=path,
             )
+
+
+def _idle_paths(party: Party, version: int, changes: Sequence[Change], proposal: Proposal) -> Iterator[str]:
+    """Yield the paths of the changes of values that find nothing to work on, in this model or in any older one."""
+    spec, lineage = party.spec, proposal.after[party.spec.name]
+    hops, contract = lineage.hops() | spec.changes, proposal.new.get(party.name)
+    older = [one.spec for one in lineage.history if one.spec.version < version]
+    # A subscriber may have only some fields, and so may declare a change of one that it lacks.
+    is_whole = party.role == "writes" or (contract is not None and not contract.subscribes and spec == contract.input)
+    way_back = route(hops, spec.version, version - 1)
+    idle = reshape(spec.emits, way_back).idle
+    dropped = {edit.path for edit in route(hops, version - 1, spec.version) if isinstance(edit, Drop)}
+    moved = {edit.source for edit in route(hops, version - 1, version) if isinstance(edit, Relocate)}
+    for change in (one for one in changes if isinstance(one, Scale | MapValues)):
+        [up], [down] = change.up(), change.down()
+        if down not in idle or any(up.path[: len(path)] == path for path in dropped):
+            continue
+        is_idle_in = [up in reshape(one.emits, route(hops, one.version, version)).idle for one in older]
+        if all(is_idle_in) and (is_whole or older or up.path in moved):
+            yield path_text(up.path)
 
 
 def _wrong_changes(old: EventSpec, spec: EventSpec) -> list[tuple[str, str]]:
