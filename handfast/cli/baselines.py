@@ -19,10 +19,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from handfast.cli.targets import SNAPSHOT, Project, Target, compiled, file_of, load_apart
+from handfast.cli.targets import SNAPSHOT, Declared, Project, Target, compiled, file_of, load_apart
 from handfast.contracts.exceptions import HandfastError, UsageError, explain
 from handfast.core.snapshot import FORMAT, Snapshot
 from handfast.flows.builder import Flow
+from handfast.flows.check.compiling import flow_agents
+from handfast.flows.format.source import FlowInvalid
 
 _DECLARES_AN_AGENT = re.compile(rb"\b(agent|join)\s*\([^)]*\bowner\s*=|^\s*@(\w+\.)?(agent|join)\b", re.MULTILINE)
 _NOT_AGENTS = re.compile(r"\..*|tests?|test_.*|.*_test\.py|conftest\.py|node_modules|__pycache__|build|dist")
@@ -31,7 +33,7 @@ _NOT_AGENTS = re.compile(r"\..*|tests?|test_.*|.*_test\.py|conftest\.py|node_mod
 def baseline(against: str | None, targets: Sequence[str]) -> Snapshot:
     if against is not None and not against.strip():
         raise UsageError("--against is empty. Give it a file, a folder, git:REF or live.")
-    committed = read_snapshot(Path(SNAPSHOT)) if Path(SNAPSHOT).exists() and not _is_path(against) else Snapshot()
+    committed = Snapshot() if _is_path(against) else committed_snapshot()
     if against is None:
         return committed
     if against.startswith("git:"):
@@ -42,6 +44,10 @@ def baseline(against: str | None, targets: Sequence[str]) -> Snapshot:
     if not path.exists():
         raise UsageError(f"there is no {path}. --against takes a file, a folder, git:REF or live.")
     return _code([str(path.resolve())], path.resolve().parent) if path.suffix == ".py" else read_snapshot(path)
+
+
+def committed_snapshot(path: Path = Path(SNAPSHOT)) -> Snapshot:
+    return read_snapshot(path) if path.exists() else Snapshot()
 
 
 def _is_path(against: str | None) -> bool:
@@ -130,12 +136,29 @@ def _code(targets: list[str], folder: Path, moved: tuple[Path, Path] | None = No
         return Snapshot()
     with tempfile.TemporaryDirectory(prefix="handfast-") as work:
         result = Path(work, "snapshot.json")
-        request = json.dumps({"targets": targets, "result": str(result), "moved": moved and list(map(str, moved))})
+        paths = {"result": str(result), "snapshot": str(Path(SNAPSHOT).resolve())}
+        request = json.dumps({"targets": targets, "moved": moved and list(map(str, moved)), **paths})
         command = [sys.executable, "-P", "-B", "-m", __name__]
         done = subprocess.run(command, input=request, text=True, cwd=folder, capture_output=True, check=False)
         if done.returncode or not result.exists():
             raise UsageError(f"the baseline cannot be loaded: {done.stderr.strip().rpartition(chr(10))[2]}")
         return read_snapshot(result)
+
+
+def _with_the_flows_that_compile(
+    declared: dict[str, list[Declared]], latest: Path
+) -> tuple[dict[str, list[Declared]], Snapshot]:
+    """A flow's file need not say which event versions it was registered with, and then only a snapshot knows them."""
+    flows = [one for found in declared.values() for one in found if isinstance(one, Flow)]
+    base = committed_snapshot().overlaid(committed_snapshot(latest)) if flows else Snapshot()
+    beside = [one.contract for found in declared.values() for one in found if not isinstance(one, Flow)]
+    unusable = set[Declared]()
+    for flow in flows:
+        try:
+            beside += [agent.contract for agent in flow_agents([flow], base, beside)]
+        except FlowInvalid:
+            unusable.add(flow)
+    return {source: [one for one in found if one not in unusable] for source, found in declared.items()}, base
 
 
 def _main() -> None:
@@ -146,8 +169,7 @@ def _main() -> None:
         sys.path[:0] = [str(then / entry.relative_to(now)) for entry in inside if not entry.is_relative_to(sys.prefix)]
     try:
         declared = load_apart(request["targets"], may_be_empty=True, not_from=now)
-        has_flows = any(isinstance(one, Flow) for found in declared.values() for one in found)
-        sources = compiled(declared, baseline(None, ()) if has_flows else Snapshot())
+        sources = compiled(*_with_the_flows_that_compile(declared, Path(request["snapshot"])))
     except HandfastError as error:
         sys.exit(str(error).replace("\n", " "))
     snapshot = Snapshot.of({source: [agent.contract for agent in agents] for source, agents in sources.items()})

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from rich.text import Text
 
 from handfast.agents.agent import Agent
-from handfast.cli.baselines import baseline
+from handfast.cli.baselines import baseline, committed_snapshot
 from handfast.cli.exit_status import Reported
 from handfast.cli.files import File, write_text
 from handfast.cli.output import (
@@ -36,6 +36,7 @@ from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.progress import reporting
 from handfast.coordinator.service import distinct
 from handfast.core.snapshot import Snapshot
+from handfast.flows.builder import Flow
 from handfast.flows.check.compiling import is_an_earlier_version
 from handfast.registry.gate import Progress, review
 from handfast.registry.gate.findings import Finding, Report, lines_of
@@ -124,7 +125,13 @@ def export(*targets: str, output: File = SNAPSHOT) -> None:
         async with Mesh() as mesh:
             return await Baseline(mesh.bus, mesh.registry).whole()
 
-    snapshot = _contracts(compiled(_load(targets), Snapshot()))[1] if targets else asyncio.run(live())
+    def of_the_targets() -> Snapshot:
+        """A flow keeps the event versions that it has in the last snapshot."""
+        declared = _load(targets)
+        has_flows = any(isinstance(one, Flow) for found in declared.values() for one in found)
+        return _contracts(compiled(declared, committed_snapshot() if has_flows else Snapshot()))[1]
+
+    snapshot = of_the_targets() if targets else asyncio.run(live())
     if not snapshot.agents:
         raise Refusal("the registry has no agents, so nothing was written. Check HANDFAST_URL, or name targets.")
     write_text(output, snapshot.text())

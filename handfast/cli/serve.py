@@ -43,9 +43,9 @@ def serve(
     """
     agents = load(or_default(targets), may_be_empty=remember is not None)
     if remember:
-        taken_over = {name for agent in agents for name in agent.formerly}
+        names = {name for agent in agents for name in (agent.name, *agent.formerly)}
         owners = {agent.name: agent.owner for agent in agents}
-        asyncio.run(retire_removed_agents(remember, targets[0], owners, taken_over))
+        asyncio.run(retire_removed_agents(remember, targets[0], owners, names))
         agents = agents or load(targets)
     log_to_stderr(Settings.load())
     quiet_collector()
@@ -83,20 +83,23 @@ def _cancel_on_signals() -> None:
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
 
 
-async def retire_removed_agents(
-    folder: Path, target: str, owners: Mapping[str, str], taken_over: Collection[str]
-) -> None:
-    """Record a target's agents and their owners, and retire those that it, or a file that is gone, no longer has."""
+async def retire_removed_agents(folder: Path, target: str, owners: Mapping[str, str], names: Collection[str]) -> None:
+    """Record a target's agents and their owners, and retire those that it, or a file that is gone, no longer has.
+
+    `names` has the agents' names and their former ones.
+    """
     path, name = Target.parse(target).path, Target.parse(target).name
     own = folder / f"{digest(str(path or target), name or '')}.json"
     async with Mesh() as mesh:
-        alive = await mesh.replicas()
+        alive, catalog = await mesh.replicas(), await mesh.registry.refresh()
         for memory in folder.glob("*.json"):
             with contextlib.suppress(FileNotFoundError):  # Another target's process has just dealt with it.
                 before = json.loads(memory.read_text())
                 if memory == own or (before["path"] and not Path(before["path"]).exists()):
                     for agent, owner in before["owners"].items():
-                        if owners.get(agent) != owner and agent not in taken_over and not alive[agent]:
+                        is_renamed = any(one != agent and catalog.find(one) is catalog.find(agent) for one in names)
+                        is_renamed = is_renamed or (agent in names and agent not in owners)
+                        if owners.get(agent) != owner and not (is_renamed or alive[agent]):
                             await _retire(mesh, agent, removed=agent not in owners)
                     memory.unlink()
     draft = own.with_suffix(".tmp")

@@ -15,12 +15,8 @@ from handfast.contracts.errors import AgentError
 from handfast.contracts.exceptions import ContractRefused
 from handfast.coordinator.roster import Roster
 from handfast.core.catalog import Registered
-from handfast.core.facts import matching
-from handfast.core.run import RunTree
 from handfast.core.snapshot import Snapshot, callers_in, party_of
-from handfast.core.step import Step
 from handfast.core.uses import Use
-from handfast.engine.journal import FAILURES, row_address, row_pattern
 from handfast.registry.gate import review
 from handfast.registry.gate.findings import Finding, Report
 from handfast.registry.gate.proposal import Proposal
@@ -95,25 +91,11 @@ class Baseline:
             version_run_by,
         )  # Most programs never meet a flow, and start sooner without this.
 
-        log, seen = self._bus.log, set[str]()
-        async with contextlib.aclosing(self._unfinished_runs(flow)) as runs:
-            async for run in (run async for run in runs if run not in seen):
-                seen.add(run)
-                tree = RunTree((await log.read(matching(run))).facts, self._catalog)
-                unfinished = {step.id for step in (*tree.failures, *filter(Step.is_open, tree.steps))}
-                for step in tree.all_steps:
-                    is_a_run = step.agent == flow.log_name and not (step.call and step.call.flow)
-                    if is_a_run and step.status != "completed" and tree.outermost(step.id) in unfinished:
-                        with contextlib.suppress(AgentError):  # A run whose record is damaged cannot go on.
-                            yield await version_run_by(log, step) or ""
-
-    async def _unfinished_runs(self, flow: Registered) -> AsyncGenerator[str]:
-        """A redrive goes on with the version that the run began with. The step that failed may be the flow's caller."""
-        async for run in Roster(self._bus, self._catalog).runs_with_open_steps(flow):
-            yield run
-        async for row in self._bus.table.rows(row_pattern(FAILURES)):
-            if await self._bus.log.addresses(matching(run := row_address(row).run, agent=flow.log_name)):
-                yield run
+        async with contextlib.aclosing(Roster(self._bus, self._catalog).unfinished_steps(flow)) as steps:
+            async for step in steps:
+                with contextlib.suppress(AgentError):  # A run whose record is damaged cannot go on.
+                    if not (step.call and step.call.flow) and (digest := await version_run_by(self._bus.log, step)):
+                        yield digest
 
 
 def _named(agent: Registered, version: Contract) -> Contract:

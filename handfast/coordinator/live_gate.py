@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import aclosing
 from typing import Any
 
 from handfast.agents.agent import Agent
@@ -11,7 +12,9 @@ from handfast.bus.client import Bus
 from handfast.contracts.contract import Contract
 from handfast.coordinator.baseline import Baseline
 from handfast.coordinator.progress import reporting
+from handfast.coordinator.roster import Roster
 from handfast.coordinator.stored_events import StoredEvents
+from handfast.core.catalog import Registered
 from handfast.core.facts import OUT, matching
 from handfast.core.snapshot import Snapshot
 from handfast.registry.gate import Progress, review
@@ -61,6 +64,7 @@ class LiveGate:
         for agent in (agent for agent in self._agents if agent.name in proposal.changed):
             findings += await events.read_by(agent)
             findings += await self._of_retired_agents(agent.contract)
+            findings += await self._of_another_kind(agent.contract, running)
         stored = [*events.writers, *await events.sent_as_json()]
 
         def review_of(snapshot: Snapshot) -> Report:
@@ -85,21 +89,51 @@ class LiveGate:
         return self._catalog.snapshot().but(uses=tuple(kept))
 
     async def _of_retired_agents(self, contract: Contract) -> list[Finding]:
-        """A new agent that does a retired one's job would miss the events since then, or backfill its work."""
-        findings = []
-        for agent in self._catalog.agents.values() if self._catalog.continued_by(contract) is None else ():
-            old, event_type = agent.contract, contract.input.name
-            if not (agent.retired and old.subscribes and does_the_job_of(contract, old)):
-                continue
-            until = agent.subscriptions_to(event_type)[-1].until or 0
-            others = (self._catalog.agents[name].contract for name in self._catalog.subscribed(event_type))
-            if self._backfill:
-                harm = f"a backfill would give it each {event_type} that {old.name} has handled"
-            elif await self._bus.log.next(matching(kind=OUT, label=event_type), until) and not any(
-                does_the_job_of(one, old) for one in others
-            ):
-                harm = f"nothing would handle the {event_type} events that came after {old.name} was retired"
-            else:
-                continue
-            findings.append(replacement(contract, old, f"{contract.name} seems to replace {old.name}, and {harm}.", []))
-        return findings
+        """A new agent that does a retired one's job would miss the events since then, or do its work again."""
+        catalog, event_type, own = self._catalog, contract.input.name, self._catalog.continued_by(contract)
+        if own and not own.retired:
+            return []
+        alike = [
+            one
+            for one in catalog.agents.values()
+            if does_the_job_of(contract, one.contract) and one.contract.subscribes
+        ]
+        if (
+            not alike
+            or not all(one.retired for one in alike)
+            or (last := max(alike, key=lambda one: one.retired_in)) is own
+        ):
+            return []
+        name, until = last.contract.name, last.subscriptions_to(last.contract.input.name)[-1].until or 0
+        if self._backfill or (own and own.resumes_from(contract)):
+            harm = f"it would be given each {event_type} that {name} has handled"
+        elif await self._bus.log.next(matching(kind=OUT, label=event_type), until):
+            harm = f"nothing would handle the {event_type} events that came after {name} was retired"
+        else:
+            return []
+        return [replacement(contract, [last.contract], harm, [])]
+
+    async def _of_another_kind(self, contract: Contract, running: Sequence[Contract]) -> list[Finding]:
+        """A flow and a handler keep their progress in different ways, so neither can go on from the other's."""
+        agent = self._catalog.continued_by(contract)
+        if agent is None or all(bool(one.flow) == bool(contract.flow) for one in agent.history.values()):
+            return []
+        was, name = "handler" if contract.flow else "flow", agent.contract.name
+        if any(one.name == name and bool(one.flow) != bool(contract.flow) for one in running):
+            cause, fix = (
+                f"a replica of the {was} is running",
+                "stop its replicas first. Events wait in its queue meanwhile.",
+            )
+        elif bool(agent.contract.flow) != bool(contract.flow) and (run := await self._begun_run(agent)):
+            cause, fix = f"the {was} has begun its work in run {run!r:.80}", "let such runs complete, or cancel them."
+        else:
+            return []
+        message = f"{contract.name} would go from a {was} to a {'flow' if contract.flow else 'handler'}, and {cause}."
+        return [Finding(id=f"kind:{contract.name}", verdict="breaking", agent=contract.name, message=message, fix=fix)]
+
+    async def _begun_run(self, agent: Registered) -> str | None:
+        async with aclosing(Roster(self._bus, self._catalog).unfinished_steps(agent)) as steps:
+            async for step in steps:
+                if step.has_begun:
+                    return await self._bus.log.run_id(step.cause)
+        return None

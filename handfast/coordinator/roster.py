@@ -18,7 +18,7 @@ from handfast.core.facts import OUT, matching
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import circuit_of, state_keys
-from handfast.engine.journal import INBOX, Overtaken, append, draft_outcome, relay, row_address, row_pattern
+from handfast.engine.journal import FAILURES, INBOX, Overtaken, append, draft_outcome, relay, row_address, row_pattern
 from handfast.engine.stops import interrupt, withdraw
 
 _OF_WORK: tuple[Purpose, ...] = ("mail", "calls")
@@ -131,6 +131,28 @@ class Roster:
         """
         async for run in self._runs_with_leftovers(agent, set(), waiting=True, most=most):
             yield run
+
+    async def unfinished_steps(self, agent: Registered) -> AsyncGenerator[Step]:
+        """Yield each of the agent's steps that is open, or that a redrive of it or of its caller would go on with."""
+        seen = set[str]()
+        for runs in (self.runs_with_open_steps(agent), self._failed_runs_with(agent)):
+            async with contextlib.aclosing(runs):
+                async for run in runs:
+                    tree = RunTree([] if run in seen else (await self._log.read(matching(run))).facts, self._catalog)
+                    seen.add(run)
+                    unfinished = {step.id for step in (*tree.failures, *filter(Step.is_open, tree.steps))}
+                    for step in tree.all_steps:
+                        if (
+                            step.agent == agent.log_name
+                            and step.status != "completed"
+                            and tree.outermost(step.id) in unfinished
+                        ):
+                            yield step
+
+    async def _failed_runs_with(self, agent: Registered) -> AsyncGenerator[str]:
+        async for row in self._bus.table.rows(row_pattern(FAILURES)):
+            if await self._log.addresses(matching(run := row_address(row).run, agent=agent.log_name)):
+                yield run
 
     async def _runs_with_leftovers(
         self, agent: Registered, current: set[str], *, waiting: bool, most: int | None = None

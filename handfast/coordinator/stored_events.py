@@ -170,7 +170,7 @@ def _abandoned(agent: Agent[..., Any], owed: list[Fact]) -> list[Finding]:
 
 def _read_by(step: Step, tree: RunTree, new: Contract, old: Contract) -> list[Fact]:
     """Return what a step would read under a new contract. A flow's run keeps the version that it began with."""
-    has_begun = any(fact is not step.call_fact for fact in step.journal) or (step.call and step.call.flow)
+    has_begun = step.has_begun or (step.call and step.call.flow)
     if step.outcome or not step.is_open() or (new.flow and has_begun and old.input.name == new.input.name):
         return []
     context = {spec.name for spec in new.context}

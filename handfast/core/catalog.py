@@ -53,6 +53,8 @@ class Registered:
     """Every contract that it has had, by digest, oldest first."""
     subscriptions: list[Subscription] = field(default_factory=list)
     retired: bool = False
+    retired_in: int = 0
+    """If it is retired, this is the revision of the catalog that retired it."""
     is_released: bool = False
     """It is retired, and has no consumers."""
     released_subscriptions: int = 0
@@ -169,7 +171,7 @@ class Catalog:
                 self._end_writing(record.agent, record.at)
                 self.publishers = {key: party for key, party in self.publishers.items() if key[0] != record.agent}
                 if agent := self.agents.get(record.agent):
-                    agent.retired = True
+                    agent.retired, agent.retired_in = True, agent.retired_in or self.revision
                     agent.end_subscriptions(record.at)
                     if record.released:
                         agent.is_released, agent.first_seq = True, record.at + 1
@@ -218,7 +220,7 @@ class Catalog:
         )
         self._remember([*returned, *converted, *readers_in(contract)], record)
         agent.deploys.append(Deploy(contract, record.at, self.revision))
-        agent.contract, agent.retired, agent.is_released = contract, False, False
+        agent.contract, agent.retired, agent.retired_in, agent.is_released = contract, False, 0, False
         if log_name not in record.reads_format_2:
             agent.format_2_since = None
         elif agent.format_2_since is None:
@@ -278,9 +280,12 @@ class Catalog:
         return self.name_of(fact.address.agent, fact.entry.contract if isinstance(fact.entry, Outcome) else "")
 
     def continued_by(self, contract: Contract) -> Registered | None:
-        """Return the registered agent that a contract would become the current one of."""
+        """Return the registered agent that a contract would become the current one of.
+
+        Of several that are retired, the one that was retired last has done the work since the others.
+        """
         named = list(filter(None, map(self.find, contract.names)))
-        return min(named, key=lambda agent: agent.retired, default=None)
+        return max(named, key=lambda agent: (not agent.retired, agent.retired_in), default=None)
 
     def is_current(self, contract: Contract) -> bool:
         return (current := self.contract(contract.name)) is not None and current.digest == contract.digest

@@ -178,6 +178,11 @@ class Step:
     # Where it stands.
 
     @property
+    def has_begun(self) -> bool:
+        """Whether the step has more than its input. Only a step in a `RunTree` knows of its effects."""
+        return self.generation > 0 or any(fact is not self.call_fact for fact in self.journal) or self.has_effects
+
+    @property
     def has_effects(self) -> bool:
         """Whether its handler has called an agent or stored an effect. Only a step in a `RunTree` knows that."""
         topics = {memo.entry.topic for memo in self.memos if isinstance(memo.entry, Memo)}

@@ -1,5 +1,7 @@
 """A flow reads the event versions that it names, or else those that it was registered with."""
 
+import json
+
 import pytest
 
 from handfast import Compute, Flow, Rename, agent
@@ -9,7 +11,7 @@ from handfast.core.snapshot import Snapshot
 from handfast.flows.check.compiling import as_served, flow_agents
 from handfast.flows.format.source import FlowInvalid
 
-from support import settled, until
+from support import run_command, settled, until
 from support.models import End, Start, event, reader, writer
 
 IN_CENTS = {2: [Compute("amount", "amount * 100", back={"amount": "amount / 100"})]}
@@ -113,6 +115,52 @@ async def test_an_agent_node_keeps_its_versions_and_may_name_them(stack, mesh, e
 def test_a_flow_cannot_mix_up_two_versions_whose_values_differ(flow, message):
     with pytest.raises(FlowInvalid, match=message):
         flow_agents([flow], Snapshot(), [extract(Cents).contract, doubling(Cents).contract])
+
+
+async def test_a_node_that_is_put_back_has_the_versions_that_it_had(stack, mesh):
+    assert await got(stack, mesh, doubling(Euros), calling({"amount": 7}, Start)) == 14
+    await stack.register(finishing())
+    await stack.serve(doubling(Cents))
+    await stack.register(calling({"amount": 8}, Start))
+    [call] = (await mesh.contract("pay")).flow.calls.values()
+    assert (call.sends.version, call.reads[0].version) == (1, 1)
+
+
+async def test_a_flow_must_name_a_version_where_it_could_mean_either_unit(stack):
+    await stack.register(extract(Euros), paying())
+    await stack.register(extract(Cents), paying("claim@2", "amount / 100"))
+    with pytest.raises(FlowInvalid, match="the flow once used v1"):
+        await stack.register(paying(description="This is the first file again."))
+    flow = Flow("make", owner="intake", input=Start, output="claim")
+    flow.output("out", {"amount": 60})
+    with pytest.raises(FlowInvalid, match="archive .* reads v1"):
+        flow_agents([flow], Snapshot(), [reader(Euros).contract, reader(Cents, "other").contract])
+
+
+WRITER = """
+from handfast import *
+class Go(Event, name="go"): pass
+class Claim(Event, name="claim"%s): %s: int
+@agent(owner="intake")
+def extract(go: Go) -> Claim: ...
+"""
+
+
+async def test_a_check_against_git_goes_on_working_after_the_writer_beside_a_flow_has_moved(stack):
+    (stack.folder / "pay.json").write_text(json.dumps(paying().document()))
+    (stack.folder / "w.py").write_text(WRITER % ("", "amount"))
+    await stack.cli("export", "w.py", "pay.json")
+    (stack.folder / "w.py").write_text(WRITER % (', version=2, changes={2: [Rename("amount", "total")]}', "total"))
+    for command in (
+        ["init"],
+        ["add", "w.py", "pay.json"],
+        ["-c", "user.name=a", "-c", "user.email=a@b", "commit", "-m", "Move"],
+    ):
+        await run_command("git", *command, cwd=stack.folder)
+    assert (await stack.cli("export", "w.py", "pay.json")).status == 0
+    assert (await stack.cli("check", "w.py", "pay.json", "--against", "git:HEAD")).status == 0
+    (stack.folder / "handfast.json").unlink()
+    assert "claim@1" in (await stack.cli("check", "w.py", "pay.json", "--against", "git:HEAD")).err
 
 
 async def test_an_output_keeps_its_version_when_a_reader_moves_on(stack, mesh):

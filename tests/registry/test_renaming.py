@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, Retry, RunFailed, agent, join
+from handfast.cli.serve import retire_removed_agents
 from handfast.contracts.exceptions import ContractRefused, DeclarationError
 from handfast.coordinator.live_gate import LiveGate
 
@@ -254,8 +255,99 @@ async def test_a_called_agent_that_is_renamed_without_formerly_is_refused(stack,
     async def caller(left: Left) -> None: ...
 
     await stack.register(payer("pay", subscribe=False), caller)
-    with pytest.raises(ContractRefused, match="its callers would wait for pay"):
+    with pytest.raises(ContractRefused, match='(?s)the callers would wait.*formerly="pay"'):
         await stack.serve(payer("disburse", subscribe=False))
+
+
+async def test_the_fix_names_no_agent_if_several_could_be_meant(stack, payer):
+    await stack.register(payer("bank"))
+    async with stack.service(payer("card"), accept={"replaces:card": "it is another agent"}):
+        pass
+    with pytest.raises(ContractRefused, match="(?s)replace bank or card.*name the one that it replaces"):
+        await stack.serve(payer("card2"))
+
+
+@pytest.mark.parametrize("name", ["transfer", "pay"])
+async def test_only_the_agent_that_was_retired_last_is_taken_over(stack, mesh, payer, paid, name):
+    for retiring in ("pay", "disburse"):
+        async with stack.service(payer(retiring)):
+            await settled(await mesh.publish(Ask(text=retiring)))
+            if retiring == "disburse":
+                await stack.caught_up(retiring)
+        await mesh.retire(retiring)
+    gap = await mesh.publish(Ask(text="gap"))
+    for formerly in ([], ["pay"]):
+        with pytest.raises(ContractRefused, match="seems to replace disburse"):
+            await stack.serve(payer(name, formerly=formerly))
+    await stack.serve(payer(name, formerly=["pay", "disburse"]))
+    await gap.result(Answer, timeout=20)
+    assert [text for _, text, _ in paid] == ["pay", "disburse", "gap"]
+
+
+async def test_a_retired_agent_cannot_come_back_beside_its_replacement(stack, mesh, payer):
+    await stack.register(payer("pay"))
+    await mesh.retire("pay")
+    await stack.register(payer("disburse"))
+    with pytest.raises(ContractRefused, match="pay seems to replace disburse"):
+        await stack.serve(payer("pay"))
+
+
+async def test_a_split_that_keeps_the_old_name_and_a_takeover_of_another_job_are_refused(stack, payer):
+    @agent(owner="payouts")
+    async def pay(ask: Ask) -> Left: ...
+
+    await stack.register(payer("pay"))
+    with pytest.raises(ContractRefused, match="transfer takes over a part of the work of pay"):
+        await stack.serve(pay, payer("transfer"))
+    with pytest.raises(ContractRefused, match="That agent takes test.ask, and this one test.left"):
+        await stack.serve(other_job("audit", formerly="pay"))
+
+
+async def test_a_scheduled_flow_is_known_by_its_schedule(stack):
+    def nightly(name, **options):
+        flow = Flow(
+            name,
+            owner="a",
+            input=f"{name}.due",
+            output="paid",
+            schedule={"cron": "0 0 1 1 *", "timezone": "UTC"},
+            **options,
+        )
+        flow.output("out", {})
+        return flow
+
+    await stack.register(nightly("payroll"))
+    with pytest.raises(ContractRefused, match="salaries seems to replace payroll"):
+        await stack.register(nightly("salaries"))
+    await stack.register(nightly("salaries", formerly="payroll"))
+
+
+@pytest.mark.parametrize("begins_as_a_flow", [True, False])
+async def test_a_flow_and_a_handler_do_not_take_over_each_others_begun_work(stack, mesh, payer, begins_as_a_flow):
+    flow = Flow("pay", owner="payouts", input=Ask, output=Answer)
+    flow.chain(flow.approval("ask", "finance"), flow.output("out", {"text": "flow"}))
+    handler = payer("pay", fails=True, errors={Unsure: Escalate("finance")})
+    first, second = (flow, handler) if begins_as_a_flow else (handler, flow)
+    async with stack.service(first):
+        run = await mesh.publish(Ask())
+        await until(mesh.inbox)
+        with pytest.raises(ContractRefused, match="a replica of the .* is running"):
+            await stack.serve(second)
+    with pytest.raises(ContractRefused, match=f"has begun its work in run '{run.id}'"):
+        await stack.serve(second)
+    await mesh.cancel(run.id)
+    queued = await mesh.publish(Ask())
+    await stack.serve(second)
+    await until(lambda: mesh.inbox(run_id=queued.id))
+
+
+async def test_undoing_a_rename_in_dev_retires_nothing(stack, mesh, payer, monkeypatch):
+    for name, value in stack.settings.items():
+        monkeypatch.setenv(f"HANDFAST_{name.upper()}", value)
+    for one in (payer("pay"), payer("disburse", formerly="pay"), payer("pay")):
+        await retire_removed_agents(stack.folder, "app", {one.name: one.owner}, one.contract.names)
+        assert not any(known.retired for known in await mesh.agents(retired=True))
+        await stack.register(one)
 
 
 async def test_a_failure_names_the_agent_as_it_is_called_now(stack, mesh, payer):

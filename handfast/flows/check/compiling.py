@@ -81,7 +81,7 @@ def _agents(
             contract = same  # An unchanged file is the registered version, whatever the other teams have done since.
         else:
             try:
-                contract = _compiled(flow, graph, mesh, same or next(reversed(versions), None))
+                contract = _compiled(flow, graph, mesh, [same, *versions[::-1]] if same else versions[::-1])
             except FlowInvalid:
                 if is_dev or not same:
                     raise
@@ -105,11 +105,11 @@ def _is_touched(flow: Contract, mesh: Proposal) -> bool:
     return any(spec.name in types for one in changed for spec in (one.input, *one.writes))
 
 
-def _compiled(flow: Flow, graph: Graph, mesh: Proposal, registered: Contract | None) -> Contract:
+def _compiled(flow: Flow, graph: Graph, mesh: Proposal, registered: Sequence[Contract]) -> Contract:
     lineages = Lineages(
         [*mesh.base.history, *parties_in(mesh.old.values())], [*mesh.base.publishers, *parties_in(mesh.new.values())]
     )
-    typing = Typing(graph, mesh.by_any_name, lineages, Pins(registered, flow.versions, lineages))
+    typing = Typing(graph, mesh.by_any_name, lineages, Pins(graph.document, registered, flow.versions, lineages))
     _refuse(flow.source, typing.problems, UnknownAgent if typing.names_unknown_agent else FlowInvalid)
     return _contract(graph.document, typing)
 

@@ -6,8 +6,10 @@ restart nor an unrelated edit changes what a value means. Only a flow's first us
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.events import EventType
@@ -18,6 +20,7 @@ from handfast.contracts.versions.reshape import reshape
 from handfast.core.lineage import Lineage, Lineages
 from handfast.core.snapshot import Party
 from handfast.flows.check.structure import Problem
+from handfast.flows.format.document import Document
 from handfast.flows.nodes.base import type_in, version_in
 from handfast.flows.shapes import plain_spec
 from handfast.flows.templates import Place
@@ -41,10 +44,16 @@ def places_of(flow: Contract) -> dict[tuple[str, str], EventSpec]:
 
 
 class Pins:
-    def __init__(self, registered: Contract | None, given: Mapping[str, int], lineages: Lineages) -> None:
-        """`given` has the versions of the models that a flow in Python was built with."""
-        self._given, self._lineages = given, lineages
-        self._before = places_of(registered) if registered and registered.flow else {}
+    def __init__(
+        self, document: Document, registered: Sequence[Contract], given: Mapping[str, int], lineages: Lineages
+    ) -> None:
+        """`registered` has the flow's versions, the one to go on from first.
+
+        `given` has the event versions of the models that a flow in Python was built with.
+        """
+        self._document, self._given, self._lineages = document.data(), given, lineages
+        self._versions = [places_of(one) for one in registered if one.flow]
+        self._last = next((one.flow.document for one in registered if one.flow), {})
         self.chosen: list[Pin] = []
 
     def choose(self, key: str, named: str, place: Place, newest: int, *, passed_on: int | None = None) -> int:
@@ -52,39 +61,64 @@ class Pins:
         name = type_in(named)
         is_a_call = key.endswith((" sends", " returns"))
         explicit = version_in(named) or (None if is_a_call else self._given.get(name)) or passed_on
-        before = [spec for (_, other), spec in self._before.items() if other == name]
-        kept = self._before.get((key, name)) or next(iter(before), None)
-        version = explicit or (kept.version if kept else newest)
+        version = explicit or next(self._had(key, name), newest)
         self.chosen.append(Pin(EventType(name, version), place, explicit is not None))
         return version
+
+    def _had(self, key: str, name: str) -> Iterator[int]:
+        """Yield the event version that each flow version has at a place, or else wherever it has the type."""
+        for places in self._versions:
+            elsewhere = (spec for spec in places.values() if spec.name == name)
+            if spec := places.get((key, name)) or next(elsewhere, None):
+                yield spec.version
 
     def used(self, name: str) -> int | None:
         """Return the version of a type that the flow has come to last."""
         return next((pin.type.version for pin in reversed(self.chosen) if pin.type.name == name), None)
 
     def registered(self, wanted: EventType) -> EventSpec | None:
-        return next((spec for spec in self._before.values() if spec.type == wanted), None)
+        return next((spec for places in self._versions for spec in places.values() if spec.type == wanted), None)
 
-    def mixed(self) -> Iterator[Problem]:
-        """A flow may use two versions of a type. If a value differs between them, it must say so at every place."""
-        distinct = {pin.type for pin in self.chosen}
-        for (name, version), place, _ in (pin for pin in self.chosen if not pin.is_named):
-            for other in sorted(one.version for one in distinct if one.name == name):
+    def doubts(self) -> Iterator[Problem]:
+        """A place must name its version if it could mean either of two, between which a value differs."""
+        for pin in (pin for pin in self.chosen if not pin.is_named):
+            name, version = pin.type
+            for other, why in self._rivals(pin):
                 if alters_values(changes := between(self._lineages[name].hops(), version, other)):
                     yield (
-                        place,
-                        f"this would use {name} v{version}, and another place uses v{other}, which differs by "
-                        f"{changes!r:.200}. Name the version here: {name}@{version} or {name}@{other}",
+                        pin.place,
+                        f"this would use {name} v{version}, and {why} v{other}, which differs by {changes!r:.200}. "
+                        f"Name the version here: {name}@{version} or {name}@{other}",
                     )
 
-    def kept(self) -> Iterator[Problem]:
-        """Explain the versions that the flow has kept, since a problem may come from expecting the newest."""
+    def _rivals(self, pin: Pin) -> Iterator[tuple[int, str]]:
+        name, current = pin.type.name, self._lineages[pin.type.name].current
+        yield from ((one.type.version, "another place uses") for one in self.chosen if one.type.name == name)
+        # An edit that drops the version and changes the nodes too may be a return to an earlier file.
+        was_named = f'"{name}@' in json.dumps(self._last) and f'"{name}@' not in json.dumps(self._document)
+        if was_named and _nodes_of(self._last) != _nodes_of(self._document):
+            yield from ((version, "the flow once used") for version in self._had("", name))
+        if pin.place == ("output",) and not self.registered(pin.type) and all(one.role == "reads" for one in current):
+            yield from ((party.spec.version, f"{party} reads") for party in current)
+
+    def explained(self) -> Iterator[Problem]:
+        """Say which versions the flow has been given, since a problem may come from expecting others."""
         for (name, version), place, _ in (pin for pin in self.chosen if not pin.is_named):
-            if (newest := self._lineages[name].highest_version) > version and self.registered(EventType(name, version)):
+            if not self.registered(EventType(name, version)):
+                if between(self._lineages[name].hops(), 1, version):
+                    yield (
+                        place,
+                        f"this takes {name} v{version}, the newest. For an earlier one, name it, as in {name}@1",
+                    )
+            elif (newest := self._lineages[name].highest_version) > version:
                 yield (
                     place,
                     f"the flow keeps {name} v{version}, which it was registered with. To move on, name {name}@{newest}",
                 )
+
+
+def _nodes_of(document: dict[str, Any]) -> str:
+    return re.sub(r'@[0-9]+"', '"', json.dumps([document.get("nodes"), document.get("edges")]))
 
 
 def newest_of(parties: Sequence[Party]) -> int:

@@ -57,8 +57,7 @@ class Typing:
         self._place: Place = ()
         self.input = self._event("input", self.document.input, ("input",))
         self._check()
-        self.problems += pins.mixed()
-        self.problems += pins.kept() if self.problems else ()
+        self.problems += [*(pins.explained() if self.problems else ()), *pins.doubts()]
 
     def _check(self) -> None:
         for name in (name for name in self.document.schemas if "@" in name):

@@ -73,7 +73,7 @@ class Meanings:
             is_news = not are_the_same(changes, known) and alters_values([*changes, *known])
             for other in (*others, *self._storing):
                 if version not in other.spec.changes:
-                    if is_news and other.spec.version >= version:
+                    if is_news and other.spec.version >= version and not self._only_now_reads(other, version):
                         yield _Conflict(version, other)
                 elif other.role == "writes":  # It is deployed together with this one.
                     if _differs(party, version, other.spec.changes[version]):
@@ -81,6 +81,16 @@ class Meanings:
                 # Each reader goes by its own declaration, and the latest serves those that have none.
                 elif (party.stores_events or is_news) and _differs(other, version, changes):
                     yield _Conflict(version, other)
+
+    def _only_now_reads(self, party: Party, version: int) -> bool:
+        """A reader that moves to a version in the same deploy as its declaration has never known another meaning."""
+        changed = party.name in self._proposal.changed and not party.use and not party.stores_events
+        earlier = (
+            *self._before.current,
+            *(one for old in self._proposal.older_replicas for one in declarations_in(old)),
+        )
+        own = (one.spec for one in earlier if one.name == party.name and one.spec.name == self._event_type)
+        return changed and all(spec.version < version for spec in own)
 
     def _of_what_it_leaves_unsaid(self, party: Party, were: Sequence[Party]) -> Iterator[_Conflict]:
         """Whoever stores a version takes on its registered changes. That is safe only while they are plain to see."""

@@ -73,23 +73,32 @@ def name_findings(proposal: Proposal) -> Iterator[Finding]:
     given = proposal.given
     gone = proposal.removed | removed_agents(given, Snapshot(agents=tuple(proposal.contracts)))
     absent = [one for one in proposal.base.agents if one.name not in proposal.checked | proposal.elsewhere]
-    for contract in (one for one in proposal.contracts if one.name in proposal.changed - proposal.returning):
-        for old in given.taken_over_by(contract)[:1]:
-            if old.owner != contract.owner and old.name in contract.formerly:
-                yield _handover(contract, old)
-        if contract.name not in proposal.old:
-            alike = [old for old in absent if old.name in gone and _starts_alike(contract, old)]
-            alike += [
-                old
-                for old in absent
-                if does_the_job_of(contract, old) and not _belong_together(contract, old, proposal)
-            ]
-            yield from _replacement(contract, alike, proposal)
+    for contract in (one for one in proposal.contracts if one.name in proposal.changed):
+        known = next(iter(given.taken_over_by(contract)), None)
+        if known and (
+            contract.name in proposal.returning or (known.name, known.owner) == (contract.name, contract.owner)
+        ):
+            continue
+        alike = [old for old in absent if old.name in gone and _starts_alike(contract, old)]
+        if known:
+            yield from _handover(contract, known)
+            alike = [old for old in alike if does_the_job_of(contract, old)]
+        else:
+            apart = [old for old in absent if not _belong_together(contract, old, proposal)]
+            alike = alike or [old for old in apart if does_the_job_of(contract, old)]
+            yield from _of_other_teams(contract, apart)
+            yield from _split(contract, proposal)
+        yield from _replacement(contract, alike, proposal)
 
 
 def does_the_job_of(contract: Contract, old: Contract) -> bool:
-    outputs, old_outputs = ({spec.name for spec in one.outputs} for one in (contract, old))
-    return contract.owner == old.owner and _starts_alike(contract, old) and outputs == old_outputs
+    return contract.owner == old.owner and _has_the_same_job(contract, old)
+
+
+def _has_the_same_job(contract: Contract, old: Contract) -> bool:
+    """One of the two may have further outputs, as when an agent is renamed and gains one."""
+    fewer, more = sorted(({spec.name for spec in one.outputs} for one in (contract, old)), key=len)
+    return _starts_alike(contract, old) and fewer <= more and bool(fewer) == bool(more)
 
 
 def _belong_together(contract: Contract, old: Contract, proposal: Proposal) -> bool:
@@ -102,43 +111,84 @@ def _belong_together(contract: Contract, old: Contract, proposal: Proposal) -> b
 
 
 def _starts_alike(contract: Contract, old: Contract) -> bool:
+    """A scheduled flow publishes its own input, so its schedule says more than the name of that type."""
+    if (
+        contract.flow
+        and old.flow
+        and contract.is_scheduled
+        and contract.flow.document["schedule"] == old.flow.document.get("schedule")
+    ):
+        return True
     return (contract.input.name, contract.subscribes) == (old.input.name, old.subscribes)
 
 
 def _replacement(contract: Contract, alike: list[Contract], proposal: Proposal) -> Iterator[Finding]:
-    for old in alike:
-        if (callers := callers_of(old.name, proposal)) or old.subscribes:
-            harm = (
-                f"both would handle each {old.input.name}"
-                if old.subscribes
-                else f"its callers would wait for {old.name}"
-            )
-            others = sorted({one.name for one in alike} - {old.name})
-            whom = f"{old.name} (or {listed(others, ', ')})" if others else old.name
-            yield replacement(contract, old, f"{contract.name} seems to replace {whom}, and {harm}.", callers)
-            return
+    callers = list(dict.fromkeys(caller for old in alike for caller in callers_of(old.name, proposal)))
+    if alike and (contract.subscribes or callers):
+        harm = (
+            f"both would handle each {alike[0].input.name}"
+            if contract.subscribes
+            else "the callers would wait for the old one"
+        )
+        yield replacement(contract, alike, harm, callers)
 
 
-def replacement(contract: Contract, old: Contract, message: str, callers: list[Affected]) -> Finding:
+def replacement(contract: Contract, alike: list[Contract], harm: str, callers: list[Affected]) -> Finding:
+    """Taking over the wrong agent would give its work to this one, so the fix names an agent only if that is sure."""
+    names = sorted(old.name for old in alike)
+    fix = f"{declaring(contract, alike[0])}" if len(alike) == 1 else "name the one that it replaces in formerly"
     return Finding(
         id=f"replaces:{contract.name}",
         verdict="breaking",
         agent=contract.name,
-        message=message,
-        fix=f"{declaring(contract, old)}. If it is another agent, accept this finding.",
+        message=f"{contract.name} seems to replace {listed(names, ' or ')}, and {harm}.",
+        fix=f"{fix}. If it is another agent, accept this finding.",
         affects=callers,
         is_a_cause=True,
     )
 
 
-def _handover(contract: Contract, old: Contract) -> Finding:
-    is_the_same_job = contract.input.name == old.input.name
+def _split(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
+    """The new agent takes over a part of another's work. Old replicas would do it too, or nobody would."""
+    for old in (proposal.old[name] for name in sorted(proposal.changed & proposal.old.keys())):
+        given_up = {spec.name for spec in old.outputs} - {spec.name for spec in proposal.new[old.name].outputs}
+        if contract.subscribes and _starts_alike(contract, old) and given_up & {spec.name for spec in contract.outputs}:
+            yield Finding(
+                id=f"replaces:{contract.name}",
+                verdict="breaking",
+                agent=contract.name,
+                message=f"{contract.name} takes over a part of the work of {old.name}, so during the deploy "
+                f"a {old.input.name} could have that part done twice, or not at all.",
+                fix=f"have {contract.name} start from an event that only the new code of {old.name} sends.",
+                is_a_cause=True,
+            )
+
+
+def _of_other_teams(contract: Contract, others: list[Contract]) -> Iterator[Finding]:
+    """Several teams may well answer one event in the same way, so this is only a warning."""
+    rivals = [old for old in others if old.owner != contract.owner and _has_the_same_job(contract, old)]
+    if len(rivals) == 1 and contract.subscribes and contract.outputs:
+        yield Finding(
+            id=f"handover:{contract.name}:{rivals[0].name}",
+            verdict="warning",
+            agent=contract.name,
+            message=f"{contract.name} has the same job as {Affected.of(rivals[0])}, "
+            f"and both will handle each {contract.input.name}.",
+            fix=f"none is needed if both are meant to run. To take it over, {declaring(contract, rivals[0])}.",
+            stops="only CI",
+        )
+
+
+def _handover(contract: Contract, old: Contract) -> Iterator[Finding]:
+    is_the_same_job = _starts_alike(contract, old) or contract.input.name == old.input.name
     other_job = "" if is_the_same_job else f" That agent takes {old.input.name}, and this one {contract.input.name}."
-    return Finding(
-        id=f"handover:{contract.name}:{old.name}",
-        verdict="warning" if is_the_same_job else "breaking",
-        agent=contract.name,
-        message=f"team {contract.owner} takes over {Affected.of(old)}, with its backlog and its callers.{other_job}",
-        fix=f"have team {old.owner} stop its service afterwards. If you mean another agent, correct formerly.",
-        affects=[Affected.of(old)],
-    )
+    if old.name in contract.formerly and (old.owner != contract.owner or other_job):
+        taker = contract.name if old.owner == contract.owner else f"team {contract.owner}"
+        yield Finding(
+            id=f"handover:{contract.name}:{old.name}",
+            verdict="breaking" if other_job else "warning",
+            agent=contract.name,
+            message=f"{taker} takes over {Affected.of(old)}, with its backlog and its callers.{other_job}",
+            fix=f"if you mean another agent, correct formerly. Otherwise stop the service of {old.name} afterwards.",
+            affects=[Affected.of(old)],
+        )
