@@ -102,10 +102,14 @@ class Calls:
             elif is_new or callee.name in proposal.changed:
                 older = [one for one in proposal.older_replicas if is_new and one.name == callee.name]
                 self._touched += [(link, one) for one in (callee, *older)]
+        self._by_type: dict[str, list[tuple[Link, Contract]]] = {}
+        for link, callee in self._touched:
+            for event_type in {spec.name for spec in (link.sends, *link.reads) if spec}:
+                self._by_type.setdefault(event_type, []).append((link, callee))
 
     @property
     def types(self) -> set[str]:
-        return {spec.name for link, _ in self._touched for spec in (link.sends, *link.reads) if spec}
+        return set(self._by_type)
 
     def of_wiring(self) -> Iterator[Finding]:
         """Yield what is wrong with a call whatever the fields of its events are."""
@@ -152,7 +156,7 @@ class Calls:
 
     def of_type(self, event_type: str) -> Iterator[Finding]:
         proposal = self._proposal
-        for link, callee in self._touched:
+        for link, callee in self._by_type.get(event_type, ()):
             for side in (self._request, self._answer):
                 if not (found := side(link, callee, proposal.after[event_type], event_type)):
                     continue

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from handfast.contracts.versions.changes import Change, as_code
 from handfast.core.lineage import Lineage
-from handfast.core.snapshot import Party, declarations_in, party_of
+from handfast.core.snapshot import Party, declarations_in
 from handfast.registry.gate.advice import note_on
 from handfast.registry.gate.findings import Affected, Finding
 from handfast.registry.gate.proposal import Proposal
@@ -32,11 +32,7 @@ class Meanings:
         self._proposal, self._event_type = proposal, event_type
         self._before = Lineage([*as_json, *before.history], before.current)
         self._storing = [party for party in self._before.history if party.stores_events]
-        contracts = (*proposal.new.values(), *proposal.older_replicas)
-        present = [party for contract in contracts for party in declarations_in(contract)]
-        present += [party_of(use, spec, "reads", user) for use, user in proposal.uses for spec in use.models]
-        self._present = [party for party in present if party.spec.name == event_type]
-        """These will be deployed or in use after the change."""
+        self._present = proposal.present.get(event_type, [])
 
     def findings(self, party: Party) -> Iterator[Finding]:
         """`party` is a declaration of an agent or a publisher that has changed."""

@@ -24,7 +24,7 @@ def name_clashes(proposal: Proposal) -> Iterator[Finding]:
                     f"{rival.name} and {contract.name} would both be the agent {name}, and only one can take it over.",
                     "keep that name, and formerly=, for one of them. Let the other start from an event of the first.",
                 )
-        if old and contract.name in proposal.changed - proposal.returning:
+        if old and contract.name in proposal.changed and contract.name not in proposal.returning:
             yield from _takeover(contract, *old)
 
 
@@ -72,22 +72,25 @@ def name_findings(proposal: Proposal) -> Iterator[Finding]:
     yield from name_clashes(proposal)
     given = proposal.given
     gone = proposal.removed | removed_agents(given, Snapshot(agents=tuple(proposal.contracts)))
-    absent = [one for one in proposal.base.agents if one.name not in proposal.checked | proposal.elsewhere]
+    in_the_code = proposal.checked | proposal.elsewhere
+    absent = [one for one in proposal.base.agents if one.name not in in_the_code]
+    altered = [proposal.old[name] for name in sorted(proposal.changed & proposal.old.keys())]
     for contract in (one for one in proposal.contracts if one.name in proposal.changed):
         known = next(iter(given.taken_over_by(contract)), None)
         if known and (
             contract.name in proposal.returning or (known.name, known.owner) == (contract.name, contract.owner)
         ):
             continue
-        alike = [old for old in absent if old.name in gone and _starts_alike(contract, old)]
+        similar = [old for old in absent if _starts_alike(contract, old)]
+        alike = [old for old in similar if old.name in gone]
         if known:
             yield from _handover(contract, known)
             alike = [old for old in alike if does_the_job_of(contract, old)]
         else:
-            apart = [old for old in absent if not _belong_together(contract, old, proposal)]
+            apart = [old for old in similar if not _belong_together(contract, old, proposal)]
             alike = alike or [old for old in apart if does_the_job_of(contract, old)]
             yield from _of_other_teams(contract, apart)
-            yield from _split(contract, proposal)
+            yield from _split(contract, altered, proposal)
         yield from _replacement(contract, alike, proposal)
 
 
@@ -148,11 +151,11 @@ def replacement(contract: Contract, alike: list[Contract], harm: str, callers: l
     )
 
 
-def _split(contract: Contract, proposal: Proposal) -> Iterator[Finding]:
+def _split(contract: Contract, altered: list[Contract], proposal: Proposal) -> Iterator[Finding]:
     """The new agent takes over a part of another's work. Old replicas would do it too, or nobody would."""
-    for old in (proposal.old[name] for name in sorted(proposal.changed & proposal.old.keys())):
+    for old in (one for one in altered if contract.subscribes and _starts_alike(contract, one)):
         given_up = {spec.name for spec in old.outputs} - {spec.name for spec in proposal.new[old.name].outputs}
-        if contract.subscribes and _starts_alike(contract, old) and given_up & {spec.name for spec in contract.outputs}:
+        if given_up & {spec.name for spec in contract.outputs}:
             yield Finding(
                 id=f"replaces:{contract.name}",
                 verdict="breaking",

@@ -10,7 +10,16 @@ from handfast.contracts.contract import Contract, EventSpec
 from handfast.core.catalog import Catalog
 from handfast.core.lineage import Lineages, by_type
 from handfast.core.records import Deployed
-from handfast.core.snapshot import Party, Snapshot, callers_in, parties_in, party_of, readers_in, writers_in
+from handfast.core.snapshot import (
+    Party,
+    Snapshot,
+    callers_in,
+    declarations_in,
+    parties_in,
+    party_of,
+    readers_in,
+    writers_in,
+)
 from handfast.core.uses import Use, loaded_models
 
 
@@ -79,6 +88,18 @@ class Proposal:
         specs = [party.spec for party in (*readers_in(old), *callers_in(old))] if old else []
         specs += [spec for use, user in self.uses if user and user.name == name for spec in use.models]
         return [spec for spec in specs if spec.name == event_type]
+
+    @cached_property
+    def declarations(self) -> dict[str, list[Party]]:
+        """By event type, these are the declarations of the checked contracts."""
+        return by_type(party for contract in self.contracts for party in declarations_in(contract))
+
+    @cached_property
+    def present(self) -> dict[str, list[Party]]:
+        """By event type, these are the models that will be deployed or in use after the change."""
+        parties = [party for one in (*self.new.values(), *self.older_replicas) for party in declarations_in(one)]
+        parties += [party_of(use, spec, "reads", user) for use, user in self.uses for spec in use.models]
+        return by_type(parties)
 
     @cached_property
     def lingering(self) -> dict[str, list[Party]]:

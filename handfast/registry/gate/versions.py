@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from datetime import date
 
@@ -10,7 +11,7 @@ from handfast.contracts.versions.changes import Change, MapValues, Scale, route
 from handfast.contracts.versions.edits import Cast, Drop, Relocate, parse_path, path_text
 from handfast.contracts.versions.reshape import reshape, values_at
 from handfast.core.lineage import Lineage
-from handfast.core.snapshot import Party, declarations_in, writers_in
+from handfast.core.snapshot import Party, writers_in
 from handfast.registry.fit import misfits
 from handfast.registry.gate.findings import Affected, Finding
 from handfast.registry.gate.meanings import Meanings
@@ -19,8 +20,8 @@ from handfast.registry.gate.proposal import Proposal
 
 def version_findings(proposal: Proposal, event_type: str, today: date) -> Iterator[Finding]:
     changed = [party for party in proposal.publishers if party.spec.name == event_type]
-    for contract in proposal.contracts:
-        own = [party for party in declarations_in(contract) if party.spec.name == event_type]
+    for name, parties in itertools.groupby(proposal.declarations.get(event_type, ()), key=lambda party: party.name):
+        contract, own = proposal.new[name], list(parties)
         yield from _sunsets(contract, own, proposal, today)
         yield from _newer(contract, own, proposal)
         if contract.name in proposal.changed:
