@@ -128,5 +128,6 @@ def one_of(kinds):
 
 
 def test_the_content_of_a_list_that_came_from_a_set_still_counts():
-    assert fingerprint(one_of("abc")) == fingerprint(one_of("cba"))
+    kinds = [f"kind {number}" for number in range(200)]  # So many collide that the order of insertion shows.
+    assert fingerprint(one_of(kinds)) == fingerprint(one_of(kinds[::-1]))
     assert fingerprint(one_of("abc")) != fingerprint(one_of("abd"))

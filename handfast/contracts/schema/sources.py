@@ -107,6 +107,8 @@ class Definition(NamedTuple):
         if isinstance(node, ast.SetComp) or _callee(node) in ("set", "frozenset"):
             return True
         if isinstance(node, ast.Set):
+            if any(isinstance(item, ast.Starred) for item in node.elts):
+                return True
             value: Any = {item.value if isinstance(item, ast.Constant) else item for item in node.elts}
         else:
             value = _value_of(node, self.namespace)
