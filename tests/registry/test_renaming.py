@@ -257,6 +257,17 @@ async def test_a_called_agent_that_is_renamed_without_formerly_is_refused(stack,
     await stack.register(payer("pay", subscribe=False), caller)
     with pytest.raises(ContractRefused, match='(?s)the callers would wait.*formerly="pay"'):
         await stack.serve(payer("disburse", subscribe=False))
+    with pytest.raises(ContractRefused, match='(?s)the callers would wait.*formerly="pay"'):
+        await stack.serve(payer("disburse", subscribe=False), caller)
+
+
+async def test_a_second_provider_may_start_beside_a_caller_of_the_first(stack, mesh, payer):
+    @agent(owner="b", calls={"card": (Ask, Answer)})
+    async def caller(left: Left) -> None: ...
+
+    await stack.register(payer("card", subscribe=False))
+    await stack.serve(payer("bank", subscribe=False), caller)
+    assert (await (await mesh.call("bank", Ask())).result(Answer, timeout=20)).text == "bank"
 
 
 async def test_the_fix_names_no_agent_if_several_could_be_meant(stack, payer):

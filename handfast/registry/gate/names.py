@@ -108,6 +108,8 @@ def _belong_together(contract: Contract, old: Contract, proposal: Proposal) -> b
     """One of the two relies on the other, or a join beside the new one gathers their outputs as a list."""
     if old.name in contract.fallbacks + contract.called or contract.name in old.fallbacks + old.called:
         return True
+    if not old.subscribes and any(old.name in one.called for one in proposal.contracts):
+        return True  # Code that is deployed with the new agent still means the old one.
     joins = (one.join for one in proposal.contracts if one.join)
     lists = {wanted.event.name for join in joins for wanted in join.inputs if wanted.need == "list"}
     return any(spec.name in lists for spec in contract.outputs)
