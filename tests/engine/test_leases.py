@@ -1,6 +1,7 @@
 """A busy process keeps its steps, a thread that outlives its attempt keeps its slot, and large events take turns."""
 
 import asyncio
+import contextlib
 import gc
 import signal
 import threading
@@ -18,7 +19,8 @@ from support.events import Answer, Ask, Left, Right
 
 
 def keeper_of(service):
-    return next((child for child in psutil.Process(service.pid).children() if child.status() != "zombie"), None)
+    with contextlib.suppress(psutil.NoSuchProcess):  # A killed keeper may vanish between the two questions.
+        return next((child for child in psutil.Process(service.pid).children() if child.status() != "zombie"), None)
 
 
 async def test_a_handler_that_holds_the_gil_is_no_crash_for_itself_or_its_neighbours(stack, mesh):
