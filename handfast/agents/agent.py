@@ -115,10 +115,8 @@ class Agent(Generic[P, R]):
         converters = [[way.model for way in ways_to(model).values()] for model in (*self.models, *answers)]
         if converters != self._converters and not self._has_given_contract:
             reading = self._contract.reading([spec_for_reading(model) for model in self.models])
-            self._converters, self._contract = (
-                converters,
-                reading.but(calls=tuple(one.spec() for one in self.call_models)),
-            )
+            self._contract = reading.but(calls=tuple(one.spec() for one in self.call_models))
+            self._converters = converters
         return self._contract
 
     def give_contract(self, contract: Contract) -> None:

@@ -87,9 +87,8 @@ class Baseline:
         return tuple(_named(agent, version) for agent, version in versions if version.digest in found)
 
     async def _versions_at_work(self, flow: Registered) -> AsyncGenerator[str]:
-        from handfast.flows.path import (
-            version_run_by,
-        )  # Most programs never meet a flow, and start sooner without this.
+        # Most programs never meet a flow, and start sooner without this import.
+        from handfast.flows.path import version_run_by
 
         async with contextlib.aclosing(Roster(self._bus, self._catalog).unfinished_steps(flow)) as steps:
             async for step in steps:

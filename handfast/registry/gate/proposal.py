@@ -163,6 +163,9 @@ def removed_agents(base: Snapshot, mine: Snapshot) -> frozenset[str]:
 
 def as_loaded(uses: Sequence[Use], users: Collection[str]) -> tuple[Use, ...]:
     """Leave out the uses of these agents whose models are not in this process, which has the agents' new code."""
-    own = [use for use in uses if use.user in users and not use.program]
-    loaded = loaded_models({spec.name for use in own for spec in use.own_models})
-    return tuple(use for use in uses if use not in own or use.is_among(loaded))
+
+    def is_own(use: Use) -> bool:
+        return use.user in users and not use.program
+
+    loaded = loaded_models({spec.name for use in filter(is_own, uses) for spec in use.own_models})
+    return tuple(use for use in uses if not is_own(use) or use.is_among(loaded))
