@@ -18,8 +18,10 @@ from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
 from handfast.core.bodies import Closing
+from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact, Stopped, stored
 from handfast.core.facts import ROOT, STOP, Address, matching
+from handfast.core.run import RunTree
 from handfast.settings import MEGABYTE
 from handfast.telemetry import traces
 
@@ -214,6 +216,10 @@ class Log:
         for start in range(0, len(missing), _READS_AT_ONCE):
             facts += filter(None, await asyncio.gather(*map(self.get, missing[start : start + _READS_AT_ONCE])))
         return Snapshot(sorted(facts, key=lambda fact: fact.seq), listing.now)
+
+    async def tree(self, run: str, catalog: Catalog) -> RunTree:
+        """Read all of a run's facts, and return the steps that they make up."""
+        return RunTree((await self.read(matching(run))).facts, catalog)
 
     async def addresses(self, pattern: Address) -> list[Address]:
         listing = await self.stream.list(pattern.subject(self.prefix))

@@ -8,7 +8,6 @@ from handfast.coordinator.roster import Roster
 from handfast.core.catalog import Catalog, Registered
 from handfast.core.entries import Resumed
 from handfast.core.facts import OUT, TO, matching
-from handfast.core.run import RunTree
 
 
 class OrphanedSteps:
@@ -48,7 +47,7 @@ class OrphanedSteps:
             return True
         end = min(inputs.done_through, self._joined_through)
         async for trigger in log.walk(matching(kind=OUT, label=event_type), timers.done_through + 1, end):
-            tree = RunTree((await log.read(matching(trigger.address.run))).facts, catalog)
+            tree = await log.tree(trigger.address.run, catalog)
             if (step := tree.step(trigger.address.step, self._name)) and not step.journal:
                 await log.append(step.draft(TO, Resumed()))
         return end == self._joined_through or not inputs.backlog

@@ -15,7 +15,6 @@ from handfast.core.bodies import Order
 from handfast.core.catalog import Catalog, Registered
 from handfast.core.entries import Outcome
 from handfast.core.facts import OUT, matching
-from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import circuit_of, state_keys
 from handfast.engine.journal import FAILURES, INBOX, Overtaken, append, draft_outcome, relay, row_address, row_pattern
@@ -118,7 +117,7 @@ class Roster:
         async for run in self._runs_with_leftovers(agent, current, waiting=agent.retired):
             if run not in seen:
                 seen.add(run)
-                tree = RunTree((await self._log.read(matching(run))).facts, self._catalog)
+                tree = await self._log.tree(run, self._catalog)
                 for step in tree.all_steps if agent.retired else tree.steps:
                     is_ended = agent.retired or (step.cause.is_event and step.cause.event_type not in current)
                     if step.agent == name and step.is_open() and is_ended:
@@ -138,8 +137,10 @@ class Roster:
         for runs in (self.runs_with_open_steps(agent), self._failed_runs_with(agent)):
             async with contextlib.aclosing(runs):
                 async for run in runs:
-                    tree = RunTree([] if run in seen else (await self._log.read(matching(run))).facts, self._catalog)
+                    if run in seen:
+                        continue
                     seen.add(run)
+                    tree = await self._log.tree(run, self._catalog)
                     unfinished = {step.id for step in (*tree.failures, *filter(Step.is_open, tree.steps))}
                     for step in tree.all_steps:
                         if (

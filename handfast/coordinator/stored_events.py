@@ -79,7 +79,7 @@ class StoredEvents:
                     break
                 if run not in seen:
                     seen.add(run)
-                    tree = RunTree((await self._bus.log.read(matching(run))).facts, catalog)
+                    tree = await self._bus.log.tree(run, catalog)
                     since = min(since, tree.facts[0].seq) if tree.facts else since
                     for step in (step for step in tree.all_steps if step.agent == agent.log_name):
                         facts += _read_by(step, tree, new, old)

@@ -37,7 +37,6 @@ from handfast.core.facts import (
     input_id,
     matching,
 )
-from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.journal import read_journal
 from handfast.engine.slots import Slot
@@ -136,7 +135,7 @@ class Caller:
             return True
         if (contract := self._catalog.contract(failed.agent)) and contract.flow:
             return True
-        whole = RunTree((await self._log.read(matching(failed.run))).facts, self._catalog).calls.get(failed.id)
+        whole = (await self._log.tree(failed.run, self._catalog)).calls.get(failed.id)
         return whole is not None and whole.has_effects
 
     async def _begin(self, view: LiveView, effect: Effect, number: int, sent: Answered) -> Step:

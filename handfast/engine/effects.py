@@ -25,7 +25,6 @@ from handfast.core.catalog import Registered
 from handfast.core.effects import ANY_SCOPE, ENDED_SCOPE, Claim, Effect, EffectNote
 from handfast.core.entries import EFFECT, TOOL, Fact, Memo, Redriven, draft, label_of
 from handfast.core.facts import KEYED, NOTE, OUT, Address, beside, digest, matching, parse_token
-from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.calls import Caller, calls_made
 from handfast.engine.slots import Slot
@@ -203,7 +202,7 @@ class StepHost:
 
     async def ruling(self) -> tuple[Ruling | None, int]:
         """A person's ruling holds for the step that they redrive, and for the steps that are taken for it."""
-        tree = RunTree((await self._log.read(matching(self._step.run))).facts, self._reader.registry.catalog)
+        tree = await self._log.tree(self._step.run, self._reader.registry.catalog)
         own = tree.outermost(self._step.id)
         for fact in reversed(tree.facts):
             is_ours = isinstance(fact.entry, Redriven) and parse_token(fact.address.step)[0] == own

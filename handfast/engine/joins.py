@@ -12,9 +12,8 @@ from handfast.bus.pull import Arrival, Delivery, Handler, Later, Shortcut
 from handfast.contracts.errors import EffectMismatch, Failure, InvalidInput
 from handfast.core.bodies import Order
 from handfast.core.entries import GATHER, Chosen, Closed, Redriven, Wait
-from handfast.core.facts import NOTE, OUT, Address, matching
+from handfast.core.facts import NOTE, OUT, Address
 from handfast.core.join import can_run_with, choice_with_effects, draft_closed, due, is_reserved
-from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import Denied
 from handfast.engine.journal import append, index_malformed, read_journal
@@ -81,7 +80,7 @@ class JoinDecider(AgentDecider):
 
     async def _choose_again(self, step: Step, deadline: float) -> Attempted:
         """Gather afresh, unless the handler has made effects for the inputs that it had."""
-        tree = RunTree((await self.log.read(matching(step.run))).facts, self.registry.catalog)
+        tree = await self.log.tree(step.run, self.registry.catalog)
         whole = tree.step(step.cause.event_id, step.agent)
         kept = await self.log.closing(fact) if whole and (fact := choice_with_effects(whole)) else None
         if whole and kept and not kept.failure:

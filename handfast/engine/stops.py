@@ -14,7 +14,6 @@ from handfast.core.bodies import Order, to_bytes
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact, Stopped, Wait, draft, label_of
 from handfast.core.facts import KEYED, ROOT, STOP, Address, beside, fallback_step_id, matching
-from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.journal import cancelled_key, remove_from_the_inbox
 
@@ -162,7 +161,7 @@ class Stops:
         with contextlib.suppress(BusError):
             if (await self._bus.table.get(cancelled_key(run))).revision:
                 return
-            tree = RunTree((await self._bus.log.read(matching(run))).facts, Catalog())
+            tree = await self._bus.log.tree(run, Catalog())
             for step in tree.calls.values():
                 if step.agent in self._agents and not step.end:
                     await stop_step(self._bus, step, Order(by=step.agent, reason="the run was cancelled"))

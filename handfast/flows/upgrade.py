@@ -70,7 +70,7 @@ async def adopt(reader: Reader, version: Version, step: Step, variables: Mapping
     log = reader.log
     if await pinned_version(log, step) is None:
         return None
-    tree = RunTree((await log.read(matching(step.run))).facts, Catalog())
+    tree = await log.tree(step.run, Catalog())
     advance = _Adoption(version, step, variables, tree)
     advance.inputs = {
         called.id: _canonical(await log.data(called.cause)) for called in tree.calls.values() if called.kind == "node"

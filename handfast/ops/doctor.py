@@ -14,8 +14,6 @@ from handfast.bus.stream import Stream
 from handfast.contracts.declarations import spoken
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.roster import Roster
-from handfast.core.facts import matching
-from handfast.core.run import RunTree
 from handfast.core.step import Step
 
 _NEARLY_FULL, _FULL = 0.8, 0.95
@@ -155,7 +153,7 @@ async def _open_steps(mesh: Mesh) -> list[Check]:
         async with aclosing(Roster(mesh.bus, catalog).runs_with_open_steps(agent, _RUNS_FOR_EACH_QUEUE)) as found:
             runs |= {run async for run in found}
     for run in runs:
-        steps += [step for step in RunTree((await log.read(matching(run))).facts, catalog).steps if step.is_open()]
+        steps += [step for step in (await log.tree(run, catalog)).steps if step.is_open()]
     checks = []
     for step in sorted(steps, key=lambda step: step.cause.seq)[:_OLDEST_SHOWN]:
         run_id, age = await log.run_id(step.cause), log.now() - step.cause.at

@@ -82,7 +82,7 @@ class Replay:
             async for fact in facts:
                 if fact.address.is_outcome and (run := fact.address.run) not in seen:
                     seen.add(run)
-                    tree = RunTree((await self._log.read(matching(run))).facts, self._catalog)
+                    tree = await self._log.tree(run, self._catalog)
                     for step in self.steps_in(tree)[::-1][:limit]:
                         yield await self.step(tree, step)
                         limit -= 1
