@@ -43,7 +43,7 @@ class MCPTools(Toolset):
             raise Site.here().mistake('MCPTools takes a URL, or a command as a list: ["python", "server.py"].')
         if isinstance(allow, str) or not allow:
             raise Site.here().mistake('allow= lists the tools that the model may call, like allow=["search"].')
-        self._server, self._allow, self._headers, self._env = server, list(allow), headers, env
+        self._server, self._allow, self._headers, self._env = server, list(dict.fromkeys(allow)), headers, env
         secrets.declare_given({**(headers or {}), **(env or {})})
 
     @contextlib.asynccontextmanager
@@ -96,13 +96,80 @@ class MCPTools(Toolset):
                 if getattr(error, "code", None) == _INVALID_PARAMS:
                     raise ToolError(str(error)) from None
                 raise ToolUnavailable(f"the MCP server failed in {tool.name}: {_kind(error)}") from None
-            text = "\n".join(getattr(part, "text", f"({part.type})") for part in result.content)
+            text = _text_of(result)
             if result.is_error:
-                raise ToolError(text)
-            return text or json.dumps(result.structured_content)
+                raise ToolError(text or "it failed, and gave no reason")
+            return text or "null"
 
         schema = tool.input_schema
         return Offer(tool.name, tool.description or "", schema, checker(schema), run, self.approval, self.timeout)
+
+
+def _text_of(result: Any) -> str:
+    """Return a tool's result as text for the model. Binary data is described, since base64 would tell it nothing."""
+    lines, structured = [_part_as_text(part) for part in result.content], result.structured_content
+    if structured is not None and not _repeats(structured, [one.text for one in result.content if one.type == "text"]):
+        binary = {data for part in result.content if (data := _base64_in(part))}
+        lines.append(json.dumps(_without(binary, structured), ensure_ascii=False))
+    return "\n".join(filter(None, lines))
+
+
+def _part_as_text(part: Any) -> str:
+    if part.type == "text":
+        return str(part.text)
+    if part.type == "resource_link":
+        size = None if part.size is None else f"{part.size:,} bytes"
+        return _label(f"link to {_address(part.uri)}", part.title or part.name, part.mime_type, size, part.description)
+    holder = part.resource if part.type == "resource" else part
+    kind = f"resource {_address(holder.uri)}" if part.type == "resource" else part.type
+    if (data := _base64_in(part)) is None:
+        return f"{_label(kind, getattr(holder, 'mime_type', None))}\n{getattr(holder, 'text', '')}"
+    digits = len(data) - sum(map(data.count, "=\r\n"))
+    return _label(kind, holder.mime_type, f"{digits * 3 // 4:,} bytes", "not shown")
+
+
+def _label(*facts: str | None) -> str:
+    return f"[{', '.join(filter(None, facts))}]"
+
+
+def _address(uri: object) -> str:
+    """A data URI holds the content itself, after its comma."""
+    text = str(uri)
+    return text.partition(",")[0] if text.lower().startswith("data:") else text
+
+
+def _base64_in(part: Any) -> str | None:
+    return getattr(part.resource, "blob", None) if part.type == "resource" else getattr(part, "data", None)
+
+
+def _repeats(structured: Any, texts: list[str]) -> bool:
+    """Return whether the text says all that the structured content does.
+
+    Servers commonly send both. They wrap a value that is no object under one key, and send a list as a part per item.
+    """
+
+    def says(text: str, value: Any) -> bool:
+        try:
+            return bool(text == value or json.loads(text) == value)
+        except (ValueError, RecursionError):
+            return False
+
+    if any(says(text, structured) for text in texts):
+        return True
+    if not texts or not isinstance(structured, dict) or len(structured) != 1:
+        return False
+    [value] = structured.values()
+    is_a_part_each = isinstance(value, list) and len(value) == len(texts) and all(map(says, texts, value))
+    return is_a_part_each or any(says(text, value) for text in texts)
+
+
+def _without(binary: set[str], value: Any) -> Any:
+    """Return structured content without its copies of the binary parts."""
+    if isinstance(value, dict):
+        return {key: _without(binary, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(binary, item) for item in value]
+    return "[not shown]" if isinstance(value, str) and value in binary else value
 
 
 def _kind(error: BaseException) -> str:

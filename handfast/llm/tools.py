@@ -1,20 +1,25 @@
 """This module defines the tools that a language model may call: typed functions and other agents.
 
-`handfast.llm.mcp` adds the tools of an MCP server.
+`handfast.llm.functions` reads a callable's parameters, and `handfast.llm.mcp` adds the tools of an MCP server.
 """
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import json
 import math
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+import threading
+import unicodedata
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple, cast
 
-from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic import BaseModel, ValidationError
 
 from handfast.contracts import jsontext
 from handfast.contracts.codec import codec_of, untyped_json
@@ -24,12 +29,17 @@ from handfast.contracts.errors import CallFailed, LlmBadRequest
 from handfast.contracts.exceptions import InvalidEvent, explain, listed
 from handfast.contracts.policies import Escalate
 from handfast.contracts.schema import documents
-from handfast.contracts.schema.json_schema import Schema
+from handfast.contracts.schema.json_schema import Schema, resolve
 from handfast.core.effects import Claim, Effect
-from handfast.core.facts import call_identity
+from handfast.core.facts import call_identity, digest
 from handfast.llm.context import StepContext
+from handfast.llm.functions import Function
 from handfast.llm.host import Answered
 from handfast.threads import in_thread
+
+_PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+"""OpenAI and Anthropic limit a name's characters and length, and Gemini its first character too."""
+_MOST_ITEMS = 100_000
 
 
 class ToolError(Exception):
@@ -54,14 +64,39 @@ class Offer:
     """An offer describes one tool to the language model, and holds the functions that the runtime calls it with."""
 
     name: str
+    """The model calls the tool by this name, which is changed if a provider would refuse the one that was given."""
     description: str
     schema: Schema
+    """This describes the arguments. It always has `type` and `properties` at its top, as providers require."""
     check: Callable[[str], Checked]
     """This function validates the JSON arguments, and raises ToolError if they are wrong."""
     run: Callable[[Any, StepContext], Awaitable[str]]
     approval: Escalate | None
     timeout: float | None
     in_a_thread: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", _portable(self.name))
+        object.__setattr__(self, "schema", _of_an_object(self.schema))
+
+
+def _portable(name: str) -> str:
+    """Return a name that every provider accepts.
+
+    A changed name ends in a hash of the original. So it differs from the other tools' names without depending on them,
+    and a stored call or approval means the same tool on every attempt.
+    """
+    if _PORTABLE_NAME.fullmatch(name):
+        return name
+    unaccented = "".join(one for one in unicodedata.normalize("NFKD", name) if not unicodedata.combining(one))
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", unaccented).strip("_-")
+    return f"{stem if stem[:1].isalpha() else f'tool_{stem}':.55}_{digest(name)[:8]}"
+
+
+def _of_an_object(schema: Schema) -> Schema:
+    """The schema of a model that contains itself has only a reference at its top."""
+    top = {key: value for key, value in (resolve(schema, schema) | schema).items() if key != "$ref"}
+    return top | {"type": "object", "properties": top.get("properties", {})}
 
 
 class Toolset:
@@ -79,9 +114,11 @@ class Toolset:
 
 
 class Tool(Toolset):
-    """This class makes a typed function a tool. Wrap a function only to give it options: a bare function works too.
+    """This class makes a typed callable a tool. Wrap one only to give it options: a bare function works too.
 
     Its docstring is its description. A parameter of type `Context` gets one with an idempotency key for this call.
+    An `async def` runs on the event loop, and anything else is called in a thread. If the call returns an awaitable,
+    that is awaited on the event loop. If it returns an iterator, the model gets a list of the items.
     """
 
     def __init__(
@@ -93,35 +130,20 @@ class Tool(Toolset):
         timeout: Duration | None = 60,
     ) -> None:
         super().__init__(approval, timeout)
-        site, self._function, self._name = Site.here(), function, name or getattr(function, "__name__", "")
-        if not callable(function) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self._name):
-            raise site.mistake(f"{function!r} cannot be a tool. Pass a named function, or give Tool a name=.")
-        try:
-            hints = get_type_hints(function, include_extras=True)
-            parameters = inspect.signature(function).parameters.values()
-            self._contexts = [name for name, hint in hints.items() if getattr(hint, "__name__", "") == "Context"]
-            fields: dict[str, Any] = {
-                one.name: (hints[one.name], ... if one.default is one.empty else one.default)
-                for one in parameters
-                if one.name not in self._contexts
-            }
-            self._arguments = create_model(self._name, __config__=ConfigDict(extra="forbid"), **fields)
-            self._schema = self._arguments.model_json_schema()
-        except (KeyError, NameError, PydanticUserError) as error:
-            raise site.mistake(
-                f"each parameter of the tool {self._name} needs a type that JSON can carry: {error}"
-            ) from None
+        site = Site.here()
+        if name and not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)):
+            raise site.mistake(f"name={name!r:.100} cannot name a tool. Use up to 64 ASCII letters, digits, _ and -.")
+        self._function = Function(function, name, site)
 
     @asynccontextmanager
     async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
-        description = inspect.getdoc(self._function) or ""
-        blocks = not inspect.iscoroutinefunction(self._function)
+        one, blocks = self._function, not self._function.is_async
         yield [
-            Offer(self._name, description, self._schema, self._check, self._run, self.approval, self.timeout, blocks)
+            Offer(one.name, one.description, one.schema, self._check, self._run, self.approval, self.timeout, blocks)
         ]
 
     def _check(self, arguments: str) -> Checked:
-        codec = codec_of(self._arguments)
+        codec = codec_of(self._function.arguments)
         try:
             valid = codec.read(arguments.encode(errors="replace"))
             shown = jsontext.loads(codec.dump(valid))
@@ -130,22 +152,104 @@ class Tool(Toolset):
             raise ToolError(f"the arguments are wrong: {why}") from None
         if not _is_finite(valid.model_dump()):
             raise ToolError("the arguments are wrong: a number is not finite")
-        return Checked(shown, dict(valid))
+        return Checked(shown, valid)
 
-    async def _run(self, arguments: dict[str, Any], context: StepContext) -> str:
-        given = arguments | dict.fromkeys(self._contexts, context)
-        if context._in_a_thread:
-            result = await in_thread(lambda: self._function(**given), self._name)
-        else:
-            result = await self._function(**given)
+    async def _run(self, arguments: BaseModel, context: StepContext) -> str:
+        name = self._function.name
+        try:
+            result = await self._result(arguments, context)
+        except _TooManyItems:
+            raise LostResult(f"the tool {name} yields over {_MOST_ITEMS:,} items. Have it yield one page") from None
         try:
             return result if isinstance(result, str) else untyped_json(result, _own_text).decode()
         except InvalidEvent as error:
-            raise LostResult(f"the tool {self._name} has run, but its result cannot be passed on: {error}") from None
+            raise LostResult(f"the tool {name} has run, but its result cannot be passed on: {error}") from None
+
+    async def _result(self, arguments: BaseModel, context: StepContext) -> Any:
+        function, given_up = self._function, threading.Event()
+        if function.is_async:
+            return await _finished(function.call(arguments, context))
+        try:
+            returned = await in_thread(lambda: _listed(function.call(arguments, context), given_up), function.name)
+        finally:
+            given_up.set()
+        if not _is_pending(returned):
+            return returned
+        context._in_a_thread = False  # This call has a context of its own, and the rest of it runs on the event loop.
+        if not function.wraps_async:  # The plain function may have had an effect, so its result must be stored.
+            return await _finished(returned)
+        with _cancelled_on_stop(context, returned):
+            return await _finished(returned)
+
+
+class _TooManyItems(Exception):
+    """An iterator that a tool returned seems to have no end."""
+
+
+def _is_pending(value: object) -> bool:
+    return inspect.isawaitable(value) or isinstance(value, AsyncIterator | Future)
+
+
+async def _finished(value: Any) -> Any:
+    """Do the work that a value stands for, on the event loop, and return its result."""
+    while _is_pending(value):
+        if inspect.isawaitable(value):
+            value = await value
+        else:
+            value = await (asyncio.wrap_future(value) if isinstance(value, Future) else _collected(value))
+    return _listed(value, threading.Event())
+
+
+async def _collected(iterator: AsyncIterator[Any]) -> list[Any]:
+    items = []
+    try:
+        async for item in iterator:
+            items.append(item)
+            if len(items) > _MOST_ITEMS:
+                raise _TooManyItems
+    finally:
+        if isinstance(iterator, AsyncGenerator):
+            await iterator.aclose()
+    return items
+
+
+def _listed(value: Any, given_up: threading.Event) -> Any:
+    """Return an iterator's items, or any other value as it is. Call it in the thread that made the value."""
+    if not isinstance(value, Iterator) or _is_pending(value):
+        return value
+    items = []
+    try:
+        for item in value:
+            items.append(item)
+            if len(items) > _MOST_ITEMS:
+                raise _TooManyItems
+            if given_up.is_set():
+                break
+    finally:
+        if isinstance(value, Generator):
+            value.close()
+    return items
+
+
+@contextmanager
+def _cancelled_on_stop(context: StepContext, work: object) -> Iterator[None]:
+    """Cancel this task when the step stops, as an `async def` tool would be, although it began in a thread."""
+    if context.stopped:
+        if inspect.iscoroutine(work):
+            work.close()
+        raise asyncio.CancelledError
+    on_stop, cancel = cast(Any, context)._on_stop, cast("asyncio.Task[Any]", asyncio.current_task()).cancel
+    on_stop.add(cancel)
+    try:
+        yield
+    finally:
+        on_stop.discard(cancel)
 
 
 def _own_text(value: object) -> str:
     """Return the text of a value that JSON has no form for, unless that is only its class and address."""
+    if _is_pending(value) or inspect.isroutine(value):
+        raise ValueError(f"it holds a {type(value).__name__}, which is work still to do. Return that work's result")
     if type(value).__str__ is object.__str__ and type(value).__repr__ is object.__repr__:
         raise ValueError(f"an object of type {type(value).__name__} has neither JSON nor text of its own")
     return str(value)
@@ -207,10 +311,12 @@ def _is_finite(value: Any) -> bool:
 
 
 def by_name(offers: Sequence[Offer]) -> dict[str, Offer]:
-    named = {offer.name: offer for offer in offers}
-    if len(named) < len(offers):
-        raise LlmBadRequest("two tools have the same name. Rename one with Tool(function, name=...)")
-    return named
+    for name, count in Counter(offer.name for offer in offers).items():
+        if count > 1:
+            raise LlmBadRequest(
+                f"two tools have the same name, {name!r}. Leave one out, or rename it with Tool(function, name=...)"
+            )
+    return {offer.name: offer for offer in offers}
 
 
 def _plain(node: Any) -> Any:

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 import sys
 from datetime import timedelta
 
 import pytest
+from pydantic import Field
 
 from handfast import AgentError, Context, Escalate, Event, Retry, RunFailed, agent
 from handfast.bus.server import child
 from handfast.contracts.errors import CallFailed, LlmRateLimit
 from handfast.contracts.exceptions import UsageError
 from handfast.llm import AgentTool, MCPTools, Tool, ToolError
+from handfast.llm.tools import by_name
 from handfast.llm.wire import Completion, ToolRequest, size
 from handfast.testing import Script, context, tool_call
 
@@ -198,6 +201,48 @@ async def test_only_the_allowed_tools_of_an_mcp_server_can_be_called(transport):
             await context(script=script).llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
     assert [tool["function"]["name"] for tool in script.requests[0].tools] == ["add"]
     assert all(part in result for part, result in zip(["3", "no such tool", "a: "], results(script), strict=True))
+
+
+async def test_mcp_tools_get_names_that_providers_accept_and_every_part_of_a_result_reaches_the_model():
+    allowed = ["files.read", "files/read", "files_read", "add", "add"]
+    tools = MCPTools([sys.executable, str(TESTS / "teams/mcp_server.py")], allow=allowed)
+    async with tools.offers(context()) as offers:
+        read, names, refuse, add = by_name(offers).values()
+        assert all(re.fullmatch(r"files_read_[0-9a-f]{8}", offer.name) for offer in (read, names))
+        assert (refuse.name, add.name) == ("files_read", "add")
+        assert (await read.run("{}", None)).splitlines() == [
+            "downloaded",
+            "[resource file:///a.txt]",
+            "THE CONTENT",
+            "[resource file:///a.pdf, application/pdf, 4 bytes, not shown]",
+            "[link to file:///b.csv, b, text/csv, 2,048 bytes, Sales]",
+            "[link to data:image/png;base64, inline]",
+            "[image, image/png, 1,000,000 bytes, not shown]",
+            "[audio, audio/wav, 2 bytes, not shown]",
+            '{"owner": "Zoë", "preview": "[not shown]"}',
+        ]
+        assert (await names.run("{}", None), await add.run('{"a": 1, "b": 2}', None)) == ("a\nb", "3")
+        with pytest.raises(ToolError, match='{"code": "LOCKED"}'):
+            await refuse.run("{}", None)
+
+
+class Outline(Event, name="test.outline"):
+    title: str = Field(description="The heading")
+    sections: list["Outline"] = []
+
+
+async def test_an_agent_whose_input_contains_itself_is_offered_with_an_object_at_the_top(handfast_mesh):
+    @agent(owner="b", subscribe=False)
+    async def outline(outline: Outline) -> Right:
+        return Right(text=outline.sections[0].title)
+
+    script = Script(tool_call("outline", title="a", sections=[{"title": "b"}]), "done")
+    async with handfast_mesh(thinker(outline), outline, script=script) as mesh:
+        [step] = (await settled(await mesh.publish(Ask()))).steps
+    assert [call.result for call in step.tool_calls] == ['{"text":"b"}']
+    schema = script.requests[0].tools[0]["function"]["parameters"]
+    assert (schema["type"], schema["properties"]["title"]["description"]) == ("object", "The heading")
+    assert schema["properties"]["sections"]["items"]["$ref"].removeprefix("#/$defs/") in schema["$defs"]
 
 
 async def test_a_call_is_typed_and_subscribers_see_neither_its_input_nor_its_answer(handfast_mesh):

@@ -1,0 +1,220 @@
+"""This module reads a Python callable as a tool: its name, its description and the arguments that a model gives it.
+
+A callable is often several layers deep, such as a partial of a method under a decorator. `inspect.signature` is not
+enough for that, since it shows a partial's keywords as parameters, and skips a partial that `update_wrapper` has named.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+import functools
+import inspect
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic_core import SchemaError
+
+from handfast.contracts.declarations import Site
+from handfast.contracts.signature import union_members
+
+_MOST_LAYERS = 100
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_NO_SCHEMA = (PydanticUserError, SchemaError, NameError, TypeError, ValueError)
+
+
+class Function:
+    """This class describes a callable, and calls it with validated arguments. It raises DeclarationError at `site`."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None, site: Site) -> None:
+        if not callable(function):
+            raise site.mistake(f"{function!r:.100} cannot be a tool. Pass a function, and do not call it.")
+        self._function, self._site, self._layers = function, site, _layers(function, site)
+        self.name = name or _name(self._layers)
+        if self.name == "<lambda>":
+            raise site.mistake('a lambda has no name. Write a def, or Tool(function, name="...").')
+        self.description = next(filter(None, map(_docstring, self._layers)), "")
+        self.is_async = _is_async(function)
+        """Calling it runs none of its code, so it cannot block."""
+        self.wraps_async = any(map(_is_async, self._layers))
+        """It is async, or a decorator of something that is. Such a decorator may still block."""
+        self._parameters = self._unbound_parameters()
+        declared = {one.name: self._declared(one) for one in self._parameters}
+        self._fields = {name: _field_name(name) for name, (hint, _) in declared.items() if not _is_context(hint)}
+        """This maps each parameter that the model fills to its field in `arguments`. The others take the Context."""
+        try:
+            self.arguments = _model(self.name, {name: declared[name] for name in self._fields})
+            self.schema = self.arguments.model_json_schema()
+        except _NO_SCHEMA as error:
+            culprit = next((name for name in self._fields if not _has_a_schema(name, declared[name])), None)
+            which = f"the parameter {culprit!r}" if culprit else "each parameter"
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise site.mistake(
+                f"{which} of the tool {self.name} needs a type that JSON can carry: {cause}. "
+                "If the model is not meant to give it, bind it with functools.partial."
+            ) from None
+        del self._site  # It holds the frame of the code that declared the tool.
+
+    def call(self, arguments: BaseModel, context: object) -> Any:
+        positional, named = [], {}
+        takes_no_keywords = any(map(_forwards_only_positions, self._layers))
+        for one in self._parameters:
+            value = getattr(arguments, self._fields[one.name]) if one.name in self._fields else context
+            if one.kind is one.POSITIONAL_ONLY or (takes_no_keywords and one.kind is one.POSITIONAL_OR_KEYWORD):
+                positional.append(value)
+            else:
+                named[one.name] = value
+        return self._function(*positional, **named)
+
+    def _unbound_parameters(self) -> list[Parameter]:
+        """Return the parameters that no partial and no bound method has filled already."""
+        positional: tuple[Any, ...] = ()
+        named: dict[str, Any] = {}
+        for layer in self._layers:
+            if isinstance(layer, functools.partial):
+                positional, named = layer.args + positional, layer.keywords | named
+            elif inspect.ismethod(layer):
+                positional = (layer.__self__, *positional)
+            elif _has_its_own_signature(layer):
+                break
+        try:
+            signature = inspect.signature(layer, follow_wrapped=False)
+            bound = signature.bind_partial(*positional, **named).arguments
+        except (TypeError, ValueError) as error:
+            raise self._site.mistake(
+                f"the parameters of the tool {self.name} cannot be read: {error}. Call it from a typed def."
+            ) from None
+        if variadic := [str(one) for one in signature.parameters.values() if one.kind in _VARIADIC]:
+            raise self._site.mistake(
+                f"the tool {self.name} takes {' and '.join(variadic)}, which cannot be described to a model. "
+                "Give each argument its own annotated parameter. If this is a decorator's wrapper, "
+                "put @functools.wraps on it."
+            )
+        return [one for one in signature.parameters.values() if one.name not in bound]
+
+    def _declared(self, parameter: Parameter) -> tuple[Any, Any]:
+        """Return a parameter's type and default, as `create_model` takes them."""
+        name, innermost = parameter.name, self._layers[-1]
+        if inspect.isclass(innermost) and issubclass(innermost, BaseModel):
+            for own_name, field in innermost.model_fields.items():
+                if name in (own_name, field.alias, field.validation_alias):
+                    return field.annotation, field
+        if parameter.annotation is parameter.empty:
+            raise self._site.mistake(
+                f"the parameter {name!r} of the tool {self.name} has no annotation. "
+                f"Use a def, and write a type such as `{name}: {'Context' if name in ('ctx', 'context') else 'str'}`."
+            )
+        # Each is evaluated alone, since the return type or a bound parameter's may exist only for a type checker.
+        annotated = SimpleNamespace(__annotations__={name: parameter.annotation})
+        names = ChainMap(*map(_globals, reversed(self._layers)), vars(builtins), dict(self._site.frame.f_locals))
+        try:
+            hint = get_type_hints(annotated, {}, names, include_extras=True)[name]
+        except (NameError, AttributeError, SyntaxError, TypeError) as error:
+            raise self._site.mistake(
+                f"the annotation of the parameter {name!r} of the tool {self.name} cannot be read: {error}. "
+                "Define or import its type at the top of the module, outside any `if TYPE_CHECKING:`."
+            ) from None
+        return hint, _default(parameter, innermost)
+
+
+def _layers(function: Any, site: Site) -> list[Any]:
+    """Return a callable and each callable that it passes the call on to, from the outside in."""
+    layers = [function]
+    while (inner := _inner(layers[-1])) is not None:
+        layers.append(inner)
+        if len(layers) > _MOST_LAYERS:
+            raise site.mistake(f"{function!r:.100} wraps itself, so it has no parameters. Call it from a typed def.")
+    return layers
+
+
+def _inner(layer: Any) -> Any:
+    if isinstance(layer, functools.partial):
+        return layer.func
+    if inspect.ismethod(layer):
+        return layer.__func__
+    if inspect.isclass(layer):
+        return None
+    if hasattr(layer, "__wrapped__"):
+        return layer.__wrapped__
+    return layer.__call__ if callable(layer) and inspect.ismethod(layer.__call__) else None
+
+
+def _has_its_own_signature(layer: Any) -> bool:
+    """Return whether a layer says what it takes. A wrapper of `*args` or `**kwargs` takes what it wraps does."""
+    if isinstance(getattr(layer, "__signature__", None), inspect.Signature):
+        return True
+    return inspect.isfunction(layer) and not layer.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+
+
+def _forwards_only_positions(layer: Any) -> bool:
+    flags = layer.__code__.co_flags if inspect.isfunction(layer) else 0
+    return bool(flags & inspect.CO_VARARGS and not flags & inspect.CO_VARKEYWORDS)
+
+
+def _is_async(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    calls = (function, type(function).__call__)
+    return any(inspect.iscoroutinefunction(one) or inspect.isasyncgenfunction(one) for one in calls)
+
+
+def _name(layers: list[Any]) -> str:
+    """A partial has the name of its function, and a callable object that of its class."""
+    named = next(one for one in layers if hasattr(one, "__name__") or not isinstance(one, functools.partial))
+    return str(getattr(named, "__name__", type(named).__name__))
+
+
+def _docstring(layer: Any) -> str | None:
+    if isinstance(layer, functools.partial):  # Its class's docstring explains partials.
+        return inspect.cleandoc(vars(layer).get("__doc__") or "")
+    if inspect.isclass(layer) or getattr(layer, "__name__", "") == "__call__":  # These would inherit boilerplate.
+        return inspect.cleandoc(layer.__doc__ or "")
+    return inspect.getdoc(layer)
+
+
+def _globals(layer: Any) -> dict[str, Any]:
+    if not inspect.isclass(layer):
+        return layer.__globals__ if inspect.isfunction(layer) else {}
+    modules = [sys.modules[base.__module__] for base in reversed(layer.__mro__) if base.__module__ in sys.modules]
+    return {name: value for module in modules for name, value in vars(module).items()}
+
+
+def _default(parameter: Parameter, innermost: Any) -> Any:
+    if inspect.isclass(innermost) and dataclasses.is_dataclass(innermost):
+        for field in dataclasses.fields(innermost):
+            if field.name == parameter.name and field.default_factory is not dataclasses.MISSING:
+                return Field(default_factory=field.default_factory)
+    return ... if parameter.default is parameter.empty else parameter.default
+
+
+def _is_context(hint: Any) -> bool:
+    """`Context` is defined in a later layer, so it is known here by a method of its own."""
+    return any(
+        _is_context(get_args(member)[0]) if get_origin(member) is Annotated else hasattr(member, "_for_tool")
+        for member in union_members(hint)
+    )
+
+
+def _field_name(parameter: str) -> str:
+    """Pydantic keeps some names for itself. Such a parameter's field gets a name that no parameter can have."""
+    is_reserved = parameter.startswith(("_", "model_")) or parameter == "Config" or hasattr(BaseModel, parameter)
+    return f"parameter {parameter}" if is_reserved else parameter
+
+
+def _model(name: str, declared: Mapping[str, tuple[Any, Any]]) -> type[BaseModel]:
+    fields: dict[str, Any] = {_field_name(parameter): one for parameter, one in declared.items()}
+    config = ConfigDict(extra="forbid", alias_generator=lambda field: field.removeprefix("parameter "))
+    return create_model(name, __config__=config, **fields)
+
+
+def _has_a_schema(name: str, declared: tuple[Any, Any]) -> bool:
+    try:
+        _model(name, {name: declared}).model_json_schema()
+    except _NO_SCHEMA:
+        return False
+    return True
