@@ -62,10 +62,10 @@ class Function:
 
     def call(self, arguments: BaseModel, context: object) -> Any:
         positional, named = [], {}
-        takes_no_keywords = any(map(_forwards_only_positions, self._layers))
+        by_position = any(map(_needs_positions, self._layers))
         for one in self._parameters:
             value = getattr(arguments, self._fields[one.name]) if one.name in self._fields else context
-            if one.kind is one.POSITIONAL_ONLY or (takes_no_keywords and one.kind is one.POSITIONAL_OR_KEYWORD):
+            if one.kind is one.POSITIONAL_ONLY or (by_position and one.kind is one.POSITIONAL_OR_KEYWORD):
                 positional.append(value)
             else:
                 named[one.name] = value
@@ -151,9 +151,10 @@ def _has_its_own_signature(layer: Any) -> bool:
     return inspect.isfunction(layer) and not layer.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
 
 
-def _forwards_only_positions(layer: Any) -> bool:
+def _needs_positions(layer: Any) -> bool:
+    """Return whether a wrapper takes no keywords, or is a `singledispatch`, which looks at its first argument."""
     flags = layer.__code__.co_flags if inspect.isfunction(layer) else 0
-    return bool(flags & inspect.CO_VARARGS and not flags & inspect.CO_VARKEYWORDS)
+    return bool(flags & inspect.CO_VARARGS) and (not flags & inspect.CO_VARKEYWORDS or hasattr(layer, "dispatch"))
 
 
 def _is_async(function: Any) -> bool:

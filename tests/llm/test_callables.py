@@ -144,6 +144,7 @@ RUNNABLE = {
     "decorated to block": blocking(pay),
     "decorated to take positions": by_position(pay),
     "decorated to fill a parameter": with_a_store(functools.wraps(pay)(lambda store, order: pay(order))),
+    "dispatched": functools.singledispatch(pay),
     "cached": functools.cache(Payer.of_the_class),
     "partial": functools.partial(pay_from, "db", key="k"),
     "partial by keyword": functools.partial(pay_from, store="db", key="k"),
