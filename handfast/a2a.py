@@ -8,7 +8,8 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Unpack
-from urllib.parse import urlsplit
+
+import httpx
 
 from handfast.agents.agent import Agent, Options, agent
 from handfast.agents.context import Context
@@ -40,6 +41,7 @@ __all__ = ["RemoteFailed", "remote"]
 
 _JSON = "application/json"
 _LONGEST_PAUSE = 5.0
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 _GOING_ON = (a2a.TASK_STATE_UNSPECIFIED, a2a.TASK_STATE_SUBMITTED, a2a.TASK_STATE_WORKING)
 
 Headers = Mapping[str, str] | Callable[[], Mapping[str, str]]
@@ -71,7 +73,7 @@ def remote(
     from the last artifact that has text or data, or from the last one named `artifact`. The other options are those of
     `@agent`.
     """
-    if "name" not in options or not isinstance(url, str) or not url.startswith(("http://", "https://")):
+    if "name" not in options or not isinstance(url, str) or _origin(url) is None:
         raise Site.here().mistake('write remote("https://...", name=..., owner=..., input=..., output=...).')
     declared = options.get("errors", ())
     ladders: dict[Any, Any] = {
@@ -99,16 +101,35 @@ def _as_parts(data: bytes) -> list[dict[str, Any]]:
     return [{"text": data.decode(), "mediaType": _JSON}]
 
 
+def _origin(url: str) -> tuple[str, bytes, int, bytes] | None:
+    """Return a URL's scheme, host, port and user, or None if it is no HTTP URL.
+
+    The library that sends the requests parses it, so that what is compared is where they would go. The user counts
+    because httpx would send it in place of the Authorization header.
+    """
+    try:
+        parsed = httpx.URL(url)
+    except (httpx.InvalidURL, UnicodeError):
+        return None
+    if parsed.scheme not in _DEFAULT_PORTS or not parsed.raw_host:
+        return None
+    port = _DEFAULT_PORTS[parsed.scheme] if parsed.port is None else parsed.port
+    return parsed.scheme, parsed.raw_host.lower(), port, parsed.userinfo
+
+
 async def _client(url: str, ctx: Context) -> Client:
     card = await A2ACardResolver(ctx.http, url).get_agent_card()
     # The headers were given for this server, and its card must not send them to another.
-    own = [one for one in card.supported_interfaces if urlsplit(one.url)[:2] == urlsplit(url)[:2]]
+    own = [one for one in card.supported_interfaces if _origin(one.url) == _origin(url)]
     usable = a2a.AgentCard(name=card.name, capabilities=card.capabilities, supported_interfaces=own)
     config = ClientConfig(streaming=False, polling=True, httpx_client=ctx.http, supported_protocol_bindings=["JSONRPC"])
     try:
         return ClientFactory(config).create(usable)
     except ValueError:
-        raise HttpRejected("the remote agent's card names no JSON-RPC interface at the card's own host") from None
+        raise HttpRejected(
+            "the remote agent's card names no JSON-RPC interface at the card's own scheme, host and port. "
+            "Give remote() the address that the card names, or have the card corrected"
+        ) from None
 
 
 async def _finished(client: Client, parts: list[dict[str, Any]], ctx: Context) -> a2a.Task:
