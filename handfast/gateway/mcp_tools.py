@@ -26,11 +26,11 @@ from handfast.contracts.exceptions import (
     suggestion,
 )
 from handfast.contracts.schema import documents
-from handfast.contracts.schema.json_schema import Schema, components_of, plain, resolve
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.views.models import to_json
 from handfast.gateway.exposed import Exposed, exposed_agents, standings
+from handfast.gateway.mcp_schemas import has_one_shape, of_an_object, of_results
 from handfast.gateway.roles import PUBLISHER, VIEWER, Forbidden, Principal
 
 RUN_ID = "handfast/run_id"
@@ -149,7 +149,7 @@ class Tools:
         if standing and (failure := standing.failure):
             return _error(failure.code, failure.reason, run.id, agent=failure.agent, detail=failure.detail)
         if standing and (answer := standing.answer):
-            return _success(answer.data if contract and _has_one_shape(contract) else dict(answer), run.id)
+            return _success(answer.data if contract and has_one_shape(contract) else dict(answer), run.id)
         advice = f"Do not call the tool again. Call handfast_get_result with the run_id {json.dumps(run.id)}."
         return _error("STILL_RUNNING", f"{standing.progress if standing else 'it has begun'}. {advice}", run.id)
 
@@ -193,37 +193,15 @@ def keeping_digits(message: bytes) -> bytes:
     return message
 
 
-def _has_one_shape(contract: Contract) -> bool:
-    return len(contract.outputs) == 1 and not contract.may_return_none
-
-
 def _tool(exposed: Exposed) -> types.Tool:
     contract = exposed.contract
     codes = f"\n\nIt may fail with: {', '.join(error.code for error in contract.errors)}." * bool(contract.errors)
     return types.Tool(
         name=contract.name,
         description=(contract.description or f"Takes a {exposed.input.name}.") + codes,
-        input_schema=_of_an_object(exposed.input.accepts),
-        output_schema=_of_an_object(contract.outputs[0].emits)
-        if _has_one_shape(contract)
-        else _of_any_answer(contract),
+        input_schema=of_an_object(exposed.input.accepts),
+        output_schema=of_results(contract),
     )
-
-
-def _of_an_object(schema: Schema) -> Schema:
-    """MCP wants the type at the top, where a model that contains itself has only a reference."""
-    top = {key: value for key, value in (schema | resolve(schema, schema)).items() if key != "$ref"}
-    return {**plain(top), "type": "object"}
-
-
-def _of_any_answer(contract: Contract) -> Schema:
-    definitions: Schema = {}
-    for spec in contract.outputs:
-        definitions |= components_of(spec.name, spec.emits, "#/$defs/")
-    answers = [({"const": spec.name}, {"$ref": f"#/$defs/{spec.name}"}) for spec in contract.outputs]
-    answers += [({"type": "null"}, {"type": "null"})] * contract.may_return_none
-    choices = [{"properties": {"type": kind, "data": data}} for kind, data in answers]
-    return {"type": "object", "required": ["type", "data"], "anyOf": choices, "$defs": definitions}
 
 
 def _success(value: Any, run_id: str | None = None) -> types.CallToolResult:

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import json
 import sys
+from types import SimpleNamespace
 
 import httpx
 import httpx2
+import jsonschema_rs
 import mcp
 import pytest
 from a2a.client import ClientConfig, create_client
@@ -16,8 +18,9 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from mcp.client.streamable_http import streamable_http_client
 
 from handfast import AgentError, Context, Event, Flow, Retry, RunFailed, agent
-from handfast.a2a import RemoteFailed, _result, remote
-from handfast.contracts.errors import InvalidOutput
+from handfast.a2a import RemoteFailed, _client, _result, remote
+from handfast.contracts.errors import HttpRejected, InvalidOutput
+from handfast.contracts.exceptions import DeclarationError
 from handfast.demo.finance.agents import finance
 from handfast.demo.legal.agents import legal, legal_basic
 from handfast.demo.renewals.agents import renewal
@@ -76,6 +79,9 @@ async def test_an_mcp_client_drives_the_demo(stack, gateway, mode):
         assert {name for name in tools if not name.startswith("handfast_")} == {"sales", "renewal"}
         assert "term_years" in tools["renewal"].input_schema["required"]
         assert "price" in tools["renewal"].output_schema["properties"]
+        fits = jsonschema_rs.validator_for(tools["renewal"].output_schema).is_valid
+        assert fits((await client.call_tool("renewal", {})).structured_content), "some clients check errors too"
+        assert not fits({"price": 1})
         proposal = (await client.call_tool("sales", REQUEST)).structured_content
         package = await client.call_tool("renewal", proposal, progress_callback=progress)
         assert package.structured_content["price"] == 158_400
@@ -296,6 +302,43 @@ def test_how_a_remote_answer_is_read(artifacts, text):
     done = {"status": {"state": "TASK_STATE_COMPLETED"}, "artifacts": [{"parts": parts} for parts in artifacts]}
     with contextlib.nullcontext() if text else pytest.raises(InvalidOutput):
         assert _result(ParseDict(done, a2a.Task()), Answer, {}, None).text == text
+
+
+@pytest.mark.parametrize(
+    ("given", "in_the_card", "is_used"),
+    [
+        ("https://far.example/a", "https://far.example:443/rpc", True),
+        ("https://far.example:443/a", "https://far.example/rpc", True),
+        ("http://far.example/a", "HTTP://FAR.example:80/rpc", True),
+        ("https://bücher.example/a", "https://xn--bcher-kva.example/rpc", True),
+        ("https://far.example/a", "https://far.example:80/rpc", False),
+        ("https://far.example/a", "https://far.example:0/rpc", False),
+        ("https://far.example/a", "http://far.example:443/rpc", False),
+        ("https://far.example/a", "https://far.example.other.example/rpc", False),
+        ("https://far.example/a", "https://far.example@other.example/rpc", False),
+        ("https://far.example/a", "https://user:word@far.example/rpc", False),
+        ("https://far.example/a", "https://far.example:port/rpc", False),
+        ("https://far.example/a", "https://[far/rpc", False),
+        ("https://far.example/a", "/rpc", False),
+    ],
+)
+async def test_a_remote_card_is_followed_only_to_its_own_origin_however_that_is_spelled(given, in_the_card, is_used):
+    def answer(request):  # A test cannot listen at the default ports, so this stands in for the network.
+        if request.method == "POST":
+            return httpx.Response(200, json={"jsonrpc": "2.0", "id": 1, "result": {"id": request.url.path}})
+        interface = {"url": in_the_card, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
+        return httpx.Response(200, json={"name": "far", "supportedInterfaces": [interface]})
+
+    async with httpx.AsyncClient(transport=httpx.MockTransport(answer)) as web:
+        with contextlib.nullcontext() if is_used else pytest.raises(HttpRejected, match="own scheme, host and port"):
+            client = await _client(given, SimpleNamespace(http=web))
+            assert (await client.get_task(a2a.GetTaskRequest(id="1"))).id == "/rpc"
+
+
+@pytest.mark.parametrize("url", ["far.example", "https://", "https://far.example:port"])
+def test_a_remote_agent_needs_a_whole_url(url):
+    with pytest.raises(DeclarationError, match="write remote"):
+        remote(url, name="far", owner="b", input=Ask, output=Answer)
 
 
 async def test_a_missing_extra_is_named(gateway, monkeypatch):
