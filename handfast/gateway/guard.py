@@ -10,16 +10,25 @@ import hmac
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handfast.gateway import problems
+from handfast.gateway import oauth_metadata, problems
 from handfast.gateway.oidc import Provider
 from handfast.gateway.roles import ADMIN, NotSignedIn, Principal
 from handfast.gateway.settings import GatewaySettings
 from handfast.gateway.tokens import ADMINISTRATOR, NamedTokens, hashed
 from handfast.telemetry import traces
 
-OPEN_PATHS = ("/", "/healthz", "/readyz", "/auth/provider", "/auth/token")
+OPEN_PATHS = (
+    "/",
+    "/healthz",
+    "/readyz",
+    "/auth/provider",
+    "/auth/token",
+    oauth_metadata.GATEWAY_METADATA,
+    oauth_metadata.MCP_METADATA,
+)
 """Only these paths and the console's files under /assets/ need no token. None reveals anything about the mesh."""
 
 _LARGEST_OPEN_BODY = 16 * 1024
@@ -39,11 +48,12 @@ class Authenticator:
     """An authenticator identifies the caller from the administrator's token, a named token or an OIDC token."""
 
     def __init__(self, settings: GatewaySettings, administrators_token: str) -> None:
+        self.settings = settings
         self._administrator = hashed(administrators_token)
         self._named = NamedTokens(settings.tokens_file)
         self.provider = Provider(settings) if settings.oidc_issuer else None
 
-    async def principal(self, authorization: str) -> Principal:
+    async def principal(self, authorization: str, path: str) -> Principal:
         scheme, _, token = authorization.partition(" ")
         if scheme.lower() != "bearer" or not (token := token.strip()):
             raise NotSignedIn("this needs a token. Send it as the header Authorization: Bearer TOKEN.")
@@ -52,7 +62,7 @@ class Authenticator:
         if named := self._named.principal(token):
             return named
         if self.provider and token.count(".") == 2:
-            return await self.provider.principal(token)
+            return await self.provider.principal(token, oauth_metadata.audiences(self.settings, path))
         raise NotSignedIn("the token is not valid here. It may have been revoked, or be from an earlier start.")
 
 
@@ -60,7 +70,7 @@ class Guard:
     """This ASGI middleware authenticates each request, limits its size, and adds security headers to the response."""
 
     def __init__(self, app: ASGIApp, authenticator: Authenticator, largest_body: int) -> None:
-        self._app, self._doorkeeper, self._largest_body = app, authenticator, largest_body
+        self._app, self._authenticator, self._largest_body = app, authenticator, largest_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -74,13 +84,18 @@ class Guard:
             if message["type"] == "http.response.start":
                 started, lasting = True, is_asset and message["status"] == 200
                 caching = "max-age=31536000, immutable" if lasting else "no-store"
-                MutableHeaders(scope=message).update(_HEADERS | {"Cache-Control": caching})
+                added = _HEADERS | {"Cache-Control": caching}
+                if message["status"] == 401:
+                    added["WWW-Authenticate"] = oauth_metadata.challenge(
+                        self._authenticator.settings, HTTPConnection(scope)
+                    )
+                MutableHeaders(scope=message).update(added)
             await send(message)
 
         try:
             limit = _LARGEST_OPEN_BODY
             if not (is_asset or path in OPEN_PATHS):
-                scope["user"] = await self._doorkeeper.principal(headers.get("authorization", ""))
+                scope["user"] = await self._authenticator.principal(headers.get("authorization", ""), path)
                 limit = self._largest_body
             _check_size(int(headers.get("content-length", 0)), limit)
             with traces.continuing(headers):

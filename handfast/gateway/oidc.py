@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import httpx
@@ -40,7 +41,8 @@ class Provider:
         self._tried = self._fetched = -math.inf
         self._fetching = asyncio.Lock()
 
-    async def principal(self, token: str) -> Principal:
+    async def principal(self, token: str, resources: Sequence[str] = ()) -> Principal:
+        """Verify a token. Its audience must be a configured one, or one of `resources`."""
         import jwt
 
         settings = self.settings
@@ -54,7 +56,7 @@ class Provider:
                 jwt.PyJWK(found, found.get("alg") or header["alg"]),
                 _ALGORITHMS,
                 {"require": ["exp", "iss", "aud", "sub"]},
-                audience=[one for one in (settings.oidc_audience, settings.oidc_client_id) if one],
+                audience=[one for one in (settings.oidc_audience, settings.oidc_client_id, *resources) if one],
                 issuer=settings.oidc_issuer,
                 leeway=_CLOCK_SKEW,
             )

@@ -76,7 +76,7 @@ def problem(
 ) -> Response:
     errors = [FieldProblem(field=field_path(one.path), **dict(one)) for one in problems[:MOST_PROBLEMS_SHOWN]]
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors, failure=failure)
-    return Response(to_json(body), status, {"WWW-Authenticate": "Bearer"} if status == 401 else {}, MEDIA_TYPE)
+    return Response(to_json(body), status, media_type=MEDIA_TYPE)
 
 
 def answer(error: Exception) -> Response:

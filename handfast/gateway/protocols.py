@@ -12,6 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from handfast.coordinator.mesh import Mesh
 from handfast.gateway.exposed import exposed_agent, need_extra
+from handfast.gateway.oauth_metadata import MCP_PATH, base_url
 from handfast.gateway.roles import PUBLISHER, VIEWER, Principal
 from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles
 
@@ -50,7 +51,7 @@ class _McpExchange(Response):
             await manager.handle_request(scope, replay, send)
 
 
-@router.post("/mcp", **_OPTIONS)
+@router.post(MCP_PATH, **_OPTIONS)
 async def mcp(request: Request, mesh: TheMesh, caller: Caller) -> Response:
     await _load("MCP", "mcp", "mcp_tools")
     return _McpExchange(mesh, caller, await request.body())
@@ -61,8 +62,7 @@ async def a2a_card(agent: str, request: Request, mesh: TheMesh) -> Response:
     await _load("A2A", "a2a", "a2a_tasks")
     from handfast.gateway.a2a_tasks import card
 
-    base_url = request.app.state.settings.public_url or str(request.base_url).rstrip("/")
-    return reply(card(await exposed_agent(mesh, agent), base_url))
+    return reply(card(await exposed_agent(mesh, agent), base_url(request.app.state.settings, request)))
 
 
 @router.post("/a2a/{agent:text}", **_OPTIONS)

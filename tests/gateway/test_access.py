@@ -21,6 +21,8 @@ from support.gateway import ADMIN, bearer, serving
 ROLES = {"viewer", "publisher", "approver:a", "operator"}
 READERS = {"viewer", "operator"}
 OPEN = {"GET /", "GET /healthz", "GET /readyz", "GET /auth/provider", "POST /auth/token", "GET /assets"}
+METADATA = "/.well-known/oauth-protected-resource"
+OPEN |= {f"GET {METADATA}", f"GET {METADATA}/mcp"}
 ALLOWED = {
     "GET /api/me": ROLES,
     "GET /openapi.json": READERS | {"publisher"},
@@ -168,6 +170,46 @@ async def test_oidc_tokens(stack, monkeypatch):
         old = idp.token()
         idp.rotate()
         assert (await me(idp.token()), await me(old)) == (("user-1", []), 401)
+
+
+async def test_no_oauth_metadata_is_published_without_oidc(gateway):
+    for path in (METADATA, f"{METADATA}/mcp"):
+        assert (await gateway.get(path, headers={"Authorization": ""})).status_code == 404
+
+
+@pytest.mark.parametrize("public_url", [None, "https://mesh.example/"])
+async def test_with_oidc_a_refusal_leads_to_the_oauth_metadata(stack, public_url):
+    settings = {"oidc_audience": "mesh", "oidc_scope": "openid mesh", "public_url": public_url}
+    async with identity.serving() as idp, serving(stack, oidc_issuer=idp.url, **settings) as gateway:
+        del gateway.headers["Authorization"]
+        base = "https://mesh.example" if public_url else gateway.url
+        for path, resource in (("/mcp", "/mcp"), ("/api/events", "")):
+            challenge = f'Bearer resource_metadata="{base}{METADATA}{resource}"'
+            assert (await gateway.post(path)).headers["www-authenticate"] == challenge
+            expired = await gateway.post(path, headers=bearer(idp.token(exp=1)))
+            assert expired.headers["www-authenticate"] == f'{challenge}, error="invalid_token"'
+            assert (await gateway.get(METADATA + resource)).json() == {
+                "resource": base + resource,
+                "resource_name": "handfast",
+                "authorization_servers": [idp.url],
+                "scopes_supported": ["openid", "mesh"],
+                "bearer_methods_supported": ["header"],
+            }
+
+
+async def test_a_published_resource_is_an_audience_only_if_the_public_url_is_set(stack):
+    async def admits(path, audience):
+        return (await gateway.post(path, headers=bearer(idp.token(aud=audience)))).status_code != 401
+
+    public = "https://mesh.example"
+    async with identity.serving() as idp:
+        async with serving(stack, oidc_issuer=idp.url, oidc_audience="mesh", public_url=public) as gateway:
+            assert await admits("/mcp", f"{public}/mcp")
+            assert await admits("/api/events", public)
+            assert not await admits("/api/events", f"{public}/mcp")
+            assert not await admits("/mcp", "https://other.example/mcp")
+        async with serving(stack, oidc_issuer=idp.url, oidc_audience="mesh") as gateway:
+            assert not await admits("/mcp", f"{gateway.url}/mcp")
 
 
 @pytest.mark.parametrize(
