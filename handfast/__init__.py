@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from handfast.agents.context import Context
     from handfast.agents.join import join
     from handfast.agents.prompt import prompt
+    from handfast.contracts.blobs import Blob
     from handfast.contracts.converters import converter
     from handfast.contracts.errors import AgentError
     from handfast.contracts.events import Escalated, Event
@@ -27,6 +28,7 @@ else:
             "handfast.agents.context": ["Context"],
             "handfast.agents.join": ["join"],
             "handfast.agents.prompt": ["prompt"],
+            "handfast.contracts.blobs": ["Blob"],
             "handfast.contracts.converters": ["converter"],
             "handfast.contracts.errors": ["AgentError"],
             "handfast.contracts.events": ["Escalated", "Event"],
@@ -53,6 +55,7 @@ __all__ = [
     "Add",
     "Agent",
     "AgentError",
+    "Blob",
     "Breaker",
     "Compute",
     "Context",

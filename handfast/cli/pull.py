@@ -11,7 +11,7 @@ from typing import Any
 from handfast.cli.files import File, write_text
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.exceptions import UsageError, missing_extra
-from handfast.contracts.schema.json_schema import Schema, resolve
+from handfast.contracts.schema.json_schema import Schema, is_blob, resolve
 from handfast.contracts.versions.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype, Scale, as_code
 from handfast.coordinator.mesh import Mesh
 from handfast.registry.losses import alters_values, between
@@ -62,6 +62,8 @@ def source_of(specs: list[EventSpec]) -> str:
         for name, node in [(own, top), *((names[name], node) for name, node in spec.emits.get("$defs", {}).items())]:
             if (form := next(_encodings(node.get("properties", {})), "utf8")) != "utf8":
                 encodings[name] = form
+    if has_blobs := "#/$defs/Blob'" in str(definitions):  # The generator needs a class, which is then taken out.
+        definitions["Blob"] = {"type": "object", "properties": {"name": {"type": "string"}}}
     warnings.filterwarnings("ignore", category=FutureWarning)  # About its choice of formatters, which is ours to make.
     source = generator.generate(
         json.dumps({"$defs": definitions}),
@@ -80,7 +82,8 @@ def source_of(specs: list[EventSpec]) -> str:
         formatters=[generator.Formatter.BLACK, generator.Formatter.ISORT],
     )
     assert isinstance(source, str)
-    imported = {"Event"}
+    source = re.sub(r"^class Blob\(BaseModel\):\n(    .*\n)*\n*", "", source, flags=re.MULTILINE)
+    imported = {"Event", "Blob"} if has_blobs else {"Event"}
     for name, spec in events.items():
         bases = f'Event, name="{spec.name}", version={spec.version}'
         if alters_values(changes := between(spec.changes, 1, spec.version)):  # No schema shows what they mean.
@@ -126,6 +129,7 @@ def _free(title: str, taken: Schema) -> str:
     name = "".join(word[0].upper() + word[1:] for word in words) or "Model"
     while name in taken or name in (
         "Event",
+        "Blob",
         *(change.__name__ for change in (Rename, Move, Add, Remove, Retype, MapValues, Compute, Scale)),
         "BaseModel",
         "Field",
@@ -146,6 +150,9 @@ def _plain(node: Any, names: dict[str, str]) -> Any:
         return [_plain(item, names) for item in node]
     if not isinstance(node, dict):
         return node
+    if is_blob(node):
+        described = {"description": node["description"]} if "description" in node else {}
+        return {"$ref": "#/$defs/Blob", **described}
     plain = {key: value for key, value in node.items() if key in _KEPT}
     for key in plain.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
         plain[key] = _plain(plain[key], names)

@@ -24,6 +24,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationUnexpectedValue, SchemaSerializer, SchemaValidator, core_schema
 
 from handfast.contracts import jsontext
+from handfast.contracts.blobs import JsonWithBlobs, may_refer, reading_from, with_source_of, with_written_blobs
 from handfast.contracts.equality import Change, Comparison, ComparisonAsText
 from handfast.contracts.exceptions import FieldProblem, InvalidEvent
 from handfast.contracts.jsontext import START_OF_A_NUMBER
@@ -78,6 +79,9 @@ class Codec:
 
     def read(self, data: bytes) -> Any:
         """Raises ValidationError, or InvalidEvent for a number that is out of range."""
+        if type(data) is JsonWithBlobs:
+            with reading_from(data.source):
+                return self.read(bytes(data))
         if self._is_suspect and self._is_suspect(data) and (parsed := self._parse_if_needed(data)):
             return self._exact_validator.validate_python(parsed[0])
         return self._validate(data)
@@ -94,6 +98,10 @@ class Codec:
 
     def dump(self, value: Any, **options: Any) -> bytes:
         """Return a value's JSON, unchecked. Raises InvalidEvent."""
+        data = self._dump(value, options)
+        return with_written_blobs(data, functools.partial(self._dump, value, options)) if may_refer(data) else data
+
+    def _dump(self, value: Any, options: dict[str, Any]) -> bytes:
         try:
             try:
                 return self._serializer.to_json(value, by_alias=True, warnings=False, **options)
@@ -121,7 +129,8 @@ class Codec:
         """Write each number that came in an untyped field with more digits than a float has as a number again."""
         before = _MARK.set(mark := uuid.uuid4().hex)
         try:
-            return re.sub(rf'"{mark}([^"]+)"'.encode(), rb"\1", self.dump(value))
+            marked = self.dump(value)
+            return with_source_of(marked, re.sub(rf'"{mark}([^"]+)"'.encode(), rb"\1", marked))
         finally:
             _MARK.reset(before)
 
@@ -165,13 +174,17 @@ AS_TEXT = ComparisonAsText(_change_in_model)
 
 def untyped_json(value: Any, fallback: Callable[[Any], Any] | None = None) -> bytes:
     """Return the JSON of a value for a reader that has no model of it. Raises InvalidEvent if any of it is lost."""
+
+    def write() -> bytes:
+        return pydantic_core.to_json(_with_binary_data(value), fallback=fallback, inf_nan_mode="strings")
+
     try:
-        data = pydantic_core.to_json(_with_binary_data(value), fallback=fallback, inf_nan_mode="strings")
+        data = write()
     except ValueError as error:
         raise InvalidEvent(f"it cannot be written as JSON: {error}") from None
     if change := AS_TEXT.change(value, pydantic_core.from_json(data)):
         raise WouldChange(change)
-    return data
+    return with_written_blobs(data, write) if may_refer(data) else data
 
 
 def _with_binary_data(value: Any) -> Any:

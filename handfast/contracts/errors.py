@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transf
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
 
 from handfast.contracts import jsontext
+from handfast.contracts.blobs import may_refer
 from handfast.contracts.codec import AS_TEXT, codec_of
 from handfast.contracts.declarations import Duration, Site, as_seconds
 from handfast.contracts.exceptions import FieldProblem, InvalidEvent, RunFailed, explain
@@ -171,6 +172,12 @@ class Failure(BaseModel, frozen=True):
     """This names the class of the exception that the step's own handler did not handle."""
     quotes_exception: bool | None = None
     """This is None if an older release or another language wrote the failure, so read `may_quote_exception`."""
+    _detail_with_blobs: list[bytes] = []
+
+    @property
+    def detail_with_blobs(self) -> list[bytes]:
+        """If a handler has just raised this with Blobs in its detail, this lists the JSON that has their bytes."""
+        return self._detail_with_blobs
 
     @property
     def may_quote_exception(self) -> bool:
@@ -202,7 +209,7 @@ class Failure(BaseModel, frozen=True):
         if isinstance(error, RemoteFailure):
             return error.failure
         try:
-            detail = jsontext.loads(codec_of(error.__detail_model__).write(error.__detail__, AS_TEXT))
+            detail = jsontext.loads(data := codec_of(error.__detail_model__).write(error.__detail__, AS_TEXT))
         except (ValidationError, InvalidEvent) as problem:
             why = explain(problem) if isinstance(problem, ValidationError) else problem
             return cls.of(
@@ -211,7 +218,7 @@ class Failure(BaseModel, frozen=True):
         wait = None if error.retry_after is None else float(as_seconds(error.retry_after))
         usable = None if wait is None or not math.isfinite(wait) else max(wait, 0)
         reason, message = str(error), _message_of(error)
-        return cls(
+        failure = cls(
             code=error.__error_code__,
             reason=reason,
             detail=detail,
@@ -221,6 +228,9 @@ class Failure(BaseModel, frozen=True):
             else None,
             quotes_exception=quotes_exception(error),
         )
+        if may_refer(data):
+            failure._detail_with_blobs.append(data)
+        return failure
 
     @classmethod
     def of_called_agent(cls, error: CallFailed) -> Failure:

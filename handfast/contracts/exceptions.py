@@ -12,6 +12,7 @@ MOST_PROBLEMS_SHOWN = 20
 
 _PYDANTIC_KINDS = {
     "missing": "missing",
+    "attachment": "attachment",
     "extra_forbidden": "unknown",
     "int_from_float": "type",
     "string_pattern_mismatch": "pattern",

@@ -29,7 +29,7 @@ def document(catalog: Catalog, settings: Settings, revision: int) -> dict[str, A
         for version in versions:
             spec = _fullest([party for party in parties if party.spec.version == version], owner).spec
             messages[key := f"{name}.v{version}"] = _message(name, version)
-            schemas |= components_of(key, draft_7(spec.accepts))
+            schemas |= components_of(key, draft_7(spec.accepts), uploads=False)
         if versions:
             channels[name] = {
                 "address": f"{settings.namespace}.run.{{run}}.out.{{agent}}.{{step}}.{label_token(name)}",

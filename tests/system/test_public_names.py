@@ -8,9 +8,9 @@ import pytest
 # Users' code depends on these. Add names, and never move or remove one.
 PUBLIC_NAMES = {
     "handfast": """
-        Add Agent AgentError Breaker Compute Context Escalate Escalated Event Fallback Flow HandfastError MapValues
-        Mesh Move RateLimit Remove Rename Retry Retype Run RunConflict RunFailed Scale Service agent converter join
-        prompt
+        Add Agent AgentError Blob Breaker Compute Context Escalate Escalated Event Fallback Flow HandfastError
+        MapValues Mesh Move RateLimit Remove Rename Retry Retype Run RunConflict RunFailed Scale Service agent
+        converter join prompt
     """,
     "handfast.a2a": "RemoteFailed remote",
     "handfast.contracts": "compare",

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from handfast.contracts.blobs import KIND
 from handfast.contracts.codec import BASE64
 from handfast.contracts.schema.stored import schemas_of
 
@@ -22,6 +23,19 @@ _BINARY: Schema = {
     "type": "object",
     "properties": {BASE64: {"type": "string"}},
     "required": [BASE64],
+    "additionalProperties": False,
+}
+_INLINE_FILE: Schema = {
+    "type": "object",
+    "title": "File",
+    "description": "A file to upload. It is stored once, and the event gets a reference to it.",
+    "properties": {
+        "kind": {"const": KIND, "type": "string"},
+        "name": {"type": "string"},
+        "content_type": {"type": "string", "description": "By default, it is guessed from the name."},
+        BASE64: {"type": "string", "contentEncoding": "base64"},
+    },
+    "required": ["kind", "name", BASE64],
     "additionalProperties": False,
 }
 
@@ -50,13 +64,18 @@ def _rewritten(node: Any, rewrite: Callable[[Schema], Schema]) -> Any:
     }
 
 
-def plain(schema: Schema, rename: Callable[[str], str] = str) -> Schema:
-    """For other people's tools: without our `x-` keywords, and with each reference passed through `rename`."""
+def plain(schema: Schema, rename: Callable[[str], str] = str, *, uploads: bool = True) -> Schema:
+    """For other people's tools: without our `x-` keywords, and with each reference passed through `rename`.
+
+    With `uploads`, an attachment may also be a file in base64, as every way in but the wire protocol allows.
+    """
 
     def rewrite(node: Schema) -> Schema:
         kept = {key: value for key, value in node.items() if not _is_ours(key, value)}
         if is_bytes(node):
             return _or(kept, _BINARY, ("type", "format"))
+        if is_blob(node) and uploads:
+            return _or(kept, _INLINE_FILE, ("type", "properties", "required"))
         return kept | ({"$ref": rename(node["$ref"])} if "$ref" in node else {})
 
     return dict(_rewritten(schema, rewrite))
@@ -66,6 +85,11 @@ def is_bytes(node: Schema) -> bool:
     """Return whether a node is of bytes that travel as text, or as `{"base64": ...}` if they are not UTF-8."""
     limits = node.get("x-core")
     return isinstance(limits, dict) and limits.get("encoding") == "utf8"
+
+
+def is_blob(node: Schema) -> bool:
+    """Return whether a node is of an attachment, which travels as a reference."""
+    return node.get("x-blob") is True
 
 
 def with_other_forms(schema: Schema) -> Schema:
@@ -124,7 +148,9 @@ def draft_7(schema: Schema) -> Schema:
     return dict(_rewritten(schema, rewrite))
 
 
-def components_of(name: str, schema: Schema, home: str = "#/components/schemas/") -> dict[str, Schema]:
+def components_of(
+    name: str, schema: Schema, home: str = "#/components/schemas/", *, uploads: bool = True
+) -> dict[str, Schema]:
     """A schema and its definitions, as entries for the `components.schemas` of an OpenAPI or AsyncAPI document."""
 
     def key(definition: str) -> str:
@@ -134,5 +160,5 @@ def components_of(name: str, schema: Schema, home: str = "#/components/schemas/"
         definition = reference.removeprefix("#/$defs/")
         return home + (key(definition) if definition != reference else name + reference[1:])
 
-    whole = plain(schema, rename)
+    whole = plain(schema, rename, uploads=uploads)
     return {key(definition): one for definition, one in whole.pop("$defs", {}).items()} | {name: whole}

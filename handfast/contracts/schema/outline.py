@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
-from handfast.contracts.schema.json_schema import Schema, resolve
+from handfast.contracts.schema.json_schema import Schema, is_blob, resolve
 
 _MOST_FIELDS = 2000
 _DEEPEST = 20
@@ -33,7 +33,7 @@ def _fields(node: object, root: Schema, path: str, within: tuple[str, ...]) -> I
     if not isinstance(node, dict) or node.get("$ref") in within or len(within) > _DEEPEST:
         return
     within, node = (*within, *filter(None, [node.get("$ref")])), resolve(node, root)
-    for name, field in node.get("properties", {}).items():
+    for name, field in () if is_blob(node) else node.get("properties", {}).items():
         own = f"{path}.{name}" if path else name
         yield own, _kind(field, root, 0) + ("" if name in node.get("required", ()) else _optional(field))
         yield from _fields(field, root, own, within)
@@ -64,6 +64,8 @@ def _kind(node: object, root: Schema, depth: int) -> str:
     node = resolve(node, root)
     if members := [*node.get("anyOf", ()), *node.get("oneOf", ())]:
         return " or ".join(dict.fromkeys(_kind(member, root, depth + 1) for member in members))
+    if is_blob(node):
+        return "attachment"
     if "enum" in node or "const" in node:
         return " or ".join(map(_json, node.get("enum") or [node.get("const")]))
     kind = node.get("format") or node.get("type", "anything")

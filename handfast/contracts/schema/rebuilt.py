@@ -12,12 +12,14 @@ from typing import Any
 
 from pydantic_core import core_schema
 
+from handfast.contracts.blobs import KIND
 from handfast.contracts.codec import Codec
 from handfast.contracts.schema import leaves
-from handfast.contracts.schema.json_schema import Schema
+from handfast.contracts.schema.json_schema import Schema, is_blob
 
 MEMBER = "\0"
 """In an error's location, this stands for a member of a union."""
+_NOT_A_BLOB = f'must be an attachment. Upload a file, or write {{"kind": "{KIND}", "name": ..., "base64": ...}}'
 
 
 def codec_for(schema: Schema) -> Codec:
@@ -40,6 +42,8 @@ def _core(node: Any) -> Any:
         return core_schema.definition_reference_schema(node["$ref"].rpartition("/")[2])
     if leaves.is_leaf(node):
         return _leaf(node)
+    if is_blob(node):
+        return core_schema.custom_error_schema(_model(node), "attachment", custom_error_message=_NOT_A_BLOB)
     if "anyOf" in node:
         return _union(node["anyOf"])
     if node.get("type") == "array":

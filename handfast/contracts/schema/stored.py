@@ -16,6 +16,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import SchemaValidator, to_jsonable_python
 
+from handfast.contracts import blobs
 from handfast.contracts.schema import leaves
 from handfast.contracts.schema.defaults import described_default, examples_of, in_order
 from handfast.contracts.schema.fingerprints import UNSURE, attributes_used, digest, fingerprint
@@ -110,6 +111,8 @@ class _Describer:
         return {"$ref": f"#/$defs/{self.names[key]}"}
 
     def _written(self, core: Core, config: Core, writing: bool) -> Json:
+        if blobs.is_core_of_a_blob(core):  # Its code is handfast's own, and so is no part of the contract.
+            return {**self.node(blobs.reference(), {}, writing), "x-blob": True}
         if masks(core) or masks(core.get("lax_schema", {})):
             return self._secret(core, config, writing)
         serializer = core.get("serialization")

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from handfast.contracts import expressions
+from handfast.contracts.blobs import may_refer
 from handfast.contracts.codec import untyped_json
 from handfast.contracts.declarations import Declared, Site
 from handfast.contracts.versions import edits
@@ -317,11 +318,14 @@ def _list_of(path: Path) -> Path:
 
 def _json(value: Any) -> Any:
     try:
-        return json.loads(untyped_json(value))
+        data = untyped_json(value)
     except ValueError:
         raise Site.here().mistake(
             f"{value!r} is stored in the registry, so it must be a value that JSON can carry."
         ) from None
+    if may_refer(data):
+        raise Site.here().mistake(f"{value!r} is stored in the registry, which holds no attachments. Use a @converter.")
+    return json.loads(data)
 
 
 def _code(value: Any) -> str:
