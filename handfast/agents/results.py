@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, ValidationError
 
+from handfast.contracts.blobs import with_source_of
 from handfast.contracts.codec import AS_TEXT, Codec
 from handfast.contracts.equality import Change, ComparisonOfResults
 from handfast.contracts.errors import InvalidOutput
@@ -45,7 +46,7 @@ class StoredResult:
                 if lost:
                     return LOST
                 kept = self._misfit
-        return b'{"kept":"%s","value":%s}' % (kept, data)
+        return with_source_of(data, b'{"kept":"%s","value":%s}' % (kept, data))
 
     def _note(self, change: Change) -> None:
         self._problem = f" {field_path(change.path[1:])}: {change.message}."
@@ -62,7 +63,7 @@ class StoredResult:
             why = "is not plain JSON" if self._misfit == b"untyped" else "would be read back as another value"
             raise InvalidOutput(f"the result of {self.call} {why}. Name its type with returns=.{self._problem}")
         try:
-            return self._codec.read(data)[0]
+            return self._codec.read(with_source_of(stored, data))[0]
         except (ValidationError, InvalidEvent) as error:
             why = explain(error) if isinstance(error, ValidationError) else str(error)
             raise InvalidOutput(f"the result of {self.call} does not fit its type: {why}") from None

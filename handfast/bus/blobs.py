@@ -1,4 +1,4 @@
-"""This module stores data that is too big for one message in a JetStream object store."""
+"""This module stores attachments, and data that is too big for one message, in a JetStream object store."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
-from typing import NamedTuple
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 import nats.errors
 import nats.js.errors
@@ -19,11 +20,13 @@ from nats.js.object_store import ObjectStore
 
 from handfast.bus.connection import Connection, Refused, classify
 from handfast.bus.stream import Stream
-from handfast.contracts.exceptions import BusUnavailable, InvalidEvent
+from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, StoreFull
 from handfast.core.facts import is_run_token
 
 # This is small enough that a full pull of such messages stays well below what the server will queue for one client.
 _LARGEST_BODY = 128 * 1024
+_WRITING, _PRUNING = "being written", "being pruned"
+"""An object that `put_once` stores has one of these as its description while its chunks are not all there."""
 
 
 MakeRoom = Callable[[int], Awaitable[None]]
@@ -33,12 +36,16 @@ BEFORE_A_FETCH: ContextVar[weakref.ref[MakeRoom] | None] = ContextVar("before_a_
 The reference is weak because timers and tasks copy the context, and would keep the attempt's data in memory."""
 
 
-class Blob(NamedTuple):
-    """A blob records when an object was stored, and the subjects of its metadata and of its chunks."""
+class StoredObject(NamedTuple):
+    """This holds an object's metadata, with the time and the sequence at which that was stored."""
 
     at: float
-    meta: str
-    chunks: str
+    seq: int
+    info: dict[str, Any]
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.info.get("deleted") and "digest" in self.info
 
 
 class Blobs:
@@ -77,17 +84,68 @@ class Blobs:
 
         return await self._connection.retry(attempt)
 
-    async def get(self, name: str) -> bytes:
+    async def put_once(self, name: str, data: bytes, sha256: str) -> None:
+        """Store data under a name that only this data can have. Writers that race or crash leave one copy.
+
+        The metadata is written first, marked as deleted, so that every writer adds to the same chunks and pruning
+        finds what a crash has left. Each write is on condition that nothing else was written meanwhile.
+        """
+        written = None
+        while True:
+            found = await self._find(name)
+            info = found.info if found else {}
+            is_begun = info.get("description") == _WRITING
+            if found and (found.is_whole or (is_begun and info["nuid"] == written)):
+                count = -(-len(data) // _chunk_size(info))
+                whole = {"size": len(data), "chunks": count, "digest": _digest(bytes.fromhex(sha256))}
+                if await self._describe(info | whole | {"deleted": False, "description": ""}, found.seq):
+                    return
+                continue
+            if not (is_begun and written is None and _chunk_size(info) <= self.largest_body):
+                info = {"name": name, "bucket": self._bucket, "nuid": uuid.uuid4().hex, "size": 0, "chunks": 0}
+                info |= {"options": {"max_chunk_size": self.largest_body}, "deleted": True, "description": _WRITING}
+            if await self._describe(info, found.seq if found else 0):
+                written = info["nuid"] if await self._write_chunks(info, data) else ""
+
+    async def _write_chunks(self, info: dict[str, Any], data: bytes) -> bool:
+        """Add the chunks that an object lacks. Return False if those that it has are not of this data."""
+        subject, size, last = self._chunks(info), _chunk_size(info), 0
+        for start in range(0, len(data), size):
+            chunk = data[start : start + size]
+            if (seq := await self.stream.write(subject, chunk, "", guard=subject, after=last)) is None:
+                standing = await self.stream.get(next_by_subj=subject, seq=last + 1)
+                if standing is None or standing.data != chunk:
+                    return False
+                seq = standing.seq
+            last = seq
+        return True
+
+    async def _describe(self, info: dict[str, Any], after: int) -> int | None:
+        """Replace an object's metadata, if that is still the message at `after`, and return the new sequence."""
+        subject, data = self._meta(info["name"]), json.dumps(info | {"mtime": datetime.now(UTC).isoformat()})
+        return await self.stream.write(subject, data.encode(), "Nats-Rollup: sub\r\n", guard=subject, after=after)
+
+    async def size_of(self, name: str, *, renew: bool = False) -> int | None:
+        """Return the size of a whole object, or None. With `renew`, a prune that has begun will not remove it."""
+        while (found := await self._find(name)) and found.is_whole:
+            if not renew or await self._describe(found.info, found.seq):
+                return int(found.info["size"])
+        return None
+
+    async def _find(self, name: str) -> StoredObject | None:
+        message = await self.stream.get(last_by_subj=self._meta(name))
+        return message and StoredObject(message.at, message.seq, _parse(message.data))
+
+    async def get(self, name: str, sha256: str | None = None) -> bytes:
         """Read chunk by chunk from the leader. nats-py's get takes quadratic time, and can hang after a reconnect."""
-        meta = f"$O.{self._bucket}.M.{base64.urlsafe_b64encode(name[:200].encode(errors='replace')).decode()}"
-        if found := await self.stream.get(last_by_subj=meta):
-            with contextlib.suppress(ValueError, TypeError, KeyError, Refused):  # handfast did not write this object.
-                info = json.loads(found.data)
+        if (found := await self._find(name)) and found.is_whole:
+            with contextlib.suppress(Refused):
                 if (reference := BEFORE_A_FETCH.get()) and (make_room := reference()):
-                    await make_room(int(info["size"]))
-                chunks = self.stream.walk(f"$O.{self._bucket}.C.{info['nuid']}", end=found.seq)
+                    await make_room(found.info["size"])
+                chunks = self.stream.walk(self._chunks(found.info), end=found.seq)
                 data = b"".join([chunk.data async for chunk in chunks])
-                if info["digest"] == f"SHA-256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode()}":
+                digest = hashlib.sha256(data).digest()
+                if found.info["digest"] == _digest(digest) and sha256 in (None, digest.hex()):
                     return data
         raise InvalidEvent(f"its data, {name} in the object store {self._bucket}, is missing or damaged")
 
@@ -96,20 +154,52 @@ class Blobs:
         with contextlib.suppress(nats.errors.Error):
             await self._store().delete(name)
 
-    async def older_than(self, time: float) -> dict[str, list[Blob]]:
-        """Return the blobs that were stored before `time`, grouped by run. Blobs that belong to no run are left out."""
-        found: dict[str, list[Blob]] = {}
+    async def older_than(self, time: float) -> dict[str, list[StoredObject]]:
+        """Return the objects that were stored before `time`, by run. Those that belong to no run are left out."""
+        found: dict[str, list[StoredObject]] = {}
         async for meta in self.stream.walk(f"$O.{self._bucket}.M.*", end=await self.stream.first_since(time) - 1):
-            with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):  # handfast did not write it.
-                info = json.loads(meta.data)
-                if is_run_token(run := info["name"].partition("/")[0]) and info["nuid"].isalnum():
-                    found.setdefault(run, []).append(Blob(meta.at, meta.subject, f"$O.{self._bucket}.C.{info['nuid']}"))
+            name = (info := _parse(meta.data)).get("name", "")
+            if is_run_token(run := name.partition("/")[0]) and meta.subject == self._meta(name):
+                found.setdefault(run, []).append(StoredObject(meta.at, meta.seq, info))
         return found
 
-    async def purge(self, blobs: Iterable[Blob]) -> None:
-        for blob in blobs:
-            await self.stream.purge(filter=blob.chunks)
-            await self.stream.purge(filter=blob.meta)
+    async def purge(self, objects: Iterable[StoredObject]) -> None:
+        """Remove objects, except any that was stored again since it was listed, as for a new run with an old id.
+
+        Each is marked first, so that no writer takes it for whole while its chunks go, or after a crash between.
+        """
+        for _, seq, info in objects:
+            try:
+                marked = await self._describe(info | {"deleted": True, "description": _PRUNING}, seq)
+            except StoreFull:  # Pruning is how a full store gets room, so it must go on without the mark.
+                marked = seq if (found := await self._find(info["name"])) and found.seq == seq else None
+            if marked:
+                await self.stream.purge(filter=self._chunks(info))
+                await self.stream.purge(filter=self._meta(info["name"]), seq=marked + 1)
+
+    def _meta(self, name: str) -> str:
+        return f"$O.{self._bucket}.M.{base64.urlsafe_b64encode(name[:200].encode(errors='replace')).decode()}"
+
+    def _chunks(self, info: dict[str, Any]) -> str:
+        return f"$O.{self._bucket}.C.{info['nuid']}"
 
     def _store(self) -> ObjectStore:
         return ObjectStore(self._bucket, self.stream.name, self._connection.client.jetstream())
+
+
+def _parse(metadata: bytes) -> dict[str, Any]:
+    """Return an object's metadata, or nothing if that is not as an object store writes it."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
+        info: dict[str, Any] = json.loads(metadata)
+        if isinstance(info["name"], str) and info["nuid"].isalnum() and type(info["size"]) is int:
+            return info
+    return {}
+
+
+def _chunk_size(info: dict[str, Any]) -> int:
+    size = options.get("max_chunk_size") if isinstance(options := info.get("options"), dict) else None
+    return size if type(size) is int and size > 0 else _LARGEST_BODY
+
+
+def _digest(sha256: bytes) -> str:
+    return f"SHA-256={base64.urlsafe_b64encode(sha256).decode()}"

@@ -21,6 +21,7 @@ class Bus:
         self.connection = Connection(settings, patient=patient)
         self.blobs = blobs = Blobs(self.connection)
         self.log = Log(self.connection, blobs)
+        self.attachments = self.log.attachments
         self.ledger = Ledger(self.connection, blobs)
         self.replies_to = functools.cache(functools.partial(Replies, self.log))
         self.trees = SharedTrees(self.log)

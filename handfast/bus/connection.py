@@ -109,6 +109,8 @@ class Connection:
         self._closing = False
         self._replacing: asyncio.Task[None] | None = None
         self.on_reconnect: list[Callable[[], None]] = []
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """While the connection is open, this is the event loop on which it may be used."""
 
     def new_inbox(self) -> str:
         """Under the namespace, so that permissions can keep one mesh's answers from another's users."""
@@ -129,9 +131,10 @@ class Connection:
         else:
             await self._connect()
         self.listen(f"{self._inbox}.*", self._answered)
+        self.loop = asyncio.get_running_loop()
 
     async def close(self) -> None:
-        self._closing = True
+        self._closing, self.loop = True, None
         for task in filter(None, [self._replacing, *self._answering]):
             task.cancel()
         await self.flush()

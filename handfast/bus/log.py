@@ -10,11 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 from cachetools import LRUCache
 from pydantic import BaseModel, ValidationError
 
+from handfast.bus.attachments import Attachments
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
 from handfast.bus.recent import RecentFacts
 from handfast.bus.stream import Message, Stream, Write, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
+from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
 from handfast.core.bodies import Closing
@@ -69,6 +71,7 @@ class Log:
     def __init__(self, connection: Connection, blobs: Blobs) -> None:
         namespace = connection.settings.namespace
         self.connection, self._blobs = connection, blobs
+        self.attachments = Attachments(connection, blobs)
         self.prefix, self._echo = f"{namespace}.run", f"{namespace}.stored"
         self._text = f"{namespace}.text"
         self._republish = {"src": f"{self.prefix}.>", "dest": f"{self._echo}.>"}
@@ -134,6 +137,8 @@ class Log:
         if self._is_too_large(fact):
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
             fact.data = b""
+        elif type(fact.data) is JsonWithBlobs:  # A fact is cached, and must not keep its attachments in memory.
+            fact.data = bytes(fact.data)
         traces.stamp(address.run, fact.attributes)
         # A run has one root, whether it was published or began with a call.
         journal = matching(address.run, agent=ROOT) if address.is_root else address.journal
@@ -280,13 +285,13 @@ class Log:
     # Reading what a fact holds.
 
     async def data(self, fact: Fact) -> bytes:
-        """Return a fact's whole data. Raises InvalidEvent if that is missing."""
+        """Return a fact's whole data, whose Blobs read from the fact's run. Raises InvalidEvent if it is missing."""
         if fact.is_large:
-            return await self._blob(fact, "dataref")
+            return self.attachments.of_run(fact.address.run, await self._blob(fact, "dataref"))
         whole = fact if fact.data is not None else await self.get(fact.address, fact.seq)
         if whole is None or whole.data is None:
             raise InvalidEvent("it is not in the log")
-        return whole.data
+        return self.attachments.of_run(fact.address.run, whole.data)
 
     async def body(self, fact: Fact, model: type[M]) -> M:
         """Return the data of one of handfast's own facts. Raises InvalidInput."""

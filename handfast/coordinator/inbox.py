@@ -26,6 +26,7 @@ from handfast.contracts.exceptions import (
     listed,
     suggestion,
 )
+from handfast.contracts.references import with_inline_files
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
 from handfast.coordinator.paging import checked_in_batches
@@ -114,6 +115,8 @@ class Inbox:
         if isinstance(result, Event):
             sent, result = type_of(type(result)), encode(result)
             event_type = sent.name
+        elif result:
+            result = with_inline_files(result)
         self._log.check_size(len(result or b""))
         value = None if result is None else documents.parse(result)
         if value is None and contract.may_return_none:
@@ -126,16 +129,17 @@ class Inbox:
         if (spec := outputs.get(event_type or next(iter(outputs)))) is None:
             hint = suggestion(event_type or "", outputs) or f" It returns {', '.join(outputs)}."
             raise InvalidEvent(f"{contract.name} does not return {event_type}.{hint}")
-        if sent and sent != spec.type:  # The agent converts it, and says if it cannot.
-            return {"type": sent.name, "version": sent.version, "result": (result or b"").decode()}
-        # A misspelt field would silently leave the right one at its default.
-        problems = documents.unknown_fields(value, [spec.accepts, spec.emits])
-        if problems := problems + documents.refusals(spec.accepts, result or b"null"):
-            lines = listed(problems, "\n  ")
-            raise InvalidEvent(
-                f"the escalation stays open, since that is not a valid {spec.type}:\n  {lines}", problems
-            )
-        return {"type": spec.name, "version": spec.version, "result": (result or b"").decode()}
+        if (sent := sent or spec.type) == spec.type:  # The agent converts another version, and says if it cannot.
+            # A misspelt field would silently leave the right one at its default.
+            problems = documents.unknown_fields(value, [spec.accepts, spec.emits])
+            if problems := problems + documents.refusals(spec.accepts, result or b"null"):
+                lines = listed(problems, "\n  ")
+                raise InvalidEvent(f"the escalation stays open, since that is not a valid {sent}:\n  {lines}", problems)
+        try:
+            await self._log.attachments.keep(case.step.run, result or b"")
+        except InvalidEvent as error:
+            raise type(error)(f"the escalation stays open. {error}", error.problems) from None
+        return {"type": sent.name, "version": sent.version, "result": (result or b"").decode()}
 
     async def decide(self, escalation: str, decision: Decision) -> bool:
         """Store a decision, and return whether the agent has taken it up yet."""

@@ -17,11 +17,14 @@ from typing import Any, NamedTuple, Self
 from handfast.bus.client import Bus
 from handfast.bus.connection import NotPermitted
 from handfast.bus.follow import EarlyViews
+from handfast.contracts.blobs import Blob
 from handfast.contracts.codec import WouldChange, untyped_json
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, encode, type_of
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, UsageError
+from handfast.contracts.references import with_inline_files
+from handfast.coordinator.attachments import attachments_in
 from handfast.coordinator.baseline import Baseline
 from handfast.coordinator.inbox import Escalation, Inbox
 from handfast.coordinator.paging import checked_in_batches, head
@@ -121,7 +124,7 @@ class Mesh:
         by: str | None = None,
     ) -> Run:
         """Like `publish`, for callers that have no model. The version is by default the highest registered."""
-        sent = await self.publisher.check_json(event_type, data, version)
+        sent = await self.publisher.check_json(event_type, data := with_inline_files(data), version)
         return await self._start(Start(_or_new(run_id), metadata, token_budget, by), sent, data)
 
     async def call(
@@ -146,6 +149,8 @@ class Mesh:
             if name != contract.input.name:
                 raise InvalidEvent(f"{agent} takes {contract.input.name}, not {name}.")
             await self._prepare_call(agent, model)
+        else:
+            event = with_inline_files(event)
         sent = await self.publisher.check_json(contract.input.name, event, version, None if contract.join else contract)
         return await self._start(Start(_or_new(run_id), metadata, token_budget, by, contract), sent, event)
 
@@ -194,6 +199,13 @@ class Mesh:
     def run(self, run_id: str) -> Run:
         """A handle on a run that was published earlier."""
         return Run(self, run_id)
+
+    async def attachments(self, run_id: str, sha256: str | None = None) -> list[Blob]:
+        """List the attachments that a run's facts refer to, oldest first. None is fetched until it is read.
+
+        With `sha256`, the search ends at the first that has this hash, and the list holds only that one.
+        """
+        return await attachments_in(self.bus.log, (await self.run(run_id).tree()).facts, sha256)
 
     async def runs(
         self, limit: int = 50, *, before: str | None = None, failed: bool = False, position: int | None = None

@@ -22,7 +22,7 @@ from handfast.core.entries import Fact, Released, Started
 from handfast.core.facts import NOTE
 from handfast.core.step import Step
 from handfast.engine.admission import Admission, Denied
-from handfast.engine.journal import Overtaken, Result, append
+from handfast.engine.journal import Overtaken, Result, append, keep_attachments, with_blobs
 from handfast.engine.memory import BytesInHand
 from handfast.engine.overruns import Overruns
 from handfast.engine.slots import Isolation, Limit, Slot
@@ -119,6 +119,8 @@ class Attempts:
             ending = await work(step, slot)
             if isinstance(ending, Result):
                 self._check_sizes(ending)
+            if ending and (documents := with_blobs(ending)):
+                await keep_attachments(self._bus.log, step, documents)
         except AgentError as error:
             ending = Failure.of(error)
         if ending is None:

@@ -14,11 +14,12 @@ from handfast.agents.results import LOST
 from handfast.bus.client import Bus
 from handfast.bus.log import Log
 from handfast.contracts import jsontext
+from handfast.contracts.blobs import JsonWithBlobs, Source, may_refer
 from handfast.contracts.call_models import CallModels
 from handfast.contracts.contract import CallSpec, Contract
-from handfast.contracts.errors import ApprovalRequired, Failure, InvalidInput
+from handfast.contracts.errors import ApprovalRequired, CallFailed, Failure, InvalidInput, InvalidOutput
 from handfast.contracts.events import E, type_of
-from handfast.contracts.exceptions import InvalidEvent
+from handfast.contracts.exceptions import InvalidEvent, listed
 from handfast.contracts.policies import Escalate
 from handfast.core.bodies import Order, Ruling, to_bytes
 from handfast.core.catalog import Registered
@@ -64,6 +65,10 @@ class StepHost:
     @property
     def short_run_id(self) -> str:
         return self._step.cause.short_run_id
+
+    @property
+    def attachments(self) -> Source:
+        return self._bus.attachments.source(self._step.run)
 
     async def context(self, agent: Agent[..., Any]) -> Context:
         run_id, metadata = await run_details(self._log, self._step.cause)
@@ -128,6 +133,13 @@ class StepHost:
             self._log.check_size(len(value))
         except InvalidEvent:
             value = LOST
+        if isinstance(value, JsonWithBlobs):
+            try:
+                await self._bus.attachments.keep(self._step.run, value)
+            except InvalidEvent as error:
+                await self.keep(key, LOST, memo)  # The function has run, and must not run again.
+                problems = [one.model_copy(update={"path": one.path[2:]}) for one in error.problems]
+                raise InvalidOutput(f"the result for the key {key!r:.100} cannot be kept. {listed(problems)}") from None
         memo = memo or Memo()
         memo.for_step = self._step.id
         fact = draft(self._memo(key, label_of(memo)), memo, value, self._step.cause.child_attributes())
@@ -154,6 +166,12 @@ class StepHost:
 
     async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
         self._log.check_size(len(sent.data))
+        if may_refer(sent.data):
+            try:
+                await self._bus.attachments.keep(self._step.run, sent.data)
+            except InvalidEvent as error:
+                name = self._reader.registry.catalog.name_of(agent)
+                raise CallFailed(str(error), agent=name, with_code="INVALID_INPUT") from None
         return await self._caller().call(claim, agent, sent, within)
 
     @functools.cached_property

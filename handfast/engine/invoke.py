@@ -16,6 +16,7 @@ from typing import Any
 
 from handfast.agents.agent import Agent
 from handfast.agents.context import Context, checked
+from handfast.contracts.blobs import OWN_RUN
 from handfast.contracts.declarations import spoken
 from handfast.contracts.errors import (
     ANSWER_NEEDED,
@@ -109,6 +110,7 @@ class _Invocation:
         agent, signature = self._agent, self._agent.signature
         named = arguments | {signature.context: context} if signature.context else arguments.copy()
         positional = list(map(named.pop, signature.positional))
+        OWN_RUN.set(self._host.attachments)
         call = partial(agent.handler, *positional, **named)
         if agent.timeout:
             self._stalled_before = self._host.stalls.total

@@ -16,7 +16,8 @@ from handfast.bus.client import Bus
 from handfast.bus.connection import NotPermitted
 from handfast.bus.log import Log
 from handfast.bus.table import Row, Table
-from handfast.contracts.errors import Failure, ForeignMessage
+from handfast.contracts.blobs import may_refer
+from handfast.contracts.errors import Failure, ForeignMessage, InvalidOutput, carry_over
 from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import InvalidEvent, StoreFull
 from handfast.core.entries import ESCALATION, Fact, Failed, Outcome, Output, Wait, draft
@@ -58,6 +59,21 @@ async def append(bus: Bus, step: Step, fact: Fact) -> Fact:
     if not ours:
         raise Overtaken
     return standing
+
+
+def with_blobs(ending: Result | Failure) -> list[bytes]:
+    """Return the JSON of those parts of an attempt's ending that refer to attachments."""
+    if isinstance(ending, Failure):
+        return ending.detail_with_blobs
+    return [sent[1] for sent in (ending.output, *ending.emitted) if sent and may_refer(sent[1])]
+
+
+async def keep_attachments(log: Log, step: Step, documents: list[bytes]) -> None:
+    """Store the attachments of what a step is about to end with. Raises InvalidOutput."""
+    try:
+        await log.attachments.keep(step.run, *documents)
+    except InvalidEvent as error:
+        raise carry_over(error, InvalidOutput(f"an attachment cannot be sent. {error}")) from None
 
 
 async def draft_outcome(log: Log, step: Step, ending: Result | Failure, fields: Outcome) -> Fact:

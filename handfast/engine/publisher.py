@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from handfast.bus.log import Log, Written
 from handfast.contracts import jsontext
+from handfast.contracts.blobs import may_refer
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.equality import Comparison
 from handfast.contracts.errors import storable
@@ -29,7 +30,7 @@ from handfast.contracts.versions.changes import is_declared
 from handfast.core.bodies import CallDetail
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Call, Output, draft, run_attributes
-from handfast.core.facts import ASK, OUT, ROOT, TO, Address, input_id, root_id, run_token
+from handfast.core.facts import ASK, OUT, ROOT, TO, Address, input_id, matching, root_id, run_token
 from handfast.core.snapshot import Party
 from handfast.core.step import Step
 from handfast.core.uses import Use
@@ -147,7 +148,8 @@ class Publisher:
         """Store an event, or find the same one stored. `subject` names what must be unique, for the error."""
         if model:
             entry.publisher = f"{self.name}/{EventSpec.of(model).digest}"
-        standing, ours = written = await self._log.append(draft(address, entry, data, attributes))
+        taken = await self._keep_attachments(address, data) if may_refer(data) else None
+        standing, ours = written = taken or await self._log.append(draft(address, entry, data, attributes))
         if ours:
             return written
         sent, stored = EventType(entry.type, entry.version), EventType(standing.address.label, standing.event_version)
@@ -160,6 +162,14 @@ class Publisher:
         if not _same(await self._log.data(standing), data, model):
             raise RunConflict(f"{subject} was already used for a {sent} with other data. Use another for this one.")
         return written
+
+    async def _keep_attachments(self, address: Address, data: bytes) -> Written | None:
+        """Store an event's attachments, unless another event has its place. Then return that one, and store nothing."""
+        place = matching(address.run, agent=ROOT) if address.is_root else address.journal
+        if facts := [fact for fact in (await self._log.read(place)).facts if not fact.is_malformed]:
+            return Written(facts[0], False)
+        await self._log.attachments.keep(address.run, data, begins_the_run=address.is_root)
+        return None
 
 
 def _refuse(problems: Iterable[FieldProblem], sent: EventType) -> None:

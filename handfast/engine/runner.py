@@ -60,9 +60,11 @@ from handfast.engine.journal import (
     append,
     draft_outcome,
     index_malformed,
+    keep_attachments,
     read_journal,
     relay,
     remove_from_the_inbox,
+    with_blobs,
 )
 from handfast.engine.overruns import Overruns
 from handfast.engine.slots import Isolation
@@ -348,7 +350,7 @@ class _Response:
     async def _adopt(self, outcome: Fact) -> Fact:
         """Take a fallback's outcome for the step's own. Raises an AgentError if it is not valid as that."""
         model = self._output_model(outcome.event_type or None)
-        result = self._result(await self._runner.reader.event(outcome, model) if model else None)
+        result = await self._result(await self._runner.reader.event(outcome, model) if model else None)
         self._fields.answered_by = outcome.output.answered_by or self._runner.registry.catalog.author_of(outcome)
         return await self._finish(result)
 
@@ -387,8 +389,9 @@ class _Response:
         event = None
         if model := self._output_model(decision.type):
             sent, data = EventType(type_of(model).name, decision.version or 1), (decision.result or "").encode()
+            data = self._log.attachments.of_run(self._step.run, data)
             event = await self._runner.reader.convert(data, sent, model, "the answer")
-        result = self._result(event)
+        result = await self._result(event)
         self._fields.answered_by = decision.by
         return await self._finish(result)
 
@@ -410,8 +413,10 @@ class _Response:
             raise InvalidOutput(f"{self._agent.name} may not return {event_type}")
         return model
 
-    def _result(self, event: Event | None) -> Result:
-        return Result(None if event is None else checked(event, self._agent.signature.outputs, "returned", "it"), [])
+    async def _result(self, event: Event | None) -> Result:
+        result = Result(None if event is None else checked(event, self._agent.signature.outputs, "returned", "it"), [])
+        await keep_attachments(self._log, self._step, with_blobs(result))  # A converter may have made one.
+        return result
 
 
 def _report(name: str, step: Step, prompt: Fact | None, response: Fact, span: Span) -> None:

@@ -13,8 +13,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from handfast.bus.log import Log
+from handfast.contracts.blobs import may_refer
 from handfast.contracts.errors import FlowError, InvalidInput
-from handfast.contracts.exceptions import TooLarge
+from handfast.contracts.exceptions import InvalidEvent, TooLarge
 from handfast.core.bodies import Order
 from handfast.core.entries import (
     DEADLINE,
@@ -247,7 +248,9 @@ class Instance:
             data = await self._input_of(state, call)
         try:
             self._log.check_size(len(data))
-        except TooLarge as error:
+            if call.agent and may_refer(data):
+                await self._log.attachments.keep(step.run, data)
+        except InvalidEvent as error:
             raise FlowError(f"in the node {call.node}: {error}") from None
         sent = version.node_contract(call.node).input
         request = Request(

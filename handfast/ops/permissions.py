@@ -68,7 +68,7 @@ class Permissions:
         return self._block(allow, [], serves=False)
 
     def _reading(self) -> list[str]:
-        """And what anybody may have to write: large data, and the list of replicas, which a restart empties."""
+        """And what anybody may have to write: attachments, large data, and the list of live replicas."""
         return [
             *(f"$JS.API.STREAM.{verb}.{stream}" for verb in ("INFO", "MSG.GET") for stream in self._streams),
             f"$JS.API.CONSUMER.INFO.{self._log}.*",

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from handfast.bus.log import Log
+from handfast.contracts.blobs import JsonWithBlobs, reading_from
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.converters import spec_for_reading
 from handfast.contracts.errors import InvalidInput, NoConverter, carry_over
@@ -67,7 +68,10 @@ class Reader:
     async def convert(self, data: bytes, sent: EventType, model: type[E], origin: str) -> E:
         """An error may quote what a validator or a converter raised, so its secrets are masked."""
         try:
-            return decode(model, data) if sent == model.__event__ else await self._convert(data, sent, model, origin)
+            if sent == model.__event__:
+                return decode(model, data)
+            with reading_from(data.source) if isinstance(data, JsonWithBlobs) else contextlib.nullcontext():
+                return await self._convert(data, sent, model, origin)
         except InvalidEvent as error:
             raise carry_over(error, InvalidInput(redact(f"{origin} is {error}"))) from None
         except InvalidInput as error:

@@ -6,6 +6,7 @@ import pytest
 
 from handfast import (
     AgentError,
+    Blob,
     Breaker,
     Context,
     Escalate,
@@ -48,7 +49,8 @@ class Down(AgentError, code="DOWN"): ...
 async def first(ask: Ask, ctx: Context) -> Left:
     if ask.text in ("fall back", "escalate"):
         raise Down
-    await ctx.once("pay", lambda: 1)
+    receipt = await ctx.once("pay", lambda: Blob(b"receipt"), returns=Blob)
+    assert await receipt.read() == b"receipt"
     ctx.emit(Middle(text="x" * 200_000))
     return Left(text=(await ctx.call("helper", Right(text=await ctx.llm.ask("hi")), returns=Right)).text)
 
@@ -119,6 +121,8 @@ async def test_each_user_can_do_all_of_its_own_work(user, provider, tmp_path, ca
         assert (await settled(run)).status == "failed"
         assert await gateway.redrive(run.id)
         await gateway.run(run.id).publish_json("test.middle", b"{}", key="later")
+        for mesh in (shop, gateway):
+            assert await mesh.bus.attachments.get(run.id, await mesh.bus.attachments.put(run.id, b"file")) == b"file"
         await gateway.cancel(run.id)
         assert (await (await gateway.call("helper", Right(text="a"))).answer(30)).data == {"text": "a"}
         assert {one.name for one in await gateway.readers()} == {"first", "shop", "gateway"}
@@ -127,6 +131,7 @@ async def test_each_user_can_do_all_of_its_own_work(user, provider, tmp_path, ca
         assert await examine(meshes["operator"], [])
         await backup.back_up(admin.bus, tmp_path / "backup")
         assert (await Pruner(admin.bus, admin.registry, 0, failed_too=False).prune(dry_run=False)).runs == 4
+        assert await admin.bus.blobs.older_than(2**40) == {}
     assert "no permission" not in caplog.text
 
 
