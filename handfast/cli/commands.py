@@ -47,6 +47,7 @@ COMMANDS = {
         "Follow a run until no step is open: its events, and what its models are saying. "
         "With --json, an object a line.",
     ),
+    "download": Command("download", "Save one of a run's attachments as a file. With no attachment named, list them."),
     "inbox": Command("decisions", "List the steps that wait for a person, oldest first, or show one in full."),
     "decide": Command("decisions", "Answer an escalation."),
     "redrive": Command(

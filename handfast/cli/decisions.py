@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from handfast.cli.files import File, read_json
+from handfast.cli.files import Attached, File, read_attachments, read_json
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, printable, say, show
 from handfast.contracts.errors import ApprovalRequired
 from handfast.contracts.exceptions import Refusal, UsageError
+from handfast.contracts.references import with_fields
 from handfast.coordinator.inbox import Escalation
 from handfast.coordinator.mesh import Mesh
 from handfast.core.bodies import Ruling
@@ -77,6 +78,7 @@ async def decide(
     /,
     *,
     result: File | None = None,
+    attach: Attached = None,
     retry: bool = False,
     approve: bool = False,
     reject: str | None = None,
@@ -98,10 +100,17 @@ async def decide(
     """
     if [result is not None, retry, approve, reject is not None].count(True) != 1:
         raise UsageError("give exactly one of --result FILE, --retry, --approve and --reject REASON.")
+    if attach and result is None:
+        raise UsageError("--attach adds a file to a result, so it goes with --result FILE.")
+    files = read_attachments(attach, limit := Settings.load().max_event_bytes)
     answer: dict[str, Any] = {"retry": retry, "approve": approve, "reject": reject}
     if result is not None:
-        answer = {"result": read_json(result, Settings.load().max_event_bytes), "event_type": type}
+        answer = {"result": read_json(result, limit), "event_type": type}
     async with Mesh() as mesh:
+        if files:
+            schemas = (await mesh.escalation(id)).outputs
+            schema = schemas.get(type or next(iter(schemas), ""), {})
+            answer["result"] = with_fields(answer["result"], files, schema)
         taken_up = await mesh.decide(id, **answer, reason=reason, by=by)
     print(printable(f"{id} is decided." + ("" if taken_up else " The agent takes that up when a replica is running.")))
 

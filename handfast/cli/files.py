@@ -1,17 +1,37 @@
-"""Reads the JSON files that people hand to commands."""
+"""Reads the JSON files and the attachments that people hand to commands."""
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from handfast.contracts.blobs import Blob, check_size
 from handfast.contracts.exceptions import UsageError
 from handfast.contracts.schema.documents import as_utf8
 
 File = Annotated[str, Parameter(allow_leading_hyphen=True)]
+Attached = Annotated[
+    list[str] | None,
+    Parameter(
+        name="--attach", help="FIELD=PATH puts a file into a `Blob` field, such as claim.scan. Repeat it for more."
+    ),
+]
+
+
+def read_attachments(given: list[str] | None, limit: int) -> list[tuple[str, Blob]]:
+    """Return the field and the file of each `--attach`."""
+    found = []
+    for field, _, path in (one.partition("=") for one in given or ()):
+        if not (field and path):
+            raise UsageError("--attach takes a field and a file, like --attach document=claim.pdf.")
+        if os.path.isfile(path := os.path.expanduser(path)):
+            check_size(path, os.path.getsize(path), limit)
+        found.append((field, Blob.from_path(path)))
+    return found
 
 
 def read_json(path: str, limit: int) -> bytes:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from handfast.cli.files import File, read_json
+from handfast.cli.files import Attached, File, read_attachments, read_json
 from handfast.cli.output import AsJson, complain, err, print_json, printable, say
 from handfast.cli.run_tree import draw, live_view
 from handfast.contracts.exceptions import RunFailed, UsageError
+from handfast.contracts.references import with_fields
 from handfast.coordinator.mesh import Mesh
 
 
 async def publish(
     type: str,
-    file: File,
+    file: File | None = None,
     /,
     *,
+    attach: Attached = None,
     run_id: str | None = None,
     wait: str | None = None,
     timeout: float | None = None,
@@ -25,7 +27,7 @@ async def publish(
 
     Args:
         type: The event's type.
-        file: Its data, as JSON. - is standard input.
+        file: Its data, as JSON. - is standard input. It may be left out if --attach gives every field.
         run_id: The run's id. Publishing the same event with the same id again starts nothing new.
         wait: Wait for an event of this type, and print its data instead.
         timeout: How many seconds to wait. By default, for as long as the event can still come.
@@ -34,11 +36,16 @@ async def publish(
     """
     if timeout is not None and not (wait and timeout >= 0):
         raise UsageError("--timeout takes seconds, zero or more, and goes with --wait TYPE.")
+    if file is None and not attach:
+        raise UsageError("name a file that holds the event's data as JSON, or write - for standard input.")
     mesh = Mesh()
-    data = read_json(file, mesh.settings.max_event_bytes)
+    data = b"{}" if file is None else read_json(file, mesh.settings.max_event_bytes)
+    files = read_attachments(attach, mesh.settings.max_event_bytes)
     async with mesh:
         if wait:
             await mesh.model_of(wait)
+        if files:
+            data = with_fields(data, files, (await mesh.model_of(type, version)).accepts)
         run = await mesh.publish_json(type, data, version=version, run_id=run_id, token_budget=token_budget)
         for remark in await mesh.publisher.unknown_fields(type, data):
             complain(remark, "warning")

@@ -25,6 +25,7 @@ from handfast.contracts.declarations import Site
 from handfast.contracts.errors import AgentError, NoConverter, storable
 from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.exceptions import HandfastError, InvalidEvent, RunConflict, StoreReplaced, TooLarge, UsageError
+from handfast.contracts.references import with_inline_files
 from handfast.contracts.schema import documents
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
@@ -295,6 +296,7 @@ class _Bridge:
             raise InvalidEvent(f"it has no ce-type, and could be any of {', '.join(self.routes)}")
         mesh.bus.log.check_size(len(message.body))
         documents.parse(data := documents.as_utf8(message.body, "it"))
+        data = with_inline_files(data)
         version = headers.get("ce-dataversion", str(type_of(self._model).version))
         try:
             written = EventType(wanted, int(version))

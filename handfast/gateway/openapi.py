@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from handfast.contracts.schema.json_schema import components_of
 from handfast.core.catalog import Catalog
 from handfast.engine.publisher import model_of
-from handfast.gateway import problems
+from handfast.gateway import forms, problems
 from handfast.gateway.roles import PUBLISHER, VIEWER
 from handfast.gateway.routing import TheMesh, guarded_router, reply, roles
 
@@ -37,12 +37,15 @@ def document(routes: dict[str, Any], catalog: Catalog) -> dict[str, Any]:
     for name in catalog.lineages.names:
         spec = model_of(catalog, name)
         schemas |= components_of(key := f"{name}.v{spec.version}", spec.accepts)
+        content: dict[str, Any] = {"application/json": {"schema": _reference(key)}}
+        if "x-blob" in str(spec.accepts):
+            content[forms.MEDIA_TYPE] = forms.described(spec.accepts)
         own = {
             "operationId": f"publish.{name}",
             "summary": f"Publish {spec.type}",
             "tags": ["events"],
             "parameters": [parameter for parameter in generic["parameters"] if parameter["in"] != "path"],
-            "requestBody": {"required": True, "content": {"application/json": {"schema": _reference(key)}}},
+            "requestBody": {"required": True, "content": content},
         }
         paths[f"/api/events/{name}"] = {"post": generic | own}
     return routes

@@ -1,14 +1,15 @@
 """These routes start runs, with an event or with a call of one agent.
 
-A request carries its event as plain JSON, or as a CloudEvent in structured or binary mode.
+A request carries its event as plain JSON, as a form with files, or as a CloudEvent in structured or binary mode.
 """
 
 from __future__ import annotations
 
 import base64
 import email.utils
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import unquote
@@ -17,12 +18,15 @@ from fastapi import Depends, Header, Query, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 
 from handfast.contracts import jsontext
+from handfast.contracts.contract import EventSpec
 from handfast.contracts.events import ESCALATED
 from handfast.contracts.exceptions import InvalidEvent, RunFailed, UsageError, explain
+from handfast.contracts.references import with_inline_files
 from handfast.contracts.schema import documents
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.views.models import Answer
+from handfast.gateway import forms
 from handfast.gateway.roles import ADMIN, OPERATOR, PUBLISHER, VIEWER, Forbidden, Principal
 from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles, run_path
 from handfast.telemetry import traces
@@ -57,15 +61,19 @@ class Incoming(NamedTuple):
     trace: Mapping[str, str] = {}
 
 
-async def body_of(request: Request) -> bytes:
-    return documents.as_utf8(await request.body(), "the body")
+async def body_of(request: Request, model: Callable[[], Awaitable[EventSpec]]) -> bytes:
+    """Return the event that a request's body holds. Only a form needs the event's `model`."""
+    if forms.is_form(request):
+        return await forms.event_in(request, (await model()).accepts)
+    return with_inline_files(documents.as_utf8(await request.body(), "the body"))
 
 
-async def incoming(request: Request, event_type: str | None = None, version: int | None = None) -> Incoming:
+async def incoming(request: Request, mesh: Mesh, event_type: str | None = None, version: int | None = None) -> Incoming:
     """Read the event from a request. If the path gives no `event_type`, the request must be a CloudEvent."""
     is_structured = request.headers.get("content-type", "").lower().startswith(STRUCTURED)
     if event_type is not None and not (is_structured or "ce-specversion" in request.headers):
-        return Incoming(event_type, await body_of(request), version)
+        model = functools.partial(mesh.model_of, event_type, version)
+        return Incoming(event_type, await body_of(request, model), version)
     try:
         event, data = (_structured if is_structured else _binary)(request, await request.body())
     except ValidationError as error:
@@ -78,7 +86,8 @@ async def incoming(request: Request, event_type: str | None = None, version: int
     trace: dict[str, str] = {name: str(others.pop(name)) for name in ("traceparent", "tracestate") if name in others}
     if _VERSION.fullmatch(str(others.get("dataversion"))):  # Another producer may mean something else by it.
         version = int(float(others.pop("dataversion")))
-    return Incoming(event.type, _as_an_object(event, data), version, f"{event.source}#{event.id}", others, trace)
+    data = with_inline_files(_as_an_object(event, data))
+    return Incoming(event.type, data, version, f"{event.source}#{event.id}", others, trace)
 
 
 def _binary(request: Request, body: bytes) -> tuple[CloudEvent, bytes]:
@@ -154,11 +163,14 @@ Timeout = Annotated[float, Query(ge=0, le=LONGEST_WAIT, description="How many se
 Version = Annotated[int | None, Query(ge=1, description="By default, the highest that is written now.")]
 
 ANSWERS: dict[int | str, dict[str, Any]] = {200: {"model": Started}, 202: {"model": Started}}
-_ANY_JSON = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
+_AN_EVENT = {
+    "required": True,
+    "content": {"application/json": {"schema": {"type": "object"}}, forms.MEDIA_TYPE: forms.described({})},
+}
 _CLOUD = {"required": True, "content": {STRUCTURED: {"schema": CloudEvent.model_json_schema()}}}
 
 
-@router.post("/events/{type:text}", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_ANY_JSON))
+@router.post("/events/{type:text}", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_AN_EVENT))
 async def publish(
     type: str,
     request: Request,
@@ -170,7 +182,7 @@ async def publish(
     version: Version = None,
 ) -> Response:
     """Start a run with an event. The body is its data."""
-    return await _publish(mesh, caller, await incoming(request, type, version), given, wait, timeout)
+    return await _publish(mesh, caller, await incoming(request, mesh, type, version), given, wait, timeout)
 
 
 @router.post("/events", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_CLOUD))
@@ -178,14 +190,14 @@ async def publish_cloudevent(
     request: Request, mesh: TheMesh, caller: Caller, given: Given, wait: Wait = None, timeout: Timeout = 30
 ) -> Response:
     """Start a run with a CloudEvent, structured or binary. Its source and id make the run's id."""
-    return await _publish(mesh, caller, await incoming(request), given, wait, timeout)
+    return await _publish(mesh, caller, await incoming(request, mesh), given, wait, timeout)
 
 
 @router.post(
     "/runs/{run_id:text}/events/{type:text}",
     status_code=202,
     response_model=Started,
-    openapi_extra=roles(PUBLISHER, OPERATOR, requestBody=_ANY_JSON),
+    openapi_extra=roles(PUBLISHER, OPERATOR, requestBody=_AN_EVENT),
 )
 async def publish_later(
     run_id: str,
@@ -198,7 +210,7 @@ async def publish_later(
 ) -> Response:
     """Add a later business event to a run. A publisher may do so for the runs that it started."""
     caller.need_run(await (run := mesh.run(run_id)).published_by(), OPERATOR)
-    event, catalog = await incoming(request, type, version), await mesh.registry.refresh()
+    event, catalog = await incoming(request, mesh, type, version), await mesh.registry.refresh()
     # A join would mistake the event for that agent's output, which a person may have had to approve.
     if not caller.has(ADMIN) and (author := next((one for one in catalog.agents if type in catalog.writes(one)), None)):
         raise Forbidden(
@@ -211,12 +223,16 @@ async def publish_later(
     return _answer(Started(run_id=run.id, status="accepted", warnings=warnings))
 
 
-@router.post("/agents/{agent:text}/call", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_ANY_JSON))
+@router.post("/agents/{agent:text}/call", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_AN_EVENT))
 async def call(
     agent: str, request: Request, mesh: TheMesh, caller: Caller, given: Given, timeout: Timeout = 30
 ) -> Response:
     """Give one agent an event, and wait for its answer. The body is the event's data."""
-    run = await mesh.call(agent, data := await body_of(request), **given.keywords(caller))
+
+    async def model() -> EventSpec:
+        return (await mesh.contract(agent)).input
+
+    run = await mesh.call(agent, data := await body_of(request, model), **given.keywords(caller))
     warnings = await mesh.publisher.unknown_fields(mesh.registry.catalog.agent(agent).contract.input.name, data)
     return await _await(run, caller, None, timeout, warnings)
 
