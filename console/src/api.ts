@@ -1,5 +1,6 @@
 import { createContext, useContext, useState } from "react";
 import useSWR from "swr";
+import { withFiles } from "./files";
 import { parse } from "./json";
 import { token } from "./session";
 import type { FieldProblem, Me } from "./types";
@@ -37,7 +38,7 @@ export async function request(path: string, init: RequestInit = {}): Promise<Res
 }
 
 export async function post<T>(path: string, body: unknown, headers = {}): Promise<T> {
-  return parse(await (await request(path, { method: "POST", body: JSON.stringify(body), headers })).text());
+  return parse(await (await request(path, { method: "POST", body: await withFiles(body), headers })).text());
 }
 
 export interface Page<T> {

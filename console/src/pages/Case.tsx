@@ -1,13 +1,14 @@
 import { useEffect, useRef, useState } from "react";
 import { post, Problem, segment, useAction, useMay, useOne } from "../api";
 import { isObject } from "../json";
+import { AttachmentsOf } from "../parts/Attachment";
 import { Heading, Loading, Trouble } from "../parts/basics";
-import { Text, Values, visible } from "../parts/Data";
+import { Text, Values } from "../parts/Data";
 import { Fields } from "../parts/Form";
 import { blank, shapeOf } from "../parts/schema";
 import { to } from "../place";
 import type { Escalation, Json } from "../types";
-import { when } from "../words";
+import { visible, when } from "../words";
 
 type Decided = { by: string; taken_up: boolean };
 
@@ -65,7 +66,9 @@ export function Case({ id }: { id: string }) {
           Object.keys(value ?? {}).length > 0 && (
             <section key={title} className="card" aria-label={title}>
               <h2>{title}</h2>
-              <Values value={value} />
+              <AttachmentsOf value={`/api/inbox/${segment(id)}`}>
+                <Values value={value} />
+              </AttachmentsOf>
             </section>
           ),
       )}

@@ -1,8 +1,7 @@
 import { Heading, Paged } from "../parts/basics";
-import { visible } from "../parts/Data";
 import { to } from "../place";
 import type { Escalation } from "../types";
-import { when } from "../words";
+import { visible, when } from "../words";
 
 export function Inbox() {
   return (

@@ -1,12 +1,13 @@
 import { useState } from "react";
 import { post, segment, useAction, useMay } from "../api";
 import { useLiveRun } from "../live";
+import { AttachmentsOf } from "../parts/Attachment";
 import { Confirm, Heading, Loading, Status, Trouble } from "../parts/basics";
-import { AsJson, visible } from "../parts/Data";
+import { AsJson } from "../parts/Data";
 import { type Arrow, type Box, Graph } from "../parts/Graph";
 import { to } from "../place";
 import type { Run, Step } from "../types";
-import { duration, outcome, tokens, told, waitsFor, when } from "../words";
+import { duration, outcome, tokens, told, visible, waitsFor, when } from "../words";
 import { StepPanel } from "./Step";
 
 const MOST_ROWS = 200;
@@ -53,7 +54,9 @@ export function RunPage({ id, chosen }: { id: string; chosen?: string }) {
             </details>
           )}
         </div>
-        {step && <StepPanel key={step.id} run={run} step={step} saying={said[step.id]} />}
+        <AttachmentsOf value={`/api/runs/${segment(id)}`}>
+          {step && <StepPanel key={step.id} run={run} step={step} saying={said[step.id]} />}
+        </AttachmentsOf>
       </div>
     </>
   );

@@ -1,9 +1,8 @@
 import { useState } from "react";
 import { Heading, Paged, Status, Table } from "../parts/basics";
-import { visible } from "../parts/Data";
 import { to } from "../place";
 import type { RunSummary } from "../types";
-import { duration, when } from "../words";
+import { duration, visible, when } from "../words";
 
 export function Runs() {
   const [failed, setFailed] = useState(false);

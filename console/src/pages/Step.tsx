@@ -1,10 +1,10 @@
 import { useEffect, useState } from "react";
 import { segment, useOne } from "../api";
 import { Loading, Status } from "../parts/basics";
-import { AsJson, Text, visible } from "../parts/Data";
+import { AsJson, Text } from "../parts/Data";
 import { type Arrow, type Box, Graph } from "../parts/Graph";
 import type { Run, RunEvent, Step, StepDetail } from "../types";
-import { duration, outcome, plural, tokens, told, when } from "../words";
+import { duration, outcome, plural, tokens, told, visible, when } from "../words";
 
 export function StepPanel({ run, step, saying }: { run: Run; step: Step; saying?: string }) {
   const { data, error, mutate } = useOne<StepDetail>(`/api/runs/${segment(run.run_id)}/steps/${step.id}`);

@@ -1,20 +1,15 @@
 /** An event's data, always as text: for people as labelled values, and for programmers as JSON. */
 
-import { useState } from "react";
+import { Fragment, useState } from "react";
+import { isReference, type Reference } from "../files";
 import { hasParts } from "../json";
 import type { Json } from "../types";
-import { label } from "../words";
+import { label, visible } from "../words";
+import { Attachment } from "./Attachment";
 
 const MOST_ENTRIES = 100;
 const LONGEST_TEXT = 4000;
 const DEEPEST = 4;
-/** Controls, and the marks that reorder or hide text. What an approver reads must be what is there. */
-const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069]/g;
-
-export function visible(text: string): string {
-  const escape = (mark: string) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return text.replaceAll("\r\n", "\n").replace(UNSEEN, escape);
-}
 
 export function Text({ children }: { children: string }) {
   const [whole, setWhole] = useState(false);
@@ -35,16 +30,30 @@ function More({ count, of, onClick }: { count: number; of: string; onClick: () =
   );
 }
 
+/** Each attachment is a link in the place of its reference. */
 export function AsJson({ value }: { value: Json }) {
+  const [shown, setShown] = useState(MOST_ENTRIES);
+  const found: Reference[] = [];
+  const mark = `attachment ${Math.random()}`;
+  const text = JSON.stringify(value, (_, part) => (isReference(part) && found.push(part) ? mark : part), 2) ?? "";
   return (
     <pre>
-      <Text>{JSON.stringify(value, null, 2)}</Text>
+      {text.split(`"${mark}"`, found.length > shown ? shown : undefined).map((piece, index) => (
+        <Fragment key={index}>
+          <Text>{piece}</Text>
+          {found[index] && <Attachment of={found[index]} />}
+        </Fragment>
+      ))}
+      {found.length > shown && (
+        <More count={found.length - shown} of="attachments, and the rest" onClick={() => setShown(Infinity)} />
+      )}
     </pre>
   );
 }
 
 export function Values({ value, depth = 0 }: { value: Json; depth?: number }) {
   const [shown, setShown] = useState(MOST_ENTRIES);
+  if (isReference(value)) return <Attachment of={value} />;
   if (!hasParts(value)) {
     if (value === null || value === "") return <span className="quiet">{value === null ? "none" : "empty"}</span>;
     return <Text>{value === true ? "Yes" : value === false ? "No" : String(value)}</Text>;

@@ -2,9 +2,10 @@
 
 import { createContext, type ReactNode, useContext, useEffect, useId, useRef, useState } from "react";
 import type { Problem } from "../api";
+import { choose, chosenIn, isReference } from "../files";
 import { exactNumber, hasParts, isObject, NUMBER, parse, same } from "../json";
 import type { Json, Path, Schema } from "../types";
-import { complaint, label } from "../words";
+import { bytes, complaint, label, visible } from "../words";
 import { blank, hint, memberOf, type Shape, shapeOf } from "./schema";
 
 const FormContext = createContext<{ root: Schema; errors: Problem["errors"] }>({ root: {}, errors: [] });
@@ -255,6 +256,33 @@ function NumberInput({ shape, shared, value, empty, onChange }: Control) {
   return <input {...shared} value={text} onChange={({ target }) => change(target.value)} />;
 }
 
+function FileInput({ shared, name, value, empty, onChange }: Control) {
+  const input = useRef<HTMLInputElement>(null);
+  const held = isReference(value) ? value : chosenIn(value);
+  function remove() {
+    input.current!.value = "";
+    onChange(empty);
+  }
+  return (
+    <>
+      <input
+        {...shared}
+        ref={input}
+        type="file"
+        onChange={({ target }) => onChange(target.files?.[0] ? choose(target.files[0]) : empty)}
+      />
+      {held && (
+        <small>
+          {visible(held.name)} ({bytes(held.size)}){" "}
+          <button type="button" className="link" aria-label={`Take the file out of ${name}`} onClick={remove}>
+            Take it out
+          </button>
+        </small>
+      )}
+    </>
+  );
+}
+
 function JsonInput({ shape, shared, value, empty, onChange }: Control) {
   function change(area: HTMLTextAreaElement) {
     const typed = area.value.trim();
@@ -286,5 +314,6 @@ const CONTROLS: Record<Shape["kind"], (props: Control) => ReactNode> = {
   choice: Choice,
   text: TextInput,
   number: NumberInput,
+  file: FileInput,
   json: JsonInput,
 };

@@ -1,9 +1,10 @@
 /** What a form needs to know of a JSON Schema. */
 
+import { BLOB } from "../files";
 import { hasParts, isObject, same } from "../json";
 import type { Json, Schema } from "../types";
 
-export type Kind = "choice" | "text" | "number" | "object" | "list" | "union" | "json";
+export type Kind = "choice" | "text" | "number" | "object" | "list" | "union" | "file" | "json";
 
 export interface Shape {
   kind: Kind;
@@ -22,6 +23,11 @@ function isBase64(schema: Schema): boolean {
   return Object.keys(schema.properties ?? {}).join() === "base64";
 }
 
+/** An attachment's schema is that of a reference, or a union of that and a file in base64. */
+function isFile(schema: Schema): boolean {
+  return schema.properties?.kind?.const === BLOB || (schema.anyOf?.every(isFile) ?? false);
+}
+
 export function shapeOf(given: Schema, root: Schema): Shape {
   const { anyOf, oneOf, ...outer } = resolved(given, root);
   const all = (anyOf ?? oneOf ?? [outer.type].flat().map((type) => ({ type }))).map((one) => resolved(one, root));
@@ -29,13 +35,16 @@ export function shapeOf(given: Schema, root: Schema): Shape {
   // Bytes may also travel as `{"base64": ...}`, but a person types them as text.
   const takesBytes = all.some((member) => member.format === "binary");
   const members = all.filter((member) => member.type !== "null" && !(takesBytes && isBase64(member)));
+  if (isFile(outer) || (members.length > 0 && members.every(isFile))) {
+    return { kind: "file", schema: { description: outer.description }, nullable, choices: [], members };
+  }
   if (members.length === 1 && members[0].anyOf) {
     // An optional Decimal is a union within a union, and gets the same box as a required one.
     const inner = shapeOf({ ...members[0], ...outer }, root);
     return { ...inner, nullable: nullable || inner.nullable };
   }
   if (members.length > 1) {
-    const areObjects = members.every((member) => member.properties);
+    const areObjects = members.every((member) => member.properties && !isFile(member));
     const takesText = members.some((member) => member.type === "string" && !member.enum && !("const" in member));
     const isDecimal = members.length === 2 && members.some((member) => member.type === "number");
     const kind = areObjects ? "union" : takesText && isDecimal ? "text" : "json";
