@@ -13,7 +13,7 @@ test: .venv/tools
 
 # The tests that kill processes again and again, and more seeds for the random ones.
 test-soak: .venv/tools
-	$(BIN)/pytest -n 2 -m soak tests/engine tests/registry $(ARGS)
+	$(BIN)/pytest -n 2 -m soak tests/engine tests/registry tests/llm $(ARGS)
 
 # Builds the console again if its source has changed. Needs Node.js.
 console: .venv/tools

@@ -9,11 +9,13 @@ from typing import Any, Unpack
 
 from handfast.agents.agent import Agent, Options, check_options
 from handfast.agents.context import Context
+from handfast.contracts.blobs import Blob
 from handfast.contracts.declarations import Site
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.signature import read_signature
 from handfast.llm.ask import AskOptions, read_options
+from handfast.llm.prompts import with_files
 
 
 def prompt(
@@ -22,7 +24,8 @@ def prompt(
     """Declare an agent that fills in a template from its input event, and asks a language model for its output.
 
     Each `{field}` in the template names a field of the input. The function gives only the name and the types, and its
-    body is never run. `ask` holds options for `ctx.llm.ask`.
+    body is never run. The model is also given the files in the fields that the template names. `ask` holds options for
+    `ctx.llm.ask`, of which `thread` is a template too.
     """
     check_options(owner, options)
     asking = ask or AskOptions()
@@ -34,10 +37,14 @@ def prompt(
         if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.context or signature.may_return_none:
             raise site.mistake(f"{stub.__name__} must take one event and return one. For more, use @agent and ctx.llm.")
         given, output = signature.inputs[0], signature.outputs[0]
-        _check_template(template, given.model, site)
+        fields, thread = _fields_of(template, given.model, site), asking.get("thread")
+        _fields_of(thread or "", given.model, site)
 
         async def handler(event: Event, ctx: Context) -> Event:
-            answer: Event = await ctx.llm._ask(template.format_map(dict(event)), output, asking, template)
+            files = dict.fromkeys(blob for name in fields for blob in _blobs_in(getattr(event, name)))
+            text = _WithNamesOfFiles().vformat(template, (), dict(event))
+            chosen = asking | AskOptions(thread=thread.format_map(dict(event))) if thread else asking
+            answer: Event = await ctx.llm._ask(with_files(text, files), output, chosen, template)
             return answer
 
         functools.update_wrapper(handler, stub, ("__module__", "__name__", "__qualname__", "__doc__"))
@@ -48,7 +55,17 @@ def prompt(
     return declare
 
 
-def _check_template(template: str, model: type[Event], site: Site) -> None:
+class _WithNamesOfFiles(string.Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        return format(", ".join(blob.name for blob in _blobs_in(value)) or value, format_spec)
+
+
+def _blobs_in(value: object) -> list[Blob]:
+    return [one for one in (value if isinstance(value, list | tuple) else [value]) if isinstance(one, Blob)]
+
+
+def _fields_of(template: str, model: type[Event], site: Site) -> list[str]:
+    """Return the fields that stand whole in a template. Raises DeclarationError if it names an unknown one."""
     try:
         places = [place for _, place, _, _ in string.Formatter().parse(template) if place is not None]
     except (ValueError, TypeError) as error:
@@ -57,3 +74,4 @@ def _check_template(template: str, model: type[Event], site: Site) -> None:
         if name not in model.model_fields:
             hint = suggestion(name, model.model_fields) or f" It has: {', '.join(model.model_fields)}."
             raise site.mistake(f"the template has {{{name}}}, which is not a field of {model.__name__}.{hint}")
+    return [place for place in places if place in model.model_fields]

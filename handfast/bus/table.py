@@ -42,9 +42,9 @@ class Table:
         await self._connection.jetstream(self._prefix + key, value, f"Nats-TTL: {kept_for}s\r\n" if kept_for else "")
 
     async def replace(self, row: Row, value: bytes) -> Row | None:
-        """None if the row has changed since it was read."""
-        subject = self._prefix + row.key
-        revision = await self.stream.write(subject, value, "", guard=subject, after=row.revision)
+        """None if the row has changed since it was read. An empty value removes the row."""
+        subject, headers = self._prefix + row.key, "" if value else "Nats-TTL: 1s\r\n"
+        revision = await self.stream.write(subject, value, headers, guard=subject, after=row.revision)
         return None if revision is None else Row(row.key, value, revision)
 
     async def remove(self, key: str) -> None:

@@ -11,13 +11,13 @@ from cyclopts import App
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.text import Text
 
-from handfast.cli.audit import age
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
 from handfast.contracts.contract import Contract
 from handfast.contracts.declarations import AGENT_NAME, is_event_name
 from handfast.contracts.exceptions import Refusal, StoreFull, UsageError, suggestion
 from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.times import age
 from handfast.core.snapshot import Snapshot
 from handfast.flows.format.source import UnknownAgent
 from handfast.ops.backup import back_up

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import re
 import sys
-import time
 from collections.abc import AsyncGenerator
 from datetime import datetime
 from typing import Literal
@@ -17,30 +16,15 @@ from handfast.cli.targets import compiled, load, prints_aside
 from handfast.contracts.declarations import spoken
 from handfast.contracts.exceptions import Refusal, UsageError, suggestion
 from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.times import time_from
 from handfast.coordinator.views.audit import AuditRow
 from handfast.coordinator.views.models import to_json
 from handfast.ops.replay import Replay, Replayed
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 # A spreadsheet may skip spaces first, and some take the full-width signs too.
 _FORMULA = re.compile("\\s*[=+\\-@\uff1d\uff0b\uff0d\uff20]")
 _AFTER_A_SEMICOLON = re.compile(f'(?<=;)(?="*{_FORMULA.pattern})')
 _MOST_DIFFERENCES_SHOWN = 20
-
-
-def age(text: str) -> float | None:
-    """Seconds, for text such as 90m or 30d."""
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip())
-    return float(found[1]) * _SECONDS[found[2]] if found else None
-
-
-def _time(text: str, option: str) -> float:
-    if (ago := age(text)) is not None:
-        return time.time() - ago
-    try:
-        return datetime.fromisoformat(text.strip()).timestamp()
-    except (ValueError, OverflowError, OSError):
-        raise UsageError(f"{option} takes a time such as 2030-01-31T09:00Z, or an age such as 24h or 7d.") from None
 
 
 async def audit(
@@ -71,7 +55,7 @@ async def audit(
         return
     if (run is None) == (since is None) or (until and not since):
         raise UsageError("give a run's id, or a time range with --since and, if you like, --until.")
-    start, end = _time(since or "0s", "--since"), _time(until, "--until") if until else float("inf")
+    start, end = time_from(since or "0s", "--since"), time_from(until, "--until") if until else float("inf")
     if start >= end:
         raise UsageError("--since must be earlier than --until.")
     kept: list[AuditRow] = []
@@ -123,6 +107,7 @@ def _cell(value: object) -> str:
 
 def _print_audit(rows: list[AuditRow], *, with_run: bool) -> None:
     columns = ["time", *["run"] * with_run, "step", "agent", "input", "output", "took", "status", "code", "by"]
+    has_models = any(row.models for row in rows)
     cells = [
         [
             local_time(row.time),
@@ -136,10 +121,11 @@ def _print_audit(rows: list[AuditRow], *, with_run: bool) -> None:
             Text(f"{row.status}, HASH DIFFERS", "red") if row.verified is False else row.status,
             row.code or "-",
             row.decided_by or row.published_by or "-",
+            *[", ".join(row.models) or "-"] * has_models,
         ]
         for row in rows
     ]
-    print_table(columns, cells, empty="Nothing happened in that time.")
+    print_table(columns + ["model"] * has_models, cells, empty="Nothing happened in that time.")
 
 
 async def replay(agent: str, target: str, /, *, run: str | None = None, limit: int = 50, json: AsJson = False) -> None:

@@ -56,6 +56,7 @@ COMMANDS = {
     ),
     "cancel": Command("decisions", "Stop a run: its running handlers, its waiting steps and its escalations."),
     "budget": Command("decisions", "Raise a run's token budget. Then retry or redrive the steps that it stopped."),
+    "usage": Command("usage", "Add up the tokens that language models have used, and their cost."),
     "audit": Command(
         "audit", "List what each step received and produced, by SHA-256, and who decided: for one run, or over a time."
     ),

@@ -29,6 +29,7 @@ _WAITS = {
     "nodes": "waits for its node {}",
     "call": "waits for its call of {}",
     "approval": "waits for the approval of {}",
+    "thread": "waits for its thread, which is with {}",
     "breaker": "waits for its open breaker",
 }
 _DEEDS = {
@@ -62,7 +63,7 @@ def draw(run: RunView) -> Text:
         )
     if run.usage:
         budget = "" if run.token_budget is None else f", of a budget of {run.token_budget:,}"
-        lines.append(Text(f"Models: {_usage(run.usage)}{budget}"))
+        lines.append(one_line(f"Models: {_usage(run.usage)}{budget}"))
         lines += [one_line(f"  {agent}: {_usage(usage)}", "dim") for agent, usage in run.usage_by_agent.items()]
     alive = {step.agent: step.replicas or 0 for step in run.steps if step.status == "waiting"}
     if run.waiting_on:
@@ -111,12 +112,15 @@ def _step(step: StepView) -> Text:
         line += one_line(_WAITS[step.wait or ""].format(whom) if whom or step.wait != "inputs" else "waiting")
         line += f" until {local_time(step.deadline)}" if step.deadline else ""
         line += Text.assemble(", ", _life(step.replicas or 0))
-    return line + Text(f"  {spoken(step.duration)}" + (f", {_usage(step.usage)}" if step.usage else ""), "dim")
+    return line + one_line(f"  {spoken(step.duration)}" + (f", {_usage(step.usage)}" if step.usage else ""), "dim")
 
 
 def _usage(usage: Usage) -> str:
     cost = "" if usage.cost is None else f", costing {'over ' * bool(usage.unpriced_requests)}{usage.cost:.4g}"
-    return f"{usage.input_tokens:,} tokens in and {usage.output_tokens:,} out{cost}"
+    return (
+        f"{usage.input_tokens:,} tokens in and {usage.output_tokens:,} out{cost}"
+        + f" ({', '.join(usage.models)})" * bool(usage.models)
+    )
 
 
 def _details(step: StepView) -> Iterator[str]:

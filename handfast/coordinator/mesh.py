@@ -10,7 +10,7 @@ import logging
 import math
 import uuid
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Iterable, Mapping
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
@@ -31,6 +31,7 @@ from handfast.coordinator.paging import checked_in_batches, head
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
+from handfast.coordinator.usage import USUAL_GROUPING, Tally, UsageRow
 from handfast.coordinator.views.audit import Audit, AuditRow
 from handfast.coordinator.views.description import Description
 from handfast.coordinator.views.models import AgentView, FailedRun, Reopened, RunSummary, UseView, moment
@@ -255,6 +256,10 @@ class Mesh:
     def audit(self, since: float, until: float, *, verify: bool = False) -> AsyncGenerator[AuditRow]:
         """The audit trail between two POSIX times, run by run. `run.audit()` gives one run's."""
         return Audit(self.bus.log, verify).between(self.registry, since, until)
+
+    async def usage(self, *, since: float | None = None, by: Sequence[str] = USUAL_GROUPING) -> list[UsageRow]:
+        """The tokens and the cost of language models since a POSIX time, by any of team, agent, model and day."""
+        return await Tally(self.bus, self.registry).report(since, by)
 
     async def ping(self) -> None:
         """Raises BusError, and soon, unless the log answers."""

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from handfast.bus.client import Bus
 from handfast.bus.follow import EarlyViews, LiveView
@@ -19,6 +19,7 @@ from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
 from handfast.coordinator import prune_lock
+from handfast.coordinator.answers import consequences_of
 from handfast.coordinator.views.audit import Audit, AuditRow
 from handfast.coordinator.views.description import Description, event_view, metadata_of
 from handfast.coordinator.views.models import Answer, EventView, RunView, StepDetail, Text, parsed
@@ -26,6 +27,7 @@ from handfast.core.bodies import Order
 from handfast.core.entries import Fact, Output
 from handfast.core.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, digest, matching, run_token
 from handfast.core.run import RunTree
+from handfast.core.step import Step
 from handfast.core.uses import Use
 from handfast.engine import spans
 from handfast.engine.publisher import Publisher
@@ -52,8 +54,11 @@ class Connected(Protocol):
 
 
 class Run:
-    def __init__(self, mesh: Connected, run_id: str, root: Fact | None = None, *, unhandled: bool = False) -> None:
-        self.id = run_id
+    def __init__(
+        self, mesh: Connected, run_id: str, root: Fact | None = None, *, unhandled: bool = False, later: str = ""
+    ) -> None:
+        """`later` is the id of an event that was added to the run. The results are then those that follow from it."""
+        self.id, self._later = run_id, later
         self.unhandled = unhandled
         """Whether `publish` found that no agent is subscribed to the event."""
         self._mesh, self._log, self._token = mesh, mesh.bus.log, run_token(run_id)
@@ -67,7 +72,7 @@ class Run:
         return f"<run {self.id!r}>"
 
     async def result(self, model: type[E], timeout: Duration | None = None) -> E:
-        """The run's first event of this type.
+        """The first event of this type that follows from the event that was published for this handle.
 
         Raises RunFailed as soon as it can no longer come, and TimeoutError at the timeout. The run goes on regardless.
         """
@@ -100,19 +105,23 @@ class Run:
         """Like `result`, for callers that have no model: the data as its producer wrote it."""
         return jsontext.loads(await self._log.data(await self._first(event_type, timeout)))
 
-    async def publish(self, event: Event, *, key: str) -> None:
-        """Add a later business event to the run, once for each key. Raises RunConflict if the key was another's."""
-        await self._add(*await self._mesh.publisher.encode(event), key, type(event))
+    async def publish(self, event: Event, *, key: str) -> Run:
+        """Add a later business event to the run, once for each key. Raises RunConflict if the key was another's.
+
+        The `result` of the handle that is returned is the answer to this event.
+        """
+        return await self._add(*await self._mesh.publisher.encode(event), key, type(event))
 
     async def publish_json(
         self, event_type: str, data: bytes, *, key: str, version: int | None = None, by: str | None = None
-    ) -> None:
+    ) -> Run:
         """Like `publish`, for callers that have no model."""
-        await self._add(await self._mesh.publisher.check_json(event_type, data, version), data, key, by=by)
+        data = with_inline_files(data)
+        return await self._add(await self._mesh.publisher.check_json(event_type, data, version), data, key, by=by)
 
     async def _add(
         self, sent: EventType, data: bytes, key: str, model: type[Event] | None = None, by: str | None = None
-    ) -> None:
+    ) -> Run:
         if not isinstance(key, str):
             raise UsageError(f"key={key!r} must be text.")
         root = await self.root()
@@ -124,6 +133,7 @@ class Run:
         async with prune_lock.adding_to(self._mesh.bus, root):
             with spans.sending(self._token, sent.name, self.id, root):
                 await self._mesh.publisher.store(address, entry, data, attributes, f"the key {key!r:.200}", model)
+        return Run(self._mesh, self.id, root, later=address.step)
 
     async def answer(self, timeout: Duration | None = None) -> Answer:
         """For a run that began with `mesh.call`: what the agent returned, as JSON. Raises as `result` does."""
@@ -305,7 +315,7 @@ class Run:
         limit, began = None if timeout is None else as_seconds(timeout), time.monotonic()
         view = self._claim_view(event_type)
         try:
-            view.wakes_on = self._what_matters_for(event_type)
+            view.wakes_on = _is_an_end if self._later else self._what_matters_for(event_type)
             if fact := await self._hear_first(view, event_type, _LONGEST_QUIET if limit is None else limit):
                 return fact
             with contextlib.suppress(TimeoutError):
@@ -316,9 +326,8 @@ class Run:
         # A result that is already there, or that can no longer come, is reported however short the timeout was.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):
-                if fact := _result_in(tree := await self.tree(), event_type):
+                if fact := await self._result_or_failure(await self.tree(), event_type):
                     return fact
-                await self._raise_if_lost(tree, event_type)
         raise TimeoutError(f"run {self.id!r:.200} has no {event_type} after {spoken(limit or 0)}, and goes on")
 
     def _what_matters_for(self, event_type: str) -> Callable[[Address], bool]:
@@ -341,13 +350,15 @@ class Run:
 
     async def _hear_first(self, view: LiveView, event_type: str, patience: float) -> Fact | None:
         """If the view has listened since before the run began, take the result from its notification, with no read."""
-        if not self._root or view.may_lack_facts or not self._is_on_its_way(event_type):
+        if self._later or not self._root or view.may_lack_facts or not self._is_on_its_way(event_type):
             return None
         if not (view.heard and any(view.wakes_on(heard.address) for heard in view.heard)):
             await view.wait(min(patience, _LONGEST_QUIET))
         for heard in view.heard:
             if heard.address.label == event_type and heard.address.kind == OUT:
-                return None if view.may_lack_facts or (fact := heard.fact()).is_malformed else fact
+                if view.may_lack_facts or (fact := heard.fact()).is_malformed:
+                    return None
+                return fact if fact.ancestor(self._root.address.label) in (None, self._root.event_id) else None
         return None
 
     async def _find_first(self, view: LiveView, event_type: str) -> Fact:
@@ -355,18 +366,18 @@ class Run:
         if self._root:
             view.add(self._root)
         while True:
-            tree = await self._tree_in(view)
-            if not (_result_in(tree, event_type) or tree.can_still_come(event_type)):
-                tree = await self._tree_in(view, sure=True)
-            if fact := _result_in(tree, event_type):
+            try:
+                fact = await self._result_or_failure(await self._tree_in(view), event_type)
+            except RunFailed:
+                fact = await self._result_or_failure(await self._tree_in(view, sure=True), event_type)
+            if fact:
                 return fact
-            await self._raise_if_lost(tree, event_type)
             await view.wait(_LONGEST_QUIET)
             await view.pace()
 
     def _claim_view(self, event_type: str) -> LiveView:
         """The first result that a program asks of a run is probably the one that it will ask of the next."""
-        first = self._root.address.label if self._root and not self._was_asked else None
+        first = self._root.address.label if self._root and not (self._was_asked or self._later) else None
         self._was_asked = True
         is_certain = first and self._mesh.registry.catalog.comes_unless_a_step_fails(event_type, first)
         return self._mesh.early_views.claim(self._token, first, event_type if is_certain else "*")
@@ -386,14 +397,30 @@ class Run:
             return True
         return self._root is None or event_type not in catalog.reach(frozenset([self._root.address.label]))
 
-    async def _raise_if_lost(self, tree: RunTree, event_type: str) -> None:
-        if tree.can_still_come(event_type):
-            return
+    async def _result_or_failure(self, tree: RunTree, event_type: str) -> Fact | None:
+        """Return the result, or None while it can still come. Raises RunFailed."""
+        if (asked := tree.events.get(self._later) if self._later else tree.root) is None:
+            raise RunFailed(self.id, "NO_RESULT", "the event that was published is not in the run")
+        # Where the first event's type was published again, each has a result of its own.
+        if self._later or (asked.is_event and tree.has_a_later(asked.event_type)):
+            events, steps, may_take = await consequences_of(asked, tree, self._log)
+            if fact := next((fact for fact in events if fact.event_type == event_type), None):
+                return fact
+            if any(step.is_open() and event_type in tree.leads_to(step) for step in (*steps, *may_take)):
+                return None
+            if self._later:
+                await self._raise_lost(tree, asked, steps, event_type)
+        if not ((fact := _result_in(tree, event_type)) or tree.can_still_come(event_type)):
+            await self._raise_lost(tree, asked, tree.steps, event_type)
+        return fact
+
+    async def _raise_lost(self, tree: RunTree, asked: Fact, steps: list[Step], event_type: str) -> NoReturn:
         await self._raise_if_cancelled(tree)
-        if tree.status == "unhandled" and tree.root:
-            raise RunFailed(self.id, "UNHANDLED", f"no agent was subscribed to {tree.root.address.label}")
+        if not steps:
+            raise RunFailed(self.id, "UNHANDLED", f"no agent was subscribed to {asked.address.label}")
         # The failure nearest to the result explains it best.
-        blocking = [step for step in tree.steps if step.failed and event_type in tree.leads_to(step)] or tree.failures
+        blocking = [step for step in steps if step.failed and event_type in tree.leads_to(step)]
+        blocking = blocking or [step for step in tree.failures if step in steps]
         if not blocking:
             raise RunFailed(self.id, "NO_RESULT", f"no step that is still open can lead to {event_type}")
         outcome = max((step.journal[-1] for step in blocking), key=lambda fact: fact.seq)
@@ -406,6 +433,10 @@ class Run:
             raise RunFailed(
                 self.id, "CANCELLED", f"{order.by} cancelled it" + (f": {order.reason}" if order.reason else "")
             )
+
+
+def _is_an_end(address: Address) -> bool:
+    return address.kind in (OUT, STOP)
 
 
 def _result_in(tree: RunTree, event_type: str) -> Fact | None:

@@ -23,6 +23,7 @@ from handfast.coordinator.orphans import OrphanedSteps
 from handfast.coordinator.paging import checked_in_batches, each
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.sidecar import SidecarApi
+from handfast.coordinator.usage import Tally
 from handfast.core.facts import NONE, OUT, ROOT, Address
 from handfast.engine.joins import JoinDecider
 from handfast.engine.runner import Runner
@@ -127,6 +128,9 @@ class Service:
                         asyncio.create_task(keep_ticking(self._bus, self._registry, worker.log_name)).cancel
                     )
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
+            cleanup.callback(
+                asyncio.create_task(Tally(self._bus, self._registry).keep_up(self._clients.has_asked)).cancel
+            )
             cleanup.push_async_callback(SidecarApi(self._bus, self._registry).open().drain)
             if metrics.instruments:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)

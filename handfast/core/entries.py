@@ -258,10 +258,14 @@ class Progress(Note):
 
 TURN, TOOL = "turn", "tool"
 """The topics of a conversation's memos."""
+EXCHANGE, QUEUED = "exchange", "queued"
+"""The topics of what a conversation adds to a thread, and of the note that it had to wait for its turn there."""
 GATHERING = "gathering"
 """The topic of the note by which a replica releases a join's trigger."""
 EFFECT = "effect"
 """The topic of the notes in a step's journal of effects."""
+NO_EFFECTS = frozenset((TURN, EXCHANGE, QUEUED, GATHERING))
+"""A memo with one of these topics records nothing that a later attempt could do twice."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -275,6 +279,10 @@ class Memo(Note):
     input_tokens: int = 0
     output_tokens: int = 0
     nano_cost: int | None = None
+    model: str = ""
+    """For a turn, the language model that answered."""
+    team: str = ""
+    """For a turn, the team that owned the agent then."""
 
 
 @dataclass(slots=True, kw_only=True)

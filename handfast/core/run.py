@@ -11,7 +11,7 @@ from typing import Literal
 
 from handfast.contracts.contract import JoinSpec
 from handfast.core.catalog import NEXT, Catalog
-from handfast.core.entries import Call, Fact, Memo, Outcome, Request, Stopped, Wait
+from handfast.core.entries import NO_EFFECTS, Call, Decided, Fact, Memo, Outcome, Redriven, Request, Stopped, Wait
 from handfast.core.facts import ASK, KEYED, LATER, ROOT, Address, fallback_step_id, parse_token, step_id
 from handfast.core.step import Step
 
@@ -157,6 +157,10 @@ class RunTree:
     def step(self, event_id: str, agent: str) -> Step | None:
         return self._owed[event_id].get(agent) if event_id in self._owed else None
 
+    def has_a_later(self, event_type: str) -> bool:
+        """Return whether an event of this type was published to the run after it began."""
+        return any(fact.event_type == event_type for fact in self._later)
+
     def outermost(self, token: str) -> str:
         """Return the id of the run's own step for which a step is taken, through any number of calls."""
         seen = set[str]()
@@ -164,6 +168,19 @@ class RunTree:
             seen.add(token)
             token = self._parents[token]
         return token
+
+    def may_ask_again(self, step: Step, answer: Fact) -> bool:
+        """Return whether a person has reopened a step since a model's answer, and no effect of the step followed it."""
+        later, own = [fact for fact in self.facts if fact.seq > answer.seq], self.outermost(step.id)
+        reopenings = (fact for fact in later if isinstance(fact.entry, Redriven | Decided))
+        if not any(self.outermost(parse_token(fact.address.step)[0]) == own for fact in reopenings):
+            return False
+        tries = {one.id for one in self.all_steps if one.identity == step.identity}
+        for entry in (fact.entry for fact in later):
+            is_a_memo = isinstance(entry, Memo) and entry.for_step in tries and entry.topic not in NO_EFFECTS
+            if is_a_memo or (isinstance(entry, Call) and entry.caller in tries):
+                return False
+        return True
 
     def name_of(self, step: Step) -> str:
         """Return the name that the step's agent had when the step ended, or has now."""

@@ -24,9 +24,8 @@ from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
     GATHER,
-    GATHERING,
+    NO_EFFECTS,
     RETRY,
-    TURN,
     Call,
     Closed,
     Due,
@@ -186,7 +185,7 @@ class Step:
     def has_effects(self) -> bool:
         """Whether its handler has called an agent or stored an effect. Only a step in a `RunTree` knows that."""
         topics = {memo.entry.topic for memo in self.memos if isinstance(memo.entry, Memo)}
-        return bool(topics - {GATHERING, TURN}) or any(child.kind == "call" for child in self.children)
+        return bool(topics - NO_EFFECTS) or any(child.kind == "call" for child in self.children)
 
     @property
     def outcome(self) -> Fact | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import uuid
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 from typing import Any
@@ -27,13 +29,17 @@ from handfast.core.effects import ANY_SCOPE, ENDED_SCOPE, Claim, Effect, EffectN
 from handfast.core.entries import EFFECT, TOOL, Fact, Memo, Redriven, draft, label_of
 from handfast.core.facts import KEYED, NOTE, OUT, Address, beside, digest, matching, parse_token
 from handfast.core.step import Step
+from handfast.core.threads import Author, thread_key
 from handfast.engine.calls import Caller, calls_made
 from handfast.engine.slots import Slot
 from handfast.engine.stops import is_stopped
+from handfast.engine.threads import ThreadTurn
 from handfast.engine.undeclared import Undeclared
 from handfast.llm.budget import Booking, booking
 from handfast.llm.clients import Clients
 from handfast.llm.host import Answered
+from handfast.llm.thread import HeldThread
+from handfast.llm.tokens import PromptSize
 from handfast.registry.reader import Reader
 
 _EFFECTS = "\0effects"
@@ -69,6 +75,15 @@ class StepHost:
     @property
     def attachments(self) -> Source:
         return self._bus.attachments.source(self._step.run)
+
+    @property
+    def team(self) -> str:
+        known = self._reader.registry.catalog.agents.get(self._step.agent)
+        return known.contract.owner if known else ""
+
+    @property
+    def has_a_budget(self) -> bool:
+        return self._step.cause.token_budget is not None
 
     async def context(self, agent: Agent[..., Any]) -> Context:
         run_id, metadata = await run_details(self._log, self._step.cause)
@@ -140,10 +155,12 @@ class StepHost:
                 await self.keep(key, LOST, memo)  # The function has run, and must not run again.
                 problems = [one.model_copy(update={"path": one.path[2:]}) for one in error.problems]
                 raise InvalidOutput(f"the result for the key {key!r:.100} cannot be kept. {listed(problems)}") from None
-        memo = memo or Memo()
+        return await self._log.data(await self._store(key, value, memo or Memo()))
+
+    async def _store(self, key: str, value: bytes, memo: Memo) -> Fact:
         memo.for_step = self._step.id
         fact = draft(self._memo(key, label_of(memo)), memo, value, self._step.cause.child_attributes())
-        return await self._log.data((await self._log.append(fact)).fact)
+        return (await self._log.append(fact)).fact
 
     def _memo(self, key: str, label: str) -> Address:
         """Return an address beside the journal, which is the same in every generation of the step."""
@@ -240,12 +257,26 @@ class StepHost:
         return Caller(self._bus, self._reader.registry.catalog, self._step, self._slot, self.attempt_id)
 
     def booking(
-        self, key: str, prompt: int, answer: int | None, seconds: float
+        self, key: str, prompt: PromptSize, answer: int | None, seconds: float
     ) -> AbstractAsyncContextManager[Booking]:
         step = self._step
         return booking(
             self._bus, step.run, step.cause.token_budget, digest(step.identity, key), prompt, answer, seconds
         )
+
+    async def may_ask_again(self, key: str, change: str) -> bool:
+        tree = await self._log.tree(self._step.run, self._reader.registry.catalog)
+        return any(tree.may_ask_again(self._step, turn) for turn in (await self._log.read(self._memo(key, "*"))).facts)
+
+    @functools.cached_property
+    def _nonce(self) -> str:
+        """Unlike `attempt_id`, this differs after a crash too."""
+        return uuid.uuid4().hex[:12]
+
+    def thread(self, name: str, scope: str, is_stopped: Callable[[], bool]) -> AbstractAsyncContextManager[HeldThread]:
+        author = Author(step=digest(self.identity, scope), attempt=self._nonce)
+        turn = ThreadTurn(self._bus, self._step, thread_key(self.team, name), author, self._store)
+        return turn.taken(self._slot, self._reader.registry.catalog, is_stopped)
 
     async def is_stopped(self) -> bool:
         return await is_stopped(self._bus, self._step)

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 
 from handfast.contracts.exceptions import HandfastError, StoreReplaced, UsageError
 from handfast.coordinator.mesh import Mesh
-from handfast.gateway import attachments, contracts, inbox, openapi, problems, protocols, publish, runs, sign_in
+from handfast.gateway import attachments, contracts, inbox, openapi, problems, protocols, publish, runs, sign_in, usage
 from handfast.gateway.guard import Authenticator, Guard
 from handfast.gateway.settings import GatewaySettings
 
@@ -66,7 +66,7 @@ def create_app(mesh: Mesh, settings: GatewaySettings, administrators_token: str)
     )
     app.state.mesh, app.state.settings, app.state.lost = mesh, settings, False
     app.state.authenticator = Authenticator(settings, administrators_token)
-    for module in (publish, runs, attachments, inbox, contracts, sign_in, openapi, protocols):
+    for module in (publish, runs, attachments, usage, inbox, contracts, sign_in, openapi, protocols):
         app.include_router(module.router)
     app.include_router(sign_in.open_router)
     app.include_router(_open)

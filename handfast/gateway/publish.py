@@ -158,7 +158,7 @@ class Options:
 
 
 Given = Annotated[Options, Depends()]
-Wait = Annotated[str | None, Query(description="Wait for the run's first event of this type.")]
+Wait = Annotated[str | None, Query(description="Wait for the first event of this type that follows from this one.")]
 Timeout = Annotated[float, Query(ge=0, le=LONGEST_WAIT, description="How many seconds to wait at most.")]
 Version = Annotated[int | None, Query(ge=1, description="By default, the highest that is written now.")]
 
@@ -196,7 +196,7 @@ async def publish_cloudevent(
 @router.post(
     "/runs/{run_id:text}/events/{type:text}",
     status_code=202,
-    response_model=Started,
+    responses=ANSWERS,
     openapi_extra=roles(PUBLISHER, OPERATOR, requestBody=_AN_EVENT),
 )
 async def publish_later(
@@ -206,6 +206,8 @@ async def publish_later(
     mesh: TheMesh,
     caller: Caller,
     idempotency_key: Annotated[str | None, Header(description="The event is added only once per key.")] = None,
+    wait: Wait = None,
+    timeout: Timeout = 30,
     version: Version = None,
 ) -> Response:
     """Add a later business event to a run. A publisher may do so for the runs that it started."""
@@ -218,8 +220,12 @@ async def publish_later(
         )
     if not (key := _text(idempotency_key) if idempotency_key else event.id):
         raise UsageError("give the header Idempotency-Key, so that the event is added only once.")
-    await run.publish_json(type, event.data, key=key, version=event.version, by=caller.name)
+    if wait is not None:
+        await _check_awaited(mesh, caller, wait)
+    added = await run.publish_json(type, event.data, key=key, version=event.version, by=caller.name)
     warnings = await mesh.publisher.unknown_fields(type, event.data)
+    if wait is not None:
+        return await _await(added, caller, wait, timeout, warnings)
     return _answer(Started(run_id=run.id, status="accepted", warnings=warnings))
 
 

@@ -1,6 +1,6 @@
 """This package calls language models. It provides conversations, typed answers, tools and token budgets.
 
-The names exported here are what goes into `ctx.llm.ask` besides text: pictures and tools.
+The names exported here are what goes into `ctx.llm.ask` besides text: pictures, files and tools.
 """
 
 from typing import TYPE_CHECKING
@@ -10,8 +10,8 @@ from handfast.lazy import lazy_exports
 if TYPE_CHECKING:
     from handfast.llm.history import ToolCall
     from handfast.llm.mcp import MCPTools
+    from handfast.llm.prompts import File, Image
     from handfast.llm.tools import AgentTool, Tool, ToolError
-    from handfast.llm.wire import Image
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
@@ -19,8 +19,8 @@ else:
             "handfast.llm.history": ["ToolCall"],
             "handfast.llm.mcp": ["MCPTools"],
             "handfast.llm.tools": ["AgentTool", "Tool", "ToolError"],
-            "handfast.llm.wire": ["Image"],
+            "handfast.llm.prompts": ["File", "Image"],
         },
     )
 
-__all__ = ["AgentTool", "Image", "MCPTools", "Tool", "ToolCall", "ToolError"]
+__all__ = ["AgentTool", "File", "Image", "MCPTools", "Tool", "ToolCall", "ToolError"]

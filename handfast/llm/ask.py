@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import PydanticUserError
@@ -18,16 +21,19 @@ from handfast.core.effects import Claim, Effect, summarise
 from handfast.core.facts import digest
 from handfast.llm.context import StepContext
 from handfast.llm.conversation import Conversation, Limits
-from handfast.llm.history import History, ToolCall
+from handfast.llm.history import History, ToolCall, longest_summary, request_for_summary
 from handfast.llm.output import Output
+from handfast.llm.prompts import Prompt, instructed, messages_of
+from handfast.llm.thread import Earlier, HeldThread, recall, remember
 from handfast.llm.tools import AgentTool, Tool, Toolset, by_name
-from handfast.llm.wire import Message, Prompt, messages_of
+from handfast.llm.wire import Message
 
 T = TypeVar("T")
 
 _ASK, _CONVERSATION, _BY_POSITION = "\0ask ", "a language model", "by position"
 _MOST_PARTS = 20
 _OURS_TO_SET = {"model", "messages", "stream", "tools", "response_format", "max_tokens", "max_completion_tokens", "n"}
+_THREADS_HELD: ContextVar[frozenset[str]] = ContextVar("threads_held", default=frozenset())
 
 
 class AskOptions(TypedDict, total=False):
@@ -52,6 +58,8 @@ class AskOptions(TypedDict, total=False):
     """This is the time limit for the whole conversation. Time spent waiting for agents and people does not count."""
     key: str
     """A later attempt finds the stored conversation by this key. By default it finds it by the prompt."""
+    thread: str | None
+    """The model is sent what the team's agents have asked under this name before, in any run, and its answers."""
     options: Mapping[str, Any]
     """These are further fields of the request, such as temperature."""
 
@@ -84,41 +92,75 @@ class LLM:
             shape = Output.of(output)
         except (TypeError, PydanticUserError):
             raise LlmBadRequest(f"output= takes a type that Pydantic can validate, not {output!r:.100}") from None
-        system = "\n\n".join(filter(None, [options.get("system"), shape.instruction if toolsets else None]))
-        messages = messages_of(prompt, system)
+        given, system, thread = messages_of(prompt), options.get("system"), options.get("thread")
         provider = await clients.provider()
         chosen = options.get("model") or clients.settings.model or provider.default_model
         if not chosen:
             raise LlmNotConfigured("no model is named. Set HANDFAST_MODEL, or pass model=")
         models = [name.strip() for name in chosen.split(",")] if isinstance(chosen, str) else list(chosen)
-        claim = await self._claim(messages, shape, options.get("key"), template)
+        messages = instructed(given.chat, system, shape.instruction if toolsets else None)
+        claim = await self._claim(messages, shape, options.get("key"), template, thread)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(context._effects.making(claim))
+            begin, earlier = functools.partial(Conversation, context, provider, claim, models), Earlier([], {})
+            if thread is not None:
+                held = await stack.enter_async_context(self._holding(thread, claim))
+                earlier = await recall(
+                    held, claim.effect.id, limits.context_budget, functools.partial(_summarise, begin, limits)
+                )
             offers = [
                 offer for toolset in toolsets for offer in await stack.enter_async_context(toolset.offers(context))
             ]
-            conversation = Conversation(
-                context, provider, claim, models, History(messages), shape, by_name(offers), limits,
-                options.get("options", {}), self.tool_calls,
+            history = History(messages, earlier.messages)
+            conversation = begin(
+                claim.effect.id, history, shape, limits, by_name(offers), options.get("options", {}),
+                earlier.files | given.files, self.tool_calls,
             )  # fmt: skip
-            return await conversation.run()
+            answer = await conversation.run()
+            if thread is not None:
+                await remember(held, f"{claim.effect.id}.{conversation.position}", history.exchange(), given.files)
+            return answer
 
-    async def _claim(self, messages: list[Message], shape: Output, key: str | None, template: str | None) -> Claim:
+    @contextlib.asynccontextmanager
+    async def _holding(self, thread: str, claim: Claim) -> AsyncIterator[HeldThread]:
+        context = self._context
+        if (own := digest(context._host.identity, thread)) in _THREADS_HELD.get():
+            raise LlmBadRequest("a tool cannot ask in the thread of its own conversation. Give it another thread=")
+        before = _THREADS_HELD.set(_THREADS_HELD.get() | {own})
+        try:
+            async with context._host.thread(thread, claim.effect.scope, lambda: context.stopped) as held:
+                yield held
+        finally:
+            _THREADS_HELD.reset(before)
+
+    async def _claim(
+        self, messages: list[Message], shape: Output, key: str | None, template: str | None, thread: str | None
+    ) -> Claim:
         """Find the conversation by its key, by its position if handfast has built it, or else by its prompt."""
         context, salt = self._context, self._context.idempotency_key
-        mark = digest(salt, key or json.dumps([messages, shape.format], default=str))
+        where = [] if thread is None else [thread]
+        mark = digest(salt, key or json.dumps([messages, shape.fingerprint], default=str), *where)
         found_by = key and mark
         if template is not None and not key:
             found_by = _BY_POSITION
             # Release 0.2.0 stored it under its prompt. Under a new template it begins anew, unless it has run a tool.
             if context._host.fresh or not await context._host.has(f"{_ASK}{mark}.1.0"):
-                mark = digest(salt, json.dumps([template, messages[:-1], shape.format], default=str))
+                mark = digest(salt, json.dumps([template, messages[:-1], shape.fingerprint], default=str), *where)
         texts = {f"message {number}": json.dumps(message, default=str) for number, message in enumerate(messages, 1)}
         parts = {"the prompt": str(texts)} if len(texts) > _MOST_PARTS else texts
-        _, summary = summarise(parts | {"the output type": json.dumps(shape.format)}, salt)
+        parts |= {"the output type": json.dumps(shape.fingerprint)} | dict(zip(["the thread"], where, strict=False))
+        _, summary = summarise(parts, salt)
         ids = (f"{_ASK}{mark}.{number}" for number in itertools.count(1))
         wanted = Effect(_CONVERSATION, mark, found_by or "", parts=summary)
         return await context._effects.claim(wanted, "a conversation that runs tools", ids, is_numbered=True)
+
+
+async def _summarise(begin: Callable[..., Conversation], limits: Limits, key: str, messages: list[Message]) -> str:
+    limits = dataclasses.replace(limits, max_tokens=longest_summary(limits.context_budget))
+    summary: str = await begin(
+        key, History(request_for_summary(messages)), Output.of(str), limits, is_a_summary=True
+    ).run()
+    return summary
 
 
 def read_options(options: AskOptions) -> tuple[Limits, list[Toolset]]:
@@ -133,6 +175,8 @@ def read_options(options: AskOptions) -> tuple[Limits, list[Toolset]]:
         json.dumps(dict(options.get("options", {})), allow_nan=False)
     except (TypeError, ValueError) as error:
         raise Site.here().mistake(f"options= must be plain JSON: {error}.") from None
+    if not isinstance(thread := options.get("thread"), str | None) or thread == "":
+        raise Site.here().mistake(f"thread= takes text that is not empty, such as a chat's id, and not {thread!r:.80}.")
     repairs, max_tokens = options.get("repairs", 2), options.get("max_tokens")
     limits = Limits(
         repairs=repairs and whole_number(repairs, "repairs"),

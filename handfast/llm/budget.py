@@ -1,6 +1,7 @@
 """This module enforces a run's token budget.
 
-Each request first reserves the most tokens that it can use, so concurrent processes cannot overspend the budget.
+Each request first reserves the most tokens that it can use, so concurrent processes cannot overspend the budget. When
+less than that is left, a request takes all of it, and goes ahead alone if a fair estimate of its prompt fits.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from handfast.bus.client import Bus
 from handfast.bus.table import Shared, Table
 from handfast.contracts.errors import BudgetExceeded
 from handfast.contracts.exceptions import BusError
+from handfast.llm.tokens import PromptSize
 
 USUAL_ANSWER = 4096
 """Under a budget, an answer may have at most this many tokens, unless `max_tokens` is given."""
@@ -89,27 +91,28 @@ class Booking:
 
 @contextlib.asynccontextmanager
 async def booking(
-    bus: Bus, run: str, limit: int | None, request: str, prompt: int, answer: int | None, seconds: float
+    bus: Bus, run: str, limit: int | None, request: str, prompt: PromptSize, answer: int | None, seconds: float
 ) -> AsyncIterator[Booking]:
     """Reserve tokens for one request, and settle its usage on exit. Raise BudgetExceeded if the prompt cannot fit."""
     if limit is None:
         yield Booking(answer)
         return
     budget, name, now, pause = budget_of(bus.table, run), uuid.uuid4().hex[:12], bus.log.stream.now, 0.02
-    wanted = prompt + (answer or USUAL_ANSWER)
+    longest = answer or USUAL_ANSWER
 
     def hold(old: TokenBudget) -> TokenBudget:
         if name in old.holds:  # An earlier write was stored, but its acknowledgement was lost.
             return old
-        asked = Hold(request=request, tokens=wanted, until=now() + seconds + _GRACE_SECONDS)
-        return old.tidied(now(), request).holding(name, limit, prompt, asked)
+        asked = Hold(request=request, tokens=prompt.most + longest, until=now() + seconds + _GRACE_SECONDS)
+        return old.tidied(now(), request).holding(name, limit, prompt.likely, asked)
 
     while name not in (state := (await budget.change(hold))[1]).holds:
-        if not state.holds or limit + state.added - state.spent < prompt + _SHORTEST_ANSWER:
-            raise _exceeded(limit, state, f"a prompt of up to {prompt:,} tokens may not fit")
+        if not state.holds or limit + state.added - state.spent < prompt.likely + _SHORTEST_ANSWER:
+            raise _exceeded(limit, state, f"a prompt of about {prompt.likely:,} tokens does not fit")
         await asyncio.sleep(pause := min(pause * 2, 1))  # Other requests will give back what they do not use.
     held = state.holds[name].tokens
-    granted = Booking(held - prompt, _exceeded(limit, state, "the answer did not fit") if held < wanted else None)
+    allowed = min(held - prompt.likely, longest)
+    granted = Booking(allowed, _exceeded(limit, state, "the answer did not fit") if allowed < longest else None)
     try:
         yield granted
     finally:

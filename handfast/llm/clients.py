@@ -7,6 +7,9 @@ from functools import cached_property
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import TYPE_CHECKING
 
+from cachetools import LRUCache
+
+from handfast.llm.tokens import Estimator
 from handfast.llm.wire import Provider
 from handfast.settings import Settings
 from handfast.telemetry import secrets
@@ -21,14 +24,20 @@ class Clients:
     def __init__(self, settings: Settings, provider: Provider | None = None) -> None:
         self.settings, self._provider = settings, provider
         self._importing = asyncio.Lock()
+        self.estimator = Estimator()
+        self.thinking_rooms: LRUCache[str, int] = LRUCache(1000)
+        """For each model that has been seen to think, these are the tokens that it gets on top of an answer's."""
         for credential in settings.credentials:
             secrets.declare(credential)
 
     async def provider(self) -> Provider:
         async with self._importing:
-            if self._provider is None:  # The import takes half a second, which other steps need not wait for.
-                self._provider = await asyncio.to_thread(_openai)
+            if self._provider is None:  # The import takes a second, which other steps need not wait for.
+                self._provider = await asyncio.to_thread(_providers)
         return self._provider
+
+    def has_asked(self) -> bool:
+        return self._provider is not None
 
     @cached_property
     def http(self) -> httpx.AsyncClient:
@@ -45,7 +54,7 @@ class Clients:
             await self.http.aclose()
 
 
-def _openai() -> Provider:
-    from handfast.llm.provider import OpenAIProvider
+def _providers() -> Provider:
+    from handfast.llm.providers.client import Providers
 
-    return OpenAIProvider()
+    return Providers()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 from handfast.core.catalog import Registered
@@ -16,6 +17,7 @@ class StepContext(Protocol):
     stopped: bool
     _host: Host
     _in_a_thread: bool
+    _on_stop: set[Callable[[], object]]
 
     @property
     def _effects(self) -> Effects: ...

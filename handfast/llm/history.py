@@ -5,12 +5,16 @@ When the messages outgrow the context budget, `History` chooses which of them to
 
 from __future__ import annotations
 
+import itertools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
-from handfast.llm.wire import Completion, Message, size, without_images
+from handfast.llm.prompts import INSTRUCTING
+from handfast.llm.tokens import size, without_media
+from handfast.llm.wire import Completion, Message
 
 BYTES_IN_A_TOKEN = 3
 """This is a cautious average, which tends to overestimate the number of tokens."""
@@ -26,6 +30,21 @@ class ModelTurn(Completion):
     attempt: str
     summarises: int = 0
     """If the turn is a summary, this is the number of messages that it replaces."""
+    passed_over: list[str] = []
+    """These models come before `model` in the list to try, and had failed."""
+    options: str = ""
+    """This is a digest of the options and the tools that the model was asked with."""
+    starved: bool = False
+    """Thinking has cut the answer off, so it is asked for again with more room."""
+
+    @property
+    def author(self) -> str:
+        return self.answered_by or self.model
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the turn is meant to end the conversation, even if it has failed to."""
+        return not self.summarises and (not self.tool_calls or self.truncated or bool(self.refusal))
 
 
 class ToolCall(BaseModel):
@@ -37,24 +56,52 @@ class ToolCall(BaseModel):
     error: str | None = None
 
 
+def request_for_summary(messages: Sequence[Message], longest: int | None = None) -> list[Message]:
+    text = "\n".join(json.dumps(message, ensure_ascii=False) for message in without_media(messages))
+    return [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": text[:longest]}]
+
+
+def longest_summary(context_budget: int) -> int:
+    return max(min(context_budget // 4, 2000), 16)
+
+
+def summary_message(summary: str) -> Message:
+    return {"role": "user", "content": f"A summary of the conversation so far: {summary}"}
+
+
 class History:
     """A history holds the messages for the next request, and replaces the oldest with a summary when asked to."""
 
-    def __init__(self, messages: list[Message]) -> None:
-        self.messages = list(messages)
+    def __init__(self, messages: list[Message], earlier: Sequence[Message] = ()) -> None:
+        """The `earlier` messages are a thread's. They are sent after the instructions, and not summarised here."""
+        self.messages, self._earlier = list(messages), earlier
+        self._earlier_size = size(without_media(earlier)) if earlier else 0
+        self._repairs: list[Message] = []
         # Instructions, and the request that is being worked on, are never summarised.
         asked = [message for message in messages if message["role"] == "user"][-1:]
-        self._kept = {id(message) for message in messages if message["role"] in ("system", "developer")} | set(
-            map(id, asked)
-        )
+        self._kept = {id(message) for message in messages if message["role"] in INSTRUCTING} | set(map(id, asked))
         self._summary: Message | None = None
+
+    def whole(self) -> list[Message]:
+        """Return the messages for the next request."""
+        start = sum(1 for _ in itertools.takewhile(lambda message: message["role"] in INSTRUCTING, self.messages))
+        return [*self.messages[:start], *self._earlier, *self.messages[start:]]
+
+    def exchange(self) -> list[Message]:
+        """Return what a thread keeps of this conversation, which is all but the instructions and the repairs."""
+        repairs = set(map(id, self._repairs))
+        return [one for one in self.messages if one["role"] not in INSTRUCTING and id(one) not in repairs]
+
+    def ask_for_a_repair(self, answer: str, advice: str) -> None:
+        self._repairs += [{"role": "assistant", "content": answer or "(nothing)"}, {"role": "user", "content": advice}]
+        self.messages += self._repairs[-2:]
 
     def overflow(self, budget: int) -> int:
         """Return how many of the oldest messages to summarise, or 0 if they fit or none can be summarised."""
-        if size(without_images(self.messages)[0]) <= budget * BYTES_IN_A_TOKEN:
+        if self._earlier_size + size(without_media(self.messages)) <= budget * BYTES_IN_A_TOKEN:
             return 0
         older, count, taken = self._older(), 0, 0
-        for position, message in enumerate(without_images(older)[0]):
+        for position, message in enumerate(without_media(older)):
             is_boundary = message["role"] != "tool"  # A tool's result stays with the request for it.
             if (
                 is_boundary
@@ -66,13 +113,11 @@ class History:
         return 0 if older[:count] == [self._summary] else count
 
     def request_for_summary(self, count: int, budget: int) -> list[Message]:
-        lines = (json.dumps(message, ensure_ascii=False) for message in without_images(self._older()[:count])[0])
-        text = "\n".join(lines)[: budget * BYTES_IN_A_TOKEN]
-        return [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": text}]
+        return request_for_summary(self._older()[:count], budget * BYTES_IN_A_TOKEN)
 
     def summarise(self, count: int, summary: str) -> None:
         if gone := [id(message) for message in self._older()[:count]]:
-            self._summary = {"role": "user", "content": f"A summary of the conversation so far: {summary}"}
+            self._summary = summary_message(summary)
             replaced = (self._summary if id(message) == gone[0] else message for message in self.messages)
             self.messages = [message for message in replaced if id(message) not in gone]
 

@@ -6,6 +6,7 @@ The engine implements `Host` for a real step, and `handfast.testing` implements 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -21,6 +22,8 @@ from handfast.core.entries import Fact, Memo
 if TYPE_CHECKING:
     from handfast.llm.budget import Booking
     from handfast.llm.clients import Clients
+    from handfast.llm.thread import HeldThread
+    from handfast.llm.tokens import PromptSize
 
 
 class Answered(NamedTuple):
@@ -50,6 +53,14 @@ class Host(Protocol):
     @property
     def attempt_id(self) -> str:
         """An id that differs after each failure and redrive, and stays the same when a crash is retried."""
+
+    @property
+    def team(self) -> str:
+        """The team that owns the step's agent."""
+
+    @property
+    def has_a_budget(self) -> bool:
+        """Whether the run has a token budget."""
 
     async def nearest(self, model: type[E]) -> E | None: ...
 
@@ -106,9 +117,18 @@ class Host(Protocol):
         """Wait for a person. None if they approve, and otherwise why not."""
 
     def booking(
-        self, key: str, prompt: int, answer: int | None, seconds: float
+        self, key: str, prompt: PromptSize, answer: int | None, seconds: float
     ) -> AbstractAsyncContextManager[Booking]:
         """Set tokens of the run's budget aside for one request. Raises BudgetExceeded."""
+
+    async def may_ask_again(self, key: str, change: str) -> bool:
+        """Return whether the answer that is stored under a key may give way to one with a changed model or options.
+
+        It may if a person has reopened the step since, and the step has made no effect that could depend on it.
+        """
+
+    def thread(self, name: str, scope: str, is_stopped: Callable[[], bool]) -> AbstractAsyncContextManager[HeldThread]:
+        """Wait for the turn in one of the team's threads. `scope` names the effect that encloses the conversation."""
 
     async def is_stopped(self) -> bool:
         """Whether the step has been stopped for good. After a timeout or a drain, it may run again."""

@@ -13,7 +13,10 @@ from handfast.contracts.codec import codec_of
 from handfast.contracts.exceptions import explain
 from handfast.llm.wire import Message
 
-_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
+_THINKING = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*|(?:(?!<think>).)*?(?:^|\n)</think>\s*\n", re.DOTALL)
+"""Some chat templates open the tag themselves, so that the answer has only the closing one, on a line of its own."""
+_JSON_BEGINS = re.compile(r"""\{\s*["'}]|\[\s*\{""")
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str)
 
 
 class Output:
@@ -24,14 +27,19 @@ class Output:
         self._wrapped = not (isinstance(kind, type) and issubclass(kind, BaseModel)) or issubclass(kind, RootModel)
         self._model: type[BaseModel] = create_model("Answer", value=(kind, ...)) if self._wrapped else kind
         self.format: Message | None = None
+        self.fingerprint: Message | None = None
+        """A stored conversation is found by this, so it must stay the same from one release to the next."""
         self.instruction = ""
         if not self._is_text:
             schema = self._model.model_json_schema()
             self.instruction = f"Give your final answer as JSON alone, with this schema: {json.dumps(schema)}"
             strict = _can_be_strict(schema)
             name = re.sub(r"[^\w-]", "_", self._model.__name__, flags=re.ASCII)[:64]
-            described = {"name": name, "schema": _closed(schema) if strict else schema, "strict": strict}
+            described = {"name": name, "schema": _with_an_object_at_its_root(schema), "strict": strict}
             self.format = {"type": "json_schema", "json_schema": described}
+            self.fingerprint = self.format | {
+                "json_schema": described | {"schema": _closed(schema) if strict else schema}
+            }
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -44,12 +52,42 @@ class Output:
             raise ValueError("the answer is empty")
         if self._is_text:
             return text
-        fenced = _FENCED.fullmatch(text)
         try:
-            value = codec_of(self._model).read((fenced[1] if fenced else text).encode())
+            value = codec_of(self._model).read(_json_in(text).encode())
         except ValidationError as error:
             raise ValueError(explain(error)) from None
         return vars(value)["value"] if self._wrapped else value
+
+
+def without_thinking(text: str) -> str:
+    thinking = _THINKING.match(text) if "</think" in text else None
+    return text[thinking.end() :] if thinking else text
+
+
+def _json_in(text: str) -> str:
+    """Return the one JSON value in an answer, which may stand beside a sentence or in a fence.
+
+    A value is never taken from inside a broken one, or chosen from among several, since that would be a guess.
+    """
+    found, position = list[str](), 0
+    while begins := _JSON_BEGINS.search(text, position):
+        try:
+            _, position = _DECODER.raw_decode(text, begins.start())
+        except (ValueError, RecursionError):
+            if not found:
+                return text[begins.start() :]
+            position = len(text)
+        found.append(text[begins.start() : position])
+        if found[-1] != found[0]:
+            raise ValueError("it holds more than one JSON value")
+    return found[0] if found else text
+
+
+def _with_an_object_at_its_root(schema: dict[str, Any]) -> dict[str, Any]:
+    """A recursive model's schema is only a reference, which providers refuse."""
+    if "$ref" not in schema:
+        return schema
+    return {"$defs": schema["$defs"], **schema["$defs"][schema["$ref"].rpartition("/")[2]]}
 
 
 def _subschemas(node: dict[str, Any]) -> list[dict[str, Any]]:

@@ -22,10 +22,11 @@ from typing import Any, NamedTuple, cast
 from pydantic import BaseModel, ValidationError
 
 from handfast.contracts import jsontext
+from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.codec import codec_of, untyped_json
 from handfast.contracts.contract import Contract
 from handfast.contracts.declarations import Duration, Site, seconds
-from handfast.contracts.errors import CallFailed, LlmBadRequest
+from handfast.contracts.errors import CallFailed, InvalidOutput, LlmBadRequest
 from handfast.contracts.exceptions import InvalidEvent, explain, listed
 from handfast.contracts.policies import Escalate
 from handfast.contracts.schema import documents
@@ -160,10 +161,15 @@ class Tool(Toolset):
             result = await self._result(arguments, context)
         except _TooManyItems:
             raise LostResult(f"the tool {name} yields over {_MOST_ITEMS:,} items. Have it yield one page") from None
+        if isinstance(result, str):
+            return result
         try:
-            return result if isinstance(result, str) else untyped_json(result, _own_text).decode()
-        except InvalidEvent as error:
+            data = untyped_json(result, _own_text)
+            if isinstance(data, JsonWithBlobs):  # The model may put one of their references into its answer.
+                await context._host.keep(f"\0files {context.idempotency_key}", data)
+        except (InvalidEvent, InvalidOutput) as error:
             raise LostResult(f"the tool {name} has run, but its result cannot be passed on: {error}") from None
+        return data.decode()
 
     async def _result(self, arguments: BaseModel, context: StepContext) -> Any:
         function, given_up = self._function, threading.Event()
@@ -238,7 +244,7 @@ def _cancelled_on_stop(context: StepContext, work: object) -> Iterator[None]:
         if inspect.iscoroutine(work):
             work.close()
         raise asyncio.CancelledError
-    on_stop, cancel = cast(Any, context)._on_stop, cast("asyncio.Task[Any]", asyncio.current_task()).cancel
+    on_stop, cancel = context._on_stop, cast("asyncio.Task[Any]", asyncio.current_task()).cancel
     on_stop.add(cancel)
     try:
         yield

@@ -1,80 +1,30 @@
-"""This module defines the requests to a language model and its responses, following the Chat Completions API."""
+"""This module defines a request to a language model and its response, whoever the provider is.
+
+Messages have the form of the Chat Completions API, which is also the form in which a handler may give them.
+"""
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import json
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pydantic import BaseModel
 
-from handfast.contracts.errors import LlmBadRequest
+from handfast.contracts.errors import LlmTruncated
 
 Message = dict[str, Any]
 
-_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
-_LONGEST = 86_400
+LONGEST_ANSWER = 8 * 1024 * 1024
+_LONGEST_WAIT = 86_400
 
 
-@dataclass(frozen=True)
-class Image:
-    """An image in a prompt is the bytes of a PNG, JPEG, GIF or WebP file, or a URL that the provider can fetch."""
-
-    source: bytes | str = field(repr=False)
-
-    def part(self) -> Message:
-        url = self.source
-        if isinstance(url, bytes):
-            kind = next((kind for start, kind in _SIGNATURES.items() if url[: len(start)] == start), None)
-            if kind is None:
-                raise LlmBadRequest("an Image takes the bytes of a PNG, JPEG, GIF or WebP file")
-            url = f"data:{kind};base64,{base64.b64encode(url).decode()}"
-        if not url.startswith(("data:", "http://", "https://")):
-            raise LlmBadRequest("an Image takes a URL or bytes. For a file, pass Path(...).read_bytes()")
-        return {"type": "image_url", "image_url": {"url": url}}
-
-
-Prompt = str | Sequence[str | Image] | Sequence[Mapping[str, Any]]
-
-
-def messages_of(prompt: Prompt, system: str | None) -> list[Message]:
-    items: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-    if items and all(isinstance(item, Mapping) and "role" in item for item in items):
-        messages = [{**item, "content": _content(item.get("content"))} for item in items]
-    elif items and all(isinstance(item, str | Image) for item in items):
-        messages = [{"role": "user", "content": _content(prompt if isinstance(prompt, str) else items)}]
-    else:
-        raise LlmBadRequest("a prompt is text, a list of texts and Images, or a list of messages that have a role")
-    return ([{"role": "system", "content": system}] if system else []) + messages
-
-
-def _content(content: Any) -> Any:
-    if not isinstance(content, list | tuple):
-        return content
-    texts = ({"type": "text", "text": part} if isinstance(part, str) else part for part in content)
-    return [part.part() if isinstance(part, Image) else part for part in texts]
-
-
-def without_images(messages: Sequence[Message]) -> tuple[list[Message], int]:
-    """Return the messages with a placeholder in place of each image, and the number of images."""
-    plain, count = [], 0
-    for message in messages:
-        if isinstance(parts := message.get("content"), list):
-            count += sum(part.get("type") == "image_url" for part in parts)
-            message = message | {
-                "content": ["(a picture)" if part.get("type") == "image_url" else part for part in parts]
-            }
-        plain.append(message)
-    return plain, count
-
-
-def size(value: Any) -> int:
-    return len(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+def too_long() -> LlmTruncated:
+    return LlmTruncated(f"the answer went past {LONGEST_ANSWER:,} characters")
 
 
 @dataclass(frozen=True)
@@ -83,19 +33,12 @@ class Request:
     messages: list[Message]
     tools: list[Message] = field(default_factory=list)
     response_format: Message | None = None
+    schema_in_words: str = field(default="", repr=False)
+    """This instruction stands for `response_format` where a server refuses it, ignores it or does not show it."""
     max_tokens: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-
-    def most_prompt_tokens(self, per_image: int) -> int:
-        """Return an upper bound on the number of tokens in the prompt.
-
-        No tokenizer makes more than one token from a byte. The constants allow for what a chat template adds.
-        """
-        messages, images = without_images(self.messages)
-        extras = (size(self.tools) + 256 if self.tools else 0) + (
-            size(self.response_format) if self.response_format else 0
-        )
-        return size(messages) + extras + images * per_image + 32
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """These are the bytes of the attachments in the messages, by their SHA-256."""
 
 
 class ToolRequest(BaseModel):
@@ -104,23 +47,46 @@ class ToolRequest(BaseModel):
     arguments: str = ""
 
 
+class ProviderState(BaseModel):
+    """This holds what a provider needs back with a turn, such as signatures and reasoning."""
+
+    origin: str
+    """This names the model and the API that gave the turn. No other is sent the parts."""
+    provider: str = ""
+    parts: list[dict[str, Any]] = []
+    """These are the response's parts as pydantic-ai writes them. If there are none, the text and the calls are all."""
+
+
 class Completion(BaseModel):
     text: str = ""
     tool_calls: list[ToolRequest] = []
     refusal: str | None = None
     truncated: bool = False
+    broken_off: str | None = None
+    """If the server did not finish the answer, this is the reason that it gave, and the text is left out."""
+    answered_by: str = ""
+    """This is the name of the model as the provider reports it, which may be more exact than the one asked for."""
+    provider_state: ProviderState | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    """These include the thinking tokens."""
+    thinking_tokens: int = 0
+    cost: float | None = None
 
     def message(self) -> Message:
         calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _as_json(call.arguments)}}
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": as_json_object(call.arguments)},
+            }
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+        message: Message = {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+        return message | ({"provider_state": self.provider_state.model_dump()} if self.provider_state else {})
 
 
-def _as_json(arguments: str) -> str:
+def as_json_object(arguments: str) -> str:
     """Return the arguments if they are a JSON object, or else "{}". Some servers refuse invalid JSON in a history."""
     try:
         return arguments if isinstance(json.loads(arguments), dict) else "{}"
@@ -128,13 +94,23 @@ def _as_json(arguments: str) -> str:
         return "{}"
 
 
+class ModelFacts(NamedTuple):
+    """This is what a provider knows of a model before it is asked anything."""
+
+    provider: str
+    thinks: bool = False
+
+
 class Provider(Protocol):
-    """A provider sends a conversation's requests to a language model. `OpenAIProvider` is the real implementation."""
+    """A provider sends a conversation's requests to a language model. `Providers` is the real implementation."""
 
     default_model: str | None
 
+    async def facts_of(self, model: str) -> ModelFacts:
+        """Raises LlmNotConfigured if the model cannot be reached with this process's settings and packages."""
+
     async def complete(self, request: Request, on_text: Callable[[str], Awaitable[None]]) -> Completion:
-        """Send one request, without retrying. Raise an AgentError, with `unspent` set if the server did no work."""
+        """Get one answer, without retrying. Raise an AgentError, with `unspent` set if the server did no work."""
 
     async def close(self) -> None: ...
 
@@ -147,5 +123,5 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     ]
     for reading in readings:
         with contextlib.suppress(KeyError, ValueError):
-            return min(max(0.0, reading()), _LONGEST)  # type: ignore[no-untyped-call]
+            return min(max(0.0, reading()), _LONGEST_WAIT)  # type: ignore[no-untyped-call]
     return None

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from handfast.contracts.contract import Contract
 from handfast.core.facts import FAILED, NONE, label_token, run_token
 from handfast.core.step import reply_label
+from handfast.core.threads import THREADS
 from handfast.settings import UNNAMED
 
 Role = Literal["gateway", "operator", "admin"]
@@ -38,6 +39,7 @@ class Permissions:
                 *(f"{ns}.run.*.answer.*.*.{reply_label(nth + 1)}" for nth in range(_MOST_FALLBACKS_IN_A_STEP)),
                 f"{ns}.run.*.stop.*.*.*",
                 f"{ns}.table.budget.*",
+                f"{ns}.table.usage.>",
                 f"{ns}.desk.*",
             ]
             deny += [f"{ns}.run.*.stop._root.*.*"]
@@ -84,6 +86,7 @@ class Permissions:
             f"{ns}.registry.agent.{name}",
             f"{ns}.alive.{name}.*.*",
             f"{ns}.text.*.{name}.*",
+            f"{ns}.table.{THREADS}.{run_token(contract.owner)}.*",
             f"{ns}.table.*.*.*.*.{run_token(name)}.*.*",
             *(f"{ns}.table.{state}.{name}" for state in ("breaker", "rate", "schedule")),
             *([f"{ns}.run.*.out._root.*.{label_token(contract.input.name)}"] if contract.is_scheduled else ()),

@@ -13,10 +13,12 @@ from handfast.bus.client import Bus
 from handfast.contracts.exceptions import Refusal
 from handfast.coordinator.paging import batches
 from handfast.coordinator.prune_lock import GRACE, PruneLock
+from handfast.coordinator.usage import Tally
 from handfast.core.entries import Fact, Redriven, label_of
 from handfast.core.facts import LATER, ROOT, matching
 from handfast.core.run import RunTree
 from handfast.engine.journal import cancelled_key
+from handfast.engine.threads import forget_threads_before
 from handfast.llm.budget import budget_key
 from handfast.registry.store import Registry
 
@@ -56,12 +58,16 @@ class Pruner:
         purges: list[dict[str, Any]] = [{"filter": matching(run).subject(log.prefix)} for _, run in self._straddling]
         if cut > max(first, 1):
             purges.append({"seq": cut})
+        tally = Tally(self._bus, self._registry)
+        uncounted = await tally.catch_up()  # A full store has room for the totals only afterwards.
         async with PruneLock(self._bus, cut) as lock:
             await asyncio.sleep(GRACE if purges else 0)
             await self._refuse_if_reopened(last, cut)
             for which in purges:
                 await lock.confirm()
                 await log.purge(**which)
+        await tally.store(uncounted)
+        await forget_threads_before(self._bus.table, cut)
         for key in self._rows:
             await self._bus.table.remove(key)
         for run, owned in blobs.items():

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any, Literal, NoReturn
 
 from pydantic import BaseModel
@@ -33,7 +33,9 @@ from handfast.flows.records import read_ending, read_variables, result_of
 from handfast.flows.state import Began, FlowState, OpenCall
 from handfast.flows.versions import Version
 from handfast.llm.clients import Clients
+from handfast.llm.conversation import ANY_MODEL
 from handfast.llm.host import Answered
+from handfast.llm.thread import Exchange, HeldThread
 from handfast.registry.conversions import Conversions
 from handfast.registry.gate.proposal import Proposal
 from handfast.registry.reader import Reader
@@ -202,12 +204,29 @@ def differences(before: Any, after: Any, path: tuple[str | int, ...] = ()) -> It
 class _NoModel:
     """Needs no key, since a turn that is not in the record is refused before any request."""
 
-    default_model: str | None = "recorded"
+    default_model: str | None = ANY_MODEL
+
+    async def facts_of(self, model: str) -> NoReturn:
+        raise NotRecorded("a request to a model")
 
     async def complete(self, *_: object) -> NoReturn:
         raise NotRecorded("a request to a model")
 
     async def close(self) -> None: ...
+
+
+class _NoThread:
+    """Stands in for a thread, whose earlier messages only a model would need."""
+
+    async def read(self) -> list[Exchange]:
+        return []
+
+    async def add(self, key: str, messages: bytes, *, in_place_of: Sequence[Exchange] = ()) -> None: ...
+
+    async def attach(self, data: bytes) -> None: ...
+
+    async def attachment(self, run: str, sha256: str) -> NoReturn:
+        raise NotRecorded("a file of a thread")
 
 
 class _Offline(Clients):
@@ -270,5 +289,11 @@ class _Recorded(StepHost):
 
     async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> NoReturn:
         self.refuse(f"an approval of {tool}")
+
+    async def may_ask_again(self, key: str, change: str) -> NoReturn:
+        self.refuse(change)
+
+    def thread(self, name: str, scope: str, is_stopped: Callable[[], bool]) -> AbstractAsyncContextManager[HeldThread]:
+        return nullcontext(_NoThread())
 
     async def stream(self, text: str) -> None: ...

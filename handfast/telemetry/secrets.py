@@ -16,6 +16,9 @@ from typing import Any
 MASK = "[secret]"
 _OWN_VARIABLES = (
     "OPENAI_API_KEY",
+    "ANTHROPIC_API_KEY",
+    "GOOGLE_API_KEY",
+    "GEMINI_API_KEY",
     "HANDFAST_NATS_PASSWORD",
     "HANDFAST_NATS_TOKEN",
     "HANDFAST_TOKEN",
@@ -29,12 +32,18 @@ _LOOKS_SECRET = re.compile(
     r"""(?<=://)[^/\s:@"',\\]{1,200}:[^/\s@"\\]{1,200}(?=@)|(?<=Bearer )[\w.~+/=-]{8,}|\bsk-[\w*-]{12,}"""
 )
 _declared: set[str] = set()
+_own_variables = set(_OWN_VARIABLES)
 
 
 def declare(credential: str) -> None:
     """Have a credential masked wherever this process would store it. A short one would match ordinary text."""
     if len(credential) >= _SHORTEST_SECRET:
         _declared.add(credential)
+
+
+def declare_variable(name: str) -> None:
+    """Have the value of an environment variable masked, unless it is a placeholder for a server that needs no key."""
+    _own_variables.add(name)
 
 
 def declare_given(given: Mapping[str, str]) -> None:
@@ -48,7 +57,9 @@ def declare_given(given: Mapping[str, str]) -> None:
 def known_credentials() -> list[str]:
     """Return the credentials that were declared and those that handfast uses, longest first."""
     names = os.environ.get("HANDFAST_SECRETS", "").replace(",", " ").split()
-    own = (value for name in _OWN_VARIABLES if not _PLACEHOLDER.fullmatch(value := os.environ.get(name, "").strip()))
+    own = (
+        value for name in tuple(_own_variables) if not _PLACEHOLDER.fullmatch(value := os.environ.get(name, "").strip())
+    )
     listed = (os.environ.get(name, "").strip() for name in names)
     return _longest_first([*(value for value in own if len(value) >= _SHORTEST_SECRET), *listed, *_declared])
 
@@ -91,6 +102,10 @@ class Concealer:
     def whole(self, text: str) -> str:
         return mask(text, self._values)
 
+    def data(self, value: Any) -> Any:
+        """Mask the texts in any JSON value."""
+        return _in_texts(value, self.whole)
+
     def piece(self, text: str) -> str:
         text = self.whole(self.held + text)
         starts = (
@@ -128,7 +143,7 @@ def redact_detail(detail: Any) -> Any:
 
 def conceal(data: Any) -> Any:
     """Mask the known credentials in business data, which may be any JSON value."""
-    return _in_texts(data, Concealer().whole)
+    return Concealer().data(data)
 
 
 def _in_texts(value: Any, change: Callable[[str], str]) -> Any:

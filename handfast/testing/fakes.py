@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import hashlib
 import inspect
+import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
@@ -24,11 +26,14 @@ from handfast.contracts.policies import Escalate
 from handfast.core.catalog import Registered
 from handfast.core.effects import Claim, Effect, EffectNote
 from handfast.core.entries import Memo
+from handfast.core.threads import Author, Link, Thread
 from handfast.llm.budget import Booking
 from handfast.llm.clients import Clients
 from handfast.llm.effects import Effects
 from handfast.llm.host import Answered
-from handfast.llm.wire import Completion, Request, ToolRequest
+from handfast.llm.thread import Exchange, HeldThread
+from handfast.llm.tokens import PromptSize
+from handfast.llm.wire import Completion, ModelFacts, Request, ToolRequest
 from handfast.settings import Settings
 
 T = TypeVar("T")
@@ -54,6 +59,11 @@ class Script:
     def __init__(self, *replies: Any) -> None:
         self.replies = list(replies)
         self.requests: list[Request] = []
+        self._threads: dict[str, _ThreadInMemory] = {}
+        """Contexts that share a script share their threads, as the runs of a mesh do."""
+
+    async def facts_of(self, model: str) -> ModelFacts:
+        return ModelFacts("script")
 
     async def complete(self, request: Request, on_text: Callable[[str], Awaitable[None]]) -> Completion:
         self.requests.append(dataclasses.replace(request, messages=list(request.messages)))
@@ -73,6 +83,32 @@ class Script:
         pass
 
 
+class _ThreadInMemory:
+    author: Author
+
+    def __init__(self) -> None:
+        self.lock, self._state = asyncio.Lock(), Thread()
+        self._exchanges: dict[str, Exchange] = {}
+        self._files: dict[str, bytes] = {}
+
+    async def read(self) -> list[Exchange]:
+        by_seq = {exchange.seq: exchange for exchange in self._exchanges.values()}
+        return [by_seq[link.seq] for link in self._state.seen_by(self.author)]
+
+    async def add(self, key: str, messages: bytes, *, in_place_of: Sequence[Exchange] = ()) -> None:
+        seq = self._exchanges.setdefault(key, Exchange(len(self._exchanges) + 1, "", json.loads(messages))).seq
+        if in_place_of:
+            self._state = self._state.with_summary(Link(run="", seq=seq), [one.seq for one in in_place_of])
+        else:
+            self._state = self._state.with_exchange(Link(run="", seq=seq, author=self.author))
+
+    async def attach(self, data: bytes) -> None:
+        self._files[hashlib.sha256(data).hexdigest()] = data
+
+    async def attachment(self, run: str, sha256: str) -> bytes:
+        return self._files[sha256]
+
+
 @dataclass
 class _Memory:
     events: Sequence[Event]
@@ -81,6 +117,10 @@ class _Memory:
     identity: str = "test"
     fresh: bool = False
     is_over: bool = False
+    team: str = "test"
+    has_a_budget: bool = False
+    threads: dict[str, _ThreadInMemory] = field(default_factory=dict)
+    step: str = field(default_factory=lambda: uuid.uuid4().hex)
     notes: list[tuple[EffectNote, int]] = field(default_factory=list)
     locks: dict[str, asyncio.Lock] = field(default_factory=dict)
     kept: dict[str, bytes] = field(default_factory=dict)
@@ -147,8 +187,18 @@ class _Memory:
         raise UsageError(_NEEDS_A_MESH)
 
     @contextlib.asynccontextmanager
-    async def booking(self, key: str, prompt: int, answer: int | None, seconds: float) -> AsyncIterator[Booking]:
+    async def booking(self, key: str, prompt: PromptSize, answer: int | None, seconds: float) -> AsyncIterator[Booking]:
         yield Booking(answer)
+
+    async def may_ask_again(self, key: str, change: str) -> bool:
+        return False
+
+    @contextlib.asynccontextmanager
+    async def thread(self, name: str, scope: str, is_stopped: Callable[[], bool]) -> AsyncIterator[HeldThread]:
+        thread = self.threads.setdefault(name, _ThreadInMemory())
+        async with thread.lock:
+            thread.author = Author(step=f"{self.step}{scope}", attempt=self.attempt_id)
+            yield thread
 
     async def is_stopped(self) -> bool:
         return False
@@ -199,12 +249,13 @@ def context(
     script: Script | None = None,
 ) -> FakeContext:
     """A context whose run holds these events. It remembers `once` results, so passing it twice acts as a retry."""
+    script = script or Script()
     made = FakeContext(
         run_id=run_id,
         attempt=attempt,
         idempotency_key=uuid.uuid4().hex,
         metadata=metadata or {},
-        _host=_Memory(events, Clients(Settings(), script or Script())),
+        _host=_Memory(events, Clients(Settings(), script), threads=script._threads),
         _may_emit=(),
     )
     made._effects.allows_a_key_again = True  # Outside an agent's function, nothing shows where an attempt begins.

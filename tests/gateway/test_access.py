@@ -41,6 +41,7 @@ ALLOWED = {
     "GET /api/runs": READERS,
     "GET /api/runs/{}": READERS,
     "GET /api/runs/{}/result": READERS | {"publisher"},
+    "GET /api/runs/{}/attachments/{}": READERS | {"publisher"},
     "GET /api/runs/{}/events": READERS,
     "GET /api/runs/{}/audit": READERS,
     "GET /api/runs/{}/audit/{}": READERS,
@@ -48,8 +49,10 @@ ALLOWED = {
     "GET /api/runs/{}/steps/{}": READERS,
     "POST /api/runs/{}/redrive": {"operator"},
     "POST /api/runs/{}/cancel": {"operator"},
+    "GET /api/usage": READERS,
     "GET /api/inbox": READERS | {"approver:a"},
     "GET /api/inbox/{}": READERS | {"approver:a"},
+    "GET /api/inbox/{}/attachments/{}": READERS | {"approver:a"},
     "POST /api/inbox/{}/decide": {"approver:a"},
 }
 

@@ -135,13 +135,14 @@ async def test_a_retry_waits_for_the_thread_of_a_tool_and_takes_its_result(stack
 
     @agent(owner="a", timeout=1, errors={"TIMEOUT": Retry(20, delay=0)})
     async def think(ask: Ask, ctx: Context) -> Answer:
-        if began:
-            retried.set()
         return Answer(text=await ctx.llm.ask("Go", tools=[act]))
 
     provider.answer = lambda body: says("done") if len(body["messages"]) > 1 else calls("act", {})
     await stack.serve(think)
-    [step] = (await settled(await mesh.publish(Ask()))).steps
+    run = await mesh.publish(Ask())
+    await until(lambda: began and stack.facts(kind="to"))
+    retried.set()
+    [step] = (await settled(run)).steps
     assert (began, step.attempts > 1, [call.result for call in step.tool_calls]) == ([1], True, ["acted"])
 
 

@@ -69,10 +69,10 @@ FAILURES = {
 
 
 async def test_each_failure_gives_its_code_after_exactly_the_expected_requests(stack, mesh, provider):
-    provider.answer = lambda request: FAILURES[request["messages"][0]["content"]][0]
+    provider.answer = lambda request: FAILURES[request["messages"][1]["content"]][0]
     await stack.serve(asking(timeout=2))
     steps = await asyncio.gather(*(step_of(mesh, name) for name in FAILURES))
-    sent = [request["messages"][0]["content"] for request in provider.requests]
+    sent = [request["messages"][1]["content"] for request in provider.requests]
     assert {name: (step.code, sent.count(name)) for name, step in zip(FAILURES, steps, strict=True)} == {
         name: (code, count) for name, (_, code, count) in FAILURES.items()
     }
@@ -170,7 +170,7 @@ async def test_a_prompt_agent_is_one_declaration_and_its_tokens_stream_without_b
     await stack.serve(echo)
     *texts, event = [item async for item in watching]
     assert (len(texts) > 1, json.loads("".join(item.text for item in texts))) == (True, event.data)
-    assert (provider.requests[0]["messages"], len(await stack.facts())) == (
+    assert (provider.requests[0]["messages"][1:], len(await stack.facts())) == (
         [{"role": "user", "content": "Echo {text}"}],
         3,
     )
@@ -196,7 +196,7 @@ async def test_a_request_that_was_refused_costs_nothing_and_one_that_broke_off_c
     await stack.serve(asking(max_tokens=600))
     provider.in_turn(error(503), error(429), says({"stars": 1}))
     assert (await step_of(mesh, token_budget=1100)).code is None
-    provider.in_turn(says("{", finish=None))
+    provider.in_turn(says("{", finish=None, usage=None))
     assert (await step_of(mesh, token_budget=1100)).code == "BUDGET_EXCEEDED"
 
 

@@ -84,7 +84,7 @@ async def test_the_meeting_example(stack, provider, monkeypatch, request, mail_w
         done = await stack.cli("publish", "meeting.held", notes, "--wait", "crm.updated", "--token-budget", "20000")
     channel = "email" if mail_works else "chat"
     assert done.json == {"account": "acme", "channel": channel}
-    assert json.loads(notes.read_text())["notes"] in provider.requests[0]["messages"][0]["content"]
+    assert json.loads(notes.read_text())["notes"] in provider.requests[0]["messages"][-1]["content"]
     assert (crm.raw[1].path, crm.requests[1]) == ("/accounts/acme", needs | {"proposal_sent_by": channel})
     sent = [(mail.rcpt_tos, email.message_from_bytes(mail.content)["Subject"]) for mail in mails]
     assert sent == [(["purchasing@example.com"], "Faster reports")] * mail_works

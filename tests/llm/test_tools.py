@@ -10,13 +10,14 @@ from datetime import timedelta
 import pytest
 from pydantic import Field
 
-from handfast import AgentError, Context, Escalate, Event, Retry, RunFailed, agent
+from handfast import AgentError, Blob, Context, Escalate, Event, Retry, RunFailed, agent
 from handfast.bus.server import child
 from handfast.contracts.errors import CallFailed, LlmRateLimit
 from handfast.contracts.exceptions import UsageError
 from handfast.llm import AgentTool, MCPTools, Tool, ToolError
+from handfast.llm.tokens import size
 from handfast.llm.tools import by_name
-from handfast.llm.wire import Completion, ToolRequest, size
+from handfast.llm.wire import Completion, ToolRequest
 from handfast.testing import Script, context, tool_call
 
 from support import TESTS, free_port, settled, until
@@ -317,3 +318,19 @@ async def test_a_retry_repeats_only_the_call_that_failed_and_a_time_limit_stops_
         await mesh.absent(lookup)
         with pytest.raises(RunFailed, match="CALL_FAILED: lookup did not answer within 1.5 s"):
             await (await mesh.publish(Ask(text="lookup"))).result(Answer, timeout=20)
+
+
+async def test_a_file_that_a_tool_returns_can_be_in_the_answer(stack, mesh):
+    class Drawn(Event, name="test.drawn"):
+        chart: Blob
+
+    def draw() -> Blob:
+        return Blob(b"a chart", "chart.png")
+
+    @agent(owner="a")
+    async def artist(ask: Ask, ctx: Context) -> Drawn:
+        return await ctx.llm.ask("Draw", output=Drawn, tools=[draw])
+
+    script = Script(tool_call("draw"), lambda request: f'{{"chart": {request.messages[-1]["content"]}}}')
+    await stack.serve(artist, provider=script)
+    assert await (await (await mesh.publish(Ask())).result(Drawn, timeout=30)).chart.read() == b"a chart"

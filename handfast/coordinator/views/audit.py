@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,7 +15,7 @@ from handfast.bus.log import Log
 from handfast.contracts.errors import InvalidInput
 from handfast.contracts.exceptions import InvalidEvent
 from handfast.coordinator.views.models import moment
-from handfast.coordinator.views.steps import gathered_by
+from handfast.coordinator.views.steps import gathered_by, usage_of
 from handfast.core.bodies import CallDetail, Decision, Order
 from handfast.core.entries import Cancelled, Decided, Fact, Outcome, Redriven, Stopped, Wait
 from handfast.core.facts import LATER, matching, parse_token, step_token
@@ -52,6 +53,8 @@ class AuditRow(BaseModel):
     decision: str | None = None
     verified: bool | None = None
     """Whether the stored data still has these hashes. None unless that was asked for."""
+    models: list[str] = []
+    """The language models that answered, as their providers name them."""
 
 
 @dataclass
@@ -124,6 +127,11 @@ class Audit:
         ran = outcome.entry.contract if outcome and isinstance(outcome.entry, Outcome) else ""
         contract = (step.call and step.call.flow) or ran or None
         versions = list(known.history) if (known := tree.catalog.agents.get(step.agent)) else []
+        since, until = (
+            began.seq if generation else 0,
+            last.seq if outcome and generation < whole.generation else math.inf,
+        )
+        usage = usage_of(memo for memo in whole.memos if since < memo.seq < until)
         is_approval = step.kind == "approval"
         return AuditRow(
             time=moment(last.at),
@@ -146,6 +154,7 @@ class Audit:
             decided_by="; ".join(who for who, _ in deeds) or None,
             decision="; ".join(what for _, what in deeds) or None,
             verified=await self._verified([step.cause, *gathered, *journal, *emitted]),
+            models=usage.models if usage else [],
         )
 
     async def _tool_of(self, call: Fact) -> str | None:

@@ -38,12 +38,13 @@ from handfast.coordinator.views.steps import (
     usage_of,
 )
 from handfast.core.catalog import Catalog
-from handfast.core.entries import TOOL, TURN, Fact, Wait
+from handfast.core.entries import QUEUED, TOOL, TURN, Fact, Wait
 from handfast.core.facts import LATER, ROOT
 from handfast.core.join import due, gather
 from handfast.core.run import RunTree
 from handfast.core.step import Status, Step
 from handfast.engine.admission import circuit_of, pace_of
+from handfast.engine.threads import thread_at
 from handfast.llm.budget import budget_of
 from handfast.llm.history import ModelTurn, ToolCall
 from handfast.registry.reader import Reader
@@ -208,6 +209,8 @@ class Description:
                 list(filter(None, [self.tree.catalog.name_of(wait.fallback), wait.group])),
                 wait.due,
             )
+        elif holders := await self._holders_of_threads([step, *calls]):
+            view.wait, view.waits_for = "thread", holders
         elif nodes := {node for call in calls if (node := _node_of(call))}:
             view.wait, view.waits_for = "nodes", sorted(nodes)
         elif calls:
@@ -218,6 +221,18 @@ class Description:
         elif known:
             view.wait, until = await self._held_back(known.contract, step)
         view.deadline = None if until is None else moment(until)
+
+    async def _holders_of_threads(self, steps: list[Step]) -> list[str]:
+        """Say who has each thread that one of these steps is in line for."""
+        memos = [memo for step in steps for memo in step.memos if memo.address.verb == QUEUED]
+        own, holders = {(step.run, step.token) for step in steps}, []
+        for key in {parsed(await self.bus.log.data(memo)) for memo in memos}:
+            line = (await thread_at(self.bus.table, str(key)).read()).line
+            if any((place.run, place.token) in own for place in line[1:]):
+                latest = await self.bus.log.at(line[0].run, line[0].since)
+                run_id = await self.bus.log.run_id(latest) if latest else line[0].run
+                holders.append(f"{self.tree.catalog.name_of(line[0].agent)} in run {run_id}")
+        return sorted(holders)
 
     async def _held_back(self, contract: Contract, step: Step) -> tuple[str | None, float | None]:
         if contract.breaker:

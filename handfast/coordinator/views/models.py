@@ -100,6 +100,8 @@ class Usage(BaseModel):
     cost: float | None
     """Of the requests to models that have a price."""
     unpriced_requests: int
+    models: list[str] = []
+    """The language models that answered, as their providers name them."""
 
 
 class CallView(BaseModel):
@@ -175,9 +177,11 @@ class StepView(BaseModel):
     """For a waiting step, how many replicas of its agent are alive."""
     wait: str | None = None
     """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation, call, approval, nodes,
-    breaker, or rate_limit, which says only that its agent is at its limit."""
+    thread, breaker, or rate_limit, which says only that its agent is at its limit."""
     waits_for: list[str] = []
-    """The agents that can still bring a join an input, or the fallback, or the group that was asked."""
+    """The agents that can still bring a join an input, or the fallback, or the group that was asked.
+
+    For a thread, this says which agent has it, and in which run."""
     deadline: datetime | None = None
     """When that wait ends."""
 

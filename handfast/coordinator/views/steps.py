@@ -99,6 +99,7 @@ def usage_of(facts: Iterable[Fact]) -> Usage | None:
         output_tokens=sum(turn.output_tokens for turn in turns),
         cost=sum(priced) / 1e9 if priced else None,
         unpriced_requests=len(turns) - len(priced),
+        models=list(dict.fromkeys(turn.model for turn in turns if turn.model)),
     )
 
 

@@ -1,0 +1,44 @@
+"""Finds what has come of one event of a run, so that each question in a chat gets its own reply."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from handfast.bus.log import Log
+from handfast.coordinator.views.steps import gathered_by
+from handfast.core.entries import Fact
+from handfast.core.run import RunTree
+from handfast.core.step import Step
+
+
+class Consequences(NamedTuple):
+    events: list[Fact]
+    """These events have followed from the event, in the log's order."""
+    steps: list[Step]
+    """These steps answer the event or one that has followed from it, or have taken one as a join or a flow does."""
+    may_take: list[Step]
+    """These are the run's other open joins and flows, which may yet take one of the events."""
+
+
+async def consequences_of(event: Fact, tree: RunTree, log: Log) -> Consequences:
+    takers: defaultdict[int, list[tuple[Step, int]]] = defaultdict(list)
+    """For each event's sequence, the steps that have it as an input, and from which sequence on."""
+    may_take = []
+    for step in tree.steps:
+        takers[step.cause.seq].append((step, 0))
+        contract, is_a_join = tree.catalog.contract(step.agent), tree.join_of(step) is not None
+        for gathered in await gathered_by(log, tree, step.journal) if is_a_join else ():
+            takers[gathered.seq].append((step, 0))
+        for node in (one.outcome for one in step.descendants if one.outcome and one.outcome.output.awaited_seq):
+            takers[node.output.awaited_seq].append((step, node.seq))
+        if step.is_open() and ((is_a_join and step.gathering) or (contract and contract.flow)):
+            may_take.append(step)
+    found, steps = [event], dict[Step, None]()
+    for cause in found:  # The list grows meanwhile.
+        for step, since in takers[cause.seq]:
+            if step not in steps:
+                steps[step] = None
+                found += [fact for fact in step.events if fact.seq > since]
+    events = sorted(found[1:], key=lambda fact: fact.seq)
+    return Consequences(events, list(steps), [step for step in may_take if step not in steps])

@@ -1,0 +1,112 @@
+"""A thread's row: the exchanges that it is made of, and the conversations that are in line for it.
+
+The first in line has the thread to itself. No clock is involved: a conversation keeps its place through a crash, and
+loses it once the log shows that its attempt has ended. Every change here may be applied twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from pydantic import BaseModel
+
+from handfast.contracts.errors import WorkerCrashed
+from handfast.core.entries import RETRY, Fact, Wait
+from handfast.core.facts import digest, run_token
+
+THREADS = "thread"
+"""The section of the table that holds the threads."""
+
+
+def thread_key(team: str, name: str) -> str:
+    return f"{THREADS}.{run_token(team)}.{digest(name)}"
+
+
+class Author(BaseModel, frozen=True):
+    """An author is one attempt at one step."""
+
+    step: str
+    """This comes from the step's identity and from the effect that encloses the conversation, if one does."""
+    attempt: str
+
+    def replaces(self, other: Author | None) -> bool:
+        return other is not None and other.step == self.step and other.attempt != self.attempt
+
+
+class Place(BaseModel, frozen=True):
+    """A place is one conversation's in the line."""
+
+    id: str
+    author: Author
+    run: str
+    agent: str
+    token: str
+    """With `run` and `agent`, this says where the step's journal is."""
+    since: int
+    """This is the sequence of the step's latest fact when the attempt took its place."""
+
+    def is_given_up(self, journal: Iterable[Fact]) -> bool:
+        """Return whether the step's journal shows that the attempt has ended, in any other way than by a crash."""
+        for entry in (fact.entry for fact in journal if fact.seq > self.since):
+            is_a_wait = isinstance(entry, Wait) and (entry.reason, entry.code) != (RETRY, WorkerCrashed.__error_code__)
+            if is_a_wait or entry.ends_journal:
+                return True
+        return False
+
+
+class Link(BaseModel, frozen=True):
+    """A link says where in the log one exchange is. A summary has no author."""
+
+    run: str
+    seq: int
+    author: Author | None = None
+
+
+class Thread(BaseModel, frozen=True):
+    format: int = 1
+    links: tuple[Link, ...] = ()
+    summarised_through: int = 0
+    """This is the sequence of the latest exchange that a summary has replaced."""
+    line: tuple[Place, ...] = ()
+
+    @property
+    def last_seq(self) -> int:
+        return max((*(link.seq for link in self.links), *(place.since for place in self.line)), default=0)
+
+    def position_of(self, place: Place) -> int | None:
+        return next((position for position, one in enumerate(self.line) if one.id == place.id), None)
+
+    def joined_by(self, place: Place) -> Thread:
+        """Put a conversation at the end of the line, or where an earlier attempt at its step stood."""
+        if self.position_of(place) is not None:
+            return self
+        earlier = [one for one in self.line if place.author.replaces(one.author)]
+        line = [one for one in self.line if one not in earlier]
+        line.insert(self.line.index(earlier[0]) if earlier else len(line), place)
+        return self.model_copy(update={"line": tuple(line)})
+
+    def left_by(self, place: Place) -> Thread:
+        return self.model_copy(update={"line": tuple(one for one in self.line if one.id != place.id)})
+
+    def seen_by(self, author: Author) -> list[Link]:
+        """Return the links, without those that earlier attempts have added and this one has not come to again."""
+        return [link for link in self.links if not author.replaces(link.author)]
+
+    def with_exchange(self, new: Link) -> Thread:
+        """Add an exchange once. If it is new, the step has taken another course, and its earlier ones are withdrawn."""
+        assert new.author
+        if any(link.seq == new.seq for link in self.links):
+            links = [new if link.seq == new.seq else link for link in self.links]
+        elif new.seq > self.summarised_through:
+            links = [*self.seen_by(new.author), new]
+        else:
+            return self
+        return self.model_copy(update={"links": tuple(links)})
+
+    def with_summary(self, summary: Link, replaced: Collection[int]) -> Thread:
+        gone = [link.seq for link in self.links if link.seq in replaced and link.author]
+        links = (summary, *(link for link in self.links if link.seq not in replaced and link != summary))
+        return self.model_copy(update={"links": links, "summarised_through": max([*gone, self.summarised_through])})
+
+    def without(self, lost: Collection[int]) -> Thread:
+        return self.model_copy(update={"links": tuple(link for link in self.links if link.seq not in lost)})

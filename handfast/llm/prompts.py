@@ -1,0 +1,108 @@
+"""This module turns what a handler gives `ctx.llm.ask`, texts, pictures and files, into chat messages."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from handfast.contracts.blobs import Blob
+from handfast.contracts.errors import LlmBadRequest
+from handfast.llm.wire import Message
+
+INSTRUCTING = ("system", "developer")
+"""These are the roles of the messages that hold instructions."""
+UNNAMED = "(a picture)"
+"""A thread keeps an `Image` as an attachment with this name."""
+_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in a prompt is the bytes of a PNG, JPEG, GIF or WebP file, or a URL that the provider can fetch."""
+
+    source: bytes | str = field(repr=False)
+
+    def part(self) -> Message:
+        url = self.source
+        if isinstance(url, bytes):
+            kind = next((kind for start, kind in _SIGNATURES.items() if url[: len(start)] == start), None)
+            if kind is None:
+                raise LlmBadRequest("an Image takes the bytes of a PNG, JPEG, GIF or WebP file")
+            url = f"data:{kind};base64,{base64.b64encode(url).decode()}"
+        if not (isinstance(url, str) and url.startswith(("data:", "http://", "https://"))):
+            raise LlmBadRequest("an Image takes a URL or bytes. For a file or a Blob, use File(...)")
+        return {"type": "image_url", "image_url": {"url": url}}
+
+
+@dataclass(frozen=True)
+class File:
+    """A file in a prompt is a PDF, a picture, a sound or a text. Its bytes are fetched only if the model is asked."""
+
+    blob: Blob
+
+    def part(self) -> Message:
+        if not isinstance(blob := self.blob, Blob):
+            raise LlmBadRequest(
+                f"a File takes a Blob, not a {type(blob).__name__}. "
+                'Write File(Blob.from_path(path)) or File(Blob(data, name="claim.pdf"))'
+            )
+        described = {"name": blob.name, "content_type": blob.content_type, "size": blob.size, "sha256": blob.sha256}
+        return {"type": "attachment", "attachment": described}
+
+
+Prompt = str | Sequence[str | Image | File] | Sequence[Mapping[str, Any]]
+
+
+def with_files(text: str, blobs: Iterable[Blob]) -> Prompt:
+    parts: list[str | Image | File] = [text, *map(File, blobs)]
+    return parts if len(parts) > 1 else text
+
+
+class Messages(NamedTuple):
+    """This is a prompt as chat messages, with the files that they refer to by SHA-256."""
+
+    chat: list[Message]
+    files: dict[str, Blob]
+
+
+def messages_of(prompt: Prompt) -> Messages:
+    items: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    files: dict[str, Blob] = {}
+    if items and all(isinstance(item, Mapping) and "role" in item for item in items):
+        chat = [{**item, "content": _content(item.get("content"), files)} for item in items]
+    elif items and all(isinstance(item, str | Image | File) for item in items):
+        chat = [{"role": "user", "content": _content(prompt if isinstance(prompt, str) else items, files)}]
+    else:
+        raise LlmBadRequest(
+            "a prompt is text, a list of texts, Images and Files, or a list of messages that have a role. "
+            "Give a Blob as File(blob)"
+        )
+    return Messages(chat, files)
+
+
+def _content(content: Any, files: dict[str, Blob]) -> Any:
+    if not isinstance(content, list | tuple):
+        return content
+    parts = []
+    for part in content:
+        if isinstance(part, Image | File):
+            parts.append(part.part())
+        elif isinstance(part, str):
+            parts.append({"type": "text", "text": part})
+        elif isinstance(part, Mapping) and part.get("type") not in (None, "attachment"):
+            parts.append(dict(part))
+        else:
+            raise LlmBadRequest(
+                f"a part of a message is text, an Image, a File or a dict with a type, not {part!r:.80}"
+            )
+        if isinstance(part, File):
+            files[part.blob.sha256] = part.blob
+    return parts
+
+
+def instructed(messages: list[Message], *instructions: str | None) -> list[Message]:
+    """Return the messages with instructions before them."""
+    text = "\n\n".join(filter(None, instructions))
+    return [{"role": "system", "content": text}, *messages] if text else messages

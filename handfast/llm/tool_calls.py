@@ -1,0 +1,105 @@
+"""This module makes the tool calls that a model asks for: it checks each, has it approved, and runs it once."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from handfast.contracts import errors, jsontext
+from handfast.core.effects import Claim
+from handfast.core.entries import TOOL, Memo
+from handfast.core.facts import digest
+from handfast.llm.context import StepContext
+from handfast.llm.history import ToolCall
+from handfast.llm.tools import Checked, LostResult, Offer, ToolError
+from handfast.llm.wire import ToolRequest
+from handfast.telemetry import traces
+from handfast.telemetry.secrets import MASK, Concealer
+from handfast.threads import to_the_end
+
+
+@dataclass
+class ToolCaller:
+    """A tool caller makes the tool calls of one conversation."""
+
+    context: StepContext
+    claim: Claim
+    tools: dict[str, Offer]
+    most_output: int
+    time_left: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self._host, self._concealer = self.context._host, Concealer()
+
+    async def call(self, key: str, wanted: ToolRequest, *, may_be_stored: bool) -> ToolCall:
+        async with self._host.lock(key):  # An earlier attempt's thread may still be running this tool call.
+            if may_be_stored and (stored := await self._host.recall(key)):
+                return ToolCall.model_validate_json(stored)
+        call = ToolCall(tool=wanted.name, arguments=wanted.arguments)
+        try:
+            if (offer := self.tools.get(wanted.name)) is None:
+                raise ToolError(f"there is no such tool. There are: {', '.join(self.tools) or 'none'}")
+            checked = await self._permitted(key, offer, call)
+        except ToolError as error:
+            call.error = self._bounded(str(error))
+            return await self._kept(key, call)
+        using = self._use(key, offer, checked, call)
+        return await (to_the_end(using) if offer.in_a_thread else using)
+
+    async def _permitted(self, key: str, offer: Offer, call: ToolCall) -> Checked:
+        checked = offer.check(call.arguments.strip() or "{}")
+        if MASK in self._concealer.whole(shown := jsontext.as_text(checked.shown, ensure_ascii=False)):
+            raise ToolError("the arguments hold a credential, which may not be passed on")
+        await self.context._effects.confirm(self.claim)
+        if offer.approval:
+            # A generated default may differ on each attempt, so run with the arguments that the approver first saw.
+            first = await self._host.keep(f"{key}.arguments", shown.encode())
+            approved = jsontext.loads(first, as_written=True)
+            if checked.shown != approved and (checked := offer.check(first.decode())).shown != approved:
+                raise ToolError("the arguments are no longer the ones that approval was asked for")
+        call.arguments = checked.shown
+        if offer.approval and (why := await self._host.approve(key, offer.approval, offer.name, checked.shown)):
+            raise ToolError(f"it was not approved: {why}")
+        return checked
+
+    async def _use(self, key: str, offer: Offer, checked: Checked, call: ToolCall) -> ToolCall:
+        async with self._host.lock(key):
+            try:
+                call.result = self._bounded(await self._run(offer, checked.given, key))
+            except ToolError as error:
+                call.error = self._bounded(str(error))
+            except LostResult as error:  # A later attempt must not run the tool again.
+                call.result = "(The tool has run, but its result could not be passed on.)"
+                await self._kept(key, call)
+                raise errors.InvalidOutput(str(error)) from None
+            return await self._kept(key, call)
+
+    async def _kept(self, key: str, call: ToolCall) -> ToolCall:
+        data = call.model_dump_json(exclude_defaults=True).encode()
+        return ToolCall.model_validate_json(await asyncio.shield(self._host.keep(key, data, Memo(topic=TOOL))))
+
+    async def _run(self, offer: Offer, arguments: Any, key: str) -> str:
+        if self.context.stopped:
+            raise asyncio.CancelledError
+        own = self.context._for_tool(digest(self.context.idempotency_key, key), in_a_thread=offer.in_a_thread)
+        left = self.time_left()
+        try:
+            async with asyncio.timeout(offer.timeout and min(offer.timeout, left)) as limit:
+                with _tool_span(offer.name), own._effects.making(own._effects.claim_key(key, offer.name)):
+                    return await offer.run(arguments, own)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise ToolError("it ran out of time, and may or may not have had its effect") from None
+
+    def _bounded(self, text: str) -> str:
+        most = self.most_output
+        cut = f"\n(cut off: {len(text) - most:,} more characters)" if len(text) > most else ""
+        return self._concealer.whole(text[: most + 1000])[:most].encode(errors="replace").decode() + cut
+
+
+def _tool_span(name: str) -> traces.Span:
+    attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
+    return traces.span(f"execute_tool {name}", "INTERNAL", attributes)
