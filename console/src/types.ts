@@ -75,6 +75,7 @@ export interface Usage {
   input_tokens: number;
   output_tokens: number;
   cost: number | null;
+  models: string[];
 }
 
 export interface Call {

@@ -55,7 +55,8 @@ export function complaint(problem: FieldProblem): string {
 
 export function tokens(usage: Usage): string {
   const cost = usage.cost === null ? "" : `, costing ${usage.cost.toPrecision(3)}`;
-  return `${usage.input_tokens.toLocaleString()} tokens in, ${usage.output_tokens.toLocaleString()} out${cost}`;
+  const models = usage.models.length ? ` (${usage.models.join(", ")})` : "";
+  return `${usage.input_tokens.toLocaleString()} tokens in, ${usage.output_tokens.toLocaleString()} out${cost}${models}`;
 }
 
 export function waitsFor(step: Step): string {
@@ -71,6 +72,7 @@ export function waitsFor(step: Step): string {
     approval: `waits for the approval of ${whom}`,
     call: `waits for its call of ${whom}${people}`,
     nodes: `waits for its node ${whom}${people}`,
+    thread: `waits for its thread, which is with ${whom}`,
     breaker: "waits for its open breaker",
     rate_limit: "is at its rate limit",
   };

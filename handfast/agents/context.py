@@ -216,6 +216,7 @@ class Context:
 
     def _stop(self) -> None:
         self.stopped = True
+        vars(self).pop("llm", None)  # It refers back to the context, which would keep the step's data in memory.
         for stop in self._on_stop.copy():
             stop()
 

@@ -35,7 +35,7 @@ def run_loop(work: Coroutine[Any, Any, None]) -> None:
 def quiet_collector() -> None:
     """With much in flight, the garbage collector's defaults walk every import and every step again and again."""
     gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    gc.set_threshold(250_000, 10, 10)  # A step that waits for a model holds about 300 objects.
 
 
 def embedded_server(folder: Path, host: str = "127.0.0.1", port: int = 0) -> EmbeddedServer:

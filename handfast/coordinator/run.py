@@ -18,6 +18,7 @@ from handfast.contracts.declarations import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
+from handfast.contracts.references import with_inline_files
 from handfast.coordinator import prune_lock
 from handfast.coordinator.answers import consequences_of
 from handfast.coordinator.views.audit import Audit, AuditRow

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from handfast.core.effects import Claim
 from handfast.core.facts import digest
 from handfast.llm.context import StepContext
 from handfast.llm.history import History, ModelTurn, ToolCall, longest_summary
+from handfast.llm.host import Host
 from handfast.llm.output import Output, without_thinking
 from handfast.llm.tool_calls import ToolCaller
 from handfast.llm.tools import Offer
@@ -67,7 +68,7 @@ class Conversation:
         self._host, failures = self.context._host, self.claim.failures
         self._attempt_id = self._host.attempt_id + (f"+{failures}" if failures else "")
         """A handler that asks again after a failure goes on from the record, as the next attempt would."""
-        self._give_up_at = self._host.time_at_work() + self.limits.within
+        self._time_left = _countdown(self._host, self.limits.within)
         self.position = self._tool_turns = self._repairs = 0
         self._replaying = bool(failures) or not (self._host.fresh and self.claim.is_new)
         self._tools_are_done = not self.tools
@@ -197,13 +198,6 @@ class Conversation:
             return dataclasses.replace(request, response_format=self.output.format, schema_in_words=in_words), 0
         return dataclasses.replace(request, tools=self._described_tools), 0
 
-    def _time_left(self) -> float:
-        if (left := self._give_up_at - self._host.time_at_work()) <= 0.005:
-            raise errors.LlmLimit(
-                f"the conversation passed its {spoken(self.limits.within)} limit. Increase within= in ctx.llm.ask"
-            )
-        return left
-
     async def _use_tools(self, turn: ModelTurn) -> None:
         caller = ToolCaller(self.context, self.claim, self.tools, self.limits.max_tool_output, self._time_left)
         self.history.messages.append(turn.message())
@@ -215,6 +209,20 @@ class Conversation:
                 self.calls.append(call)
             content = f"Error: {call.error}" if call.error is not None else call.result
             self.history.messages.append({"role": "tool", "tool_call_id": wanted.id, "content": content})
+
+
+def _countdown(host: Host, within: float) -> Callable[[], float]:
+    """Return a function that gives a conversation's seconds left, or raises LlmLimit if it has none."""
+    give_up_at = host.time_at_work() + within
+
+    def time_left() -> float:
+        if (left := give_up_at - host.time_at_work()) <= 0.005:
+            raise errors.LlmLimit(
+                f"the conversation passed its {spoken(within)} limit. Increase within= in ctx.llm.ask"
+            )
+        return left
+
+    return time_left
 
 
 def _text(turn: ModelTurn) -> str:

@@ -130,9 +130,10 @@ class Chunks:
     async def _read(self) -> None:
         try:
             if "text/event-stream" in self.response.headers.get("content-type", ""):
+                self.response.encoding = "utf-8"  # No other is allowed in an event stream.
                 async for event in httpx2.EventSource(self.response, max_event_size=4 * LONGEST_ANSWER):
-                    if event.data.strip() not in ("", "[DONE]"):
-                        self._take_in(json.loads(event.data), "delta")
+                    if (data := event.data.strip()) not in ("", "[DONE]"):
+                        self._take_in(json.loads(data), "delta")
             else:
                 self._take_in(json.loads(await self.response.aread()), "message")
         finally:
@@ -154,7 +155,7 @@ class Chunks:
         if isinstance(content := said.get("content"), list):
             texts = (one if isinstance(one, str) else one.get("type") == "text" and one["text"] for one in content)
             said["content"] = "".join(filter(None, texts))
-        self._length += 1 + sum(len(said.get(name, "")) for name in _TEXTS)
+        self._length += 1 + sum(map(len, map(str, said.values())))
         if self._length > LONGEST_ANSWER:
             raise too_long()
         if said:
