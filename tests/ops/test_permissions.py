@@ -21,6 +21,7 @@ from handfast import (
 )
 from handfast.bus.connection import NotPermitted
 from handfast.bus.server.embedded import EmbeddedServer
+from handfast.coordinator.usage import Tally
 from handfast.core.entries import Output
 from handfast.core.snapshot import Snapshot
 from handfast.core.step import Step
@@ -52,7 +53,7 @@ async def first(ask: Ask, ctx: Context) -> Left:
     receipt = await ctx.once("pay", lambda: Blob(b"receipt"), returns=Blob)
     assert await receipt.read() == b"receipt"
     ctx.emit(Middle(text="x" * 200_000))
-    return Left(text=(await ctx.call("helper", Right(text=await ctx.llm.ask("hi")), returns=Right)).text)
+    return Left(text=(await ctx.call("helper", Right(text=await ctx.llm.ask("hi", thread="chat")), returns=Right)).text)
 
 
 @agent(owner="b", subscribe=False, errors={Down: Escalate("others")})
@@ -128,6 +129,9 @@ async def test_each_user_can_do_all_of_its_own_work(user, provider, tmp_path, ca
         assert {one.name for one in await gateway.readers()} == {"first", "shop", "gateway"}
         assert (await gateway.inbox(), {one.replicas for one in await gateway.agents()}) == ([], {1})
         await meshes["operator"].retire("route", abandon=True)
+        for name in ("a", "gateway", "operator"):
+            assert await Tally(meshes[name].bus, meshes[name].registry).catch_up() == []
+        assert [row.requests for row in await shop.usage()] == [1]
         assert await examine(meshes["operator"], [])
         await backup.back_up(admin.bus, tmp_path / "backup")
         assert (await Pruner(admin.bus, admin.registry, 0, failed_too=False).prune(dry_run=False)).runs == 4

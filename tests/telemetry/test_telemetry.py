@@ -84,6 +84,7 @@ async def test_models_tools_metrics_and_logs_where_the_publisher_has_tracing_off
     assert len({span.trace_id for span in collector.spans}) == 1
     assert [span.parent_span_id for span in (*chats, tool)] == [thinker.span_id] * 3
     assert attributes(chats[0]).items() >= {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 10}.items()
+    assert attributes(chats[0])["gen_ai.response.model"] == "small"
     line = next(line for line in map(json.loads, service.log.read_text().splitlines()) if line["logger"] == "team")
     assert (line["run_id"], line["trace_id"], line["agent"]) == ("one run", thinker.trace_id.hex(), "thinker")
     assert (line["step_id"], view.status) == (attributes(thinker)["handfast.step.id"], "completed")
