@@ -37,7 +37,9 @@ async def publish(
     if timeout is not None and not (wait and timeout >= 0):
         raise UsageError("--timeout takes seconds, zero or more, and goes with --wait TYPE.")
     if file is None and not attach:
-        raise UsageError("name a file that holds the event's data as JSON, or write - for standard input.")
+        raise UsageError(
+            "name a file of JSON with the event's data, or - for standard input. See `handfast publish --help`."
+        )
     mesh = Mesh()
     data = b"{}" if file is None else read_json(file, mesh.settings.max_event_bytes)
     files = read_attachments(attach, mesh.settings.max_event_bytes)

@@ -127,8 +127,9 @@ class Turns:
     def _needs_more_room(self, turn: ModelTurn, answer: int, room: int) -> bool:
         """Return whether thinking has cut the answer off, and note how much room the model is to have from now on."""
         used = turn.output_tokens or answer + room
+        # Some providers show only a summary of the thinking, or none, and do not count it apart.
         is_silent = turn.truncated and not (turn.text.strip() or turn.tool_calls) and 2 * used > answer + room
-        thinking = used if is_silent else turn.thinking_tokens
+        thinking = max(turn.thinking_tokens, used - _tokens_said(turn)) if turn.thinking_tokens or is_silent else 0
         is_starved = turn.truncated and thinking > room and used - thinking < answer
         ceiling = self._ceilings.get(turn.model, _MOST_ROOM)
         if thinking or room:
@@ -173,8 +174,12 @@ def _used(completion: Completion, prompt: PromptSize) -> int | None:
         return completion.input_tokens + completion.output_tokens
     if completion.broken_off or completion.truncated:
         return None
-    said = [completion.text, *(f"{call.name} {call.arguments}" for call in completion.tool_calls)]
-    return prompt.likely + likely_tokens(" ".join(said)) + completion.thinking_tokens
+    return prompt.likely + _tokens_said(completion) + completion.thinking_tokens
+
+
+def _tokens_said(completion: Completion) -> int:
+    calls = (f"{call.name} {call.arguments}" for call in completion.tool_calls)
+    return likely_tokens(" ".join([completion.text, *calls]))
 
 
 async def _nobody(_: str) -> None:
