@@ -11,9 +11,9 @@ test: .venv/tools
 	@$(BIN)/python -m compileall -q handfast tests/support tests/teams
 	$(BIN)/pytest -n 4 --dist worksteal -m "not soak" $(ARGS)
 
-# The tests that kill processes again and again, and more seeds for the random ones.
+# The tests that start or kill many processes, most of the manual's examples, and more seeds for the random tests.
 test-soak: .venv/tools
-	$(BIN)/pytest -n 2 -m soak tests/engine tests/registry tests/llm $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)
 
 # Builds the console again if its source has changed. Needs Node.js.
 console: .venv/tools

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from handfast.agents.agent import Agent, Options, check_options
@@ -15,7 +15,7 @@ from handfast.contracts.events import Event
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.signature import read_signature
 from handfast.llm.ask import AskOptions, read_options
-from handfast.llm.prompts import with_files
+from handfast.llm.prompts import blobs_in, with_files
 
 
 def prompt(
@@ -37,14 +37,15 @@ def prompt(
         if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.context or signature.may_return_none:
             raise site.mistake(f"{stub.__name__} must take one event and return one. For more, use @agent and ctx.llm.")
         given, output = signature.inputs[0], signature.outputs[0]
-        fields, thread = _fields_of(template, given.model, site), asking.get("thread")
-        _fields_of(thread or "", given.model, site)
+        thread = asking.get("thread")
+        for text in (template, thread or ""):
+            _check_template(text, given.model, site)
 
         async def handler(event: Event, ctx: Context) -> Event:
-            files = dict.fromkeys(blob for name in fields for blob in _blobs_in(getattr(event, name)))
-            text = _WithNamesOfFiles().vformat(template, (), dict(event))
+            formatter = _FormatterOfFiles()
+            text = formatter.vformat(template, (), dict(event))
             chosen = asking | AskOptions(thread=thread.format_map(dict(event))) if thread else asking
-            answer: Event = await ctx.llm._ask(with_files(text, files), output, chosen, template)
+            answer: Event = await ctx.llm._ask(with_files(text, formatter.files), output, chosen, template)
             return answer
 
         functools.update_wrapper(handler, stub, ("__module__", "__name__", "__qualname__", "__doc__"))
@@ -55,17 +56,19 @@ def prompt(
     return declare
 
 
-class _WithNamesOfFiles(string.Formatter):
-    def format_field(self, value: Any, format_spec: str) -> str:
-        return format(", ".join(blob.name for blob in _blobs_in(value)) or value, format_spec)
+class _FormatterOfFiles(string.Formatter):
+    """This formatter collects the Blobs in what a template names, and writes a Blob as its name."""
+
+    def __init__(self) -> None:
+        self.files: list[Blob] = []
+
+    def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        value, name = super().get_field(field_name, args, kwargs)
+        self.files += blobs_in(value)
+        return value.name if isinstance(value, Blob) else value, name
 
 
-def _blobs_in(value: object) -> list[Blob]:
-    return [one for one in (value if isinstance(value, list | tuple) else [value]) if isinstance(one, Blob)]
-
-
-def _fields_of(template: str, model: type[Event], site: Site) -> list[str]:
-    """Return the fields that stand whole in a template. Raises DeclarationError if it names an unknown one."""
+def _check_template(template: str, model: type[Event], site: Site) -> None:
     try:
         places = [place for _, place, _, _ in string.Formatter().parse(template) if place is not None]
     except (ValueError, TypeError) as error:
@@ -74,4 +77,3 @@ def _fields_of(template: str, model: type[Event], site: Site) -> list[str]:
         if name not in model.model_fields:
             hint = suggestion(name, model.model_fields) or f" It has: {', '.join(model.model_fields)}."
             raise site.mistake(f"the template has {{{name}}}, which is not a field of {model.__name__}.{hint}")
-    return [place for place in places if place in model.model_fields]

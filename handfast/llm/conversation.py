@@ -14,15 +14,17 @@ from functools import cached_property
 from typing import Any
 
 from handfast.contracts import errors
-from handfast.contracts.blobs import Blob
+from handfast.contracts.blobs import KIND, Blob
 from handfast.contracts.contract import DEFAULT_LADDERS
 from handfast.contracts.declarations import spoken
+from handfast.contracts.exceptions import NotFound
 from handfast.core.effects import Claim
 from handfast.core.facts import digest
 from handfast.llm.context import StepContext
 from handfast.llm.history import History, ModelTurn, ToolCall, longest_summary
 from handfast.llm.host import Host
 from handfast.llm.output import Output, without_thinking
+from handfast.llm.prompts import blobs_in
 from handfast.llm.tool_calls import ToolCaller
 from handfast.llm.tools import Offer
 from handfast.llm.turns import Turns
@@ -87,6 +89,8 @@ class Conversation:
                     self.history.summarise(turn.summarises, _summary(turn))
                 elif turn.is_last:
                     answer = self.output.parse(_summary(turn) if self.is_a_summary else _text(turn))
+                    if KIND in turn.text:
+                        await _check_files(answer)
                     if self._replaying and await self._has_a_next_turn():
                         continue
                     self.history.messages.append(turn.message())
@@ -223,6 +227,15 @@ def _countdown(host: Host, within: float) -> Callable[[], float]:
         return left
 
     return time_left
+
+
+async def _check_files(answer: object) -> None:
+    """Raise ValueError if the model has made a reference up, or copied one wrongly."""
+    for blob in blobs_in(answer):
+        try:
+            await blob.read()
+        except NotFound:
+            raise ValueError(f"there is no file {blob.name!r} with that sha256 and size") from None
 
 
 def _text(turn: ModelTurn) -> str:

@@ -7,6 +7,7 @@ import io
 import logging
 from collections.abc import Mapping, Sequence
 
+from handfast.llm.prompts import content_type_of
 from handfast.llm.tokens import likely_tokens, media_in
 from handfast.llm.wire import Message
 
@@ -25,7 +26,7 @@ def media_tokens(messages: Sequence[Message], files: Mapping[str, bytes], per_im
 def _content_of(part: Message, files: Mapping[str, bytes]) -> tuple[str, bytes]:
     given = part.get(kind := part["type"]) or {}
     if kind == "attachment":
-        return given["content_type"].lower(), files[given["sha256"]]
+        return content_type_of(given, data := files[given["sha256"]]).lower(), data
     if kind == "input_audio":
         return f"audio/{given.get('format')}", base64.b64decode(given.get("data", ""))
     if kind == "file" and "file_data" in given:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from handfast.contracts.blobs import Blob
+from pydantic import BaseModel
+
+from handfast.contracts.blobs import UNKNOWN_TYPE, Blob
 from handfast.contracts.errors import LlmBadRequest
 from handfast.llm.wire import Message
 
@@ -27,8 +30,7 @@ class Image:
     def part(self) -> Message:
         url = self.source
         if isinstance(url, bytes):
-            kind = next((kind for start, kind in _SIGNATURES.items() if url[: len(start)] == start), None)
-            if kind is None:
+            if (kind := _picture_type(url)) is None:
                 raise LlmBadRequest("an Image takes the bytes of a PNG, JPEG, GIF or WebP file")
             url = f"data:{kind};base64,{base64.b64encode(url).decode()}"
         if not (isinstance(url, str) and url.startswith(("data:", "http://", "https://"))):
@@ -55,9 +57,37 @@ class File:
 Prompt = str | Sequence[str | Image | File] | Sequence[Mapping[str, Any]]
 
 
+def blobs_in(value: object) -> Iterator[Blob]:
+    """Yield the Blobs in a value, however deep in its models and collections they are."""
+    if isinstance(value, Blob):
+        yield value
+    elif isinstance(value, BaseModel):
+        yield from blobs_in(dict(value))
+    elif dataclasses.is_dataclass(value):
+        yield from blobs_in([getattr(value, one.name) for one in dataclasses.fields(value)])
+    elif isinstance(value, Collection) and not isinstance(value, str | bytes):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from blobs_in(item)
+
+
 def with_files(text: str, blobs: Iterable[Blob]) -> Prompt:
-    parts: list[str | Image | File] = [text, *map(File, blobs)]
+    parts: list[str | Image | File] = [text, *map(File, dict.fromkeys(blobs))]
     return parts if len(parts) > 1 else text
+
+
+def content_type_of(file: Message, data: bytes) -> str:
+    """Return what an attachment is. Uploads often come with no type, and Windows gives CSV files that of Excel."""
+    given: str = file["content_type"]
+    if given == "application/vnd.ms-excel" and file["name"].lower().endswith(".csv"):
+        return "text/csv"
+    if given == UNKNOWN_TYPE:
+        return "application/pdf" if data.startswith(b"%PDF-") else _picture_type(data) or "text/plain"
+    return given
+
+
+def _picture_type(data: bytes) -> str | None:
+    is_other_media = data.startswith(b"RIFF") and data[8:12] in (b"WAVE", b"AVI ")
+    return next((kind for start, kind in _SIGNATURES.items() if data.startswith(start) and not is_other_media), None)
 
 
 class Messages(NamedTuple):

@@ -75,6 +75,7 @@ def teams(stack, monkeypatch):
     return write(stack.folder / "repository", app=LEGAL, shapes=SHAPES)
 
 
+@pytest.mark.soak
 async def test_the_rename_fails_in_legals_repository_against_every_baseline_and_passes_with_the_line(stack, teams):
     await asyncio.gather(*(stack.spawn(stack.folder / f"all/{team}/app.py") for team in ("legal", "renewals")))
     await stack.cli("export", cwd=teams)
@@ -93,6 +94,7 @@ async def test_the_rename_fails_in_legals_repository_against_every_baseline_and_
         assert (done.status, done.out) == (0, "The change is compatible (legal).\n"), done
 
 
+@pytest.mark.soak
 async def test_legal_deploys_and_rolls_back_under_load_while_the_old_join_runs(stack, mesh, teams):
     old, new = stack.folder / "all/legal/app.py", teams / "app.py"
     _, running = await asyncio.gather(stack.spawn(stack.folder / "all/renewals/app.py"), stack.spawn(old))
@@ -241,6 +243,7 @@ def test_pull_keeps_bytes_and_decimals(form, tmp_path):
     assert decode(names["Scan"], encode(sent)).model_dump() == sent.model_dump()
 
 
+@pytest.mark.soak
 async def test_the_ci_files_run_commands_that_work_on_a_new_project(stack):
     await stack.cli("init", "shop")
     project = stack.folder / "shop"

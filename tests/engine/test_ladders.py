@@ -110,6 +110,7 @@ async def test_a_message_that_kills_its_worker_is_set_aside_and_blocks_nothing(s
     assert {step.agent: step.status for step in view.steps} == {"by_default": "failed", "neighbour": "completed"}
 
 
+@pytest.mark.soak
 async def test_a_long_step_outlives_any_number_of_fatal_messages_beside_it(stack, mesh):
     await stack.register(ladders.by_default, ladders.patient)
     innocent = await mesh.publish(Left(), run_id="innocent")
@@ -128,6 +129,7 @@ async def test_a_long_step_outlives_any_number_of_fatal_messages_beside_it(stack
     assert (len(poisons), (await innocent.show()).status) == (4, "completed")
 
 
+@pytest.mark.soak
 async def test_a_message_that_kills_a_flows_service_is_set_aside(stack, mesh):
     await stack.register(fatal_flow.flow)
     poison, harmless = [await mesh.publish(Ask(text=text)) for text in ("poison", "harmless")]

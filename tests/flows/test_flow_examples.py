@@ -115,6 +115,7 @@ async def ticket_system(monkeypatch, pages):
 TICK = '{"tick": "2030-01-07T08:00:00Z"}'
 
 
+@pytest.mark.soak
 async def test_a_report_is_fetched_by_page_approved_and_sent(stack, mesh, monkeypatch):
     await stack.serve(*agents_of("report"))
     async with (

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from handfast import Context, Escalate, Event, Retry, agent, prompt
+from handfast import Blob, Context, Escalate, Event, Retry, agent, prompt
 from handfast.contracts.contract import DEFAULT_LADDERS
 from handfast.llm import Image
 
@@ -258,3 +258,43 @@ async def test_http_writes_keep_their_keys_across_retries_and_runs_share_no_cook
     first, second, again, *_ = [request.headers["Idempotency-Key"] for request in api.raw]
     assert (first, second, second.startswith(f"{first}-")) == (keys[0], again, True)
     assert "Cookie" not in api.raw[3].headers
+
+
+class Page(BaseModel):
+    image: Blob
+
+
+class Folder(Event, name="test.folder"):
+    pages: dict[str, Page]
+    notes: list[str | Blob]
+
+
+async def test_a_prompt_sends_each_file_that_it_names_as_what_it_really_is(stack, mesh, provider):
+    @prompt("Read {pages[first].image}, {pages} and {notes}.", owner="a")
+    def read(folder: Folder) -> Answer: ...
+
+    table = Blob("a;Größe".encode("utf-16"), "table.csv", "application/vnd.ms-excel")
+    pages = {"first": Page(image=Blob(b"\x89PNG", "scan")), "second": Page(image=Blob(b"%PDF-1.4", "letter"))}
+    provider.answer = lambda _: says({})
+    await stack.serve(read)
+    await (await mesh.publish(Folder(pages=pages, notes=["Do not pay", table, Blob(b"ok", "a.log")]))).result(
+        Answer, 30
+    )
+    text, *parts = provider.requests[0]["messages"][-1]["content"]
+    assert text["text"].startswith("Read scan, ")
+    assert "Do not pay" in text["text"]
+    assert [part.get("text", part["type"]) for part in parts] == [
+        *("The file scan:", "image_url", "The file letter:", "file"),
+        *("The file table.csv:\na;Größe", "The file a.log:\nok"),
+    ]
+
+
+async def test_a_reference_that_the_model_makes_up_is_sent_back_for_repair(stack, mesh, provider):
+    @agent(owner="a")
+    async def choose(folder: Folder, ctx: Context) -> Answer:
+        return Answer(text=(await (await ctx.llm.ask("Choose", output=Page)).image.read()).decode())
+
+    real = Blob(b"real", "a.png")
+    provider.in_turn(*(says({"image": blob.reference()}) for blob in (Blob(b"fake", "a.png"), real)))
+    await stack.serve(choose)
+    assert (await (await mesh.publish(Folder(pages={}, notes=[real]))).result(Answer, 30)).text == "real"

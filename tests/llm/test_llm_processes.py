@@ -13,6 +13,7 @@ from support.events import Answer, Ask, Left
 from support.openai_server import calls, error, says, serving
 
 
+@pytest.mark.soak
 async def test_an_agent_killed_in_its_third_turn_and_again_in_an_approval_repeats_nothing(stack, mesh, provider):
     provider.in_turn(
         calls("act", {"step": 1}),
@@ -37,6 +38,7 @@ async def test_an_agent_killed_in_its_third_turn_and_again_in_an_approval_repeat
     assert 'risky({"step": 3}) → done' in (await stack.cli("show", run.id)).out
 
 
+@pytest.mark.soak
 async def test_three_processes_that_share_a_budget_never_overspend_it(stack, mesh, provider):
     chance, used, asked_by = random.Random(5), [], set()
 

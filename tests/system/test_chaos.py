@@ -11,6 +11,7 @@ from system.chaos.checker import Effect, Fault, FlowRun, Message
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.soak
 async def test_a_short_storm_loses_and_repeats_nothing(own_stack, server):
     chaos = Chaos(own_stack, server, seed=3)
     assert await chaos.run(112, runs_between_faults=16) == []

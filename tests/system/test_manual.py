@@ -21,7 +21,14 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda p: p.name)
+def with_examples():
+    """Each command is a process, so only the pages that a new user reads first are in `make test`."""
+    for page in (page for page in PAGES if "```console" in page.read_text()):
+        is_first = page.name in ("README.md", "tutorial.md", "agents.md", "testing.md")
+        yield pytest.param(page, id=page.name, marks=() if is_first else pytest.mark.soak)
+
+
+@pytest.mark.parametrize("page", list(with_examples()))
 async def test_the_examples_on_a_page(stack, page, provider):
     choice = {"index": 0, "message": {"role": "assistant", "content": "hello"}, "finish_reason": "stop"}
     completion = {"id": "1", "object": "chat.completion", "created": 1, "model": "small", "choices": [choice]}

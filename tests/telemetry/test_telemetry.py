@@ -51,6 +51,7 @@ async def collector(monkeypatch):
         yield collector
 
 
+@pytest.mark.soak
 async def test_the_demo_is_one_connected_trace(collector, nats_program):
     done = await run_command(*HANDFAST, "demo", env=os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url})
     assert done.status == 0, done.err

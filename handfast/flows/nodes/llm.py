@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from handfast.contracts import jsontext
-from handfast.contracts.blobs import Blob
-from handfast.contracts.errors import FlowError
+from handfast.contracts.blobs import KIND, Blob
 from handfast.contracts.schema.json_schema import Schema
-from handfast.contracts.schema.navigation import kinds
 from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
-from handfast.flows.templates import fill, render, whole
+from handfast.flows.templates import expressions, fill, whole
 from handfast.llm.ask import AskOptions
 from handfast.llm.prompts import with_files
 
@@ -46,7 +47,7 @@ class LlmNode(Node, frozen=True):
 
     def typed(self, typing: TypeChecker) -> Schema:
         for reference in self._files:
-            if not whole(reference) or kinds(typing.of(reference)) - {"object", "array", "null"}:
+            if not (whole(reference) and KIND in json.dumps(typing.of(reference), default=str)):
                 typing.problem(f"{_NO_FILES}, such as '{{{{ input.document }}}}'", ("params", "files"))
         text = {"properties": {"text": {"type": "string"}}, "required": ["text"]}
         return typing.declared(self.params.output or text, ("params", "output"))
@@ -58,18 +59,18 @@ class LlmNode(Node, frozen=True):
             options["max_tokens"] = params.max_tokens
         if params.thread is not None:
             options["thread"] = fill(params.thread, given.lookup)
-        files = [blob for value in render(self._files, given.lookup) for blob in _blobs_in(value)]
-        prompt, ask = with_files(fill(params.prompt, given.lookup), files), given.context.llm.ask
+        # A file that the prompt refers to is sent too, or the model would answer about one that it has never seen.
+        named = [given.lookup(expression) for expression, _ in expressions([params.prompt, *self._files])]
+        prompt, ask = with_files(fill(params.prompt, given.lookup), _blobs_in(named)), given.context.llm.ask
         if params.output:
             return await ask(prompt, output=given.returns, **options)
         return given.output(text=await ask(prompt, **options))
 
 
-def _blobs_in(value: Any) -> list[Blob]:
-    try:
-        found = TypeAdapter(list[Blob | None]).validate_json(
-            jsontext.dumps(value if isinstance(value, list) else [value])
-        )
-    except ValidationError:
-        raise FlowError(_NO_FILES) from None
-    return [blob for blob in found if blob]
+def _blobs_in(value: Any) -> Iterator[Blob]:
+    if isinstance(value, dict) and value.get("kind") == KIND:
+        with contextlib.suppress(ValidationError):
+            yield TypeAdapter(Blob).validate_json(jsontext.dumps(value))
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _blobs_in(item)

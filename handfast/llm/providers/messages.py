@@ -29,7 +29,7 @@ from pydantic_ai.messages import (
 )
 
 from handfast.contracts.errors import LlmBadRequest
-from handfast.llm.prompts import UNNAMED
+from handfast.llm.prompts import UNNAMED, content_type_of
 from handfast.llm.wire import Message, ProviderState, as_json_object
 from handfast.telemetry.secrets import Concealer
 
@@ -140,7 +140,7 @@ class Translation:
         if kind == "text":
             return str(given)
         if kind == "attachment":
-            return _file(self.files[given["sha256"]], given["name"], given["content_type"])
+            return _file(data := self.files[given["sha256"]], given["name"], content_type_of(given, data))
         if kind == "image_url":
             url, detail = given["url"], {"detail": given["detail"]} if "detail" in given else None
             image = BinaryContent.from_data_uri(url) if url.startswith("data:") else ImageUrl(url)
@@ -176,12 +176,13 @@ def _file(data: bytes, name: str, content_type: str) -> UserContent:
     (header := EmailMessage())["content-type"] = content_type
     if not _TEXT_TYPE.fullmatch(media_type := header.get_content_type()):
         return BinaryContent(data, media_type=media_type)
-    encoding = header.get_content_charset("utf-8")
+    encoding = header.get_content_charset() or json.detect_encoding(data)  # This goes by the byte-order mark.
     try:
         return f"The file {name}:\n{data.decode(encoding).removeprefix(_BYTE_ORDER_MARK)}"
     except (UnicodeError, LookupError):
         raise LlmBadRequest(
-            f'the file {name!r} is not text in {encoding}. Name its encoding, as in "{media_type}; charset=cp1252"'
+            f"the file {name!r} is not text in {encoding}. Give its Blob the right content_type, "
+            'such as "audio/mpeg" or "text/plain; charset=cp1252"'
         ) from None
 
 
