@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -29,6 +30,18 @@ async def wait_for_all(unfinished: Unfinished) -> None:
         await asyncio.wait([asyncio.wrap_future(one) if isinstance(one, Future) else one for one in running])
 
 
+@contextmanager
+def containing_exits() -> Iterator[None]:
+    """Raise SystemExit and KeyboardInterrupt inside a group, since asyncio stops its loop if either ends a task.
+
+    `except Exception` does not catch the group either, and the step's failure names the exception inside it.
+    """
+    try:
+        yield
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise BaseExceptionGroup("the code tried to end the process", [error]) from None
+
+
 async def in_thread(call: Callable[[], Any], name: str) -> Any:
     """Run `call` in a new daemon thread and return its result.
 
@@ -46,6 +59,8 @@ async def in_thread(call: Callable[[], Any], name: str) -> Any:
 
     threading.Thread(target=contextvars.copy_context().run, args=[run], name=name, daemon=True).start()
     returned, error = await asyncio.wrap_future(future)
+    if isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit):  # See `containing_exits`.
+        raise BaseExceptionGroup("the thread tried to exit", [error])
     if error:
         raise error
     return returned
@@ -56,7 +71,13 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
 
     A thread cannot be cancelled, so the coroutine that waits for it and stores its result must not be either.
     """
-    _tasks.add(task := asyncio.create_task(work))
+
+    async def contained() -> T:
+        with containing_exits():
+            return await work
+
+    _tasks.add(task := asyncio.create_task(contained()))
+    task.add_done_callback(lambda _: work.close())  # The task may be cancelled before it starts the work.
     task.add_done_callback(_tasks.discard)
     _track(task)
     return await asyncio.shield(task)
