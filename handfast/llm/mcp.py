@@ -99,7 +99,7 @@ class MCPTools(Toolset):
             text = _text_of(result)
             if result.is_error:
                 raise ToolError(text or "it failed, and gave no reason")
-            return text or "null"
+            return text if text or result.content else "null"
 
         schema = tool.input_schema
         return Offer(tool.name, tool.description or "", schema, checker(schema), run, self.approval, self.timeout)
@@ -107,11 +107,14 @@ class MCPTools(Toolset):
 
 def _text_of(result: Any) -> str:
     """Return a tool's result as text for the model. Binary data is described, since base64 would tell it nothing."""
-    lines, structured = [_part_as_text(part) for part in result.content], result.structured_content
-    if structured is not None and not _repeats(structured, [one.text for one in result.content if one.type == "text"]):
-        binary = {data for part in result.content if (data := _base64_in(part))}
-        lines.append(json.dumps(_without(binary, structured), ensure_ascii=False))
-    return "\n".join(filter(None, lines))
+    parts, structured = result.content, result.structured_content
+    texts = [part.text for part in parts if part.type == "text"]
+    if structured is None or _repeats(structured, texts):
+        return "\n".join(map(_part_as_text, parts))
+    if _has_a_part_for_each_item(structured, texts):  # Joined parts would not show where each item ends.
+        parts = [part for part in parts if part.type != "text"]
+    binary = {data for part in parts if (data := _base64_in(part))}
+    return "\n".join([*map(_part_as_text, parts), json.dumps(_without(binary, structured), ensure_ascii=False)])
 
 
 def _part_as_text(part: Any) -> str:
@@ -143,24 +146,25 @@ def _base64_in(part: Any) -> str | None:
 
 
 def _repeats(structured: Any, texts: list[str]) -> bool:
-    """Return whether the text says all that the structured content does.
+    """Return whether one of the texts says all that the structured content does. Servers commonly send both."""
+    return any(_says(text, structured) or _says(text, _unwrapped(structured)) for text in texts)
 
-    Servers commonly send both. They wrap a value that is no object under one key, and send a list as a part per item.
-    """
 
-    def says(text: str, value: Any) -> bool:
-        try:
-            return bool(text == value or json.loads(text) == value)
-        except (ValueError, RecursionError):
-            return False
+def _has_a_part_for_each_item(structured: Any, texts: list[str]) -> bool:
+    items = _unwrapped(structured)
+    return isinstance(items, list) and len(items) == len(texts) and all(map(_says, texts, items))
 
-    if any(says(text, structured) for text in texts):
-        return True
-    if not texts or not isinstance(structured, dict) or len(structured) != 1:
+
+def _unwrapped(structured: Any) -> Any:
+    """A server puts a value that is no object under one key."""
+    return next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
+
+
+def _says(text: str, value: Any) -> bool:
+    try:
+        return bool(text == value or json.loads(text) == value)
+    except (ValueError, RecursionError):
         return False
-    [value] = structured.values()
-    is_a_part_each = isinstance(value, list) and len(value) == len(texts) and all(map(says, texts, value))
-    return is_a_part_each or any(says(text, value) for text in texts)
 
 
 def _without(binary: set[str], value: Any) -> Any:

@@ -205,10 +205,10 @@ async def test_only_the_allowed_tools_of_an_mcp_server_can_be_called(transport):
 
 
 async def test_mcp_tools_get_names_that_providers_accept_and_every_part_of_a_result_reaches_the_model():
-    allowed = ["files.read", "files/read", "files_read", "add", "add"]
+    allowed = ["files.read", "files/read", "files_read", "add", "add", "blank"]
     tools = MCPTools([sys.executable, str(TESTS / "teams/mcp_server.py")], allow=allowed)
     async with tools.offers(context()) as offers:
-        read, names, refuse, add = by_name(offers).values()
+        read, names, refuse, add, blank = by_name(offers).values()
         assert all(re.fullmatch(r"files_read_[0-9a-f]{8}", offer.name) for offer in (read, names))
         assert (refuse.name, add.name) == ("files_read", "add")
         assert (await read.run("{}", None)).splitlines() == [
@@ -222,7 +222,9 @@ async def test_mcp_tools_get_names_that_providers_accept_and_every_part_of_a_res
             "[audio, audio/wav, 2 bytes, not shown]",
             '{"owner": "Zoë", "preview": "[not shown]"}',
         ]
-        assert (await names.run("{}", None), await add.run('{"a": 1, "b": 2}', None)) == ("a\nb", "3")
+        assert await names.run("{}", None) == r'{"result": ["a\nb", "", "c"]}'
+        assert await add.run('{"a": 1, "b": 2}', None) == "3"
+        assert await blank.run("{}", None) == ""
         with pytest.raises(ToolError, match='{"code": "LOCKED"}'):
             await refuse.run("{}", None)
 

@@ -41,7 +41,12 @@ def read() -> types.CallToolResult:
 
 @server.tool(name="files/read")
 def names() -> list[str]:
-    return ["a", "b"]
+    return ["a\nb", "", "c"]
+
+
+@server.tool()
+def blank() -> str:
+    return ""
 
 
 @server.tool(name="files_read")
