@@ -7,25 +7,32 @@ enough for that, since it shows a partial's keywords as parameters, and skips a 
 from __future__ import annotations
 
 import builtins
+import contextlib
 import dataclasses
 import functools
 import inspect
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from inspect import Parameter
-from types import SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
-from pydantic_core import SchemaError
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
+from pydantic.dataclasses import is_pydantic_dataclass
+from pydantic.fields import FieldInfo
+from pydantic_core import SchemaError, to_json
 
+from handfast.contracts.codec import Codec, codec_of
 from handfast.contracts.declarations import Site
+from handfast.contracts.schema.json_schema import resolve
 from handfast.contracts.signature import union_members
 
 _MOST_LAYERS = 100
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _NO_SCHEMA = (PydanticUserError, SchemaError, NameError, TypeError, ValueError)
+_CONTEXT_MANAGERS = (contextlib.contextmanager(iter).__code__, contextlib.asynccontextmanager(aiter).__code__)
+"""Every function that one of these two decorators returns has the same code."""
 
 
 class Function:
@@ -43,45 +50,80 @@ class Function:
         """Calling it runs none of its code, so it cannot block."""
         self.wraps_async = any(map(_is_async, self._layers))
         """It is async, or a decorator of something that is. Such a decorator may still block."""
-        self._parameters = self._unbound_parameters()
+        self.is_a_model = _is_a_model(function)
+        """It is a Pydantic class. Validating the arguments makes an instance of it, which leaves nothing to call."""
+        self._refuse_if(next(filter(None, (_fault_of_a_layer(one, function) for one in self._layers)), None))
+        self._parameters = [] if self.is_a_model else self._unbound_parameters()
         declared = {one.name: self._declared(one) for one in self._parameters}
         self._fields = {name: _field_name(name) for name, (hint, _) in declared.items() if not _is_context(hint)}
-        """This maps each parameter that the model fills to its field in `arguments`. The others take the Context."""
+        """This maps each parameter that the model fills to its field in the arguments. The others take the Context."""
+        self._describe_arguments({name: declared[name] for name in self._fields})
+        self._refuse_if(next(_faults_of_fields(self.adapter.core_schema, ""), None))
+        if self.is_a_model:
+            has_fields = "properties" in resolve(self.schema, self.schema)
+            self._refuse_if(None if has_fields else "has no named fields. Make it the type of a def's parameter")
+        else:
+            self._rehearse_a_call()
+        del self._site  # It holds the frame of the code that declared the tool.
+
+    def call(self, arguments: Any, context: object) -> Any:
+        if self.is_a_model:
+            return self.codec.dump(arguments).decode()
+        positional, named = self._arranged(
+            lambda name: getattr(arguments, self._fields[name]) if name in self._fields else context
+        )
+        return self._function(*positional, **named)
+
+    def explain(self, error: TypeError) -> None:
+        """Add the fix to the error if a decorator has changed the arguments, which no declaration can foresee."""
+        if len(self._layers) > 1 and str(error).startswith(f"{getattr(self._layers[-1], '__qualname__', '')}()"):
+            error.add_note(
+                f"If a decorator of the tool {self.name} supplies an argument, call the tool from a typed def that "
+                "has only the parameters which the model gives."
+            )
+
+    def _refuse_if(self, fault: str | None) -> None:
+        if fault:
+            raise self._site.mistake(f"the tool {self.name} {fault}.")
+
+    def _describe_arguments(self, declared: Mapping[str, tuple[Any, Any]]) -> None:
         try:
-            self.arguments = _model(self.name, {name: declared[name] for name in self._fields})
-            self.schema = self.arguments.model_json_schema()
+            model: Any = self._function if self.is_a_model else _model(self.name, declared)
+            self.adapter: TypeAdapter[Any] = TypeAdapter(model)
+            self.schema = self.adapter.json_schema()
         except _NO_SCHEMA as error:
-            culprit = next((name for name in self._fields if not _has_a_schema(name, declared[name])), None)
+            culprit = next((name for name, one in declared.items() if not _has_a_schema(name, one)), None)
             which = f"the parameter {culprit!r}" if culprit else "each parameter"
             cause = str(error).partition("\n")[0].partition(". ")[0]
-            raise site.mistake(
+            raise self._site.mistake(
                 f"{which} of the tool {self.name} needs a type that JSON can carry: {cause}. "
                 "If the model is not meant to give it, bind it with functools.partial."
             ) from None
-        del self._site  # It holds the frame of the code that declared the tool.
+        self.codec = codec_of(model) if issubclass(model, BaseModel) else Codec(self.adapter.core_schema)
 
-    def call(self, arguments: BaseModel, context: object) -> Any:
+    def _arranged(self, value_of: Callable[[str], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the positional and the named arguments of a call."""
         positional, named = [], {}
         by_position = any(map(_needs_positions, self._layers))
         for one in self._parameters:
-            value = getattr(arguments, self._fields[one.name]) if one.name in self._fields else context
             if one.kind is one.POSITIONAL_ONLY or (by_position and one.kind is one.POSITIONAL_OR_KEYWORD):
-                positional.append(value)
+                positional.append(value_of(one.name))
             else:
-                named[one.name] = value
-        return self._function(*positional, **named)
+                named[one.name] = value_of(one.name)
+        return tuple(positional), named
+
+    def _rehearse_a_call(self) -> None:
+        """Refuse a callable if one of its layers cannot take the arguments that the layers around it pass on."""
+        for layer, positional, named in _passed_on(self._layers, *self._arranged(str)):
+            if inspect.isfunction(layer):
+                try:
+                    inspect.signature(layer, follow_wrapped=False).bind(*positional, **named)
+                except TypeError as error:
+                    self._refuse_if(f"cannot be called through its wrappers: {error}. Call it from a typed def")
 
     def _unbound_parameters(self) -> list[Parameter]:
         """Return the parameters that no partial and no bound method has filled already."""
-        positional: tuple[Any, ...] = ()
-        named: dict[str, Any] = {}
-        for layer in self._layers:
-            if isinstance(layer, functools.partial):
-                positional, named = layer.args + positional, layer.keywords | named
-            elif inspect.ismethod(layer):
-                positional = (layer.__self__, *positional)
-            elif _has_its_own_signature(layer):
-                break
+        *_, (layer, positional, named) = _passed_on(self._layers, (), {})
         try:
             signature = inspect.signature(layer, follow_wrapped=False)
             bound = signature.bind_partial(*positional, **named).arguments
@@ -100,10 +142,11 @@ class Function:
     def _declared(self, parameter: Parameter) -> tuple[Any, Any]:
         """Return a parameter's type and default, as `create_model` takes them."""
         name, innermost = parameter.name, self._layers[-1]
-        if inspect.isclass(innermost) and issubclass(innermost, BaseModel):
-            for own_name, field in innermost.model_fields.items():
-                if name in (own_name, field.alias, field.validation_alias):
-                    return field.annotation, field
+        if parameter.annotation is parameter.empty and name in ("self", "cls"):
+            self._refuse_if(
+                f"is a method whose {name!r} is not bound, or is hidden by a decorator. "
+                "Pass the method of an instance, or call it from a typed def"
+            )
         if parameter.annotation is parameter.empty:
             raise self._site.mistake(
                 f"the parameter {name!r} of the tool {self.name} has no annotation. "
@@ -119,7 +162,7 @@ class Function:
                 f"the annotation of the parameter {name!r} of the tool {self.name} cannot be read: {error}. "
                 "Define or import its type at the top of the module, outside any `if TYPE_CHECKING:`."
             ) from None
-        return hint, _default(parameter, innermost)
+        return hint, _default(parameter, hint, innermost)
 
 
 def _layers(function: Any, site: Site) -> list[Any]:
@@ -141,7 +184,73 @@ def _inner(layer: Any) -> Any:
         return None
     if hasattr(layer, "__wrapped__"):
         return layer.__wrapped__
-    return layer.__call__ if callable(layer) and inspect.ismethod(layer.__call__) else None
+    return layer.__call__ if callable(layer) and isinstance(layer.__call__, MethodType | FunctionType) else None
+
+
+def _passed_on(
+    layers: list[Any], positional: tuple[Any, ...], named: dict[str, Any]
+) -> Iterator[tuple[Any, tuple[Any, ...], dict[str, Any]]]:
+    """Yield each layer with the arguments that it is given, up to the first one that says what it takes."""
+    for layer in layers:
+        yield layer, positional, named
+        if isinstance(layer, functools.partial):
+            positional, named = layer.args + positional, layer.keywords | named
+        elif inspect.ismethod(layer):
+            positional = (layer.__self__, *positional)
+        elif _has_its_own_signature(layer):
+            return
+
+
+def _is_a_model(layer: Any) -> bool:
+    return inspect.isclass(layer) and (issubclass(layer, BaseModel) or is_pydantic_dataclass(layer))
+
+
+def _fault_of_a_layer(layer: Any, outermost: Any) -> str | None:
+    """Say why a layer would not run, would run before its approval, or would change the approved arguments."""
+    if getattr(layer, "__code__", None) in _CONTEXT_MANAGERS:
+        return "is a context manager, which a call does not run. Use it in a `with` statement in a typed def"
+    if "raw_function" in getattr(layer.__init__ if inspect.isclass(layer) else layer, "__dict__", ()):
+        return (
+            "has @validate_call, which would validate its arguments a second time and could change them. "
+            "Remove that decorator, or pass the function's `raw_function`"
+        )
+    if not _is_a_model(layer):
+        return None
+    if layer is not outermost:
+        return (
+            "wraps a Pydantic class, which would validate its arguments a second time. Pass the class, or a typed def"
+        )
+    if hook := _initializer(layer):
+        return f"has its own {hook}, which would run while a call is only being checked. Move that work to a typed def"
+    return None
+
+
+def _initializer(model: Any) -> str | None:
+    """Return the name of a method of the class's own that Pydantic calls whenever it makes an instance."""
+    if not issubclass(model, BaseModel):
+        return "__post_init__" if hasattr(model, "__post_init__") else None
+    hooks = ("__init__", "model_post_init")
+    return next((one for one in hooks if not getattr(model, one).__module__.startswith("pydantic.")), None)
+
+
+def _faults_of_fields(node: Any, field: str) -> Iterator[str]:
+    """Say which fields of a core schema, at any depth, cannot be both shown to an approver and given to the tool."""
+    if isinstance(node, list | tuple):
+        for item in node:
+            yield from _faults_of_fields(item, field)
+    elif isinstance(node, dict) and not isinstance(node.get("type"), str):  # This maps names to fields.
+        for name, item in node.items():
+            yield from _faults_of_fields(item, str(name).removeprefix("parameter "))
+    elif isinstance(node, dict):
+        field = node.get("name", field)
+        if node["type"] == "generator":
+            yield f"takes {field!r} as an iterator, which can be read only once. Declare it as a list"
+        if node.get("serialization_exclude"):
+            yield f"takes {field!r}, which would be hidden from the approver and the log. Drop exclude=True"
+        if type(node.get("default")) is object:
+            yield f"takes {field!r} with a default that JSON cannot carry. Use None as its default"
+        inner = [item for key, item in node.items() if key not in ("metadata", "serialization", "default", "config")]
+        yield from _faults_of_fields(inner, field)
 
 
 def _has_its_own_signature(layer: Any) -> bool:
@@ -185,12 +294,28 @@ def _globals(layer: Any) -> dict[str, Any]:
     return {name: value for module in modules for name, value in vars(module).items()}
 
 
-def _default(parameter: Parameter, innermost: Any) -> Any:
+def _default(parameter: Parameter, hint: Any, innermost: Any) -> Any:
     if inspect.isclass(innermost) and dataclasses.is_dataclass(innermost):
         for field in dataclasses.fields(innermost):
             if field.name == parameter.name and field.default_factory is not dataclasses.MISSING:
                 return Field(default_factory=field.default_factory)
-    return ... if parameter.default is parameter.empty else parameter.default
+    default = ... if parameter.default is parameter.empty else parameter.default
+    if _is_a_sentinel(default, hint):  # It stands for "not given", so the arguments that are shown leave it out.
+        return Field(default_factory=lambda: default, exclude_if=lambda value: value is default)
+    return default
+
+
+def _is_a_sentinel(default: Any, hint: Any) -> bool:
+    """Return whether a default has no JSON, either by itself or as a value of its parameter's type."""
+    if default is ... or isinstance(default, FieldInfo | Iterator):
+        return False
+    with contextlib.suppress(ValueError):
+        to_json(default, bytes_mode="base64")
+        return False
+    with contextlib.suppress(*_NO_SCHEMA):
+        TypeAdapter(hint).dump_json(default, warnings=False)
+        return False
+    return True
 
 
 def _is_context(hint: Any) -> bool:

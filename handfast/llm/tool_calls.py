@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from handfast.contracts import errors, jsontext
+from handfast.contracts.blobs import OWN_RUN
+from handfast.contracts.exceptions import NotFound
+from handfast.contracts.references import references_among
 from handfast.core.effects import Claim
 from handfast.core.entries import TOOL, Memo
 from handfast.core.facts import digest
 from handfast.llm.context import StepContext
 from handfast.llm.history import ToolCall
-from handfast.llm.tools import Checked, LostResult, Offer, ToolError
+from handfast.llm.tools import COPY_A_FILE, Checked, LostResult, Offer, ToolError
 from handfast.llm.wire import ToolRequest
 from handfast.telemetry import traces
 from handfast.telemetry.secrets import MASK, Concealer
-from handfast.threads import to_the_end
+from handfast.threads import containing_exits, to_the_end
 
 
 @dataclass
@@ -41,7 +44,8 @@ class ToolCaller:
         try:
             if (offer := self.tools.get(wanted.name)) is None:
                 raise ToolError(f"there is no such tool. There are: {', '.join(self.tools) or 'none'}")
-            checked = await self._permitted(key, offer, call)
+            with containing_exits():
+                checked = await self._permitted(key, offer, call)
         except ToolError as error:
             call.error = self._bounded(str(error))
             return await self._kept(key, call)
@@ -49,15 +53,19 @@ class ToolCaller:
         return await (to_the_end(using) if offer.in_a_thread else using)
 
     async def _permitted(self, key: str, offer: Offer, call: ToolCall) -> Checked:
-        checked = offer.check(call.arguments.strip() or "{}")
+        checked = offer.check(text := call.arguments.strip() or "{}")
+        written = jsontext.loads(text.encode(errors="replace"), as_written=True)
         if MASK in self._concealer.whole(shown := jsontext.as_text(checked.shown, ensure_ascii=False)):
             raise ToolError("the arguments hold a credential, which may not be passed on")
+        await _require_attachments(written)
         await self.context._effects.confirm(self.claim)
         if offer.approval:
             # A generated default may differ on each attempt, so run with the arguments that the approver first saw.
             first = await self._host.keep(f"{key}.arguments", shown.encode())
             approved = jsontext.loads(first, as_written=True)
-            if checked.shown != approved and (checked := offer.check(first.decode())).shown != approved:
+            if checked.shown != approved:
+                checked = offer.check(jsontext.as_text(_restored(written, checked.shown, approved)))
+            if checked.shown != approved:
                 raise ToolError("the arguments are no longer the ones that approval was asked for")
         call.arguments = checked.shown
         if offer.approval and (why := await self._host.approve(key, offer.approval, offer.name, checked.shown)):
@@ -67,7 +75,8 @@ class ToolCaller:
     async def _use(self, key: str, offer: Offer, checked: Checked, call: ToolCall) -> ToolCall:
         async with self._host.lock(key):
             try:
-                call.result = self._bounded(await self._run(offer, checked.given, key))
+                with containing_exits():
+                    call.result = self._bounded(await self._run(offer, checked.given, key))
             except ToolError as error:
                 call.error = self._bounded(str(error))
             except LostResult as error:  # A later attempt must not run the tool again.
@@ -98,6 +107,34 @@ class ToolCaller:
         most = self.most_output
         cut = f"\n(cut off: {len(text) - most:,} more characters)" if len(text) > most else ""
         return self._concealer.whole(text[: most + 1000])[:most].encode(errors="replace").decode() + cut
+
+
+async def _require_attachments(arguments: Any) -> None:
+    """Raise ToolError if the model has written a reference whose bytes the run does not have."""
+    if OWN_RUN.get() is None:  # A test is calling the handler directly, so there is no run.
+        return
+    for blob in dict.fromkeys(reference.blob for reference in references_among(arguments)):
+        try:
+            await blob.read()
+        except NotFound:
+            raise ToolError(
+                f"the arguments are wrong: this run has no file {blob.name!r} like that. {COPY_A_FILE}"
+            ) from None
+
+
+def _restored(written: Any, shown: Any, approved: Any) -> Any:
+    """Return what the model wrote, with the approved value in each place where `shown` now has another.
+
+    The approved arguments cannot be checked as a whole, because their validators have changed them once already.
+    """
+    if shown == approved:
+        return written
+    if all(isinstance(one, dict) for one in (written, shown, approved)):
+        changed = (key for key in approved if key not in shown or shown[key] != approved[key])
+        return written | {key: _restored(written.get(key), shown.get(key), approved[key]) for key in changed}
+    if all(isinstance(one, list) for one in (written, shown, approved)) and len(written) == len(shown) == len(approved):
+        return list(map(_restored, written, shown, approved))
+    return approved
 
 
 def _tool_span(name: str) -> traces.Span:

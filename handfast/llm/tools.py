@@ -19,15 +19,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from handfast.contracts import jsontext
-from handfast.contracts.blobs import JsonWithBlobs
-from handfast.contracts.codec import codec_of, untyped_json
+from handfast.contracts.blobs import KIND, JsonWithBlobs
+from handfast.contracts.codec import BASE64, untyped_json
 from handfast.contracts.contract import Contract
 from handfast.contracts.declarations import Duration, Site, seconds
 from handfast.contracts.errors import CallFailed, InvalidOutput, LlmBadRequest
-from handfast.contracts.exceptions import InvalidEvent, explain, listed
+from handfast.contracts.exceptions import FieldProblem, InvalidEvent, explain, listed
 from handfast.contracts.policies import Escalate
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema, resolve
@@ -41,6 +41,7 @@ from handfast.threads import in_thread
 _PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 """OpenAI and Anthropic limit a name's characters and length, and Gemini its first character too."""
 _MOST_ITEMS = 100_000
+COPY_A_FILE = "To pass a file, copy the whole reference that you were given for it"
 
 
 class ToolError(Exception):
@@ -144,23 +145,29 @@ class Tool(Toolset):
         ]
 
     def _check(self, arguments: str) -> Checked:
-        codec = codec_of(self._function.arguments)
+        function, data = self._function, arguments.encode(errors="replace")
         try:
-            valid = codec.read(arguments.encode(errors="replace"))
-            shown = jsontext.loads(codec.dump(valid))
+            valid = function.codec.read(data)
+            shown = jsontext.loads(function.codec.dump(valid))
+            written = jsontext.loads(data)
+            if function.is_a_model:  # The class may be set to ignore a key that it does not know.
+                _refuse(_unknown_parameters(written, function.schema))
         except (ValidationError, InvalidEvent) as error:
             why = explain(error) if isinstance(error, ValidationError) else error
             raise ToolError(f"the arguments are wrong: {why}") from None
-        if not _is_finite(valid.model_dump()):
+        if not _is_finite(function.adapter.dump_python(valid, warnings=False)):
             raise ToolError("the arguments are wrong: a number is not finite")
         return Checked(shown, valid)
 
-    async def _run(self, arguments: BaseModel, context: StepContext) -> str:
+    async def _run(self, arguments: Any, context: StepContext) -> str:
         name = self._function.name
         try:
             result = await self._result(arguments, context)
         except _TooManyItems:
             raise LostResult(f"the tool {name} yields over {_MOST_ITEMS:,} items. Have it yield one page") from None
+        except TypeError as error:
+            self._function.explain(error)
+            raise
         if isinstance(result, str):
             return result
         try:
@@ -168,10 +175,12 @@ class Tool(Toolset):
             if isinstance(data, JsonWithBlobs):  # The model may put one of their references into its answer.
                 await context._host.keep(f"\0files {context.idempotency_key}", data)
         except (InvalidEvent, InvalidOutput) as error:
-            raise LostResult(f"the tool {name} has run, but its result cannot be passed on: {error}") from None
+            # The host's own message is about the key of a `ctx.once`, and the error behind it is about the file.
+            why = (error.__context__ or error) if isinstance(error, InvalidOutput) else error
+            raise LostResult(f"the tool {name} has run, but its result cannot be passed on: {why}") from None
         return data.decode()
 
-    async def _result(self, arguments: BaseModel, context: StepContext) -> Any:
+    async def _result(self, arguments: Any, context: StepContext) -> Any:
         function, given_up = self._function, threading.Event()
         if function.is_async:
             return await _finished(function.call(arguments, context))
@@ -220,13 +229,17 @@ async def _collected(iterator: AsyncIterator[Any]) -> list[Any]:
 
 
 def _listed(value: Any, given_up: threading.Event) -> Any:
-    """Return an iterator's items, or any other value as it is. Call it in the thread that made the value."""
+    """Return a value with a list for each iterator in it. Call it in the thread that made the value."""
+    if isinstance(value, dict):
+        return {key: _listed(item, given_up) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_listed(item, given_up) for item in value]
     if not isinstance(value, Iterator) or _is_pending(value):
         return value
     items = []
     try:
         for item in value:
-            items.append(item)
+            items.append(_listed(item, given_up))
             if len(items) > _MOST_ITEMS:
                 raise _TooManyItems
             if given_up.is_set():
@@ -297,17 +310,32 @@ def checker(schema: Schema) -> Callable[[str], Checked]:
     def check(arguments: str) -> Checked:
         try:
             value = documents.parse(data := arguments.encode(errors="replace"), as_written=True)
-            problems = [f"{key}: is not a parameter" for key, _ in documents.unknown_keys(value, [schema])]
-            problems += map(str, documents.refusals(schema, data))
+            problems = _unknown_parameters(value, schema)
+            problems += map(_for_a_model, documents.refusals(schema, data))
         except ValueError as error:
             raise ToolError(f"the arguments cannot be checked: {error}") from None
-        if problems or not isinstance(value, dict):
-            raise ToolError(f"the arguments are wrong: {listed(problems) or 'they must be an object'}")
+        _refuse(problems or ([] if isinstance(value, dict) else ["they must be an object"]))
         if not _is_finite(value):
             raise ToolError("the arguments are wrong: a number is not finite")
         return Checked(value, jsontext.as_text(value))
 
     return check
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise ToolError(f"the arguments are wrong: {listed(problems)}")
+
+
+def _unknown_parameters(value: Any, schema: Schema) -> list[str]:
+    return [f"{key}: is not a parameter" for key, _ in documents.unknown_keys(value, [schema])]
+
+
+def _for_a_model(problem: FieldProblem) -> str:
+    """A person is advised to upload a file or to write it as base64, and a language model may do neither."""
+    if KIND in problem.message and BASE64 in problem.message:
+        problem = problem.model_copy(update={"message": f"must be an attachment. {COPY_A_FILE}"})
+    return str(problem)
 
 
 def _is_finite(value: Any) -> bool:
