@@ -42,6 +42,11 @@ def containing_exits() -> Iterator[None]:
         raise BaseExceptionGroup("the code tried to end the process", [error]) from None
 
 
+async def contained(work: Coroutine[Any, Any, T]) -> T:
+    with containing_exits():
+        return await work
+
+
 async def in_thread(call: Callable[[], Any], name: str) -> Any:
     """Run `call` in a new daemon thread and return its result.
 
@@ -71,12 +76,7 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
 
     A thread cannot be cancelled, so the coroutine that waits for it and stores its result must not be either.
     """
-
-    async def contained() -> T:
-        with containing_exits():
-            return await work
-
-    _tasks.add(task := asyncio.create_task(contained()))
+    _tasks.add(task := asyncio.create_task(contained(work)))
     task.add_done_callback(lambda _: work.close())  # The task may be cancelled before it starts the work.
     task.add_done_callback(_tasks.discard)
     _track(task)

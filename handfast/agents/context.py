@@ -26,7 +26,7 @@ from handfast.core.facts import call_identity, digest
 from handfast.llm.ask import LLM
 from handfast.llm.effects import Effects
 from handfast.llm.host import Answered, Host
-from handfast.threads import in_thread, to_the_end
+from handfast.threads import contained, in_thread, to_the_end
 
 if TYPE_CHECKING:
     from handfast.agents.http import Http
@@ -231,7 +231,7 @@ class Context:
         if self.stopped:
             call.close()
             raise asyncio.CancelledError
-        waiting = asyncio.run_coroutine_threadsafe(call, self._loop)
+        waiting = asyncio.run_coroutine_threadsafe(contained(call), self._loop)
         self._on_stop.add(waiting.cancel)
         try:
             if self.stopped:  # The loop's thread may have stopped the context since the check above.

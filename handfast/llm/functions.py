@@ -59,6 +59,11 @@ class Function:
         """This maps each parameter that the model fills to its field in the arguments. The others take the Context."""
         self._describe_arguments({name: declared[name] for name in self._fields})
         self._refuse_if(next(_faults_of_fields(self.adapter.core_schema, ""), None))
+        if any(map(_has_validate_call, self._layers)) and any(_converts(declared[name][0]) for name in self._fields):
+            self._refuse_if(
+                "has @validate_call, which would run its parameters' validators a second time and could change the "
+                "arguments. Remove that decorator, or pass the function's `raw_function`"
+            )
         if self.is_a_model:
             has_fields = "properties" in resolve(self.schema, self.schema)
             self._refuse_if(None if has_fields else "has no named fields. Make it the type of a def's parameter")
@@ -209,11 +214,6 @@ def _fault_of_a_layer(layer: Any, outermost: Any) -> str | None:
     """Say why a layer would not run, would run before its approval, or would change the approved arguments."""
     if getattr(layer, "__code__", None) in _CONTEXT_MANAGERS:
         return "is a context manager, which a call does not run. Use it in a `with` statement in a typed def"
-    if "raw_function" in getattr(layer.__init__ if inspect.isclass(layer) else layer, "__dict__", ()):
-        return (
-            "has @validate_call, which would validate its arguments a second time and could change them. "
-            "Remove that decorator, or pass the function's `raw_function`"
-        )
     if not _is_a_model(layer):
         return None
     if layer is not outermost:
@@ -223,6 +223,17 @@ def _fault_of_a_layer(layer: Any, outermost: Any) -> str | None:
     if hook := _initializer(layer):
         return f"has its own {hook}, which would run while a call is only being checked. Move that work to a typed def"
     return None
+
+
+def _has_validate_call(layer: Any) -> bool:
+    return "raw_function" in getattr(layer.__init__ if inspect.isclass(layer) else layer, "__dict__", ())
+
+
+def _converts(hint: Any) -> bool:
+    """Return whether an annotation brings a validator of its own. An instance of a model is not validated again."""
+    if hasattr(type(hint), "__get_pydantic_core_schema__") or hasattr(hint, "__value__"):  # An alias may hide one.
+        return True
+    return any(map(_converts, get_args(hint)))
 
 
 def _initializer(model: Any) -> str | None:

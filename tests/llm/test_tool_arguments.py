@@ -153,6 +153,14 @@ async def test_a_sentinel_default_a_static_call_and_a_raw_function_run():
     ).result == '[500,1,"a"]'
 
 
+async def test_validate_call_is_allowed_where_validating_twice_changes_nothing():
+    @validate_call
+    def order(count: Annotated[int, Field(gt=0)], notes: list[str] | None = None) -> int:
+        return count
+
+    assert (await called(order, {"count": 2})).result == "2"
+
+
 async def test_the_error_of_a_decorator_that_supplies_an_argument_names_the_fix():
     supplied = functools.wraps(pay)(lambda *args, **keywords: pay(1, *args, **keywords))
     with pytest.raises(TypeError, match="call the tool from a typed def"):
