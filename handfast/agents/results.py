@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 from collections.abc import Callable
 from typing import Any, get_type_hints
 
@@ -17,8 +18,15 @@ from handfast.contracts.exceptions import InvalidEvent, explain, field_path
 from handfast.core.facts import digest
 
 LOST = b'{"kept":"lost","value":null}'
-"""This is stored in place of a result that cannot be, so that the function's effect is not repeated."""
+"""This is stored in place of a result that is too big, so that the function's effect is not repeated."""
+_REFUSED = b'{"kept":"refused","value":'
+_NOT_JSON = "is not something that JSON can carry."
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
+
+
+def refused(why: str) -> bytes:
+    """Return what is stored in place of a result that cannot be kept for another reason than its size."""
+    return b"%s%s}" % (_REFUSED, json.dumps(why[:500]).encode())
 
 
 class StoredResult:
@@ -37,14 +45,14 @@ class StoredResult:
         try:
             data = self._codec.dump([value])
         except InvalidEvent:
-            return LOST
+            return refused(_NOT_JSON)
         kept = b"whole"
         with contextlib.suppress(ValueError):  # `load` says why it does not fit its type.
             if change := ComparisonOfResults().change([value], read := self._codec.read(data)):
                 lost = AS_TEXT.change([value], read)
                 self._note(lost or change)
                 if lost:
-                    return LOST
+                    return refused(_NOT_JSON + self._problem)
                 kept = self._misfit
         return with_source_of(data, b'{"kept":"%s","value":%s}' % (kept, data))
 
@@ -54,10 +62,11 @@ class StoredResult:
     def load(self, stored: bytes) -> Any:
         """Return the stored result. The first attempt reads it this way too, so that a retry sees the same value."""
         kept, _, data = stored[:-1].partition(b',"value":')
-        if stored == LOST:
+        if stored == LOST or stored.startswith(_REFUSED):
+            # Earlier releases stored LOST for both reasons.
+            why = f"was too big, or {_NOT_JSON} Return less." if stored == LOST else json.loads(data)
             raise InvalidOutput(
-                f"the function of {self.call} has run, but its result was too big, or not something that JSON can "
-                f"carry.{self._problem or ' Return less.'} To run it again, use another key."
+                f"the function of {self.call} has run, but its result {why} To run it again, use another key."
             )
         if kept.endswith(b'"%s"' % self._misfit):
             why = "is not plain JSON" if self._misfit == b"untyped" else "would be read back as another value"

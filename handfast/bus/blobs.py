@@ -18,13 +18,14 @@ import nats.js.errors
 from nats.js.api import ObjectMeta, ObjectMetaOptions
 from nats.js.object_store import ObjectStore
 
-from handfast.bus.connection import Connection, Refused, classify
+from handfast.bus.connection import Connection, NotPermitted, Refused, classify
 from handfast.bus.stream import Stream
-from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, StoreFull
+from handfast.contracts.exceptions import BusError, BusUnavailable, InvalidEvent, StoreFull
 from handfast.core.facts import is_run_token
 
 # This is small enough that a full pull of such messages stays well below what the server will queue for one client.
 _LARGEST_BODY = 128 * 1024
+_ROLLUP = "Nats-Rollup: sub\r\n"
 _WRITING, _PRUNING = "being written", "being pruned"
 """An object that `put_once` stores has one of these as its description while its chunks are not all there."""
 
@@ -84,28 +85,49 @@ class Blobs:
 
         return await self._connection.retry(attempt)
 
-    async def put_once(self, name: str, data: bytes, sha256: str) -> None:
+    async def put_once(self, name: str, data: bytes, sha256: str) -> StoredObject | None:
         """Store data under a name that only this data can have. Writers that race or crash leave one copy.
 
         The metadata is written first, marked as deleted, so that every writer adds to the same chunks and pruning
         finds what a crash has left. Each write is on condition that nothing else was written meanwhile.
+
+        Return the object, unless another writer has completed it. If the store is full, the chunks are removed.
         """
-        written = None
-        while True:
-            found = await self._find(name)
-            info = found.info if found else {}
-            is_begun = info.get("description") == _WRITING
-            if found and (found.is_whole or (is_begun and info["nuid"] == written)):
-                count = -(-len(data) // _chunk_size(info))
-                whole = {"size": len(data), "chunks": count, "digest": _digest(bytes.fromhex(sha256))}
-                if await self._describe(info | whole | {"deleted": False, "description": ""}, found.seq):
-                    return
-                continue
-            if not (is_begun and written is None and _chunk_size(info) <= self.largest_body):
-                info = {"name": name, "bucket": self._bucket, "nuid": uuid.uuid4().hex, "size": 0, "chunks": 0}
-                info |= {"options": {"max_chunk_size": self.largest_body}, "deleted": True, "description": _WRITING}
-            if await self._describe(info, found.seq if found else 0):
-                written = info["nuid"] if await self._write_chunks(info, data) else ""
+        begun, has_chunks = None, False
+        try:
+            while True:
+                found = await self._find(name)
+                is_ours = found and begun and _is_begun(found) and found.info["nuid"] == begun.info["nuid"]
+                if begun and (not found or found.info.get("nuid") != begun.info["nuid"]):
+                    await self._try_to_drop_chunks(begun.info)
+                if found and (found.is_whole or (is_ours and has_chunks)):
+                    if whole := await self._complete(found, data, sha256):
+                        return None if found.is_whole else whole
+                elif again := await self._begin(name, found, may_join=not is_ours):
+                    begun = again
+                    has_chunks = await self._write_chunks(begun.info, data)
+        except StoreFull:
+            await self.withdraw([begun] if begun else [])
+            raise
+
+    async def _begin(self, name: str, found: StoredObject | None, *, may_join: bool) -> StoredObject | None:
+        """Join the writers of an object, or begin it anew. Return None if its metadata has changed meanwhile."""
+        if found and may_join and _is_begun(found) and _chunk_size(found.info) <= self.largest_body:
+            info = found.info
+        else:
+            info = {"name": name, "bucket": self._bucket, "nuid": uuid.uuid4().hex, "size": 0, "chunks": 0}
+            info |= {"options": {"max_chunk_size": self.largest_body}, "deleted": True, "description": _WRITING}
+        if not (seq := await self._describe(info, found.seq if found else 0)):
+            return None
+        if found and found.info and found.info is not info:
+            await self._try_to_drop_chunks(found.info)
+        return StoredObject(self.stream.now(), seq, info)
+
+    async def _complete(self, found: StoredObject, data: bytes, sha256: str) -> StoredObject | None:
+        count = -(-len(data) // _chunk_size(found.info))
+        info = found.info | {"size": len(data), "chunks": count, "digest": _digest(bytes.fromhex(sha256))}
+        seq = await self._describe(info := info | {"deleted": False, "description": ""}, found.seq)
+        return StoredObject(self.stream.now(), seq, info) if seq else None
 
     async def _write_chunks(self, info: dict[str, Any], data: bytes) -> bool:
         """Add the chunks that an object lacks. Return False if those that it has are not of this data."""
@@ -123,7 +145,7 @@ class Blobs:
     async def _describe(self, info: dict[str, Any], after: int) -> int | None:
         """Replace an object's metadata, if that is still the message at `after`, and return the new sequence."""
         subject, data = self._meta(info["name"]), json.dumps(info | {"mtime": datetime.now(UTC).isoformat()})
-        return await self.stream.write(subject, data.encode(), "Nats-Rollup: sub\r\n", guard=subject, after=after)
+        return await self.stream.write(subject, data.encode(), _ROLLUP, guard=subject, after=after)
 
     async def size_of(self, name: str, *, renew: bool = False) -> int | None:
         """Return the size of a whole object, or None. With `renew`, a prune that has begun will not remove it."""
@@ -163,6 +185,25 @@ class Blobs:
                 found.setdefault(run, []).append(StoredObject(meta.at, meta.seq, info))
         return found
 
+    async def names_by_run(self) -> dict[str, list[str]]:
+        """Return the names of each run's objects. This reads no message, so it is quick in a large store."""
+        found: dict[str, list[str]] = {}
+        for subject in (await self.stream.list(f"$O.{self._bucket}.M.*")).subjects:
+            with contextlib.suppress(ValueError):
+                name = base64.urlsafe_b64decode(subject.rpartition(".")[2]).decode()
+                if is_run_token(run := name.partition("/")[0]):
+                    found.setdefault(run, []).append(name)
+        return found
+
+    async def last_written(self, names: Iterable[str]) -> list[StoredObject]:
+        """Return objects, each with the time at which its metadata or a chunk of it was last written."""
+        objects = []
+        for name in names:
+            if (found := await self._find(name)) and found.info.get("name") == name:
+                chunk = await self.stream.get(last_by_subj=self._chunks(found.info)) if _is_begun(found) else None
+                objects.append(found._replace(at=max(found.at, chunk.at)) if chunk else found)
+        return objects
+
     async def purge(self, objects: Iterable[StoredObject]) -> None:
         """Remove objects, except any that was stored again since it was listed, as for a new run with an old id.
 
@@ -171,11 +212,33 @@ class Blobs:
         for _, seq, info in objects:
             try:
                 marked = await self._describe(info | {"deleted": True, "description": _PRUNING}, seq)
-            except StoreFull:  # Pruning is how a full store gets room, so it must go on without the mark.
-                marked = seq if (found := await self._find(info["name"])) and found.seq == seq else None
+            except StoreFull:  # With no room for the mark, removing the metadata keeps writers away instead.
+                await self.stream.purge(filter=self._meta(info["name"]), seq=seq + 1)
+                if not (found := await self._find(info["name"])) or found.info.get("nuid") != info["nuid"]:
+                    await self._drop_chunks(info)
+                continue
             if marked:
-                await self.stream.purge(filter=self._chunks(info))
+                await self._drop_chunks(info)
                 await self.stream.purge(filter=self._meta(info["name"]), seq=marked + 1)
+
+    async def withdraw(self, objects: Iterable[StoredObject]) -> None:
+        """Purge what a failed upload has stored, as far as this NATS user may. Pruning removes the rest."""
+        for stored in objects:
+            with contextlib.suppress(BusError):
+                await self.purge([stored])
+
+    async def _drop_chunks(self, info: dict[str, Any]) -> None:
+        subject = self._chunks(info)
+        try:
+            await self.stream.purge(filter=subject)
+        except NotPermitted:  # Only an administrator may purge. A writer may replace its chunks with an empty one.
+            if last := await self.stream.get(last_by_subj=subject):
+                await self.stream.write(subject, b"", _ROLLUP, guard=subject, after=last.seq)
+
+    async def _try_to_drop_chunks(self, info: dict[str, Any]) -> None:
+        """Remove chunks that no metadata names any longer, and that pruning therefore would not find."""
+        with contextlib.suppress(BusError):
+            await self._drop_chunks(info)
 
     def _meta(self, name: str) -> str:
         return f"$O.{self._bucket}.M.{base64.urlsafe_b64encode(name[:200].encode(errors='replace')).decode()}"
@@ -185,6 +248,10 @@ class Blobs:
 
     def _store(self) -> ObjectStore:
         return ObjectStore(self._bucket, self.stream.name, self._connection.client.jetstream())
+
+
+def _is_begun(stored: StoredObject) -> bool:
+    return stored.info.get("description") == _WRITING
 
 
 def _parse(metadata: bytes) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from handfast.cli.files import Attached, File, read_attachments, read_json
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, printable, say, show
 from handfast.contracts.errors import ApprovalRequired
 from handfast.contracts.exceptions import Refusal, UsageError
-from handfast.contracts.references import with_fields
+from handfast.contracts.fields import with_fields
 from handfast.coordinator.inbox import Escalation
 from handfast.coordinator.mesh import Mesh
 from handfast.core.bodies import Ruling

@@ -6,7 +6,7 @@ from handfast.cli.files import Attached, File, read_attachments, read_json
 from handfast.cli.output import AsJson, complain, err, print_json, printable, say
 from handfast.cli.run_tree import draw, live_view
 from handfast.contracts.exceptions import RunFailed, UsageError
-from handfast.contracts.references import with_fields
+from handfast.contracts.fields import with_fields
 from handfast.coordinator.mesh import Mesh
 
 
@@ -47,7 +47,7 @@ async def publish(
         if wait:
             await mesh.model_of(wait)
         if files:
-            data = with_fields(data, files, (await mesh.model_of(type, version)).accepts)
+            data = with_fields(data, files, *await mesh.schemas_of(type, version))
         run = await mesh.publish_json(type, data, version=version, run_id=run_id, token_budget=token_budget)
         for remark in await mesh.publisher.unknown_fields(type, data):
             complain(remark, "warning")

@@ -3,6 +3,8 @@
 A Blob's JSON is a reference that holds none of its bytes. JSON that has such references is passed around as a
 `JsonWithBlobs`, which knows where their bytes are. A codec returns one when it writes a value, so that the sender can
 store the bytes before the fact. The log returns one when it reads a fact, so that each Blob reads from that fact's run.
+
+Only a type makes a Blob. Data that merely looks like a reference, as in a `dict`, is neither stored nor refused.
 """
 
 from __future__ import annotations
@@ -230,11 +232,13 @@ class JsonWithBlobs(bytes):
     """This JSON may hold references, and `source` has their bytes."""
 
     source: Source
+    blobs: frozenset[Blob]
+    """These stand in places that are typed as Blob, so the run must have their bytes before it stores this JSON."""
 
     @classmethod
-    def of(cls, data: bytes, source: Source) -> Self:
+    def of(cls, data: bytes, source: Source, blobs: Iterable[Blob] = ()) -> Self:
         made = cls(data)
-        made.source = source
+        made.source, made.blobs = source, frozenset(blobs)
         return made
 
 
@@ -244,8 +248,8 @@ def may_refer(data: bytes) -> bool:
 
 
 def with_source_of(original: bytes, data: bytes) -> bytes:
-    """Return JSON that was made from other JSON, with the source that the original has."""
-    return JsonWithBlobs.of(data, original.source) if isinstance(original, JsonWithBlobs) else data
+    """Return JSON that was made from other JSON, with the source and the Blobs that the original has."""
+    return JsonWithBlobs.of(data, original.source, original.blobs) if isinstance(original, JsonWithBlobs) else data
 
 
 def source_of(blobs: Iterable[Blob], otherwise: Source | None = None) -> Source:
@@ -266,7 +270,7 @@ def source_of(blobs: Iterable[Blob], otherwise: Source | None = None) -> Source:
 
 
 def with_written_blobs(data: bytes, write_again: Callable[[], object]) -> bytes:
-    """Give JSON that `may_refer` the Blobs that it was written from.
+    """Give JSON that `may_refer` the Blobs that it was written from, if there are any.
 
     They are found by writing it again, so that a value with no Blob pays nothing for the search.
     """
@@ -277,7 +281,7 @@ def with_written_blobs(data: bytes, write_again: Callable[[], object]) -> bytes:
         write_again()
     finally:
         _WRITTEN.reset(before)
-    return JsonWithBlobs.of(data, source_of(written))
+    return JsonWithBlobs.of(data, source_of(written), written) if written else data
 
 
 @contextlib.contextmanager

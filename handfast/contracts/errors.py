@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transf
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model, field_validator
 
 from handfast.contracts import jsontext
-from handfast.contracts.blobs import may_refer
+from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.codec import AS_TEXT, codec_of
 from handfast.contracts.declarations import Duration, Site, as_seconds
 from handfast.contracts.exceptions import FieldProblem, InvalidEvent, RunFailed, explain
@@ -228,7 +228,7 @@ class Failure(BaseModel, frozen=True):
             else None,
             quotes_exception=quotes_exception(error),
         )
-        if may_refer(data):
+        if isinstance(data, JsonWithBlobs):
             failure._detail_with_blobs.append(data)
         return failure
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import pydantic_core
@@ -17,13 +17,12 @@ from handfast.contracts.codec import BASE64
 from handfast.contracts.exceptions import FieldProblem, InvalidEvent, TooLarge, UsageError
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
-from handfast.contracts.schema.navigation import field_of, inlined, items_of, kinds
+from handfast.contracts.schema.places import TypedPlace
 
 Path = tuple[str | int, ...]
 
 _REFERENCE = SchemaValidator(blobs.reference())
 _UPLOAD_KEYS = ("kind", "name", "content_type", BASE64)
-_MOST_STEPS = 100
 _has_an_escaped_letter = jsontext.searcher(r"\\u00(2[eE]|[67])")
 _NOT_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069<>:"|?*]')
 
@@ -34,7 +33,7 @@ class Reference(NamedTuple):
 
 
 def references_in(data: bytes) -> list[Reference]:
-    """Return the valid references in a document, in order."""
+    """Return all that has the form of a reference in a document, in order, whatever its type."""
     try:
         value = pydantic_core.from_json(data) if may_refer(data) else None
     except ValueError:
@@ -44,43 +43,77 @@ def references_in(data: bytes) -> list[Reference]:
 
 def references_among(value: Any) -> list[Reference]:
     """Do as `references_in` does, for JSON that is parsed."""
-    found = []
-    for path, marked in _marked(value, ()):
+    return [Reference(path, blob) for path, marked in _marked(value, ()) if (blob := as_blob(marked))]
+
+
+def as_blob(value: Any) -> Blob | None:
+    """Return the Blob that a JSON value stands for, if that has the form of a reference."""
+    if isinstance(value, dict) and value.get("kind") == KIND:
         with contextlib.suppress(ValidationError):
-            found.append(Reference(path, Blob.from_reference(_REFERENCE.validate_python(marked))))
-    return found
+            return Blob.from_reference(_REFERENCE.validate_python(value))
+    return None
 
 
 def _marked(value: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     if isinstance(value, dict) and value.get("kind") == KIND:
         yield path, value
-    elif isinstance(value, dict | list):
+    if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(item, dict | list):
                 yield from _marked(item, (*path, key))
 
 
-def refusal(path: Path, message: str, error: type[InvalidEvent] = InvalidEvent) -> InvalidEvent:
-    """Return the error for a problem with the attachment in one field."""
-    problem = FieldProblem(path=path, kind="attachment", message=message.removesuffix("."))
+def _typed_as_blobs(value: Any, schemas: Iterable[Schema]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    top = TypedPlace.top_of(schemas)
+    for path, marked in list(_marked(value, ())):
+        place, holder = top, value
+        for key in path:
+            place = (place.holding(holder) if isinstance(holder, dict) else place).inside(key)
+            if not place.types:
+                break
+            holder = holder[key]
+        if place.is_blob:
+            yield path, marked
+
+
+def refusal(
+    path: Path, message: str, error: type[InvalidEvent] = InvalidEvent, *, kind: str = "attachment"
+) -> InvalidEvent:
+    """Return the error for a problem with one field."""
+    problem = FieldProblem(path=path, kind=kind, message=message.removesuffix("."))
     return error(f"{problem}.", [problem])
 
 
-def with_inline_files(data: bytes) -> bytes:
+def with_blobs_of(data: bytes, *schemas: Schema) -> bytes:
+    """Return JSON that no model wrote, such that it knows the references which the schemas type as Blobs."""
+    if not may_refer(data):
+        return data
+    typed = [blob for _, one in _typed_as_blobs(pydantic_core.from_json(data), schemas) if (blob := as_blob(one))]
+    return _knowing(data, data, typed) if typed else data
+
+
+def may_hold_files(data: bytes) -> bool:
+    """Return whether JSON from outside may hold a file or a reference."""
+    return may_refer(data) or _has_an_escaped_letter(data)
+
+
+def with_inline_files(data: bytes, *schemas: Schema) -> bytes:
     """Return JSON from outside with a reference in the place of each file that it holds as base64.
 
-    Raises InvalidEvent.
+    Only a place that one of the schemas types as a Blob is looked at. Raises InvalidEvent.
     """
-    if not (may_refer(data) or _has_an_escaped_letter(data)):
+    if not (schemas and may_hold_files(data)):
         return data
-    value, files = documents.parse(data, as_written=True), list[Blob]()
-    marked = list(_marked(value, ()))
-    for path, one in marked:
+    value, found, is_changed = documents.parse(data, as_written=True), list[Blob](), not may_refer(data)
+    for path, one in list(_typed_as_blobs(value, schemas)):
         if BASE64 in one:
-            files.append(_inline_file(path, one))
+            found.append(_inline_file(path, one))
+            is_changed = True
             one.clear()
-            one.update(files[-1].reference())
-    return _rewritten(data, value, files) if marked else data
+            one.update(found[-1].reference())
+        elif blob := as_blob(one):
+            found.append(blob)
+    return _knowing(data, jsontext.dumps(value) if is_changed else data, found) if found else data
 
 
 def _inline_file(path: Path, upload: dict[str, Any]) -> Blob:
@@ -96,50 +129,15 @@ def _inline_file(path: Path, upload: dict[str, Any]) -> Blob:
         raise refusal(path, str(error), TooLarge if isinstance(error, TooLarge) else InvalidEvent) from None
 
 
-def with_fields(data: bytes, fields: Sequence[tuple[str, Blob | str]], schema: Schema) -> bytes:
-    """Return JSON with further files and texts, each at a path such as `claim.pages.0`. Raises InvalidEvent.
-
-    What is given for a field that the schema has as a list is added to that list.
-    """
-    if not isinstance(value := documents.parse(data, as_written=True), dict):
-        raise InvalidEvent("the data must be a JSON object.")
-    whole = inlined(schema)
-    for field, item in fields:
-        _place(value, whole, field, item.reference() if isinstance(item, Blob) else item)
-    return _rewritten(data, value, [item for _, item in fields if isinstance(item, Blob)])
+def rewritten(original: bytes, value: Any, added: list[Blob]) -> bytes:
+    """Return the JSON of a document that has been changed, with its earlier Blobs and those that were added."""
+    return _knowing(original, jsontext.dumps(value), added)
 
 
-def _place(holder: Any, node: Schema, field: str, item: Any) -> None:
-    path: Path = ()
-    steps = field.split(".", _MOST_STEPS)
-    for number, step in enumerate(steps, 1):
-        key: Any = step
-        if isinstance(holder, list):
-            if not (step.isascii() and step.isdigit() and len(step) < 10 and (key := int(step)) <= len(holder)):
-                raise refusal(path, f"is a list, so {step!r:.80} must be a number from 0 to {len(holder)}")
-            holder.extend([None] * (key == len(holder)))
-            node = items_of(node)
-        elif isinstance(holder, dict) and holder.get("kind") != KIND:
-            holder.setdefault(key, None)
-            node = field_of(node, key) or {}
-        else:
-            raise refusal(path, "already has a value, so nothing can be put inside it")
-        path, is_list = (*path, key), kinds(node) - {"null"} == {"array"}
-        if holder[key] is None and (is_list or number < len(steps)):
-            holder[key] = [] if is_list else {}
-        if number < len(steps):
-            holder = holder[key]
-        elif isinstance(holder[key], list):
-            holder[key].append(item)
-        elif holder[key] is None:
-            holder[key] = item
-        else:
-            raise refusal(path, "is given twice. Leave one of them out")
-
-
-def _rewritten(original: bytes, value: Any, files: list[Blob]) -> bytes:
-    earlier = original.source if isinstance(original, JsonWithBlobs) else None
-    return JsonWithBlobs.of(jsontext.dumps(value), source_of(files, earlier))
+def _knowing(original: bytes, data: bytes, added: list[Blob]) -> bytes:
+    if isinstance(original, JsonWithBlobs):
+        return JsonWithBlobs.of(data, source_of(added, original.source), original.blobs.union(added))
+    return JsonWithBlobs.of(data, source_of(added), added) if added else data
 
 
 def file_name(blob: Blob) -> str:

@@ -14,17 +14,22 @@ from handfast.core.entries import Decided, Fact
 
 
 async def attachments_in(log: Log, facts: Iterable[Fact], sha256: str | None = None) -> list[Blob]:
-    """Return each Blob once, or with `sha256` only the first that has this hash."""
-    found: dict[Blob, None] = {}
+    """Return each Blob once, or with `sha256` only the first that has this hash.
+
+    What looks like a reference to bytes that the run does not have is only data.
+    """
+    is_stored: dict[Blob, bool] = {}
     # A large event is slow to fetch, and the search for one hash seldom needs it.
     for fact in facts if sha256 is None else sorted(facts, key=lambda fact: fact.is_large):
         data = await _json_of(log, fact)
         with reading_from(log.attachments.source(fact.address.run)):
-            for _, blob in references_in(data):
-                if blob.sha256 == sha256:
-                    return [blob]
-                found[blob] = None
-    return list(found) if sha256 is None else []
+            blobs = [blob for _, blob in references_in(data) if sha256 in (None, blob.sha256)]
+        for blob in blobs:
+            if blob not in is_stored:
+                is_stored[blob] = await log.attachments.has(fact.address.run, blob)
+            if sha256 and is_stored[blob]:
+                return [blob]
+    return [blob for blob in is_stored if is_stored[blob]]
 
 
 async def _json_of(log: Log, fact: Fact) -> bytes:

@@ -116,7 +116,8 @@ class Inbox:
             sent, result = type_of(type(result)), encode(result)
             event_type = sent.name
         elif result:
-            result = with_inline_files(result)
+            schemas = [spec.accepts for spec in contract.outputs if (event_type or spec.name) == spec.name]
+            result = with_inline_files(result, *schemas)
         self._log.check_size(len(result or b""))
         value = None if result is None else documents.parse(result)
         if value is None and contract.may_return_none:

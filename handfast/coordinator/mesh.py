@@ -23,7 +23,6 @@ from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, encode, type_of
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, UsageError
-from handfast.contracts.references import with_inline_files
 from handfast.coordinator.attachments import attachments_in
 from handfast.coordinator.baseline import Baseline
 from handfast.coordinator.inbox import Escalation, Inbox
@@ -125,7 +124,7 @@ class Mesh:
         by: str | None = None,
     ) -> Run:
         """Like `publish`, for callers that have no model. The version is by default the highest registered."""
-        sent = await self.publisher.check_json(event_type, data := with_inline_files(data), version)
+        sent, data = await self.publisher.accept_json(event_type, data, version)
         return await self._start(Start(_or_new(run_id), metadata, token_budget, by), sent, data)
 
     async def call(
@@ -150,10 +149,9 @@ class Mesh:
             if name != contract.input.name:
                 raise InvalidEvent(f"{agent} takes {contract.input.name}, not {name}.")
             await self._prepare_call(agent, model)
-        else:
-            event = with_inline_files(event)
-        sent = await self.publisher.check_json(contract.input.name, event, version, None if contract.join else contract)
-        return await self._start(Start(_or_new(run_id), metadata, token_budget, by, contract), sent, event)
+        only = None if contract.join else contract
+        sent, data = await self.publisher.accept_json(contract.input.name, event, version, only)
+        return await self._start(Start(_or_new(run_id), metadata, token_budget, by, contract), sent, data)
 
     async def _prepare_call(self, agent: str, model: type[Event]) -> None:
         """Register the model that this client calls an agent with, unless the agent would lose part of it."""
@@ -301,6 +299,11 @@ class Mesh:
     async def model_of(self, event_type: str, version: int | None = None) -> EventSpec:
         """An event type's registered model. Raises NotFound, with the nearest name, if there is none."""
         return model_of(await self.registry.refresh(), event_type, version)
+
+    async def schemas_of(self, event_type: str, version: int | None = None) -> list[dict[str, Any]]:
+        """Return what each registered model of an event version accepts. Raises NotFound as `model_of` does."""
+        chosen = (await self.model_of(event_type, version)).version
+        return self.registry.catalog.lineages[event_type].schemas_of(chosen)
 
     async def versions(self, event_type: str | None = None) -> list[VersionView]:
         """Each version of an event type, or of every type."""

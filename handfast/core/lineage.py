@@ -9,6 +9,7 @@ from datetime import date
 from functools import cached_property
 
 from handfast.contracts.contract import EventSpec
+from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.versions.changes import Change
 from handfast.core.snapshot import Party
 
@@ -67,6 +68,14 @@ class Lineage:
     def sunsets(self) -> dict[int, date]:
         owners = [party for party in self.current if party.role == "writes" and party.owner == self.owner]
         return {version: day for party in owners for version, day in party.spec.deprecated.items()}
+
+    def schemas_of(self, version: int) -> list[Schema]:
+        """Return what the current models of an event version accept, or if there are none, what earlier ones did."""
+        current, every = (
+            {party.spec.digest: party.spec.accepts for party in parties if party.spec.version == version}
+            for parties in (self.current, self.history)
+        )
+        return list((current or every).values())
 
     def writers_of(self, version: int) -> list[Party]:
         """Return the parties whose schemas an event of this version may have been written with.

@@ -12,7 +12,7 @@ from typing import Any
 
 from handfast.agents.agent import Agent
 from handfast.agents.context import Context
-from handfast.agents.results import LOST
+from handfast.agents.results import LOST, refused
 from handfast.bus.client import Bus
 from handfast.bus.log import Log
 from handfast.contracts import jsontext
@@ -23,6 +23,7 @@ from handfast.contracts.errors import ApprovalRequired, CallFailed, Failure, Inv
 from handfast.contracts.events import E, type_of
 from handfast.contracts.exceptions import InvalidEvent, listed
 from handfast.contracts.policies import Escalate
+from handfast.contracts.references import with_blobs_of
 from handfast.core.bodies import Order, Ruling, to_bytes
 from handfast.core.catalog import Registered
 from handfast.core.effects import ANY_SCOPE, ENDED_SCOPE, Claim, Effect, EffectNote
@@ -152,9 +153,10 @@ class StepHost:
             try:
                 await self._bus.attachments.keep(self._step.run, value)
             except InvalidEvent as error:
-                await self.keep(key, LOST, memo)  # The function has run, and must not run again.
-                problems = [one.model_copy(update={"path": one.path[2:]}) for one in error.problems]
-                raise InvalidOutput(f"the result for the key {key!r:.100} cannot be kept. {listed(problems)}") from None
+                problems = [one.model_copy(update={"path": _within_a_result(one.path)}) for one in error.problems]
+                why = f"cannot be kept. {listed(problems)}."
+                await self._store(key, refused(why), memo or Memo())  # The function has run, and must not run again.
+                raise InvalidOutput(f"the result for the key {key!r:.100} {why}") from None
         return await self._log.data(await self._store(key, value, memo or Memo()))
 
     async def _store(self, key: str, value: bytes, memo: Memo) -> Fact:
@@ -184,8 +186,9 @@ class StepHost:
     async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
         self._log.check_size(len(sent.data))
         if may_refer(sent.data):
+            schemas = self._reader.registry.catalog.lineages[sent.type.name].schemas_of(sent.type.version)
             try:
-                await self._bus.attachments.keep(self._step.run, sent.data)
+                await self._bus.attachments.keep(self._step.run, with_blobs_of(sent.data, *schemas))
             except InvalidEvent as error:
                 name = self._reader.registry.catalog.name_of(agent)
                 raise CallFailed(str(error), agent=name, with_code="INVALID_INPUT") from None
@@ -286,6 +289,11 @@ class StepHost:
 
     def time_at_work(self) -> float:
         return self._slot.clock()
+
+
+def _within_a_result(path: tuple[str | int, ...]) -> tuple[str | int, ...]:
+    """Leave out the wrapping in which `ctx.once` stores its result."""
+    return path[2:] if path[:2] == ("value", 0) else path
 
 
 async def run_details(log: Log, fact: Fact) -> tuple[str, MappingProxyType[str, Any]]:

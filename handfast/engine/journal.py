@@ -16,7 +16,7 @@ from handfast.bus.client import Bus
 from handfast.bus.connection import NotPermitted
 from handfast.bus.log import Log
 from handfast.bus.table import Row, Table
-from handfast.contracts.blobs import may_refer
+from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidOutput, carry_over
 from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import InvalidEvent, StoreFull
@@ -65,7 +65,7 @@ def with_blobs(ending: Result | Failure) -> list[bytes]:
     """Return the JSON of those parts of an attempt's ending that refer to attachments."""
     if isinstance(ending, Failure):
         return ending.detail_with_blobs
-    return [sent[1] for sent in (ending.output, *ending.emitted) if sent and may_refer(sent[1])]
+    return [sent[1] for sent in (ending.output, *ending.emitted) if sent and type(sent[1]) is JsonWithBlobs]
 
 
 async def keep_attachments(log: Log, step: Step, documents: list[bytes]) -> None:

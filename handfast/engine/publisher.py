@@ -8,9 +8,10 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from handfast.bus.attachments import Upload
 from handfast.bus.log import Log, Written
 from handfast.contracts import jsontext
-from handfast.contracts.blobs import may_refer
+from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.equality import Comparison
 from handfast.contracts.errors import storable
@@ -20,17 +21,19 @@ from handfast.contracts.exceptions import (
     InvalidEvent,
     NotFound,
     RunConflict,
+    StoreFull,
     UsageError,
     field_path,
     listed,
     suggestion,
 )
+from handfast.contracts.references import may_hold_files, with_inline_files
 from handfast.contracts.schema import documents
 from handfast.contracts.versions.changes import is_declared
 from handfast.core.bodies import CallDetail
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Call, Output, draft, run_attributes
-from handfast.core.facts import ASK, OUT, ROOT, TO, Address, input_id, matching, root_id, run_token
+from handfast.core.entries import Call, Fact, Output, draft, run_attributes
+from handfast.core.facts import ASK, LATER, OUT, ROOT, TO, Address, input_id, matching, root_id, run_token
 from handfast.core.snapshot import Party
 from handfast.core.step import Step
 from handfast.core.uses import Use
@@ -79,15 +82,28 @@ class Publisher:
             self._registered.add(model)
         return type_of(model), data
 
-    async def check_json(
+    async def accept_json(
         self, event_type: str, data: bytes, version: int | None, only: Contract | None = None
-    ) -> EventType:
+    ) -> tuple[EventType, bytes]:
         """Check JSON against the registry: the models of those who read the type, or else of those who write it.
 
-        With `only`, no other agent will see it.
+        Return its type, and the JSON with references for the files that it holds. With `only`, no other agent will
+        see it.
         """
-        self._log.check_size(len(data))
         catalog = await self._registry.refresh()
+        if may_hold_files(data):
+            chosen = version or (only.input if only else model_of(catalog, event_type)).version
+            data = with_inline_files(data, *catalog.lineages[event_type].schemas_of(chosen))
+        return self._checked(catalog, event_type, data, version, only), data
+
+    async def check_json(self, event_type: str, data: bytes, version: int | None) -> EventType:
+        """Check the JSON of a later event as `accept_json` does. `store` takes the files out of such JSON."""
+        return (await self.accept_json(event_type, data, version))[0]
+
+    def _checked(
+        self, catalog: Catalog, event_type: str, data: bytes, version: int | None, only: Contract | None
+    ) -> EventType:
+        self._log.check_size(len(data))
         if only and version and is_declared(catalog.lineages[event_type].hops(only.input), version, only.input.version):
             documents.parse(data)  # That version needs no model, since the declared changes say how to read it.
             _refuse(
@@ -148,8 +164,11 @@ class Publisher:
         """Store an event, or find the same one stored. `subject` names what must be unique, for the error."""
         if model:
             entry.publisher = f"{self.name}/{EventSpec.of(model).digest}"
-        taken = await self._keep_attachments(address, data) if may_refer(data) else None
-        standing, ours = written = taken or await self._log.append(draft(address, entry, data, attributes))
+        elif address.agent == LATER:
+            data = with_inline_files(data, *self._registry.catalog.lineages[entry.type].schemas_of(entry.version))
+        fact = draft(address, entry, data, attributes)
+        appending = self._append_with_attachments(fact, data) if type(data) is JsonWithBlobs else self._log.append(fact)
+        standing, ours = written = await appending
         if ours:
             return written
         sent, stored = EventType(entry.type, entry.version), EventType(standing.address.label, standing.event_version)
@@ -163,13 +182,26 @@ class Publisher:
             raise RunConflict(f"{subject} was already used for a {sent} with other data. Use another for this one.")
         return written
 
-    async def _keep_attachments(self, address: Address, data: bytes) -> Written | None:
-        """Store an event's attachments, unless another event has its place. Then return that one, and store nothing."""
+    async def _append_with_attachments(self, fact: Fact, data: bytes) -> Written:
+        """Store an event after its attachments. If another event has its place, return that one, and store nothing."""
+        log, address = self._log, fact.address
         place = matching(address.run, agent=ROOT) if address.is_root else address.journal
-        if facts := [fact for fact in (await self._log.read(place)).facts if not fact.is_malformed]:
+        if facts := [one for one in (await log.read(place)).facts if not one.is_malformed]:
             return Written(facts[0], False)
-        await self._log.attachments.keep(address.run, data, begins_the_run=address.is_root)
-        return None
+        if not address.is_root:
+            await log.attachments.keep(address.run, data)
+            return await log.append(fact)
+        upload = Upload(log.attachments, address.run, data)
+        try:
+            await upload.store()
+            written = await log.append(fact)
+        except (StoreFull, InvalidEvent):  # After any other error, the fact may yet be stored.
+            if not await log.count(address.run):
+                await upload.withdraw()
+            raise
+        if written.ours:
+            await upload.confirm()
+        return written
 
 
 def _refuse(problems: Iterable[FieldProblem], sent: EventType) -> None:

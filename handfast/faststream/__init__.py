@@ -21,11 +21,20 @@ from faststream import AckPolicy, FastStream, StreamMessage
 from faststream.asgi import AsgiFastStream
 
 from handfast.agents.agent import Agent, Options, agent
+from handfast.contracts.contract import EventSpec
 from handfast.contracts.declarations import Site
 from handfast.contracts.errors import AgentError, NoConverter, storable
 from handfast.contracts.events import Event, EventType, type_of
-from handfast.contracts.exceptions import HandfastError, InvalidEvent, RunConflict, StoreReplaced, TooLarge, UsageError
-from handfast.contracts.references import with_inline_files
+from handfast.contracts.exceptions import (
+    HandfastError,
+    InvalidEvent,
+    NotFound,
+    RunConflict,
+    StoreReplaced,
+    TooLarge,
+    UsageError,
+)
+from handfast.contracts.references import may_hold_files, with_inline_files
 from handfast.contracts.schema import documents
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
@@ -288,6 +297,14 @@ class _Bridge:
             return await message.nack()
         return await message.ack()
 
+    async def _schemas_of(self, mesh: Mesh, version: str) -> list[dict[str, Any]]:
+        """Return the schemas that say where a message of this event version has its files."""
+        own, registered = EventSpec.of(self._model), []
+        if version != str(own.version):
+            with contextlib.suppress(ValueError, NotFound):
+                registered = await mesh.schemas_of(own.name, int(version))
+        return registered or [own.accepts]
+
     async def _publish(self, mesh: Mesh, message: StreamMessage[Any]) -> None:
         headers = _headers(message)
         if (sent := headers.get("ce-type", wanted := type_of(self._model).name)) != wanted:
@@ -296,8 +313,9 @@ class _Bridge:
             raise InvalidEvent(f"it has no ce-type, and could be any of {', '.join(self.routes)}")
         mesh.bus.log.check_size(len(message.body))
         documents.parse(data := documents.as_utf8(message.body, "it"))
-        data = with_inline_files(data)
         version = headers.get("ce-dataversion", str(type_of(self._model).version))
+        if may_hold_files(data):
+            data = with_inline_files(data, *await self._schemas_of(mesh, version))
         try:
             written = EventType(wanted, int(version))
             event, twin = [await mesh.reader.convert(data, written, self._model, "it") for _ in range(2)]

@@ -14,6 +14,7 @@ from handfast.contracts import expressions, jsontext
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.events import Event
 from handfast.contracts.exceptions import InvalidEvent, listed
+from handfast.contracts.references import with_blobs_of
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema, allowing_infinity
 
@@ -61,7 +62,7 @@ class _SchemaCodec:
         return event
 
     def write(self, event: Data) -> bytes:
-        return object.__getattribute__(event, "json")  # type: ignore[no-any-return]
+        return with_blobs_of(object.__getattribute__(event, "json"), self._schema)
 
 
 def model_of(spec: EventSpec) -> type[Event]:

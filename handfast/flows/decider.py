@@ -17,12 +17,14 @@ from cachetools import LRUCache
 from handfast.agents.agent import Agent
 from handfast.bus.consumer import Purpose
 from handfast.bus.pull import Delivery, Handler, Later
+from handfast.contracts.blobs import may_refer
 from handfast.contracts.errors import AgentError, Failure, Timeout, WorkerCrashed
+from handfast.contracts.references import with_blobs_of
 from handfast.core.entries import DEADLINE, EVENT, Due, Fact, Outcome, Output, Redriven, Started, Wait
 from handfast.core.facts import matching
 from handfast.core.step import Step
 from handfast.engine.admission import Denied
-from handfast.engine.journal import Overtaken, Result
+from handfast.engine.journal import Overtaken, Result, keep_attachments
 from handfast.engine.runner import Attempted, Runner
 from handfast.engine.slots import Slot
 from handfast.engine.worker import AgentDecider, Worker
@@ -406,11 +408,19 @@ class FlowDecider(AgentDecider):
         if move.is_finished:
             try:
                 result = result_of(instance.version, move.output)
+                await self._keep_attachments(instance.step, result)
             except AgentError as error:
-                move = advance.abort(Failure.of(error))
+                result, move = None, advance.abort(Failure.of(error))
         if move.changes:
             result = await instance.store(move, result)
         return move.state.failure or result
+
+    async def _keep_attachments(self, step: Step, result: Result) -> None:
+        """A flow's own schema is only what it happens to send, so the registered ones say where its Blobs are."""
+        if result.output and may_refer(data := result.output[1]):
+            name, version = result.output[0]
+            typed = with_blobs_of(data, *self.registry.catalog.lineages[name].schemas_of(version))
+            await keep_attachments(self.runner.reader.log, step, [typed])
 
     def _callee_of(self, version: Version, name: str) -> str:
         node, catalog = version.graph.body_of(name), self.registry.catalog

@@ -16,6 +16,7 @@ from handfast.bus.log import Log
 from handfast.contracts.blobs import may_refer
 from handfast.contracts.errors import FlowError, InvalidInput
 from handfast.contracts.exceptions import InvalidEvent, TooLarge
+from handfast.contracts.references import with_blobs_of
 from handfast.core.bodies import Order
 from handfast.core.entries import (
     DEADLINE,
@@ -246,13 +247,14 @@ class Instance:
         step, version, (call, data) = self.step, self.version, start
         if data is None:
             data = await self._input_of(state, call)
+        sent = version.node_contract(call.node).input
         try:
             self._log.check_size(len(data))
             if call.agent and may_refer(data):
-                await self._log.attachments.keep(step.run, data)
+                schemas = self._reader.registry.catalog.lineages[sent.name].schemas_of(sent.version)
+                await self._log.attachments.keep(step.run, with_blobs_of(data, *schemas))
         except InvalidEvent as error:
             raise FlowError(f"in the node {call.node}: {error}") from None
-        sent = version.node_contract(call.node).input
         request = Request(
             callee=call.agent or step.agent,
             step=call.step,

@@ -12,7 +12,8 @@ from python_multipart.multipart import parse_options_header
 
 from handfast.contracts.blobs import UNKNOWN_TYPE, Blob
 from handfast.contracts.exceptions import InvalidEvent, UsageError
-from handfast.contracts.references import refusal, with_fields
+from handfast.contracts.fields import with_fields
+from handfast.contracts.references import refusal
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema, is_blob
 from handfast.contracts.schema.navigation import inlined, items_of, kinds, options
@@ -36,7 +37,7 @@ def is_form(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith(MEDIA_TYPE)
 
 
-async def event_in(request: Request, schema: Schema) -> bytes:
+async def event_in(request: Request, schemas: list[Schema]) -> bytes:
     """Return the JSON of the event that a form holds, together with its files. Raises InvalidEvent."""
     given, fields = list[bytes](), list[tuple[str, Blob | str]]()
     for part in await _parts_of(request):
@@ -53,14 +54,15 @@ async def event_in(request: Request, schema: Schema) -> bytes:
             fields.append((name, _file(name, file_name, part.header(b"content-type"), content)))
     if len(given) > 1:
         raise InvalidEvent(f"the form has {len(given)} parts named {JSON_PART}. Send one.")
-    return with_fields(given[0] if given else b"{}", fields, schema)
+    return with_fields(given[0] if given else b"{}", fields, *schemas)
 
 
 def _text(name: str, content: bytes) -> str:
     try:
         return content.decode()
     except UnicodeDecodeError:
-        raise refusal((name[:80],), "is not UTF-8 text. To send it as a file, give the part a filename") from None
+        why = "is not UTF-8 text. To send it as a file, give the part a filename"
+        raise refusal((name[:80],), why, kind="invalid") from None
 
 
 def _file(name: str, file_name: bytes, content_type: bytes, content: bytes) -> Blob:

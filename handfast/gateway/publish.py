@@ -18,11 +18,10 @@ from fastapi import Depends, Header, Query, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 
 from handfast.contracts import jsontext
-from handfast.contracts.contract import EventSpec
 from handfast.contracts.events import ESCALATED
 from handfast.contracts.exceptions import InvalidEvent, RunFailed, UsageError, explain
-from handfast.contracts.references import with_inline_files
 from handfast.contracts.schema import documents
+from handfast.contracts.schema.json_schema import Schema
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.views.models import Answer
@@ -61,19 +60,19 @@ class Incoming(NamedTuple):
     trace: Mapping[str, str] = {}
 
 
-async def body_of(request: Request, model: Callable[[], Awaitable[EventSpec]]) -> bytes:
-    """Return the event that a request's body holds. Only a form needs the event's `model`."""
+async def body_of(request: Request, schemas: Callable[[], Awaitable[list[Schema]]]) -> bytes:
+    """Return the event that a request's body holds. Only a form needs the event's `schemas`."""
     if forms.is_form(request):
-        return await forms.event_in(request, (await model()).accepts)
-    return with_inline_files(documents.as_utf8(await request.body(), "the body"))
+        return await forms.event_in(request, await schemas())
+    return documents.as_utf8(await request.body(), "the body")
 
 
 async def incoming(request: Request, mesh: Mesh, event_type: str | None = None, version: int | None = None) -> Incoming:
     """Read the event from a request. If the path gives no `event_type`, the request must be a CloudEvent."""
     is_structured = request.headers.get("content-type", "").lower().startswith(STRUCTURED)
     if event_type is not None and not (is_structured or "ce-specversion" in request.headers):
-        model = functools.partial(mesh.model_of, event_type, version)
-        return Incoming(event_type, await body_of(request, model), version)
+        schemas = functools.partial(mesh.schemas_of, event_type, version)
+        return Incoming(event_type, await body_of(request, schemas), version)
     try:
         event, data = (_structured if is_structured else _binary)(request, await request.body())
     except ValidationError as error:
@@ -86,7 +85,7 @@ async def incoming(request: Request, mesh: Mesh, event_type: str | None = None, 
     trace: dict[str, str] = {name: str(others.pop(name)) for name in ("traceparent", "tracestate") if name in others}
     if _VERSION.fullmatch(str(others.get("dataversion"))):  # Another producer may mean something else by it.
         version = int(float(others.pop("dataversion")))
-    data = with_inline_files(_as_an_object(event, data))
+    data = _as_an_object(event, data)
     return Incoming(event.type, data, version, f"{event.source}#{event.id}", others, trace)
 
 
@@ -235,10 +234,10 @@ async def call(
 ) -> Response:
     """Give one agent an event, and wait for its answer. The body is the event's data."""
 
-    async def model() -> EventSpec:
-        return (await mesh.contract(agent)).input
+    async def schemas() -> list[Schema]:
+        return await mesh.schemas_of(*(await mesh.contract(agent)).input.type)
 
-    run = await mesh.call(agent, data := await body_of(request, model), **given.keywords(caller))
+    run = await mesh.call(agent, data := await body_of(request, schemas), **given.keywords(caller))
     warnings = await mesh.publisher.unknown_fields(mesh.registry.catalog.agent(agent).contract.input.name, data)
     return await _await(run, caller, None, timeout, warnings)
 

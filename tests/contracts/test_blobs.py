@@ -4,7 +4,9 @@ import copy
 import json
 import pickle
 import runpy
-from typing import Annotated, Any
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import AfterValidator, BaseModel, ValidationError
@@ -16,7 +18,8 @@ from handfast.contracts.blobs import LARGEST
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.events import decode, encode
 from handfast.contracts.exceptions import DeclarationError, InvalidEvent, NotFound, TooLarge, UsageError
-from handfast.contracts.references import file_name, references_in, with_fields, with_inline_files
+from handfast.contracts.fields import with_fields
+from handfast.contracts.references import file_name, references_in, with_inline_files
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import plain
 from handfast.contracts.schema.outline import outline
@@ -184,14 +187,14 @@ async def test_files_from_outside_become_references():
     inline = b'{"cover": {"kind": "handfast\\u002eblob", "name": "a.txt", "base64": "YW\\nJj"}, "anything": 1.50}'
     schema = EventSpec.of(Folder).accepts
     fields = [("extras", PDF), ("pages.0.scan", PDF), ("by_name.7", PDF), ("extras", PDF), ("either", "text")]
-    data = with_fields(with_inline_files(inline), fields, schema)
+    data = with_fields(with_inline_files(inline, schema), fields, schema)
     folder = decode(Folder, data)
     assert b'"anything":1.50' in data
     assert (folder.extras, folder.by_name, folder.either) == ([PDF, PDF], {"7": PDF}, "text")
     assert (await folder.cover.read(), await folder.pages[0].scan.read()) == (b"abc", await PDF.read())
     for field, why in (("cover", "given twice"), ("cover.name", "already has a value"), ("pages.3.scan", "0 to 0")):
         with pytest.raises(InvalidEvent, match=why):
-            with_fields(with_inline_files(inline), [(field, PDF)], schema)
+            with_fields(with_inline_files(inline, schema), [(field, PDF)], schema)
     for upload, why in (
         ('"base64": "%"', "cover.base64: is not base64"),
         ('"base64": 1', "cover.base64: is not base64"),
@@ -199,7 +202,90 @@ async def test_files_from_outside_become_references():
         ('"base64": "", "size": 1', "cover: has the key 'size'"),
     ):
         with pytest.raises(InvalidEvent, match=why):
-            with_inline_files(b'{"cover": {"kind": "handfast.blob", %s}}' % upload.encode())
+            with_inline_files(b'{"cover": {"kind": "handfast.blob", %s}}' % upload.encode(), schema)
+
+
+class Scanned(BaseModel):
+    tag: Literal["scanned"]
+    content: Blob
+
+
+class Typed(BaseModel):
+    tag: Literal["typed"]
+    content: dict[str, Any]
+
+
+class Tree(Event, name="doc.tree"):
+    leaf: Scanned | Typed | None = None
+    branches: list["Tree"] = []
+    meta: dict[str, Any] = {}
+
+
+def test_only_a_place_that_is_typed_as_a_blob_takes_a_file():
+    schema, file = EventSpec.of(Tree).accepts, {"kind": "handfast.blob", "base64": "aGk="}
+    data = json.dumps({"meta": file, "leaf": {"tag": "typed", "content": file}}).encode()
+    assert with_inline_files(data, schema) is data
+    deep = {"meta": file, "branches": [{"branches": [{"leaf": {"tag": "scanned", "content": file}}]}]}
+    tree = decode(Tree, with_inline_files(json.dumps(deep).encode(), schema))
+    assert tree.meta == file
+    assert tree.branches[0].branches[0].leaf.content == Blob(b"hi")
+    assert with_fields(b"{}", [("branches.0.branches.0.leaf.content", PDF)], schema).blobs == {PDF}
+    with pytest.raises(InvalidEvent, match="meta.x: is not a Blob field"):
+        with_fields(b"{}", [("meta.x", PDF)], schema)
+    assert Add("meta", default=PDF.reference())
+
+
+class Form(Event, name="doc.form", strict=True):
+    amount: int = 0
+    rate: float | None = 1
+    exact: Decimal = Decimal(0)
+    hold: bool = False
+    level: Literal[1, 2, "3"] = 1
+    day: date | None = None
+    due: date | None
+    text: str | None = None
+    code: int | str = 0
+    anything: Any = None
+    pair: tuple[int, str] = (0, "")
+    counts: list[int] = []
+    files: Blob | list[Blob] | None = None
+
+
+@pytest.mark.parametrize(
+    ("field", "parts", "value"),
+    [
+        ("amount", ["12345678901234567890123"], 12345678901234567890123),
+        ("amount", ["007"], 7),
+        ("amount", [""], 0),
+        ("rate", [".5"], 0.5),
+        ("rate", [""], 1),
+        ("exact", ["19.990"], Decimal("19.990")),
+        ("hold", ["true"], True),
+        ("hold", ["on"], True),
+        ("level", ["2"], 2),
+        ("level", ["3"], "3"),
+        ("day", [""], None),
+        ("day", ["2020-01-02"], date(2020, 1, 2)),
+        ("text", [""], ""),
+        ("text", ["true"], "true"),
+        ("code", ["007"], "007"),
+        ("anything", ["7"], "7"),
+        ("pair", ["1", "2"], (1, "2")),
+        ("counts", ["1", "", "2"], [1, 2]),
+        ("files", [""], None),
+        ("files", [PDF], PDF),
+        ("files", [PDF, PDF], [PDF, PDF]),
+    ],
+)
+def test_a_part_of_a_form_gets_the_type_of_its_field(field, parts, value):
+    data = with_fields(b"{}", [("due", ""), *((field, part) for part in parts)], EventSpec.of(Form).accepts)
+    assert repr(getattr(decode(Form, data), field)) == repr(value)
+
+
+def test_a_text_part_that_is_given_twice_is_no_problem_of_an_attachment():
+    with pytest.raises(InvalidEvent, match="amount: is given twice") as refusal:
+        with_fields(b"{}", [("amount", "1"), ("amount", "2")], EventSpec.of(Form).accepts)
+    assert refusal.value.problems[0].kind == "invalid"
 
 
 def test_a_file_name_leads_nowhere_else():

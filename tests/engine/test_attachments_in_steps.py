@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from typing import Any
 
 import pytest
 
@@ -183,7 +184,7 @@ async def test_a_handler_reaches_no_other_run_whatever_is_forged(stack, mesh):
         with pytest.raises(RunFailed, match=f"{code}: .*{why}"):
             await (await mesh.publish(Ask(text=way), run_id=way)).result(Answer, 30)
     await mesh.redrive("once")
-    with pytest.raises(RunFailed, match="has run, but its result"):
+    with pytest.raises(RunFailed, match="has run, but its result cannot be kept. 0: refers to"):
         await mesh.run("once").result(Answer, 30)
     assert effects == [1]
     assert (await (await mesh.publish(Ask(text="read"))).result(Answer, 30)).text == "not found"
@@ -264,7 +265,9 @@ async def test_a_flow_passes_a_blob_on_and_reads_its_name_and_size(stack, mesh):
     )
     forging = Flow("forging", owner="c", input=Ask, output=Page)
     forging.chain(forging.agent("one", "stamp", {"image": PDF.reference()}), forging.output("end", "{{one.output}}"))
-    await stack.serve(stamp, flow, forging)
+    returning = Flow("returning", owner="c", input=Answer, output=Page)
+    returning.output("end", {"image": PDF.reference()})
+    await stack.serve(stamp, flow, forging, returning)
     filed = await (await mesh.publish(Upload(document=Blob(b"a", "a.png")), run_id="r")).result(Filed, 30)
     assert [await one.read() for one in filed.documents] == [b"a", b"a stamped stamped"]
     assert await stored(mesh) == {"r": [1, 9, 17]}
@@ -272,6 +275,39 @@ async def test_a_flow_passes_a_blob_on_and_reads_its_name_and_size(stack, mesh):
         await (await mesh.publish(Upload(document=PDF))).result(Filed, 30)
     with pytest.raises(RunFailed, match="in the node one: image: refers to"):
         await (await mesh.publish(Ask())).result(Page, 30)
+    with pytest.raises(RunFailed, match="cannot be sent. image: refers to"):
+        await (await mesh.publish(Answer())).result(Page, 30)
+
+
+async def test_data_that_only_looks_like_a_reference_arrives_as_it_was_sent(stack, mesh):
+    class Hook(Event, name="hook"):
+        payload: dict[str, Any]
+        document: Blob | None = None
+
+    class Seen(Hook, name="seen"): ...
+
+    class Odd(AgentError, code="ODD"):
+        payload: dict[str, Any]
+
+    @agent(owner="b", subscribe=False, errors=[Odd])
+    async def echo(hook: Hook) -> Hook:
+        if not hook.document:
+            raise Odd(payload=hook.payload)
+        return hook
+
+    @agent(owner="a")
+    async def relay(hook: Hook, ctx: Context) -> Seen:
+        with pytest.raises(CallFailed, match="ODD"):
+            await ctx.call(echo, Hook(payload=hook.payload))
+        payload = await ctx.once("charge", lambda: hook.payload)
+        return Seen(**dict(await ctx.call(echo, Hook(payload=payload, document=Blob(b"real")))))
+
+    await stack.serve(echo, relay)
+    payload = {"copied": PDF.reference(), "inline": {"kind": "handfast.blob", "base64": "aGk="}}
+    as_json = json.dumps({"payload": payload}).encode()
+    for run in (await mesh.publish(Hook(payload=payload)), await mesh.publish_json("hook", as_json)):
+        assert (await run.result(Seen, 30)).payload == payload
+        assert await mesh.attachments(run.id) == [Blob(b"real")]
 
 
 async def test_a_blob_from_once_survives_a_crash(stack, mesh, monkeypatch):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from handfast import AgentError, Blob, Escalate, Event, agent
+from handfast import AgentError, Blob, Escalate, Event, Flow, agent
 from handfast.cli.download import download
 from handfast.cli.publish import publish
 from handfast.contracts.exceptions import NotFound, TooLarge, UsageError
@@ -73,6 +73,25 @@ async def test_each_way_in_takes_a_file_and_stores_it_once(stack, mesh, gateway)
     assert paths["/api/runs/{run_id}/attachments/{sha256}"]["get"]["x-roles"] == ["viewer", "publisher"]
 
 
+async def test_a_form_for_a_flows_own_event_is_typed_by_its_schema(stack, mesh, gateway):
+    fields = {"amount": {"type": "integer"}, "rate": {"type": "number"}, "hold": {"type": "boolean"}, "meta": {}}
+    fields |= {"scan": {"type": "object", "x-blob": True}}
+    flow = Flow("pay", owner="a", input="pay.asked", output="paid", schemas={"pay.asked": {"properties": fields}})
+    flow.output("end", "{{input}}")
+    await stack.serve(flow)
+    inline = INLINE | {"base64": "aGVsbG8="}
+    form = {"amount": "5", "rate": "0.12345678901234567890", "hold": "true", "_json": json.dumps({"meta": inline})}
+    response = await gateway.post("/api/events/pay.asked?wait=paid", data=form, files={"scan": ("claim.pdf", CONTENT)})
+    assert "0.12345678901234567890" in response.text
+    data = response.json()["result"]["data"]
+    assert data == {"amount": 5, "rate": data["rate"], "hold": True, "meta": inline, "scan": PDF.reference()}
+
+    path, key = f"/api/runs/{response.json()['run_id']}/events/pay.asked", {"idempotency-key": "k"}
+    later = {"scan": INLINE | {"base64": "aGk="}, "meta": inline}
+    (await gateway.post(path, json=later, headers=key)).raise_for_status()
+    assert list((await stored(mesh)).values()) == [[2, PDF.size]]
+
+
 async def test_a_bad_upload_is_refused_with_its_reason_and_stores_nothing(stack, mesh, gateway):
     await stack.register(reader)
     part = b'--b\r\nContent-Disposition: form-data; name="document"; filename="a"\r\n\r\nabc'
@@ -81,7 +100,7 @@ async def test_a_bad_upload_is_refused_with_its_reason_and_stores_nothing(stack,
         ({"json": {"document": PDF.reference()}}, "document: refers to the attachment 'claim.pdf'"),
         ({"json": {"document": "claim.pdf"}}, "document: must be an attachment"),
         ({"json": {"document": INLINE, "note": 1}}, "note: 1 is not of type"),
-        ({"files": {"documnet": ("a", b"")}}, "document: is required"),
+        ({"files": {"documnet": ("a", b"")}}, "documnet: is not a Blob field, so it takes no file. Did you mean"),
         ({"files": [("document", ("a", b""))] * 2}, "document: is given twice"),
         ({"files": {"document": ("a", b"", "pdf")}}, "document: 'pdf' is not a content type"),
         ({"files": {"document": (None, b"\xff")}}, "give the part a filename"),

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from handfast.contracts import expressions
-from handfast.contracts.blobs import may_refer
+from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.codec import untyped_json
 from handfast.contracts.declarations import Declared, Site
 from handfast.contracts.versions import edits
@@ -323,7 +323,7 @@ def _json(value: Any) -> Any:
         raise Site.here().mistake(
             f"{value!r} is stored in the registry, so it must be a value that JSON can carry."
         ) from None
-    if may_refer(data):
+    if isinstance(data, JsonWithBlobs):
         raise Site.here().mistake(f"{value!r} is stored in the registry, which holds no attachments. Use a @converter.")
     return json.loads(data)
 
