@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from handfast.bus import attachments
 from handfast.bus.client import Bus
 from handfast.contracts.exceptions import Refusal
 from handfast.coordinator.paging import batches
@@ -54,6 +55,7 @@ class Pruner:
         cut, pruned, removed = await self._scan(cutoff, set(blobs))
         if dry_run:
             return pruned
+        await self._remove_leftovers()
         # Whole runs first. If this process dies among them, the next prune finds no part of a run without its root.
         purges: list[dict[str, Any]] = [{"filter": matching(run).subject(log.prefix)} for _, run in self._straddling]
         if cut > max(first, 1):
@@ -70,12 +72,22 @@ class Pruner:
         await forget_threads_before(self._bus.table, cut)
         for key in self._rows:
             await self._bus.table.remove(key)
-        for run, owned in blobs.items():
-            # A blob is stored before its fact. One that has had none for an hour never will.
-            unused = [blob for blob in owned if run in removed or blob.at < log.now() - _ORPHANED_AFTER]
-            if unused and not await log.count(run):
-                await self._bus.blobs.purge(unused)
+        for run in removed:
+            if not await log.count(run):
+                await self._bus.blobs.purge(blobs[run])
         return pruned
+
+    async def _remove_leftovers(self) -> None:
+        """Remove the objects of runs that have no fact, unless an upload is still adding to them."""
+        log, blobs = self._log, self._bus.blobs
+        names = await blobs.names_by_run()
+        begun = {address.run for address in await log.addresses(matching(agent=ROOT))} if names else set()
+        for run in names.keys() - begun:
+            objects = await blobs.last_written(names[run])
+            idle = log.now() - max((stored.at for stored in objects), default=0)
+            if idle > attachments.ABANDONED_AFTER and not await log.count(run):
+                # A publisher that was only held up stores its attachments again, but not its other large data.
+                await blobs.purge(one for one in objects if attachments.is_an_attachment(one) or idle > _ORPHANED_AFTER)
 
     async def _scan(self, cutoff: float, with_blobs: set[str]) -> tuple[int, Pruned, set[str]]:
         """Where to cut, what that removes, and which of those runs have blobs."""

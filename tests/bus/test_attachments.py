@@ -6,7 +6,9 @@ import hashlib
 import pytest
 from nats.js.object_store import ObjectStore
 
-from handfast import Mesh, agent
+from handfast import Blob, Event, Mesh, agent
+from handfast.bus import attachments
+from handfast.bus.connection import NotPermitted
 from handfast.contracts.exceptions import InvalidEvent, NotFound, StoreFull, TooLarge, UsageError
 from handfast.ops import backup
 from handfast.ops.prune import Pruner
@@ -93,6 +95,66 @@ async def test_a_full_store_refuses_the_event_and_can_still_be_emptied(stack, me
     assert await stack.facts() == []
     await blobs.purge((await blobs.older_than(2**40))["old"])
     assert await bytes_stored(mesh) == 0
+
+
+class Pair(Event, name="doc.pair"):
+    documents: list[Blob]
+
+
+async def prune_nothing_by_age(mesh):
+    await Pruner(mesh.bus, mesh.registry, 90 * 86_400, failed_too=False).prune(dry_run=False)
+
+
+@pytest.mark.parametrize("may_purge", [True, False])
+async def test_an_upload_that_a_full_store_refuses_gives_its_room_back(mesh, monkeypatch, may_purge):
+    async def forbidden(**_):
+        raise NotPermitted
+
+    if not may_purge:
+        monkeypatch.setattr(mesh.bus.blobs.stream, "purge", forbidden)
+    await mesh.bus.blobs.stream.change(max_bytes=400_000)
+    with pytest.raises(StoreFull):
+        await mesh.publish(Pair(documents=[Blob(b"whole" * 2000), Blob(DATA)]))
+    assert await bytes_stored(mesh) <= (0 if may_purge else 3000)
+    await mesh.publish(Upload(document=PDF))
+
+
+async def test_pruning_removes_what_a_dead_upload_left_and_spares_a_slow_one(mesh, monkeypatch):
+    blobs, write = mesh.bus.blobs, mesh.bus.blobs.stream.write
+    await mesh.publish(Upload(document=PDF), run_id="begun")
+    await mesh.bus.attachments.put("dead", b"whole")
+    crash_at(monkeypatch, blobs.stream, "write", 3)
+    with pytest.raises(Crash):
+        await mesh.bus.attachments.put("dead", DATA)
+    await prune_nothing_by_age(mesh)
+    assert await stored(mesh) == {"begun": [PDF.size], "dead": [0, 5]}
+
+    async def prune_after_a_chunk(subject, *arguments, **options):
+        seq = await write(subject, *arguments, **options)
+        if ".C." in subject:  # All but this chunk is older than the grace.
+            now = (await blobs.stream.get(seq=seq)).at + attachments.ABANDONED_AFTER - 1e-5
+            monkeypatch.setattr(mesh.bus.log, "now", lambda: now)
+            await prune_nothing_by_age(mesh)
+        return seq
+
+    await mesh.bus.attachments.put("slow", b"first")
+    monkeypatch.setattr(blobs.stream, "write", prune_after_a_chunk)
+    await mesh.bus.attachments.put("slow", DATA)
+    assert await stored(mesh) == {"begun": [PDF.size], "slow": [5, len(DATA)]}
+
+
+async def test_a_publisher_that_stood_still_stores_again_what_was_pruned(mesh, monkeypatch):
+    append = mesh.bus.log.append
+
+    async def late(fact):
+        await prune_nothing_by_age(mesh)
+        assert await stored(mesh) == {}
+        return await append(fact)
+
+    monkeypatch.setattr(attachments, "ABANDONED_AFTER", -1)
+    monkeypatch.setattr(mesh.bus.log, "append", late)
+    await mesh.publish(Upload(document=PDF), run_id="r")
+    assert await mesh.bus.attachments.get("r", PDF.sha256) == await PDF.read()
 
 
 async def test_a_backup_has_an_attachment_and_a_copy_outlives_the_pruning_of_its_first_run(stack, mesh, server):
