@@ -9,13 +9,13 @@ from collections.abc import Collection
 from typing import Any
 
 from handfast.contracts.contract import EventSpec
-from handfast.contracts.schema.json_schema import Schema, is_bytes
+from handfast.contracts.schema.json_schema import Schema, is_blob, is_bytes
 from handfast.contracts.schema.navigation import field_of, items_of, kinds, mapped, options, union
 from handfast.contracts.schema.reading import without_code
 
 GUESS = "x-guess"
 """This keyword marks a value of which only the type is known, such as the result of an expression."""
-_OF_A_TYPE = ("format", "required", "x-non-finite")
+_OF_A_TYPE = ("format", "required", "x-non-finite", "x-blob")
 
 
 def plain_spec(name: str, schema: Schema, version: int = 1) -> EventSpec:
@@ -66,7 +66,7 @@ def _without(node: Any, keywords: set[str]) -> Any:
 
 def reading(node: Schema, paths: Collection[tuple[str, ...]]) -> Schema:
     """Return the part of the schema that a reader relies on if it uses only these paths."""
-    if () in paths:
+    if () in paths or is_blob(node):
         return without_code(node)  # type: ignore[no-any-return]
     if len(parts := options(node)) > 1:
         return union([reading(part, paths) for part in parts])

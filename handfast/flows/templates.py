@@ -52,6 +52,11 @@ def expressions(value: Any, place: Place = ()) -> Iterator[tuple[str, Place]]:
     return ((expression, inner) for text, inner in _texts(value, place) for expression in pieces(text)[1::2])
 
 
+def expressions_in_text(value: Any) -> Iterator[tuple[str, Place]]:
+    """Yield the expressions that are only a part of a text, and whose values therefore become text."""
+    return (found for text, place in _texts(value, ()) if whole(text) is None for found in expressions(text, place))
+
+
 def unclosed(value: Any, place: Place) -> Iterator[Place]:
     return (inner for text, inner in _texts(value, place) if "{{" in pieces(text)[-1])
 

@@ -13,9 +13,12 @@ from cachetools import LRUCache
 
 from handfast.agents.agent import Agent, agent
 from handfast.agents.context import Context
+from handfast.contracts import expressions
 from handfast.contracts.contract import Contract, ErrorSpec, EventSpec
 from handfast.contracts.errors import FlowError
 from handfast.contracts.events import Event
+from handfast.contracts.schema.json_schema import Schema
+from handfast.contracts.schema.navigation import record, union
 from handfast.flows import templates
 from handfast.flows.data import OF_A_NODE, model_of, value_of
 from handfast.flows.format.document import Document
@@ -120,13 +123,28 @@ class Version:
         )
         return self._contracts[name]
 
+    def _schema_of(self, expression: str) -> Schema:
+        try:
+            return expressions.schema_of(expression, self._variable)
+        except expressions.ExpressionError:
+            return {}
+
+    def _variable(self, name: str) -> Schema:
+        if name == "input":
+            return self.contract.input.accepts
+        if name not in self.graph.nodes or self.graph.nodes[name].type == "loop":
+            return {}
+        if name in self.flow.outputs:
+            return record({"output": self.flow.outputs[name]})
+        return record({"output": union([spec.accepts for spec in self.node_contract(name).outputs])})
+
     def node_agent(self, name: str) -> Agent[..., Any]:
         """Return the agent as which the flow runs one of its nodes."""
         node, contract = self.graph.body_of(name), self.node_contract(name)
 
         async def perform(given: Event, ctx: Context) -> Any:
             lookup = {"event": given}.__getitem__ if isinstance(node, AgentNode) else lookup_in(given)
-            return await node.perform(NodeContext(ctx, lookup, returns, self.document.hosts))
+            return await node.perform(NodeContext(ctx, lookup, returns, self.document.hosts, self._schema_of))
 
         if name not in self._agents:
             returns = returns_of(contract)

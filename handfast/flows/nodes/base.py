@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema, model_validator
@@ -136,6 +136,8 @@ class NodeContext(NamedTuple):
     returns: Any
     """The model of its output."""
     hosts: list[str]
+    schema_of: Callable[[str], Schema]
+    """This gives the schema of an expression, which is empty if the flow's contract does not say."""
 
     def output(self, **fields: Any) -> Any:
         """Return the node's output with these fields. Raises InvalidEvent."""

@@ -11,8 +11,28 @@ from handfast.contracts.exceptions import InvalidEvent, listed
 from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.navigation import inlined
 from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
-from handfast.flows.nodes.http_content import FORM, JSON, answer_of, body_bytes, why_unsendable, with_query
-from handfast.flows.templates import Lookup, as_text, expressions, fill, outside, pieces, render, whole
+from handfast.flows.nodes.http_content import (
+    BLOB_AS_TEXT,
+    FORM,
+    JSON,
+    MULTIPART,
+    answer_of,
+    body_of,
+    holds_a_blob,
+    why_unsendable,
+    with_query,
+)
+from handfast.flows.templates import (
+    Lookup,
+    as_text,
+    expressions,
+    expressions_in_text,
+    fill,
+    outside,
+    pieces,
+    render,
+    whole,
+)
 from handfast.telemetry.secrets import mask
 
 _PRINTABLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
@@ -25,7 +45,7 @@ class HttpParams(Part, frozen=True):
     query: dict[str, Any] = {}
     """Parameters to add to the URL. A list repeats its name, and null leaves it out."""
     body: Any = None
-    """Sent as the Content-Type header says: as a form, as text, or by default as JSON."""
+    """Sent as the Content-Type header says: as a form, as text, or by default as JSON. A Blob is sent as a file."""
     response: dict[str, Any] = {}
     """The JSON Schema of the answer's body."""
 
@@ -53,10 +73,20 @@ class HttpNode(Node, frozen=True):
         content_type = next(
             (text for name, text in self.params.headers.items() if name.lower() == "content-type"), JSON
         )
-        if "{{" not in content_type and (problem := why_unsendable(typing.of(self.params.body), content_type)):
+        body = typing.of(self.params.body)
+        # If data chooses the content type, the body need only suit one.
+        candidates = [JSON, MULTIPART] if "{{" in content_type else [content_type]
+        if all(problems := [why_unsendable(body, one) for one in candidates]) and (problem := problems[0]):
             typing.problem(problem, ("params", "body"))
         if problem := why_unsendable(typing.of(self.params.query), FORM):
             typing.problem(problem, ("params", "query"))
+        as_texts = [
+            *expressions({"url": self.params.url, "headers": self.params.headers}),
+            *expressions_in_text({"query": self.params.query, "body": self.params.body}),
+        ]
+        for expression, place in as_texts:
+            if holds_a_blob(typing.of(f"{{{{{expression} }}}}")):
+                typing.problem(BLOB_AS_TEXT, ("params", *place))
         fields = {"status": {"type": "integer"}, "body": inlined(self.params.response)}
         return typing.declared({"properties": fields, "required": list(fields)}, ("params", "response"))
 
@@ -92,9 +122,8 @@ class HttpNode(Node, frozen=True):
         headers.setdefault("idempotency-key", given.context.idempotency_key)
         url = with_query(self.url(lookup, given.hosts), render(params.query, lookup))
         content = None
-        if params.body is not None:
-            content = body_bytes(params.body, headers.get("content-type", JSON), lookup)
-            headers |= {} if content is None else {"content-type": headers.get("content-type", JSON)}
+        if body := await body_of(params.body, headers.get("content-type"), given):
+            content, headers["content-type"] = body
         try:
             response = await given.context.http.request(params.method, url, headers=headers, content=content)
         except UnicodeError:  # Its message may quote a secret.
