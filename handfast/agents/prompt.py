@@ -44,7 +44,7 @@ def prompt(
         async def handler(event: Event, ctx: Context) -> Event:
             formatter = _FormatterOfFiles()
             text = formatter.vformat(template, (), dict(event))
-            chosen = asking | AskOptions(thread=thread.format_map(dict(event))) if thread else asking
+            chosen = asking | AskOptions(thread=_thread_of(thread, event)) if thread else asking
             answer: Event = await ctx.llm._ask(with_files(text, formatter.files), output, chosen, template)
             return answer
 
@@ -66,6 +66,13 @@ class _FormatterOfFiles(string.Formatter):
         value, name = super().get_field(field_name, args, kwargs)
         self.files += blobs_in(value)
         return value.name if isinstance(value, Blob) else value, name
+
+
+def _thread_of(template: str, event: Event) -> str | None:
+    """An event that lacks a part of the name has no thread, since all such events would otherwise share one."""
+    formatter, values = string.Formatter(), dict(event)
+    parts = [formatter.get_field(place, (), values)[0] for _, place, _, _ in formatter.parse(template) if place]
+    return None if any(part is None or part == "" for part in parts) else template.format_map(values)
 
 
 def _check_template(template: str, model: type[Event], site: Site) -> None:

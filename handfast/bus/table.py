@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
 from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ValidationError
 
@@ -28,6 +29,8 @@ class Table:
     def __init__(self, connection: Connection) -> None:
         namespace = connection.settings.namespace
         self._connection, self._prefix = connection, f"{namespace}.table."
+        self.changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        """A process changes a row one change at a time, since each that loses a race must read the row again."""
         self.stream = Stream(
             connection, f"{namespace}_table", subjects=[f"{self._prefix}>"], max_msgs_per_subject=1, allow_msg_ttl=True
         )
@@ -79,7 +82,7 @@ class Shared(Generic[S]):
 
     def __init__(self, table: Table, key: str, model: type[S]) -> None:
         self._table, self._key, self._model = table, key, model
-        self._changing = asyncio.Lock()
+        self._changing = table.changing.setdefault(key, asyncio.Lock())
 
     async def read(self) -> S:
         return self._parse((await self._table.get(self._key)).value)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from typing import NamedTuple
 
+from handfast.bus.follow import LiveView
 from handfast.bus.log import Log
 from handfast.coordinator.views.steps import gathered_by
+from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact
+from handfast.core.facts import OUT, STOP, matching
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 
@@ -19,6 +23,28 @@ class Consequences(NamedTuple):
     """These steps answer the event or one that has followed from it, or have taken one as a join or a flow does."""
     may_take: list[Step]
     """These are the run's other open joins and flows, which may yet take one of the events."""
+
+
+async def direct_answer(
+    event: Fact, event_type: str, view: LiveView, log: Log, catalog: Catalog, patience: float
+) -> Fact | None:
+    """Return an event's answer if a plain chain of steps soon gives it. This reads none of the run's earlier facts."""
+    view.listen()
+    latest, give_up_at = event, time.monotonic() + patience
+    while event_type in catalog.reach(frozenset([latest.event_type])):
+        if (fact := await log.next(matching(event.address.run, OUT), latest.seq)) is None:
+            if any(heard.address.kind == STOP for heard in view.heard) or time.monotonic() >= give_up_at:
+                return None
+            if latest is event and await log.is_cancelled(event.address.run):
+                return None
+            await view.wait(give_up_at - time.monotonic())
+        elif fact.is_malformed or fact.ancestor(event.event_type) != event.event_id:
+            return None
+        elif fact.event_type == event_type:
+            return fact
+        else:
+            latest = fact
+    return None
 
 
 async def consequences_of(event: Fact, tree: RunTree, log: Log) -> Consequences:

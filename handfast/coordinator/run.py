@@ -18,9 +18,8 @@ from handfast.contracts.declarations import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
-from handfast.contracts.references import with_inline_files
 from handfast.coordinator import prune_lock
-from handfast.coordinator.answers import consequences_of
+from handfast.coordinator.answers import consequences_of, direct_answer
 from handfast.coordinator.views.audit import Audit, AuditRow
 from handfast.coordinator.views.description import Description, event_view, metadata_of
 from handfast.coordinator.views.models import Answer, EventView, RunView, StepDetail, Text, parsed
@@ -56,9 +55,15 @@ class Connected(Protocol):
 
 class Run:
     def __init__(
-        self, mesh: Connected, run_id: str, root: Fact | None = None, *, unhandled: bool = False, later: str = ""
+        self,
+        mesh: Connected,
+        run_id: str,
+        root: Fact | None = None,
+        *,
+        unhandled: bool = False,
+        later: Fact | None = None,
     ) -> None:
-        """`later` is the id of an event that was added to the run. The results are then those that follow from it."""
+        """`later` is an event that was added to the run. The results are then those that follow from it."""
         self.id, self._later = run_id, later
         self.unhandled = unhandled
         """Whether `publish` found that no agent is subscribed to the event."""
@@ -117,8 +122,7 @@ class Run:
         self, event_type: str, data: bytes, *, key: str, version: int | None = None, by: str | None = None
     ) -> Run:
         """Like `publish`, for callers that have no model."""
-        data = with_inline_files(data)
-        return await self._add(await self._mesh.publisher.check_json(event_type, data, version), data, key, by=by)
+        return await self._add(*await self._mesh.publisher.accept_json(event_type, data, version), key, by=by)
 
     async def _add(
         self, sent: EventType, data: bytes, key: str, model: type[Event] | None = None, by: str | None = None
@@ -133,8 +137,10 @@ class Run:
         attributes = root.child_attributes()
         async with prune_lock.adding_to(self._mesh.bus, root):
             with spans.sending(self._token, sent.name, self.id, root):
-                await self._mesh.publisher.store(address, entry, data, attributes, f"the key {key!r:.200}", model)
-        return Run(self._mesh, self.id, root, later=address.step)
+                stored = await self._mesh.publisher.store(
+                    address, entry, data, attributes, f"the key {key!r:.200}", model
+                )
+        return Run(self._mesh, self.id, root, later=stored.fact)
 
     async def answer(self, timeout: Duration | None = None) -> Answer:
         """For a run that began with `mesh.call`: what the agent returned, as JSON. Raises as `result` does."""
@@ -317,7 +323,14 @@ class Run:
         view = self._claim_view(event_type)
         try:
             view.wakes_on = _is_an_end if self._later else self._what_matters_for(event_type)
-            if fact := await self._hear_first(view, event_type, _LONGEST_QUIET if limit is None else limit):
+            patience = _LONGEST_QUIET if limit is None else min(limit, _LONGEST_QUIET)
+            if self._later:
+                fact = await direct_answer(
+                    self._later, event_type, view, self._log, self._mesh.registry.catalog, patience
+                )
+            else:
+                fact = await self._hear_first(view, event_type, patience)
+            if fact:
                 return fact
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None if limit is None else began + limit - time.monotonic()):
@@ -351,10 +364,10 @@ class Run:
 
     async def _hear_first(self, view: LiveView, event_type: str, patience: float) -> Fact | None:
         """If the view has listened since before the run began, take the result from its notification, with no read."""
-        if self._later or not self._root or view.may_lack_facts or not self._is_on_its_way(event_type):
+        if not self._root or view.may_lack_facts or not self._is_on_its_way(event_type):
             return None
         if not (view.heard and any(view.wakes_on(heard.address) for heard in view.heard)):
-            await view.wait(min(patience, _LONGEST_QUIET))
+            await view.wait(patience)
         for heard in view.heard:
             if heard.address.label == event_type and heard.address.kind == OUT:
                 if view.may_lack_facts or (fact := heard.fact()).is_malformed:
@@ -400,8 +413,8 @@ class Run:
 
     async def _result_or_failure(self, tree: RunTree, event_type: str) -> Fact | None:
         """Return the result, or None while it can still come. Raises RunFailed."""
-        if (asked := tree.events.get(self._later) if self._later else tree.root) is None:
-            raise RunFailed(self.id, "NO_RESULT", "the event that was published is not in the run")
+        asked = self._later or tree.root
+        assert asked
         # Where the first event's type was published again, each has a result of its own.
         if self._later or (asked.is_event and tree.has_a_later(asked.event_type)):
             events, steps, may_take = await consequences_of(asked, tree, self._log)

@@ -36,12 +36,13 @@ class Author(BaseModel, frozen=True):
 class Place(BaseModel, frozen=True):
     """A place is one conversation's in the line."""
 
-    id: str
+    conversation: str
     author: Author
+    identity: str
     run: str
     agent: str
     token: str
-    """With `run` and `agent`, this says where the step's journal is."""
+    """With `run` and `agent`, this says where the step's journal is. Its memos are stored under `identity`."""
     since: int
     """This is the sequence of the step's latest fact when the attempt took its place."""
 
@@ -74,19 +75,23 @@ class Thread(BaseModel, frozen=True):
         return max((*(link.seq for link in self.links), *(place.since for place in self.line)), default=0)
 
     def position_of(self, place: Place) -> int | None:
-        return next((position for position, one in enumerate(self.line) if one.id == place.id), None)
+        return next((position for position, one in enumerate(self.line) if one == place), None)
 
     def joined_by(self, place: Place) -> Thread:
-        """Put a conversation at the end of the line, or where an earlier attempt at its step stood."""
+        """Put a conversation at the end of the line, or where an earlier attempt at its step stood.
+
+        That attempt's other conversations keep their places, since this one has yet to come to them.
+        """
         if self.position_of(place) is not None:
             return self
-        earlier = [one for one in self.line if place.author.replaces(one.author)]
-        line = [one for one in self.line if one not in earlier]
-        line.insert(self.line.index(earlier[0]) if earlier else len(line), place)
+        line = list(self.line)
+        earlier = [one for one in line if place.author.replaces(one.author)]
+        line.insert(line.index(earlier[0]) if earlier else len(line), place)
+        line = [one for one in line if not (one in earlier and one.conversation == place.conversation)]
         return self.model_copy(update={"line": tuple(line)})
 
     def left_by(self, place: Place) -> Thread:
-        return self.model_copy(update={"line": tuple(one for one in self.line if one.id != place.id)})
+        return self.model_copy(update={"line": tuple(one for one in self.line if one != place)})
 
     def seen_by(self, author: Author) -> list[Link]:
         """Return the links, without those that earlier attempts have added and this one has not come to again."""
@@ -96,12 +101,11 @@ class Thread(BaseModel, frozen=True):
         """Add an exchange once. If it is new, the step has taken another course, and its earlier ones are withdrawn."""
         assert new.author
         if any(link.seq == new.seq for link in self.links):
-            links = [new if link.seq == new.seq else link for link in self.links]
-        elif new.seq > self.summarised_through:
-            links = [*self.seen_by(new.author), new]
-        else:
+            return self.model_copy(update={"links": tuple(new if one.seq == new.seq else one for one in self.links)})
+        if new.seq <= self.summarised_through:
             return self
-        return self.model_copy(update={"links": tuple(links)})
+        line = tuple(place for place in self.line if not new.author.replaces(place.author))
+        return self.model_copy(update={"links": (*self.seen_by(new.author), new), "line": line})
 
     def with_summary(self, summary: Link, replaced: Collection[int]) -> Thread:
         gone = [link.seq for link in self.links if link.seq in replaced and link.author]

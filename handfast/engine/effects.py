@@ -260,7 +260,7 @@ class StepHost:
         return Caller(self._bus, self._reader.registry.catalog, self._step, self._slot, self.attempt_id)
 
     def booking(
-        self, key: str, prompt: PromptSize, answer: int | None, seconds: float
+        self, key: str, prompt: Callable[[], PromptSize], answer: int | None, seconds: float
     ) -> AbstractAsyncContextManager[Booking]:
         step = self._step
         return booking(
@@ -276,10 +276,12 @@ class StepHost:
         """Unlike `attempt_id`, this differs after a crash too."""
         return uuid.uuid4().hex[:12]
 
-    def thread(self, name: str, scope: str, is_stopped: Callable[[], bool]) -> AbstractAsyncContextManager[HeldThread]:
-        author = Author(step=digest(self.identity, scope), attempt=self._nonce)
-        turn = ThreadTurn(self._bus, self._step, thread_key(self.team, name), author, self._store)
-        return turn.taken(self._slot, self._reader.registry.catalog, is_stopped)
+    def thread(
+        self, name: str, conversation: Effect, within: float, is_stopped: Callable[[], bool]
+    ) -> AbstractAsyncContextManager[HeldThread]:
+        author = Author(step=digest(self.identity, conversation.scope), attempt=self._nonce)
+        turn = ThreadTurn(self._bus, self._step, thread_key(self.team, name), author, conversation, self._store)
+        return turn.taken(self._slot, self._reader.registry.catalog, within, is_stopped)
 
     async def is_stopped(self) -> bool:
         return await is_stopped(self._bus, self._step)

@@ -33,7 +33,7 @@ from handfast.contracts.versions.changes import is_declared
 from handfast.core.bodies import CallDetail
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Call, Fact, Output, draft, run_attributes
-from handfast.core.facts import ASK, LATER, OUT, ROOT, TO, Address, input_id, matching, root_id, run_token
+from handfast.core.facts import ASK, OUT, ROOT, TO, Address, input_id, matching, root_id, run_token
 from handfast.core.snapshot import Party
 from handfast.core.step import Step
 from handfast.core.uses import Use
@@ -95,10 +95,6 @@ class Publisher:
             chosen = version or (only.input if only else model_of(catalog, event_type)).version
             data = with_inline_files(data, *catalog.lineages[event_type].schemas_of(chosen))
         return self._checked(catalog, event_type, data, version, only), data
-
-    async def check_json(self, event_type: str, data: bytes, version: int | None) -> EventType:
-        """Check the JSON of a later event as `accept_json` does. `store` takes the files out of such JSON."""
-        return (await self.accept_json(event_type, data, version))[0]
 
     def _checked(
         self, catalog: Catalog, event_type: str, data: bytes, version: int | None, only: Contract | None
@@ -164,8 +160,6 @@ class Publisher:
         """Store an event, or find the same one stored. `subject` names what must be unique, for the error."""
         if model:
             entry.publisher = f"{self.name}/{EventSpec.of(model).digest}"
-        elif address.agent == LATER:
-            data = with_inline_files(data, *self._registry.catalog.lineages[entry.type].schemas_of(entry.version))
         fact = draft(address, entry, data, attributes)
         appending = self._append_with_attachments(fact, data) if type(data) is JsonWithBlobs else self._log.append(fact)
         standing, ours = written = await appending

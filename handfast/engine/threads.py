@@ -5,19 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Self
 
 from pydantic import ValidationError
 
 from handfast.bus.client import Bus
+from handfast.bus.log import Notification
 from handfast.bus.table import Shared, Table
-from handfast.contracts.errors import LlmBadRequest
+from handfast.contracts.declarations import spoken
+from handfast.contracts.errors import LlmBadRequest, LlmLimit
 from handfast.contracts.exceptions import BusError, StoreFull
 from handfast.core.catalog import Catalog
+from handfast.core.effects import Effect
 from handfast.core.entries import EXCHANGE, QUEUED, Fact, Memo
-from handfast.core.facts import Address, matching, parse_token
+from handfast.core.facts import Address, digest, matching, parse_token
 from handfast.core.step import Step
 from handfast.core.threads import THREADS, Author, Link, Place, Thread
 from handfast.engine.slots import Slot
@@ -44,11 +46,13 @@ async def forget_threads_before(table: Table, seq: int) -> None:
 class ThreadTurn:
     """One conversation's turn in a thread."""
 
-    def __init__(self, bus: Bus, step: Step, key: str, author: Author, store: Store) -> None:
+    def __init__(self, bus: Bus, step: Step, key: str, author: Author, conversation: Effect, store: Store) -> None:
         self._bus, self._log, self._step, self._key, self._store = bus, bus.log, step, key, store
         self._row, self._state = thread_at(bus.table, key), Thread()
+        self._is_nested = bool(conversation.scope)
         self._place = Place(
-            id=uuid.uuid4().hex[:12],
+            conversation=digest(conversation.id),
+            identity=step.identity,
             author=author,
             run=step.run,
             agent=step.agent,
@@ -57,14 +61,16 @@ class ThreadTurn:
         )
 
     @contextlib.asynccontextmanager
-    async def taken(self, slot: Slot, catalog: Catalog, is_interrupted: Callable[[], bool]) -> AsyncIterator[Self]:
+    async def taken(
+        self, slot: Slot, catalog: Catalog, within: float, is_interrupted: Callable[[], bool]
+    ) -> AsyncIterator[Self]:
         """Wait for the turn. An attempt that is interrupted keeps its place, for the one that takes the step up."""
         try:
             if await self._position():
-                await self._refuse_to_wait_for_a_caller(catalog)
+                is_nested = await self._works_for_a_tool(catalog) or self._is_nested
                 await self._store(f"\0queued {self._key}", json.dumps(self._key).encode(), Memo(topic=QUEUED))
                 async with slot.away():
-                    await self._wait()
+                    await self._wait(within if is_nested else None)
             yield self
         finally:
             if not is_interrupted():
@@ -75,14 +81,29 @@ class ThreadTurn:
         _, self._state = await self._row.change(lambda old: old.joined_by(self._place))
         return self._state.position_of(self._place) or 0
 
-    async def _wait(self) -> None:
-        while position := await self._position():
-            await self._follow(self._state.line[position - 1])
+    async def _wait(self, limit: float | None) -> None:
+        """Conversations whose tools ask in each other's threads would wait for ever, so those waits have a limit."""
+        try:
+            async with asyncio.timeout(limit):
+                while position := await self._position():
+                    await self._follow(self._state.line[position - 1], position)
+        except TimeoutError:
+            raise LlmLimit(
+                f"a conversation inside a tool has waited {spoken(limit or 0)} for its thread, which may be waiting "
+                "for this one. Give it another thread=, or increase within= in ctx.llm.ask"
+            ) from None
 
-    async def _follow(self, before: Place) -> None:
+    async def _follow(self, before: Place, position: int) -> None:
         """Wait until the one before in the line has left it. Its step stores a fact just before it does."""
-        woken, pause = asyncio.Event(), _SHORTEST_PAUSE
-        listener = self._log.watch(matching(before.run, agent=before.agent), lambda _: woken.set())
+        woken, longest = asyncio.Event(), _LONGEST_PAUSE * (1 + position / 10)
+        own = (parse_token(before.token)[0], before.identity)
+        pause = _SHORTEST_PAUSE if position < 3 else _LONGEST_PAUSE
+
+        def hear(notification: Notification) -> None:
+            if notification.address.step.startswith(own) and notification.address.verb != QUEUED:
+                woken.set()
+
+        listener = self._log.watch(matching(before.run, agent=before.agent), hear)
         try:
             while before in (await self._row.read()).line:
                 if await self._has_gone(before):
@@ -90,7 +111,7 @@ class ThreadTurn:
                     return
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(woken.wait(), pause)
-                pause = _SHORTEST_PAUSE if woken.is_set() else min(pause * 4, _LONGEST_PAUSE)
+                pause = _SHORTEST_PAUSE if woken.is_set() else min(pause * 4, longest)
                 woken.clear()
         finally:
             listener.stop()
@@ -101,19 +122,23 @@ class ThreadTurn:
             return True
         return await self._log.at(place.run, place.since) is None  # Its run has been pruned.
 
-    async def _refuse_to_wait_for_a_caller(self, catalog: Catalog) -> None:
-        """A conversation that has called this step as a tool waits for it, so neither could ever go on."""
-        holder = self._state.line[0]
-        if holder.run != self._step.run or self._step.is_owed:
-            return
-        tree = await self._log.tree(holder.run, catalog)
-        for step in (step for step in tree.all_steps if step.id == parse_token(holder.token)[0]):
-            tools = [child for child in step.children if child.call and child.call.scope]
-            if any(one.id == self._step.id for tool in tools for one in (tool, *tool.descendants)):
-                raise LlmBadRequest(
-                    f"the conversation of {catalog.name_of(holder.agent)} has this thread, and waits for this agent "
-                    "as a tool. Give this agent another thread=, or none"
-                )
+    async def _works_for_a_tool(self, catalog: Catalog) -> bool:
+        """Return whether a tool has called this step. Raises LlmBadRequest if the tool is the thread's holder's."""
+        if self._step.is_owed:
+            return False
+        holder, tree = self._state.line[0], await self._log.tree(self._step.run, catalog)
+        tools = [step for step in tree.calls.values() if step.call and step.call.scope]
+        callers = {
+            tool.call.caller
+            for tool in tools
+            if tool.call and any(one.id == self._step.id for one in (tool, *tool.descendants))
+        }
+        if holder.run == self._step.run and parse_token(holder.token)[0] in callers:
+            raise LlmBadRequest(
+                f"the conversation of {catalog.name_of(holder.agent)} has this thread, and waits for this agent "
+                "as a tool. Give this agent another thread=, or none"
+            )
+        return bool(callers)
 
     async def read(self) -> list[Exchange]:
         links = self._state.seen_by(self._place.author)

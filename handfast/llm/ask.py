@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import json
@@ -21,7 +20,7 @@ from handfast.core.effects import Claim, Effect, summarise
 from handfast.core.facts import digest
 from handfast.llm.context import StepContext
 from handfast.llm.conversation import Conversation, Limits
-from handfast.llm.history import History, ToolCall, longest_summary, request_for_summary
+from handfast.llm.history import History, ToolCall, request_for_summary
 from handfast.llm.output import Output
 from handfast.llm.prompts import Prompt, instructed, messages_of
 from handfast.llm.thread import Earlier, HeldThread, recall, remember
@@ -104,7 +103,7 @@ class LLM:
             stack.enter_context(context._effects.making(claim))
             begin, earlier = functools.partial(Conversation, context, provider, claim, models), Earlier([], {})
             if thread is not None:
-                held = await stack.enter_async_context(self._holding(thread, claim))
+                held = await stack.enter_async_context(self._holding(thread, claim, limits.within))
                 earlier = await recall(
                     held, claim.effect.id, limits.context_budget, functools.partial(_summarise, begin, limits)
                 )
@@ -122,13 +121,13 @@ class LLM:
             return answer
 
     @contextlib.asynccontextmanager
-    async def _holding(self, thread: str, claim: Claim) -> AsyncIterator[HeldThread]:
+    async def _holding(self, thread: str, claim: Claim, within: float) -> AsyncIterator[HeldThread]:
         context = self._context
         if (own := digest(context._host.identity, thread)) in _THREADS_HELD.get():
             raise LlmBadRequest("a tool cannot ask in the thread of its own conversation. Give it another thread=")
         before = _THREADS_HELD.set(_THREADS_HELD.get() | {own})
         try:
-            async with context._host.thread(thread, claim.effect.scope, lambda: context.stopped) as held:
+            async with context._host.thread(thread, claim.effect, within, lambda: context.stopped) as held:
                 yield held
         finally:
             _THREADS_HELD.reset(before)
@@ -155,11 +154,9 @@ class LLM:
         return await context._effects.claim(wanted, "a conversation that runs tools", ids, is_numbered=True)
 
 
-async def _summarise(begin: Callable[..., Conversation], limits: Limits, key: str, messages: list[Message]) -> str:
-    limits = dataclasses.replace(limits, max_tokens=longest_summary(limits.context_budget))
-    summary: str = await begin(
-        key, History(request_for_summary(messages)), Output.of(str), limits, is_a_summary=True
-    ).run()
+async def _summarise(begin: Callable[..., Conversation], limits: Limits, key: str, oldest: Earlier) -> str:
+    history = History(request_for_summary(oldest.messages, limits.context_budget, whole=True))
+    summary: str = await begin(key, history, Output.of(str), limits, files=oldest.files, is_a_summary=True).run()
     return summary
 
 

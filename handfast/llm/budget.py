@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from pydantic import BaseModel
@@ -91,9 +91,18 @@ class Booking:
 
 @contextlib.asynccontextmanager
 async def booking(
-    bus: Bus, run: str, limit: int | None, request: str, prompt: PromptSize, answer: int | None, seconds: float
+    bus: Bus,
+    run: str,
+    limit: int | None,
+    request: str,
+    prompt: Callable[[], PromptSize],
+    answer: int | None,
+    seconds: float,
 ) -> AsyncIterator[Booking]:
-    """Reserve tokens for one request, and settle its usage on exit. Raise BudgetExceeded if the prompt cannot fit."""
+    """Reserve tokens for one request, and settle its usage on exit. Raise BudgetExceeded if the prompt cannot fit.
+
+    `prompt` is asked anew each time, since the requests that this one waits for correct the estimate.
+    """
     if limit is None:
         yield Booking(answer)
         return
@@ -103,15 +112,15 @@ async def booking(
     def hold(old: TokenBudget) -> TokenBudget:
         if name in old.holds:  # An earlier write was stored, but its acknowledgement was lost.
             return old
-        asked = Hold(request=request, tokens=prompt.most + longest, until=now() + seconds + _GRACE_SECONDS)
-        return old.tidied(now(), request).holding(name, limit, prompt.likely, asked)
+        asked = Hold(request=request, tokens=prompt().most + longest, until=now() + seconds + _GRACE_SECONDS)
+        return old.tidied(now(), request).holding(name, limit, prompt().likely, asked)
 
     while name not in (state := (await budget.change(hold))[1]).holds:
-        if not state.holds or limit + state.added - state.spent < prompt.likely + _SHORTEST_ANSWER:
-            raise _exceeded(limit, state, f"a prompt of about {prompt.likely:,} tokens does not fit")
+        if not state.holds or limit + state.added - state.spent < prompt().likely + _SHORTEST_ANSWER:
+            raise _exceeded(limit, state, f"a prompt of about {prompt().likely:,} tokens does not fit")
         await asyncio.sleep(pause := min(pause * 2, 1))  # Other requests will give back what they do not use.
     held = state.holds[name].tokens
-    allowed = min(held - prompt.likely, longest)
+    allowed = max(min(held - prompt().likely, longest), 1)
     granted = Booking(allowed, _exceeded(limit, state, "the answer did not fit") if allowed < longest else None)
     try:
         yield granted

@@ -76,6 +76,7 @@ class Conversation:
         self._tools_are_done = not self.tools
         self._failures: list[errors.AgentError] = []
         self._turns = Turns(self._host, self.provider, self.limits.timeout, self._time_left)
+        self._summaries_are_long = False
         self._bytes: dict[str, bytes] = {}
 
     async def run(self) -> Any:
@@ -142,6 +143,10 @@ class Conversation:
 
     def _mend(self, turn: ModelTurn, problem: ValueError | errors.AgentError) -> None:
         """Ask the model to repair an invalid answer, or move to the next model if this one cannot."""
+        if turn.truncated and (turn.summarises or self.is_a_summary) and not self._summaries_are_long:
+            self._summaries_are_long, budget = True, self.limits.context_budget
+            if longest_summary(budget, at_most=True) > longest_summary(budget):
+                return None
         if isinstance(problem, errors.AgentError):
             return self._try_next_model(problem)
         # A request with tools only asks for the output schema, since some servers cannot enforce both at once.
@@ -189,9 +194,12 @@ class Conversation:
 
     def _request(self) -> tuple[Request, int]:
         model, limits = self.models[len(self._failures)], self.limits
+        summary_limit = longest_summary(limits.context_budget, at_most=self._summaries_are_long)
+        if self.is_a_summary:
+            return Request(model, self.history.whole(), max_tokens=summary_limit, files=self._bytes), 0
         if count := self.history.overflow(limits.context_budget):
             messages = self.history.request_for_summary(count, limits.context_budget)
-            return Request(model, messages, max_tokens=longest_summary(limits.context_budget)), count
+            return Request(model, messages, max_tokens=summary_limit), count
         # A choice that forces a tool call holds for the first turn only, or the model could never answer.
         is_first = not self._tools_are_done and self.history.messages[-1]["role"] != "tool"
         about_tools = {"tool_choice"} | ({"parallel_tool_calls"} if self._tools_are_done else set())

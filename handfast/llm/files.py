@@ -5,11 +5,11 @@ from __future__ import annotations
 import base64
 import io
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from handfast.llm.prompts import content_type_of
-from handfast.llm.tokens import likely_tokens, media_in
-from handfast.llm.wire import Message
+from handfast.llm.prompts import content_type_of, is_text
+from handfast.llm.tokens import Measure, measure, media_in
+from handfast.llm.wire import Message, Request
 
 _TEXT_ON_A_PAGE = 2000
 """Providers give a model each page of a PDF as a picture and as text."""
@@ -18,9 +18,11 @@ _BYTES_OF_SOUND_IN_A_TOKEN = 30
 _BYTES_OF_WAV_IN_A_TOKEN = 250
 
 
-def media_tokens(messages: Sequence[Message], files: Mapping[str, bytes], per_image: int) -> int:
+def measure_with_files(request: Request, per_image: int) -> Measure:
     """This may read a PDF, so call it in a thread."""
-    return sum(_tokens(*_content_of(part, files), per_image) for part in media_in(messages))
+    contents = [_content_of(part, request.files) for part in media_in(request.messages)]
+    texts = [data.decode(errors="replace") for content_type, data in contents if is_text(content_type)]
+    return measure(request, sum(_tokens(*one, per_image) for one in contents if not is_text(one[0])), texts)
 
 
 def _content_of(part: Message, files: Mapping[str, bytes]) -> tuple[str, bytes]:
@@ -41,7 +43,7 @@ def _tokens(content_type: str, data: bytes, per_image: int) -> int:
         return len(data) // (_BYTES_OF_WAV_IN_A_TOKEN if "wav" in content_type else _BYTES_OF_SOUND_IN_A_TOKEN) + 100
     if content_type.startswith("application/pdf"):
         return _pages_in(data) * (per_image + _TEXT_ON_A_PAGE)
-    return likely_tokens(data.decode(errors="replace")) + 100
+    return len(data)
 
 
 def _pages_in(pdf: bytes) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from handfast.llm.prompts import INSTRUCTING
-from handfast.llm.tokens import size, without_media
+from handfast.llm.tokens import media_in, size, without_media
 from handfast.llm.wire import Completion, Message
 
 BYTES_IN_A_TOKEN = 3
@@ -56,13 +56,19 @@ class ToolCall(BaseModel):
     error: str | None = None
 
 
-def request_for_summary(messages: Sequence[Message], longest: int | None = None) -> list[Message]:
+def request_for_summary(messages: Sequence[Message], context_budget: int, *, whole: bool = False) -> list[Message]:
+    """With `whole`, the model is given all the text and the files, and otherwise as much text as fits the budget."""
     text = "\n".join(json.dumps(message, ensure_ascii=False) for message in without_media(messages))
-    return [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": text[:longest]}]
+    content: Any = text if whole else text[: context_budget * BYTES_IN_A_TOKEN]
+    if whole and (files := media_in(messages)):
+        content = [{"type": "text", "text": text}, *files]
+    instruction = f"{_INSTRUCTION} Use at most {longest_summary(context_budget) // 2} words."
+    return [{"role": "system", "content": instruction}, {"role": "user", "content": content}]
 
 
-def longest_summary(context_budget: int) -> int:
-    return max(min(context_budget // 4, 2000), 16)
+def longest_summary(context_budget: int, *, at_most: bool = False) -> int:
+    """Return a summary's limit in tokens. One that is cut off is asked for again with the limit `at_most`."""
+    return max(context_budget // 4 if at_most else min(context_budget // 4, 2000), 16)
 
 
 def summary_message(summary: str) -> Message:
@@ -113,7 +119,7 @@ class History:
         return 0 if older[:count] == [self._summary] else count
 
     def request_for_summary(self, count: int, budget: int) -> list[Message]:
-        return request_for_summary(self._older()[:count], budget * BYTES_IN_A_TOKEN)
+        return request_for_summary(self._older()[:count], budget)
 
     def summarise(self, count: int, summary: str) -> None:
         if gone := [id(message) for message in self._older()[:count]]:

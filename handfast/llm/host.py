@@ -117,7 +117,7 @@ class Host(Protocol):
         """Wait for a person. None if they approve, and otherwise why not."""
 
     def booking(
-        self, key: str, prompt: PromptSize, answer: int | None, seconds: float
+        self, key: str, prompt: Callable[[], PromptSize], answer: int | None, seconds: float
     ) -> AbstractAsyncContextManager[Booking]:
         """Set tokens of the run's budget aside for one request. Raises BudgetExceeded."""
 
@@ -127,8 +127,10 @@ class Host(Protocol):
         It may if a person has reopened the step since, and the step has made no effect that could depend on it.
         """
 
-    def thread(self, name: str, scope: str, is_stopped: Callable[[], bool]) -> AbstractAsyncContextManager[HeldThread]:
-        """Wait for the turn in one of the team's threads. `scope` names the effect that encloses the conversation."""
+    def thread(
+        self, name: str, conversation: Effect, within: float, is_stopped: Callable[[], bool]
+    ) -> AbstractAsyncContextManager[HeldThread]:
+        """Wait for the turn in one of the team's threads. One that works for a tool waits `within` at most."""
 
     async def is_stopped(self) -> bool:
         """Whether the step has been stopped for good. After a timeout or a drain, it may run again."""

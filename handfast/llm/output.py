@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+from collections import Counter
 from typing import Any
 
 from pydantic import BaseModel, RootModel, ValidationError, create_model
@@ -13,10 +14,12 @@ from handfast.contracts.codec import codec_of
 from handfast.contracts.exceptions import explain
 from handfast.llm.wire import Message
 
-_THINKING = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*|(?:(?!<think>).)*?(?:^|\n)</think>\s*\n", re.DOTALL)
+_IN_TAGS = r"<(think|thinking|thought|reasoning)>.*?</\1>"
+_THINKING = re.compile(r"\s*(<think>).*?</think>\s*|(?:(?!<think>).)*?(?:^|\n)</think>\s*\n", re.DOTALL)
 """Some chat templates open the tag themselves, so that the answer has only the closing one, on a line of its own."""
-_JSON_BEGINS = re.compile(r"""\{\s*["'}]|\[\s*\{""")
-_DECODER = json.JSONDecoder(parse_float=str, parse_int=str)
+_NO_VALUE = re.compile(rf"""{_IN_TAGS}|\{{\s*[^{{}}":\s][^{{}}":]*\}}|\[[^\[\]{{}}]*\]""", re.DOTALL)
+"""This matches thinking, and the brackets that a sentence may have."""
+_OPENS_OR_CLOSES = re.compile(r"[\[{}]|<(?:think|thinking|thought|reasoning)>")
 
 
 class Output:
@@ -60,8 +63,9 @@ class Output:
 
 
 def without_thinking(text: str) -> str:
-    thinking = _THINKING.match(text) if "</think" in text else None
-    return text[thinking.end() :] if thinking else text
+    thinking = _THINKING.match(text) if "</think>" in text else None
+    is_quoted = thinking is not None and not thinking[1] and thinking[0].count("```") % 2
+    return text[thinking.end() :] if thinking and not is_quoted else text
 
 
 def _json_in(text: str) -> str:
@@ -69,18 +73,28 @@ def _json_in(text: str) -> str:
 
     A value is never taken from inside a broken one, or chosen from among several, since that would be a guess.
     """
-    found, position = list[str](), 0
-    while begins := _JSON_BEGINS.search(text, position):
+    found, position = "", 0
+    while mark := _OPENS_OR_CLOSES.search(text, position):
+        if other := _NO_VALUE.match(text, mark.start()):
+            position = other.end()
+            continue
         try:
-            _, position = _DECODER.raw_decode(text, begins.start())
-        except (ValueError, RecursionError):
-            if not found:
-                return text[begins.start() :]
-            position = len(text)
-        found.append(text[begins.start() : position])
-        if found[-1] != found[0]:
+            _, position = _DECODER.raw_decode(text, mark.start())
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"it is not valid JSON: {error}") from None
+        if found and found != text[mark.start() : position]:
             raise ValueError("it holds more than one JSON value")
-    return found[0] if found else text
+        found = text[mark.start() : position]
+    return found or text
+
+
+def _with_each_key_once(pairs: list[tuple[str, Any]]) -> None:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"it has the key {key!r:.100} twice")
+
+
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=_with_each_key_once)
 
 
 def _with_an_object_at_its_root(schema: dict[str, Any]) -> dict[str, Any]:

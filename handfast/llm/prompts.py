@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ INSTRUCTING = ("system", "developer")
 """These are the roles of the messages that hold instructions."""
 UNNAMED = "(a picture)"
 """A thread keeps an `Image` as an attachment with this name."""
+_TEXT_TYPE = re.compile(r"text/.*|application/(.*\+)?(json|xml|yaml|toml)|message/rfc822")
 _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
 
 
@@ -83,6 +85,10 @@ def content_type_of(file: Message, data: bytes) -> str:
     if given == UNKNOWN_TYPE:
         return "application/pdf" if data.startswith(b"%PDF-") else _picture_type(data) or "text/plain"
     return given
+
+
+def is_text(content_type: str) -> bool:
+    return _TEXT_TYPE.fullmatch(content_type.partition(";")[0].strip().lower()) is not None
 
 
 def _picture_type(data: bytes) -> str | None:

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from handfast.contracts.blobs import Blob
 from handfast.core.facts import digest
 from handfast.llm.history import BYTES_IN_A_TOKEN, summary_message
-from handfast.llm.prompts import UNNAMED, File
+from handfast.llm.prompts import UNNAMED, File, is_text
 from handfast.llm.tokens import media_in, size, without_media
 from handfast.llm.wire import Message
 from handfast.telemetry.secrets import Concealer
@@ -45,14 +45,14 @@ class HeldThread(Protocol):
         """Return a file that an exchange of that run refers to."""
 
 
-Summarise = Callable[[str, list[Message]], Awaitable[str]]
-
-
 class Earlier(NamedTuple):
     """This is what a model is sent of a thread: its messages, and the bytes of its files by SHA-256."""
 
     messages: list[Message]
     files: dict[str, Blob]
+
+
+Summarise = Callable[[str, Earlier], Awaitable[str]]
 
 
 async def recall(thread: HeldThread, own_key: str, context_budget: int, summarise: Summarise) -> Earlier:
@@ -61,13 +61,17 @@ async def recall(thread: HeldThread, own_key: str, context_budget: int, summaris
     while count := _overflow(exchanges, context_budget * BYTES_IN_A_TOKEN):
         oldest = exchanges[:count]
         key = f"{own_key}.summary.{digest(*(str(exchange.seq) for exchange in oldest))}"
-        summary = await summarise(key, [message for exchange in oldest for message in exchange.messages])
+        summary = await summarise(key, await _fetched(thread, oldest))
         # Some chat templates want the roles to alternate.
         said = [summary_message(summary), {"role": "assistant", "content": "Understood."}]
         await thread.add(key, json.dumps(said).encode(), in_place_of=oldest)
         exchanges = await thread.read()
         if count == 1:
             break
+    return await _fetched(thread, exchanges)
+
+
+async def _fetched(thread: HeldThread, exchanges: list[Exchange]) -> Earlier:
     files = {}
     for exchange in exchanges:
         for file in (part["attachment"] for part in media_in(exchange.messages) if part["type"] == "attachment"):
@@ -78,10 +82,7 @@ async def recall(thread: HeldThread, own_key: str, context_budget: int, summaris
 
 def _overflow(exchanges: list[Exchange], context: int) -> int:
     """Return how many of the oldest exchanges to summarise, so that the rest take a quarter of the context."""
-    sizes = [
-        size(without_media(one.messages)) + len(media_in(one.messages)) * _TOKENS_FOR_A_FILE * BYTES_IN_A_TOKEN
-        for one in exchanges
-    ]
+    sizes = [size(without_media(one.messages)) + sum(map(_size_of_a_file, media_in(one.messages))) for one in exchanges]
     left, count = sum(sizes), 0
     if left <= context // 2 and len(sizes) <= _MOST_EXCHANGES:
         return 0
@@ -90,6 +91,11 @@ def _overflow(exchanges: list[Exchange], context: int) -> int:
             break
         left, count = left - sizes[count], count + 1
     return count
+
+
+def _size_of_a_file(part: Message) -> int:
+    file = part.get("attachment")
+    return int(file["size"]) if file and is_text(file["content_type"]) else _TOKENS_FOR_A_FILE * BYTES_IN_A_TOKEN
 
 
 async def remember(thread: HeldThread, key: str, messages: list[Message], files: Mapping[str, Blob]) -> None:

@@ -99,9 +99,10 @@ class Measure(NamedTuple):
     media: int
 
 
-def measure(request: Request, media: int) -> Measure:
-    """`media` is the number of tokens to allow for the request's pictures and files."""
+def measure(request: Request, media: int = 0, files: Sequence[str] = ()) -> Measure:
+    """`files` are the request's text files, and `media` is the number of tokens to allow for its other files."""
     texts = [json.dumps(extra, ensure_ascii=False) for extra in (request.tools, request.response_format) if extra]
+    texts += files
     for message in without_media(request.messages):
         texts += _texts({name: value for name, value in message.items() if name != "role"})
     for message in request.messages:  # Some providers count the thinking that is sent back.

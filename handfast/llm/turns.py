@@ -11,7 +11,7 @@ from handfast.contracts import errors
 from handfast.contracts.declarations import spoken
 from handfast.core.entries import TURN, Memo
 from handfast.llm.budget import USUAL_ANSWER, Booking
-from handfast.llm.files import media_tokens
+from handfast.llm.files import measure_with_files
 from handfast.llm.history import ModelTurn
 from handfast.llm.host import Host
 from handfast.llm.tokens import Measure, PromptSize, likely_tokens, measure, media_in
@@ -74,11 +74,14 @@ class Turns:
     ) -> Asked:
         host, seconds = self.host, min(self.timeout, self.time_left())
         prompt = await self._measured(request) if host.has_a_budget else None
-        size = host.clients.estimator.size_of(prompt) if prompt else PromptSize(0, 0)
+
+        def size() -> PromptSize:
+            return host.clients.estimator.size_of(prompt) if prompt else PromptSize(0, 0)
+
         async with host.booking(key, size, answer and answer + room, seconds) as booking:
             request = dataclasses.replace(request, max_tokens=booking.max_tokens)
             completion = await self._in_time(request, booking, seconds, attributes, quietly=quietly)
-            booking.used = _used(completion, size)
+            booking.used = _used(completion, size())
             if prompt and completion.input_tokens:
                 host.clients.estimator.learn(prompt, completion.input_tokens)
             turn = blank.model_copy(update=self._concealed(completion))
@@ -92,9 +95,8 @@ class Turns:
 
     async def _measured(self, request: Request) -> Measure:
         if not media_in(request.messages):
-            return measure(request, 0)
-        per_image = self.host.clients.settings.image_tokens
-        return measure(request, await asyncio.to_thread(media_tokens, request.messages, request.files, per_image))
+            return measure(request)
+        return await asyncio.to_thread(measure_with_files, request, self.host.clients.settings.image_tokens)
 
     async def _in_time(
         self, request: Request, booking: Booking, seconds: float, attributes: dict[str, str], *, quietly: bool

@@ -19,7 +19,7 @@ from handfast.contracts.schema.json_schema import in_one_order
 from handfast.coordinator.views.models import parsed
 from handfast.coordinator.views.steps import gathered_by, outputs_of
 from handfast.core.bodies import WaitDetail
-from handfast.core.effects import Claim, EffectNote
+from handfast.core.effects import Claim, Effect, EffectNote
 from handfast.core.entries import Fact, Memo, Outcome, Output, Wait
 from handfast.core.facts import call_step_id, matching
 from handfast.core.run import RunTree
@@ -293,7 +293,9 @@ class _Recorded(StepHost):
     async def may_ask_again(self, key: str, change: str) -> NoReturn:
         self.refuse(change)
 
-    def thread(self, name: str, scope: str, is_stopped: Callable[[], bool]) -> AbstractAsyncContextManager[HeldThread]:
+    def thread(
+        self, name: str, conversation: Effect, within: float, is_stopped: Callable[[], bool]
+    ) -> AbstractAsyncContextManager[HeldThread]:
         return nullcontext(_NoThread())
 
     async def stream(self, text: str) -> None: ...

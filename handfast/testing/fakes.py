@@ -187,17 +187,21 @@ class _Memory:
         raise UsageError(_NEEDS_A_MESH)
 
     @contextlib.asynccontextmanager
-    async def booking(self, key: str, prompt: PromptSize, answer: int | None, seconds: float) -> AsyncIterator[Booking]:
+    async def booking(
+        self, key: str, prompt: Callable[[], PromptSize], answer: int | None, seconds: float
+    ) -> AsyncIterator[Booking]:
         yield Booking(answer)
 
     async def may_ask_again(self, key: str, change: str) -> bool:
         return False
 
     @contextlib.asynccontextmanager
-    async def thread(self, name: str, scope: str, is_stopped: Callable[[], bool]) -> AsyncIterator[HeldThread]:
+    async def thread(
+        self, name: str, conversation: Effect, within: float, is_stopped: Callable[[], bool]
+    ) -> AsyncIterator[HeldThread]:
         thread = self.threads.setdefault(name, _ThreadInMemory())
         async with thread.lock:
-            thread.author = Author(step=f"{self.step}{scope}", attempt=self.attempt_id)
+            thread.author = Author(step=f"{self.step}{conversation.scope}", attempt=self.attempt_id)
             yield thread
 
     async def is_stopped(self) -> bool:

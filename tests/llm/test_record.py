@@ -8,9 +8,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from handfast import AgentError, Context, Retry, agent
+from handfast import AgentError, Blob, Context, Retry, agent
 from handfast.coordinator.usage import Tally
 from handfast.core.usage import DayOfUsage, Spent, Totals
+from handfast.llm import File
 from handfast.ops.prune import Pruner
 from handfast.ops.replay import Replay
 
@@ -187,3 +188,18 @@ async def test_a_run_can_use_nine_tenths_of_its_budget_and_no_more_than_all(stac
         used.clear()
         assert (await settled(await mesh.publish(Ask(), token_budget=budget))).codes == ["BUDGET_EXCEEDED"]
         assert 0.9 * budget <= sum(used) <= budget
+
+
+@pytest.mark.parametrize("as_a_file", [False, True])
+async def test_requests_that_waited_for_their_tokens_use_what_the_others_have_shown(stack, mesh, provider, as_a_file):
+    text = PROSE * 100
+
+    @agent(owner="a")
+    async def spend(ask: Ask, ctx: Context) -> None:
+        prompt = [File(Blob(text.encode(), "a.txt"))] if as_a_file else text
+        await asyncio.gather(*(ctx.llm.ask(prompt, max_tokens=50) for _ in range(10)), return_exceptions=True)
+
+    provider.answer = lambda _: says("ok", usage=(len(text) // 2, 1))
+    await stack.serve(spend)
+    usage = (await settled(await mesh.publish(Ask(), token_budget=31_000))).usage
+    assert 27_000 < usage.input_tokens + usage.output_tokens <= 31_000

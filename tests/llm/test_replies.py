@@ -52,6 +52,7 @@ def streams(*deltas, finish="stop", more=()):
         f'<think>Is it {{"city": "Rome"}}?</think>{OSLO}',
         f'Is it {{"city": "Rome"}}?\n</think>\n\n{OSLO}',
         f"Here you are:\n{FENCE}JSON\n{OSLO}\n{FENCE}\nAnything else? [1] {{smile}}",
+        f'<thought>{{"city": "Rome"}}</thought>{OSLO}',
         f"It is {OSLO}. Again: {OSLO}",
     ],
 )
@@ -68,6 +69,11 @@ def test_a_typed_answer_is_found_beside_thinking_a_sentence_or_a_fence(text):
         f"[{OSLO}]",
         f"{{'rejected': {OSLO}}}",
         "It is Oslo.",
+        f'{{\n // a comment\n "city": "Rome", "near": {OSLO}}}',
+        f'{{city: "Rome", near: {OSLO}}}',
+        f'"city": "Rome", "near": {OSLO}}}',
+        f"Hm. <think>Maybe {OSLO}</think> I cannot tell.",
+        '{"city": "Rome", "city": "Oslo"}',
         '{"a":' * 100_000,
     ],
     ids=lambda text: text[:30],
@@ -75,6 +81,11 @@ def test_a_typed_answer_is_found_beside_thinking_a_sentence_or_a_fence(text):
 def test_a_typed_answer_is_never_guessed(text):
     with pytest.raises(ValueError, match=r"\w"):
         Output.of(Place).parse(text)
+
+
+@pytest.mark.parametrize("text", ["<reasoning>Asked for.</reasoning> Oslo", f"The tag:\n{FENCE}\n</think>\n{FENCE}"])
+def test_a_text_answer_keeps_the_tags_that_are_no_thinking(text):
+    assert without_thinking(text) == text
 
 
 async def test_tags_and_fences_inside_an_answer_stay_in_it(provider, ask):
@@ -121,10 +132,13 @@ async def test_no_tool_call_is_lost_or_merged_however_its_pieces_are_labelled(pr
         habits = [
             chance.choice(one) for one in (["own", "zero", "none"], ["own", "same", "none"], ["once", "repeated"])
         ]
-        values = [{}, {"to": "A"}, {"to": {"x": "}{"}, "y": {}}]
-        wanted = [
-            (chance.choice(["pay", "tell"]), json.dumps(chance.choice(values))) for _ in range(chance.randint(1, 4))
+        values = [{"to": "A"}, {"to": {"x": "}{"}, "y": {}}]
+        are_told_apart = "own" in habits  # Otherwise two equal calls cannot be told from one that is repeated.
+        arguments = [
+            chance.choice([*values, {}]) if are_told_apart else chance.choice(values) | {"n": number}
+            for number in range(chance.randint(1, 4))
         ]
+        wanted = [(chance.choice(["pay", "tell"]), json.dumps(one)) for one in arguments]
         queues = [list(pieces_of(number, *call, habits, chance)) for number, call in enumerate(wanted)]
         pieces = [queue.pop(0) for queue in queues] if habits[0] == "own" else []
         while queues := [queue for queue in queues if queue]:
@@ -133,6 +147,30 @@ async def test_no_tool_call_is_lost_or_merged_however_its_pieces_are_labelled(pr
         got = (await ask(tools=[TOOL])).tool_calls
         assert [(call.name, call.arguments) for call in got] == wanted, (habits, pieces)
         assert len({call.id for call in got}) == len(got)
+
+
+def piece(arguments, name=None, call_id=None):
+    return {"tool_calls": [{"index": 0, "id": call_id, "function": {"name": name, "arguments": arguments}}]}
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [piece("", "pay", "c"), piece('{"a":'), piece("50}"), piece('{"a": 50}', "pay", "c")],
+        [piece("", "pay"), piece('{"a":'), piece("50}"), piece('{"a": 50}', "pay")],
+        [piece("{}", "pay", "c"), piece('{"a":'), piece(" 50}")],
+        [piece("{}", "pay", "c"), piece('{"a": 50}', "pay", "c")],
+        [{"function_call": {"name": "pay", "arguments": '{"a":'}}, {"function_call": {"arguments": " 50}"}}],
+    ],
+)
+async def test_one_call_is_never_taken_for_two(provider, ask, deltas):
+    provider.in_turn(streams(*deltas, finish="tool_calls"))
+    assert [(call.name, call.arguments) for call in (await ask(tools=[TOOL])).tool_calls] == [("pay", '{"a": 50}')]
+
+
+async def test_an_answer_that_ends_in_a_tool_call_which_never_came_is_broken_off(provider, ask):
+    provider.in_turn(streams({"content": "I am paying it now."}, finish="tool_calls"))
+    assert (await ask(tools=[TOOL])).broken_off
 
 
 REFUSED = {

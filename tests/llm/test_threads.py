@@ -289,3 +289,70 @@ async def test_an_event_that_a_join_takes_is_answered_by_the_join(stack, mesh):
         await added.result(Answer, timeout=0)
     slow.set()
     assert (await added.result(Answer, timeout=30)).text == "late"
+
+
+async def test_events_that_lack_a_chats_id_share_no_thread(stack, mesh, provider):
+    class Said(Event, name="test.said"):
+        chat: str | None
+        text: str
+
+    @prompt("{text}", owner="a", ask={"thread": "chat {chat}"})
+    def listener(said: Said) -> Answer: ...
+
+    provider.answer = lambda _: says({})
+    await stack.serve(listener)
+    for chat in (None, None, "", ""):
+        await (await mesh.publish(Said(chat=chat, text="my card"))).result(Answer, timeout=30)
+    assert [said(request) for request in provider.requests] == [["my card"]] * 4
+
+
+async def test_a_steps_second_conversation_keeps_the_thread_through_a_deploy(stack, mesh, provider):
+    def refund() -> str:
+        return "refunded"
+
+    @agent(owner="a")
+    async def twice(left: Left, ctx: Context) -> None:
+        await ctx.llm.ask("first", thread="chat")
+        await ctx.llm.ask("refund", thread="chat", tools=[Tool(refund, approval=Escalate("people"))])
+
+    provider.answer = lambda request: calls("refund", {}) if said(request)[-1] == "refund" else echo(request)
+    await stack.serve(chatting)
+    async with stack.service(twice):
+        await mesh.publish(Left())
+        [case] = await until(mesh.inbox)
+        later = await mesh.publish(Ask(text="later"))
+        await until(lambda: stack.facts(run=later.id, label="_queued"))
+    await stack.serve(twice)
+    await mesh.decide(case.id, approve=True)
+    await later.result(Answer, timeout=30)
+    assert said(provider.requests[-1]) == ["first", "re first", "refund", None, "refunded", "re refunded", "later"]
+
+
+async def test_two_conversations_whose_tools_want_each_others_threads_do_not_wait_for_ever(stack, mesh, provider):
+    both = asyncio.Barrier(2)
+
+    @agent(owner="a", subscribe=False)
+    async def helper(left: Left, ctx: Context) -> Right:
+        await both.wait()
+        return Right(text=await ctx.llm.ask("inner", thread=left.text, within=0.3))
+
+    @agent(owner="a")
+    async def outer(ask: Ask, ctx: Context) -> Answer:
+        return Answer(text=await ctx.llm.ask(ask.text[1], thread=ask.text[0], tools=[helper]))
+
+    provider.answer = lambda r: calls("helper", {"text": last}) if (last := said(r)[-1]) in ("a", "b") else echo(r)
+    await stack.serve(helper, outer)
+    assert "LLM_LIMIT" in "".join(await asyncio.gather(reply(mesh, "ab"), reply(mesh, "ba")))
+
+
+async def test_a_large_text_file_is_summarised_with_its_content_even_if_the_summary_is_long(stack, mesh, provider):
+    @agent(owner="a")
+    async def reader(ask: Ask, ctx: Context) -> Answer:
+        files = [File(Blob(b"clause 7 " * 12_000, "terms.txt"))] * (ask.text == "read")
+        return Answer(text=await ctx.llm.ask([ask.text, *files], thread="chat"))
+
+    provider.in_turn(says("ok"), says("The terms", finish="length"), says("The terms have 7 clauses."), says("seven"))
+    await stack.serve(reader)
+    assert [await reply(mesh, text) for text in ("read", "How many?")] == ["ok", "seven"]
+    assert [request.get("max_tokens") for request in provider.requests] == [None, 2000, 15_000, None]
+    assert ["clause 7 clause" in json.dumps(request) for request in provider.requests] == [True, True, True, False]

@@ -57,7 +57,8 @@ class LlmNode(Node, frozen=True):
         options = AskOptions(system=fill(params.system, given.lookup), model=params.model or "")
         if params.max_tokens:
             options["max_tokens"] = params.max_tokens
-        if params.thread is not None:
+        # An event that lacks a part of the name has no thread, since all such events would otherwise share one.
+        if params.thread and all(given.lookup(part) not in (None, "") for part, _ in expressions(params.thread)):
             options["thread"] = fill(params.thread, given.lookup)
         # A file that the prompt refers to is sent too, or the model would answer about one that it has never seen.
         named = [given.lookup(expression) for expression, _ in expressions([params.prompt, *self._files])]

@@ -19,6 +19,7 @@ import httpx2
 import openai
 from openai.types.chat import ChatCompletionChunk
 
+from handfast.llm.providers.pieces import ToolCallPieces, joined
 from handfast.llm.wire import LONGEST_ANSWER, Message, too_long
 
 _FINISH_REASONS = {
@@ -83,7 +84,7 @@ class Chunks:
     def __init__(self, response: httpx2.Response) -> None:
         self.response, self._exchange = response, EXCHANGE.get()
         self._deltas: list[dict[str, Any]] = []
-        self._calls = _ToolCalls()
+        self._calls = ToolCallPieces()
         self._model, self._id, self._finish, self._length = "", "", "", 0
         self._usage: dict[str, Any] | None = None
         self._has_news = asyncio.Event()
@@ -122,7 +123,7 @@ class Chunks:
     def _chunk(
         self, pieces: dict[str, Any], calls: list[Message] | None = None, finish: str | None = None, usage: Any = None
     ) -> ChatCompletionChunk:
-        delta = {name: _joined(value) if name in _TEXTS else value for name, value in pieces.items()}
+        delta = {name: joined(value) if name in _TEXTS else value for name, value in pieces.items()}
         choice = {"index": 0, "delta": delta | {"tool_calls": calls}, "finish_reason": finish}
         fixed = {"object": "chat.completion.chunk", "created": 0, "id": self._id, "model": self._model}
         return ChatCompletionChunk.model_validate(fixed | {"choices": [choice], "usage": usage})
@@ -150,7 +151,8 @@ class Chunks:
         said = {name: value for name, value in (choice.get(part) or {}).items() if value and name != "role"}
         if not self._finish or self._finish.lower() in _FINISH_REASONS:  # A later "stop" does not mend an abort.
             self._finish = choice.get("finish_reason") or self._finish
-        for piece in said.pop("tool_calls", ()):
+        older_form = [{"function": said.pop("function_call")}] if "function_call" in said else []
+        for piece in said.pop("tool_calls", older_form):
             self._length += self._calls.add(piece, is_whole=part == "message")
         if isinstance(content := said.get("content"), list):
             texts = (one if isinstance(one, str) else one.get("type") == "text" and one["text"] for one in content)
@@ -170,10 +172,6 @@ class Chunks:
         self._has_news.set()
 
 
-def _joined(pieces: list[str]) -> str:
-    return "".join(pieces).encode(errors="replace").decode()
-
-
 def _with_thinking(usage: dict[str, Any] | None) -> dict[str, Any] | None:
     """Return the usage with thinking in its completion tokens. Some servers count that only in the total."""
     if not usage or usage.get("prompt_tokens") is None or usage.get("completion_tokens") is None:
@@ -184,64 +182,3 @@ def _with_thinking(usage: dict[str, Any] | None) -> dict[str, Any] | None:
     thinking = {"completion_tokens_details": details | {"reasoning_tokens": unlisted}} if unlisted else {}
     completion += unlisted
     return usage | thinking | {"completion_tokens": completion, "total_tokens": prompt + completion}
-
-
-@dataclass
-class _ToolCall:
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    others: dict[str, Any] = field(default_factory=dict)
-    """These are the provider's own fields, such as a signature."""
-
-    def is_followed_by(self, call_id: str, name: str, arguments: str) -> bool:
-        """Return whether a piece with this call's index begins another call. Some servers repeat the id and name."""
-        if not (name and self.name):
-            return False
-        if name != self.name or (call_id and self.id and call_id != self.id):
-            return True
-        return arguments.lstrip().startswith("{") and self.is_complete()
-
-    def is_complete(self) -> bool:
-        if not next((piece.rstrip() for piece in reversed(self.arguments) if piece.strip()), "").endswith("}"):
-            return False
-        try:
-            return isinstance(json.loads("".join(self.arguments)), dict)
-        except (ValueError, RecursionError):
-            return False
-
-
-class _ToolCalls:
-    """This class collects the pieces of a response's tool calls, which an index alone does not tell apart."""
-
-    def __init__(self) -> None:
-        self._calls: list[_ToolCall] = []
-        self._by_index: dict[int | None, _ToolCall] = {}
-        self._by_id: dict[tuple[int | None, str], _ToolCall] = {}
-
-    def add(self, piece: dict[str, Any], *, is_whole: bool) -> int:
-        """Add a piece, and return its size."""
-        function, index, call_id = piece.get("function") or {}, piece.get("index"), piece.get("id") or ""
-        name, arguments = function.get("name") or "", function.get("arguments") or ""
-        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        call = self._by_id.get((index, call_id)) or self._by_index.get(index)
-        if call and not name and arguments.lstrip().startswith("{") and call.is_complete():
-            name = call.name  # The first piece of this call repeated the last one's id and name.
-        if call is None or is_whole or call.is_followed_by(call_id, name, arguments):
-            self._calls.append(call := _ToolCall())
-        self._by_index[index] = self._by_index[None] = call
-        if call_id:
-            self._by_id[index, call_id] = call
-        call.id, call.name = call.id or call_id, call.name or name
-        call.arguments.append(arguments)
-        call.others |= {key: piece[key] for key in piece.keys() - {"index", "id", "type", "function"} if piece[key]}
-        return len(arguments) + 100 * (len(call.arguments) == 1)
-
-    def whole(self) -> list[Message]:
-        calls, taken = [], set[str]()
-        for index, call in enumerate(self._calls):
-            call_id = call.id if call.id and call.id not in taken else f"{call.id or 'call'}_{index}"
-            taken.add(call_id)
-            function = {"name": call.name or "unnamed", "arguments": _joined(call.arguments)}
-            calls.append(call.others | {"index": index, "id": call_id, "type": "function", "function": function})
-        return calls

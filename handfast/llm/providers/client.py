@@ -133,6 +133,8 @@ def _completion(response: ModelResponse, route: Route, origin: str, broken_off: 
     if usage.input_tokens or usage.output_tokens:
         completion.input_tokens, completion.output_tokens = usage.input_tokens, usage.output_tokens
         completion.cost = route.cost(usage, completion.answered_by)
+    if finish == "tool_call" and not any(isinstance(part, ToolCallPart) for part in response.parts):
+        broken_off = broken_off or "tool_calls, though it has none"
     if finish == "content_filter":
         completion.refusal = str(details.get("refusal") or "a content filter stopped it")
     elif broken_off or finish not in ("stop", "tool_call", "length") or response.state != "complete":

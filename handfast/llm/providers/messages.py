@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
 import uuid
 from collections.abc import Mapping
 from email.message import Message as EmailMessage
@@ -29,12 +28,11 @@ from pydantic_ai.messages import (
 )
 
 from handfast.contracts.errors import LlmBadRequest
-from handfast.llm.prompts import UNNAMED, content_type_of
+from handfast.llm.prompts import UNNAMED, content_type_of, is_text
 from handfast.llm.wire import Message, ProviderState, as_json_object
 from handfast.telemetry.secrets import Concealer
 
 _PARTS: TypeAdapter[list[ModelResponsePart]] = TypeAdapter(list[ModelResponsePart])
-_TEXT_TYPE = re.compile(r"text/.*|application/(.*\+)?(json|xml|yaml|toml)|message/rfc822")
 _BYTE_ORDER_MARK = "\ufeff"
 _KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "provider_state"}
 _KNOWN_PARTS = {"text", "image_url", "input_audio", "file", "attachment"}
@@ -174,7 +172,7 @@ class Translation:
 def _file(data: bytes, name: str, content_type: str) -> UserContent:
     """Return a text file as text, which every provider takes."""
     (header := EmailMessage())["content-type"] = content_type
-    if not _TEXT_TYPE.fullmatch(media_type := header.get_content_type()):
+    if not is_text(media_type := header.get_content_type()):
         return BinaryContent(data, media_type=media_type)
     encoding = header.get_content_charset() or json.detect_encoding(data)  # This goes by the byte-order mark.
     try:
