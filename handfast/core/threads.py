@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from handfast.contracts.errors import WorkerCrashed
 from handfast.core.entries import RETRY, Fact, Wait
-from handfast.core.facts import digest, run_token
+from handfast.core.facts import Address, digest, run_token
 
 THREADS = "thread"
 """The section of the table that holds the threads."""
@@ -58,7 +58,7 @@ class Place(BaseModel, frozen=True):
 class Link(BaseModel, frozen=True):
     """A link says where in the log one exchange is. A summary has no author."""
 
-    run: str
+    address: Address
     seq: int
     author: Author | None = None
 

@@ -148,13 +148,13 @@ class ThreadTurn:
         return list(filter(None, found))
 
     async def _exchange(self, link: Link) -> Exchange | None:
-        fact = await self._log.at(link.run, link.seq)
-        return Exchange(link.seq, link.run, json.loads(await self._log.data(fact))) if fact else None
+        fact = await self._log.get(link.address, link.seq)
+        return Exchange(link.seq, link.address.run, json.loads(await self._log.data(fact))) if fact else None
 
     async def add(self, key: str, messages: bytes, *, in_place_of: Sequence[Exchange] = ()) -> None:
         self._log.check_size(len(messages))
         fact = await self._store(f"{key} exchange", messages, Memo(topic=EXCHANGE))
-        link = Link(run=self._step.run, seq=fact.seq, author=None if in_place_of else self._place.author)
+        link = Link(address=fact.address, seq=fact.seq, author=None if in_place_of else self._place.author)
 
         def added(old: Thread) -> Thread:
             if in_place_of:

@@ -26,6 +26,7 @@ from handfast.contracts.policies import Escalate
 from handfast.core.catalog import Registered
 from handfast.core.effects import Claim, Effect, EffectNote
 from handfast.core.entries import Memo
+from handfast.core.facts import matching
 from handfast.core.threads import Author, Link, Thread
 from handfast.llm.budget import Booking
 from handfast.llm.clients import Clients
@@ -98,9 +99,9 @@ class _ThreadInMemory:
     async def add(self, key: str, messages: bytes, *, in_place_of: Sequence[Exchange] = ()) -> None:
         seq = self._exchanges.setdefault(key, Exchange(len(self._exchanges) + 1, "", json.loads(messages))).seq
         if in_place_of:
-            self._state = self._state.with_summary(Link(run="", seq=seq), [one.seq for one in in_place_of])
+            self._state = self._state.with_summary(Link(address=matching(), seq=seq), [one.seq for one in in_place_of])
         else:
-            self._state = self._state.with_exchange(Link(run="", seq=seq, author=self.author))
+            self._state = self._state.with_exchange(Link(address=matching(), seq=seq, author=self.author))
 
     async def attach(self, data: bytes) -> None:
         self._files[hashlib.sha256(data).hexdigest()] = data
