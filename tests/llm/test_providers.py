@@ -15,7 +15,7 @@ from handfast.llm import File
 from support import ROOT, providers, settled, until
 from support.events import Answer, Ask
 from support.providers import breaks_off, calls, fails, runs_out, says
-from teams.thinking import dying_between_turns
+from teams.talking import End, Start, talker
 
 # Each way to reach a mock: its name, the prefix of the model's name, and the variables for its URL and its key.
 COMPATIBLE = ("OPENAI_BASE_URL", "OPENAI_API_KEY")
@@ -131,13 +131,13 @@ async def test_a_conversation_with_tools_goes_on_after_a_crash_between_its_turns
     mock.in_turn(calls(("act", {"step": 1}), ("act", {"step": 2})), says({"text": "finished"}))
     with monkeypatch.context() as doomed:
         doomed.setenv("TEST_DIES", "yes")
-        first = await stack.spawn("teams.thinking:dying_between_turns", ack_wait=1)
-    run = await mesh.publish(Ask())
+        first = await stack.spawn("teams.talking", ack_wait=1)
+    run = await mesh.publish(Start())
     await until(lambda: first.poll() is not None)
     assert len(mock.requests) == 1
     monkeypatch.setenv("TEST_FOLDER", str(stack.folder))
-    await stack.serve(dying_between_turns, ack_wait=1)
-    assert (await run.result(Answer, timeout=60)).text == "finished"
+    await stack.serve(talker, ack_wait=1)
+    assert (await run.result(End, timeout=60)).text == "finished"
     assert [note["step"] for note in stack.notes("act")] == [1, 2]
     assert (len(mock.requests), mock.refused) == (2, [])
     if way not in ("openai-chat", "vllm", "vllm with no prefix"):

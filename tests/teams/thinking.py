@@ -1,9 +1,6 @@
 """Agents that call a model."""
 
 import asyncio
-import json
-import os
-import signal
 
 from handfast import Context, Escalate, agent
 from handfast.llm import Tool
@@ -32,22 +29,6 @@ async def spend(left: Left, ctx: Context) -> None:
 
 
 first, second, third = (agent(owner="a", name=name)(spend) for name in ("first", "second", "third"))
-
-
-class DyingAtTheSecond(list):
-    """Kills the process once the results of two tool calls are stored."""
-
-    def append(self, call):
-        super().append(call)
-        if len(self) == 2:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-
-@agent(owner="a")
-async def dying_between_turns(ask: Ask, ctx: Context) -> Answer:
-    if os.environ.get("TEST_DIES"):
-        ctx.llm.tool_calls = DyingAtTheSecond()
-    return await ctx.llm.ask("Go", output=Answer, tools=[act], options=json.loads(os.environ["TEST_OPTIONS"]))
 
 
 @agent(owner="a")

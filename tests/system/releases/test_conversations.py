@@ -5,8 +5,8 @@ import json
 import pytest
 
 from support import providers, settled
-from support.events import Answer, Ask
 from support.providers import calls, says
+from teams.talking import End, Start
 
 
 @pytest.mark.parametrize("name", ["gemini-compatible", "deepseek"])
@@ -16,13 +16,13 @@ async def test_a_conversation_that_failed_on_its_second_turn_is_redriven(old, ne
         for variable, value in (settings | {"TEST_OPTIONS": "{}"}).items():
             monkeypatch.setenv(variable, value)
         mock.in_turn(calls(("act", {"step": 1})), says({"text": "finished"}))
-        before = await old.spawn("teams.thinking:dying_between_turns")
-        run = await new.mesh.publish(Ask())
+        before = await old.spawn("teams.talking")
+        run = await new.mesh.publish(Start())
         assert (await settled(run)).codes == ["LLM_BAD_REQUEST"]
         before.kill()
-        await new.spawn("teams.thinking:dying_between_turns")
+        await new.spawn("teams.talking")
         await new.mesh.redrive(run.id)
-        assert (await run.result(Answer, timeout=60)).text == "finished"
+        assert (await run.result(End, timeout=60)).text == "finished"
     assert [note["step"] for note in new.notes("act")] == [1]
     assert "done" in json.dumps(mock.requests[1]["messages"])
     assert [(row.team, row.model, row.requests) for row in await new.mesh.usage()] == [("a", mock.model, 2)]
