@@ -58,6 +58,10 @@ class TooFewNodes(BusUnavailable):
     """The cluster cannot place so many copies, though more nodes may be starting."""
 
 
+class NoResponders(BusUnavailable):
+    """Nobody was listening at the subject, so the request was not delivered."""
+
+
 class NotPermitted(BusError):
     """The server's permissions refuse this user a subject."""
 
@@ -332,7 +336,7 @@ class Connection:
         if (asked := self._asked.pop(message.subject, None)) is None or asked[1].done():
             return
         if message.headers and message.status == "503":
-            asked[1].set_exception(BusUnavailable("nothing answers on the server"))
+            asked[1].set_exception(NoResponders("nothing answers on the server"))
         else:
             asked[1].set_result(message.data)
 

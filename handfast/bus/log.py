@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +19,7 @@ from handfast.bus.stream import Message, Stream, Write, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
-from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
+from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, TooLarge
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact, Stopped, stored
@@ -289,9 +290,17 @@ class Log:
         if fact.is_large:
             return self.attachments.of_run(fact.address.run, await self._blob(fact, "dataref"))
         whole = fact if fact.data is not None else await self.get(fact.address, fact.seq)
+        if whole is None:
+            whole = await self.connection.retry(functools.partial(self._from_a_current_node, fact))
         if whole is None or whole.data is None:
             raise InvalidEvent("it is not in the log")
         return self.attachments.of_run(fact.address.run, whole.data)
+
+    async def _from_a_current_node(self, fact: Fact) -> Fact | None:
+        """A leader that has been cut off goes on answering for a moment, and lacks what its successor has stored."""
+        if (await self.stream.bounds())[1] < fact.seq:
+            raise BusUnavailable("the node that answers is behind the others")
+        return await self.get(fact.address, fact.seq)
 
     async def body(self, fact: Fact, model: type[M]) -> M:
         """Return the data of one of handfast's own facts. Raises InvalidInput."""

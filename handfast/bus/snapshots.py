@@ -6,7 +6,9 @@ import asyncio
 import json
 from typing import IO, Any
 
-from handfast.bus.connection import Connection
+import tenacity
+
+from handfast.bus.connection import Connection, NoResponders
 from handfast.bus.wire import Received
 from handfast.contracts.exceptions import BusError
 
@@ -37,9 +39,20 @@ async def save(connection: Connection, stream: str, file: IO[bytes]) -> dict[str
     return {"config": info["config"], "state": info["state"]}
 
 
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(NoResponders),
+    wait=tenacity.wait_fixed(0.1),
+    stop=tenacity.stop_after_delay(10),
+    reraise=True,
+)
+async def _send(connection: Connection, subject: str, chunk: bytes) -> bytes:
+    """In a cluster, this node may not yet have heard that another listens for the chunks."""
+    return await connection.request(subject, chunk, timeout=_LONGEST_SILENCE)
+
+
 async def restore(connection: Connection, info: dict[str, Any], file: IO[bytes]) -> None:
     subject = (await connection.api(f"STREAM.RESTORE.{info['config']['name']}", info))["deliver_subject"]
     while chunk := file.read(_CHUNK):
-        if trouble := await connection.request(subject, chunk, timeout=_LONGEST_SILENCE):
+        if trouble := await _send(connection, subject, chunk):
             raise BusError(f"the server refused a part of the backup: {trouble.decode(errors='replace')}")
     await connection.ask_once(subject, b"", _LONGEST_RESTORE)

@@ -219,3 +219,20 @@ def test_a_wrong_setting_is_named(monkeypatch, name, value):
     with pytest.raises(UsageError, match=f"HANDFAST_{name}: ") as raised:
         Mesh()
     assert "hunter2" not in str(raised.value)
+
+
+async def test_a_fact_that_a_stale_leader_lacks_is_not_taken_for_a_missing_one(stack, mesh, monkeypatch):
+    run, log = await mesh.publish(Ask(text="stored")), mesh.bus.log
+    root, ask, stale = (await run.root()).without_body(), mesh.bus.connection.api, iter(range(3))
+
+    async def api(operation, request=None):
+        if next(stale, None) is None:
+            return await ask(operation, request)
+        if operation.startswith("STREAM.MSG.GET"):
+            return await ask(operation, {"seq": root.seq + 1})
+        info = await ask(operation, request)
+        return info | {"state": info["state"] | {"last_seq": root.seq - 1}}
+
+    monkeypatch.setattr(mesh.bus.connection, "api", api)
+    assert await log.data(root) == b'{"text":"stored"}'
+    assert next(stale, None) is None
