@@ -204,7 +204,8 @@ async def test_a_replay_leaves_the_thread_alone_and_a_prune_forgets_it_with_its_
     assert said(provider.requests[-1]) == ["three"]
 
 
-async def test_a_prompt_agent_and_a_flow_take_their_thread_and_files_from_the_event(stack, mesh, provider):
+@pytest.mark.parametrize("params", [{"files": "{{ input.photos }}"}, {"prompt": "Compare. {{ input.photos }}"}])
+async def test_a_prompt_agent_and_a_flow_take_their_thread_and_files_from_the_event(stack, mesh, provider, params):
     class Upload(Event, name="test.upload"):
         claim: str
         document: Blob
@@ -219,7 +220,7 @@ async def test_a_prompt_agent_and_a_flow_take_their_thread_and_files_from_the_ev
     @agent(owner="a", subscribe=False)
     def declares(query: Query) -> Answer: ...
 
-    node = {"prompt": "Compare.", "files": "{{ input.photos }}", "thread": "claim {{ input.claim }}"}
+    node = {"prompt": "Compare.", "thread": "claim {{ input.claim }}"} | params
     nodes = [
         {"id": "ask", "type": "llm", "params": node},
         {"id": "end", "type": "output", "params": {"value": {"text": "{{ ask.output.text }}"}}},
@@ -233,7 +234,7 @@ async def test_a_prompt_agent_and_a_flow_take_their_thread_and_files_from_the_ev
     await (await mesh.publish(Query(claim="1", photos=[Blob(b"\x89PNG", "a.png")]))).result(Answer, timeout=30)
     first, _, second = said(provider.requests[-1])
     assert [part.get("text", part["type"]) for part in first] == ["Read 1.pdf for 1.", "file"]
-    assert [part.get("text", part["type"]) for part in second] == ["Compare.", "image_url"]
+    assert [part.get("text", part["type"]).split()[0] for part in second] == ["Compare.", "image_url"]
 
 
 async def test_contexts_that_share_a_script_share_their_threads():

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field
 
-from handfast.contracts import jsontext
-from handfast.contracts.blobs import KIND, Blob
+from handfast.contracts.references import references_among
 from handfast.contracts.schema.json_schema import Schema
 from handfast.flows.nodes.base import Node, NodeContext, Part, TypeChecker
+from handfast.flows.nodes.http_content import holds_a_blob
 from handfast.flows.templates import expressions, fill, whole
 from handfast.llm.ask import AskOptions
 from handfast.llm.prompts import with_files
@@ -47,7 +44,7 @@ class LlmNode(Node, frozen=True):
 
     def typed(self, typing: TypeChecker) -> Schema:
         for reference in self._files:
-            if not (whole(reference) and KIND in json.dumps(typing.of(reference), default=str)):
+            if not (whole(reference) and holds_a_blob(typing.of(reference))):
                 typing.problem(f"{_NO_FILES}, such as '{{{{ input.document }}}}'", ("params", "files"))
         text = {"properties": {"text": {"type": "string"}}, "required": ["text"]}
         return typing.declared(self.params.output or text, ("params", "output"))
@@ -61,17 +58,10 @@ class LlmNode(Node, frozen=True):
         if params.thread and all(given.lookup(part) not in (None, "") for part, _ in expressions(params.thread)):
             options["thread"] = fill(params.thread, given.lookup)
         # A file that the prompt refers to is sent too, or the model would answer about one that it has never seen.
-        named = [given.lookup(expression) for expression, _ in expressions([params.prompt, *self._files])]
-        prompt, ask = with_files(fill(params.prompt, given.lookup), _blobs_in(named)), given.context.llm.ask
+        named = [one for one, _ in expressions(params.prompt) if holds_a_blob(given.schema_of(one))]
+        values = [given.lookup(one) for one in (*named, *(one for one, _ in expressions(self._files)))]
+        files = [reference.blob for reference in references_among(values)]
+        prompt, ask = with_files(fill(params.prompt, given.lookup), files), given.context.llm.ask
         if params.output:
             return await ask(prompt, output=given.returns, **options)
         return given.output(text=await ask(prompt, **options))
-
-
-def _blobs_in(value: Any) -> Iterator[Blob]:
-    if isinstance(value, dict) and value.get("kind") == KIND:
-        with contextlib.suppress(ValidationError):
-            yield TypeAdapter(Blob).validate_json(jsontext.dumps(value))
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _blobs_in(item)
