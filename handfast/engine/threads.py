@@ -26,6 +26,7 @@ from handfast.engine.slots import Slot
 from handfast.llm.thread import Exchange
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 2.0
+_LONGEST_LAG = 15.0
 
 Store = Callable[[str, bytes, Memo], Awaitable[Fact]]
 """Stores a memo of the step under a key, unless one is stored, and returns the one that stands."""
@@ -120,7 +121,20 @@ class ThreadTurn:
         journal = (await self._log.read(Address(place.run, "*", place.agent, place.token, "*"))).facts
         if place.is_given_up(journal) or await self._log.is_cancelled(place.run):
             return True
-        return await self._log.at(place.run, place.since) is None  # Its run has been pruned.
+        return await self._unless_pruned(lambda: self._log.at(place.run, place.since), place.since) is None
+
+    async def _unless_pruned(self, read: Callable[[], Awaitable[Fact | None]], seq: int) -> Fact | None:
+        """Read a fact that was stored. A node that is behind the others lacks it too, so that one is waited for.
+
+        The wait has a limit, since a backup under load may hold a row that is newer than its log.
+        """
+        if fact := await read():
+            return fact
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_LAG):
+                while (await self._log.stream.bounds())[1] < seq:
+                    await asyncio.sleep(_LONGEST_LAG / 100)
+        return await read()
 
     async def _works_for_a_tool(self, catalog: Catalog) -> bool:
         """Return whether a tool has called this step. Raises LlmBadRequest if the tool is the thread's holder's."""
@@ -148,7 +162,7 @@ class ThreadTurn:
         return list(filter(None, found))
 
     async def _exchange(self, link: Link) -> Exchange | None:
-        fact = await self._log.get(link.address, link.seq)
+        fact = await self._unless_pruned(lambda: self._log.get(link.address, link.seq), link.seq)
         return Exchange(link.seq, link.address.run, json.loads(await self._log.data(fact))) if fact else None
 
     async def add(self, key: str, messages: bytes, *, in_place_of: Sequence[Exchange] = ()) -> None:

@@ -5,12 +5,13 @@ import json
 
 import pytest
 
-from handfast import Blob, Context, Escalate, Event, Flow, Retry, RunFailed, agent, join, prompt, testing
+from handfast import Blob, Context, Escalate, Event, Flow, Mesh, Retry, RunFailed, agent, join, prompt, testing
 from handfast.llm import File, Image, Tool
+from handfast.ops import backup
 from handfast.ops.prune import Pruner
 from handfast.ops.replay import Replay
 
-from support import settled, until
+from support import Stack, settled, until
 from support.events import Answer, Ask, Left, Right
 from support.openai_server import calls, error, says
 from teams.thinking import chatting
@@ -357,3 +358,32 @@ async def test_a_large_text_file_is_summarised_with_its_content_even_if_the_summ
     assert [await reply(mesh, text) for text in ("read", "How many?")] == ["ok", "seven"]
     assert [request.get("max_tokens") for request in provider.requests] == [None, 2000, 15_000, None]
     assert ["clause 7 clause" in json.dumps(request) for request in provider.requests] == [True, True, True, False]
+
+
+async def test_a_node_that_is_behind_makes_no_thread_forget(stack, mesh, provider, monkeypatch):
+    provider.answer = echo
+    log = (await stack.serve(chatting))._bus.log
+    await reply(mesh, "one")
+    get, misses = log.get, [None]
+
+    async def stale(address, seq=0):
+        return misses.pop() if misses and address.verb == "exchange" and seq else await get(address, seq)
+
+    monkeypatch.setattr(log, "get", stale)
+    await reply(mesh, "two")
+    assert (said(provider.requests[-1]), misses) == (["one", "re one", "two"], [])
+
+
+async def test_a_thread_and_the_totals_of_usage_come_back_from_a_backup(stack, mesh, provider, server, tmp_path):
+    provider.answer = echo
+    async with stack.service(chatting):
+        await reply(mesh, "one")
+    await mesh.usage()
+    await backup.back_up(mesh.bus, tmp_path / "mesh.zip")
+    async with Mesh(**(settings := stack.settings | {"url": server.url})) as empty:
+        await backup.restore(empty.bus, tmp_path / "mesh.zip")
+    async with Stack(tmp_path, **settings) as fresh:
+        await fresh.serve(chatting)
+        await reply(fresh.mesh, "two")
+        assert [row.requests for row in await fresh.mesh.usage()] == [2]
+    assert said(provider.requests[-1]) == ["one", "re one", "two"]
