@@ -12,9 +12,9 @@ import pydantic_core
 from pydantic_core import SchemaValidator, ValidationError
 
 from handfast.contracts import blobs, jsontext
-from handfast.contracts.blobs import KIND, Blob, JsonWithBlobs, may_refer, source_of
+from handfast.contracts.blobs import KIND, UNKNOWN_TYPE, Blob, JsonWithBlobs, is_content_type, may_refer, source_of
 from handfast.contracts.codec import BASE64
-from handfast.contracts.exceptions import FieldProblem, InvalidEvent, TooLarge, UsageError
+from handfast.contracts.exceptions import FieldProblem, InvalidEvent, NotFound, TooLarge, UsageError
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.places import TypedPlace
@@ -138,6 +138,21 @@ def _knowing(original: bytes, data: bytes, added: list[Blob]) -> bytes:
     if isinstance(original, JsonWithBlobs):
         return JsonWithBlobs.of(data, source_of(added, original.source), original.blobs.union(added))
     return JsonWithBlobs.of(data, source_of(added), added) if added else data
+
+
+async def first_missing(blobs: Iterable[Blob]) -> Blob | None:
+    """Return the first Blob whose bytes cannot be read, as when a model has made its reference up."""
+    for blob in dict.fromkeys(blobs):
+        try:
+            await blob.read()
+        except NotFound:
+            return blob
+    return None
+
+
+def header_type(blob: Blob) -> str:
+    """Return an attachment's content type for a header. Its sender chose it, so it may be any text."""
+    return blob.content_type.strip() if is_content_type(blob.content_type) else UNKNOWN_TYPE
 
 
 def file_name(blob: Blob) -> str:

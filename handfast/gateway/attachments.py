@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 from fastapi import Response
 
-from handfast.contracts.blobs import UNKNOWN_TYPE, Blob, is_content_type, reading_from
+from handfast.contracts.blobs import Blob, reading_from
 from handfast.contracts.exceptions import NotFound
-from handfast.contracts.references import file_name, references_among
+from handfast.contracts.references import file_name, header_type, references_among
 from handfast.core.facts import run_token
 from handfast.gateway.roles import APPROVER, PUBLISHER, VIEWER
 from handfast.gateway.routing import Caller, TheMesh, guarded_router, roles
@@ -62,7 +62,7 @@ async def _as_a_download(blob: Blob) -> Response:
     name = file_name(blob)
     in_ascii = re.sub(r"[^A-Za-z0-9 ._()+,=@-]", "_", name)
     headers = {
-        "Content-Type": blob.content_type.strip() if is_content_type(blob.content_type) else UNKNOWN_TYPE,
+        "Content-Type": header_type(blob),
         "Content-Disposition": f"attachment; filename=\"{in_ascii}\"; filename*=UTF-8''{quote(name, safe='')}",
     }
     return Response(await blob.read(), headers=headers)

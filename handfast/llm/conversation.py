@@ -17,7 +17,7 @@ from handfast.contracts import errors
 from handfast.contracts.blobs import KIND, Blob
 from handfast.contracts.contract import DEFAULT_LADDERS
 from handfast.contracts.declarations import spoken
-from handfast.contracts.exceptions import NotFound
+from handfast.contracts.references import first_missing
 from handfast.core.effects import Claim
 from handfast.core.facts import digest
 from handfast.llm.context import StepContext
@@ -90,8 +90,8 @@ class Conversation:
                     self.history.summarise(turn.summarises, _summary(turn))
                 elif turn.is_last:
                     answer = self.output.parse(_summary(turn) if self.is_a_summary else _text(turn))
-                    if KIND in turn.text:
-                        await _check_files(answer)
+                    if KIND in turn.text and (blob := await first_missing(blobs_in(answer))):
+                        raise ValueError(f"there is no file {blob.name!r} with that sha256 and size")
                     if self._replaying and await self._has_a_next_turn():
                         continue
                     self.history.messages.append(turn.message())
@@ -235,15 +235,6 @@ def _countdown(host: Host, within: float) -> Callable[[], float]:
         return left
 
     return time_left
-
-
-async def _check_files(answer: object) -> None:
-    """Raise ValueError if the model has made a reference up, or copied one wrongly."""
-    for blob in blobs_in(answer):
-        try:
-            await blob.read()
-        except NotFound:
-            raise ValueError(f"there is no file {blob.name!r} with that sha256 and size") from None
 
 
 def _text(turn: ModelTurn) -> str:

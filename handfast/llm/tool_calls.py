@@ -9,8 +9,7 @@ from typing import Any
 
 from handfast.contracts import errors, jsontext
 from handfast.contracts.blobs import OWN_RUN
-from handfast.contracts.exceptions import NotFound
-from handfast.contracts.references import references_among
+from handfast.contracts.references import first_missing, references_among
 from handfast.core.effects import Claim
 from handfast.core.entries import TOOL, Memo
 from handfast.core.facts import digest
@@ -113,13 +112,8 @@ async def _require_attachments(arguments: Any) -> None:
     """Raise ToolError if the model has written a reference whose bytes the run does not have."""
     if OWN_RUN.get() is None:  # A test is calling the handler directly, so there is no run.
         return
-    for blob in dict.fromkeys(reference.blob for reference in references_among(arguments)):
-        try:
-            await blob.read()
-        except NotFound:
-            raise ToolError(
-                f"the arguments are wrong: this run has no file {blob.name!r} like that. {COPY_A_FILE}"
-            ) from None
+    if blob := await first_missing(reference.blob for reference in references_among(arguments)):
+        raise ToolError(f"the arguments are wrong: this run has no file {blob.name!r} like that. {COPY_A_FILE}")
 
 
 def _restored(written: Any, shown: Any, approved: Any) -> Any:

@@ -13,11 +13,10 @@ from urllib.parse import quote_plus, urlencode, urlsplit
 from xml.sax.saxutils import escape
 
 from handfast.contracts import jsontext
-from handfast.contracts.blobs import UNKNOWN_TYPE, is_content_type
 from handfast.contracts.codec import BASE64, bytes_as_json, bytes_from_json
 from handfast.contracts.errors import FlowError
 from handfast.contracts.exceptions import NotFound
-from handfast.contracts.references import as_blob
+from handfast.contracts.references import as_blob, header_type
 from handfast.contracts.schema.json_schema import Schema, is_blob
 from handfast.contracts.schema.navigation import items_of, kinds, options
 from handfast.flows.nodes.base import NodeContext
@@ -126,7 +125,7 @@ async def _file_of(value: Any) -> _File | None:
         content = await blob.read()
     except NotFound as error:
         raise FlowError(f"the file {blob.name!r} cannot be sent, since {error}") from None
-    return _File(blob.name, content, blob.content_type.strip() if is_content_type(blob.content_type) else UNKNOWN_TYPE)
+    return _File(blob.name, content, header_type(blob))
 
 
 async def _multipart(fields: dict[str, Any]) -> Body:
