@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from handfast.contracts.errors import AgentError
     from handfast.contracts.events import Escalated, Event
     from handfast.contracts.exceptions import HandfastError, RunConflict, RunFailed
-    from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry
+    from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Undo
+    from handfast.contracts.schedule import Schedule, Tick
     from handfast.contracts.versions.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype, Scale
     from handfast.coordinator.mesh import Mesh
     from handfast.coordinator.run import Run
@@ -33,7 +34,8 @@ else:
             "handfast.contracts.errors": ["AgentError"],
             "handfast.contracts.events": ["Escalated", "Event"],
             "handfast.contracts.exceptions": ["HandfastError", "RunConflict", "RunFailed"],
-            "handfast.contracts.policies": ["Breaker", "Escalate", "Fallback", "RateLimit", "Retry"],
+            "handfast.contracts.policies": ["Breaker", "Escalate", "Fallback", "RateLimit", "Retry", "Undo"],
+            "handfast.contracts.schedule": ["Schedule", "Tick"],
             "handfast.contracts.versions.changes": [
                 "Add",
                 "Compute",
@@ -77,7 +79,10 @@ __all__ = [
     "RunConflict",
     "RunFailed",
     "Scale",
+    "Schedule",
     "Service",
+    "Tick",
+    "Undo",
     "agent",
     "converter",
     "join",

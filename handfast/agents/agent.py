@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
 from handfast.agents.context import Context
+from handfast.agents.undo import read_undo
 from handfast.contracts import expressions
 from handfast.contracts.call_models import CallModels
 from handfast.contracts.contract import Contract, ErrorSpec, JoinSpec
@@ -16,7 +18,9 @@ from handfast.contracts.declarations import Duration, Site, is_agent_name, secon
 from handfast.contracts.errors import BUILT_IN, FINAL, AgentError, code_of
 from handfast.contracts.events import Event, why_not_an_event
 from handfast.contracts.exceptions import suggestion
-from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Rung
+from handfast.contracts.line_fields import line_field
+from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Rung, Undo
+from handfast.contracts.schedule import Schedule
 from handfast.contracts.schema.json_schema import schema_of
 from handfast.contracts.schema.navigation import inlined
 from handfast.contracts.signature import Signature, distinct, read_signature, spec_of
@@ -58,6 +62,14 @@ class Options(TypedDict, total=False):
     """With False, events of the input type do not start the agent."""
     expose: bool
     """With True, the gateway offers it as an MCP tool and as an A2A agent."""
+    ordered_by: str
+    """A field of the input. The steps for one value of it run one at a time, in the order of the log."""
+    fair_by: str
+    """A field of the input. Its values take turns, so that one value's backlog does not delay the others."""
+    undo: Callable[..., Any]
+    """A function of the step's input and output, which runs if the run is cancelled and the step has succeeded."""
+    schedule: Schedule
+    """When the agent runs by itself. Its input is then a `Tick`."""
 
 
 class Agent(Generic[P, R]):
@@ -75,7 +87,7 @@ class Agent(Generic[P, R]):
         site = Site.here()
         functools.update_wrapper(self, handler)
         self.handler, self.signature, self.site = handler, signature, str(site)
-        self.is_async = inspect.iscoroutinefunction(inspect.unwrap(handler)) or inspect.iscoroutinefunction(handler)
+        self.is_async = _is_async(handler)
         self.name = _name(options.get("name", handler.__name__), site)
         self.owner = owner
         self._declared_by = site.frame.f_code
@@ -106,7 +118,20 @@ class Agent(Generic[P, R]):
             timeout=self.timeout,
             join=join,
             formerly=_former_names(options.get("formerly", ()), site),
+            ordered_by=line_field(options.get("ordered_by"), "ordered_by", signature, site),
+            fair_by=line_field(options.get("fair_by"), "fair_by", signature, site),
+            has_undo=options.get("undo") is not None,
+            schedule=options.get("schedule"),
         )
+        self.undo = None if (undo := options.get("undo")) is None else self._undone_by(undo, site)
+        """The agent as which the engine runs this one's undo."""
+
+    def _undone_by(self, undo: Callable[..., Any], site: Site) -> Agent[..., Any]:
+        twin: Agent[..., Any] = copy.copy(self)
+        twin.handler, twin.signature, twin.is_async = undo, read_undo(undo, self.signature, site), _is_async(undo)
+        twin.emits, twin.undo = (), None
+        twin.give_contract(self._contract.of_its_undo())
+        return twin
 
     @property
     def contract(self) -> Contract:
@@ -182,6 +207,10 @@ def check_options(owner: object, options: Options) -> None:
             raise site.mistake(f"{switch}= must be True or False.")
 
 
+def _is_async(handler: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(inspect.unwrap(handler)) or inspect.iscoroutinefunction(handler)
+
+
 def _name(name: str, site: Site) -> str:
     if not is_agent_name(name):
         raise site.mistake(
@@ -243,8 +272,8 @@ def read_errors(declared: Errors, agent: str, site: Site) -> tuple[ErrorSpec, ..
         given = declared[key] if isinstance(declared, Mapping) else ()
         ladder = tuple(given) if isinstance(given, list | tuple) else (given,)
         _check_ladder(ladder, error, agent, site)
-        specs[code] = ErrorSpec(code=code, detail=schema_of(error.__detail_model__, "serialization"), ladder=ladder)
-        for condition in filter(None, (rung.when for rung in specs[code].ladder)):
+        specs[code] = ErrorSpec.of(code, ladder, schema_of(error.__detail_model__, "serialization"))
+        for condition in filter(None, (rung.when for rung in specs[code].rungs)):
             _check_condition(condition, specs[code], site)
     return tuple(specs[code] for code in sorted(specs))
 
@@ -260,8 +289,12 @@ def _check_ladder(ladder: tuple[object, ...], error: type[AgentError], agent: st
     fields = schema_of(error.__detail_model__, "serialization").get("properties", {})
     for position, rung in enumerate(ladder, 1):
         place = f"rung {position} for {error.__name__}"
-        if not isinstance(rung, Retry | Fallback | Escalate):
-            raise site.mistake(f"{place} is {rung!r}. Use Retry(...), Fallback(...) or Escalate(...), or [] for none.")
+        if not isinstance(rung, Retry | Fallback | Escalate | Undo):
+            raise site.mistake(
+                f"{place} is {rung!r}. Use Retry(...), Fallback(...), Escalate(...) or Undo(), or [] for none."
+            )
+        if isinstance(rung, Undo) and rung.when is None and position < len(ladder):
+            raise site.mistake(f"{place} cancels the run, so the next rung is never reached. Put Undo() last.")
         if isinstance(rung, Fallback) and rung.agent == agent:
             raise site.mistake(f"{place} makes {agent} its own fallback. Name another agent, or use Retry.")
         if isinstance(rung, Escalate) and rung.within is None and rung.when is None and position < len(ladder):

@@ -16,7 +16,8 @@ from pydantic import BaseModel, Field
 from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME
 from handfast.contracts.errors import BUILT_IN, FAULTS, CircuitOpen, Timeout, UnhandledException, WorkerCrashed
 from handfast.contracts.events import Event, EventType, type_of
-from handfast.contracts.policies import Breaker, Fallback, RateLimit, Retry, Rung
+from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Rung, Undo, WaitingRung
+from handfast.contracts.schedule import Schedule
 from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.reading import without_code
 from handfast.contracts.schema.stored import schemas_of
@@ -24,9 +25,11 @@ from handfast.contracts.versions.changes import Change
 
 _SERVER_TROUBLE = ("LLM_UNAVAILABLE", "LLM_TIMEOUT", "HTTP_UNAVAILABLE", "HTTP_TIMEOUT", "TOOL_UNAVAILABLE")
 
+_BEYOND_A_RETRY = ("INVALID_INPUT", "NO_CONVERTER", "EFFECT_MISMATCH", "CANNOT_UNDO")
+
 DEFAULT_CRASH_TRIES = 4
 # A crash or a timeout is often transient, and so is an exception from a client library. The rest would only repeat.
-DEFAULT_LADDERS: dict[str, tuple[Rung, ...]] = {
+DEFAULT_LADDERS: dict[str, tuple[WaitingRung, ...]] = {
     Timeout.__error_code__: (Retry(attempts=3),),
     UnhandledException.__error_code__: (Retry(attempts=3),),
     **{code: (Retry(attempts=5, delay=2),) for code in ("LLM_RATE_LIMIT", "HTTP_RATE_LIMIT")},
@@ -112,13 +115,31 @@ _SPECS: WeakKeyDictionary[type[Event], EventSpec] = WeakKeyDictionary()
 class ErrorSpec(BaseModel, frozen=True):
     code: str
     detail: Schema = {}
-    ladder: tuple[Rung, ...] = ()
+    ladder: tuple[WaitingRung, ...] = ()
+    undos: dict[int, Undo] = {}
+    """The ladder's `Undo` rungs by position. They stand apart, since release 0.2.0 refuses a rung that is new to it."""
+
+    @classmethod
+    def of(cls, code: str, rungs: Sequence[Rung], detail: Schema | None = None) -> ErrorSpec:
+        ladder = tuple(rung for rung in rungs if not isinstance(rung, Undo))
+        undos = {position: rung for position, rung in enumerate(rungs) if isinstance(rung, Undo)}
+        return cls(code=code, detail=detail or {}, ladder=ladder, undos=undos)
+
+    @property
+    def rungs(self) -> list[Rung]:
+        """The whole ladder."""
+        rungs: list[Rung] = list(self.ladder)
+        for position in sorted(self.undos):
+            rungs.insert(position, self.undos[position])
+        return rungs
 
 
 class JoinInput(BaseModel, frozen=True):
     event: EventSpec
     need: Literal["required", "optional", "list"]
     quorum: int | None = None
+    external: bool = False
+    """A publisher may add it to the run, so the join waits for it until its deadline."""
 
 
 class JoinSpec(BaseModel, frozen=True):
@@ -160,8 +181,18 @@ class FlowSpec(BaseModel, frozen=True):
         return {*self._ladders_of(node), *(edge["error"] for edge in edges), *self.document.get("errors", ())}
 
     def _ladders_of(self, node: str) -> dict[str, list[dict[str, Any]]]:
-        written = next(one for one in self.document["nodes"] if one.get("id", "body") == node)
-        return dict(written["params"].get("do", written).get("errors", {}))
+        return dict(self.bodies[node].get("errors", {}))
+
+    @cached_property
+    def bodies(self) -> dict[str, dict[str, Any]]:
+        """Each node as it is written, with a loop's body in the loop's place, and each undo under a name of its own."""
+        bodies = {one.get("id", "body"): one["params"].get("do", one) for one in self.document["nodes"]}
+        return bodies | {undo_of(name): body["undo"] for name, body in bodies.items() if "undo" in body}
+
+
+def undo_of(node: str) -> str:
+    """Return the name of the node that undoes a flow's node."""
+    return f"{node}.undo"
 
 
 class Contract(Stored, frozen=True):
@@ -190,6 +221,16 @@ class Contract(Stored, frozen=True):
     """The calls that its handler declares."""
     formerly: tuple[str, ...] = ()
     """The names of the agent that this one takes over."""
+    ordered_by: str | None = None
+    """The input's field for each value of which the steps run one at a time, in the log's order."""
+    fair_by: str | None = None
+    """The input's field whose values take turns."""
+    has_undo: bool = False
+    """The agent has a function, or the flow has a node, that takes a step back when its run is cancelled."""
+    is_an_undo: bool = False
+    """The contract is that of an undo, which is never registered. A person is asked before any failure ends it."""
+    schedule: Schedule | None = None
+    """When an agent runs by itself. A flow's schedule is in its document."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -203,7 +244,33 @@ class Contract(Stored, frozen=True):
         """Return a code as the contract declares it, or else with its default ladder."""
         declared = next((error for error in self.errors if error.code == code), None)
         by_default = self.retries_by_default or is_own_crash
-        return declared or ErrorSpec(code=code, ladder=DEFAULT_LADDERS.get(code, ()) if by_default else ())
+        error = declared or ErrorSpec(code=code, ladder=DEFAULT_LADDERS.get(code, ()) if by_default else ())
+        if not self.is_an_undo:
+            return error
+        may_pass = self.retries_by_default and not declared and code not in _BEYOND_A_RETRY
+        ladder = error.ladder or ((Retry(),) if may_pass else ())
+        return error.model_copy(update={"ladder": (*ladder, Escalate(self.owner[:200]))})
+
+    def of_its_undo(self) -> Contract:
+        """Return the contract of the step that undoes one of this agent's steps. It keeps the handler's retries."""
+        retries = {error.code: [rung for rung in error.ladder if isinstance(rung, Retry)] for error in self.errors}
+        errors = (ErrorSpec.of(one.code, retries[one.code] or [Retry()], one.detail) for one in self.errors)
+        kept = {name: getattr(self, name) for name in ("input", "context", "calls", "timeout", "rate_limit")}
+        return Contract(
+            name=self.name, owner=self.owner, may_return_none=True, errors=tuple(errors), is_an_undo=True, **kept
+        )
+
+    @property
+    def has_a_line(self) -> bool:
+        """Whether the agent's steps wait in a line until it is their turn."""
+        return bool(self.ordered_by or self.fair_by)
+
+    @property
+    def may_cancel(self) -> bool:
+        """Whether one of its ladders, or of its nodes' ladders, has the rung `Undo`."""
+        bodies = self.flow.bodies.values() if self.flow else ()
+        rungs = (rung for body in bodies for ladder in body.get("errors", {}).values() for rung in ladder)
+        return any(error.undos for error in self.errors) or any(rung.get("undo") for rung in rungs)
 
     def trips_breaker(self, code: str) -> bool:
         if self.breaker and self.breaker.on is not None:
@@ -225,7 +292,7 @@ class Contract(Stored, frozen=True):
 
     @property
     def is_scheduled(self) -> bool:
-        return self.flow is not None and "schedule" in self.flow.document
+        return self.schedule is not None or (self.flow is not None and "schedule" in self.flow.document)
 
     @property
     def fallbacks(self) -> list[str]:

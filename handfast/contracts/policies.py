@@ -1,6 +1,6 @@
 """This module defines an agent's policies, each of which is stored as plain data in the agent's contract.
 
-`Retry`, `Fallback` and `Escalate` say what to do about an error. The list of them for one error code is called a
+`Retry`, `Fallback`, `Escalate` and `Undo` say what to do about an error. The list of them for one error code is a
 ladder, and each item is a rung. `Breaker` and `RateLimit` limit when the handler is called.
 """
 
@@ -71,21 +71,43 @@ class Fallback(Declared, frozen=True):
 
 
 class Escalate(Declared, frozen=True):
-    """Ask the people of the group `to`. With `within`, the next rung applies if nobody has answered by then."""
+    """Ask the people of the group `to`. With `within`, the next rung applies if nobody has answered by then.
+
+    With `remind`, the case is announced again at that interval for as long as it waits.
+    """
 
     rung: Literal["escalate"]
     to: str
     within: float | None = None
+    remind: float | None = None
     when: str | None = None
 
-    def __init__(self, to: str, *, within: Duration | None = None, when: str | None = None) -> None:
+    def __init__(
+        self, to: str, *, within: Duration | None = None, remind: Duration | None = None, when: str | None = None
+    ) -> None:
         if not isinstance(to, str) or not to.strip() or not to.isprintable() or len(to) > 200:
             raise Site.here().mistake(f'to={to!r} must name a group of people, like to="legal".')
         limit = None if within is None else seconds(within, "within")
-        self._set(rung="escalate", to=to, within=limit, when=_condition(when))
+        every = None if remind is None else seconds(remind, "remind")
+        if limit and every and every >= limit:
+            raise Site.here().mistake(
+                "the case would expire before its first reminder. Make remind= less than within=."
+            )
+        self._set(rung="escalate", to=to, within=limit, remind=every, when=_condition(when))
 
 
-Rung = Annotated[Retry | Fallback | Escalate, Field(discriminator="rung")]
+class Undo(Declared, frozen=True):
+    """Cancel the run, so that each of its steps that has succeeded and has an `undo=` is undone, newest first."""
+
+    rung: Literal["undo"]
+    when: str | None = None
+
+    def __init__(self, *, when: str | None = None) -> None:
+        self._set(rung="undo", when=_condition(when))
+
+
+WaitingRung = Annotated[Retry | Fallback | Escalate, Field(discriminator="rung")]
+Rung = WaitingRung | Undo
 
 
 class Breaker(Declared, frozen=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError
@@ -33,9 +33,14 @@ class Signature:
     """These parameters may be passed by position, in this order."""
     outputs: tuple[type[Event], ...]
     may_return_none: bool
+    result: str | None = None
+    """For an undo, this is the name of the parameter that takes the step's output, if there is one."""
 
 
-def read_signature(handler: Callable[..., Any], context_type: type, site: Site) -> Signature:
+def read_parameters(
+    handler: Callable[..., Any], context_type: type, site: Site
+) -> tuple[Signature, dict[str, Any], Any]:
+    """Return a signature that has no events yet, the annotations of the other parameters, and that of the return."""
     label = getattr(handler, "__name__", repr(handler))
     if not (inspect.isfunction(handler) or inspect.ismethod(handler)):
         raise site.mistake(f"{label} is not a function. Put the decorator directly on a def or an async def.")
@@ -43,7 +48,7 @@ def read_signature(handler: Callable[..., Any], context_type: type, site: Site) 
         raise site.mistake(f"{label} yields. Return one event, and send any others with ctx.emit.")
     hints = _hints(handler, label, site)
     parameters = inspect.signature(handler).parameters.values()
-    inputs, context = [], None
+    others, context = {}, None
     for parameter in parameters:
         name = parameter.name
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -52,24 +57,31 @@ def read_signature(handler: Callable[..., Any], context_type: type, site: Site) 
             example = "Context" if name in ("ctx", "context") else "MyEvent"
             raise site.mistake(f"parameter {name!r} of {label} has no annotation. Write `{name}: {example}`.")
         if hints[name] is not context_type:
-            inputs.append(_input(name, hints[name], f"parameter {name!r} of {label}", site))
+            others[name] = hints[name]
         elif context is None:
             context = name
         else:
             raise site.mistake(f"{label} takes a Context twice. Remove {name!r}.")
+    positional = tuple(parameter.name for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY)
+    return Signature((), context, positional, (), may_return_none=True), others, hints.get("return")
+
+
+def read_signature(handler: Callable[..., Any], context_type: type, site: Site) -> Signature:
+    signature, others, annotation = read_parameters(handler, context_type, site)
+    label = handler.__name__
+    inputs = [_input(name, hint, f"parameter {name!r} of {label}", site) for name, hint in others.items()]
     if not inputs:
         raise site.mistake(f"{label} takes no event. Add a parameter such as `event: MyEvent`.")
     if inputs[0].need != "required":
         first = inputs[0]
         raise site.mistake(f"{label} starts from exactly one event. Write `{first.name}: {first.model.__name__}`.")
     distinct([parameter.model for parameter in inputs], f"the parameters of {label}", site)
-    if "return" not in hints:
+    if annotation is None:
         raise site.mistake(f"{label} has no return annotation. Write `-> MyEvent`, or `-> None`.")
-    returned = union_members(hints["return"])
+    returned = union_members(annotation)
     place = f"the return annotation of {label}"
     outputs = distinct([member for member in returned if member is not types.NoneType], place, site)
-    positional = tuple(parameter.name for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY)
-    return Signature(tuple(inputs), context, positional, outputs, types.NoneType in returned)
+    return replace(signature, inputs=tuple(inputs), outputs=outputs, may_return_none=types.NoneType in returned)
 
 
 def distinct(models: Iterable[Any], place: str, site: Site) -> tuple[type[Event], ...]:

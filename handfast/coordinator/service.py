@@ -123,10 +123,7 @@ class Service:
             cleanup.push_async_callback(self._drain)
             await checked_in_batches(each(self._workers), Worker.follow_registry)
             for worker in self._workers:
-                if worker.contract.flow:
-                    cleanup.callback(
-                        asyncio.create_task(keep_ticking(self._bus, self._registry, worker.log_name)).cancel
-                    )
+                cleanup.callback(asyncio.create_task(keep_ticking(self._bus, self._registry, worker.log_name)).cancel)
             cleanup.callback(asyncio.create_task(self._follow_registry()).cancel)
             cleanup.callback(
                 asyncio.create_task(Tally(self._bus, self._registry).keep_up(self._clients.has_asked)).cancel

@@ -136,6 +136,12 @@ def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
     return list(gathered.values())
 
 
+def waits_for(spec: JoinSpec, join: Step, tree: RunTree) -> list[str]:
+    """Return the names of the agents that a gathering join is waiting for."""
+    unsettled = [one for one in gather(spec, join, tree) if not one.settled]
+    return sorted({tree.name_of(other) for one in unsettled for other in one.awaited})
+
+
 def obstacles(gathered: list[Gathered], tree: RunTree) -> list[Obstacle]:
     """Return a proof for each unsettled input. The decision cannot change while all of them stand.
 

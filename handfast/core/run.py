@@ -33,7 +33,8 @@ class RunTree:
         """The steps that are taken for other steps, by id. They do not keep the run open: their callers do."""
         self._facts: dict[Address, Fact] = {}
         self._causes: dict[str, Fact] = {}
-        self._later: list[Fact] = []
+        self.later: list[Fact] = []
+        """The events that were published to the run after it began."""
         self._owed: defaultdict[str, dict[str, Step]] = defaultdict(dict)
         self._steps: dict[tuple[str, str], Step] = {}
         self._parents: dict[str, str] = {}
@@ -77,7 +78,7 @@ class RunTree:
             self.events[event_id] = fact
             self.event_counts[fact.address.label] += 1
             if fact.address.agent == LATER and not fact.is_malformed:
-                self._later.append(fact)
+                self.later.append(fact)
             for agent in self.catalog.owing(fact.address.label, fact.seq):
                 self._begin(agent, fact, step_id(event_id, agent), is_owed=True)
         for early in self._early_by_cause.pop(event_id, ()):
@@ -159,7 +160,7 @@ class RunTree:
 
     def has_a_later(self, event_type: str) -> bool:
         """Return whether an event of this type was published to the run after it began."""
-        return any(fact.event_type == event_type for fact in self._later)
+        return any(fact.event_type == event_type for fact in self.later)
 
     def outermost(self, token: str) -> str:
         """Return the id of the run's own step for which a step is taken, through any number of calls."""
@@ -199,12 +200,15 @@ class RunTree:
         """Return the event types that can come of a step, however many hops away."""
         return self.catalog.reach(self.catalog.produces(step.agent, step.cause.address.label), barrier, at)
 
-    def scope(self, join: Step, at: float = math.inf) -> tuple[list[Fact], list[Step]]:
-        """Return the events and steps whose nearest trigger is this join's, among the facts stored by that time."""
+    def scope(self, join: Step, at: float = math.inf, also: Iterable[Fact] = ()) -> tuple[list[Fact], list[Step]]:
+        """Return the events and steps whose nearest trigger is this join's, among the facts stored by that time.
+
+        Later events follow from the run's first event. `also` has those that count for any other trigger.
+        """
         trigger = join.cause
         events: list[Fact] = []
         steps: list[Step] = []
-        found = [trigger, *self._later] if trigger.address.agent == ROOT else [trigger]
+        found = [trigger, *(self.later if trigger.address.agent == ROOT else also)]
         for event in found:  # The list grows meanwhile.
             if event is not trigger:
                 if event.at > at or event.address.label == trigger.address.label:

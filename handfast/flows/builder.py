@@ -23,6 +23,7 @@ class NodeOptions(TypedDict, total=False):
     timeout: Time
     errors: Mapping[str, Sequence[Mapping[str, Any]]]
     set: Mapping[str, Any]
+    undo: Mapping[str, Any]
 
 
 class FlowOptions(TypedDict, total=False):
@@ -35,6 +36,7 @@ class FlowOptions(TypedDict, total=False):
     timeout: Time
     errors: Mapping[str, Sequence[Mapping[str, Any]]]
     concurrency: int
+    ordered_by: str
     schedule: Mapping[str, str]
     expose: bool
 

@@ -117,7 +117,7 @@ class Version:
             input=plain_spec(call.sends.name, {"type": "object"}, call.sends.version) if call else VALUES,
             outputs=outputs,
             may_return_none=bool(call and call.may_return_none),
-            errors=tuple(ErrorSpec(code=code, ladder=ladder) for code, ladder in node.ladders().items()),
+            errors=tuple(ErrorSpec.of(code, ladder) for code, ladder in node.ladders().items()),
             timeout=None if call or node.waits_long else node.timeout,
             retries_by_default=not (call or node.waits_long),  # An agent that the node calls has retried already.
         )

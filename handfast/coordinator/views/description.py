@@ -40,7 +40,7 @@ from handfast.coordinator.views.steps import (
 from handfast.core.catalog import Catalog
 from handfast.core.entries import QUEUED, TOOL, TURN, Fact, Wait
 from handfast.core.facts import LATER, ROOT
-from handfast.core.join import due, gather
+from handfast.core.join import due, waits_for
 from handfast.core.run import RunTree
 from handfast.core.step import Status, Step
 from handfast.engine.admission import circuit_of, pace_of
@@ -141,10 +141,7 @@ class Description:
 
     def _awaited(self, step: Step) -> list[str]:
         spec = self.tree.join_of(step)
-        if spec is None or not step.gathering:
-            return []
-        unsettled = [one for one in gather(spec, step, self.tree) if not one.settled]
-        return sorted({self.tree.name_of(other) for one in unsettled for other in one.awaited})
+        return waits_for(spec, step, self.tree) if spec and step.gathering else []
 
     async def _step(self, step: Step) -> StepView:
         log, outcome, is_open = self.bus.log, step.outcome, step.is_open()

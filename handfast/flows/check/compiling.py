@@ -145,8 +145,7 @@ def _contract(document: Document, typing: Typing) -> Contract:
         outputs=(plain_spec(typing.output.name, written or {"type": "object"}, typing.output.version),),
         context=tuple(awaited.values()),
         errors=tuple(
-            ErrorSpec(code=code, ladder=tuple(step.rung() for step in steps))
-            for code, steps in sorted(document.errors.items())
+            ErrorSpec.of(code, [step.rung() for step in steps]) for code, steps in sorted(document.errors.items())
         ),
         formerly=tuple(document.formerly),
         exposed=document.expose,

@@ -12,19 +12,18 @@ from pydantic import Field, ValidationError, model_validator
 from handfast.contracts.declarations import AGENT_NAME
 from handfast.contracts.exceptions import field_path, listed
 from handfast.flows.format.source import FlowInvalid, Source
-from handfast.flows.nodes.agent import AgentNode
 from handfast.flows.nodes.approval import Approval
 from handfast.flows.nodes.base import Ladders, Limit, NamedType, Part, one_or_more
 from handfast.flows.nodes.condition import Condition
-from handfast.flows.nodes.http import HttpNode
 from handfast.flows.nodes.llm import LlmNode
 from handfast.flows.nodes.loop import Loop
 from handfast.flows.nodes.output import Output
 from handfast.flows.nodes.transform import Transform
+from handfast.flows.nodes.undoable import UndoableAgentNode, UndoableHttpNode
 from handfast.flows.nodes.wait import WaitNode
 from handfast.flows.templates import Place
 
-AnyNode = AgentNode | LlmNode | HttpNode | Transform | Condition | Loop | Approval | WaitNode | Output
+AnyNode = UndoableAgentNode | LlmNode | UndoableHttpNode | Transform | Condition | Loop | Approval | WaitNode | Output
 MOST_NODES = 1000
 _AgentName = Annotated[str, Field(pattern=f"^{AGENT_NAME}$")]
 
@@ -108,6 +107,8 @@ class Document(Part, frozen=True, title="handfast flow"):
     timeout: Limit | None = None
     errors: Ladders = {}
     concurrency: int = Field(default=32, ge=1)
+    ordered_by: str | None = None
+    """A field of the input. The flow runs for one value of it at a time, in the order of the log."""
     schedule: Schedule | None = None
     expose: bool = False
     """Offer it as an MCP tool and as an A2A agent."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema, model_validator
 
@@ -13,7 +13,7 @@ from handfast.contracts import jsontext
 from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME, LONGEST_DURATION
 from handfast.contracts.events import decode
 from handfast.contracts.exceptions import DeclarationError
-from handfast.contracts.policies import Escalate, Fallback, Retry, Rung
+from handfast.contracts.policies import Escalate, Fallback, Retry, Rung, Undo
 from handfast.contracts.schema.json_schema import Schema
 from handfast.flows.templates import Lookup, Place
 
@@ -76,18 +76,24 @@ class RetryRung(Part, frozen=True):
 
 
 class RungSpec(Part, frozen=True):
-    """One rung of a ladder: exactly one of retry, fallback and escalate."""
+    """One rung of a ladder: exactly one of retry, fallback, escalate and undo."""
 
     retry: RetryRung | None = None
     fallback: str | None = Field(default=None, pattern=f"^{AGENT_NAME}$")
     escalate: str | None = None
+    undo: Literal[True] | None = None
+    """Cancel the run, so that what has succeeded in it is undone."""
     within: Limit | None = None
+    remind: Limit | None = None
+    """With escalate, how often the case is announced again while it waits."""
     when: str | None = None
 
     @model_validator(mode="after")
     def _is_a_rung(self) -> RungSpec:
-        if [self.retry, self.fallback, self.escalate].count(None) != 2:
-            raise ValueError("a rung has exactly one of retry, fallback and escalate")
+        if [self.retry, self.fallback, self.escalate, self.undo].count(None) != 3:
+            raise ValueError("a rung has exactly one of retry, fallback, escalate and undo")
+        if self.remind and self.escalate is None:
+            raise ValueError("remind goes with escalate")
         try:
             self.rung()
         except DeclarationError as mistake:
@@ -99,7 +105,9 @@ class RungSpec(Part, frozen=True):
             return Retry(**dict(self.retry), when=self.when)
         if self.fallback:
             return Fallback(self.fallback, within=self.within or 300, when=self.when)
-        return Escalate(self.escalate or "", within=self.within, when=self.when)
+        if self.undo:
+            return Undo(when=self.when)
+        return Escalate(self.escalate or "", within=self.within, remind=self.remind, when=self.when)
 
 
 Ladders = dict[str, list[RungSpec]]
@@ -170,6 +178,9 @@ class Node(Part, frozen=True):
 
     async def perform(self, given: NodeContext) -> Any:
         raise NotImplementedError
+
+    def undone_by(self) -> Node | None:
+        return None
 
     def ladders(self) -> dict[str, tuple[Rung, ...]]:
         return {code: tuple(step.rung() for step in steps) for code, steps in self.errors.items()}

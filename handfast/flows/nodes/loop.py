@@ -7,18 +7,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from handfast.contracts.schema.json_schema import Schema
-from handfast.flows.nodes.agent import AgentNode
 from handfast.flows.nodes.base import Node, Part, TypeChecker
-from handfast.flows.nodes.http import HttpNode
 from handfast.flows.nodes.llm import LlmNode
 from handfast.flows.nodes.transform import Transform
+from handfast.flows.nodes.undoable import UndoableAgentNode, UndoableHttpNode
 
 MOST_ITEMS = 10_000
 
 
 class LoopParams(Part, frozen=True):
     over: Any
-    do: Annotated[AgentNode | LlmNode | HttpNode | Transform, Field(discriminator="type")]
+    do: Annotated[UndoableAgentNode | LlmNode | UndoableHttpNode | Transform, Field(discriminator="type")]
     """It also has `item` and `index` to refer to."""
     concurrency: int = Field(default=4, ge=1, le=256)
 

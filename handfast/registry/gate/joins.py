@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from handfast.contracts.contract import Contract, JoinInput
 from handfast.contracts.declarations import spoken
-from handfast.contracts.policies import Retry, Rung
+from handfast.contracts.policies import Retry, WaitingRung
 from handfast.core.catalog import Catalog
 from handfast.registry.gate.findings import Affected, Finding
 from handfast.registry.gate.proposal import Proposal
@@ -122,7 +122,7 @@ def longest_wait(contract: Contract) -> float:
     return max(ladders, default=0)
 
 
-def _wait(rung: Rung, timeout: float) -> float:
+def _wait(rung: WaitingRung, timeout: float) -> float:
     if not isinstance(rung, Retry):
         return math.inf if rung.within is None else rung.within
     waits = [
