@@ -11,6 +11,7 @@ from handfast.bus.consumer import Consumer
 from handfast.bus.stream import Stream
 from handfast.contracts.errors import WorkerCrashed
 from handfast.engine import joins, matcher
+from handfast.engine.overruns import Overruns
 
 from support import settled, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -157,19 +158,26 @@ async def test_a_handler_that_waits_shows_its_inputs_and_what_it_waits_for(stack
 
 
 @pytest.mark.parametrize("backlog", [0, 20])
-async def test_steps_beyond_the_concurrency_are_queued_for_any_replica(stack, mesh, backlog):
-    go = asyncio.Event()
+async def test_steps_beyond_the_concurrency_are_queued_for_any_replica(stack, mesh, monkeypatch, backlog):
+    go, holds_up = asyncio.Event(), Overruns.holds_up
+
+    async def the_rest_are_closed():
+        return (await verbs(stack)).count("closed") >= 18
+
+    async def slowly(self, step):
+        """A step from the backlog reads the log before it takes its slot, and must be counted meanwhile."""
+        await until(the_rest_are_closed)
+        return await holds_up(self, step)
+
+    monkeypatch.setattr(Overruns, "holds_up", slowly)
     await stack.register(both := joining(ran := [], lambda _: go.wait(), concurrency=3))
     await stack.serve(left, bidder("one"))
     runs = [await mesh.publish(Ask()) for _ in range(backlog)]
     await stack.caught_up("left", "one")
     await stack.serve(both)
     runs = runs or [await mesh.publish(Ask()) for _ in range(20)]
-
-    async def the_rest_are_queued():
-        return (await verbs(stack)).count("closed") >= 18 and len(ran) == 3
-
-    await until(the_rest_are_queued)
+    await until(the_rest_are_closed)
+    await until(lambda: len(ran) == 3)
     go.set()
     await asyncio.gather(*(run.result(Answer, timeout=20) for run in runs))
     assert len(set(ran)) == len(ran) == 20
