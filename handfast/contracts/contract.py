@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import re
@@ -17,7 +18,7 @@ from handfast.contracts.declarations import AGENT_NAME, EVENT_NAME
 from handfast.contracts.errors import BUILT_IN, FAULTS, CircuitOpen, Timeout, UnhandledException, WorkerCrashed
 from handfast.contracts.events import Event, EventType, type_of
 from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Rung, Undo, WaitingRung
-from handfast.contracts.schedule import Schedule
+from handfast.contracts.schedule import TICK_SKIPPED, Schedule
 from handfast.contracts.schema.json_schema import Schema
 from handfast.contracts.schema.reading import without_code
 from handfast.contracts.schema.stored import schemas_of
@@ -145,6 +146,13 @@ class JoinInput(BaseModel, frozen=True):
 class JoinSpec(BaseModel, frozen=True):
     inputs: tuple[JoinInput, ...]
     deadline: float
+    external_sources: tuple[str, ...] = ()
+    """The types that a publisher may add to the run, and from which agents derive inputs."""
+
+    @cached_property
+    def external(self) -> frozenset[str]:
+        """All the types that the join expects from a publisher."""
+        return frozenset((*self.external_sources, *(one.event.name for one in self.inputs if one.external)))
 
     @cached_property
     def needs(self) -> str:
@@ -294,6 +302,27 @@ class Contract(Stored, frozen=True):
     def is_scheduled(self) -> bool:
         return self.schedule is not None or (self.flow is not None and "schedule" in self.flow.document)
 
+    @cached_property
+    def any_schedule(self) -> Schedule | None:
+        """The agent's schedule, or the flow's. A flow's ticks may overlap unless its document says otherwise."""
+        if self.flow and "schedule" in self.flow.document:
+            # Every process reads every flow's record, and must get past one that a later release has written.
+            with contextlib.suppress(TypeError, ValueError):
+                return Schedule.model_validate({"overlap": "allow", **self.flow.document["schedule"]})
+        return self.schedule
+
+    @property
+    def first_events(self) -> tuple[str, ...]:
+        """The event types with which its schedule starts runs. A flow whose ticks may overlap skips none."""
+        if (schedule := self.any_schedule) is None:
+            return ()
+        return (self.input.name,) if self.flow and schedule.overlap == "allow" else (self.input.name, TICK_SKIPPED)
+
+    @property
+    def publishes_outputs(self) -> bool:
+        """Whether subscribers receive what it returns. Otherwise only its callers do."""
+        return self.subscribes or self.is_scheduled
+
     @property
     def fallbacks(self) -> list[str]:
         return sorted({rung.agent for error in self.errors for rung in error.ladder if isinstance(rung, Fallback)})
@@ -315,7 +344,9 @@ class Contract(Stored, frozen=True):
         """A copy with these in place of `reads`."""
         gathered = self.join.inputs if self.join else ()
         inputs = tuple(one.model_copy(update={"event": spec}) for one, spec in zip(gathered, specs[1:], strict=False))
-        join = self.join and JoinSpec(inputs=inputs, deadline=self.join.deadline)
+        join = self.join and JoinSpec(
+            inputs=inputs, deadline=self.join.deadline, external_sources=self.join.external_sources
+        )
         return self.but(input=specs[0], join=join, context=tuple(specs[1 + len(gathered) :]))
 
     @property

@@ -11,7 +11,7 @@ from handfast.bus.log import Log
 from handfast.coordinator.views.steps import gathered_by
 from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact
-from handfast.core.facts import OUT, STOP, matching
+from handfast.core.facts import LATER, OUT, STOP, digest, matching
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 
@@ -20,7 +20,10 @@ class Consequences(NamedTuple):
     events: list[Fact]
     """These events have followed from the event, in the log's order."""
     steps: list[Step]
-    """These steps answer the event or one that has followed from it, or have taken one as a join or a flow does."""
+    """These steps answer the event or one that has followed from it, or have taken one as a join or a flow does.
+
+    If there are none, these are the joins that expect such an event and have closed without this one.
+    """
     may_take: list[Step]
     """These are the run's other open joins and flows, which may yet take one of the events."""
 
@@ -67,4 +70,23 @@ async def consequences_of(event: Fact, tree: RunTree, log: Log) -> Consequences:
                 steps[step] = None
                 found += [fact for fact in step.events if fact.seq > since]
     events = sorted(found[1:], key=lambda fact: fact.seq)
-    return Consequences(events, list(steps), [step for step in may_take if step not in steps])
+    may_take = [step for step in may_take if step not in steps]
+    return Consequences(events, list(steps) or _closed_without(event, tree), may_take)
+
+
+def _closed_without(event: Fact, tree: RunTree) -> list[Step]:
+    closed = (step for step in tree.steps if not step.gathering)
+    return [step for step in closed if event.event_type in tree.catalog.external(step.agent, step.cause.seq)]
+
+
+async def is_unhandled(key: str, tree: RunTree, log: Log) -> bool:
+    """Return whether the event that was added to a run with this key has reached nobody, and the run is over."""
+    assert tree.root
+    event = tree.events[digest(tree.root.address.step, LATER, key)]
+    if tree.status == "waiting" or tree.catalog.owing(event.event_type, event.seq):
+        return False
+    for step in tree.steps:
+        is_awaited = any(one.outcome and one.outcome.output.awaited_seq == event.seq for one in step.descendants)
+        if is_awaited or event in await gathered_by(log, tree, step.journal):
+            return False
+    return True

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import NotFound, suggestion
+from handfast.contracts.schedule import Schedule
 from handfast.core.entries import Fact, Outcome
 from handfast.core.lineage import Lineage, Lineages
 from handfast.core.records import Deployed, Published, Record, Retirement
@@ -63,6 +64,24 @@ class Registered:
     """The log sequence from which all its replicas read format 2. With None, a replica may speak only format 1."""
     deploys: list[Deploy] = field(default_factory=list)
     """This has each time that a contract has become current. A name that is used afresh starts a new list."""
+    schedule_since: int = 0
+    """The revision of the catalog that last began, ended or changed the times of its schedule. With 0, none has."""
+    ever_external: frozenset[str] = frozenset()
+    """The types that any of its contracts has expected from a publisher."""
+
+    @property
+    def schedule(self) -> Schedule | None:
+        return None if self.retired else self.contract.any_schedule
+
+    def external_since(self, seq: int) -> frozenset[str]:
+        """Return the types that a join has expected from a publisher at any time since a fact was stored.
+
+        So a deploy that adds one applies to the triggers that are waiting, and one that removes it does not fail them.
+        """
+        if not self.ever_external:
+            return self.ever_external
+        contracts = [self.contract_at(seq), *(one.contract for one in self.deploys if one.at >= seq)]
+        return frozenset(name for contract in contracts if contract.join for name in contract.join.external)
 
     @property
     def reads_format_2(self) -> bool:
@@ -171,6 +190,8 @@ class Catalog:
                 self._end_writing(record.agent, record.at)
                 self.publishers = {key: party for key, party in self.publishers.items() if key[0] != record.agent}
                 if agent := self.agents.get(record.agent):
+                    if agent.schedule:
+                        agent.schedule_since = self.revision
                     agent.retired, agent.retired_in = True, agent.retired_in or self.revision
                     agent.end_subscriptions(record.at)
                     if record.released:
@@ -213,6 +234,11 @@ class Catalog:
         self._end_writing(log_name, record.at)
         agent = self.agents.setdefault(log_name, Registered(log_name, contract, record.at + 1))
         resumes_from = agent.resumes_from(contract)
+        old, new = agent.schedule if agent.history else None, contract.any_schedule
+        if not (new.has_the_times_of(old) if new else old is None):
+            agent.schedule_since = self.revision
+        if contract.join:
+            agent.ever_external |= contract.join.external
         self._rename(agent, contract)
         returned = (Party(name=contract.name, owner=contract.owner, spec=spec) for spec in contract.writes)
         converted = (
@@ -305,6 +331,10 @@ class Catalog:
     def subscribed(self, event_type: str) -> list[str]:
         """The agents that will owe a step for the next event of this type."""
         return self.owing(event_type, NEXT)
+
+    def external(self, join: str, since: int) -> frozenset[str]:
+        """The types that a join expects from a publisher, for a trigger that has been waiting since a log sequence."""
+        return agent.external_since(since) if (agent := self.agents.get(join)) else frozenset()
 
     def produces(self, agent: str, input_type: str) -> frozenset[str]:
         return self._produces.get((agent, input_type), frozenset())

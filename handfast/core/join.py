@@ -15,8 +15,9 @@ from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed
 from handfast.contracts.exceptions import listed
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
-from handfast.core.entries import GATHERING, Closed, Fact, Memo, Wait, draft, label_of
+from handfast.core.entries import GATHER, GATHERING, Closed, Fact, Memo, Wait, draft, label_of
 from handfast.core.facts import KEYED, NOTE, TO, Address, beside, digest
+from handfast.core.late import late_events_for
 from handfast.core.run import RunTree
 from handfast.core.step import Step, latest_choice
 
@@ -34,15 +35,22 @@ class Gathered(NamedTuple):
     """The steps that could have led to the input, and are over."""
     enough: int | None
     """How many events complete the input, unless it takes all that come."""
+    external: tuple[str, ...] = ()
+    """The types that a publisher may add to the run, and that are the input or can lead to it."""
+
+    @property
+    def can_come(self) -> bool:
+        """Whether more events may come. Only the deadline tells that a publisher will add none."""
+        return bool(self.awaited or self.external)
 
     @property
     def settled(self) -> bool:
-        return len(self.chosen) == self.enough or not self.awaited
+        return len(self.chosen) == self.enough or not self.can_come
 
     @property
     def certain(self) -> bool:
         """Whether the input is complete, and would be the same whatever facts are missing from the tree."""
-        return len(self.chosen) == self.enough and not self.awaited
+        return len(self.chosen) == self.enough and not self.can_come
 
     @property
     def short(self) -> bool:
@@ -52,14 +60,15 @@ class Gathered(NamedTuple):
 class Obstacle(NamedTuple):
     """A proof that an input is unsettled. Checking it spares gathering a long run again for each of its events."""
 
-    steps: tuple[Step, Step]
-    """Open steps that can lead to the input."""
+    steps: tuple[Step, Step] | None
+    """Open steps that can lead to the input. With None, a publisher can bring it whatever steps end."""
     event_type: str
     enough: float
     """How many events of that type the run must have before the input can be complete."""
 
     def stands(self, tree: RunTree) -> bool:
-        return (self.steps[0].is_open() or self.steps[1].is_open()) and tree.event_counts[self.event_type] < self.enough
+        can_come = self.steps is None or self.steps[0].is_open() or self.steps[1].is_open()
+        return can_come and tree.event_counts[self.event_type] < self.enough
 
 
 def due(spec: JoinSpec, join: Step) -> float:
@@ -119,10 +128,26 @@ def _enough(wanted: JoinInput) -> int | None:
 
 
 def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
-    deadline, barrier = due(spec, join), join.cause.address.label
-    events, steps = tree.scope(join, deadline)
+    """Return how each of a join's inputs stands."""
+    late = late_events_for(join, tree, lambda earlier, events: _taken(spec, earlier, tree, events))
+    return _gather(spec, join, tree, due(spec, join), late)
+
+
+def _taken(spec: JoinSpec, join: Step, tree: RunTree, late: list[Fact]) -> list[Fact]:
+    """Return the events that a join takes by its last deadline, whether or not it has closed."""
+    waits = (fact.entry for fact in reversed(join.journal) if isinstance(fact.entry, Wait))
+    deadline = next((wait.due for wait in waits if wait.reason == GATHER and wait.due), due(spec, join))
+    return [fact for one in _gather(spec, join, tree, deadline, late) for fact in one.chosen]
+
+
+def _gather(spec: JoinSpec, join: Step, tree: RunTree, deadline: float, late: list[Fact]) -> list[Gathered]:
+    barrier = join.cause.address.label
+    events, steps = tree.scope(join, deadline, late)
     gathered = {wanted.event.name: Gathered(wanted, [], [], [], _enough(wanted)) for wanted in spec.inputs}
-    for event in events:
+    for source in sorted(tree.catalog.external(join.agent, (join.wait or join.cause).seq)):
+        for name in tree.catalog.reach(frozenset([source]), barrier) & spec.types:
+            gathered[name] = gathered[name]._replace(external=(*gathered[name].external, source))
+    for event in dict.fromkeys(events) if late else events:  # The trigger may itself follow from a late event.
         if (one := gathered.get(event.address.label)) and len(one.chosen) != one.enough:
             one.chosen.append(event)
     leads_to: dict[tuple[str, str], frozenset[str]] = {}
@@ -137,9 +162,16 @@ def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
 
 
 def waits_for(spec: JoinSpec, join: Step, tree: RunTree) -> list[str]:
-    """Return the names of the agents that a gathering join is waiting for."""
+    """Return what a gathering join is waiting for: the names of agents, and then the types that a publisher adds."""
     unsettled = [one for one in gather(spec, join, tree) if not one.settled]
-    return sorted({tree.name_of(other) for one in unsettled for other in one.awaited})
+    agents = sorted({tree.name_of(other) for one in unsettled for other in one.awaited})
+    return agents + sorted({name for one in unsettled for name in one.external})
+
+
+def waits_only_for_agents(spec: JoinSpec, join: Step, tree: RunTree) -> bool:
+    """Return whether a gathering join is waiting, and other open steps account for all that it lacks."""
+    unsettled = [one for one in gather(spec, join, tree) if not one.settled]
+    return bool(unsettled) and not any(one.external for one in unsettled)
 
 
 def obstacles(gathered: list[Gathered], tree: RunTree) -> list[Obstacle]:
@@ -150,7 +182,7 @@ def obstacles(gathered: list[Gathered], tree: RunTree) -> list[Obstacle]:
     """
     return [
         Obstacle(
-            (max(one.awaited, key=lambda step: step.cause.seq), max(one.awaited, key=lambda step: step.id)),
+            None if one.external else (max(one.awaited, key=_cause_seq), max(one.awaited, key=lambda step: step.id)),
             name := one.wanted.event.name,
             tree.event_counts[name] + (one.enough or math.inf) - len(one.chosen),
         )
@@ -159,14 +191,18 @@ def obstacles(gathered: list[Gathered], tree: RunTree) -> list[Obstacle]:
     ]
 
 
+def _cause_seq(step: Step) -> int:
+    return step.cause.seq
+
+
 def decide(spec: JoinSpec, gathered: list[Gathered], *, overdue: bool, name_of: Naming = str) -> Closing | None:
     """Return how the join closes, or None if it keeps waiting. `name_of` gives the name for a log name."""
-    if lost := [one for one in gathered if one.short and not one.awaited]:
+    if lost := [one for one in gathered if one.short and not one.can_come]:
         return Closing(failure=Failure.of(InputFailed(listed([_why_lost(one, name_of) for one in lost]))))
     if not overdue and not all(one.settled for one in gathered):
         return None
     if late := [one for one in gathered if one.short]:
-        missing = listed([f"{_count(one)} (waited for {_agents(one.awaited, name_of)})" for one in late])
+        missing = listed([_why_late(one, name_of) for one in late])
         return Closing(failure=Failure.of(DeadlineExceeded(f"missing after {spoken(spec.deadline)}: {missing}")))
     return Closing(
         inputs={
@@ -178,16 +214,24 @@ def decide(spec: JoinSpec, gathered: list[Gathered], *, overdue: bool, name_of: 
 
 
 def _why_lost(one: Gathered, name_of: Naming) -> str:
-    if failed := [step for step in one.ended if step.failed]:
-        codes = {f"{name_of(step.agent)} failed with {step.code}" for step in failed}
-        why = listed(sorted(codes), ", ")
+    if one.ended:
+        why = _failures(one, name_of) or f"{_agents(one.ended, name_of)} finished without it"
     else:
-        why = (
-            f"{_agents(one.ended, name_of)} finished without it"
-            if one.ended
-            else "no agent produces it from this trigger"
-        )
+        why = "no agent produces it from this trigger. If a publisher adds it to the run, give the join external="
     return f"{_count(one)} cannot come: {why}"
+
+
+def _why_late(one: Gathered, name_of: Naming) -> str:
+    awaited = [_agents(one.awaited, name_of)] if one.awaited else []
+    if not one.external:
+        return f"{_count(one)} (waited for {awaited[0]})"
+    awaited.append(f"a publisher to add {' or '.join(one.external)}")
+    failures = _failures(one, name_of)
+    return f"{_count(one)} (waited for {' and for '.join(awaited)}{failures and f'; {failures}'})"
+
+
+def _failures(one: Gathered, name_of: Naming) -> str:
+    return listed(sorted({f"{name_of(step.agent)} failed with {step.code}" for step in one.ended if step.failed}), ", ")
 
 
 def _count(one: Gathered) -> str:

@@ -3,6 +3,9 @@
 A new trigger is reserved for the replica that holds its delivery, as any step's input is. That replica waits a moment
 for the inputs, and if they come it needs no fact to keep the others from running the handler. Otherwise it stores a
 note that releases the trigger. From then on any replica may close the join, and the one whose `Closed` is stored wins.
+
+An event that a publisher adds to the run follows from no trigger in particular. So it, and whatever follows from it,
+wakes all the triggers of its run.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from handfast.bus.shared_read import SharedRead
 from handfast.contracts.contract import Contract
 from handfast.core.bodies import Closing
 from handfast.core.entries import Fact
-from handfast.core.facts import matching
+from handfast.core.facts import LATER, matching
 from handfast.core.join import (
     Obstacle,
     decide,
@@ -124,6 +127,17 @@ class Matcher:
         self._given_outcome_at = -math.inf
         self._log.on_pruning.append(self._forget_all)
 
+    @property
+    def _external(self) -> frozenset[str]:
+        return self._registry.catalog.agents[self._name].ever_external
+
+    def is_late(self, fact: Fact) -> bool:
+        """Return whether a fact may be an input that is, or follows from, an event that a publisher has added."""
+        external, label = self._external, fact.address.label
+        if not external or label not in self._spec.types:
+            return False
+        return fact.address.agent == LATER or any(map(fact.ancestor, external))
+
     # Reserved triggers.
 
     async def await_inputs(
@@ -140,7 +154,7 @@ class Matcher:
         patience = min(_LONGEST_RESERVATION, fact.at + self._spec.deadline - self._log.now()) if may_wait else 0
         missing = self._required - run.labels() if len(run) < _SMALL_RUN else set()
         run.reservations[trigger] = reservation = _Reservation(missing, run.woken_at + patience)
-        must_ask = not (is_new and (delivery.alone or self._is_given_everything(fact)))
+        must_ask = bool(self._external) or not (is_new and (delivery.alone or self._is_given_everything(fact)))
         try:
             found = await self._await_closing(run, fact, reservation, must_ask=must_ask)
         finally:
@@ -216,8 +230,14 @@ class Matcher:
             reservation.news.set()
         return True
 
+    def _tell_every_holder(self, run: _Run, fact: Fact) -> None:
+        for trigger in run.reservations:
+            self._tell_the_holder(run, fact, trigger)
+
     def _on_heard(self, run: _Run, fact: Fact) -> None:
         self._take_in(run, fact)
+        if self.is_late(fact):
+            self._tell_every_holder(run, fact)
         self._tell_the_holder(run, fact, fact.ancestor(self._trigger))
 
     def give_to_the_holder(self, outcome: Arrival) -> bool:
@@ -225,7 +245,11 @@ class Matcher:
         if (run := self._runs.get(outcome.address.run)) is None or not run.reservations:
             return False
         fact = run.get(outcome.address) or outcome.fact()
-        if fact.is_malformed or not self._tell_the_holder(run, fact, fact.ancestor(self._trigger)):
+        if (
+            fact.is_malformed
+            or self.is_late(fact)
+            or not self._tell_the_holder(run, fact, fact.ancestor(self._trigger))
+        ):
             return False
         if not outcome.alone:
             self._in_doubt_through = max(self._in_doubt_through, outcome.seq)
@@ -263,8 +287,11 @@ class Matcher:
         self._in_doubt_through = max(self._in_doubt_through, fact.seq)
         # A delivery that comes again may have stood in for others, which were acknowledged.
         run.confirm_all = run.confirm_all or delivery.again
-        if trigger and not self._tell_the_holder(run, fact, trigger):
-            if confirm:
+        if self.is_late(fact):
+            run.confirm_all = True
+            self._tell_every_holder(run, fact)
+        elif trigger and not self._tell_the_holder(run, fact, trigger):
+            if confirm or self._external:  # A late event may have been looked at before this trigger was stored.
                 run.unconfirmed.add(trigger)
             await self._look(run, trigger, is_whole=False)
         if not run.is_held and (run.unconfirmed or run.confirm_all):

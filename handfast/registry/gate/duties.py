@@ -46,7 +46,9 @@ def _outputs(old: Contract, proposal: Proposal) -> Iterator[Finding]:
             for party in proposal.lingering.get(name, ())
             if party.use or (party.has_runs and party.role == "reads")
         ]
+        served = {one.name for one in proposal.new.values() if one.join and name in one.join.external}
         parties = [*proposal.after[name].current, *others]
+        parties = [party for party in parties if party.role == "writes" or party.name not in served]
         readers = [party for party in parties if party.role == "reads"]
         unseen = not proposal.base.whole_mesh and all(party.role == "writes" for party in proposal.before[name].current)
         if len(readers) == len(parties) and (readers or unseen):
