@@ -20,7 +20,7 @@ from handfast.contracts.events import Event, why_not_an_event
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.line_fields import line_field
 from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Rung, Undo
-from handfast.contracts.schedule import Schedule
+from handfast.contracts.schedule import Schedule, Tick
 from handfast.contracts.schema.json_schema import schema_of
 from handfast.contracts.schema.navigation import inlined
 from handfast.contracts.signature import Signature, distinct, read_signature, spec_of
@@ -40,6 +40,8 @@ Calls = Mapping[str, tuple[type[Event], Any]]
 
 
 class Options(TypedDict, total=False):
+    """The keyword options of `@agent`, `@join` and `@prompt`. Each may be left out."""
+
     name: str
     """The agent's name in the mesh. By default, the function's."""
     concurrency: int
@@ -49,7 +51,9 @@ class Options(TypedDict, total=False):
     errors: Errors
     """The errors that the handler may raise, each with its policy: one rung, or a list that is climbed in order."""
     breaker: Breaker | None
+    """Stops running the handler for a while after several failures in a row, on all replicas together."""
     rate_limit: RateLimit | None
+    """How often the handler may start, on all replicas together."""
     emits: Sequence[type[Event]]
     """The events that the handler may send with `ctx.emit`."""
     reads: Sequence[type[Event]]
@@ -69,7 +73,7 @@ class Options(TypedDict, total=False):
     undo: Callable[..., Any]
     """A function of the step's input and output, which runs if the run is cancelled and the step has succeeded."""
     schedule: Schedule
-    """When the agent runs by itself. Its input is then a `Tick`."""
+    """When the agent runs by itself. Its input is then a `Tick`, and subscribers receive what it returns."""
 
 
 class Agent(Generic[P, R]):
@@ -100,13 +104,14 @@ class Agent(Generic[P, R]):
         self.call_models = _calls(options.get("calls", {}), site)
         timeout = options.get("timeout")
         self.timeout = None if timeout is None else seconds(timeout, "timeout")
+        schedule = _schedule(options, signature, self.name, site)
         self._converters: list[list[type[Event]]] | None = None
         self._contract = Contract(
             name=self.name,
             owner=owner,
             description=inspect.getdoc(handler) or "",
             input=spec_of(signature.inputs[0].model, site),
-            subscribes=options.get("subscribe", True),
+            subscribes=options.get("subscribe", schedule is None),
             exposed=options.get("expose", False),
             outputs=tuple(spec_of(model, site) for model in signature.outputs),
             may_return_none=signature.may_return_none,
@@ -121,7 +126,7 @@ class Agent(Generic[P, R]):
             ordered_by=line_field(options.get("ordered_by"), "ordered_by", signature, site),
             fair_by=line_field(options.get("fair_by"), "fair_by", signature, site),
             has_undo=options.get("undo") is not None,
-            schedule=options.get("schedule"),
+            schedule=schedule,
         )
         self.undo = None if (undo := options.get("undo")) is None else self._undone_by(undo, site)
         """The agent as which the engine runs this one's undo."""
@@ -180,7 +185,18 @@ class Agent(Generic[P, R]):
 
 
 def agent(_: None = None, /, *, owner: str = "", **options: Unpack[Options]) -> Callable[[Callable[P, R]], Agent[P, R]]:
-    """Declare a function from an event to an event as an agent of the team `owner`."""
+    """Declare a function from an event to an event as an agent.
+
+    The function may be plain or async. It takes one event, and a `Context` if it needs one. Its annotations are its
+    contract: it runs for each event of its parameter's type, and subscribers receive the event that it returns.
+
+    Args:
+        owner: The name of the team that runs the agent.
+        **options: Any of `Options`, such as `errors`, `timeout` or `schedule`.
+
+    Raises:
+        DeclarationError: An option or an annotation is wrong. The message has the line of the declaration.
+    """
     check_options(owner, options)
 
     def declare(handler: Callable[P, R]) -> Agent[P, R]:
@@ -217,6 +233,30 @@ def _name(name: str, site: Site) -> str:
             f'{name!r} cannot name an agent. Give name= up to 64 ASCII letters, digits, "_" and "-", a letter first.'
         )
     return name
+
+
+def _schedule(options: Options, signature: Signature, name: str, site: Site) -> Schedule | None:
+    schedule, takes = options.get("schedule"), signature.inputs[0].model
+    example = 'schedule=Schedule("0 2 * * *", timezone="UTC")'
+    if schedule is None:
+        if takes is Tick and options.get("subscribe", True):
+            fix = f"Add {example}, or subscribe=False if it is only called."
+            raise site.mistake(
+                f"{name} takes a Tick and has no schedule, so it would run at each tick of every team's schedules. "
+                + ("Let an event that the scheduled agent returns be its trigger." if signature.inputs[1:] else fix)
+            )
+        return None
+    if not isinstance(schedule, Schedule):
+        raise site.mistake(f"schedule={schedule!r:.100} is not a Schedule. Write {example}.")
+    if takes is not Tick:
+        raise site.mistake(
+            f"{name} has a schedule, so its input is a Tick and not a {takes.__name__}. Write `tick: Tick`."
+        )
+    if options.get("subscribe"):
+        raise site.mistake(f"{name} is started by its schedule, and not by events. Drop subscribe=.")
+    for option in sorted(options.keys() & {"ordered_by", "fair_by"}):
+        raise site.mistake(f'{option}= has no use with a schedule. To run ticks in order, give it overlap="queue".')
+    return schedule
 
 
 def _former_names(given: object, site: Site) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import asyncio
 import gc
 import os
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 from xml.etree import ElementTree
@@ -39,7 +40,7 @@ from handfast.core.snapshot import Snapshot
 from handfast.flows.builder import Flow
 from handfast.flows.check.compiling import is_an_earlier_version
 from handfast.registry.gate import Progress, review
-from handfast.registry.gate.findings import Finding, Report, lines_of
+from handfast.registry.gate.findings import Finding, Report, Upcoming, lines_of
 from handfast.registry.gate.proposal import Proposal, as_loaded, removed_agents
 
 
@@ -89,6 +90,8 @@ def check(
                 Proposal(base, [agent.contract for agent in agents], removed=removed(base, mine), elsewhere=elsewhere),
                 progress=progress,
             )
+    now, contracts = datetime.now(UTC), [agent.contract for agent in agents]
+    report.schedules = [Upcoming.of(one.name, one.any_schedule, now) for one in contracts if one.any_schedule]
     _print(report.accepting(accepted), "json" if json else format, {agent.name: agent.site for agent in agents})
 
 
@@ -190,6 +193,7 @@ def as_text(report: Report) -> Text:
     for finding in report.findings:
         first, *rest = lines_of(finding)
         lines += [one_line(first, "red" if finding.blocks else "yellow"), *map(one_line, rest), Text()]
+    lines += [one_line(str(schedule)) for schedule in report.schedules]
     lines += [one_line(line, "bold green" if report.ok else "bold red") for line in summary(report)]
     if any(finding.blocks and finding.can_be_accepted for finding in report.findings):
         lines.append(
@@ -201,10 +205,11 @@ def as_text(report: Report) -> Text:
 
 
 def as_junit(report: Report, sites: Mapping[str, str]) -> str:
-    """A case for each finding, and a passing one for each agent that has none."""
+    """A case for each finding, and a passing one for each schedule and for each agent that has no finding."""
     failures = sum(finding.blocks for finding in report.findings)
     clean = [name for name in sites if name not in {finding.agent for finding in report.findings}]
-    counts = {"tests": str(len(report.findings) + len(clean)), "failures": str(failures), "errors": "0"}
+    cases = len(report.findings) + len(clean) + len(report.schedules)
+    counts = {"tests": str(cases), "failures": str(failures), "errors": "0"}
     suites = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(suites, "testsuite", {"name": "handfast check", **counts})
     for finding in report.findings:
@@ -215,13 +220,17 @@ def as_junit(report: Report, sites: Mapping[str, str]) -> str:
         ElementTree.SubElement(case, tag, attributes).text = printable("\n".join(lines_of(finding)))
     for name in clean:
         ElementTree.SubElement(suite, "testcase", classname=name, name="contract")
+    for schedule in report.schedules:
+        case = ElementTree.SubElement(suite, "testcase", classname=schedule.agent, name="schedule")
+        ElementTree.SubElement(case, "system-out").text = printable(str(schedule))
     ElementTree.indent(suites)
     return ElementTree.tostring(suites).decode()
 
 
 def as_github(report: Report, sites: Mapping[str, str]) -> str:
     annotations = [_annotation(finding, sites.get(finding.agent)) for finding in report.findings]
-    return "\n".join([*annotations, *(f"::notice::{_escaped(line)}" for line in summary(report))])
+    notices = [*map(str, report.schedules), *summary(report)]
+    return "\n".join([*annotations, *(f"::notice::{_escaped(line)}" for line in notices)])
 
 
 def _annotation(finding: Finding, site: str | None) -> str:

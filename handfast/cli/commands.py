@@ -30,6 +30,11 @@ COMMANDS = {
         "Serve MCP on standard input and output: the exposed agents as tools, and tools that read contracts and runs.",
     ),
     "publish": Command("publish", "Publish an event, after checking it against the registry, and print its run's id."),
+    "tick": Command("schedules", "Run a scheduled agent or flow once, now, and print the run's id."),
+    "schedules": Command(
+        "schedules",
+        "List the schedules, with the next tick of each, its unfinished runs and the ticks that wait for them.",
+    ),
     "agents": Command("status", "List the registered agents, with their live replicas and backlogs."),
     "readers": Command(
         "status", "List the calls, reads and published models that no contract declares, and that the gate protects."

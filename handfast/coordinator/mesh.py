@@ -11,6 +11,7 @@ import math
 import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
+from datetime import datetime
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +24,7 @@ from handfast.contracts.contract import Contract, EventSpec
 from handfast.contracts.errors import storable
 from handfast.contracts.events import Event, EventType, encode, type_of
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, UsageError
+from handfast.contracts.schedule import TICK
 from handfast.coordinator.attachments import attachments_in
 from handfast.coordinator.baseline import Baseline
 from handfast.coordinator.inbox import Escalation, Inbox
@@ -30,6 +32,7 @@ from handfast.coordinator.paging import checked_in_batches, head
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
+from handfast.coordinator.schedules import ScheduleView, schedule_views, tick_by_hand
 from handfast.coordinator.usage import USUAL_GROUPING, Tally, UsageRow
 from handfast.coordinator.views.audit import Audit, AuditRow
 from handfast.coordinator.views.description import Description
@@ -62,9 +65,15 @@ class Retirement(NamedTuple):
 
 
 class Mesh:
-    """`async with Mesh() as mesh:` connects to HANDFAST_URL.
+    """A program's connection to the mesh, through which it publishes events and reads and steers runs.
 
-    `accept` is as for `Service`. Other keywords override settings.
+    Use it as `async with Mesh() as mesh:`.
+
+    Args:
+        url: The address of the NATS server. By default, HANDFAST_URL.
+        accept: A reason for each of the gate's findings that is intended, by the finding's id.
+        settings: All the settings, in place of those from the environment.
+        **overrides: Single settings, such as `namespace`.
     """
 
     def __init__(
@@ -153,6 +162,24 @@ class Mesh:
         sent, data = await self.publisher.accept_json(contract.input.name, event, version, only)
         return await self._start(Start(_or_new(run_id), metadata, token_budget, by, contract), sent, data)
 
+    async def tick(self, agent: str, *, at: datetime | None = None, force: bool = False) -> Run:
+        """Run a scheduled agent or flow once, now, as a tick of its schedule would. Subscribers receive its output.
+
+        Args:
+            agent: The name of the agent or the flow.
+            at: The time that the tick is for, by default now. One with no time zone is in the schedule's.
+            force: Run it even though an earlier tick is not finished.
+
+        Raises:
+            Refusal: An earlier tick is not finished, and the schedule's `overlap` is not "allow".
+            UsageError: The agent has no schedule.
+        """
+        return Run(self, await tick_by_hand(self.bus, self.registry, agent, at, force))
+
+    async def schedules(self) -> list[ScheduleView]:
+        """List the schedules by name, each with its next times, its unfinished runs and the ticks that wait."""
+        return await schedule_views(self.bus, self.registry)
+
     async def _prepare_call(self, agent: str, model: type[Event]) -> None:
         """Register the model that this client calls an agent with, unless the agent would lose part of it."""
         callee, publisher = self.registry.catalog.agent(agent), self.publisher
@@ -169,13 +196,15 @@ class Mesh:
         await self.registry.uses.settle()
 
     async def contract(self, agent: str) -> Contract:
-        """The current one. Raises NotFound, with the nearest name, if there is none."""
+        """Return an agent's current contract. Raises NotFound, with the nearest name, if there is none."""
         if (known := (await self.registry.refresh()).agent(agent)).retired:
             raise NotFound(f"{agent} is retired.")
         return known.contract
 
     async def _start(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Run:
         run_id = start.run_id
+        if sent.name == TICK and not start.called:
+            raise UsageError("a tick is for one agent, so it cannot be published. Use `handfast tick` or `mesh.tick`.")
         view = None
         if isinstance(run_id, str) and not start.called:
             view = self.early_views.before_publishing(run_token(run_id), sent.name)
@@ -196,7 +225,7 @@ class Mesh:
         return Run(self, run_id, root, unhandled=unhandled)
 
     def run(self, run_id: str) -> Run:
-        """A handle on a run that was published earlier."""
+        """Return a handle on a run that was published earlier."""
         return Run(self, run_id)
 
     async def attachments(self, run_id: str, sha256: str | None = None) -> list[Blob]:
@@ -209,7 +238,7 @@ class Mesh:
     async def runs(
         self, limit: int = 50, *, before: str | None = None, failed: bool = False, position: int | None = None
     ) -> list[RunSummary]:
-        """The newest runs. `before` is the id of the last run of the previous page.
+        """List the newest runs. `before` is the id of the last run of the previous page.
 
         With `failed`, the runs that have a failure to redrive, latest failure first. Each of those has a `position`,
         which serves as `before` does even once its run has been redriven.
@@ -240,7 +269,7 @@ class Mesh:
         return await checked_in_batches(roots, of_root, limit)
 
     async def calls_of(self, agent: str, *, by: str | None, among: int) -> AsyncGenerator[Run]:
-        """Newest first, the runs that began with a call of an agent, among the latest so many of its input type."""
+        """Yield the runs that began with a call of an agent, newest first, among the latest of its input type."""
         roots = self.bus.log.walk_back(matching(agent=ROOT, label=(await self.contract(agent)).input.name))
         log_name = self.registry.catalog.log_name(agent)
         async with contextlib.aclosing(head(roots, among)) as latest:
@@ -249,18 +278,19 @@ class Mesh:
                     yield Run(self, await self.bus.log.run_id(root), root)
 
     async def asyncapi(self) -> dict[str, Any]:
+        """Return the whole mesh as an AsyncAPI 3 document."""
         return asyncapi.document(await self.registry.refresh(), self.settings, self.registry.revision)
 
     def audit(self, since: float, until: float, *, verify: bool = False) -> AsyncGenerator[AuditRow]:
-        """The audit trail between two POSIX times, run by run. `run.audit()` gives one run's."""
+        """Yield the audit trail between two POSIX times, run by run. `run.audit()` gives one run's."""
         return Audit(self.bus.log, verify).between(self.registry, since, until)
 
     async def usage(self, *, since: float | None = None, by: Sequence[str] = USUAL_GROUPING) -> list[UsageRow]:
-        """The tokens and the cost of language models since a POSIX time, by any of team, agent, model and day."""
+        """Add up the tokens and cost of language models since a POSIX time, by any of team, agent, model and day."""
         return await Tally(self.bus, self.registry).report(since, by)
 
     async def ping(self) -> None:
-        """Raises BusError, and soon, unless the log answers."""
+        """Check that the log answers. Raises BusError within two seconds if it does not."""
         try:
             async with asyncio.timeout(_PING_SECONDS):
                 await self.bus.log.stream.bounds()
@@ -268,13 +298,13 @@ class Mesh:
             raise BusUnavailable(f"NATS at {self.settings.address} does not answer.") from None
 
     async def agents(self, *, retired: bool = False, after: str = "", limit: int | None = None) -> list[AgentView]:
-        """Who is registered, by name. With `retired`, also the retired agents that owe nothing."""
+        """List the registered agents by name. With `retired`, also list the retired agents that owe nothing."""
         catalog = await self.registry.refresh()
         names = sorted((name for name in catalog.agents if catalog.name_of(name) > after), key=catalog.name_of)
         return await Roster(self.bus, catalog).views(names, await self.replicas(), retired=retired, limit=limit)
 
     async def replicas(self) -> Counter[str]:
-        """How many replicas of each agent are alive."""
+        """Return how many replicas of each agent are alive."""
         alive, catalog = await self.bus.presence.alive(), await self.registry.current()
         return Counter(catalog.name_of(replica.agent) for replica in alive)
 
@@ -297,7 +327,7 @@ class Mesh:
         ]
 
     async def model_of(self, event_type: str, version: int | None = None) -> EventSpec:
-        """An event type's registered model. Raises NotFound, with the nearest name, if there is none."""
+        """Return an event type's registered model. Raises NotFound, with the nearest name, if there is none."""
         return model_of(await self.registry.refresh(), event_type, version)
 
     async def schemas_of(self, event_type: str, version: int | None = None) -> list[dict[str, Any]]:
@@ -306,13 +336,13 @@ class Mesh:
         return self.registry.catalog.lineages[event_type].schemas_of(chosen)
 
     async def versions(self, event_type: str | None = None) -> list[VersionView]:
-        """Each version of an event type, or of every type."""
+        """List each version of an event type, or of every type, with who reads and writes it."""
         catalog = await self.registry.refresh()
         names = [event_type] if event_type else catalog.lineages.names
         return [view for views in await self._versions(names) for view in views]
 
     async def event_types(self, names: Iterable[str]) -> list[TypeView]:
-        """As `versions`, with schemas, differences and converters."""
+        """Do as `versions` does for these event types, and add their schemas, differences and converters."""
         await self.registry.refresh()
         return [type_view(self.registry.catalog, views) for views in await self._versions(names)]
 
@@ -340,7 +370,7 @@ class Mesh:
         return Retirement(owed, abandoned)
 
     async def flow_versions(self, flow: str) -> list[Contract]:
-        """Version 1 first."""
+        """Return the contract of each version of a flow, beginning with version 1."""
         if not (found := [one for one in (await self.registry.refresh()).agent(flow).history.values() if one.flow]):
             raise UsageError(f"{flow} is not a flow. An agent's version is the code that is deployed.")
         return found
@@ -366,7 +396,7 @@ class Mesh:
         agent: str | None = None,
         after: int | None = None,
     ) -> list[Escalation]:
-        """The open escalations, oldest first. `after` is the `position` of the last one of the previous page."""
+        """List the open escalations, oldest first. `after` is the `position` of the previous page's last one."""
         agent = await self._log_name(agent)
         groups = [to] if to is None or isinstance(to, str) else list(to)
         return await self._inbox.list(limit, groups, after, run=run_id, agent=agent)
@@ -379,12 +409,12 @@ class Mesh:
         return await self._inbox.group_of(escalation_id)
 
     async def inbox_size(self, *, to: str | None = None, run_id: str | None = None, agent: str | None = None) -> int:
-        """About how many there are: one that was answered in the last second or two still counts."""
+        """Count the open escalations. One that was answered in the last second or two still counts."""
         log_name = agent and (await self.registry.current()).log_name(agent)
         return await self._inbox.count(topic=to, run=run_id, agent=log_name)
 
     async def escalation(self, escalation_id: str) -> Escalation:
-        """One open escalation in full, with the schemas of the results that it takes."""
+        """Return one open escalation in full, with the schemas of the results that it takes."""
         return await self._inbox.get(escalation_id)
 
     async def decide(

@@ -57,6 +57,8 @@ class Start(NamedTuple):
     token_budget: int | None = None
     by: str | None = None
     called: Contract | None = None
+    is_a_tick: bool = False
+    """The event is for the `called` agent alone, and yet subscribers receive what comes of it."""
 
 
 class Publisher:
@@ -140,11 +142,12 @@ class Publisher:
         )
         entry.published_by = storable(start.by or "", 200)
         address = Address(token, OUT, ROOT, root_id(token, sent.name, sent.version, data), sent.name)
-        if called and not called.join:
+        is_private = called and not (called.join or start.is_a_tick)
+        if is_private:
             address = address._replace(kind=ASK, step=input_id(address.step))
         with spans.sending(token, sent.name, run_id):
             written = await self.store(address, entry, data, attributes, f"the run id {run_id!r:.200}", model)
-        if called and not called.join:
+        if is_private:
             await self._log.append(Step(entry.called, written.fact).draft(TO, Call(), CallDetail()))
         return written
 

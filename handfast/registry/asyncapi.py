@@ -41,7 +41,7 @@ def document(catalog: Catalog, settings: Settings, revision: int) -> dict[str, A
         for party in parties:
             action, known = "send" if party.role == "writes" else "receive", catalog.find(party.name)
             if action == "send" or (
-                known and (known.contract.subscribes or party.spec.name != known.contract.input.name)
+                known and (known.contract.publishes_outputs or party.spec.name != known.contract.input.name)
             ):
                 operations[f"{party.name}.{action}.{name}"] = {
                     "action": action,

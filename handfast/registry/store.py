@@ -57,6 +57,7 @@ class Registry:
         self.uses = Uses(bus, self.catalog)
         self._bus = bus
         self._reading = SharedRead()
+        self._has_grown = asyncio.Event()
 
     def watch(self, on_change: Callable[[], None] = lambda: None) -> None:
         def hear() -> None:
@@ -75,11 +76,17 @@ class Registry:
         await self._reading.run(self._read_new_records)
         return self.catalog
 
+    def next_change(self) -> Awaitable[object]:
+        """Wait until the catalog has a record that it lacks now. This reads nothing itself."""
+        return self._has_grown.wait()
+
     async def _read_new_records(self) -> None:
         self.changed.clear()
         for revision, key, data in await self._bus.ledger.since(self.revision):
             if record := _decode(revision, key, data):
                 self.catalog.apply(record)
+                self._has_grown.set()
+                self._has_grown = asyncio.Event()
             else:
                 self.unreadable.append(revision)
             self.revision = revision

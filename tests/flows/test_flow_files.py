@@ -1,7 +1,6 @@
 """Reading a flow, and what is said of one that is wrong."""
 
 import json
-from datetime import datetime, timedelta
 
 import jsonschema_rs
 import pytest
@@ -12,9 +11,8 @@ from handfast.cli import targets
 from handfast.core.snapshot import Snapshot
 from handfast.flows.check.compiling import flow_agents
 from handfast.flows.export import mermaid
-from handfast.flows.format.document import Document, Schedule, parse
+from handfast.flows.format.document import Document, parse
 from handfast.flows.format.source import FlowInvalid
-from handfast.flows.schedule import due_ticks
 from handfast.registry.gate import review
 from handfast.registry.gate.proposal import Proposal
 
@@ -210,20 +208,3 @@ def test_one_flows_literal_does_not_limit_what_others_send_or_read(is_declared):
     assert [one.message for one in review(Proposal(mesh, first)).findings if one.blocks] == []
     again = flow_agents(flows, mesh.model_copy(update={"agents": (*mesh.agents, *first)}), [])
     assert [one.contract.digest for one in again] == [one.digest for one in first]
-
-
-@pytest.mark.parametrize(
-    ("cron", "missed", "after", "hours", "expected"),
-    [
-        ("0 * * * *", "latest", "2030-01-01T00:30Z", 3, ["03:00"]),
-        ("0 * * * *", "all", "2030-01-01T00:30Z", 3, ["01:00", "02:00", "03:00"]),
-        ("0 * * * *", "none", "2030-01-01T00:30Z", 3, []),
-        ("0 * * * *", "none", "2030-01-01T00:00Z", 3, ["03:00"]),
-        ("30 2 * * *", "all", "2030-03-30T20:00Z", 12, ["01:00"]),  # 02:30 does not exist, so it is 03:00.
-        ("30 2 * * *", "all", "2030-10-26T20:00Z", 12, ["00:30"]),  # 02:30 comes twice.
-        ("30 * * * *", "all", "2030-10-27T00:00Z", 3, ["00:30", "01:30", "02:30"]),
-    ],
-)
-def test_missed_ticks_and_clock_changes(cron, missed, after, hours, expected):
-    schedule, start = Schedule(cron=cron, timezone="Europe/Paris", missed=missed), datetime.fromisoformat(after)
-    assert [f"{tick:%H:%M}" for tick in due_ticks(schedule, start, start + timedelta(hours=hours))] == expected

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
-from zoneinfo import ZoneInfo
 
-import cronsim
 from pydantic import Field, ValidationError, model_validator
 
 from handfast.contracts.declarations import AGENT_NAME
 from handfast.contracts.exceptions import field_path, listed
+from handfast.contracts.schedule import Missed, Overlap, cron_of
 from handfast.flows.format.source import FlowInvalid, Source
 from handfast.flows.nodes.approval import Approval
 from handfast.flows.nodes.base import Ladders, Limit, NamedType, Part, one_or_more
@@ -65,23 +63,15 @@ class Shared(Part, frozen=True):
 class Schedule(Part, frozen=True):
     cron: str
     timezone: str
-    missed: Literal["latest", "all", "none"] = "latest"
+    missed: Missed = "latest"
     """Which of the ticks that passed while no replica was running are published."""
+    overlap: Overlap = "allow"
+    """What becomes of a tick while the flow is still at work on an earlier one."""
 
     @model_validator(mode="after")
     def _can_tick(self) -> Schedule:
-        try:
-            next(self.ticks(datetime.now(UTC)))
-        except cronsim.CronSimError as error:
-            raise ValueError(f"cron: {error}") from None
-        except (KeyError, OSError, ValueError):
-            raise ValueError("timezone must be a name such as Europe/Paris or UTC") from None
-        except StopIteration:
-            raise ValueError("cron never ticks") from None
+        cron_of(self.cron, self.timezone)
         return self
-
-    def ticks(self, after: datetime, *, backwards: bool = False) -> cronsim.CronSim:
-        return cronsim.CronSim(self.cron, after.astimezone(ZoneInfo(self.timezone)), reverse=backwards)
 
 
 class Document(Part, frozen=True, title="handfast flow"):

@@ -16,6 +16,7 @@ from handfast.registry.gate.joins import join_findings
 from handfast.registry.gate.names import name_findings
 from handfast.registry.gate.pairs import Pairs
 from handfast.registry.gate.proposal import Proposal
+from handfast.registry.gate.schedules import schedule_findings
 from handfast.registry.gate.versions import version_findings
 
 _WORST_FIRST = ("breaking", "lossy", "unproven", "warning")
@@ -27,6 +28,7 @@ Progress = Callable[[str], object]
 def review(proposal: Proposal, more: Iterable[Finding] = (), progress: Progress = str) -> Report:
     pairs, calls, today = Pairs(proposal), Calls(proposal), datetime.now(UTC).date()
     findings = [*name_findings(proposal), *calls.of_wiring(), *join_findings(proposal), *duty_findings(proposal), *more]
+    findings += schedule_findings(proposal)
     types = {spec.name for one in proposal.contracts for spec in one.reads + one.writes} | calls.types
     types |= {party.spec.name for one in proposal.contracts for party in callers_in(one)}
     types |= {party.spec.name for party in proposal.publishers}

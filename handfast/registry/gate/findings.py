@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, computed_field
 
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import ContractRefused
+from handfast.contracts.schedule import Missed, Overlap, Schedule
 from handfast.core.snapshot import Party
 from handfast.registry.fit import NO_CONVERTER, Misfit
 
@@ -60,12 +62,37 @@ class Finding(BaseModel):
         self.verdict, self.message = "warning", f"{self.message} This is so already."
 
 
+class Upcoming(BaseModel):
+    """The schedule of an agent or a flow, and its next three times in its own time zone."""
+
+    agent: str
+    cron: str
+    timezone: str
+    overlap: Overlap
+    missed: Missed
+    next: list[datetime]
+
+    @classmethod
+    def of(cls, agent: str, schedule: Schedule, now: datetime) -> Upcoming:
+        return cls(agent=agent, next=schedule.next_times(now), **dict(schedule))
+
+    @property
+    def spoken_times(self) -> list[str]:
+        return [f"{time:%a %Y-%m-%d %H:%M}" + (f":{time:%S}" if time.second else "") for time in self.next]
+
+    def __str__(self) -> str:
+        times = ", ".join(self.spoken_times)
+        return f"{self.agent} runs next at {times} ({self.timezone}), with overlap {self.overlap}."
+
+
 class Report(BaseModel):
     findings: list[Finding] = []
     changed: list[str] = []
     """The checked agents whose contracts differ from the baseline's."""
     order: list[str] = []
     """If it matters: these agents are to be deployed in this order."""
+    schedules: list[Upcoming] = []
+    """The schedules of the checked agents."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -116,20 +116,19 @@ def _belong_together(contract: Contract, old: Contract, proposal: Proposal) -> b
 
 
 def _starts_alike(contract: Contract, old: Contract) -> bool:
-    """A scheduled flow publishes its own input, so its schedule says more than the name of that type."""
-    if (
-        contract.flow
-        and old.flow
-        and contract.is_scheduled
-        and contract.flow.document["schedule"] == old.flow.document.get("schedule")
-    ):
+    """A schedule says more than the input type, which a flow names freely and every scheduled agent shares."""
+    if contract.any_schedule and contract.any_schedule.has_the_times_of(old.any_schedule):
         return True
+    if contract.schedule or old.schedule:
+        return False
     return (contract.input.name, contract.subscribes) == (old.input.name, old.subscribes)
 
 
 def _replacement(contract: Contract, alike: list[Contract], proposal: Proposal) -> Iterator[Finding]:
     callers = list(dict.fromkeys(caller for old in alike for caller in callers_of(old.name, proposal)))
-    if alike and (contract.subscribes or callers):
+    if alike and contract.schedule:
+        yield replacement(contract, alike, "both would run at each tick", callers)
+    elif alike and (contract.subscribes or callers):
         harm = (
             f"both would handle each {alike[0].input.name}"
             if contract.subscribes
