@@ -160,7 +160,7 @@ class Agent(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Context):
-                return argument._called_directly(functools.partial(self.handler, *args, **kwargs))
+                return argument._called_directly(functools.partial(self.handler, *args, **kwargs), self)
         return self.handler(*args, **kwargs)
 
     def __repr__(self) -> str:

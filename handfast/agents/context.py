@@ -81,7 +81,7 @@ class Context:
     def _mismatch(self) -> EffectMismatch | None:
         return self._effects.mismatch if "_effects" in self.__dict__ else None
 
-    def _called_directly(self, call: Callable[[], T]) -> T:
+    def _called_directly(self, call: Callable[[], T], agent: Any) -> T:
         """Call an agent's function that is given this context by other code than the engine."""
         return call()
 

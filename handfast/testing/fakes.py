@@ -220,7 +220,7 @@ class FakeContext(Context):
     emitted: list[Event] = field(default_factory=list)
     _depth: int = field(default=0, repr=False)
 
-    def _called_directly(self, call: Callable[[], T]) -> T:
+    def _called_directly(self, call: Callable[[], T], agent: Any) -> T:
         with self._attempt():
             result = call()
         return cast(T, self._awaited(result)) if inspect.iscoroutine(result) else result
