@@ -22,8 +22,9 @@ class ChatRefused(AgentError, code="CHAT_REFUSED"):
 def notify_chat(escalation: Escalated, ctx: Context) -> None:
     """Posts each escalation to a webhook."""
     text = (
+        f"{'Reminder: ' if escalation.reminder else ''}"
         f"{escalation.agent} needs somebody from {escalation.to}: {escalation.code}, {escalation.reason}\n"
-        f"handfast inbox {escalation.id}"
+        f"{escalation.url}\nhandfast inbox {escalation.id}"
     )
     request = urllib.request.Request(
         WEBHOOK_URL,

@@ -7,10 +7,11 @@ import os
 import re
 import ssl
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     Field,
     FilePath,
@@ -27,6 +28,15 @@ from handfast.contracts.exceptions import UsageError
 MEGABYTE = 1024 * 1024
 UNNAMED = "publisher"
 """Every client that has not been given a name has this one."""
+
+
+def _as_a_public_url(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("write the address at which people reach the gateway, such as https://mesh.example.com")
+    return url.rstrip("/")
+
+
+PublicUrl = Annotated[str, AfterValidator(_as_a_public_url)]
 
 
 class Environment(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -76,6 +86,7 @@ class Settings(Environment, frozen=True):
     health_port: int | None = Field(default=None, ge=1, le=65535)
     max_bytes_in_hand: int = Field(default=128 * MEGABYTE, ge=1024)
     log_format: Literal["text", "json"] = "text"
+    public_url: PublicUrl | None = None
 
     @field_validator("url")
     @classmethod

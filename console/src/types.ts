@@ -117,6 +117,9 @@ export interface Step {
   code: string | null;
   reason: string | null;
   detail: Record<string, Json> | null;
+  undoes: string | null;
+  node: string | null;
+  behind: string | null;
   absorbed: boolean;
   replicas: number | null;
   wait: string | null;

@@ -73,17 +73,24 @@ export function waitsFor(step: Step): string {
     call: `waits for its call of ${whom}${people}`,
     nodes: `waits for its node ${whom}${people}`,
     thread: `waits for its thread, which is with ${whom}`,
+    order: `waits in line behind ${whom}`,
+    turn: "waits for its turn",
+    undos: `waits for ${whom} to be undone first`,
     breaker: "waits for its open breaker",
     rate_limit: "is at its rate limit",
   };
   return words[step.wait ?? ""] ?? (step.replicas ? "is running or queued" : "waits for a replica");
 }
 
+export function nameOf(step: Step): string {
+  return step.undoes ? `undo of ${step.agent}${step.node ? `.${step.node}` : ""}` : step.agent;
+}
+
 export function outcome(step: Step): string {
   if (step.status === "waiting") return waitsFor(step);
   if (step.status === "failed") return step.code + (step.absorbed ? ", and a join did without it" : "");
   if (step.status === "cancelled") return "cancelled";
-  return step.answered_by ? `answered by ${step.answered_by}` : step.output ? "completed" : "returned nothing";
+  return step.answered_by ? `answered by ${step.answered_by}` : step.output || step.undoes ? "completed" : "returned nothing";
 }
 
 const DEEDS: Record<string, string> = {
@@ -100,6 +107,7 @@ export function told(moment: Moment): string {
   const why = moment.note ?? `${moment.code}: ${moment.reason}`;
   const words: Record<string, string> = {
     retry: `${why} → retry`,
+    undo: `${why} → undo the run`,
     fallback: `${why} → fallback to ${moment.to}`,
     escalation: `${why} → asked ${moment.to}`,
     failed: `${why} → failed`,

@@ -18,11 +18,14 @@ from handfast.core.catalog import Catalog
 from handfast.core.facts import (
     ANSWER,
     CALL,
+    DISPATCH,
     FAILED,
     NONE,
     OUT,
     PARKED,
     REPLY,
+    ROOT,
+    STOP,
     TO,
     WAIT,
     addressed,
@@ -30,7 +33,7 @@ from handfast.core.facts import (
     matching,
 )
 
-Purpose = Literal["input", "calls", "mail", "soon", "parked", "replies", "watch", "deadline"]
+Purpose = Literal["input", "calls", "mail", "soon", "parked", "replies", "watch", "deadline", "dispatches", "cancelled"]
 """What a consumer delivers:
 
 - input: the events that start a step.
@@ -41,6 +44,8 @@ Purpose = Literal["input", "calls", "mail", "soon", "parked", "replies", "watch"
 - replies: for a flow, the outcomes of the agents that it has called.
 - watch: for a join or a flow, one type of outcome that it waits for.
 - deadline: for a join, its triggers again, as timers.
+- dispatches: for an agent that has a line, the steps whose turn has come.
+- cancelled: for an agent that has an undo, the cancellation of every run.
 """
 _TIMERS_HELD = 256
 """A join's triggers fall due in order, so only the oldest need to be held as timers."""
@@ -52,6 +57,7 @@ class Progress(NamedTuple):
     """How many facts are not yet acknowledged."""
     done_through: int
     """The log sequence up to which every fact is acknowledged."""
+    undelivered: int
 
 
 class Consumer:
@@ -63,8 +69,10 @@ class Consumer:
             self.patterns = [matching(kind=OUT, label=label)]
         elif purpose in ("calls", "replies"):
             self.patterns = [matching(kind=addressed(CALL if purpose == "calls" else REPLY, agent))]
+        elif purpose == "cancelled":
+            self.patterns = [matching(kind=STOP, agent=ROOT)]
         else:
-            kinds = {"mail": [TO], "soon": [WAIT, ANSWER], "parked": [PARKED]}[purpose]
+            kinds = {"mail": [TO], "soon": [WAIT, ANSWER], "parked": [PARKED], "dispatches": [DISPATCH]}[purpose]
             self.patterns = [matching(kind=kind, agent=agent) for kind in kinds]
 
     def config(self, start: int) -> dict[str, Any]:
@@ -127,7 +135,7 @@ class Consumer:
         if (info := await self._info()) is None:
             return None
         done_through = max(info["ack_floor"]["stream_seq"], info["config"]["opt_start_seq"] - 1)
-        return Progress(info["num_pending"] + info["num_ack_pending"], done_through)
+        return Progress(info["num_pending"] + info["num_ack_pending"], done_through, info["num_pending"])
 
     async def _info(self) -> dict[str, Any] | None:
         with self._if_it_exists():
@@ -148,16 +156,20 @@ def consumers_of(log: Log, name: str, contract: Contract, catalog: Catalog) -> l
     event_type, known = contract.input.name, catalog.agents.get(name)
     purposes: list[Purpose] = ["mail", "soon", "parked"]
     consumers = [Consumer(log, name, purpose) for purpose in purposes]
-    watched = set[str]()
+    versions, watched = [contract, *(known.history.values() if known else ())], set[str]()
+    has_undo = any(version.has_undo for version in versions)
     if contract.join:
         # A step on the way to an input can settle it with any outcome at all, so each of those wakes the join.
         watched = {FAILED, NONE, *contract.join.types, *catalog.on_the_way(event_type, contract.join.types)}
         watched.discard(event_type)
         consumers.append(Consumer(log, name, "deadline", event_type))
-    else:
+    if has_undo or not contract.join:
         consumers.append(Consumer(log, name, "calls"))
+    if has_undo:
+        consumers.append(Consumer(log, name, "cancelled"))
+    if any(version.has_a_line for version in versions):
+        consumers.append(Consumer(log, name, "dispatches"))
     if contract.flow:
-        versions = [contract, *(known.history.values() if known else ())]
         watched = {spec.name for version in versions if version.flow for spec in version.context}
         consumers.append(Consumer(log, name, "replies"))
     if contract.subscribes or (known and known.subscribed_since(event_type)):

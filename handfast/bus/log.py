@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -169,6 +168,10 @@ class Log:
         messages = [self._message(fact) for fact in facts if not self._is_too_large(fact)]
         await asyncio.gather(self.stream.write_all(messages), *map(self.append, filter(self._is_too_large, facts)))
 
+    async def try_to_begin(self, facts: Sequence[Fact]) -> list[bool]:
+        """Send small drafts that each begin a journal, once and in order. Return which are known to be stored."""
+        return await self.stream.try_all(list(map(self._message, facts)))
+
     async def append_in_order(self, facts: Iterable[Fact]) -> None:
         """Do as `append_all` does, and keep the order."""
         for is_too_large, group in itertools.groupby(facts, self._is_too_large):
@@ -248,6 +251,16 @@ class Log:
         fact = await self._fetch(seq=seq) if seq else None
         return fact if fact and fact.address.run == run else None
 
+    async def by_seq(self, seq: int) -> Fact | None:
+        """Return a fact that is known to have been stored, or None if it has been pruned."""
+
+        async def from_a_current_node() -> Fact | None:
+            if (await self.stream.bounds())[1] < seq:
+                raise BusUnavailable("the node that answers is behind the others")
+            return await self._fetch(seq=seq)
+
+        return await self._fetch(seq=seq) or await self.connection.retry(from_a_current_node)
+
     async def last(self, pattern: Address) -> Fact | None:
         return await self._fetch(last_by_subj=pattern.subject(self.prefix))
 
@@ -273,7 +286,11 @@ class Log:
                 yield fact
 
     async def is_cancelled(self, run: str) -> bool:
-        return any(isinstance(fact.entry, Stopped) for fact in (await self.read(matching(run, STOP, ROOT))).facts)
+        return await self.cancellation(run) is not None
+
+    async def cancellation(self, run: str) -> Fact | None:
+        facts, _ = await self.read(matching(run, STOP, ROOT))
+        return next((fact for fact in facts if isinstance(fact.entry, Stopped)), None)
 
     def remember(self, fact: Fact) -> Fact:
         if fact.data is not None and len(fact.data) <= self._blobs.largest_body and not fact.is_malformed:
@@ -289,18 +306,10 @@ class Log:
         """Return a fact's whole data, whose Blobs read from the fact's run. Raises InvalidEvent if it is missing."""
         if fact.is_large:
             return self.attachments.of_run(fact.address.run, await self._blob(fact, "dataref"))
-        whole = fact if fact.data is not None else await self.get(fact.address, fact.seq)
-        if whole is None:
-            whole = await self.connection.retry(functools.partial(self._from_a_current_node, fact))
-        if whole is None or whole.data is None:
+        whole = fact if fact.data is not None else await self.get(fact.address, fact.seq) or await self.by_seq(fact.seq)
+        if whole is None or whole.data is None or whole.address != fact.address:
             raise InvalidEvent("it is not in the log")
         return self.attachments.of_run(fact.address.run, whole.data)
-
-    async def _from_a_current_node(self, fact: Fact) -> Fact | None:
-        """A leader that has been cut off goes on answering for a moment, and lacks what its successor has stored."""
-        if (await self.stream.bounds())[1] < fact.seq:
-            raise BusUnavailable("the node that answers is behind the others")
-        return await self.get(fact.address, fact.seq)
 
     async def body(self, fact: Fact, model: type[M]) -> M:
         """Return the data of one of handfast's own facts. Raises InvalidInput."""

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from handfast.bus.connection import Connection, Refused
+from handfast.bus.connection import Connection, Listener, Refused
 from handfast.bus.stream import NO_STREAM, Stream
 from handfast.contracts.exceptions import BusUnavailable
 
@@ -42,12 +42,12 @@ class Presence:
             max_age=_REMEMBERED_NANOSECONDS,
         )
 
-    def answer_pings(self, process: str, until_running: Callable[[], Awaitable[None]]) -> None:
+    def answer_pings(self, process: str, until_running: Callable[[], Awaitable[None]]) -> Listener:
         async def pong(*_: object) -> bytes:
             await until_running()
             return b""
 
-        self._connection.answer(f"{self._namespace}.ping.{process}", pong)
+        return self._connection.answer(f"{self._namespace}.ping.{process}", pong)
 
     async def announce(self, replica: Replica) -> None:
         await self._connection.send(".".join([self._namespace, "alive", *replica]))

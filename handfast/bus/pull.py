@@ -23,7 +23,7 @@ from handfast.core.facts import Address
 logger = logging.getLogger("handfast")
 
 MOST_ASIDE = 2000
-_LARGEST_PULL = 128
+LARGEST_PULL = 128
 _IN_A_ROW_WHEN_ALONE = 16
 _PAUSE_AFTER_TROUBLE = 0.25
 _PAUSE_WHILE_RETIRED = 2.0
@@ -210,7 +210,7 @@ class Puller:
 
     async def _run(self) -> None:
         # Only new work is held back for the ones that stand aside: they may be waiting for what the other loops bring.
-        new_work = self._consumer.purpose == "input"
+        new_work = self._consumer.purpose in ("input", "dispatches")
         while not self._stopping:
             try:
                 if self._must_attach:
@@ -222,7 +222,7 @@ class Puller:
                     self._slots.freed.clear()
                     await self._slots.freed.wait()
                 if not self._must_attach:
-                    await self._pull(min(self._slots.limit - len(self._slots.busy), _LARGEST_PULL))
+                    await self._pull(min(self._slots.limit - len(self._slots.busy), LARGEST_PULL))
             except BusError as error:
                 logger.error("%s cannot take work: %s", self._consumer.name, error)
                 await asyncio.sleep(self._connection.settings.ack_wait)
@@ -279,13 +279,17 @@ class Puller:
         deliveries, seq, number, nanoseconds = map(int, tokens[4:8] if len(tokens) == 9 else tokens[6:10])
         self._in_a_row = self._in_a_row + 1 if number == self._last_number + 1 else 0
         self._last_number = number
+        address = Address.parse(message.subject)
+        assert address, "the consumer's filter has the shape of an address"
+        is_alone = self._in_a_row >= _IN_A_ROW_WHEN_ALONE
+        self._deliver(Arrival(address, seq, nanoseconds / 1e9, is_alone, message), deliveries)
+
+    def _deliver(self, arrival: Arrival, deliveries: int) -> None:
+        seq, message = arrival.seq, arrival.message
         if hold := self._held.get(seq):
             self._heartbeat.release(hold.lease)
             hold.reply, hold.lease = message.reply, self._heartbeat.hold(message.reply)
             return
-        address = Address.parse(message.subject)
-        assert address, "the consumer's filter has the shape of an address"
-        arrival = Arrival(address, seq, nanoseconds / 1e9, self._in_a_row >= _IN_A_ROW_WHEN_ALONE, message)
         if self._shortcut and deliveries == 1 and not self._stopping and self._shortcut(arrival):
             self._connection.acknowledge(message.reply, ACK)
             return

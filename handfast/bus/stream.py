@@ -194,10 +194,14 @@ class Stream:
             raise
         return seq
 
+    async def try_all(self, messages: Sequence[Write]) -> list[bool]:
+        """Send each message once, and return which are known to be stored."""
+        guarded = ((subject, data, headers + _guarded(guard, 0)) for subject, data, headers, guard in messages)
+        return await self.connection.try_writes(guarded)
+
     async def write_all(self, messages: Sequence[Write]) -> None:
         """Store messages in any order, each unless its guard matches one."""
-        guarded = ((subject, data, headers + _guarded(guard, 0)) for subject, data, headers, guard in messages)
-        stored = await self.connection.try_writes(guarded)
+        stored = await self.try_all(messages)
         in_doubt = (message for message, is_stored in zip(messages, stored, strict=True) if not is_stored)
         await asyncio.gather(*(self.write(*message[:3], guard=message[3], after=0) for message in in_doubt))
 

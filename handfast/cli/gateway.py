@@ -14,8 +14,9 @@ from cyclopts import Parameter
 
 from handfast.cli.local import exit_on_signals, log_to_stderr, quiet_collector, run_loop
 from handfast.cli.output import AsJson, complain, print_json, print_table, say
-from handfast.contracts.exceptions import UsageError
+from handfast.contracts.exceptions import BusError, UsageError
 from handfast.coordinator.mesh import Mesh, user_name
+from handfast.engine.announcements import ConsoleAddress, console_address
 from handfast.telemetry import metrics, traces
 
 PORT = 8080
@@ -58,6 +59,7 @@ async def _serve(host: str, port: int, or_any_port: bool) -> None:
     with listener:
         async with mesh:
             url = settings.public_url or app.url_of(listener)
+            await _say_where_the_console_is(mesh, ConsoleAddress(url=url, is_public=bool(settings.public_url)))
             if not app.has_console():
                 say(app.NO_CONSOLE)
             if len(secret) < _SHORTEST_SAFE_TOKEN:
@@ -65,6 +67,12 @@ async def _serve(host: str, port: int, or_any_port: bool) -> None:
             say(f"The gateway is at {url}" + ("" if settings.token else f". Sign in with: {sign_in_link(url, secret)}"))
             quiet_collector()
             await app.server_for(application).serve([listener])
+
+
+async def _say_where_the_console_is(mesh: Mesh, address: ConsoleAddress) -> None:
+    """Services put the address in the link that each escalation is announced with."""
+    with contextlib.suppress(BusError):
+        await console_address(mesh.bus).change(lambda old: address if address.is_public or not old.is_public else old)
 
 
 def _is_not_a_stream_cut_short(record: logging.LogRecord) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from rich.live import Live
 from rich.text import Text
@@ -30,6 +30,9 @@ _WAITS = {
     "call": "waits for its call of {}",
     "approval": "waits for the approval of {}",
     "thread": "waits for its thread, which is with {}",
+    "order": "waits in line behind {}",
+    "turn": "waits for its turn",
+    "undos": "waits for {} to be undone first",
     "breaker": "waits for its open breaker",
 }
 _DEEDS = {
@@ -61,25 +64,29 @@ def draw(run: RunView) -> Text:
         lines.append(
             one_line(f"{stop.by} cancelled the run at {local_time(stop.time)}" + f": {stop.reason}" * bool(stop.reason))
         )
+    lines += _tree(run, undos=True)
     if run.usage:
         budget = "" if run.token_budget is None else f", of a budget of {run.token_budget:,}"
         lines.append(one_line(f"Models: {_usage(run.usage)}{budget}"))
         lines += [one_line(f"  {agent}: {_usage(usage)}", "dim") for agent, usage in run.usage_by_agent.items()]
     alive = {step.agent: step.replicas or 0 for step in run.steps if step.status == "waiting"}
     if run.waiting_on:
-        whom = Text(", ").join(Text.assemble(one_line(name), " (", _life(alive[name]), ")") for name in run.waiting_on)
+        whom = Text(", ").join(
+            Text.assemble(one_line(name), " (", _life(alive.get(name)), ")") for name in run.waiting_on
+        )
         lines.append(Text.assemble("Waiting on ", whom))
     return Text("\n").join(lines)
 
 
-def _tree(run: RunView) -> Iterator[Text]:
-    """Without recursion, since a run can be as deep as its hop limit."""
+def _tree(run: RunView, *, undos: bool = False) -> Iterator[Text]:
+    """Draw what follows from the events, or from the undos. A run can be too deep for recursion."""
     events = {event.id: event for event in run.events}
     steps_for = defaultdict(list)
     for step in run.steps:
-        steps_for[step.input].append(step)
+        steps_for[None if step.undoes else step.input].append(step)
     made = {event_id for step in run.steps for event_id in step.events}
-    todo: list[tuple[EventView | StepView, str, str]] = [(e, "", "") for e in reversed(run.events) if e.id not in made]
+    roots: Sequence[EventView | StepView] = steps_for[None] if undos else [e for e in run.events if e.id not in made]
+    todo = [(root, "", "") for root in reversed(roots)]
     while todo:
         node, branch, indent = todo.pop()
         children: list[EventView | StepView]
@@ -98,9 +105,11 @@ def _tree(run: RunView) -> Iterator[Text]:
 
 
 def _step(step: StepView) -> Text:
-    line = Text.assemble((f"{_MARKS[step.status]} ", COLOURS[step.status]), one_line(step.agent, "bold"), " ")
+    name = "".join(["undo of " if step.undoes else "", step.agent, f".{step.node}" if step.node else ""])
+    line = Text.assemble((f"{_MARKS[step.status]} ", COLOURS[step.status]), one_line(name, "bold"), " ")
     if step.status == "completed":
-        line += Text.assemble("→ ", one_line(step.output, "cyan") if step.output else "nothing")
+        output = Text.assemble("→ ", one_line(step.output, "cyan") if step.output else "nothing")
+        line += "done" if step.undoes else output
         line += one_line(f", answered by {step.answered_by}" if step.answered_by else "")
     elif step.status == "failed":
         line += Text.assemble(one_line(step.code, "red"), ": ", one_line(step.reason))
@@ -151,6 +160,8 @@ def _history(moments: list[Moment]) -> Iterator[str]:
                 yield f"{why} → fallback to {moment.to}"
             case "escalation":
                 yield f"{why} → escalated to {moment.to} as {moment.escalation}"
+            case "undo":
+                yield f"{why} → undo the run"
             case "failed":
                 yield f"{why} → failed"
             case "decision" | "redrive" | "stopped":
@@ -160,7 +171,9 @@ def _history(moments: list[Moment]) -> Iterator[str]:
                 )
 
 
-def _life(replicas: int) -> Text:
+def _life(replicas: int | None) -> Text:
+    if replicas is None:
+        return Text("still finishing")
     return Text(f"{plural(replicas, 'replica')} alive") if replicas else Text("no replica alive", "red")
 
 

@@ -334,6 +334,10 @@ class EffectMismatch(AgentError, code="EFFECT_MISMATCH"):
     """It is not clear whether an effect is one that the step has already made."""
 
 
+class CannotUndo(AgentError, code="CANNOT_UNDO"):
+    """An undo cannot run, as when its step was cut off and has no result. A person is asked to do it."""
+
+
 class ApprovalRequired(AgentError, code="APPROVAL_REQUIRED"):
     """A tool call waits for a person's approval."""
 
@@ -451,7 +455,9 @@ class RemoteFailure(AgentError):
 
 ANSWER_NEEDED = "ANSWER_NEEDED"
 """The code with which a flow's approval node asks its question."""
-FINAL = frozenset(error.__error_code__ for error in (ForeignMessage, HopLimit, Retired, Rejected, ApprovalRequired))
+FINAL = frozenset(
+    error.__error_code__ for error in (ForeignMessage, HopLimit, Retired, Rejected, ApprovalRequired, CannotUndo)
+)
 """No error policy can be declared for these codes."""
 FAULTS = frozenset(error.__error_code__ for error in (Timeout, UnhandledException, UndeclaredError, InvalidOutput))
 """These codes show that the handler itself is broken."""

@@ -141,7 +141,7 @@ class Escalated(Event, name=ESCALATED, version=1):
     """A step is waiting for a person. Subscribe to it like any event, to tell them."""
 
     id: str
-    """What `handfast decide` takes."""
+    """What `handfast decide` takes. A reminder has the same id as the first announcement."""
     run_id: str
     agent: str
     to: str
@@ -149,3 +149,7 @@ class Escalated(Event, name=ESCALATED, version=1):
     reason: str
     detail: dict[str, Any]
     expires: datetime | None
+    url: str = ""
+    """The link to the case in the console."""
+    reminder: int = 0
+    """0 for the first announcement. With `Escalate(remind=...)`, how many of those intervals the case has waited."""

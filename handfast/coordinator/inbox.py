@@ -59,7 +59,8 @@ class Escalation(BaseModel):
     input: Any
     """In a list, None if it is too big for one message."""
     gathered: dict[str, list[Any]] = {}
-    """For a join, the inputs that it chose besides its trigger, by type. Empty in a list."""
+    """For a join, the inputs that it chose besides its trigger, by type. For an undo, the result of the step that it
+    undoes. Empty in a list."""
     outputs: dict[str, Schema]
     """The JSON Schema of each event type that may be given as the result. Empty in a list."""
     may_return_none: bool = False
@@ -102,6 +103,9 @@ class Inbox:
             for name, chosen in (await self._log.closing(closed)).inputs.items():
                 facts = [await self._log.at(case.step.run, seq) for _, _, seq in chosen]
                 view.gathered[name] = [parsed(await self._log.data(fact)) for fact in facts if fact]
+        undo = case.step.undo_request
+        if undo and (result := await self._log.at(case.step.run, undo.result_seq)) and result.event_type:
+            view.gathered[result.event_type] = [parsed(await self._log.data(result))]
         return view
 
     async def with_result(
@@ -182,7 +186,7 @@ class Inbox:
     async def _contract(self, step: Step) -> Contract:
         known = (catalog := await self._registry.refresh()).agents.get(step.agent) or catalog.agent(step.agent)
         if not (step.call and step.call.flow):
-            return known.contract
+            return known.contract.of_its_undo() if step.undo_request else known.contract
         from handfast.flows.versions import (
             version_of,  # Most commands never meet a flow, and start sooner without this.
         )
@@ -198,7 +202,7 @@ class Inbox:
         answer = case.step.response_to(case.wait)
         if answer or isinstance(timer_action(case.wait, await self._log.stream.checked_now()), Expire):
             raise await self._too_late(escalation, case.wait, answer)
-        if await self._log.is_cancelled(case.step.run):
+        if not case.step.is_undoing and await self._log.is_cancelled(case.step.run):
             raise AlreadyAnswered(f"{escalation} was withdrawn, as its run was cancelled.")
         return case
 
@@ -236,7 +240,8 @@ class Inbox:
             wait = await self._log.get(address)
             if not (wait and isinstance(wait.entry, Wait) and wait.entry.escalation):
                 return None
-            if await self._log.is_cancelled(address.run):  # A client of release 0.2.0 may have overlooked the step.
+            # A client of release 0.2.0 may have overlooked the step.
+            if not wait.is_undoing and await self._log.is_cancelled(address.run):
                 await self._bus.table.remove(row.key)
                 return None
             with contextlib.suppress(InvalidInput, InvalidEvent):  # One damaged case must not hide the others.

@@ -5,22 +5,19 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable
 
 from handfast.bus.client import Bus
-from handfast.bus.follow import LiveView
 from handfast.contracts.errors import DeadlineExceeded, InputFailed, Rejected
 from handfast.contracts.exceptions import Refusal
 from handfast.coordinator import prune_lock
-from handfast.coordinator.paging import checked_in_batches, each
-from handfast.core.bodies import Order, to_bytes
-from handfast.core.entries import Cancelled, Redriven, Stopped, draft, label_of
-from handfast.core.facts import STOP, TO, Address, digest, matching, step_token
+from handfast.core.bodies import Order
+from handfast.core.entries import Redriven
+from handfast.core.facts import TO, matching, step_token
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.admission import circuit_of
-from handfast.engine.journal import FAILURES, add_cancelled_row, emitted_address, row_address, row_key, row_pattern
-from handfast.engine.stops import stop_step
+from handfast.engine.cancellation import cancel_run
+from handfast.engine.journal import FAILURES, row_address, row_key, row_pattern
 from handfast.registry.store import Registry
 
-_PASSES = 4
 _FOR_WANT_OF_AN_INPUT = (InputFailed.__error_code__, DeadlineExceeded.__error_code__)
 
 
@@ -101,46 +98,5 @@ class Recovery:
         return reopened
 
     async def cancel(self, run: str, order: Order) -> int:
-        """Cancel a run, and return how many of its steps were open.
-
-        One fact ends the run, and every replica looks for that before it starts a handler. The stops that follow take
-        the steps out of the inbox, and are what a service that speaks only format 1 goes by.
-        """
-        with LiveView(self._log, matching(run)) as view:
-            await view.sync()
-            tree = view.tree(await self._registry.refresh())
-            assert tree.root
-            if tree.status in ("completed", "unhandled"):
-                raise Refusal(f"the run is already over ({tree.status}), so there is nothing to cancel.")
-            await add_cancelled_row(self._bus.table, run)
-            token = digest(tree.root.address.step, STOP)
-            address = tree.root.address._replace(kind=STOP, step=token, label=label_of(Cancelled()))
-            await self._log.append(draft(address, Cancelled(), to_bytes(order), tree.root.sibling_attributes()))
-            done, stopped = set[Step](), 0
-            for _ in range(_PASSES):  # A step that ended just then may have led to others.
-                await view.sync()
-                if not (steps := [step for step in tree.all_steps if step not in done and _is_unfinished(step)]):
-                    break
-                done.update(steps)
-                were_open = await checked_in_batches(each(steps), lambda step: self._stop(step, order))
-                stopped += sum(was_open and step.is_owed for step, was_open in zip(steps, were_open, strict=True))
-        return stopped
-
-    async def _stop(self, step: Step, order: Order) -> bool:
-        if await stop_step(self._bus, step, order):
-            return True
-        # The step has an outcome. Take the places of the events that it has yet to relay.
-        outcome, relayed = step.journal[-1], {fact.address.step for fact in step.emitted}
-        label = label_of(Stopped(), 0)
-        places = (emitted_address(outcome, position, label) for position in range(outcome.output.emit_count))
-
-        async def take(place: Address) -> None:
-            stop = place._replace(kind=STOP)
-            await self._log.append(draft(stop, Stopped(), to_bytes(order), step.cause.child_attributes()))
-
-        await checked_in_batches(each(place for place in places if place.step not in relayed), take)
-        return False
-
-
-def _is_unfinished(step: Step) -> bool:
-    return step.end is None or len(step.emitted) < step.end.output.emit_count
+        """Cancel a run that is not over, and return how many of its steps were open."""
+        return await cancel_run(self._bus, await self._registry.refresh(), run, order)

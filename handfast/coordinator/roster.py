@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
 
 from handfast.bus.client import Bus
 from handfast.bus.consumer import Consumer, Purpose, consumers_of
 from handfast.contracts.errors import Failure, Retired
-from handfast.coordinator.paging import checked_in_batches, each, head
+from handfast.coordinator.paging import batches, checked_in_batches, each, head
 from handfast.coordinator.views.models import AgentView, moment
 from handfast.core.bodies import Order
 from handfast.core.catalog import Catalog, Registered
@@ -17,10 +18,11 @@ from handfast.core.entries import Outcome
 from handfast.core.facts import OUT, matching
 from handfast.core.step import Step
 from handfast.engine.admission import circuit_of, state_keys
+from handfast.engine.dispatcher import checkpoint_of, line_key
 from handfast.engine.journal import FAILURES, INBOX, Overtaken, append, draft_outcome, relay, row_address, row_pattern
 from handfast.engine.stops import interrupt, withdraw
 
-_OF_WORK: tuple[Purpose, ...] = ("mail", "calls")
+_OF_WORK: tuple[Purpose, ...] = ("mail", "calls", "dispatches")
 _OF_WAITS: tuple[Purpose, ...] = ("soon", "parked", "replies")
 
 
@@ -73,8 +75,15 @@ class Roster:
         count = sum([not (step.call and step.call.flow) async for step in self._left_over(agent)])
         if not agent.retired:
             inputs = [Consumer(self._log, name, "input", one.type) for one in agent.subscriptions if one.until is None]
-            for consumer in [*inputs, *(Consumer(self._log, name, purpose) for purpose in _OF_WORK)]:
+            for consumer in [*inputs, Consumer(self._log, name, "mail"), Consumer(self._log, name, "calls")]:
                 count += progress.backlog if (progress := await consumer.progress()) else 0
+            if _has_had_a_line(agent):  # These are read in the order in which a step passes through them.
+                count += (await checkpoint_of(self._bus.table, name)).waiting
+                count += (
+                    progress.backlog if (progress := await Consumer(self._log, name, "dispatches").progress()) else 0
+                )
+        if any(contract.has_undo for contract in agent.history.values()):
+            count += progress.backlog if (progress := await Consumer(self._log, name, "cancelled").progress()) else 0
         return count
 
     async def abandon(self, agent: Registered, reason: str, *, sparing: str | None = None) -> int:
@@ -109,6 +118,8 @@ class Roster:
         if any(contract.breaker or contract.rate_limit for contract in contracts):
             for key in state_keys(agent.log_name):
                 await self._bus.table.remove(key)
+        if _has_had_a_line(agent):
+            await self._bus.table.remove(line_key(agent.log_name))
 
     async def _left_over(self, agent: Registered) -> AsyncGenerator[Step]:
         """Yield the open steps of the agent's ended subscriptions and, if it is retired, the open calls of it."""
@@ -158,7 +169,7 @@ class Roster:
     async def _runs_with_leftovers(
         self, agent: Registered, current: set[str], *, waiting: bool, most: int | None = None
     ) -> AsyncGenerator[str]:
-        """An open step has an unacknowledged fact on one of its agent's consumers, or is in the inbox.
+        """An open step has an unacknowledged fact on one of its agent's consumers, or is in its line or the inbox.
 
         The exception is a flow that waits for its calls, and then that is true of the steps that it called.
         """
@@ -170,14 +181,27 @@ class Roster:
                 start = max(await _first_unacknowledged(entry), ended.since)
                 async for event in head(log.walk(matching(kind=OUT, label=ended.type), start, ended.until), most):
                     yield event.address.run
+        has_ended_one = any(one.until is not None for one in agent.subscriptions[agent.released_subscriptions :])
+        for other in self._with_its_callees(agent) if waiting else [agent] * has_ended_one:
+            if _has_had_a_line(other):
+                async for run in head(self._runs_in_line(other), most):
+                    yield run
         for other in self._with_its_callees(agent) if waiting and not agent.is_released else ():
             for consumer in (Consumer(log, other.log_name, purpose) for purpose in (*_OF_WORK, *_OF_WAITS)):
+                if consumer.purpose == "dispatches" and not _has_had_a_line(other):
+                    continue
                 start = max(await _first_unacknowledged(consumer), other.first_seq)
                 for pattern in consumer.patterns:
                     async for fact in head(log.walk(pattern, start), most):
                         yield fact.address.run
             async for row in head(self._bus.table.rows(row_pattern(INBOX, agent=other.log_name)), most):
                 yield row_address(row).run
+
+    async def _runs_in_line(self, agent: Registered) -> AsyncGenerator[str]:
+        groups = (await checkpoint_of(self._bus.table, agent.log_name)).groups()
+        async with contextlib.aclosing(batches(each(sorted(itertools.chain(*groups))), self._log.by_seq)) as facts:
+            async for fact in facts:
+                yield fact.address.run
 
     def _with_its_callees(self, agent: Registered) -> list[Registered]:
         found, todo = {agent.log_name: agent}, [agent]
@@ -189,6 +213,10 @@ class Roster:
             found |= new
             todo += new.values()
         return list(found.values())
+
+
+def _has_had_a_line(agent: Registered) -> bool:
+    return any(contract.has_a_line for contract in agent.history.values())
 
 
 async def _first_unacknowledged(consumer: Consumer) -> int:

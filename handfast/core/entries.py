@@ -24,6 +24,7 @@ from handfast.core.facts import (
     ANSWER,
     ASK,
     CALL,
+    DISPATCH,
     FAILED,
     NONE,
     NOTE,
@@ -104,6 +105,8 @@ class Failed(Outcome):
 
 RETRY, FALLBACK, ESCALATION, GATHER = "retry", "fallback", "escalation", "gather"
 SLEEP, EVENT, DEADLINE = "sleep", "event", "deadline"
+UNDO = "undo"
+"""The reason of a step whose ladder has reached `Undo`. It waits only until it has cancelled its run."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -118,6 +121,8 @@ class Wait(Entry):
     attempt: int = 0
     group: str = ""
     escalation: str = ""
+    remind: float | None = None
+    """How many seconds pass between the announcements of an escalation."""
     fallback: str = ""
     unusable: str = ""
     """Why the fallback was not called."""
@@ -152,6 +157,8 @@ class Call(Prompt):
     scope: str = ""
     """With `content` and `key`, this is what a handler's next attempt finds the call by. `Effect` describes them."""
     approval: bool = False
+    may_finish: bool = False
+    """The caller's attempt may finish after its run is cancelled, and so may one of this step."""
     node: str = ""
     flow: str = ""
     """If the flow runs this node itself, the digest of the flow version."""
@@ -181,6 +188,12 @@ class Request(Call):
     """The agents in the chain of calls that led here, with commas between."""
     record: str = ""
     """For a flow, the move that made this call."""
+    undoes: str = ""
+    """If the request begins an undo, the id of the step that is undone."""
+    result_seq: int = 0
+    """The sequence of that step's result."""
+    obstacle: str = ""
+    """Why the undo cannot run, so that a person has to do it."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -233,6 +246,8 @@ class Started(Note):
 
     verb = "started"
     nonce: str = ""
+    may_finish: bool = False
+    """A cancellation does not stop this attempt, because an undo needs its result."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -240,6 +255,22 @@ class Released(Note):
     """A replica that was stopping has handed its attempt back."""
 
     verb = "released"
+    is_unused: bool = False
+    """The handler had not been called."""
+
+
+@dataclass(slots=True, kw_only=True)
+class InLine(Note):
+    """A replica has left a step that began with a prompt to its agent's line."""
+
+    verb = "lined"
+
+
+@dataclass(slots=True, kw_only=True)
+class Dispatched(Note):
+    """The step has reached the head of its agent's line. Whichever replica receives this responds to its input."""
+
+    verb = "dispatched"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -307,6 +338,7 @@ _INHERITED = (
     "tokenbudget",
     "traceparent",
     "tracestate",
+    "undoing",
 )
 _OF_A_JOURNAL = (*_INHERITED, "causationid", "causationagent", "causationseq", "lineage", "hops")
 _FINDS_ITS_CAUSE = frozenset(("causationid", "causationagent", "causationseq", "lineage"))
@@ -405,6 +437,11 @@ class Fact:
         return self.attributes.get("choice", "")
 
     @property
+    def is_undoing(self) -> bool:
+        """Whether the fact follows from an undo, and so goes on although its run is cancelled."""
+        return "undoing" in self.attributes
+
+    @property
     def hops(self) -> int:
         return self._number("hops")
 
@@ -434,7 +471,7 @@ class Fact:
         """Return the attributes that every fact in the same journal has."""
         return {name: self.attributes[name] for name in _OF_A_JOURNAL if name in self.attributes}
 
-    def child_attributes(self, *, locating: bool = False) -> Attributes:
+    def child_attributes(self, *, locating: bool = False, undoing: bool = False) -> Attributes:
         """Return the attributes of a fact that this event causes. With `locating`, they also say where this one is."""
         own = self.attributes
         attributes = {name: own[name] for name in _INHERITED if name in own}
@@ -446,6 +483,8 @@ class Fact:
             attributes["lineage"] = ",".join(map("=".join, lineage.items()))
         if locating:
             attributes["causationagent"], attributes["causationseq"] = self.address.agent, str(self.seq)
+        if undoing:
+            attributes["undoing"] = "1"
         return attributes
 
 
@@ -482,7 +521,7 @@ def draft(address: Address, entry: Entry, data: bytes, inherited: Attributes) ->
     attributes["time"] = f"{_second_as_text(second)}.{microsecond:06}+00:00"
     attributes["datacontenttype"] = "application/json"
     # A release that reads only format 1 passes over a fact of a later format, where it would fail on an unknown kind.
-    attributes["format"] = "2" if "~" in kind or type(entry) in (Progress, Chosen) else "1"
+    attributes["format"] = "2" if "~" in kind or type(entry) in _OF_FORMAT_2 else "1"
     attributes["datasha256"] = hashlib.sha256(data).hexdigest()
     return fact
 
@@ -498,7 +537,8 @@ def stored(address: Address, attributes: Attributes, data: bytes | None, seq: in
 
 _FORMATS = ("1", "2")
 _PROMPTS = {entry.verb: entry for entry in (Call, Closed, Redriven, Resumed, Due, Replied, Decided)}
-_NOTES = {entry.verb: entry for entry in (Started, Released, Chosen, Progress)}
+_OF_FORMAT_2 = (Progress, Chosen, InLine, Dispatched)
+_NOTES = {entry.verb: entry for entry in (Started, Released, *_OF_FORMAT_2)}
 
 
 def _decode(address: Address, attributes: Attributes) -> Entry:
@@ -531,6 +571,8 @@ def _decode(address: Address, attributes: Attributes) -> Entry:
         return _read(Request(callee=recipient, type=attributes["type"]), attributes)
     if kind in (WAIT, PARKED):
         return _read(Wait(reason=verb), attributes)
+    if kind in (TO, DISPATCH) and verb == Dispatched.verb:
+        return Dispatched()
     if kind in (TO, ANSWER):
         return _read(_PROMPTS[verb](), attributes)
     raise ValueError

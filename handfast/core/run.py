@@ -66,13 +66,14 @@ class RunTree:
         elif isinstance(fact.entry, Stopped) and not self.cancellation:
             self.cancellation = fact
             for step in self._steps.values():
-                step.cancellation = fact
+                step.cancellation = None if step.is_undoing else fact
 
     def _add_cause(self, fact: Fact) -> None:
         event_id = fact.event_id
         self._causes.setdefault(event_id, fact)
         if isinstance(request := fact.entry, Request):
-            self._link(request.step, request.caller)
+            if not request.undoes:
+                self._link(request.step, request.caller)
             self._begin(request.callee, fact, request.step)
         elif fact.is_event:
             self.events[event_id] = fact
@@ -113,7 +114,8 @@ class RunTree:
         if step := self._steps.get((agent, token)):
             return step
         step = self._steps[agent, token] = Step(agent, cause, token, self._early_by_step.pop((agent, token), ()))
-        step.children, step.memos, step.cancellation = self._children[token], self._memos[token], self.cancellation
+        step.children, step.memos = self._children[token], self._memos[token]
+        step.cancellation = self.cancellation and (None if step.is_undoing else self.cancellation)
         if is_owed:
             self._owed[cause.event_id][agent] = step
         else:
@@ -158,6 +160,9 @@ class RunTree:
     def step(self, event_id: str, agent: str) -> Step | None:
         return self._owed[event_id].get(agent) if event_id in self._owed else None
 
+    def find(self, agent: str, step_id: str) -> Step | None:
+        return self._steps.get((agent, step_id))
+
     def has_a_later(self, event_type: str) -> bool:
         """Return whether an event of this type was published to the run after it began."""
         return any(fact.event_type == event_type for fact in self.later)
@@ -189,7 +194,7 @@ class RunTree:
 
     def join_of(self, step: Step) -> JoinSpec | None:
         """Return the step's inputs and deadline, if its agent is a join."""
-        if (agent := self.catalog.agents.get(step.agent)) is None:
+        if (agent := self.catalog.agents.get(step.agent)) is None or step.undo_request:
             return None
         if (end := step.end) and isinstance(end.entry, Outcome) and (ran := agent.history.get(end.entry.contract)):
             return ran.join
@@ -240,7 +245,7 @@ class RunTree:
     @property
     def failures(self) -> list[Step]:
         """The failed steps that count against the run, in the order in which they failed."""
-        failed = [step for step in self.steps if step.failed and step not in self.absorbed and not self.cancellation]
+        failed = [step for step in self.steps if step.failed and step not in self.absorbed and not step.cancellation]
         return sorted(failed, key=lambda step: step.journal[-1].seq)
 
     @property

@@ -28,14 +28,17 @@ from handfast.core.entries import (
     RETRY,
     Call,
     Closed,
+    Dispatched,
     Due,
     Entry,
     Fact,
     Failed,
+    InLine,
     Memo,
     Outcome,
     Output,
     Prompt,
+    Redriven,
     Request,
     Started,
     Stopped,
@@ -47,6 +50,7 @@ from handfast.core.facts import (
     ANNOUNCED,
     ANSWER,
     ASK,
+    DISPATCH,
     EMITTED,
     OUT,
     PARKED,
@@ -60,7 +64,7 @@ from handfast.core.facts import (
     step_token,
 )
 
-Kind = Literal["step", "fallback", "call", "node", "approval"]
+Kind = Literal["step", "fallback", "call", "node", "approval", "undo"]
 Status = Literal["waiting", "completed", "failed", "cancelled"]
 _LONGEST_SHORT_WAIT = 60
 
@@ -79,6 +83,7 @@ class Step:
     open_calls = 0
     """How many calls this replica has begun for the step, and not seen the end of."""
     cancellation: Fact | None = None
+    """The cancellation of its run, unless the step follows from an undo. Only a `RunTree` knows it."""
     is_fresh = False
     """The worker knows that nothing of this step was delivered before, so the log need not be asked."""
     decided_at: float | None = None
@@ -167,6 +172,8 @@ class Step:
     def kind(self) -> Kind:
         if (call := self.call) is None or self.is_owed:
             return "step"
+        if self.undo_request:
+            return "undo"
         return "node" if call.node else "approval" if call.approval else "call" if call.caller else "fallback"
 
     @property
@@ -174,12 +181,38 @@ class Step:
         """The source of the idempotency key. It is the same in every generation, and each time that a call is made."""
         return call.identity or self.id if (call := self.call) else self.id
 
+    @property
+    def is_undoing(self) -> bool:
+        """Whether the step is an undo or follows from one, so that the cancellation of its run does not stop it."""
+        return self.cause.is_undoing
+
+    @property
+    def undo_request(self) -> Request | None:
+        """The request that began this step, if it is an undo."""
+        return call if type(call := self.call) is Request and call.undoes else None
+
     # Where it stands.
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether an attempt is under way that a cancellation leaves to finish."""
+        return bool(self.journal) and type(last := self.journal[-1].entry) is Started and last.may_finish
+
+    def may_have_finished(self, response: Fact) -> bool:
+        """Return whether a fact ends an attempt that a cancellation would have left to finish."""
+        before = [fact.entry for fact in self.journal if fact.seq < response.seq]
+        return bool(before) and isinstance(before[-1], Started) and before[-1].may_finish
+
+    @property
+    def dispatch(self) -> Fact | None:
+        """The fact that took the step out of its agent's line. It is among the first three of a journal."""
+        return next((fact for fact in self.journal[:3] if type(fact.entry) is Dispatched), None)
 
     @property
     def has_begun(self) -> bool:
         """Whether the step has more than its input. Only a step in a `RunTree` knows of its effects."""
-        return self.generation > 0 or any(fact is not self.call_fact for fact in self.journal) or self.has_effects
+        own = (fact for fact in self.journal if not isinstance(fact.entry, InLine | Dispatched))
+        return self.generation > 0 or any(fact is not self.call_fact for fact in own) or self.has_effects
 
     @property
     def has_effects(self) -> bool:
@@ -194,7 +227,9 @@ class Step:
 
     @property
     def stopped(self) -> bool:
-        return isinstance(end.entry, Stopped) if (end := self.end) else self.cancellation is not None
+        return (
+            isinstance(end.entry, Stopped) if (end := self.end) else bool(self.cancellation and not self.is_finishing)
+        )
 
     @property
     def failed(self) -> bool:
@@ -219,7 +254,7 @@ class Step:
 
     def is_open(self, at: float = math.inf) -> bool:
         """Whether more could come of the step at that time: it had not ended, or had events yet to relay."""
-        if self.cancellation and self.cancellation.at <= at:
+        if self.cancellation and self.cancellation.at <= at and not self.is_finishing:
             return False
         if (end := self.end) is None or end.at > at:
             return True
@@ -243,6 +278,11 @@ class Step:
     def closing(self) -> Fact | None:
         """For a join, the fact that holds its latest choice of inputs."""
         return latest_choice(self.journal)
+
+    def first_wait_of(self, escalation: Wait) -> Fact:
+        """Return the wait with which an escalation began. An answer that is refused leads to another."""
+        waits = ((fact, fact.entry) for fact in self.journal if isinstance(fact.entry, Wait))
+        return next(fact for fact, entry in waits if entry.escalation == escalation.escalation)
 
     def answered_by(self, prompt: Fact | None) -> Fact | None:
         """Return the wait that a prompt answers."""
@@ -362,6 +402,24 @@ def draft_due(wait: Fact) -> Fact:
     assert isinstance(wait.entry, Wait)
     kind = ANSWER if wait.entry.reason in (FALLBACK, ESCALATION) else TO
     return draft_answer(wait, kind, Due(for_step=wait.entry.for_step))
+
+
+def opens_a_step(prompt: Fact) -> bool:
+    """Return whether a prompt begins a step that has to take its place in its agent's line.
+
+    A failed step of a subscriber has kept its place, so its redrive needs none.
+    """
+    entry, cause = prompt.entry, prompt.cause_address
+    if isinstance(entry, Redriven):
+        return cause is not None and cause.kind == ASK
+    return type(entry) is Call and prompt.address.position == 0 and not (entry.flow or entry.approval)
+
+
+def draft_dispatch(step: Step) -> Fact:
+    """A step that another step of its agent waits for goes by mail, which is never held back for want of room."""
+    request = step.cause.entry
+    is_nested = isinstance(request, Request) and step.agent in request.callers.split(",")
+    return step.draft(TO if is_nested else DISPATCH, Dispatched())
 
 
 def reply_label(nth_fallback: int) -> str:

@@ -14,7 +14,7 @@ from handfast.contracts import expressions as cel
 from handfast.contracts.contract import Contract, ErrorSpec
 from handfast.contracts.declarations import LONGEST_DURATION
 from handfast.contracts.errors import Failure, WorkerCrashed
-from handfast.contracts.policies import Escalate, Retry, Rung
+from handfast.contracts.policies import Escalate, Retry, Rung, Undo
 from handfast.core.entries import ESCALATION, FALLBACK, Decided, Fact, Started, Wait
 from handfast.core.facts import digest
 from handfast.core.step import Step
@@ -122,6 +122,12 @@ def timer_action(wait: Fact, now: float) -> KeepWaiting | Expire:
     return KeepWaiting(due) if due is None or now < due else Expire(wait)
 
 
+def reminders_due(wait: Fact, now: float) -> int:
+    """Return how many times an escalation is to have been announced again by now."""
+    every = wait.entry.remind if isinstance(wait.entry, Wait) else None
+    return int(max(now - wait.at, 0) // every) if every else 0
+
+
 def is_in_time(fact: Fact, wait: Fact) -> bool:
     """Return whether the server stored a fact before a wait's limit."""
     return not isinstance(wait.entry, Wait) or wait.entry.due is None or fact.at <= wait.entry.due
@@ -152,7 +158,7 @@ def climb(error: ErrorSpec, failure: Failure, step: Step) -> Climb | None:
         and not (isinstance(answer.entry, Decided) and is_in_time(answer, wait))
     }
     ordinals = Counter[str]()
-    for rung in error.ladder:
+    for rung in error.rungs:
         ordinals[rung.rung] += 1
         key = f"{rung.rung}{ordinals[rung.rung]}"
         doubt = None
@@ -164,9 +170,19 @@ def climb(error: ErrorSpec, failure: Failure, step: Step) -> Climb | None:
         if isinstance(rung, Retry):
             if uses[key] < rung.attempts - 1:
                 return Climb(rung, key, _backoff(rung, uses[key], failure, _chance(step)), doubt)
+        elif isinstance(rung, Undo):
+            # An undo cannot be taken back, so a condition that has no answer does not lead to one.
+            if not (doubt or step.is_undoing):
+                return Climb(rung, key, None, None)
         elif key not in (expired if isinstance(rung, Escalate) else uses):
             return Climb(rung, key, rung.within, doubt)
     return None
+
+
+def leads_to_undo(contract: Contract, failure: Failure, step: Step) -> bool:
+    return (climbed := climb(contract.error(failure.code), failure, step)) is not None and isinstance(
+        climbed.rung, Undo
+    )
 
 
 def holds(condition: str, error: ErrorSpec, detail: dict[str, Any]) -> bool:

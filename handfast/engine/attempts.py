@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import math
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable
@@ -26,7 +27,7 @@ from handfast.engine.journal import Overtaken, Result, append, keep_attachments,
 from handfast.engine.memory import BytesInHand
 from handfast.engine.overruns import Overruns
 from handfast.engine.slots import Isolation, Limit, Slot
-from handfast.engine.stops import RunCancelled, Stops
+from handfast.engine.stops import TIME_TO_FINISH, RunCancelled, Stops
 from handfast.telemetry import metrics
 from handfast.threads import UNFINISHED
 
@@ -52,6 +53,9 @@ class Attempts:
         self._slots: set[Slot] = set()
         self._run_sizes: TTLCache[str, asyncio.Task[int]] = TTLCache(1000, 0.2)
         self._counts_every_crash = any(error.code == WorkerCrashed.__error_code__ for error in contract.errors)
+        self._has_undo = contract.has_undo
+        # A thread cannot be cancelled, and a timeout is a limit already.
+        self._time_to_finish = TIME_TO_FINISH if agent.is_async and not agent.timeout else math.inf
 
     @property
     def under_way(self) -> int:
@@ -65,7 +69,14 @@ class Attempts:
 
     def notes_its_start(self, step: Step, again: bool) -> bool:
         """A note that no fact follows is the evidence of a crash. It costs a write, so most attempts have none."""
+        return self._may_finish(step) or self._may_have_crashed(step, again)
+
+    def _may_have_crashed(self, step: Step, again: bool) -> bool:
         return again or self._counts_every_crash or bool(step.journal and step.crashes)
+
+    def _may_finish(self, step: Step) -> bool:
+        """Return whether an undo needs the result of an attempt, so that a cancellation must not cut it off."""
+        return (self._has_undo or (step.call is not None and step.call.may_finish)) and not step.is_undoing
 
     async def make(
         self, step: Step, work: Work, *, again: bool, is_move: bool = False
@@ -77,7 +88,8 @@ class Attempts:
         if not (is_move or step.is_fresh) and await self._overruns.holds_up(step):
             return Denied(_WHILE_A_THREAD_RUNS, is_alone=True)
         crashes = step.crashes if step.journal else 0
-        self._stops.watch(task := asyncio.current_task(), step)
+        may_finish = not is_move and self._may_finish(step)
+        self._stops.watch(task := asyncio.current_task(), step, self._time_to_finish if may_finish else 0)
         own: list[Limit] = [] if is_move else [self._concurrency]
         is_suspect = crashes >= _CRASHES_OF_A_SUSPECT
         limits = self._limits_of_a_suspect(crashes, own) if is_suspect else [*own, self._isolation.shared]
@@ -90,7 +102,11 @@ class Attempts:
             if self._admission and (denied := await self._admission.enter(step.token)):
                 return denied
             try:
-                ending = await self._run(step, work, slot, noted=self.notes_its_start(step, again))
+                if may_finish or self._may_have_crashed(step, again):
+                    await append(
+                        self._bus, step, step.draft(NOTE, Started(nonce=uuid.uuid4().hex, may_finish=may_finish))
+                    )
+                ending = await self._run(step, work, slot)
             except (asyncio.CancelledError, RunCancelled):
                 await self._let_go(step, slot)
                 raise
@@ -108,10 +124,10 @@ class Attempts:
         isolation, is_last_try = self._isolation, crashes >= DEFAULT_CRASH_TRIES - 1
         return [isolation.suspects, *own, isolation.exclusive if is_last_try else isolation.shared]
 
-    async def _run(self, step: Step, work: Work, slot: Slot, *, noted: bool) -> Result | Failure | None:
-        if noted:
-            await append(self._bus, step, step.draft(NOTE, Started(nonce=uuid.uuid4().hex)))
-        if await self._stops.is_cancelled(step.run):
+    async def _run(self, step: Step, work: Work, slot: Slot) -> Result | Failure | None:
+        # Whoever undoes the run waits only for the attempts that it sees, so such a one asks the log itself.
+        if await (self._bus.log.is_cancelled(step.run) if step.is_finishing else self._stops.is_cancelled(step)):
+            await self._release(step, is_unused=True)
             raise RunCancelled
         connection = self._bus.connection
         epoch, began = connection.epoch, slot.clock()
@@ -142,9 +158,9 @@ class Attempts:
         except InvalidEvent as error:
             raise InvalidOutput(str(error)) from None
 
-    async def _release(self, step: Step) -> None:
+    async def _release(self, step: Step, *, is_unused: bool = False) -> None:
         if step.journal and isinstance(step.journal[-1].entry, Started):
-            await append(self._bus, step, step.draft(NOTE, Released()))
+            await append(self._bus, step, step.draft(NOTE, Released(is_unused=is_unused)))
 
     async def _let_go(self, step: Step, slot: Slot) -> None:
         """The service is stopping or the step was stopped, and neither is the agent's fault."""

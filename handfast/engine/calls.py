@@ -159,6 +159,7 @@ class Caller:
                 content=effect.content,
                 key=effect.key,
                 scope=effect.scope,
+                may_finish=step.is_finishing,
             )
             request, ours = await self._store(*draft_requests(step, [(entry, sent.data)]))
             view.is_stale = not ours
@@ -214,6 +215,8 @@ class Caller:
                 else:
                     order = Order(by=self._step.agent, reason="the time limit passed")
                     await stop_with_its_calls(self._bus, [called], order)
+                    if not called.end:  # Its run is cancelled, and it is left to finish.
+                        await view.wait(_LONGEST_QUIET)
 
     async def _failed(self, called: Step, within: float | None, *, is_late: bool) -> CallFailed:
         agent = self._catalog.name_of(called.agent)

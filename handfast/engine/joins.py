@@ -59,6 +59,8 @@ class JoinDecider(AgentDecider):
     # Running the handler.
 
     async def attempt(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
+        if step.undo_request:
+            return await super().attempt(agent, step, again)
         self._about_to_run.discard(step)
         if step.choice and not step.journal:
             return await self._attempt_before_any_fact(agent, step, again)
@@ -123,8 +125,10 @@ class JoinDecider(AgentDecider):
         self._matcher.closed.add(step.cause.seq)
 
     async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
-        assert step.choice
         arguments = await super().arguments(agent, step)
+        if step.undo_request:
+            return arguments
+        assert step.choice
         for parameter, wanted in zip(agent.signature.inputs[1:], self._spec.inputs, strict=True):
             name, events = wanted.event.name, []
             for author, event_id, seq in step.choice.inputs.get(name, []):

@@ -21,7 +21,7 @@ from handfast.contracts.errors import Failure, ForeignMessage, InvalidOutput, ca
 from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import InvalidEvent, StoreFull
 from handfast.core.entries import ESCALATION, Fact, Failed, Outcome, Output, Wait, draft
-from handfast.core.facts import EMITTED, OUT, Address, beside, run_token
+from handfast.core.facts import EMITTED, OUT, Address, beside, run_token, step_token
 from handfast.core.step import Step
 
 INBOX, FAILURES, CANCELLED = "inbox", "failed", "cancelled"
@@ -47,6 +47,19 @@ async def read_journal(log: Log, step: Step) -> None:
     for fact in (await log.read(step.pattern, step.journal)).facts:
         step.add(fact)
     step.notes_left_out = 0
+
+
+async def read_latest_generation(log: Log, step: Step) -> None:
+    """Read a step's journal, and those that redrives have begun since."""
+    await read_journal(log, step)
+    while (
+        step.failed
+        and (later := await log.read(step.pattern._replace(step=step_token(step.id, step.generation + 1)))).facts
+    ):
+        for fact in later.facts:
+            step.add(fact)
+        if later.facts[0] is not step.journal[0]:  # It is a stray message, and no redrive.
+            return
 
 
 async def append(bus: Bus, step: Step, fact: Fact) -> Fact:
@@ -94,7 +107,7 @@ async def draft_outcome(log: Log, step: Step, ending: Result | Failure, fields: 
 
 
 async def relay(
-    log: Log, step: Step, outcome: Fact, is_cancelled: Callable[[str], Awaitable[bool]] | None = None
+    log: Log, step: Step, outcome: Fact, is_cancelled: Callable[[Step], Awaitable[bool]] | None = None
 ) -> None:
     """Store each event that a step emitted as a fact of its own, in order. Doing so twice changes nothing."""
     if not outcome.output.emit_count:
@@ -102,7 +115,7 @@ async def relay(
     inherited, contract = step.cause.child_attributes(), outcome.output.contract
     emitted = await _emitted(log, outcome)
     for start in range(0, len(emitted), _EMITS_AT_ONCE):
-        if is_cancelled and await is_cancelled(step.run):
+        if is_cancelled and await is_cancelled(step):
             return
         await log.append_in_order(
             draft(

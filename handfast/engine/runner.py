@@ -10,7 +10,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Collection
-from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from handfast.agents.agent import Agent
@@ -28,33 +27,34 @@ from handfast.contracts.errors import (
     quotes_exception,
     storable,
 )
-from handfast.contracts.events import ESCALATED, Escalated, Event, EventType, encode, type_of
-from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN
-from handfast.contracts.policies import Escalate, Fallback
+from handfast.contracts.events import Event, EventType, type_of
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, Refusal
+from handfast.contracts.policies import Escalate, Fallback, Undo
 from handfast.core import transition
 from handfast.core.bodies import CallDetail, Decision, Order, ReplyLocation, WaitDetail
 from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
     RETRY,
+    UNDO,
     Call,
     Fact,
     Failed,
     Outcome,
-    Output,
     Replied,
     Request,
     Stopped,
     Wait,
-    draft,
 )
-from handfast.core.facts import ANNOUNCED, ANSWER, OUT, STOP, beside, digest, escalation_id, fallback_step_id
+from handfast.core.facts import ANSWER, STOP, digest, escalation_id, fallback_step_id
 from handfast.core.step import Step, draft_answer, reply_label
 from handfast.core.transition import Climb, climb, is_in_time, next_action
 from handfast.engine import spans
 from handfast.engine.admission import Denied
+from handfast.engine.announcements import announce
 from handfast.engine.answers import unused_answer
 from handfast.engine.calls import call_fallback
+from handfast.engine.cancellation import cancel_run
 from handfast.engine.journal import (
     Result,
     append,
@@ -68,7 +68,7 @@ from handfast.engine.journal import (
 )
 from handfast.engine.overruns import Overruns
 from handfast.engine.slots import Isolation
-from handfast.engine.stops import RunCancelled, Stops, stop_with_its_calls
+from handfast.engine.stops import RunCancelled, Stops, stop_step, stop_with_its_calls
 from handfast.llm.clients import Clients
 from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
@@ -144,13 +144,29 @@ class Runner:
             await relay(self.log, step, response, self.stops.is_cancelled)
             if (call := step.call_fact) and step.kind == "fallback":
                 await self._answer_the_caller(call, response)
+        elif isinstance(entry, Wait) and entry.reason == UNDO:
+            await self._cancel_the_run(step, response)
+        elif isinstance(entry, Wait) and await self._has_finished_in_vain(step, response):
+            await stop_step(self.bus, step, Order(by=step.agent, reason="the run was cancelled"))
         elif isinstance(entry, Wait) and entry.fallback:
             await self._call_fallback(step, response, entry.fallback)
         elif isinstance(entry, Wait) and entry.reason == ESCALATION:
-            await self._announce(step, response, entry)
+            await announce(self.bus, self.registry.catalog, step, response)
         if prompt and (wait := step.answered_by(prompt)):
             await remove_from_the_inbox(self.bus.table, wait)
         return None
+
+    async def _cancel_the_run(self, step: Step, wait: Fact) -> None:
+        failure, catalog = (await self.log.body(wait, WaitDetail)).failure, await self.registry.refresh()
+        why = failure.code if failure.may_quote_exception else storable(f"{failure.code}: {failure.reason}")
+        await read_journal(self.log, step)
+        if step.wait or await self.log.is_cancelled(step.run):  # Otherwise its caller has given up on it meanwhile.
+            with contextlib.suppress(Refusal):
+                await cancel_run(self.bus, catalog, step.run, Order(by=catalog.name_of(step.agent), reason=why))
+
+    async def _has_finished_in_vain(self, step: Step, wait: Fact) -> bool:
+        """Return whether a cancellation has left an attempt to finish, and the attempt has failed."""
+        return step.may_have_finished(wait) and await self.log.is_cancelled(step.run)
 
     async def _report_malformed(self, step: Step, message: Fact) -> None:
         logger.warning("%s: a foreign message has failed its step in run %s. Redrive it.", step.agent, step.run)
@@ -165,7 +181,7 @@ class Runner:
         )
         callers = (*await self.callers(step), fallback)
         detail = CallDetail(wait=wait.address, wait_seq=wait.seq, label=reply_label(nth), callers=callers)
-        call = Call(identity=digest(step.identity, fallback))
+        call = Call(identity=digest(step.identity, fallback), may_finish=step.may_have_finished(wait))
         await call_fallback(self.log, self.registry.catalog, step, fallback_step_id(wait.address), call, detail)
 
     async def callers(self, step: Step) -> tuple[str, ...]:
@@ -178,23 +194,6 @@ class Runner:
         if detail.wait and (wait := await self.log.get(detail.wait._replace(run=call.address.run), detail.wait_seq)):
             location = ReplyLocation(answer=outcome.address, seq=outcome.seq)
             await self.log.append(draft_answer(wait, ANSWER, Replied(), location, detail.label), wait.seq)
-
-    async def _announce(self, step: Step, wait: Fact, entry: Wait) -> None:
-        if step.cause.event_type == ESCALATED:  # A notifier that escalates would be told of that, and so on.
-            return
-        detail = await self.log.body(wait, WaitDetail)
-        event = Escalated(
-            id=entry.escalation,
-            run_id=(await self.log.run_id(step.cause)).encode(errors="replace").decode(),
-            agent=self.registry.catalog.name_of(step.agent),
-            to=detail.target or "",
-            expires=None if entry.due is None else datetime.fromtimestamp(entry.due, UTC),
-            **detail.failure.model_dump(include={"code", "reason", "detail"}),
-        )
-        token = beside(step.token, ANNOUNCED, entry.escalation.partition("@")[0])
-        address = wait.address._replace(kind=OUT, step=token, label=ESCALATED)
-        announcement = Output(type=ESCALATED, version=1)
-        await self.log.append(draft(address, announcement, encode(event), step.cause.child_attributes()))
 
 
 class _Response:
@@ -210,7 +209,7 @@ class _Response:
         step = self._step
         action = next_action(step, self._contract, self._log.now())
         try:
-            if not isinstance(action, transition.Finished) and await self._runner.stops.is_cancelled(step.run):
+            if not isinstance(action, transition.Finished) and await self._runner.stops.is_cancelled(step):
                 raise RunCancelled
             match action:
                 case transition.Attempt():
@@ -300,7 +299,9 @@ class _Response:
         wait, target = Wait(reason=RETRY, code=failure.code, rung=key, attempt=self._fields.attempt), None
         if isinstance(rung, Escalate):
             wait.reason, wait.group, target = ESCALATION, rung.to, rung.to
-            wait.escalation = escalation_id(step.run, step.token, step.length)
+            wait.escalation, wait.remind = escalation_id(step.run, step.token, step.length), rung.remind
+        elif isinstance(rung, Undo):
+            wait.reason = UNDO
         elif isinstance(rung, Fallback):
             wait.reason, target = FALLBACK, rung.agent
             if unusable := await self._why_unusable(rung.agent):
@@ -403,7 +404,7 @@ class _Response:
         )
         detail = (await self._log.body(wait, WaitDetail)).model_copy(update={"note": str(error), "problems": problems})
         again = Wait(reason=ESCALATION, due=old.due, code=old.code, rung=old.rung, group=old.group)
-        again.escalation = old.escalation
+        again.escalation, again.remind = old.escalation, old.remind
         return self._step.draft_wait(again, self._log.now(), detail)
 
     def _output_model(self, event_type: str | None) -> type[Event] | None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Collection
+from typing import NamedTuple
 
 from handfast.bus.client import Bus
 from handfast.bus.log import Notification
@@ -15,10 +17,12 @@ from handfast.core.catalog import Catalog
 from handfast.core.entries import Fact, Stopped, Wait, draft, label_of
 from handfast.core.facts import KEYED, ROOT, STOP, Address, beside, fallback_step_id, matching
 from handfast.core.step import Step
-from handfast.engine.journal import cancelled_key, remove_from_the_inbox
+from handfast.engine.journal import cancelled_key, read_journal, remove_from_the_inbox
 
 _STOPS_REMEMBERED = 50_000
 _CANCELLATIONS_TRUSTED_FOR = 0.5
+TIME_TO_FINISH = 10.0
+"""How long an async handler that has an undo and no timeout may go on after its run is cancelled."""
 _INTERRUPTION = beside("", KEYED, "interrupted")
 
 
@@ -26,9 +30,14 @@ async def stop_step(bus: Bus, step: Step, order: Order) -> bool:
     """End a step's journal with a stop, and take back what it asked of a person or a fallback.
 
     Returns False if the step had an outcome already. Unless the caller stops the run's other steps too, it wants
-    `stop_with_its_calls`.
+    `stop_with_its_calls`. In a cancelled run, an attempt whose result an undo needs is left to finish.
     """
     while not step.end:
+        if step.is_finishing and await bus.log.is_cancelled(step.run):
+            await read_journal(bus.log, step)
+            if step.is_finishing:
+                return True
+            continue
         step.add((await bus.log.append(step.draft(STOP, Stopped(), order), step.last_seq)).fact)
     if step.outcome:
         return False
@@ -46,13 +55,15 @@ async def stop_with_its_calls(bus: Bus, steps: list[Step], order: Order) -> None
 
 async def _stop_descendants(bus: Bus, steps: list[Step], order: Order) -> None:
     """A descendant can make a call until it has been stopped, so this goes on until a read finds none open."""
+    done = set[str]()
     while True:
         tree = await bus.trees.of(steps[0].run)
         found = (tree.calls.get(step.id) or tree.step(step.cause.event_id, step.agent) for step in steps)
         stopped = (known for known, step in zip(found, steps, strict=True) if known and known.id == step.id)
-        below = {other for step in stopped for other in step.descendants if not other.end}
+        below = {other for step in stopped for other in step.descendants if not (other.end or other.token in done)}
         if not below:
             return
+        done.update(step.token for step in below)
         await asyncio.gather(*(stop_step(bus, step, order) for step in below))
 
 
@@ -78,6 +89,12 @@ class RunCancelled(Exception):
     """The step's run has been cancelled, so its handler must not start."""
 
 
+class _Running(NamedTuple):
+    step: Step
+    time_to_finish: float
+    """How long the attempt may go on after its run is cancelled."""
+
+
 class Stops:
     """What one service knows of stopped steps and cancelled runs. It spares a read of the log before each handler."""
 
@@ -87,7 +104,7 @@ class Stops:
         self._stopped: dict[str, int] = {}
         """The sequence of each stop. One from before a step's cause was for a run that has since been pruned."""
         self._forgotten_through = 0
-        self._running: dict[asyncio.Task[object], Step] = {}
+        self._running: dict[asyncio.Task[object], _Running] = {}
         self._checks: set[asyncio.Task[None]] = set()
         self._listed: set[str] = set()
         """The runs that the index lists as cancelled. Only the log can confirm that."""
@@ -103,11 +120,13 @@ class Stops:
         self._bus.connection.on_reconnect.append(self._check_all)
         self._bus.log.on_pruning.append(self._confirmed.clear)
 
-    async def is_cancelled(self, run: str) -> bool:
-        """The answer is at most half a second old, even if every notification was missed."""
+    async def is_cancelled(self, step: Step) -> bool:
+        """Return whether a cancellation applies to a step. The answer is at most half a second old."""
         if time.monotonic() > self._trust_until:
             await self._read_the_index()
-        if run in self._listed and run not in self._confirmed and await self._bus.log.is_cancelled(run):
+        if (run := step.run) not in self._listed or step.is_undoing:
+            return False
+        if run not in self._confirmed and await self._bus.log.is_cancelled(run):
             self._confirmed.add(run)
         return run in self._confirmed
 
@@ -128,12 +147,12 @@ class Stops:
     def may_be_stopped(self, step: Step) -> bool:
         return self._stopped.get(step.token, 0) > step.cause.seq or step.cause.seq <= self._forgotten_through
 
-    def watch(self, task: asyncio.Task[object] | None, step: Step) -> None:
+    def watch(self, task: asyncio.Task[object] | None, step: Step, time_to_finish: float) -> None:
         """Cancel a task if its step is stopped before `unwatch`."""
         assert task
         if self._stopped.get(step.token, 0) > step.cause.seq:
             raise asyncio.CancelledError
-        self._running[task] = step
+        self._running[task] = _Running(step, time_to_finish)
 
     def unwatch(self, task: asyncio.Task[object] | None) -> None:
         assert task
@@ -152,9 +171,27 @@ class Stops:
             self._listed.add(address.run)
         else:
             self._stopped[token] = fact.seq
-        for task, step in self._running.items():
-            if step.run == address.run and (address.agent == ROOT or step.token == token):
+        for task, (step, _) in self._running.items():
+            if step.run == address.run and address.agent == ROOT:
+                self._give_time_to_finish(task)
+            elif step.run == address.run and step.token == token:
                 task.cancel()
+
+    def _give_time_to_finish(self, task: asyncio.Task[object]) -> None:
+        step, seconds = self._running[task]
+        if step.is_undoing or seconds == math.inf:
+            return
+        if seconds:
+            asyncio.get_running_loop().call_later(seconds, self._end_time_to_finish, task)
+        else:
+            task.cancel()
+
+    def _end_time_to_finish(self, task: asyncio.Task[object]) -> None:
+        """An attempt that waits for a call is not to blame for the delay, and that call has a limit of its own."""
+        if task in self._running and self._running[task].step.open_calls:
+            self._give_time_to_finish(task)
+        elif task in self._running:
+            task.cancel()
 
     async def _complete_cancellation(self, run: str) -> None:
         """A client of release 0.2.0 adds no row to the index, and does not see the steps that requests began."""
@@ -163,11 +200,11 @@ class Stops:
                 return
             tree = await self._bus.log.tree(run, Catalog())
             for step in tree.calls.values():
-                if step.agent in self._agents and not step.end:
+                if step.agent in self._agents and not (step.end or step.is_undoing):
                     await stop_step(self._bus, step, Order(by=step.agent, reason="the run was cancelled"))
 
     def _check_all(self) -> None:
-        for task, step in self._running.items():
+        for task, (step, _) in self._running.items():
             self._checks.add(check := asyncio.create_task(self._check(task, step)))
             check.add_done_callback(self._checks.discard)
 
@@ -175,8 +212,12 @@ class Stops:
         with contextlib.suppress(BusError):
             if await is_stopped(self._bus, step) and task in self._running:
                 task.cancel()
+            elif step.is_finishing and await self._bus.log.is_cancelled(step.run) and task in self._running:
+                self._give_time_to_finish(task)
 
 
 async def is_stopped(bus: Bus, step: Step) -> bool:
-    """Ask the log whether a step has been stopped, or its run cancelled."""
-    return bool(await bus.log.addresses(step.pattern._replace(kind=STOP))) or await bus.log.is_cancelled(step.run)
+    """Ask the log whether a step has been stopped, by itself or by the cancellation of its run."""
+    if await bus.log.addresses(step.pattern._replace(kind=STOP)):
+        return True
+    return not (step.is_undoing or step.is_finishing) and await bus.log.is_cancelled(step.run)

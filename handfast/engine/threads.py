@@ -18,7 +18,7 @@ from handfast.contracts.errors import LlmBadRequest, LlmLimit
 from handfast.contracts.exceptions import BusError, StoreFull
 from handfast.core.catalog import Catalog
 from handfast.core.effects import Effect
-from handfast.core.entries import EXCHANGE, QUEUED, Fact, Memo
+from handfast.core.entries import EXCHANGE, QUEUED, Fact, Memo, Started
 from handfast.core.facts import Address, digest, matching, parse_token
 from handfast.core.step import Step
 from handfast.core.threads import THREADS, Author, Link, Place, Thread
@@ -119,9 +119,12 @@ class ThreadTurn:
 
     async def _has_gone(self, place: Place) -> bool:
         journal = (await self._log.read(Address(place.run, "*", place.agent, place.token, "*"))).facts
-        if place.is_given_up(journal) or await self._log.is_cancelled(place.run):
+        if place.is_given_up(journal):
             return True
-        return await self._unless_pruned(lambda: self._log.at(place.run, place.since), place.since) is None
+        if (latest := await self._unless_pruned(lambda: self._log.at(place.run, place.since), place.since)) is None:
+            return True
+        goes_on = latest.is_undoing or (isinstance(latest.entry, Started) and latest.entry.may_finish)
+        return not goes_on and await self._log.is_cancelled(place.run)
 
     async def _unless_pruned(self, read: Callable[[], Awaitable[Fact | None]], seq: int) -> Fact | None:
         """Read a fact that was stored. A node that is behind the others lacks it too, so that one is waited for.

@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import copy
 import functools
+import math
 from typing import Any
 
 from handfast.agents.agent import Agent
 from handfast.bus.consumer import Consumer, Purpose, consumers_of
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Shortcut, Slots
-from handfast.contracts.errors import Failure
-from handfast.contracts.events import Event
+from handfast.contracts.errors import CannotUndo, Failure, InvalidInput
+from handfast.contracts.events import Event, type_of
 from handfast.core.bodies import Order
-from handfast.core.entries import Call, Closed, Fact, Outcome, Prompt, Request, Wait
-from handfast.core.step import Step, draft_due
-from handfast.core.transition import KeepWaiting, timer_action
+from handfast.core.entries import Call, Closed, Dispatched, Fact, InLine, Outcome, Prompt, Request, Wait
+from handfast.core.facts import NOTE
+from handfast.core.run import RunTree
+from handfast.core.step import Step, draft_dispatch, draft_due, opens_a_step
+from handfast.core.transition import KeepWaiting, reminders_due, timer_action
+from handfast.core.undo import Undoing
 from handfast.engine.admission import Denied
+from handfast.engine.announcements import announce
 from handfast.engine.attempts import Attempts
 from handfast.engine.calls import may_have_open_calls, stop_open_calls
+from handfast.engine.dispatcher import Served, checkpoint_of, stand_for_election
 from handfast.engine.effects import StepHost
 from handfast.engine.invoke import invoke
-from handfast.engine.journal import Overtaken, Result, index_malformed, read_journal
+from handfast.engine.journal import Overtaken, Result, append, index_malformed, read_journal
 from handfast.engine.runner import Attempted, Runner
 from handfast.engine.slots import Slot
 from handfast.engine.stops import stop_step
+from handfast.engine.undos import RUNS_AT_ONCE, Undos
 
 _REST_WHILE_RETIRED = 2.0
 _LONGEST_REST = 1.0
 _LONGEST_DELAY_FOR_MAIL = 30.0
+_UNTIL_A_CHECKPOINT = 0.25
 _CHORES_AT_ONCE = 64
 _WAKES_AT_ONCE = 1024
 _DEADLINES_AT_ONCE = 16
@@ -45,7 +55,14 @@ class AgentDecider:
         self._attempts: dict[Agent[..., Any], Attempts] = {}
 
     async def agent_for(self, step: Step) -> Agent[..., Any]:
-        return self.agent
+        return (self.agent.undo or self._without_an_undo) if step.undo_request else self.agent
+
+    @functools.cached_property
+    def _without_an_undo(self) -> Agent[..., Any]:
+        """This stands for an undo that the agent had when its step ran. All that it does is to ask a person."""
+        twin = copy.copy(self.agent)
+        twin.give_contract(self.contract.of_its_undo())
+        return twin
 
     def attempts_of(self, agent: Agent[..., Any]) -> Attempts:
         if agent not in self._attempts:
@@ -60,17 +77,46 @@ class AgentDecider:
         return sum(attempts.under_way for attempts in self._attempts.values())
 
     async def attempt(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
+        if step.undo_request and agent.handler is self.agent.handler and not (self.agent.undo or self.contract.flow):
+            if (await self.registry.refresh()).agents[self.log_name].contract.has_undo:
+                return Denied(_LONGEST_REST, is_alone=True)  # A newer replica will take it.
+            return Failure.of(
+                CannotUndo(f"{agent.name} no longer has an undo. Do it by hand, and give the result null.")
+            )
         return await self.attempts_of(agent).make(step, functools.partial(self._call_handler, agent), again=again)
 
     async def _call_handler(self, agent: Agent[..., Any], step: Step, slot: Slot) -> Result | Failure:
+        if (undo := step.undo_request) and undo.obstacle:
+            raise CannotUndo(undo.obstacle)
         await self.attempts_of(agent).refuse_a_runaway(step.cause)
         arguments = await self.arguments(agent, step)
-        return await invoke(agent, arguments, StepHost(self.bus, self.runner.reader, self.runner.clients, step, slot))
+        ending = await invoke(agent, arguments, StepHost(self.bus, self.runner.reader, self.runner.clients, step, slot))
+        return ending.prefixed("in the undo: ") if undo and isinstance(ending, Failure) else ending
 
     async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
         """Return the handler's inputs. Raises an AgentError if there are none to give."""
-        first = agent.signature.inputs[0]
-        return {first.name: await self.read(step, step.cause, first.model)}
+        first, undo = agent.signature.inputs[0], step.undo_request
+        arguments: dict[str, Any] = {first.name: await self.read(step, step.cause, first.model)}
+        if undo and agent.signature.result:
+            arguments[agent.signature.result] = await self._result_at(step, undo.result_seq)
+        return arguments
+
+    async def _result_at(self, undo: Step, seq: int) -> Event | None:
+        signature, result = self.agent.signature, await self.log.by_seq(seq)
+        if result is None or result.address.run != undo.run:
+            raise InvalidInput("the result of the step is not in the log")
+        model = next((model for model in signature.outputs if type_of(model).name == result.event_type), None)
+        if model is None and (result.event_type or not signature.may_return_none):
+            raise InvalidInput(f"the step returned {result.event_type or None}, which the undo does not take")
+        return await self.runner.reader.event(result, model) if model else None
+
+    async def undo_input(self, tree: RunTree, undoing: Undoing, request: Request) -> bytes:
+        """Return the data that an undo is given. If its type is not that of the step's input, set it in `request`."""
+        return await self.log.data(undoing.step.cause)
+
+    async def values_in(self, cause: Fact) -> Any:
+        """Return an input in the form in which `ordered_by` and `fair_by` name its fields."""
+        return await self.runner.reader.event(cause, self.agent.signature.inputs[0].model)
 
     async def read(self, step: Step, fact: Fact, model: type[Event]) -> Event:
         """A redrive or a backfill reaches events that the gate did not take into account, since no step was open."""
@@ -84,7 +130,7 @@ class AgentDecider:
         if isinstance(entry, Outcome) or (isinstance(entry, Wait) and entry.hands_over):
             if again or may_have_open_calls(step):
                 await stop_open_calls(self.bus, step, response)
-        elif again and step.stopped and not await self.runner.stops.is_cancelled(step.run):
+        elif again and step.stopped and not await self.runner.stops.is_cancelled(step):
             await stop_open_calls(self.bus, step, response)  # The handler may have made a call as it was stopped.
 
     async def on_prompt(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Denied | None:
@@ -103,11 +149,26 @@ class AgentDecider:
         action = timer_action(wait, self.log.now())
         if not isinstance(action, KeepWaiting):  # Only the server's clock may end a wait.
             action = timer_action(wait, await self.log.stream.checked_now())
+        if isinstance(action, KeepWaiting) and isinstance(wait.entry, Wait) and wait.entry.remind:
+            return await self._remind(wait, wait.entry, action.until)
         if isinstance(action, KeepWaiting):
             return None if action.until is None else Later(action.until - self.log.now())
         standing, _ = await self.log.append(draft_due(wait), wait.seq)
         await index_malformed(self.bus.table, [standing])
         return None
+
+    async def _remind(self, wait: Fact, entry: Wait, until: float | None) -> Later | None:
+        """Announce a case again. Of the reminders that fell due while the agent was down, only the last is made."""
+        if (cause := await self.log.cause_of(wait)) is None:
+            return None
+        await read_journal(self.log, step := Step(self.log_name, cause, wait.address.step))
+        if step.last_seq > wait.seq or (not step.is_undoing and await self.log.is_cancelled(step.run)):
+            return None
+        assert entry.remind
+        now, first = await self.log.stream.checked_now(), step.first_wait_of(entry)
+        if number := reminders_due(first, now):
+            await announce(self.bus, self.registry.catalog, step, wait, number)
+        return Later(min(first.at + (number + 1) * entry.remind, until or math.inf) - now)
 
     def handlers(self, worker: Worker) -> dict[Purpose, Handler]:
         """Return the handlers of the consumers that only this kind of decider has, or treats in its own way."""
@@ -134,12 +195,16 @@ class Worker:
         self._heartbeat = heartbeat
         self._pullers: dict[str, Puller] = {}
         self._revision = -1
+        self._election: asyncio.Task[None] | None = None
+        self._undos = Undos(self._log, self._registry, self.log_name, decider.undo_input)
         # Timers and answers have slots of their own, so that they do not wait behind long handlers.
         handling, waking = Slots(self.agent.concurrency), Slots(_WAKES_AT_ONCE)
         self._slots: dict[Purpose, Slots] = {
             "input": Slots(_WAKES_AT_ONCE) if self.contract.join else handling,
             "calls": handling,
             "mail": handling,
+            "dispatches": handling,
+            "cancelled": Slots(RUNS_AT_ONCE),
             "soon": Slots(_CHORES_AT_ONCE),
             "parked": Slots(_CHORES_AT_ONCE),
             "replies": waking,
@@ -150,6 +215,8 @@ class Worker:
             "input": self._on_input,
             "calls": self._on_request,
             "mail": self.on_mail,
+            "dispatches": self._on_dispatch,
+            "cancelled": self._undos.on_cancellation,
             "soon": self._on_mail_or_timer,
             "parked": self._on_mail_or_timer,
             **decider.handlers(self),
@@ -164,8 +231,12 @@ class Worker:
         if self._revision == catalog.revision or must_wait:
             return
         revision = catalog.revision
-        for consumer in consumers_of(self._log, self.log_name, self.contract, catalog):
-            if consumer.name not in self._pullers and (self.may_take_requests or consumer.purpose != "calls"):
+        consumers = consumers_of(self._log, self.log_name, self.contract, catalog)
+        consumers = [one for one in consumers if self.may_take_requests or one.purpose != "calls"]
+        # If the agent has a line, only its dispatcher takes what begins a step.
+        of_the_line = [one for one in consumers if self.contract.has_a_line and one.purpose in ("input", "calls")]
+        for consumer in consumers:
+            if consumer.name not in self._pullers and consumer not in of_the_line:
                 start, purpose = functools.partial(self._start_of, consumer), consumer.purpose
                 handler, shortcut = self._handlers[purpose], self.decider.shortcuts().get(purpose)
                 puller = Puller(
@@ -173,6 +244,20 @@ class Worker:
                 )
                 await puller.start()
                 self._pullers[consumer.name] = puller
+        if not self._election and any(consumer.purpose == "dispatches" for consumer in consumers):
+            for consumer in of_the_line:
+                await consumer.ensure(functools.partial(self._start_of, consumer))
+            served = Served(
+                self.decider.runner,
+                self._heartbeat,
+                self.log_name,
+                self.contract,
+                self.agent.concurrency,
+                of_the_line,
+                self._start_of,
+                self.decider.values_in,
+            )
+            self._election = asyncio.create_task(stand_for_election(served))
         self._revision = revision
 
     async def _start_of(self, consumer: Consumer) -> int | None:
@@ -183,11 +268,17 @@ class Worker:
         if consumer.purpose == "watch" and self.contract.join:  # Every trigger before this one is closed.
             progress = await Consumer(self._log, self.log_name, "deadline", event_type).progress()
             return progress.done_through + 1 if progress else known.subscribed_since(event_type)
+        if consumer.purpose == "cancelled":
+            return max(next((one.at + 1 for one in known.deploys if one.contract.has_undo), 0), known.first_seq)
         return known.subscribed_since(event_type) if consumer.purpose in ("input", "deadline") else known.first_seq
 
     async def drain(self, timeout: float) -> None:
         self.is_draining = True
+        if self._election:
+            self._election.cancel()
+            await asyncio.wait([self._election])
         await asyncio.gather(*(puller.stop() for puller in self._pullers.values()))
+        await self._undos.stop_waiting()
         await self.decider.stop_waiting()
         await asyncio.gather(*(slots.finish(timeout) for slots in set(self._slots.values())))
 
@@ -207,15 +298,35 @@ class Worker:
             step.is_fresh = not (isinstance(step.cause.entry, Request) and step.cause.entry.number)
         else:
             await read_journal(self._log, step)
+            if step.dispatch:  # A dispatcher died before it had acknowledged the input.
+                return None
             await self.stop_if_cancelled(step)
             await self._stop_if_overlooked(step)
-        if not isinstance(denied := await self._respond(step, None, delivery), Denied):
+        return await self._respond_in_turn(step, None, delivery)
+
+    async def _on_dispatch(self, delivery: Delivery) -> Later | None:
+        dispatch = delivery.fact
+        if not isinstance(dispatch.entry, Dispatched) or (cause := await self._log.cause_of(dispatch)) is None:
+            return None
+        step = Step(self.log_name, cause, dispatch.address.step, [dispatch])
+        if dispatch.address.position == 0 and self.is_first_sight(step, delivery):
+            step.is_fresh = not (self.contract.flow or (isinstance(cause.entry, Request) and cause.entry.number))
+        else:
+            await read_journal(self._log, step)
+            await self._stop_if_overlooked(step)
+        await self.stop_if_cancelled(step)
+        return await self._respond_in_turn(step, step.journal[0] if dispatch.address.position else None, delivery)
+
+    async def _respond_in_turn(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Later | None:
+        if not isinstance(denied := await self._respond(step, prompt, delivery), Denied):
             return denied
         # A step that has to wait goes back to the head of the queue, and the rest of the queue stays behind it.
         return Later(denied.wait) if denied.is_alone else Later(0, rest=min(denied.wait, _LONGEST_REST))
 
     async def on_mail(self, delivery: Delivery) -> Later | None:
         prompt = delivery.fact
+        if isinstance(prompt.entry, Dispatched):
+            return await self._on_dispatch(delivery)
         if not isinstance(prompt.entry, Prompt) or (cause := await self._log.cause_of(prompt)) is None:
             return None
         step = Step(self.log_name, cause, prompt.address.step, [prompt])
@@ -223,11 +334,27 @@ class Worker:
         if not (opens_the_journal and self.is_first_sight(step, delivery)):
             await read_journal(self._log, step)
             await self._stop_if_overlooked(step)
+        if opens_a_step(prompt):
+            is_new = self.contract.has_a_line and len(step.journal) == 1
+            if is_new or any(isinstance(fact.entry, InLine) for fact in step.journal):
+                return await self._leave_to_the_line(step, prompt)
         if not isinstance(denied := await self._respond(step, prompt, delivery), Denied):
             return denied
         # The longer a prompt has waited, the less often it is looked at.
         waited = self._log.now() - prompt.at
         return Later(min(denied.wait, max(_LONGEST_REST, waited / 4), _LONGEST_DELAY_FOR_MAIL))
+
+    async def _leave_to_the_line(self, step: Step, prompt: Fact) -> Later | None:
+        """Like an input, a prompt that begins a step is acknowledged only once the line's checkpoint lists it."""
+        bus = self.decider.bus
+        with contextlib.suppress(Overtaken):
+            if len(step.journal) == 1:
+                await append(bus, step, step.draft(NOTE, InLine()))
+            elif step.dispatch or step.end or (await checkpoint_of(bus.table, self.log_name)).through >= prompt.seq:
+                return None
+            elif not self._registry.catalog.agents[self.log_name].contract.has_a_line:
+                await append(bus, step, draft_dispatch(step))
+        return Later(min(max((self._log.now() - prompt.at) / 4, _UNTIL_A_CHECKPOINT), _LONGEST_DELAY_FOR_MAIL))
 
     async def _on_mail_or_timer(self, delivery: Delivery) -> Later | None:
         is_timer = isinstance(delivery.fact.entry, Wait)
@@ -257,10 +384,12 @@ class Worker:
     async def stop_if_cancelled(self, step: Step) -> None:
         """A backfill reaches runs that were cancelled long ago, which the index may not list."""
         is_backfill = self._registry.catalog.agents[step.agent].subscribed_since(step.cause.event_type) == 1
-        if is_backfill and not step.journal and await self._log.is_cancelled(step.run):
+        is_new = len(step.journal) <= bool(step.dispatch) and not step.is_undoing
+        if is_backfill and is_new and await self._log.is_cancelled(step.run):
             await stop_step(self.decider.bus, step, Order(by=step.agent, reason="the run was cancelled"))
 
     async def _stop_if_overlooked(self, step: Step) -> None:
         """A client of release 0.2.0 cancels a run without listing it, or stopping the steps that requests began."""
-        if isinstance(step.cause.entry, Request) and not step.end and await self._log.is_cancelled(step.run):
+        may_be_stopped = isinstance(step.cause.entry, Request) and not (step.end or step.is_undoing)
+        if may_be_stopped and await self._log.is_cancelled(step.run):
             await stop_step(self.decider.bus, step, Order(by=step.agent, reason="the run was cancelled"))

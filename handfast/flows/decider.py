@@ -1,7 +1,7 @@
 """A flow's decider. An attempt at a flow's step is one move, and each reply to one of its calls wakes it for the next.
 
-An agent node is a plain call. Any other node that has effects or waits, and an agent node that has a ladder or a
-timeout of its own, is called as a step of the flow's own agent, and then runs like any handler.
+An agent node is a plain call. Any other node that has effects or waits, and an agent node that has a ladder, a
+timeout or an undo, is called as a step of the flow's own agent, and then runs like any handler.
 """
 
 from __future__ import annotations
@@ -20,9 +20,12 @@ from handfast.bus.pull import Delivery, Handler, Later
 from handfast.contracts.blobs import may_refer
 from handfast.contracts.errors import AgentError, Failure, Timeout, WorkerCrashed
 from handfast.contracts.references import with_blobs_of
-from handfast.core.entries import DEADLINE, EVENT, Due, Fact, Outcome, Output, Redriven, Started, Wait
+from handfast.core.entries import DEADLINE, EVENT, UNDO, Due, Fact, Outcome, Output, Redriven, Request, Started, Wait
 from handfast.core.facts import matching
+from handfast.core.run import RunTree
 from handfast.core.step import Step
+from handfast.core.transition import leads_to_undo
+from handfast.core.undo import Undoing
 from handfast.engine.admission import Denied
 from handfast.engine.journal import Overtaken, Result, keep_attachments
 from handfast.engine.runner import Attempted, Runner
@@ -30,11 +33,13 @@ from handfast.engine.slots import Slot
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows import upgrade, waits
 from handfast.flows.advance import Advance, Ending, Move, can_move, only_awaits_one_loop
+from handfast.flows.data import value_of
 from handfast.flows.instance import Instance, earlier_steps
 from handfast.flows.nodes.agent import AgentNode
 from handfast.flows.nodes.wait import WaitNode
 from handfast.flows.records import read_ending, result_of
 from handfast.flows.state import Began, FlowState, OpenCall
+from handfast.flows.undo import UndoInputs
 from handfast.flows.versions import Version, version_of
 from handfast.settings import MEGABYTE
 
@@ -81,8 +86,9 @@ class _Mailbox:
 
 def _stops_the_branches(fact: Fact) -> bool:
     """Return whether a fact is a rung of the flow's ladder. Only a second try after a crash leaves the calls open."""
-    wait = fact.entry
-    return isinstance(wait, Wait) and (wait.hands_over or wait.code not in ("", WorkerCrashed.__error_code__))
+    if not isinstance(wait := fact.entry, Wait) or wait.reason == UNDO:
+        return False
+    return wait.hands_over or wait.code not in ("", WorkerCrashed.__error_code__)
 
 
 class FlowDecider(AgentDecider):
@@ -96,6 +102,7 @@ class FlowDecider(AgentDecider):
         )
         self._serving: dict[Step, _Mailbox] = {}
         self._versions: dict[str, Version] = {}
+        self._undo_inputs = UndoInputs(runner.reader)
         self._event_waits = waits.EventWaits(self.log, self.log_name)
         self.log.on_pruning.append(self._mailboxes.clear)
 
@@ -137,11 +144,12 @@ class FlowDecider(AgentDecider):
     async def attempt(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
         if not ((call := step.call) and call.flow):
             ending = await self.attempts_of(agent).make(step, self._advance, again=again, is_move=True)
-            if isinstance(ending, Failure):  # Its other branches stop before its ladder does anything in their place.
+            # Its other branches stop before its ladder does anything in their place. A cancellation stops them itself.
+            if isinstance(ending, Failure) and not leads_to_undo(agent.contract, ending, step):
                 await self._serving[step].instance.stop_calls()
             return ending
         version = await self._version(call.flow)
-        if isinstance(version.graph.nodes[call.node], WaitNode):
+        if isinstance(version.graph.body_of(call.node), WaitNode):
             return await waits.attempt(self.runner.reader, version, step)
         return await super().attempt(agent, step, again)
 
@@ -153,12 +161,21 @@ class FlowDecider(AgentDecider):
             # An outcome that carries the last move leaves no call open. A rung may follow a crash, not a failure.
             await self._serving[step].instance.stop_calls()
 
+    async def undo_input(self, tree: RunTree, undoing: Undoing, request: Request) -> bytes:
+        assert undoing.step.call
+        return await self._undo_inputs.of(await self._version(undoing.step.call.flow), tree, undoing, request)
+
+    async def values_in(self, cause: Fact) -> Any:
+        return value_of(await super().values_in(cause))
+
     # Deliveries.
 
     async def on_prompt(self, step: Step, prompt: Fact | None, delivery: Delivery) -> Denied | None:
         if (call := step.call) and call.flow:
             denied = await super().on_prompt(step, prompt, delivery)
-            if step.outcome:  # The node's own delivery is not acknowledged until the flow has taken its outcome in.
+            if (
+                step.outcome and call.caller
+            ):  # The node's own delivery is not acknowledged until the flow has taken its outcome in.
                 await self._wake(step.run, call.caller, _Wake.of(delivery, step.outcome))
             return denied
         box = None if step.is_fresh else self._mailboxes.get((step.run, step.id))
@@ -344,7 +361,7 @@ class FlowDecider(AgentDecider):
         move = await self._move(box, advance)
         while move.has_more:
             await instance.store(move)
-            if await self.runner.stops.is_cancelled(step.run):
+            if await self.runner.stops.is_cancelled(step):
                 return None
             advance = Advance(version.graph, move.state, variables, callee_of)
             move = advance.move(is_overdue=instance.deadline <= self.log.now())
@@ -360,7 +377,9 @@ class FlowDecider(AgentDecider):
         )
         if state and not (state.failure or state.is_taken_over or was_stopped):
             return await instance.complete_last_move()  # It is a retry after a crash, which changes nothing.
-        advance.change(Began(instance.version.contract.digest, (instance.step.prompt or instance.step.cause).at))
+        step = instance.step  # The time that it spent in its line does not count against its timeout.
+        began = max(fact.at for fact in (step.cause, step.prompt, step.dispatch) if fact)
+        advance.change(Began(instance.version.contract.digest, began))
         outcomes = []
         for call, called in await instance.find_all():
             if called is None:
@@ -424,7 +443,7 @@ class FlowDecider(AgentDecider):
 
     def _callee_of(self, version: Version, name: str) -> str:
         node, catalog = version.graph.body_of(name), self.registry.catalog
-        if not isinstance(node, AgentNode) or node.errors or node.timeout:
+        if not isinstance(node, AgentNode) or node.errors or node.timeout or node.undone_by():
             return ""
         contract, callee = catalog.contract(node.params.agent), catalog.log_name(node.params.agent)
         fits = contract and not contract.join and contract.input.name == version.node_contract(name).input.name

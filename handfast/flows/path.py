@@ -66,13 +66,21 @@ async def version_run_by(log: Log, step: Step) -> str | None:
     return await pinned_version(log, step)
 
 
+def _with_records(step: Step) -> list[Fact]:
+    return [fact for generation in sorted(step.journals) for fact in step.journals[generation] if has_record(fact)]
+
+
+async def changes_of(log: Log, step: Step) -> list[tuple[Fact, Change]]:
+    """Return every change that led to a flow's state, in order, with the fact that holds it."""
+    records = [(fact, (await read_record(log, fact))[0]) for fact in reversed(_with_records(step))]
+    while records and (earlier := await log.at(step.run, records[-1][1].previous)):  # It took another over.
+        records.append((earlier, (await read_record(log, earlier))[0]))
+    return [(fact, change) for fact, record in reversed(records) for change in record.changes]
+
+
 async def visits_of(reader: Reader, step: Step, *, with_data: bool) -> list[Visit]:
     """Return a flow's visits in the order in which they began. A step that has no records has none."""
-    facts = [fact for generation in sorted(step.journals) for fact in step.journals[generation] if has_record(fact)]
-    records = [(fact, (await read_record(reader.log, fact))[0]) for fact in reversed(facts)]
-    while records and (earlier := await reader.log.at(step.run, records[-1][1].previous)):  # It took another over.
-        records.append((earlier, (await read_record(reader.log, earlier))[0]))
-    changes = [(fact, change) for fact, record in reversed(records) for change in record.changes]
+    facts, changes = _with_records(step), await changes_of(reader.log, step)
     if not changes or not isinstance(began := changes[0][1], Began):
         return []
     version = version_of(reader.registry.catalog.agents[step.agent].history[began.version])

@@ -105,6 +105,7 @@ class Version:
         if name in self._contracts:
             return self._contracts[name]
         node, call = self.graph.body_of(name), self.flow.calls.get(name)
+        is_an_undo = name not in self.graph.nodes
         if call:
             outputs = call.reads
         elif isinstance(node, WaitNode) and node.params.event:
@@ -116,10 +117,12 @@ class Version:
             owner=self.contract.owner,
             input=plain_spec(call.sends.name, {"type": "object"}, call.sends.version) if call else VALUES,
             outputs=outputs,
-            may_return_none=bool(call and call.may_return_none),
+            may_return_none=is_an_undo or bool(call and call.may_return_none),
             errors=tuple(ErrorSpec.of(code, ladder) for code, ladder in node.ladders().items()),
             timeout=None if call or node.waits_long else node.timeout,
             retries_by_default=not (call or node.waits_long),  # An agent that the node calls has retried already.
+            has_undo=node.undone_by() is not None,
+            is_an_undo=is_an_undo,
         )
         return self._contracts[name]
 

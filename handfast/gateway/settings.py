@@ -9,13 +9,13 @@ from urllib.parse import urlsplit
 from pydantic import Json, SecretStr, field_validator, model_validator
 
 from handfast.gateway.roles import Role
-from handfast.settings import Environment
+from handfast.settings import Environment, PublicUrl
 
 
 class GatewaySettings(Environment, frozen=True):
     token: SecretStr | None = None
     tokens_file: Path = Path("handfast-tokens.json")
-    public_url: str | None = None
+    public_url: PublicUrl | None = None
     oidc_issuer: str | None = None
     oidc_audience: str | None = None
     oidc_client_id: str | None = None
@@ -32,13 +32,6 @@ class GatewaySettings(Environment, frozen=True):
         if text is not None and not (text and text.isascii() and text.isprintable()):
             raise ValueError("use ASCII letters, digits and punctuation, such as `openssl rand -hex 32` prints")
         return SecretStr(text) if text else None
-
-    @field_validator("public_url")
-    @classmethod
-    def _is_a_url(cls, url: str | None) -> str | None:
-        if url and not url.startswith(("http://", "https://")):
-            raise ValueError("write the address at which people reach the gateway, such as https://mesh.example.com")
-        return url and url.rstrip("/")
 
     @model_validator(mode="after")
     def _whole_oidc(self) -> Self:

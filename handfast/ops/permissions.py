@@ -42,7 +42,10 @@ class Permissions:
                 f"{ns}.table.usage.>",
                 f"{ns}.desk.*",
             ]
-            deny += [f"{ns}.run.*.stop._root.*.*"]
+            if any(contract.may_cancel for contract in own):
+                allow += [f"{ns}.table.cancelled.*"]
+            else:
+                deny += [f"{ns}.run.*.stop._root.*.*"]
         if any(contract.join or contract.flow for contract in own):
             # Which types it watches depends on other teams' agents, and a permission cannot match a part of a name.
             allow += self._consuming(["*"])
@@ -88,7 +91,7 @@ class Permissions:
             f"{ns}.text.*.{name}.*",
             f"{ns}.table.{THREADS}.{run_token(contract.owner)}.*",
             f"{ns}.table.*.*.*.*.{run_token(name)}.*.*",
-            *(f"{ns}.table.{state}.{name}" for state in ("breaker", "rate", "schedule")),
+            *(f"{ns}.table.{state}.{name}" for state in ("breaker", "rate", "schedule", "line")),
             *([f"{ns}.run.*.out._root.*.{label_token(contract.input.name)}"] if contract.is_scheduled else ()),
         ]
 
@@ -105,7 +108,7 @@ class Permissions:
 
 
 def _consumers(contract: Contract) -> list[str]:
-    own = ["calls", "mail", "soon", "parked", f"input~{label_token(contract.input.name)}"]
+    own = ["calls", "mail", "soon", "parked", "dispatches", "cancelled", f"input~{label_token(contract.input.name)}"]
     if contract.join:
         own += [f"deadline~{label_token(contract.input.name)}"]
         own += [f"watch~{label_token(label)}" for label in (FAILED, NONE, *sorted(contract.join.types))]

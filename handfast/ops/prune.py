@@ -18,6 +18,7 @@ from handfast.coordinator.usage import Tally
 from handfast.core.entries import Fact, Redriven, label_of
 from handfast.core.facts import LATER, ROOT, matching
 from handfast.core.run import RunTree
+from handfast.core.undo import is_at_rest
 from handfast.engine.journal import cancelled_key
 from handfast.engine.threads import forget_threads_before
 from handfast.llm.budget import budget_key
@@ -124,9 +125,9 @@ class Pruner:
         return (root, tree) if tree.root and tree.root.address == root.address else None
 
     def _why_it_stays(self, tree: RunTree, cutoff: float) -> str | None:
-        if tree.status == "waiting" or any(call.is_open() for call in tree.calls.values()):
+        if not is_at_rest(tree) or any(call.is_open() for call in tree.calls.values()):
             return "waiting"
-        if tree.status == "failed" and not self._failed_too:
+        if tree.failures and not self._failed_too:
             return "failed"
         return "recent" if tree.facts[-1].at >= cutoff else None
 

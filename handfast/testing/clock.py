@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from handfast.contracts.errors import CircuitOpen, Failure
 from handfast.contracts.events import ESCALATED
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
-from handfast.core.entries import DEADLINE, SLEEP, Fact, Wait
+from handfast.core import undo
+from handfast.core.catalog import Catalog
+from handfast.core.entries import DEADLINE, SLEEP, UNDO, Fact, Wait
 from handfast.core.facts import TO, fallback_step_id, matching
 from handfast.core.join import decide, draft_closed, due, gather
+from handfast.core.line import keeps_its_key
 from handfast.core.run import RunTree
-from handfast.core.step import Step, draft_due
+from handfast.core.step import Step, draft_due, opens_a_step
 from handfast.core.transition import ApplyDecision, Attempt, climb, next_action
 from handfast.engine.admission import circuit_of, pace_of
+from handfast.engine.announcements import announce, announcement_token
+from handfast.engine.dispatcher import checkpoint_of
 from handfast.flows.path import visits_of
 from handfast.flows.waits import has_come
 
@@ -29,6 +36,8 @@ class _Timer(NamedTuple):
     draft: Fact | None = None
     """The fact that ends the wait."""
     after: int = 0
+    action: Callable[[], Awaitable[None]] | None = None
+    """What falls due, if that is not a fact of the journal."""
 
 
 class _Skip(NamedTuple):
@@ -54,6 +63,8 @@ class Clock:
             if first.draft:
                 await asyncio.gather(*(service.stop_waiting() for service in self._services))
                 await self._log.append(first.draft, first.after)
+            elif first.action:
+                await first.action()
         await self._advance(seconds)
 
     async def settle(self) -> list[_Timer]:
@@ -84,20 +95,57 @@ class Clock:
 
     async def _survey(self) -> tuple[list[_Timer], list[str]]:
         catalog, alive = await self._mesh.registry.refresh(), await self._mesh.replicas()
-        timers, busy = [], []
-        for tree in (RunTree(facts, catalog) for facts in self._facts.values()):
+        timers, busy = list[_Timer](), list[str]()
+        trees = [RunTree(facts, catalog) for facts in self._facts.values()]
+        held_up = await self._held_up_in_line(trees, catalog)
+        for tree in trees:
+            starting = (catalog.name_of(one.step.agent) for one in undo.due(tree, undo.undoings(tree)))
+            busy += filter(alive.get, starting)
             for step in tree.all_steps:
-                if not (step.is_open() and alive[tree.name_of(step)]):
+                if not (step.is_open() and alive[tree.name_of(step)]) or step in held_up:
                     continue
                 if timer := await self._timer(step, tree):
-                    timers.append(timer)
+                    timers += filter(None, [timer, self._reminder(step, catalog)])
                 else:
                     busy.append(tree.name_of(step))
         return [timer for timer in timers if timer.remaining < math.inf], busy
 
+    async def _held_up_in_line(self, trees: list[RunTree], catalog: Catalog) -> set[Step]:
+        """Return the steps that wait behind one which has their key, and is not about to let go of it."""
+        held_up = set[Step]()
+        for name in (name for name, agent in catalog.agents.items() if agent.contract.ordered_by):
+            heads, places = (await checkpoint_of(self._mesh.bus.table, name)).heads(), {}
+            own = [(tree, step) for tree in trees for step in tree.all_steps if step.agent == name]
+            for tree, step in own:
+                openings = [journal[0] for journal in step.journals.values() if opens_a_step(journal[0])]
+                places[(openings[-1] if openings else step.cause).seq] = tree, step
+            for seq, first in heads.items():
+                if seq != first and seq in places and first in places:
+                    tree, holder = places[first]
+                    if holder.is_open() or keeps_its_key(holder, tree):
+                        held_up.add(places[seq][1])
+        return held_up
+
+    def _reminder(self, step: Step, catalog: Catalog) -> _Timer | None:
+        wait = step.wait
+        if not (wait and isinstance(entry := wait.entry, Wait) and entry.remind) or step.cause.event_type == ESCALATED:
+            return None
+        first, announced = step.first_wait_of(entry), {fact.address.step for fact in step.announcements}
+        waited = -self._remaining(first.at, first)
+        number = max(int(waited // entry.remind), 1)
+        while announcement_token(step, entry, number) in announced:
+            number += 1
+        if entry.due and first.at + number * entry.remind >= entry.due:
+            return None
+        remind = functools.partial(announce, self._mesh.bus, catalog, step, wait, number)
+        return _Timer(number * entry.remind - waited, action=remind)
+
     async def _timer(self, step: Step, tree: RunTree) -> _Timer | None:
         """None if the step's agent has something to do for it now."""
         contract, now, table = tree.catalog.agents[step.agent].contract, self._log.now(), self._mesh.bus.table
+        contract = contract.of_its_undo() if step.undo_request else contract
+        if step.is_finishing and step.cancellation:
+            return None
         action = next_action(step, contract, now)
         if (spec := tree.join_of(step)) and step.gathering:
             gathered = gather(spec, step, tree)
@@ -163,10 +211,11 @@ class Clock:
     async def _has_asked(self, step: Step, wait: Fact, tree: RunTree) -> bool:
         """Return whether what follows from a wait has been done, and no answer is on its way."""
         assert isinstance(wait.entry, Wait)
+        if wait.entry.reason == UNDO:
+            return False
         if wait.entry.fallback:
             called = tree.calls.get(fallback_step_id(wait.address))
             return called is not None and called.is_open()
         if wait.entry.escalation and step.cause.event_type != ESCALATED:
-            which = wait.entry.escalation.partition("@")[0]
-            return any(fact.address.step.endswith(which) for fact in step.announcements)
+            return any(fact.address.step == announcement_token(step, wait.entry) for fact in step.announcements)
         return not await has_come(self._log, step)

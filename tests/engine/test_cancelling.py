@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from handfast import Context, Flow, RunFailed, agent
-from handfast.coordinator import recovery
 from handfast.core.entries import Decided, Due, Failed, Output, Wait
+from handfast.engine import cancellation
 
 from support import until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -30,7 +30,7 @@ def mailer():
 @pytest.fixture
 def without_stops(monkeypatch):
     """`cancel` dies after its first fact, before it has stopped any step."""
-    monkeypatch.setattr(recovery, "_PASSES", 0)
+    monkeypatch.setattr(cancellation, "_PASSES", 0)
 
 
 @pytest.mark.usefixtures("without_stops")

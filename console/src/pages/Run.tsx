@@ -7,7 +7,7 @@ import { AsJson } from "../parts/Data";
 import { type Arrow, type Box, Graph } from "../parts/Graph";
 import { to } from "../place";
 import type { Run, Step } from "../types";
-import { duration, outcome, tokens, told, visible, waitsFor, when } from "../words";
+import { duration, nameOf, outcome, tokens, told, visible, waitsFor, when } from "../words";
 import { StepPanel } from "./Step";
 
 const MOST_ROWS = 200;
@@ -64,28 +64,30 @@ export function RunPage({ id, chosen }: { id: string; chosen?: string }) {
 
 /** The steps that explain why the run is not complete, the first cause first. */
 function inTheWay(run: Run): Step[] {
-  const failed = run.steps.filter((step) => step.status === "failed" && !step.absorbed && run.status !== "cancelled");
+  const counts = (step: Step) => !step.absorbed && (run.status !== "cancelled" || step.undoes !== null);
+  const failed = run.steps.filter((step) => step.status === "failed" && counts(step));
   return [...failed, ...run.steps.filter((step) => step.status === "waiting" && run.waiting_on.includes(step.agent))];
 }
 
 function Why({ run }: { run: Run }) {
   if (run.status === "unhandled") return <p className="notice waiting">No agent was subscribed to {run.type}.</p>;
-  if (run.cancellation) return <p className="notice">{visible(told(run.cancellation))}</p>;
   const steps = inTheWay(run);
   return (
     <div aria-live="polite">
+      {run.cancellation && <p className="notice">{visible(told(run.cancellation))}</p>}
       {steps.slice(0, 5).map((step) => {
         const open = [step, ...step.calls].filter((one) => one.status === "waiting");
         const asked = open.map((one) => one.history.at(-1)?.escalation).find(Boolean);
         const isDown = step.status === "waiting" && !step.replicas;
         return (
           <p key={step.id} className={`notice ${isDown ? "failed" : step.status}`}>
-            <a href={to("runs", run.run_id, step.id)}>{step.agent}</a>{" "}
+            <a href={to("runs", run.run_id, step.id)}>{nameOf(step)}</a>{" "}
             {step.status === "failed" ? `failed with ${step.code}: ${visible(step.reason ?? "")}` : waitsFor(step)}
             {step.deadline && ` until ${when(step.deadline)}`}
             {step.status === "waiting" && ". "}
             {isDown && <strong>None of its replicas is alive. </strong>}
             {asked && <a href={to("inbox", asked)}>Open the case</a>}
+            {step.behind && <a href={to("runs", step.behind)}>Open that run</a>}
           </p>
         );
       })}
@@ -101,7 +103,7 @@ function graphOf(run: Run, chosen?: Step): { boxes: Box[]; arrows: Arrow[] } {
     .map((event) => ({ id: `event ${event.id}`, title: event.type }));
   const steps = run.steps.map((step) => ({
     id: step.id,
-    title: step.agent,
+    title: nameOf(step),
     status: step.status,
     below: outcome(step),
     href: to("runs", run.run_id, step.id),
@@ -130,9 +132,9 @@ function Timeline({ run, chosen }: { run: Run; chosen?: Step }) {
             <a
               href={to("runs", run.run_id, step.id)}
               aria-current={step === chosen}
-              aria-label={`${step.agent}, ${step.status}`}
+              aria-label={`${nameOf(step)}, ${step.status}`}
             >
-              <strong>{step.agent}</strong>
+              <strong>{nameOf(step)}</strong>
               <span className="track">
                 <span
                   className={`bar ${step.status}`}

@@ -4,7 +4,7 @@ import { Loading, Status } from "../parts/basics";
 import { AsJson, Text } from "../parts/Data";
 import { type Arrow, type Box, Graph } from "../parts/Graph";
 import type { Run, RunEvent, Step, StepDetail } from "../types";
-import { duration, outcome, plural, tokens, told, visible, when } from "../words";
+import { duration, nameOf, outcome, plural, tokens, told, visible, when } from "../words";
 
 export function StepPanel({ run, step, saying }: { run: Run; step: Step; saying?: string }) {
   const { data, error, mutate } = useOne<StepDetail>(`/api/runs/${segment(run.run_id)}/steps/${step.id}`);
@@ -29,7 +29,7 @@ export function StepPanel({ run, step, saying }: { run: Run; step: Step; saying?
   return (
     <section className="card" aria-label="Step">
       <div className="row">
-        <h2>{step.agent}</h2>
+        <h2>{nameOf(step)}</h2>
         <Status of={step.status} />
       </div>
       <p className="quiet">{facts.filter(Boolean).join(" · ")}</p>

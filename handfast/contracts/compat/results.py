@@ -21,6 +21,8 @@ MOVED = "moved"
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding is one place where a reader may not get what a writer sends."""
+
     path: str
     """Dotted keys as they are sent, such as `lines[].count`. Empty for the whole message."""
     message: str
@@ -37,6 +39,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A comparison holds the findings about one writer and one reader, and their verdict."""
+
     findings: tuple[Finding, ...] = ()
 
     @property

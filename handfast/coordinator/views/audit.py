@@ -31,7 +31,7 @@ class AuditRow(BaseModel):
     run_id: str
     step: str
     kind: str
-    """event, step, fallback, call, node or approval; or run, for its cancellation."""
+    """event, step, fallback, call, node, approval or undo; or run, for its cancellation."""
     agent: str | None = None
     node: str | None = None
     contract_version: int | None = None
@@ -55,6 +55,8 @@ class AuditRow(BaseModel):
     """Whether the stored data still has these hashes. None unless that was asked for."""
     models: list[str] = []
     """The language models that answered, as their providers name them."""
+    undoes: str | None = None
+    """For an undo, the step that it takes back."""
 
 
 @dataclass
@@ -123,6 +125,8 @@ class Audit:
         outcome, last = step.outcome, step.end or step.cancellation or (journal[-1] if journal else step.cause)
         emitted = [fact for fact in whole.emitted if parse_token(fact.address.step)[1] == generation]
         gathered, deeds = await gathered_by(self.log, tree, journal), await self._deeds(journal)
+        if (undo := step.undo_request) and (result := await self.log.at(step.run, undo.result_seq)):
+            gathered = [result]
         began = journal[0] if generation else step.cause if step.is_owed else step.call_fact or step.cause
         ran = outcome.entry.contract if outcome and isinstance(outcome.entry, Outcome) else ""
         contract = (step.call and step.call.flow) or ran or None
@@ -155,6 +159,7 @@ class Audit:
             decision="; ".join(what for _, what in deeds) or None,
             verified=await self._verified([step.cause, *gathered, *journal, *emitted]),
             models=usage.models if usage else [],
+            undoes=step.undo_request.undoes if step.undo_request else None,
         )
 
     async def _tool_of(self, call: Fact) -> str | None:

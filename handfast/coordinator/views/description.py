@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
@@ -12,7 +13,7 @@ from pydantic import TypeAdapter
 from handfast.bus.client import Bus
 from handfast.bus.log import Log
 from handfast.contracts.contract import Contract
-from handfast.contracts.errors import AgentError
+from handfast.contracts.errors import AgentError, Retired
 from handfast.contracts.exceptions import InvalidEvent, NotFound
 from handfast.coordinator.views.models import (
     CallView,
@@ -37,6 +38,7 @@ from handfast.coordinator.views.steps import (
     outputs_of,
     usage_of,
 )
+from handfast.core import undo
 from handfast.core.catalog import Catalog
 from handfast.core.entries import QUEUED, TOOL, TURN, Fact, Wait
 from handfast.core.facts import LATER, ROOT
@@ -44,6 +46,9 @@ from handfast.core.join import due, waits_for
 from handfast.core.run import RunTree
 from handfast.core.step import Status, Step
 from handfast.engine.admission import circuit_of, pace_of
+from handfast.engine.dispatcher import checkpoint_of
+from handfast.engine.holders import step_begun_by
+from handfast.engine.journal import read_latest_generation
 from handfast.engine.threads import thread_at
 from handfast.llm.budget import budget_of
 from handfast.llm.history import ModelTurn, ToolCall
@@ -60,14 +65,25 @@ class Description:
     reader: Reader
     tree: RunTree
     alive: Counter[str]
+    _heads: dict[str, dict[int, int]] = field(default_factory=dict)
+    """For each line that has been read, the place that each of its places is behind."""
+
+    @cached_property
+    def _undoings(self) -> list[undo.Undoing]:
+        return undo.undoings(self.tree)
 
     async def summary(self) -> RunSummary:
         tree, root = self.tree, self.tree.root
         assert root
-        open_steps = [step for step in tree.steps if step.is_open()]
+        undos = [one.undo for one in self._undoings if one.undo]
+        open_steps = [step for step in (*tree.steps, *undos) if step.is_open()]
         # A live join that waits for others is not itself what the run is waiting on.
         names = {step: tree.name_of(step) for step in open_steps}
         waiting_on = {name for step, name in names.items() if not (self.alive[name] and self._awaited(step))}
+        if not names:  # An undo that is due and has not begun waits for its agent, and a cancelled call may finish.
+            open_steps = [one.step for one in undo.due(tree, self._undoings)]
+            open_steps += [step for step in tree.calls.values() if tree.cancellation and step.is_finishing]
+            waiting_on = {tree.catalog.name_of(step.agent) for step in open_steps}
         return RunSummary(
             run_id=await self.bus.log.run_id(root),
             type=root.address.label,
@@ -75,7 +91,7 @@ class Description:
             started=moment(root.at),
             duration=round((self.bus.log.now() if open_steps else tree.facts[-1].at) - root.at, 6),
             waiting_on=sorted(waiting_on or set(names.values())),
-            codes=list(dict.fromkeys(step.code or "?" for step in tree.failures)),
+            codes=list(dict.fromkeys(step.code or "?" for step in (*tree.failures, *undos) if step.failed)),
         )
 
     async def whole(self, *, data: bool) -> RunView:
@@ -96,14 +112,17 @@ class Description:
             trace_id=traces.trace_id(root.attributes),
             **dict(await self.summary()),
             metadata=await metadata_of(log, root),
-            steps=[await self._step(step) for step in self.tree.steps],
+            steps=[await self._step(step) for step in self.tree.steps] + await self._undos(),
             events=[
                 await event_view(log, self.tree.catalog, fact, with_data=data) for fact in self.tree.shown.values()
             ],
         )
 
     async def detail(self, step_id: str) -> StepDetail:
-        if (step := next((step for step in self.tree.steps if step.id == step_id), None)) is None:
+        if any(one.id == step_id and one.undo is None for one in self._undoings):
+            return StepDetail(parts=[], said=[])
+        candidates = (*self.tree.steps, *(one.undo for one in self._undoings if one.undo))
+        if (step := next((step for step in candidates if step.id == step_id), None)) is None:
             raise NotFound(f"the run has no step {step_id!r:.200}.")
         steps, parts = [step, *step.descendants], []
         visits = {one: await self._visits(one, with_data=True) for one in steps}
@@ -123,6 +142,33 @@ class Description:
             if turn.text
         ]
         return StepDetail(parts=parts, said=said)
+
+    async def _undos(self) -> list[StepView]:
+        """Return a view of each undo in its order, also of those that have yet to begin."""
+        tree, views = self.tree, []
+        own = {step.id: step for step in tree.steps}
+        before = sorted({tree.name_of(step) for step in tree.all_steps if step.is_finishing}) if self._undoings else []
+        for one in self._undoings:
+            assert tree.cancellation
+            name, began = tree.catalog.name_of(one.step.agent), tree.cancellation.at
+            view = StepView(id=one.id, agent=name, status="waiting", input="", started=moment(began), duration=0)
+            if one.undo:
+                view = await self._step(one.undo)
+            elif one.is_abandoned:
+                view.status, view.code, view.reason = (
+                    "failed",
+                    Retired.__error_code__,
+                    f"{name} was retired before this",
+                )
+            else:
+                view.wait, view.waits_for, view.replicas = "undos" if before else None, before, self.alive[name]
+                view.duration = round(self.bus.log.now() - began, 6)
+            view.undoes, view.node = one.step.id, _node_of(one.step)
+            view.input = own.get(tree.outermost(one.step.id), one.step).cause.event_id
+            views.append(view)
+            if one.result and not (one.is_over or before):
+                before = [name]
+        return views
 
     async def _part(self, step: Step, visit: Visit | None) -> Part:
         log = self.bus.log
@@ -208,6 +254,8 @@ class Description:
             )
         elif holders := await self._holders_of_threads([step, *calls]):
             view.wait, view.waits_for = "thread", holders
+        elif await self._say_whom_it_is_behind([step, *calls], view):
+            pass
         elif nodes := {node for call in calls if (node := _node_of(call))}:
             view.wait, view.waits_for = "nodes", sorted(nodes)
         elif calls:
@@ -218,6 +266,29 @@ class Description:
         elif known:
             view.wait, until = await self._held_back(known.contract, step)
         view.deadline = None if until is None else moment(until)
+
+    async def _say_whom_it_is_behind(self, steps: list[Step], view: StepView) -> bool:
+        """Return whether one of these steps is in its agent's line. For `ordered_by`, say who has its value."""
+        log, catalog = self.bus.log, self.tree.catalog
+        for step in steps:
+            contract = known.contract if (known := catalog.agents.get(step.agent)) else None
+            if not (contract and contract.has_a_line) or step.dispatch or step.response_to(step.prompt):
+                continue
+            if step.agent not in self._heads:
+                self._heads[step.agent] = (await checkpoint_of(self.bus.table, step.agent)).heads()
+            own = (step.journal[0] if step.journal else step.cause).seq
+            first = self._heads[step.agent].get(own, own)
+            fact = await log.by_seq(first) if first != own else None
+            if holder := await step_begun_by(log, step.agent, fact):
+                await read_latest_generation(log, holder)
+                view.wait, view.behind = "order", await log.run_id(holder.cause)
+                state = f", which failed with {holder.code}" if holder.failed else ""
+                view.waits_for = [f"{contract.name} in run {view.behind}{state}"]
+                return True
+            if contract.fair_by and step is steps[0] and step.generation == 0 and self.alive[contract.name]:
+                view.wait = "turn"
+                return True
+        return False
 
     async def _holders_of_threads(self, steps: list[Step]) -> list[str]:
         """Say who has each thread that one of these steps is in line for."""

@@ -72,7 +72,7 @@ class Moment(BaseModel):
     """Something that happened to a step on its way."""
 
     what: str
-    """retry, fallback, escalation, expired, decision, failed, redrive or stopped."""
+    """retry, fallback, escalation, undo, expired, decision, failed, redrive or stopped."""
     time: datetime
     code: str | None = None
     reason: str | None = None
@@ -171,17 +171,24 @@ class StepView(BaseModel):
     code: str | None = None
     reason: str | None = None
     detail: dict[str, Any] | None = None
+    undoes: str | None = None
+    """If this step is an undo, the id of the step or call that it takes back."""
+    node: str | None = None
+    """For the undo of a flow's node, that node."""
     absorbed: bool = False
     """It failed, and a join did without it."""
     replicas: int | None = None
     """For a waiting step, how many replicas of its agent are alive."""
     wait: str | None = None
     """What it waits for, if not a free slot or its handler: inputs, retry, fallback, escalation, call, approval, nodes,
-    thread, breaker, or rate_limit, which says only that its agent is at its limit."""
+    thread, order, turn, undos, breaker, or rate_limit, which says only that its agent is at its limit."""
     waits_for: list[str] = []
     """The agents that can still bring a join an input, or the fallback, or the group that was asked.
 
-    For a thread, this says which agent has it, and in which run."""
+    For a thread, this says which agent has it, and in which run. For order, it names the step that holds the value, and
+    for undos, the agents whose steps have to finish or to be undone first."""
+    behind: str | None = None
+    """For order, the id of the run whose step holds the value."""
     deadline: datetime | None = None
     """When that wait ends."""
 
@@ -229,7 +236,7 @@ class Part(BaseModel):
 
     id: str
     agent: str
-    kind: Literal["step", "fallback", "call", "node", "approval"]
+    kind: Literal["step", "fallback", "call", "node", "approval", "undo"]
     node: str | None
     round: int | None = None
     index: int | None = None

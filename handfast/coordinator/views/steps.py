@@ -15,6 +15,7 @@ from handfast.core.entries import (
     RETRY,
     SLEEP,
     TURN,
+    UNDO,
     Decided,
     Due,
     Fact,
@@ -56,7 +57,7 @@ async def _moment_of(log: Log, fact: Fact, before: Fact | None) -> Moment | None
         case Failed() | Malformed():
             failure = await log.failure(fact)
             return Moment(what="failed", time=time, code=failure.code, reason=failure.reason)
-        case Wait() if entry.reason in LADDER_WAITS:
+        case Wait() if entry.reason in (*LADDER_WAITS, UNDO):
             detail = await log.body(fact, WaitDetail)
             return Moment(
                 what=entry.reason,

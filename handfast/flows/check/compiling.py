@@ -127,7 +127,7 @@ def _contract(document: Document, typing: Typing) -> Contract:
     calls = {}
     for node, call in typing.called.items():
         # What a loop's items are used for is not followed, so all of each counts.
-        paths = {()} if typing.graph.nodes[node].type == "loop" and typing.used[node] else typing.used[node]
+        paths = {()} if typing.used[node] and typing.graph.nodes[node].type == "loop" else typing.used[node]
         calls[node] = call.model_copy(update={"reads": tuple(relied_on(spec, paths) for spec in call.reads)})
     awaited = {
         spec.name: relied_on(
@@ -150,6 +150,8 @@ def _contract(document: Document, typing: Typing) -> Contract:
         formerly=tuple(document.formerly),
         exposed=document.expose,
         retries_by_default=False,
+        ordered_by=document.ordered_by,
+        has_undo=typing.graph.has_undo,
         flow=FlowSpec(
             document=document.data(),
             calls=calls,

@@ -10,7 +10,7 @@ from typing import Any
 
 from handfast.contracts import expressions
 from handfast.contracts.compat import compare_stored
-from handfast.contracts.contract import CallSpec, Contract, EventSpec
+from handfast.contracts.contract import CallSpec, Contract, EventSpec, undo_of
 from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.schema import documents, navigation
@@ -54,6 +54,8 @@ class Typing:
         self.results: list[Schema] = []
         self._sure, self._local = certain(graph), dict[str, Schema]()
         self._node, self._ended = "", False
+        self._step = ""
+        """The name under which the node's step is known, which for an undo is not the node's own."""
         self._place: Place = ()
         self.input = self._event("input", self.document.input, ("input",))
         self._check()
@@ -69,11 +71,14 @@ class Typing:
                 if name not in self._agents:
                     self.names_unknown_agent = True
                     self.problem(f"the fallback {name!r} is an unknown agent.", ("errors", code))
+        self._check_the_order()
         positions = {node.id: position for position, node in enumerate(self.document.nodes)}
         for name in self.graph.order:
             self._node, self._place, self._ended = name, ("nodes", positions[name]), False
+            self._step = name
             self.outputs[name] = self._typed(self.graph.nodes[name])
             self.bodies.setdefault(name, self.outputs[name])
+            self._check_the_undo(self.graph.nodes[name])
             self._ended = True
             self._check_references(self.graph.nodes[name].set, ("set",))
             for number in self.graph.leaving[name]:
@@ -81,6 +86,30 @@ class Typing:
                     self._place = ("edges", number)
                     self._check_references(f"{{{{{condition} }}}}", ("condition",))
                     self.test(condition, ("condition",))
+
+    def _check_the_order(self) -> None:
+        if (field := self.document.ordered_by) is None:
+            return
+        path, schema = ("input", *field.split(".")), self.input.emits
+        if problem := self._why_not(path, (path,)):
+            self.problem(problem, ("ordered_by",))
+            return
+        for key in path[1:]:
+            schema = navigation.field_of(navigation.inlined(schema), key) or {}
+        if navigation.kinds(schema) & {"array", "object"}:
+            self.problem(f"{field} has parts. Name one plain value, such as customer.id", ("ordered_by",))
+
+    def _check_the_undo(self, node: Node) -> None:
+        """An undo sees what its node saw, and the node's output. In a loop, that is the output for its own item."""
+        if (undo := node.undone_by()) is None:
+            return
+        name, outer = self._node, self._place
+        self._step, self._place, self._ended = undo_of(name), (*outer, "undo"), True
+        self.outputs[name] = self.bodies[name]
+        if undo.set or "id" in undo.model_fields_set or any(rung.undo for one in undo.errors.values() for rung in one):
+            self.problem("an undo has no id, no set and no undo rung, since its run is cancelled already")
+        self.bodies[self._step] = self._typed(undo)
+        self._step, self._place, self._ended = name, outer, False
 
     def _typed(self, node: Node) -> Schema:
         self._check_references(node.templates(), ("params",), secrets=node.may_use_secrets)
@@ -275,7 +304,7 @@ class Typing:
         sent = plain_spec(
             taken.name, self._fitting(value, taken, whose, ("params", "input"), is_a_flow=is_a_flow), taken.version
         )
-        self.called[self._node] = CallSpec(
+        self.called[self._step] = CallSpec(
             agent=agent, sends=sent, reads=answers, may_return_none=contract.may_return_none
         )
         returned = [navigation.inlined(spec.emits) for spec in answers]
@@ -289,7 +318,7 @@ class Typing:
         """Return an agent's input or one of its outputs, in the version that this node uses."""
         named, lineage = next((one for one in names if type_in(one) == spec.name), spec.name), self._lineages[spec.name]
         place, passed_on = (*self._place, "params", key), self._passed_on(value, spec.name)
-        version = self.pins.choose(f"{self._node} {key}", named, place, spec.version, passed_on=passed_on)
+        version = self.pins.choose(f"{self._step} {key}", named, place, spec.version, passed_on=passed_on)
         if passed_on and between(lineage.hops(), passed_on, version):
             self.problems.append((place, f"{value} is {spec.name} v{passed_on}, so it cannot be sent as v{version}"))
         party = Party(name=contract.name, owner=contract.owner, spec=spec, role="reads" if key == "sends" else "writes")
@@ -332,6 +361,7 @@ class Typing:
         if body.set or (not body.is_step and (body.errors or body.timeout)):
             self.problem("set belongs on the loop itself, and a transform has no timeout or ladder")
         self.bodies[self._node] = self._typed(body)
+        self._check_the_undo(body)
         self._local, self._place = {}, outer
         return self.bodies[self._node]
 

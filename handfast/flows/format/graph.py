@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from handfast.contracts.contract import undo_of
 from handfast.flows.format.document import Document
 from handfast.flows.nodes.base import Node
 from handfast.flows.nodes.loop import Loop
@@ -15,6 +16,8 @@ class Graph:
     def __init__(self, document: Document) -> None:
         self.document, self.edges = document, document.edges
         self.nodes = {node.id: node for node in document.nodes}
+        bodies = ((name, self.body_of(name)) for name in self.nodes)
+        self._undos = {undo_of(name): undo for name, body in bodies if (undo := body.undone_by())}
         self.bit = {name: 1 << number for number, name in enumerate(self.nodes)}
         self.leaving: dict[str, list[int]] = {name: [] for name in self.nodes}
         for number, edge in enumerate(self.edges):
@@ -53,9 +56,13 @@ class Graph:
                 self.writers.setdefault(shared, []).append(name)
 
     def body_of(self, name: str) -> Node:
-        """Return a node itself or, for a loop, the node that it runs for each item."""
-        node = self.nodes[name]
+        """Return a node itself, the node that a loop runs for each item, or the undo that `undo_of` has named."""
+        node = self.nodes.get(name) or self._undos[name]
         return node.params.do if isinstance(node, Loop) else node
+
+    @property
+    def has_undo(self) -> bool:
+        return bool(self._undos)
 
     def handles(self, name: str, code: str) -> bool:
         """Return whether a node has an edge for a failure with this code."""

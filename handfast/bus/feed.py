@@ -1,0 +1,157 @@
+"""Reads several kinds of fact as one sequence in the log's order, with none left out.
+
+Consumers bring the facts quickly, but each in an order of its own, and a delivery can go to another replica or be
+lost. So a delivery counts only if it directly follows one that did, and the log is asked for whatever lies between.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from handfast.bus.consumer import Consumer
+from handfast.bus.heartbeat import Heartbeat
+from handfast.bus.log import Log
+from handfast.bus.pull import LARGEST_PULL, Arrival, Delivery, Puller, Slots
+from handfast.bus.stalls import Stalls
+from handfast.core.entries import Fact
+from handfast.core.facts import Address
+
+_MOST_UNREAD = 1024
+_MOST_UNREAD_BYTES = 16 * 1024 * 1024
+
+
+class _Source:
+    def __init__(self, pattern: Address, through: int) -> None:
+        self.pattern, self.through = pattern, through
+        self.delivered: deque[tuple[int | None, Fact]] = deque()
+        """Each first delivery, after the sequence of the one that it directly follows."""
+        self.previous: int | None = None
+        self.slots = Slots(LARGEST_PULL)
+        self.unread = self.unread_bytes = 0
+
+    def count(self, fact: Fact, change: int) -> None:
+        """Pull no more while much is unread."""
+        self.unread += change
+        self.unread_bytes += change * len(fact.data or b"")
+        is_full = self.unread >= _MOST_UNREAD or self.unread_bytes >= _MOST_UNREAD_BYTES
+        self.slots.limit = 0 if is_full else LARGEST_PULL
+        if not is_full:
+            self.slots.freed.set()
+
+
+class _RawPuller(Puller):
+    """Passes each delivery on as it is. Whoever takes it acknowledges it, and it has no lease meanwhile."""
+
+    take: Callable[[Arrival, bool, bool], None]
+
+    def _deliver(self, arrival: Arrival, deliveries: int) -> None:
+        self.take(arrival, deliveries == 1, self._in_a_row > 0)
+
+
+async def _never(_: Delivery) -> None:
+    raise AssertionError
+
+
+class Feed:
+    def __init__(self, log: Log, through: int) -> None:
+        self.through = through
+        """Every fact up to this sequence has been given out by `read`."""
+        self.replies: dict[int, str] = {}
+        """For each delivery that nobody has taken from here, the subject on which it is acknowledged."""
+        self.late: list[Fact] = []
+        """The deliveries of facts that had been given out already."""
+        self.has_news = asyncio.Event()
+        self._log, self._target = log, through
+        self._sources: list[_Source] = []
+        self._pullers: list[Puller] = []
+        self._known: list[tuple[int, _Source, Fact]] = []
+
+    def follow(self, pattern: Address, after: int) -> None:
+        """Add facts that no consumer brings. Call `expect` when there may be a new one."""
+        self._sources.append(_Source(pattern, max(after, self.through)))
+
+    async def pull(
+        self, consumer: Consumer, start: Callable[[], Awaitable[int | None]], heartbeat: Heartbeat, stalls: Stalls
+    ) -> None:
+        """Add the facts of a consumer that have not been acknowledged."""
+        await consumer.ensure(start)
+        if (progress := await consumer.progress()) is None:
+            return
+        self.follow(consumer.patterns[0], progress.done_through)
+        source = self._sources[-1]
+        self._pullers.append(puller := _RawPuller(consumer, start, source.slots, heartbeat, stalls, _never))
+        puller.take = lambda *delivery: self._take(source, *delivery)
+        await puller.start()
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(puller.stop() for puller in self._pullers))
+
+    def expect(self, seq: int) -> None:
+        """Have `read` go at least as far as a sequence that is stored."""
+        if seq > self._target:
+            self._target = seq
+            self.has_news.set()
+
+    def _take(self, source: _Source, arrival: Arrival, is_first: bool, is_in_a_row: bool) -> None:
+        seq = arrival.seq
+        if not is_in_a_row:
+            source.previous = None
+        self.replies[seq] = arrival.message.reply
+        if seq <= self.through:
+            self.late.append(arrival.fact())
+        elif is_first:
+            source.delivered.append((source.previous, fact := arrival.fact()))
+            source.count(fact, 1)
+        if is_first:
+            source.previous = seq
+        self._target = max(self._target, seq)
+        self.has_news.set()
+
+    @property
+    def is_behind(self) -> bool:
+        return self.through < self._target
+
+    async def read(self) -> tuple[list[Fact], int]:
+        """Return the next facts, and the sequence that they go up to. Call `advance` as each is dealt with."""
+        target = self._target
+        for source in self._sources:
+            self._take_deliveries(source)
+        # A source whose facts still wait for those of another has no need to ask for more.
+        horizon = min(source.through for source in self._sources)
+        has_facts = {source for seq, source, _ in self._known if seq > horizon}
+        lagging = (source for source in self._sources if source.through < target and source not in has_facts)
+        await asyncio.gather(*(self._ask(source, target) for source in lagging))
+        horizon = min(source.through for source in self._sources)
+        return [fact for seq, _, fact in sorted(self._known) if seq <= horizon], horizon
+
+    def advance(self, seq: int) -> None:
+        self.through = max(self.through, seq)
+        while self._known and self._known[0][0] <= seq:
+            _, source, fact = heapq.heappop(self._known)
+            source.count(fact, -1)
+
+    def _take_deliveries(self, source: _Source) -> None:
+        while source.delivered:
+            previous, fact = source.delivered[0]
+            if fact.seq > source.through and (previous is None or previous > source.through):
+                return
+            source.delivered.popleft()
+            if fact.seq > source.through:
+                source.through = fact.seq
+                heapq.heappush(self._known, (fact.seq, source, fact))
+            else:
+                source.count(fact, -1)
+                if fact.seq <= self.through and fact.seq in self.replies:
+                    self.late.append(fact)
+
+    async def _ask(self, source: _Source, target: int) -> None:
+        if fact := await self._log.next(source.pattern, source.through):
+            source.through = fact.seq
+            source.count(fact, 1)
+            heapq.heappush(self._known, (fact.seq, source, fact))
+        else:
+            source.through = target
+        self._take_deliveries(source)

@@ -1,0 +1,151 @@
+"""Which steps of a cancelled run are undone, and in what order: a pure function of the run's tree.
+
+An undo is a step of the agent that did the work. It begins with a request that the agent stores for itself, and
+neither it nor anything that follows from it is stopped by the cancellation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from handfast.contracts.contract import undo_of
+from handfast.contracts.errors import Timeout, WorkerCrashed
+from handfast.core.entries import (
+    Decided,
+    Fact,
+    Failed,
+    Outcome,
+    Released,
+    Request,
+    Started,
+    Stopped,
+    Wait,
+    draft,
+    label_of,
+)
+from handfast.core.facts import ANSWER, CALL, KEYED, Address, addressed, beside, digest
+from handfast.core.run import RunTree
+from handfast.core.step import Step
+
+_UNDO = "undo"
+_CUT_OFF = (Timeout.__error_code__, WorkerCrashed.__error_code__)
+
+
+class Undoing(NamedTuple):
+    """One step that the cancellation of its run takes back."""
+
+    step: Step
+    result: Fact | None
+    """The outcome that shows what the step did. None means that it was cut off, and may or may not have done it."""
+    undo: Step | None
+    """The step that undoes it, once that has begun."""
+    is_abandoned: bool
+    """Its agent has been retired and removed, so the undo cannot begin."""
+
+    @property
+    def id(self) -> str:
+        return undo_id(self.step)
+
+    @property
+    def is_over(self) -> bool:
+        return self.undo.end is not None if self.undo else self.is_abandoned
+
+
+def undo_id(step: Step) -> str:
+    """Return the id of a step's undo. A call that was made several times has one undo, as it has one effect."""
+    return digest(step.identity, _UNDO)
+
+
+def undoings(tree: RunTree) -> list[Undoing]:
+    """Return what a run has to undo so far: the steps in doubt, and then the ones that succeeded, newest first."""
+    if tree.cancellation is None:
+        return []
+    steps = [step for step in tree.all_steps if not step.is_undoing and _has_an_undo(tree, step)]
+    with_an_undo = set(steps)
+    # A node's undo takes the place of the one that the agent it calls has.
+    replaced = {other for step in steps if _is_an_agent_node(tree, step) for other in _doers(tree, step)[1:]}
+    found: dict[str, Undoing] = {}
+    for step in (step for step in steps if step not in replaced):
+        doers = _doers(tree, step)
+        successes = [doer for doer in doers if doer.outcome and not doer.failed]
+        if any(doer is not step and doer in with_an_undo and doer not in replaced for doer in successes):
+            continue  # Its fallback did the work, and has an undo of its own.
+        result = successes[0].outcome if successes else None
+        is_in_doubt = not any(doer.is_finishing for doer in doers) and any(_was_cut_off(tree, one) for one in doers)
+        if result or (is_in_doubt and undo_id(step) not in found):
+            is_abandoned = tree.catalog.agents[step.agent].is_released
+            found[undo_id(step)] = Undoing(step, result, tree.calls.get(undo_id(step)), is_abandoned)
+    return sorted(found.values(), key=lambda one: (bool(one.result), -(one.result or one.step.cause).seq))
+
+
+def due(tree: RunTree, plan: list[Undoing]) -> Iterator[Undoing]:
+    """Yield the undos that are to begin now. A step that is still finishing will be the newest, so all wait for it."""
+    if any(step.is_finishing for step in tree.all_steps):
+        return
+    for one in plan:
+        if one.undo is None and not one.is_abandoned:
+            yield one
+        if one.result and not one.is_over:
+            return
+
+
+def is_at_rest(tree: RunTree) -> bool:
+    """Return whether nothing more will happen in a run, unless somebody redrives it or adds to it."""
+    if tree.cancellation is None:
+        return tree.status != "waiting"
+    return not any(step.is_open() for step in tree.all_steps) and all(one.is_over for one in undoings(tree))
+
+
+def draft_undo(undoing: Undoing, request: Request, data: bytes) -> Fact:
+    """Return the request that begins an undo. `request` and `data` give its input, and this fills in the rest."""
+    step = undoing.step
+    request.callee, request.undoes = step.agent, step.id
+    request.step = request.identity = undoing.id
+    request.result_seq = undoing.result.seq if undoing.result else 0
+    token = beside(digest(undoing.id), KEYED, _UNDO)
+    address = Address(step.run, addressed(CALL, step.agent), step.agent, token, label_of(request, 0))
+    return draft(address, request, data, step.cause.child_attributes(locating=True, undoing=True))
+
+
+def _has_an_undo(tree: RunTree, step: Step) -> bool:
+    assert tree.cancellation
+    if (known := tree.catalog.agents.get(step.agent)) is None or step.kind == "approval":
+        return False
+    if step.call and step.call.flow:
+        version = known.history.get(step.call.flow)
+        return bool(version and version.flow and undo_of(step.call.node) in version.flow.bodies)
+    ran = known.history.get(step.end.entry.contract) if step.end and isinstance(step.end.entry, Outcome) else None
+    if ran and ran.flow:
+        return False
+    return any(one and one.has_undo and not one.flow for one in (ran, known.contract_at(tree.cancellation.seq)))
+
+
+def _is_an_agent_node(tree: RunTree, step: Step) -> bool:
+    """Return whether a step only passes a flow's call on to an agent."""
+    if not (step.call and step.call.flow):
+        return False
+    version = tree.catalog.agents[step.agent].history.get(step.call.flow)
+    return bool(version and version.flow and step.call.node in version.flow.calls)
+
+
+def _doers(tree: RunTree, step: Step) -> list[Step]:
+    """Return a step and those that were asked to do its work. It may have been stopped before it took their answer."""
+    kinds = ("fallback", "call") if _is_an_agent_node(tree, step) else ("fallback",)
+    return [step, *(doer for child in step.children if child.kind in kinds for doer in _doers(tree, child))]
+
+
+def _was_cut_off(tree: RunTree, step: Step) -> bool:
+    """Return whether the last that was done for a step has no known result."""
+    is_a_relay, later = _is_an_agent_node(tree, step), None
+    for fact in reversed([fact for _, journal in sorted(step.journals.items()) for fact in journal]):
+        entry = fact.entry
+        if isinstance(entry, Decided) and fact.address.kind == ANSWER and isinstance(later, Stopped | None):
+            return True  # The agent never took a person's answer, and that person may have done the work by hand.
+        if isinstance(entry, Started) and not is_a_relay and not (isinstance(later, Released) and later.is_unused):
+            return entry.may_finish
+        if isinstance(entry, Wait | Failed) and entry.attempt and not is_a_relay:
+            lost_a_call = any(child.kind != "fallback" and child.stopped for child in step.children)
+            return entry.code in _CUT_OFF or (lost_a_call and step.stopped)
+        later = entry
+    return False

@@ -1,0 +1,93 @@
+"""Begins one agent's undos in the runs that are cancelled, each when its turn has come.
+
+Every agent that has an undo receives every cancellation, and keeps the delivery until it has begun its last undo in
+that run. So no team depends on the canceller, or on another team's service, to be told.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from handfast.bus.follow import LiveView
+from handfast.bus.log import Log
+from handfast.bus.pull import Delivery, Later
+from handfast.contracts.errors import AgentError, storable
+from handfast.contracts.exceptions import InvalidEvent
+from handfast.core.entries import Request, Stopped
+from handfast.core.facts import NOTE, matching
+from handfast.core.run import RunTree
+from handfast.core.undo import Undoing, draft_undo, due, undoings
+from handfast.registry.store import Registry
+
+RUNS_AT_ONCE = 256
+_LONGEST_QUIET = 5.0
+_QUIET_WHEN_CROWDED = 0.5
+_LONGEST_DELAY = 30.0
+_LONGEST_OBSTACLE = 500
+CUT_OFF = (
+    "the step was cut off or never took its answer, so nobody knows whether it had its effect. "
+    "Take any effect back by hand, and then give the result null."
+)
+
+Input = Callable[[RunTree, Undoing, Request], Awaitable[bytes]]
+"""Returns the data that an undo is given, and names its type in the request. Raises an AgentError or InvalidEvent."""
+
+
+class Undos:
+    def __init__(self, log: Log, registry: Registry, agent: str, input_of: Input) -> None:
+        self._log, self._registry, self._agent, self._input_of = log, registry, agent, input_of
+        self._views: set[LiveView] = set()
+        self._is_stopping = False
+
+    async def on_cancellation(self, delivery: Delivery) -> Later | None:
+        cancellation = delivery.fact
+        if not isinstance(cancellation.entry, Stopped):
+            return None
+        run = matching(cancellation.address.run)
+        with LiveView(self._log, run, lambda new: new.kind != NOTE or new.verb == "released") as view:
+            self._views.add(view)
+            try:
+                await view.sync()
+                while await self._begin_what_is_due(view.tree(await self._registry.current())):
+                    is_crowded = len(self._views) > RUNS_AT_ONCE // 2
+                    if not self._is_stopping:
+                        await view.wait(_QUIET_WHEN_CROWDED if is_crowded else _LONGEST_QUIET)
+                    if self._is_stopping:
+                        return Later(0)
+                    if is_crowded and view.is_stale:  # A run that waits for a person makes room for the others.
+                        return Later(min((self._log.now() - cancellation.at) / 4, _LONGEST_DELAY))
+                    await view.pace()
+                    await view.sync()
+            finally:
+                self._views.discard(view)
+        return None
+
+    async def _begin_what_is_due(self, tree: RunTree) -> bool:
+        """Return whether the agent has, or may come to have, an undo in the run that it has yet to begin."""
+        plan = undoings(tree)
+        ready = [one for one in due(tree, plan) if one.step.agent == self._agent]
+        for undoing in ready:
+            await self._begin(tree, undoing)
+        if sum(one.step.agent == self._agent and one.undo is None for one in plan) > len(ready):
+            return True
+        is_involved = any(step.agent == self._agent for step in tree.all_steps)
+        return is_involved and any(step.is_finishing for step in tree.all_steps)
+
+    async def _begin(self, tree: RunTree, undoing: Undoing) -> None:
+        cause = undoing.step.cause
+        request, data = Request(type=cause.event_type, version=cause.event_version), b"{}"
+        try:
+            data = await self._input_of(tree, undoing, request)
+            self._log.check_size(len(data))
+        except (AgentError, InvalidEvent) as error:
+            data, request.obstacle = b"{}", storable(f"its input cannot be worked out: {error}", _LONGEST_OBSTACLE)
+        if undoing.result is None:
+            request.obstacle = CUT_OFF
+        await self._log.append(draft_undo(undoing, request, data))
+
+    async def stop_waiting(self) -> None:
+        self._is_stopping = True
+        for view in self._views:
+            view.wake()
+        await asyncio.sleep(0)
