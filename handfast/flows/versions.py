@@ -150,7 +150,7 @@ class Version:
             return await node.perform(NodeContext(ctx, lookup, returns, self.document.hosts, self._schema_of))
 
         if name not in self._agents:
-            returns = returns_of(contract)
+            returns = returns_of(contract) if isinstance(node, AgentNode) else model_of(contract.outputs[0])
             self._agents[name] = agent_for(contract, perform, self.document.concurrency)
         return self._agents[name]
 
