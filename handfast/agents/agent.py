@@ -77,7 +77,10 @@ class Options(TypedDict, total=False):
 
 
 class Agent(Generic[P, R]):
-    """A handler and its contract. Calling it calls the handler, with no mesh involved."""
+    """An agent is a handler together with its contract. `@agent`, `@join` and `@prompt` return one.
+
+    Give it to a `Service` to run it on the mesh. Calling it calls the handler, with no mesh involved.
+    """
 
     runs_elsewhere = False
     """It only stands in, at the gate, for an agent in another language."""
@@ -140,7 +143,7 @@ class Agent(Generic[P, R]):
 
     @property
     def contract(self) -> Contract:
-        """With the Python converters that are known by now: one may be declared after the agent that it serves."""
+        """The agent's contract, with the converters known by now, since one may be declared after the agent."""
         answers = (model for call in self.call_models for model in call.answers)
         converters = [[way.model for way in ways_to(model).values()] for model in (*self.models, *answers)]
         if converters != self._converters and not self._has_given_contract:
@@ -155,6 +158,7 @@ class Agent(Generic[P, R]):
 
     @property
     def formerly(self) -> tuple[str, ...]:
+        """The names of the agent that this one takes over."""
         return self._contract.formerly
 
     @property

@@ -39,6 +39,7 @@ class _Rounds:
     def __init__(self, join: Step, tree: RunTree) -> None:
         self._tree, self._agent, self._type = tree, join.agent, join.cause.event_type
         self._origins: dict[Fact, Fact] = {}
+        self._parents: dict[Fact, Fact | None] = {}
 
     def before(self, trigger: Fact) -> list[Step]:
         """Return the join's steps for a trigger's earlier rounds, oldest first."""
@@ -58,9 +59,12 @@ class _Rounds:
 
     def _ancestors(self, trigger: Fact) -> set[Fact]:
         found = set[Fact]()
-        while (ancestor := self._tree.events.get(trigger.ancestor(self._type) or "")) and ancestor.seq < trigger.seq:
-            found.add(trigger := ancestor)
-        return found
+        while True:
+            if trigger not in self._parents:
+                self._parents[trigger] = self._tree.events.get(trigger.ancestor(self._type) or "")
+            if (parent := self._parents[trigger]) is None or parent.seq >= trigger.seq:
+                return found
+            found.add(trigger := parent)
 
     def _origin(self, event: Fact) -> Fact:
         """Return the event from outside that an event follows from: a late one, or else the run's first."""

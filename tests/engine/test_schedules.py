@@ -290,6 +290,22 @@ async def test_a_tick_that_a_dead_replica_decided_on_is_started(stack, mesh, mon
     assert ran == [due.tick]
 
 
+async def test_a_ticks_step_is_undone_when_its_run_is_cancelled(stack, mesh):
+    undone = []
+
+    async def take_back(tick: Tick, answer: Answer) -> None:
+        undone.append(tick.tick)
+
+    @agent(owner="c")
+    async def reader(answer: Answer) -> None: ...
+
+    await stack.register(reader)
+    await stack.serve(job(ran := [], undo=take_back))
+    await (run := await mesh.tick("job")).result(Answer, timeout=20)
+    await mesh.cancel(run.id)
+    assert await until(lambda: undone) == ran
+
+
 async def test_a_scheduled_agent_has_fallbacks_and_can_be_called(stack, mesh):
     @agent(owner="b", subscribe=False)
     async def spare(tick: Tick) -> Answer:
