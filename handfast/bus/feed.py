@@ -7,9 +7,12 @@ lost. So a delivery counts only if it directly follows one that did, and the log
 from __future__ import annotations
 
 import asyncio
+import functools
 import heapq
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from handfast.bus.consumer import Consumer
 from handfast.bus.heartbeat import Heartbeat
@@ -19,8 +22,18 @@ from handfast.bus.stalls import Stalls
 from handfast.core.entries import Fact
 from handfast.core.facts import Address
 
-_MOST_UNREAD = 1024
+_MOST_UNREAD = 256
 _MOST_UNREAD_BYTES = 16 * 1024 * 1024
+
+
+class Delivered(NamedTuple):
+    """A delivery that has no lease. Whoever takes it from the feed answers it, or passes it to a pull loop soon."""
+
+    arrival: Arrival
+    deliveries: int
+    is_old: bool
+    at: float
+    """When it arrived, by the monotonic clock."""
 
 
 class _Source:
@@ -43,12 +56,12 @@ class _Source:
 
 
 class _RawPuller(Puller):
-    """Passes each delivery on as it is. Whoever takes it acknowledges it, and it has no lease meanwhile."""
+    """Passes each delivery on as it is, and says whether it directly follows the last."""
 
-    take: Callable[[Arrival, bool, bool], None]
+    take: Callable[[Delivered, bool], None]
 
-    def _deliver(self, arrival: Arrival, deliveries: int) -> None:
-        self.take(arrival, deliveries == 1, self._in_a_row > 0)
+    def deliver(self, arrival: Arrival, deliveries: int, is_old: bool) -> None:
+        self.take(Delivered(arrival, deliveries, is_old, time.monotonic()), self._in_a_row > 0)
 
 
 async def _never(_: Delivery) -> None:
@@ -59,8 +72,8 @@ class Feed:
     def __init__(self, log: Log, through: int) -> None:
         self.through = through
         """Every fact up to this sequence has been given out by `read`."""
-        self.replies: dict[int, str] = {}
-        """For each delivery that nobody has taken from here, the subject on which it is acknowledged."""
+        self.deliveries: dict[int, Delivered] = {}
+        """The deliveries that nobody has taken from here, by sequence."""
         self.late: list[Fact] = []
         """The deliveries of facts that had been given out already."""
         self.has_news = asyncio.Event()
@@ -83,7 +96,7 @@ class Feed:
         self.follow(consumer.patterns[0], progress.done_through)
         source = self._sources[-1]
         self._pullers.append(puller := _RawPuller(consumer, start, source.slots, heartbeat, stalls, _never))
-        puller.take = lambda *delivery: self._take(source, *delivery)
+        puller.take = functools.partial(self._take, source)
         await puller.start()
 
     async def stop(self) -> None:
@@ -95,11 +108,11 @@ class Feed:
             self._target = seq
             self.has_news.set()
 
-    def _take(self, source: _Source, arrival: Arrival, is_first: bool, is_in_a_row: bool) -> None:
-        seq = arrival.seq
+    def _take(self, source: _Source, delivered: Delivered, is_in_a_row: bool) -> None:
+        arrival, seq, is_first = delivered.arrival, delivered.arrival.seq, delivered.deliveries == 1
         if not is_in_a_row:
             source.previous = None
-        self.replies[seq] = arrival.message.reply
+        self.deliveries[seq] = delivered
         if seq <= self.through:
             self.late.append(arrival.fact())
         elif is_first:
@@ -144,7 +157,7 @@ class Feed:
                 heapq.heappush(self._known, (fact.seq, source, fact))
             else:
                 source.count(fact, -1)
-                if fact.seq <= self.through and fact.seq in self.replies:
+                if fact.seq <= self.through and fact.seq in self.deliveries:
                     self.late.append(fact)
 
     async def _ask(self, source: _Source, target: int) -> None:

@@ -87,6 +87,7 @@ class Slots:
     finishing: set[asyncio.Task[None]] = field(default_factory=set)
     """They have done their work, and wait only for the server to store it."""
     freed: asyncio.Event = field(default_factory=asyncio.Event)
+    on_freed: Callable[[], None] | None = None
 
     @property
     def are_crowded(self) -> bool:
@@ -97,6 +98,8 @@ class Slots:
         self.aside.discard(task)
         self.finishing.discard(task)
         self.freed.set()
+        if self.on_freed:
+            self.on_freed()
 
     async def finish(self, timeout: float) -> None:
         """Let the work in hand finish. What takes longer is stopped, and goes back to the server."""
@@ -282,9 +285,13 @@ class Puller:
         address = Address.parse(message.subject)
         assert address, "the consumer's filter has the shape of an address"
         is_alone = self._in_a_row >= _IN_A_ROW_WHEN_ALONE
-        self._deliver(Arrival(address, seq, nanoseconds / 1e9, is_alone, message), deliveries)
+        self.deliver(Arrival(address, seq, nanoseconds / 1e9, is_alone, message), deliveries, seq <= self._old_through)
 
-    def _deliver(self, arrival: Arrival, deliveries: int) -> None:
+    def holds(self, seq: int) -> bool:
+        return seq in self._held
+
+    def deliver(self, arrival: Arrival, deliveries: int, is_old: bool) -> None:
+        """Give a delivery to the handler, under a lease. It may be one that another loop has pulled."""
         seq, message = arrival.seq, arrival.message
         if hold := self._held.get(seq):
             self._heartbeat.release(hold.lease)
@@ -294,7 +301,7 @@ class Puller:
             self._connection.acknowledge(message.reply, ACK)
             return
         hold = self._held[seq] = _Hold(message.reply, self._heartbeat.hold(message.reply))
-        delivery = Delivery(arrival.fact(), deliveries > 1, seq <= self._old_through, arrival.alone)
+        delivery = Delivery(arrival.fact(), deliveries > 1, is_old, arrival.alone)
         self._slots.busy.add(self._loop.create_task(self._handle(delivery, hold), context=self._context.copy()))
 
     async def _handle(self, delivery: Delivery, hold: _Hold) -> None:

@@ -271,6 +271,8 @@ class Dispatched(Note):
     """The step has reached the head of its agent's line. Whichever replica receives this responds to its input."""
 
     verb = "dispatched"
+    is_first: bool = False
+    """No replica has been given the step's input before."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -572,7 +574,7 @@ def _decode(address: Address, attributes: Attributes) -> Entry:
     if kind in (WAIT, PARKED):
         return _read(Wait(reason=verb), attributes)
     if kind in (TO, DISPATCH) and verb == Dispatched.verb:
-        return Dispatched()
+        return _read(Dispatched(), attributes)
     if kind in (TO, ANSWER):
         return _read(_PROMPTS[verb](), attributes)
     raise ValueError

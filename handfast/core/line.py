@@ -27,7 +27,11 @@ class Place:
     tenant: str
     """The places that are ready leave by turns between their tenants."""
     is_claimed: bool
-    """The line has received the step's input, so no replica that knows nothing of the line is running the step."""
+    """The step's input is about to be acknowledged, or has been. Until then, it may run under that delivery."""
+    is_new: bool = False
+    """Its input has been delivered once, to the dispatcher that keeps this line."""
+    was_redelivered: bool = False
+    """So its step may have run under an earlier delivery."""
     behind: Place | None = None
     """The next place with the same key."""
 
@@ -40,6 +44,7 @@ class Line:
         """Every place by its sequence, in the order in which they joined."""
         self.first: dict[Hashable, Place] = {}
         """The place that holds each key, or is about to."""
+        self.ready_count = 0
         self._last: dict[Hashable, Place] = {}
         self._ready: OrderedDict[str, deque[Place]] = OrderedDict()
 
@@ -56,10 +61,19 @@ class Line:
         if place.key is not None:
             self._last[place.key] = place
 
+    @property
+    def next(self) -> Place:
+        return next(iter(self._ready.values()))[0]
+
+    def put_back(self, place: Place) -> None:
+        """Make a place that was taken ready again."""
+        self._make_ready(place)
+
     def take(self) -> Place:
         """Return the oldest ready place of the tenant whose turn it is. It keeps its key until it leaves."""
         tenant, ready = self._ready.popitem(last=False)
         place = ready.popleft()
+        self.ready_count -= 1
         if ready:
             self._ready[tenant] = ready
         return place
@@ -78,6 +92,7 @@ class Line:
         if (ready := self._ready.get(place.tenant)) is None:
             ready = self._ready[place.tenant] = deque()
         ready.append(place)
+        self.ready_count += 1
 
 
 class Checkpoint(BaseModel, frozen=True):

@@ -52,6 +52,7 @@ from handfast.core.facts import (
     ASK,
     DISPATCH,
     EMITTED,
+    KEYED,
     OUT,
     PARKED,
     REPLY,
@@ -59,6 +60,7 @@ from handfast.core.facts import (
     WAIT,
     Address,
     addressed,
+    beside,
     parse_token,
     step_id,
     step_token,
@@ -415,11 +417,17 @@ def opens_a_step(prompt: Fact) -> bool:
     return type(entry) is Call and prompt.address.position == 0 and not (entry.flow or entry.approval)
 
 
-def draft_dispatch(step: Step) -> Fact:
+def draft_dispatch(step: Step, *, is_first: bool = False) -> Fact:
     """A step that another step of its agent waits for goes by mail, which is never held back for want of room."""
     request = step.cause.entry
     is_nested = isinstance(request, Request) and step.agent in request.callers.split(",")
-    return step.draft(TO if is_nested else DISPATCH, Dispatched())
+    return step.draft(TO if is_nested else DISPATCH, Dispatched(is_first=is_first))
+
+
+def draft_second_dispatch(step: Step) -> Fact:
+    """Return what stands in for the input of a step that has begun. It is stored beside the journal."""
+    address = Address(step.run, DISPATCH, step.agent, beside(step.id, KEYED, DISPATCH), label_of(Dispatched(), 0))
+    return draft(address, Dispatched(), b"null", step.cause.child_attributes(locating=True))
 
 
 def reply_label(nth_fallback: int) -> str:

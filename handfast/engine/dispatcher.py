@@ -1,9 +1,12 @@
 """The dispatcher is the elected replica that keeps the line of an agent with `ordered_by` or `fair_by`.
 
-It reads what begins the agent's steps in the log's order, and stores `Dispatched` for each step whose turn has come.
-Any replica then runs that step. The line is checkpointed in a row of the table, and an input is acknowledged only once
-a checkpoint lists it. Nothing depends on there being only one dispatcher: two would dispatch the same steps, the log
-takes each of those facts once, and only one of them can store a checkpoint.
+It reads what begins the agent's steps in the log's order. When a step's turn has come, it stores `Dispatched`, and
+any replica runs the step. If it has a free slot and still holds the input's delivery, it runs the step under that
+delivery instead, which costs no fact. The line is checkpointed in a row of the table, and any other input is
+acknowledged only once a checkpoint lists it.
+
+Nothing depends on there being only one dispatcher. Two would dispatch the same steps, the log takes each of those facts
+once, an input is delivered to one of them, and only one can store a checkpoint.
 """
 
 from __future__ import annotations
@@ -11,32 +14,30 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import itertools
 import logging
+import math
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, NoReturn
-
-from cachetools import FIFOCache
 
 from handfast.bus.connection import ACK
 from handfast.bus.consumer import Consumer
-from handfast.bus.feed import Feed
+from handfast.bus.feed import Delivered, Feed
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.log import Notification
+from handfast.bus.pull import Puller, Slots
 from handfast.bus.table import Row, Table
-from handfast.contracts import jsontext
 from handfast.contracts.contract import Contract
-from handfast.contracts.errors import AgentError
-from handfast.contracts.exceptions import HandfastError, InvalidEvent
-from handfast.contracts.line_fields import key_of
+from handfast.contracts.exceptions import HandfastError
 from handfast.core.entries import Fact, Request
-from handfast.core.facts import ROOT, STOP, TO, digest, matching
+from handfast.core.facts import ROOT, STOP, TO, matching
 from handfast.core.line import Checkpoint, Line, Place
 from handfast.core.step import Step, draft_dispatch, opens_a_step
 from handfast.engine.admission import pace_of
-from handfast.engine.holders import Holders, step_begun_by
+from handfast.engine.holders import Holders, wait_at_most
+from handfast.engine.journal import step_begun_by
+from handfast.engine.line_keys import LineKeys
 from handfast.engine.runner import Runner
 
 logger = logging.getLogger("handfast")
@@ -45,9 +46,11 @@ _BETWEEN_PINGS = 0.25
 _BETWEEN_CHECKPOINTS = 0.1
 _BETWEEN_IDLE_READS = 2.0
 _LONGEST_WAIT_FOR_ROOM = 0.1
-_WINDOW_WITHOUT_FAIRNESS = 256
+_SMALLEST_WINDOW_WITHOUT_FAIRNESS = 32
+_PART_OF_A_LEASE = 0.2
+"""For so much of `ack_wait`, a delivery may wait for its turn without a lease."""
 _READS_AT_ONCE = 64
-_FACTS_KEPT = 8 * 1024 * 1024
+_FACTS_KEPT = 4096
 _BYTES_OF_A_PLACE = 4
 """A checkpoint needs less than this for each place, and has to fit in one message."""
 _TIME_TO_HAND_OVER = 2.0
@@ -68,9 +71,9 @@ class Served(NamedTuple):
     heartbeat: Heartbeat
     agent: str
     contract: Contract
-    concurrency: int
-    consumers: list[Consumer]
-    """The consumers of the events and the requests that begin its steps."""
+    slots: Slots
+    inputs: dict[Consumer, Puller]
+    """The consumers of the events and of the requests that begin its steps, each with what handles its deliveries."""
     start_of: Callable[[Consumer], Awaitable[int | None]]
     values_in: Callable[[Fact], Awaitable[Any]]
     """Reads an input as the replica's handler would get it. Raises an AgentError."""
@@ -115,27 +118,33 @@ class _Dispatcher:
         self._runner, self._bus, self._log = served.runner, served.runner.bus, served.runner.log
         self._row, self._found = row, checkpoint
         self._token = f"line-{uuid.uuid4().hex[:16]}"
-        self._keyed_by = digest(
-            self._contract.ordered_by or "", self._contract.fair_by or "", self._contract.input.digest
-        )
+        self._keys = LineKeys(self._runner, self._contract, served.values_in)
         self._line, self._feed = Line(), Feed(self._log, checkpoint.through)
         self._holders = Holders(self._runner, self._agent, self._leave)
-        self._facts: FIFOCache[int, Fact] = FIFOCache(_FACTS_KEPT, getsizeof=lambda _: 2000)
+        self._steps: dict[Place, Step] = {}
+        """The steps of some places that have not been taken, which then need not be read again."""
+        self._in_hand: dict[Place, Delivered] = {}
+        """The places that may yet run under their input's delivery, oldest first."""
         self._to_acknowledge: list[str] = []
+        self._here = {consumer.purpose == "input": puller for consumer, puller in served.inputs.items()}
+        is_limited = self._contract.fair_by or self._contract.breaker or self._contract.rate_limit
+        self._time_in_hand = 0 if is_limited else self._bus.settings.ack_wait * _PART_OF_A_LEASE
+        self._pinged_at = -math.inf
         self._has_changed, self._may_dispatch = asyncio.Event(), asyncio.Event()
+        self._has_dispatched = asyncio.Event()
         self._most_places = self._bus.connection.client.max_payload // _BYTES_OF_A_PLACE
 
     async def run(self) -> None:
         """Raises _Deposed."""
         async with contextlib.AsyncExitStack() as cleanup:
             # The event loop answers, and not the keeper, so that a replica whose loop is blocked is replaced.
-            cleanup.callback(self._bus.presence.answer_pings(self._token, lambda: asyncio.sleep(0)).stop)
+            cleanup.callback(self._bus.presence.answer_pings(self._token, self._note_a_ping).stop)
             await self._store(self._found.model_copy(update={"dispatcher": self._token}))
             await self._load()
             cleanup.push_async_callback(self._hand_over)
             cleanup.callback(self._holders.close)
             own = self._log.watch(matching(agent=self._agent), self._hear)
-            own.on_reconnect = self._holders.look_at_all
+            own.on_reconnect, self._served.slots.on_freed = self._holders.look_at_all, self._may_dispatch.set
             cleanup.callback(own.stop)
             cleanup.callback(self._log.watch(matching(kind=STOP, agent=ROOT), self._holders.hear).stop)
             async with asyncio.TaskGroup() as tasks:
@@ -146,11 +155,19 @@ class _Dispatcher:
                 tasks.create_task(self._holders.keep_looking())
                 tasks.create_task(self._keep_checkpoints())
 
+    async def _note_a_ping(self) -> None:
+        self._pinged_at = time.monotonic()
+
+    @property
+    def _is_alone(self) -> bool:
+        """Whether no other replica is there to take steps. Each of them pings the dispatcher."""
+        return time.monotonic() - self._pinged_at > _BETWEEN_PINGS * 4
+
     def _hear(self, notification: Notification) -> None:
         if notification.address.kind == TO:
             self._feed.expect(notification.seq)
         self._holders.hear(notification)
-        if self._line.has_one_ready:  # The fact may show that a slot has become free.
+        if self._line.has_one_ready:  # The fact may show that another replica has a free slot.
             self._may_dispatch.set()
 
     # Joining the line.
@@ -158,13 +175,13 @@ class _Dispatcher:
     async def _load(self) -> None:
         """The places of a group have one key, so only one of their inputs has to be read."""
         found, unclaimed = self._found, set(self._found.unclaimed)
-        is_alike = found.keyed_by == self._keyed_by
+        is_alike = found.keyed_by == self._keys.digest
         groups = sorted(found.groups() if is_alike else ([seq] for group in found.groups() for seq in group))
         for start in range(0, len(groups), _READS_AT_ONCE):
             batch = groups[start : start + _READS_AT_ONCE]
             for group, first in zip(batch, await asyncio.gather(*map(self._first_of, batch)), strict=True):
                 if first:
-                    key, tenant = await self._keys_of(first)
+                    key, tenant = await self._keys.of(first, self._line)
                     for seq in group:
                         self._line.join(Place(seq, key, tenant, seq not in unclaimed))
         self._note_a_change()
@@ -179,23 +196,30 @@ class _Dispatcher:
         served, mail = self._served, Consumer(self._log, self._agent, "mail")
         progress = await mail.progress()
         self._feed.follow(mail.patterns[0], progress.done_through if progress else 0)
-        for consumer in served.consumers:
+        for consumer in served.inputs:
             start = functools.partial(served.start_of, consumer)
             await self._feed.pull(consumer, start, served.heartbeat, self._bus.stalls)
 
     async def _keep_reading(self) -> NoReturn:
         feed = self._feed
+        feed.expect((await self._log.stream.bounds())[1])
         while True:
-            feed.expect((await self._log.stream.bounds())[1])
-            with contextlib.suppress(TimeoutError):
-                while True:
-                    feed.has_news.clear()
-                    while feed.late:
-                        await self._take_in(feed.late.pop())
-                    if not feed.is_behind:
-                        await asyncio.wait_for(feed.has_news.wait(), _BETWEEN_IDLE_READS)
-                    elif not await self._read():
-                        await asyncio.sleep(_BETWEEN_IDLE_READS / 4)
+            feed.has_news.clear()
+            self._has_dispatched.clear()
+            while feed.late:
+                await self._take_in(feed.late.pop())
+            if not feed.is_behind:
+                if not await wait_at_most(feed.has_news, _BETWEEN_IDLE_READS):
+                    feed.expect((await self._log.stream.bounds())[1])
+            elif self._has_enough_in_hand():
+                await wait_at_most(self._has_dispatched, _BETWEEN_CHECKPOINTS)
+            elif not await self._read():
+                await asyncio.sleep(_BETWEEN_IDLE_READS / 4)
+
+    def _has_enough_in_hand(self) -> bool:
+        """Reading further would only make deliveries wait until they are too old to run under."""
+        line = self._line
+        return line.ready_count > 2 * self._served.slots.limit and line.next in self._in_hand
 
     async def _read(self) -> bool:
         """Return False if reading has to pause."""
@@ -210,21 +234,41 @@ class _Dispatcher:
 
     async def _take_in(self, fact: Fact) -> bool:
         """Give a fact's step its place. Returns False for an event that a retired agent may yet come to owe."""
-        place = self._line.places.get(fact.seq)
+        place, here = self._line.places.get(fact.seq), self._here.get(fact.is_event)
         if place is None and (owes := await self._owes(fact)) is not False:
             if owes is None:
                 return False
             if step := await step_begun_by(self._log, self._agent, fact):
-                self._line.join(place := Place(fact.seq, *await self._keys_of(step), is_claimed=False))
-                self._facts[fact.seq] = self._log.remember(fact).without_body()
-        if reply := self._feed.replies.pop(fact.seq, None):
-            self._to_acknowledge.append(reply)
-            if place and not place.is_claimed:
-                place.is_claimed = True
-                self._holders.look_at(place)
-        if place or reply:
+                self._line.join(place := Place(fact.seq, *await self._keys.of(step, self._line), is_claimed=False))
+                if len(self._steps) < _FACTS_KEPT and len(fact.data or b"") < _FACTS_KEPT:
+                    self._steps[place] = step
+        if delivered := self._feed.deliveries.pop(fact.seq, None):
+            if here and here.holds(fact.seq):  # Its step is running here, and its lease was renewed too late.
+                here.deliver(delivered.arrival, delivered.deliveries, delivered.is_old)
+            else:
+                self._receive(place, delivered)
+        if place or delivered:
             self._note_a_change()
         return True
+
+    def _receive(self, place: Place | None, delivered: Delivered) -> None:
+        if place is None or place.is_claimed:
+            self._to_acknowledge.append(delivered.arrival.message.reply)
+            return
+        place.is_new, self._in_hand[place] = delivered.deliveries == 1 and not delivered.is_old, delivered
+        place.was_redelivered = delivered.deliveries > 1
+        if place.was_redelivered or not self._is_fresh(delivered):
+            self._claim(place)
+        if self._holders.forget(place):  # Its turn came before its delivery did.
+            self._line.put_back(place)
+
+    def _is_fresh(self, delivered: Delivered) -> bool:
+        return time.monotonic() - delivered.at < self._time_in_hand
+
+    def _claim(self, place: Place) -> None:
+        if delivered := self._in_hand.pop(place, None):
+            self._to_acknowledge.append(delivered.arrival.message.reply)
+            place.is_claimed = True
 
     async def _owes(self, fact: Fact) -> bool | None:
         if not fact.is_event:
@@ -237,86 +281,77 @@ class _Dispatcher:
             return True
         return None if known.retired and fact.seq >= known.subscriptions_to(event_type)[-1].since else False
 
-    async def _keys_of(self, step: Step) -> tuple[Hashable | None, str]:
-        paths = self._contract.ordered_by, self._contract.fair_by
-        if not any(paths) or step.cause.event_type != self._contract.input.name or (step.call and step.call.flow):
-            return None, ""
-        try:
-            values = await self._served.values_in(step.cause)
-            key, tenant = (key_of(values, path) if path else None for path in paths)
-        except Exception:  # The step will fail, and must then hold up the right value if its JSON names one.
-            key, tenant = await self._keys_in_the_json(step.cause, paths)
-        return await self._within_its_holder(key, step), tenant or ""
-
-    async def _keys_in_the_json(self, cause: Fact, paths: tuple[str | None, ...]) -> list[str | None]:
-        with contextlib.suppress(AgentError, InvalidEvent, ValueError, AttributeError, TypeError):
-            values = jsontext.loads(await self._log.data(cause))
-            keys = [key_of(values, path) if path else None for path in paths]
-            return [None if key == key_of(None, "") else key for key in keys]
-        return [None, None]
-
-    async def _within_its_holder(self, key: Hashable | None, step: Step) -> Hashable | None:
-        """A step that the holder of its key waits for would wait for ever, so such steps have a queue of their own."""
-        request = step.cause.entry
-        is_nested = isinstance(request, Request) and self._agent in request.callers.split(",")
-        if not (is_nested or step.is_undoing or step.kind == "fallback"):
-            return key
-        if (first := self._line.first.get(key)) is None or (holder := await self._step_at(first.seq)) is None:
-            return key
-        if holder.run != step.run or holder.id == step.id:
-            return key
-        tree = await self._log.tree(step.run, self._runner.registry.catalog)
-        whole = tree.find(self._agent, holder.id)
-        is_awaited = whole and (whole.cancellation or any(other.id == step.id for other in whole.descendants))
-        return await self._within_its_holder((key, first.seq), step) if is_awaited else key
-
     async def _step_at(self, seq: int) -> Step | None:
-        fact = self._facts.get(seq) or await self._log.by_seq(seq)
-        return await step_begun_by(self._log, self._agent, fact)
+        return await step_begun_by(self._log, self._agent, await self._log.by_seq(seq))
 
     # Leaving it.
 
     async def _keep_dispatching(self) -> NoReturn:
-        room = 0
+        line, room = self._line, 0
         while True:
             self._may_dispatch.clear()
-            if not self._line.has_one_ready:
+            while line.has_one_ready and self._may_run_here(line.next):
+                self._run_here(line.take())
+            self._has_dispatched.set()
+            if not line.has_one_ready:
                 await self._may_dispatch.wait()
-            elif room > 0 or (room := await self._room()) > 0:
-                taken = [
-                    self._line.take() for _ in itertools.takewhile(lambda _: self._line.has_one_ready, range(room))
-                ]
+            elif self._needs_a_fact(line.next) and (room > 0 or (room := await self._room()) > 0):
+                taken: list[Place] = []
+                while len(taken) < room and line.has_one_ready and self._needs_a_fact(line.next):
+                    self._claim(line.next)
+                    taken.append(line.take())
                 room -= len(taken)
                 await self._dispatch(taken)
             else:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._may_dispatch.wait(), _LONGEST_WAIT_FOR_ROOM)
+                await wait_at_most(self._may_dispatch, _LONGEST_WAIT_FOR_ROOM)
+
+    def _may_run_here(self, place: Place) -> bool:
+        slots, delivered = self._served.slots, self._in_hand.get(place)
+        has_a_slot = len(slots.busy) < slots.limit and not slots.are_crowded
+        return has_a_slot and delivered is not None and self._is_fresh(delivered)
+
+    def _needs_a_fact(self, place: Place) -> bool:
+        """Return whether a place is to be dispatched now, and is not to wait for a slot here."""
+        if self._may_run_here(place):
+            return False
+        delivered = self._in_hand.get(place)
+        return delivered is None or not (self._is_alone and self._is_fresh(delivered) and place.key is not None)
+
+    def _run_here(self, place: Place) -> None:
+        arrival, deliveries, is_old, _ = self._in_hand.pop(place)
+        step = self._steps.pop(place, None) or Step(self._agent, arrival.fact())
+        self._here[step.cause.is_event].deliver(arrival, deliveries, is_old)
+        self._holders.add(place, step)
+        if place.key is None:
+            self._holders.remove(place)
+        self._has_changed.set()
 
     async def _room(self) -> int:
         """Return how many steps may be dispatched. They then wait first come, first served, so fairness wants few."""
-        window = self._served.concurrency if self._contract.fair_by else _WINDOW_WITHOUT_FAIRNESS
-        if (limit := self._contract.rate_limit) and self._contract.fair_by:
-            if (await pace_of(self._bus.table, self._agent).read()).wait(
-                limit, self._log.now()
-            ) > _LONGEST_WAIT_FOR_ROOM:
+        window, limit = self._served.slots.limit, self._contract.rate_limit
+        if not self._contract.fair_by:
+            window = max(window, _SMALLEST_WINDOW_WITHOUT_FAIRNESS)
+        elif limit:
+            pace = await pace_of(self._bus.table, self._agent).read()
+            if pace.wait(limit, self._log.now()) > _LONGEST_WAIT_FOR_ROOM:
                 return 0
             window = min(window, 1 + int(limit.calls / limit.per * _LONGEST_WAIT_FOR_ROOM))
         progress = await Consumer(self._log, self._agent, "dispatches").progress()
         return window - (progress.undelivered if progress else 0)
 
     async def _dispatch(self, places: list[Place]) -> None:
-        missing = [place.seq for place in places if place.seq not in self._facts]
-        fetched = dict(zip(missing, await asyncio.gather(*map(self._log.by_seq, missing)), strict=True))
-        facts = [self._facts.pop(place.seq, None) or fetched.get(place.seq) for place in places]
+        missing = [place for place in places if place not in self._steps]
+        fetched = dict(zip(missing, await asyncio.gather(*(self._step_at(one.seq) for one in missing)), strict=True))
         drafts: dict[Place, Fact] = {}
-        for place, fact in zip(places, facts, strict=True):
-            fact = fact or await self._log.by_seq(place.seq)
-            if (step := await step_begun_by(self._log, self._agent, fact)) is None:
+        for place in places:
+            self._claim(place)  # Its delivery may have come meanwhile.
+            if (step := self._steps.pop(place, None) or fetched[place]) is None:  # Its run has been pruned.
                 self._leave(place)
                 continue
             self._holders.add(place, step)
             if place.is_claimed and not step.journal:
-                drafts[place] = draft_dispatch(step)
+                self._log.remember(step.cause)
+                drafts[place] = draft_dispatch(step, is_first=place.is_new)
             else:
                 self._holders.look_at(place)
         for place, is_stored in zip(drafts, await self._log.try_to_begin(list(drafts.values())), strict=True):
@@ -339,9 +374,7 @@ class _Dispatcher:
     async def _keep_checkpoints(self) -> NoReturn:
         """A long line is stored less often, so that this takes a twentieth of the time at most."""
         while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_changed.wait(), _BETWEEN_IDLE_READS)
-            if not self._has_changed.is_set():
+            if not (self._in_hand or await wait_at_most(self._has_changed, _BETWEEN_IDLE_READS)):
                 if (await self._bus.table.get(self._row.key)).revision != self._row.revision:
                     raise _Deposed
                 continue
@@ -351,9 +384,11 @@ class _Dispatcher:
             await asyncio.sleep(max(_BETWEEN_CHECKPOINTS, cost * 20))
 
     async def _checkpoint(self, dispatcher: str) -> float:
+        for place in [place for place, one in self._in_hand.items() if not (dispatcher and self._is_fresh(one))]:
+            self._claim(place)
         began, listed = time.monotonic(), len(self._to_acknowledge)
         self._has_changed.clear()
-        head = Checkpoint(dispatcher=dispatcher, through=self._feed.through, keyed_by=self._keyed_by)
+        head = Checkpoint(dispatcher=dispatcher, through=self._feed.through, keyed_by=self._keys.digest)
         checkpoint = head.of(self._line, len(self._holders))
         cost = time.monotonic() - began
         await self._store(checkpoint)
@@ -381,5 +416,6 @@ class _Dispatcher:
             async with asyncio.timeout(_TIME_TO_HAND_OVER):
                 await self._feed.stop()
                 await self._checkpoint("")
-        for reply in (*self._to_acknowledge, *self._feed.replies.values()):
+        unanswered = (*self._in_hand.values(), *self._feed.deliveries.values())
+        for reply in (*self._to_acknowledge, *(delivered.arrival.message.reply for delivered in unanswered)):
             self._bus.connection.acknowledge(reply, b"-NAK")

@@ -15,14 +15,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from handfast.bus.log import Log, Notification
+from handfast.bus.log import Notification
 from handfast.contracts.exceptions import NotFound
-from handfast.core.entries import Fact, InLine, Output, Request, Wait
+from handfast.core.entries import Call, Fact, InLine, Output, Stopped, Wait
 from handfast.core.facts import EMITTED, NOTE, ROOT, STOP, beside, matching, parse_token
 from handfast.core.line import Place, keeps_its_key
 from handfast.core.run import RunTree
-from handfast.core.step import Step, draft_dispatch
-from handfast.engine.journal import read_latest_generation
+from handfast.core.step import Step, draft_dispatch, draft_second_dispatch
+from handfast.engine.journal import read_latest_generation, step_begun_by
 from handfast.engine.runner import Runner
 
 _TIME_TO_STOP = 2.0
@@ -64,8 +64,13 @@ class Holders:
         self._look_later(holder, _FIRST_ROUTINE_LOOK, self._routine)
 
     def remove(self, place: Place) -> None:
+        if self.forget(place):
+            self._leave(place)
+
+    def forget(self, place: Place) -> bool:
+        """Stop following a place, which stays in the line. Returns False if it has not been taken."""
         if (holder := self._by_place.pop(place, None)) is None:
-            return
+            return False
         if holder.timer:
             holder.timer.cancel()
         in_the_run = self._by_run[holder.run]
@@ -74,7 +79,7 @@ class Holders:
             del in_the_run[holder.step_id]
         if not in_the_run:
             del self._by_run[holder.run]
-        self._leave(place)
+        return True
 
     def look_at(self, place: Place) -> None:
         if holder := self._by_place.get(place):
@@ -136,19 +141,23 @@ class Holders:
                 batch += _take(self._routine, int(_ROUTINE_LOOKS_A_SECOND * _SOON))
                 routine_at = time.monotonic() + _SOON
             trees: dict[str, asyncio.Task[RunTree]] = {}
-            await asyncio.gather(*(self._look(one, trees) for one in set(batch) if one.place in self._by_place))
+            await asyncio.gather(*(self._look(one, trees) for one in set(batch) if self._follows(one)))
             if not self._urgent:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._has_work.wait(), _SOON if self._routine else None)
+                await wait_at_most(self._has_work, _SOON if self._routine else None)
+
+    def _follows(self, holder: _Holder) -> bool:
+        return self._by_place.get(holder.place) is holder
 
     async def _look(self, holder: _Holder, trees: dict[str, asyncio.Task[RunTree]]) -> None:
         try:
             delay = await self._time_to_hold(holder, trees)
         except NotFound:  # The run has just been pruned.
             delay = None
+        if not self._follows(holder):
+            return
         if delay is None:
             self.remove(holder.place)
-        elif holder.place in self._by_place:
+        else:
             routine = min(max((time.monotonic() - holder.since) / 4, _FIRST_ROUTINE_LOOK), _LONGEST_BETWEEN_LOOKS)
             self._look_later(holder, delay or routine, self._urgent if delay else self._routine)
 
@@ -156,9 +165,13 @@ class Holders:
         """Return None if a step has let go, and otherwise when to look again. With 0, a notification will say."""
         if (step := await self._read(holder)) is None:
             return None
-        waits_for_its_turn = isinstance(step.journal[-1].entry, InLine) if step.journal else holder.place.is_claimed
-        if waits_for_its_turn:
+        is_claimed = holder.place.is_claimed
+        if isinstance(step.journal[-1].entry, InLine) if step.journal else is_claimed:
             step.add((await self._log.append(draft_dispatch(step), step.last_seq)).fact)
+        was_passed_over = len(step.journal) == 1 and isinstance(step.journal[0].entry, Stopped)
+        if is_claimed and not (step.dispatch or step.generation or was_passed_over):
+            # A replica began the step under its input's delivery and died, perhaps before it had done what follows.
+            await self._log.append(draft_second_dispatch(step))
         if holder.place.key is None:
             return None if step.dispatch or step.response_to(step.prompt) else 0
         if not step.is_undoing:
@@ -169,7 +182,8 @@ class Holders:
                 return 0
         elif step.is_open():
             return 0
-        if step.stopped and not (step.dispatch or step.generation):
+        never_ran = (is_claimed and was_passed_over and not holder.place.was_redelivered) or type(step.call) is Call
+        if step.stopped and never_ran and not step.dispatch:
             return None
         if (left := self._time_to_stop(step)) > 0:
             return left
@@ -183,8 +197,7 @@ class Holders:
 
     def _time_to_stop(self, step: Step) -> float:
         last = next((fact.entry for fact in reversed(step.journal) if fact is not step.end), None)
-        is_a_flow = self._runner.registry.catalog.agents[self._agent].contract.flow is not None
-        if not step.stopped or isinstance(last, Wait) or (is_a_flow and not isinstance(last, Request)):
+        if not step.stopped or isinstance(last, Wait):
             return 0
         return (step.ended_at or 0) + _TIME_TO_STOP - self._log.now()
 
@@ -209,13 +222,11 @@ class Holders:
         return await trees[step.run] if matters else None
 
 
-async def step_begun_by(log: Log, agent: str, fact: Fact | None) -> Step | None:
-    """Return the step that an event, a request or the first prompt of a journal begins."""
-    if fact is None:
-        return None
-    if fact.is_event or isinstance(fact.entry, Request):
-        return Step(agent, fact)
-    return Step(agent, cause, fact.address.step, [fact]) if (cause := await log.cause_of(fact)) else None
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
 
 
 def _take(wanted: dict[_Holder, None], most: int) -> list[_Holder]:

@@ -20,7 +20,7 @@ from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidOutput, carry_over
 from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import InvalidEvent, StoreFull
-from handfast.core.entries import ESCALATION, Fact, Failed, Outcome, Output, Wait, draft
+from handfast.core.entries import ESCALATION, Fact, Failed, Outcome, Output, Request, Wait, draft
 from handfast.core.facts import EMITTED, OUT, Address, beside, run_token, step_token
 from handfast.core.step import Step
 
@@ -41,6 +41,15 @@ class Result(NamedTuple):
 
 class Overtaken(Exception):
     """Another replica has added to the step's journal."""
+
+
+async def step_begun_by(log: Log, agent: str, fact: Fact | None) -> Step | None:
+    """Return an agent's step that an event, a request or the first prompt of a journal begins."""
+    if fact is None:
+        return None
+    if fact.is_event or isinstance(fact.entry, Request):
+        return Step(agent, fact)
+    return Step(agent, cause, fact.address.step, [fact]) if (cause := await log.cause_of(fact)) else None
 
 
 async def read_journal(log: Log, step: Step) -> None:

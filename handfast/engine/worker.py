@@ -237,12 +237,7 @@ class Worker:
         of_the_line = [one for one in consumers if self.contract.has_a_line and one.purpose in ("input", "calls")]
         for consumer in consumers:
             if consumer.name not in self._pullers and consumer not in of_the_line:
-                start, purpose = functools.partial(self._start_of, consumer), consumer.purpose
-                handler, shortcut = self._handlers[purpose], self.decider.shortcuts().get(purpose)
-                puller = Puller(
-                    consumer, start, self._slots[purpose], self._heartbeat, self.decider.bus.stalls, handler, shortcut
-                )
-                await puller.start()
+                await (puller := self._puller_for(consumer)).start()
                 self._pullers[consumer.name] = puller
         if not self._election and any(consumer.purpose == "dispatches" for consumer in consumers):
             for consumer in of_the_line:
@@ -252,13 +247,20 @@ class Worker:
                 self._heartbeat,
                 self.log_name,
                 self.contract,
-                self.agent.concurrency,
-                of_the_line,
+                self._slots["dispatches"],
+                {consumer: self._puller_for(consumer) for consumer in of_the_line},
                 self._start_of,
                 self.decider.values_in,
             )
             self._election = asyncio.create_task(stand_for_election(served))
         self._revision = revision
+
+    def _puller_for(self, consumer: Consumer) -> Puller:
+        start, purpose = functools.partial(self._start_of, consumer), consumer.purpose
+        handler, shortcut = self._handlers[purpose], self.decider.shortcuts().get(purpose)
+        return Puller(
+            consumer, start, self._slots[purpose], self._heartbeat, self.decider.bus.stalls, handler, shortcut
+        )
 
     async def _start_of(self, consumer: Consumer) -> int | None:
         """Return where a consumer that does not exist is to begin, or None if retiring the agent has removed it."""
@@ -309,7 +311,9 @@ class Worker:
         if not isinstance(dispatch.entry, Dispatched) or (cause := await self._log.cause_of(dispatch)) is None:
             return None
         step = Step(self.log_name, cause, dispatch.address.step, [dispatch])
-        if dispatch.address.position == 0 and self.is_first_sight(step, delivery):
+        if not step.journal:  # It is beside the journal of a step that has begun.
+            delivery = delivery._replace(again=True)
+        if dispatch.entry.is_first and self.is_first_sight(step, delivery):
             step.is_fresh = not (self.contract.flow or (isinstance(cause.entry, Request) and cause.entry.number))
         else:
             await read_journal(self._log, step)

@@ -377,8 +377,8 @@ class FlowDecider(AgentDecider):
         )
         if state and not (state.failure or state.is_taken_over or was_stopped):
             return await instance.complete_last_move()  # It is a retry after a crash, which changes nothing.
-        step = instance.step  # The time that it spent in its line does not count against its timeout.
-        began = max(fact.at for fact in (step.cause, step.prompt, step.dispatch) if fact)
+        step = instance.step  # The time that it has spent in its line does not count against its timeout.
+        began = self.log.now() if instance.version.contract.ordered_by and not state else (step.prompt or step.cause).at
         advance.change(Began(instance.version.contract.digest, began))
         outcomes = []
         for call, called in await instance.find_all():

@@ -44,11 +44,10 @@ from handfast.core.entries import QUEUED, TOOL, TURN, Fact, Wait
 from handfast.core.facts import LATER, ROOT
 from handfast.core.join import due, waits_for
 from handfast.core.run import RunTree
-from handfast.core.step import Status, Step
+from handfast.core.step import Status, Step, opens_a_step
 from handfast.engine.admission import circuit_of, pace_of
 from handfast.engine.dispatcher import checkpoint_of
-from handfast.engine.holders import step_begun_by
-from handfast.engine.journal import read_latest_generation
+from handfast.engine.journal import read_latest_generation, step_begun_by
 from handfast.engine.threads import thread_at
 from handfast.llm.budget import budget_of
 from handfast.llm.history import ModelTurn, ToolCall
@@ -276,7 +275,7 @@ class Description:
                 continue
             if step.agent not in self._heads:
                 self._heads[step.agent] = (await checkpoint_of(self.bus.table, step.agent)).heads()
-            own = (step.journal[0] if step.journal else step.cause).seq
+            own = (step.journal[0] if step.journal and opens_a_step(step.journal[0]) else step.cause).seq
             first = self._heads[step.agent].get(own, own)
             fact = await log.by_seq(first) if first != own else None
             if holder := await step_begun_by(log, step.agent, fact):

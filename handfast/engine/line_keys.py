@@ -1,0 +1,68 @@
+"""Works out which queue of an agent's line a step joins, and for which tenant."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
+
+from handfast.contracts import jsontext
+from handfast.contracts.contract import Contract
+from handfast.contracts.exceptions import BusError
+from handfast.contracts.line_fields import key_of
+from handfast.core.entries import Fact, Request
+from handfast.core.facts import digest
+from handfast.core.line import Line, keeps_its_key
+from handfast.core.step import Step
+from handfast.engine.journal import step_begun_by
+from handfast.engine.runner import Runner
+
+_MISSING = key_of(None, "")
+
+
+class LineKeys:
+    def __init__(self, runner: Runner, contract: Contract, values_in: Callable[[Fact], Awaitable[Any]]) -> None:
+        """`values_in` reads an input as the handler would get it, so that converters and validators count."""
+        self._runner, self._contract, self._values_in = runner, contract, values_in
+        self._paths = contract.ordered_by, contract.fair_by
+        self.digest = digest(contract.ordered_by or "", contract.fair_by or "", contract.input.digest)
+        """Two replicas with the same digest give a step the same key."""
+
+    async def of(self, step: Step, line: Line) -> tuple[Hashable | None, str]:
+        """Return a step's key and tenant. A flow's own nodes have neither."""
+        is_a_node = step.call and step.call.flow
+        if is_a_node or not self._contract.has_a_line or step.cause.event_type != self._contract.input.name:
+            return None, ""
+        try:
+            values = await self._values_in(step.cause)
+            key, tenant = (key_of(values, path) if path else None for path in self._paths)
+        except BusError:
+            raise
+        except Exception:  # The step will fail, and then has to hold up the value that its JSON names.
+            key, tenant = await self._in_the_json(step.cause)
+        request = step.cause.entry
+        is_nested = isinstance(request, Request) and step.agent in request.callers.split(",")
+        if is_nested or step.is_undoing or step.kind == "fallback":
+            return await self._within_its_holder(key, step, line), tenant or ""
+        return key, tenant or ""
+
+    async def _in_the_json(self, cause: Fact) -> list[str | None]:
+        with contextlib.suppress(ValueError, AttributeError, TypeError):
+            values = jsontext.loads(await self._runner.log.data(cause))
+            keys = [key_of(values, path) if path else _MISSING for path in self._paths]
+            return [None if key == _MISSING else key for key in keys]
+        return [None, None]
+
+    async def _within_its_holder(self, key: Hashable | None, step: Step, line: Line) -> Hashable | None:
+        """A step that the holder of its key waits for would wait for ever, so such steps have a queue of their own."""
+        log, first = self._runner.log, line.first.get(key)
+        holder = await step_begun_by(log, step.agent, await log.by_seq(first.seq)) if first else None
+        if not (first and holder) or holder.run != step.run or holder.id == step.id:
+            return key
+        tree = await log.tree(step.run, self._runner.registry.catalog)
+        if (whole := tree.find(step.agent, holder.id)) is None:
+            return key
+        awaits_undos = step.is_undoing and whole.cancellation and keeps_its_key(whole, tree)
+        if awaits_undos or any(other.id == step.id for other in whole.descendants):
+            return await self._within_its_holder((key, first.seq), step, line)
+        return key
