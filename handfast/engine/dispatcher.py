@@ -51,8 +51,9 @@ _PART_OF_A_LEASE = 0.2
 """For so much of `ack_wait`, a delivery may wait for its turn without a lease."""
 _READS_AT_ONCE = 64
 _FACTS_KEPT = 4096
-_BYTES_OF_A_PLACE = 4
-"""A checkpoint needs less than this for each place, and has to fit in one message."""
+_MOST_PLACES = 1_000_000
+_BYTES_OF_A_PLACE = 20
+"""A checkpoint has to fit in one message, and a place never adds more than this to it."""
 _TIME_TO_HAND_OVER = 2.0
 
 
@@ -132,7 +133,7 @@ class _Dispatcher:
         self._pinged_at = -math.inf
         self._has_changed, self._may_dispatch = asyncio.Event(), asyncio.Event()
         self._has_dispatched = asyncio.Event()
-        self._most_places = self._bus.connection.client.max_payload // _BYTES_OF_A_PLACE
+        self._most_places = 0
 
     async def run(self) -> None:
         """Raises _Deposed."""
@@ -141,6 +142,7 @@ class _Dispatcher:
             cleanup.callback(self._bus.presence.answer_pings(self._token, self._note_a_ping).stop)
             await self._store(self._found.model_copy(update={"dispatcher": self._token}))
             await self._load()
+            self._note_the_room(len(self._line.places))
             cleanup.push_async_callback(self._hand_over)
             cleanup.callback(self._holders.close)
             own = self._log.watch(matching(agent=self._agent), self._hear)
@@ -391,11 +393,18 @@ class _Dispatcher:
         head = Checkpoint(dispatcher=dispatcher, through=self._feed.through, keyed_by=self._keys.digest)
         checkpoint = head.of(self._line, len(self._holders))
         cost = time.monotonic() - began
+        places = len(self._line.places)
         await self._store(checkpoint)
+        self._note_the_room(places)
         for reply in self._to_acknowledge[:listed]:
             self._bus.connection.acknowledge(reply, ACK)
         del self._to_acknowledge[:listed]
         return cost
+
+    def _note_the_room(self, places: int) -> None:
+        """The row that has just been stored lists so many places."""
+        spare = self._bus.connection.client.max_payload * 9 // 10 - len(self._row.value)
+        self._most_places = min(places + spare // _BYTES_OF_A_PLACE, _MOST_PLACES)
 
     async def _store(self, checkpoint: Checkpoint) -> None:
         table, value = self._bus.table, checkpoint.to_bytes()

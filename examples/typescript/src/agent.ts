@@ -8,7 +8,7 @@ import { Ajv2020 } from "ajv/dist/2020.js";
 import { type Address, type Attributes, digest, type Fact, openLog, toFact } from "./log.js";
 
 const LANES = 8;
-const INHERITED = /^(correlationid(ref)?|metadata(ref)?|tokenbudget|traceparent|tracestate)$/;
+const INHERITED = /^(correlationid(ref)?|metadata(ref)?|tokenbudget|traceparent|tracestate|undoing)$/;
 
 type EventSpec = { type: string; version: number; schema: object };
 export type Contract = {
