@@ -83,17 +83,19 @@ class Feed:
         self._known: list[tuple[int, _Source, Fact]] = []
 
     def follow(self, pattern: Address, after: int) -> None:
-        """Add facts that no consumer brings. Call `expect` when there may be a new one."""
+        """Add the facts after a sequence that no consumer brings. Call `expect` when there may be a new one."""
         self._sources.append(_Source(pattern, max(after, self.through)))
 
     async def pull(
-        self, consumer: Consumer, start: Callable[[], Awaitable[int | None]], heartbeat: Heartbeat, stalls: Stalls
+        self,
+        consumer: Consumer,
+        after: int,
+        start: Callable[[], Awaitable[int | None]],
+        heartbeat: Heartbeat,
+        stalls: Stalls,
     ) -> None:
-        """Add the facts of a consumer that have not been acknowledged."""
-        await consumer.ensure(start)
-        if (progress := await consumer.progress()) is None:
-            return
-        self.follow(consumer.patterns[0], progress.done_through)
+        """Add a consumer's facts, also those that have been acknowledged. `start` is as for `Consumer.ensure`."""
+        self.follow(consumer.patterns[0], after)
         source = self._sources[-1]
         self._pullers.append(puller := _RawPuller(consumer, start, source.slots, heartbeat, stalls, _never))
         puller.take = functools.partial(self._take, source)

@@ -14,6 +14,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from handfast.core.catalog import Registered
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.core.undo import undoings
@@ -105,6 +106,10 @@ class Checkpoint(BaseModel, frozen=True):
     """Every step that began up to this log sequence is listed here, or has left the line."""
     keyed_by: str = ""
     """Says how the keys were read. A replica that reads them in another way groups the places afresh."""
+    since: int = 0
+    """The revision of the registry from which the agent has had a line."""
+    starts: dict[str, int] = {}
+    """For each consumer, how far it had been acknowledged then. Those steps began before there was a line."""
     queues: list[list[int]] = []
     """The sequences of the places of each key, as the first and then the differences."""
     others: list[list[int]] = []
@@ -141,6 +146,13 @@ class Checkpoint(BaseModel, frozen=True):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         return cls.model_validate_json(zlib.decompress(data)) if data else cls()
+
+
+def lined_since(agent: Registered) -> int:
+    """Return the revision of the registry at which an agent last went from having no line to having one."""
+    pairs = zip([None, *agent.deploys], agent.deploys, strict=False)
+    firsts = (new for old, new in pairs if new.contract.has_a_line and not (old and old.contract.has_a_line))
+    return max((deploy.revision for deploy in firsts), default=0)
 
 
 def _differences(seqs: list[int]) -> list[int]:

@@ -32,7 +32,7 @@ from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import HandfastError
 from handfast.core.entries import Fact, Request
 from handfast.core.facts import ROOT, STOP, TO, matching
-from handfast.core.line import Checkpoint, Line, Place
+from handfast.core.line import Checkpoint, Line, Place, lined_since
 from handfast.core.step import Step, draft_dispatch, opens_a_step
 from handfast.engine.admission import pace_of
 from handfast.engine.holders import Holders, wait_at_most
@@ -121,6 +121,8 @@ class _Dispatcher:
         self._token = f"line-{uuid.uuid4().hex[:16]}"
         self._keys = LineKeys(self._runner, self._contract, served.values_in)
         self._line, self._feed = Line(), Feed(self._log, checkpoint.through)
+        self._since = since = lined_since(self._runner.registry.catalog.agents[self._agent])
+        self._starts = dict(checkpoint.starts) if checkpoint.since == since else {}
         self._holders = Holders(self._runner, self._agent, self._leave)
         self._steps: dict[Place, Step] = {}
         """The steps of some places that have not been taken, which then need not be read again."""
@@ -196,11 +198,15 @@ class _Dispatcher:
 
     async def _open_the_feed(self) -> None:
         served, mail = self._served, Consumer(self._log, self._agent, "mail")
-        progress = await mail.progress()
-        self._feed.follow(mail.patterns[0], progress.done_through if progress else 0)
-        for consumer in served.inputs:
+        for consumer in (mail, *served.inputs):
             start = functools.partial(served.start_of, consumer)
-            await self._feed.pull(consumer, start, served.heartbeat, self._bus.stalls)
+            if consumer.name not in self._starts and await consumer.ensure(start):
+                self._starts[consumer.name] = progress.done_through if (progress := await consumer.progress()) else 0
+        await self._checkpoint(self._token)
+        self._feed.follow(mail.patterns[0], self._starts.get(mail.name, 0))
+        for consumer in served.inputs:
+            start, after = functools.partial(served.start_of, consumer), self._starts.get(consumer.name, 0)
+            await self._feed.pull(consumer, after, start, served.heartbeat, self._bus.stalls)
 
     async def _keep_reading(self) -> NoReturn:
         feed = self._feed
@@ -390,7 +396,13 @@ class _Dispatcher:
             self._claim(place)
         began, listed = time.monotonic(), len(self._to_acknowledge)
         self._has_changed.clear()
-        head = Checkpoint(dispatcher=dispatcher, through=self._feed.through, keyed_by=self._keys.digest)
+        head = Checkpoint(
+            dispatcher=dispatcher,
+            through=self._feed.through,
+            keyed_by=self._keys.digest,
+            since=self._since,
+            starts=self._starts,
+        )
         checkpoint = head.of(self._line, len(self._holders))
         cost = time.monotonic() - began
         places = len(self._line.places)
