@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from handfast.contracts.events import Escalated, Event
     from handfast.contracts.exceptions import HandfastError, RunConflict, RunFailed
     from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Undo
+    from handfast.contracts.resources import Resource
     from handfast.contracts.schedule import Schedule, Tick
     from handfast.contracts.versions.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype, Scale
     from handfast.coordinator.mesh import Mesh
@@ -35,6 +36,7 @@ else:
             "handfast.contracts.events": ["Escalated", "Event"],
             "handfast.contracts.exceptions": ["HandfastError", "RunConflict", "RunFailed"],
             "handfast.contracts.policies": ["Breaker", "Escalate", "Fallback", "RateLimit", "Retry", "Undo"],
+            "handfast.contracts.resources": ["Resource"],
             "handfast.contracts.schedule": ["Schedule", "Tick"],
             "handfast.contracts.versions.changes": [
                 "Add",
@@ -73,6 +75,7 @@ __all__ = [
     "RateLimit",
     "Remove",
     "Rename",
+    "Resource",
     "Retry",
     "Retype",
     "Run",

@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Concatenate, TypedDict, TypeVar, Unpack, cast, overload
 
 from handfast.agents.calls import CallContent
 from handfast.agents.results import StoredResult
@@ -36,7 +36,22 @@ T = TypeVar("T")
 MOST_EMITS = 10_000
 
 
+Takes = (
+    Callable[Concatenate[E, ...], T]
+    | Callable[Concatenate[Any, E, ...], T]
+    | Callable[Concatenate[Any, Any, E, ...], T]
+    | Callable[Concatenate[Any, Any, Any, E, ...], T]
+    | Callable[Concatenate[Any, Any, Any, Any, E, ...], T]
+    | Callable[Concatenate[Any, Any, Any, Any, Any, E, ...], T]
+    | Callable[Concatenate[Any, Any, Any, Any, Any, Any, E, ...], T]
+    | Callable[Concatenate[Any, Any, Any, Any, Any, Any, Any, E, ...], T]
+)
+"""This is a function that takes the event `E` and returns `T`. A context and resources may come before the event."""
+
+
 class CallOptions(TypedDict, total=False):
+    """These are the keyword arguments of `ctx.call`."""
+
     within: Duration | None
     """The call is stopped, and fails, if there is no answer by then."""
     key: str | None
@@ -52,6 +67,7 @@ class Context:
     """
 
     run_id: str
+    """This is the id of the run that the step belongs to."""
     attempt: int
     """Attempts are numbered from 1."""
     idempotency_key: str
@@ -81,12 +97,13 @@ class Context:
     def _mismatch(self) -> EffectMismatch | None:
         return self._effects.mismatch if "_effects" in self.__dict__ else None
 
-    def _called_directly(self, call: Callable[[], T]) -> T:
+    def _called_directly(self, call: partial[T], agent: Any) -> T:
         """Call an agent's function that is given this context by other code than the engine."""
         return call()
 
     @cached_property
     def llm(self) -> LLM:
+        """Return the client with which the handler asks a language model."""
         return LLM(self)
 
     @cached_property
@@ -120,7 +137,12 @@ class Context:
         """Call a function and store its result, or, if this step has stored one under `key`, return that instead.
 
         The result is read back as `returns`, or the function's return annotation; with neither it must be plain JSON.
-        Nothing is stored if the function raises. Each effect in a step needs a key of its own.
+        Nothing is stored if the function raises.
+
+        Args:
+            key: The name of this effect. Each effect in a step needs a key of its own.
+            function: A function without parameters, plain or async.
+            returns: The type of the result, if the function's annotation does not give it.
         """
         if not isinstance(key, str) or not callable(function):
             raise UsageError('ctx.once takes a key and a function: ctx.once("charge", lambda: charge(order)).')
@@ -141,10 +163,10 @@ class Context:
         return stored
 
     @overload
-    async def call(self, agent: Callable[..., Awaitable[T]], event: Event, **options: Unpack[CallOptions]) -> T: ...
+    async def call(self, agent: Takes[E, Awaitable[T]], event: E, **options: Unpack[CallOptions]) -> T: ...
 
     @overload
-    async def call(self, agent: Callable[..., T], event: Event, **options: Unpack[CallOptions]) -> T: ...
+    async def call(self, agent: Takes[E, T], event: E, **options: Unpack[CallOptions]) -> T: ...
 
     @overload
     async def call(self, agent: str, event: Event, *, returns: type[E], **options: Unpack[CallOptions]) -> E: ...
@@ -155,14 +177,25 @@ class Context:
     async def call(
         self, agent: Any, event: Event, *, returns: Any = None, within: Duration | None = None, key: str | None = None
     ) -> Any:
-        """Give another agent an event, and wait for its answer without holding a slot. Raises CallFailed.
+        """Give another agent an event, and wait for its answer without holding a slot.
 
         The call is made once, however often this step runs. It is found again by `key`, or else by the event.
         The answer is read as `returns`, which may be a union, or as the outputs of the agent if that is given itself,
         or as `calls=` declares. With none of those, it is plain JSON.
+
+        Args:
+            agent: The agent itself, or its name. With the agent itself, a type checker knows its input and its output.
+            event: The agent's input.
+            returns: The event type, or the union of them, that the answer is read as.
+            within: The call is stopped, and fails, if there is no answer by then. By default there is no limit.
+            key: A later attempt finds the call by this key, even if the event has changed.
+
+        Raises:
+            CallFailed: The agent failed, is not registered, does not take this event, or did not answer in time.
         """
         name = agent if isinstance(agent, str) else getattr(agent, "name", repr(agent))
-        callee, sent = await self._callable(name), Answered(*checked(event, _own_type(event), "gave", "ctx.call"))
+        sent = Answered(*checked(event, own_type(event), "gave", "ctx.call"))
+        callee = await self._callee_of(name, agent, event)
         if sent.type.name != (taken := callee.contract.input.name):
             raise CallFailed(f"it takes {taken}, not {sent.type.name}", agent=name, with_code="INVALID_INPUT")
         limit = None if within is None else seconds(within, "within")
@@ -200,6 +233,10 @@ class Context:
         wanted = Effect(agent, digest(self._scope, agent, content.text), key_of(key, self._scope, agent))
         ids = (call_identity(self._host.identity, f"{wanted.key or wanted.content}.{n}") for n in itertools.count(1))
         return self._effects.claim(wanted, f"a call of {callee.contract.name}", ids, callee=agent, compare=compare)
+
+    async def _callee_of(self, name: str, agent: object, event: Event) -> Registered:
+        """A test context has no registry, so it learns what the callee takes from the other two arguments."""
+        return await self._callable(name)
 
     async def _callable(self, name: str) -> Registered:
         callee = await self._host.callee(name)
@@ -243,7 +280,8 @@ class Context:
             self._on_stop.discard(waiting.cancel)
 
 
-def _own_type(event: object) -> list[type[Event]]:
+def own_type(event: object) -> list[type[Event]]:
+    """Return what `checked` must allow for an event of any type to pass."""
     return [type(event)] if isinstance(event, Event) and event.__event__ else []
 
 

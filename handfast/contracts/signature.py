@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError
@@ -13,6 +13,8 @@ from pydantic import PydanticUndefinedAnnotation, PydanticUserError
 from handfast.contracts.contract import EventSpec
 from handfast.contracts.declarations import Site
 from handfast.contracts.events import Event, type_of, why_not_an_event
+from handfast.contracts.exceptions import DeclarationError
+from handfast.contracts.resources import ResourceSpec, resource_of
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Signature:
     may_return_none: bool
     result: str | None = None
     """For an undo, this is the name of the parameter that takes the step's output, if there is one."""
+    resources: Mapping[str, ResourceSpec] = field(default_factory=dict, compare=False)
+    """These parameters take resources, which are no part of the contract."""
 
 
 def read_parameters(
@@ -46,24 +50,27 @@ def read_parameters(
         raise site.mistake(f"{label} is not a function. Put the decorator directly on a def or an async def.")
     if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
         raise site.mistake(f"{label} yields. Return one event, and send any others with ctx.emit.")
-    hints = _hints(handler, label, site)
+    hints, annotated = _hints(handler, label, site, with_extras=False), _hints(handler, label, site, with_extras=True)
     parameters = inspect.signature(handler).parameters.values()
-    others, context = {}, None
+    others, resources, context = {}, {}, None
     for parameter in parameters:
         name = parameter.name
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise site.mistake(f"{label} takes {parameter}. Give each input its own annotated parameter.")
-        if name not in hints:
+        if resource := resource_of(parameter, annotated.get(name), label, site):
+            resources[name] = resource
+        elif name not in hints:
             example = "Context" if name in ("ctx", "context") else "MyEvent"
             raise site.mistake(f"parameter {name!r} of {label} has no annotation. Write `{name}: {example}`.")
-        if hints[name] is not context_type:
+        elif hints[name] is not context_type:
             others[name] = hints[name]
         elif context is None:
             context = name
         else:
             raise site.mistake(f"{label} takes a Context twice. Remove {name!r}.")
     positional = tuple(parameter.name for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY)
-    return Signature((), context, positional, (), may_return_none=True), others, hints.get("return")
+    signature = Signature((), context, positional, (), may_return_none=True, resources=resources)
+    return signature, others, hints.get("return")
 
 
 def read_signature(handler: Callable[..., Any], context_type: type, site: Site) -> Signature:
@@ -103,9 +110,11 @@ def spec_of(model: type[Event], site: Site) -> EventSpec:
         raise site.mistake(f"{model.__name__} needs fields whose types are defined and fit JSON: {problem}") from None
 
 
-def _hints(handler: Callable[..., Any], label: str, site: Site) -> dict[str, Any]:
+def _hints(handler: Callable[..., Any], label: str, site: Site, *, with_extras: bool) -> dict[str, Any]:
     try:
-        return get_type_hints(handler, localns=dict(site.frame.f_locals))
+        return get_type_hints(handler, localns=dict(site.frame.f_locals), include_extras=with_extras)
+    except DeclarationError as mistake:  # It was raised while an annotation's text was evaluated, which has no line.
+        raise site.mistake(mistake.problem) from None
     except NameError as error:
         raise site.mistake(
             f"{label} is annotated with {error.name!r}, which is not defined here. "

@@ -8,7 +8,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from handfast.agents.agent import Agent
 from handfast.bus.client import Bus
@@ -17,6 +17,7 @@ from handfast.bus.consumer import Consumer, consumers_of
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.presence import Replica
 from handfast.contracts.exceptions import BusError, DeclarationError, HandfastError, StoreReplaced, UsageError
+from handfast.contracts.resources import ResourceSpec
 from handfast.coordinator.health import health_endpoints
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.orphans import OrphanedSteps
@@ -34,10 +35,15 @@ from handfast.flows.decider import FlowDecider
 from handfast.flows.format.source import UnknownAgent
 from handfast.flows.schedule import keep_ticking
 from handfast.llm.clients import Clients
+from handfast.llm.discovery import resources_of_tools
 from handfast.llm.wire import Provider
 from handfast.registry.store import Deployment, Registry
+from handfast.resources.shared import Replacements, SharedResources
 from handfast.settings import Settings
 from handfast.telemetry import metrics, traces
+
+if TYPE_CHECKING:
+    import httpx
 
 logger = logging.getLogger("handfast")
 
@@ -52,10 +58,23 @@ _LONGEST_STALL = 60.0
 class Service:
     """`async with Service(agent, ...):` registers the agents and serves them; leaving the block drains them.
 
-    With `backfill`, an agent that is new to the mesh also handles the events that are already stored.
-    Contracts that would break the mesh raise ContractRefused, unless `accept` has a reason for each finding's id;
-    with `enforce=False`, as in `dev`, they are only logged. `provider` stands in for the model's server, in tests.
-    Other keywords override settings.
+    The agents' resources are opened before anything is registered, and closed after the drain.
+
+    Args:
+        agents: The agents, joins and flows to serve.
+        backfill: Let an agent that is new to the mesh also handle the events that are already stored.
+        accept: A reason for each finding of the gate that is to be let through, by the finding's id.
+        enforce: With False, as in `handfast dev`, the gate's findings are only logged.
+        resources: Replacements for resources, as in `{open_pool: fake}`. A replacement that is a generator function is
+            opened and closed in the resource's place, and anything else is given to the handlers as it is.
+        provider: What stands in for the language model's server, in tests.
+        transport: The httpx transport that `ctx.http` sends its requests through, in place of the network.
+        settings: All the settings. By default they are read from the environment.
+        overrides: Single settings that take precedence over the environment, such as `url=`.
+
+    Raises:
+        ContractRefused: A contract would break the mesh.
+        ResourceFailed: A resource could not be opened. Nothing has been registered.
     """
 
     def __init__(
@@ -64,7 +83,9 @@ class Service:
         backfill: bool = False,
         accept: Mapping[str, str] | None = None,
         enforce: bool = True,
+        resources: Replacements | None = None,
         provider: Provider | None = None,
+        transport: httpx.AsyncBaseTransport | None = None,
         settings: Settings | None = None,
         **overrides: Any,
     ) -> None:
@@ -72,7 +93,8 @@ class Service:
         self._backfill, self._accepted, self._enforce = backfill, accept or {}, enforce
         self._bus = Bus(self.settings, patient=True)
         self._registry = Registry(self._bus)
-        self._clients = Clients(self.settings, provider)
+        self._resources, self._stop_by = SharedResources(resources, self._give_up), 0.0
+        self._clients = Clients(self.settings, provider, self._resources, transport)
         self._heartbeat = Heartbeat(self.settings)
         self._runner = Runner(self._bus, self._registry, self._clients, self._heartbeat.process, self._accepted)
         self._registry.uses.process = self._heartbeat.process
@@ -90,7 +112,7 @@ class Service:
         self._phase: str | None = "starting"
 
     async def __aenter__(self) -> Self:
-        self._lost: asyncio.Future[StoreReplaced] = asyncio.Future()
+        self._lost: asyncio.Future[HandfastError] = asyncio.Future()
         async with contextlib.AsyncExitStack() as cleanup:
             if port := self.settings.health_port:
                 probes = health_endpoints(
@@ -105,6 +127,8 @@ class Service:
             self._note_reconnect()
             cleanup.push_async_callback(self._bus.close)
             cleanup.push_async_callback(self._clients.close)
+            cleanup.push_async_callback(lambda: self._resources.close(self._stop_by))
+            await self._open_resources()
             cleanup.callback(self._registry.uses.close)
             self._registry.watch()
             await self._registry.refresh()
@@ -133,6 +157,16 @@ class Service:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
             self._cleanup, self._phase = cleanup.pop_all(), None
         return self
+
+    async def _open_resources(self) -> None:
+        for spec in resources_of(self._agents):
+            self._phase = f"opening the resource {spec.name}"
+            await self._resources.get(spec)
+        self._phase = "starting"
+
+    def _give_up(self, error: HandfastError) -> None:
+        if not self._lost.done():
+            self._lost.set_result(error)
 
     async def _register(self) -> None:
         """Pass the gate and create the consumers first, so that an agent which cannot start is not left registered."""
@@ -226,7 +260,7 @@ class Service:
             await log.stream.check_permission(Address("-", OUT, ROOT, "-", contract.input.name).subject(log.prefix))
 
     def why_not_ready(self) -> str | None:
-        """None while it takes work."""
+        """Return why the service is not taking work, or None if it is."""
         return (
             self._phase or self._why_dead() or (None if self._bus.connection.client.is_connected else "no connection")
         )
@@ -234,7 +268,9 @@ class Service:
     def _why_dead(self) -> str | None:
         """Only what a new start would mend. A server that is down is not that."""
         if self._lost.done():
-            return "the store was replaced"
+            return (
+                "the store was replaced" if isinstance(self._lost.result(), StoreReplaced) else "a resource has failed"
+            )
         if self._heartbeat.ended.done() and (problem := self._heartbeat.ended.result()):
             return f"leases are no longer renewed: {problem}"
         if (stall := self._bus.stalls.current) > _LONGEST_STALL:
@@ -293,6 +329,7 @@ class Service:
 
     @property
     def attempts_under_way(self) -> int:
+        """Return how many handlers are running, without those that wait for a call or a person."""
         return sum(worker.decider.attempts_under_way for worker in self._workers)
 
     async def stop_waiting(self) -> None:
@@ -300,11 +337,13 @@ class Service:
         await asyncio.gather(*(worker.decider.stop_waiting() for worker in self._workers))
 
     async def forever(self) -> NoReturn:
-        """Wait until cancelled. Raises if the mesh's store is deleted or replaced, since that needs a new start."""
+        """Wait until cancelled. Raises if the mesh's store is replaced or a resource fails, which needs a new start."""
         raise await asyncio.shield(self._lost)
 
     async def _drain(self) -> None:
+        stop_by = time.monotonic() + self.settings.drain_timeout
         await asyncio.gather(*(worker.drain(self.settings.drain_timeout) for worker in self._workers))
+        self._stop_by = stop_by  # The resources get what is left of that time, unless the drain was cut short.
 
     async def _follow_registry(self) -> None:
         """A notice of a change can be missed, so the registry is also read every few seconds."""
@@ -318,7 +357,7 @@ class Service:
                     await worker.follow_registry()
                     await self._settle_orphans(worker)
             except StoreReplaced as error:
-                self._lost.set_result(error)
+                self._give_up(error)
                 return
             except HandfastError as error:
                 logger.error("cannot follow the registry: %s", error)
@@ -347,6 +386,16 @@ class Service:
             taking = [worker.log_name] if known.reads_format_2 else []
             # It passed the gate when it started, and the gate has taken it into account ever since.
             await self._registry.deploy(Deployment([contract], {contract.name: worker.log_name}, reads_format_2=taking))
+
+
+def resources_of(agents: Iterable[Agent[..., Any]]) -> list[ResourceSpec]:
+    """Return the resources that these agents, their undos and their tools are known to take, in that order."""
+    specs: list[ResourceSpec] = []
+    for agent in agents:
+        for one in filter(None, (agent, agent.undo)):
+            specs += one.signature.resources.values()
+            specs += resources_of_tools(one.handler) if one.signature.context else []
+    return list(dict.fromkeys(specs))
 
 
 async def _failure_of(work: Awaitable[None]) -> HandfastError | None:

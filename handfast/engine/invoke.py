@@ -29,6 +29,8 @@ from handfast.contracts.errors import (
     UnhandledException,
     storable,
 )
+from handfast.contracts.events import EventType
+from handfast.contracts.signature import Signature
 from handfast.engine.effects import StepHost
 from handfast.engine.journal import Result
 from handfast.telemetry.secrets import conceal, redact, redact_detail, redact_record
@@ -108,21 +110,19 @@ class _Invocation:
 
     async def run(self, arguments: dict[str, Any], context: Context | None) -> Result | Failure:
         agent, signature = self._agent, self._agent.signature
-        named = arguments | {signature.context: context} if signature.context else arguments.copy()
-        positional = list(map(named.pop, signature.positional))
         OWN_RUN.set(self._host.attachments)
-        call = partial(agent.handler, *positional, **named)
         if agent.timeout:
             self._stalled_before = self._host.stalls.total
             self._give_up_at = self._now() + agent.timeout
         try:
+            if signature.resources:
+                arguments = arguments | await self._host.clients.resources.values_of(signature.resources)
+            call = bound_handler(agent, arguments, context)
             returned = call() if agent.is_async else await in_thread(partial(self._in_its_thread, call), agent.name)
             if inspect.isawaitable(returned):
                 self._ended_at = None
                 returned = await (self._noting_stalls(returned) if agent.timeout else returned)
-            is_none = returned is None and signature.may_return_none
-            output = None if is_none else checked(returned, signature.outputs, "returned", "its signature")
-            self.ending = Result(output, context._emitted if context else [])
+            self.ending = Result(checked_output(signature, returned), context._emitted if context else [])
         except BaseException as error:  # A handler's sys.exit() ends its step, not the service.
             if asyncio.current_task() in _abandoned:
                 return Failure.of(Timeout())
@@ -136,6 +136,32 @@ class _Invocation:
             return call()
         finally:
             self._ended_at = self._now()
+
+
+def bound_handler(agent: Agent[..., Any], arguments: dict[str, Any], context: Context | None) -> partial[Any]:
+    """Return a handler with its arguments in place. `arguments` has all of them but the context, by name."""
+    signature = agent.signature
+    named = arguments | {signature.context: context} if signature.context else arguments.copy()
+    positional = list(map(named.pop, signature.positional))
+    return partial(agent.handler, *positional, **named)
+
+
+def checked_output(signature: Signature, returned: object) -> tuple[EventType, bytes] | None:
+    """Return the type and JSON of what a handler has returned. Raises InvalidOutput."""
+    if returned is None and signature.may_return_none:
+        return None
+    return checked(returned, signature.outputs, "returned", "its signature")
+
+
+def why_undeclared(agent: Agent[..., Any], error: AgentError, failure: Failure) -> UndeclaredError | None:
+    """Return the error that a step fails with instead, if its handler has raised one that is not in its contract."""
+    declared = (known.code for known in agent.served_contract.errors)
+    if failure.code in BUILT_IN or failure.code in declared or isinstance(error, RemoteFailure):
+        return None
+    name = type(error).__name__
+    return UndeclaredError(
+        f"{failure.code or name} is not in the contract; add {name} to errors=. It said: {failure.reason}"
+    )
 
 
 def _without_secrets(ending: Failure) -> Failure:
@@ -154,19 +180,19 @@ def _failure(agent: Agent[..., Any], error: BaseException, run_id: str) -> Failu
         with contextlib.suppress(Exception):  # Its message or detail cannot be stored: a fault like any other.
             failure = Failure.of(error)
             failure.model_dump_json()
-            declared = (known.code for known in agent.served_contract.errors)
-            if failure.code in BUILT_IN or failure.code in declared or isinstance(error, RemoteFailure):
+            if (undeclared := why_undeclared(agent, error, failure)) is None:
                 return failure
-            name = type(error).__name__
-            undeclared = UndeclaredError(
-                f"{failure.code or name} is not in the contract; add {name} to errors=. It said: {failure.reason}"
-            )
             detail = {"code": failure.code, **failure.detail}
             return Failure.of(undeclared).model_copy(
                 update={"detail": detail, "quotes_exception": failure.quotes_exception}
             )
     # The traceback may show secrets, and every team can read the log: it goes to this service's own output.
     logger.error("%s raised an exception in run %.200r", agent.name, run_id, exc_info=error)
+    return unhandled(error)
+
+
+def unhandled(error: BaseException) -> Failure:
+    """Return the failure of a step whose handler has raised an exception that has no code."""
     frame = traceback.extract_tb(error.__traceback__)[-1:]
     place = "".join(f" (at {Path(last.filename).name}:{last.lineno})" for last in frame)
     failure = Failure.of(UnhandledException("".join(traceback.format_exception_only(error)).strip() + place))

@@ -25,6 +25,8 @@ from pydantic_core import SchemaError, to_json
 
 from handfast.contracts.codec import Codec, codec_of
 from handfast.contracts.declarations import Site
+from handfast.contracts.exceptions import DeclarationError
+from handfast.contracts.resources import ResourceSpec, resource_of
 from handfast.contracts.schema.json_schema import resolve
 from handfast.contracts.signature import union_members
 
@@ -41,7 +43,7 @@ class Function:
     def __init__(self, function: Callable[..., Any], name: str | None, site: Site) -> None:
         if not callable(function):
             raise site.mistake(f"{function!r:.100} cannot be a tool. Pass a function, and do not call it.")
-        self._function, self._site, self._layers = function, site, _layers(function, site)
+        self.given, self._site, self._layers = function, site, _layers(function, site)
         self.name = name or _name(self._layers)
         if self.name == "<lambda>":
             raise site.mistake('a lambda has no name. Write a def, or Tool(function, name="...").')
@@ -54,9 +56,17 @@ class Function:
         """It is a Pydantic class. Validating the arguments makes an instance of it, which leaves nothing to call."""
         self._refuse_if(next(filter(None, (_fault_of_a_layer(one, function) for one in self._layers)), None))
         self._parameters = [] if self.is_a_model else self._unbound_parameters()
-        declared = {one.name: self._declared(one) for one in self._parameters}
+        self.resources: dict[str, ResourceSpec] = {}
+        """These parameters take resources. The model is not told of them, and cannot fill them."""
+        declared = {}
+        for one in self._parameters:
+            hint = self._hint(one)
+            if resource := resource_of(one, hint, f"the tool {self.name}", site):
+                self.resources[one.name] = resource
+            else:
+                declared[one.name] = hint, _default(one, hint, self._layers[-1])
         self._fields = {name: _field_name(name) for name, (hint, _) in declared.items() if not _is_context(hint)}
-        """This maps each parameter that the model fills to its field in the arguments. The others take the Context."""
+        """This maps each parameter that the model fills to its field in the arguments."""
         self._describe_arguments({name: declared[name] for name in self._fields})
         self._refuse_if(next(_faults_of_fields(self.adapter.core_schema, ""), None))
         if any(map(_has_validate_call, self._layers)) and any(_converts(declared[name][0]) for name in self._fields):
@@ -71,13 +81,15 @@ class Function:
             self._rehearse_a_call()
         del self._site  # It holds the frame of the code that declared the tool.
 
-    def call(self, arguments: Any, context: object) -> Any:
+    def call(self, arguments: Any, context: object, resources: Mapping[str, Any]) -> Any:
         if self.is_a_model:
             return self.codec.dump(arguments).decode()
         positional, named = self._arranged(
-            lambda name: getattr(arguments, self._fields[name]) if name in self._fields else context
+            lambda name: (
+                getattr(arguments, self._fields[name]) if name in self._fields else resources.get(name, context)
+            )
         )
-        return self._function(*positional, **named)
+        return self.given(*positional, **named)
 
     def explain(self, error: TypeError) -> None:
         """Add the fix to the error if a decorator has changed the arguments, which no declaration can foresee."""
@@ -93,7 +105,7 @@ class Function:
 
     def _describe_arguments(self, declared: Mapping[str, tuple[Any, Any]]) -> None:
         try:
-            model: Any = self._function if self.is_a_model else _model(self.name, declared)
+            model: Any = self.given if self.is_a_model else _model(self.name, declared)
             self.adapter: TypeAdapter[Any] = TypeAdapter(model)
             self.schema = self.adapter.json_schema()
         except _NO_SCHEMA as error:
@@ -102,7 +114,7 @@ class Function:
             cause = str(error).partition("\n")[0].partition(". ")[0]
             raise self._site.mistake(
                 f"{which} of the tool {self.name} needs a type that JSON can carry: {cause}. "
-                "If the model is not meant to give it, bind it with functools.partial."
+                "If the model is not meant to give it, bind it with functools.partial, or make it a Resource."
             ) from None
         self.codec = codec_of(model) if issubclass(model, BaseModel) else Codec(self.adapter.core_schema)
 
@@ -144,9 +156,8 @@ class Function:
             )
         return [one for one in signature.parameters.values() if one.name not in bound]
 
-    def _declared(self, parameter: Parameter) -> tuple[Any, Any]:
-        """Return a parameter's type and default, as `create_model` takes them."""
-        name, innermost = parameter.name, self._layers[-1]
+    def _hint(self, parameter: Parameter) -> Any:
+        name = parameter.name
         if parameter.annotation is parameter.empty and name in ("self", "cls"):
             self._refuse_if(
                 f"is a method whose {name!r} is not bound, or is hidden by a decorator. "
@@ -161,13 +172,14 @@ class Function:
         annotated = SimpleNamespace(__annotations__={name: parameter.annotation})
         names = ChainMap(*map(_globals, reversed(self._layers)), vars(builtins), dict(self._site.frame.f_locals))
         try:
-            hint = get_type_hints(annotated, {}, names, include_extras=True)[name]
+            return get_type_hints(annotated, {}, names, include_extras=True)[name]
+        except DeclarationError as mistake:
+            raise self._site.mistake(mistake.problem) from None
         except (NameError, AttributeError, SyntaxError, TypeError) as error:
             raise self._site.mistake(
                 f"the annotation of the parameter {name!r} of the tool {self.name} cannot be read: {error}. "
                 "Define or import its type at the top of the module, outside any `if TYPE_CHECKING:`."
             ) from None
-        return hint, _default(parameter, hint, innermost)
 
 
 def _layers(function: Any, site: Site) -> list[Any]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
 from handfast.contracts import jsontext
@@ -13,7 +14,7 @@ from handfast.contracts.errors import LlmBadRequest, LlmNotConfigured, ToolUnava
 from handfast.contracts.exceptions import missing_extra, suggestion
 from handfast.contracts.policies import Escalate
 from handfast.llm.context import StepContext
-from handfast.llm.tools import Offer, ToolError, Toolset, checker
+from handfast.llm.tools import Offer, Tool, ToolError, Toolset, checker
 from handfast.telemetry import secrets
 
 _SECONDS_TO_CONNECT = 30
@@ -24,8 +25,13 @@ _INVALID_PARAMS = -32602
 class MCPTools(Toolset):
     """This toolset offers the tools named in `allow`, from an MCP server at a URL or started by a command.
 
-    `allow` is required because a server can add a tool at any time, and the model would be offered it. `headers` are
-    for a URL, and `env` is for a command.
+    Args:
+        server: The server's URL, or the command that starts it, as a list: `["python", "server.py"]`.
+        allow: The tools that the model may call. It is required because a server can add a tool at any time.
+        approval: Whom to ask before each call, as in `Escalate(to="finance")`. By default nobody is asked.
+        timeout: How long one call may take, in seconds or as a `timedelta`. None sets no limit.
+        headers: The HTTP headers to send to a URL.
+        env: The environment variables to give to a command.
     """
 
     def __init__(
@@ -48,6 +54,9 @@ class MCPTools(Toolset):
 
     @contextlib.asynccontextmanager
     async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
+        if (stand_ins := context._host.clients.in_place_of_mcp(self._allow)) is not None:
+            yield [await self._stand_in(name, function, context) for name, function in stand_ins.items()]
+            return
         stack = contextlib.AsyncExitStack()
         try:
             client, listed = await self._connect(stack)
@@ -58,6 +67,11 @@ class MCPTools(Toolset):
             # Close the stack without passing it the current exception, which the client's task group would wrap.
             with contextlib.suppress(Exception):
                 await stack.aclose()
+
+    async def _stand_in(self, name: str, function: Callable[..., Any], context: StepContext) -> Offer:
+        tool = Tool(function, name="stand_in", approval=self.approval, timeout=self.timeout)
+        async with tool.offers(context) as [offer]:
+            return dataclasses.replace(offer, name=name)
 
     async def _connect(self, stack: contextlib.AsyncExitStack) -> tuple[Any, dict[str, Any]]:
         try:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import json
 import math
@@ -120,7 +121,14 @@ class Tool(Toolset):
 
     Its docstring is its description. A parameter of type `Context` gets one with an idempotency key for this call.
     An `async def` runs on the event loop, and anything else is called in a thread. If the call returns an awaitable,
-    that is awaited on the event loop. If it returns an iterator, the model gets a list of the items.
+    that is awaited on the event loop. If it returns an iterator, the model gets a list of the items. A parameter that
+    is annotated with a `Resource` gets that resource, and is hidden from the model.
+
+    Args:
+        function: A function, method, partial or class whose parameters are annotated.
+        name: The name that the model calls it by. The default is the function's.
+        approval: Whom to ask before each call, as in `Escalate(to="finance")`. By default nobody is asked.
+        timeout: How long one call may take, in seconds or as a `timedelta`. None sets no limit.
     """
 
     def __init__(
@@ -182,10 +190,12 @@ class Tool(Toolset):
 
     async def _result(self, arguments: Any, context: StepContext) -> Any:
         function, given_up = self._function, threading.Event()
+        resources = await context._host.clients.resources.values_of(function.resources) if function.resources else {}
+        call = functools.partial(function.call, arguments, context, resources)
         if function.is_async:
-            return await _finished(function.call(arguments, context))
+            return await _finished(call())
         try:
-            returned = await in_thread(lambda: _listed(function.call(arguments, context), given_up), function.name)
+            returned = await in_thread(lambda: _listed(call(), given_up), function.name)
         finally:
             given_up.set()
         if not _is_pending(returned):
@@ -275,7 +285,13 @@ def _own_text(value: object) -> str:
 
 
 class AgentTool(Toolset):
-    """This class makes a registered agent a tool. The description comes from its contract and its error codes."""
+    """This class makes a registered agent a tool. The description comes from its contract and its error codes.
+
+    Args:
+        agent: The agent's name in the mesh.
+        approval: Whom to ask before each call, as in `Escalate(to="finance")`. By default nobody is asked.
+        within: How long the agent may take to answer, in seconds or as a `timedelta`. By default there is no limit.
+    """
 
     contract: Contract | None = None
     """If the agent itself was given as a tool, this has the models that the handler was written for."""
@@ -287,7 +303,8 @@ class AgentTool(Toolset):
     @asynccontextmanager
     async def offers(self, context: StepContext) -> AsyncIterator[Sequence[Offer]]:
         callee = await context._callable(self._agent)
-        contract, call = callee.contract, await context._host.prepare_tool(callee, self.contract)
+        call = await context._host.prepare_tool(callee, self.contract)
+        contract = callee.contract
         lines = [contract.description]
         lines += [f"Returns {spec.name}: {json.dumps(_plain(spec.emits))}" for spec in call.reads]
         if contract.errors:

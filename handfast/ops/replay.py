@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any, Literal, NoReturn
 
@@ -15,6 +15,7 @@ from handfast.contracts.errors import AgentError, DeadlineExceeded, Failure, Inp
 from handfast.contracts.events import EventType, type_of
 from handfast.contracts.exceptions import UsageError, field_path
 from handfast.contracts.policies import Escalate
+from handfast.contracts.resources import ResourceSpec
 from handfast.contracts.schema.json_schema import in_one_order
 from handfast.coordinator.views.models import parsed
 from handfast.coordinator.views.steps import gathered_by, outputs_of
@@ -40,9 +41,17 @@ from handfast.registry.conversions import Conversions
 from handfast.registry.gate.proposal import Proposal
 from handfast.registry.reader import Reader
 from handfast.registry.store import Registry
+from handfast.resources.shared import ResourceSource
 from handfast.settings import Settings
 
 _ABSENT = object()
+_OPERATIONS = [
+    *("getattribute", "setattr", "call", "await", "enter", "exit", "aenter", "aexit", "iter", "aiter", "next", "anext"),
+    *("len", "contains", "getitem", "setitem", "delitem", "hash", "eq", "lt", "le", "gt", "ge", "neg", "fspath"),
+    *("bool", "int", "float", "index", "bytes", "str", "repr", "format"),
+    *(side + name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "or", "and") for side in ("", "r")),
+]
+"""Python looks these special methods up on an object's class, so each must be there to refuse."""
 
 
 class Difference(BaseModel):
@@ -69,7 +78,12 @@ class NotRecorded(AgentError, code="NOT_RECORDED"): ...
 
 
 class Replay:
-    def __init__(self, bus: Bus, registry: Registry, agent: Agent[..., Any]) -> None:
+    """A replay opens no resource, since a handler could write through it, unless it is given `resources`."""
+
+    def __init__(
+        self, bus: Bus, registry: Registry, agent: Agent[..., Any], resources: ResourceSource | None = None
+    ) -> None:
+        self._resources = resources
         self._bus, self._log, self._catalog, self._agent = bus, bus.log, registry.catalog, agent
         self._log_name = registry.catalog.log_name_for(agent.contract)
         after = Proposal(registry.catalog.snapshot(), [agent.contract]).after
@@ -101,7 +115,10 @@ class Replay:
 
     async def step(self, tree: RunTree, step: Step) -> Replayed:
         assert step.outcome
-        host, run_id = _Recorded(self._bus, self._reader, step, tree), await self._log.run_id(step.cause)
+        host = _Recorded(self._bus, self._reader, step, tree, self._resources)
+        run_id = await self._log.run_id(step.cause)
+        if self._resources:  # One that cannot be opened ends the replay, and is not taken for a step that differs.
+            await self._resources.values_of(self._agent.signature.resources)
         try:
             if self._agent.contract.flow:
                 ending = await self._flow(step, host)
@@ -229,9 +246,25 @@ class _NoThread:
         raise NotRecorded("a file of a thread")
 
 
+class _Unopened:
+    """This source gives objects that refuse any use. A handler that uses them only inside `ctx.once` is replayed."""
+
+    def __init__(self, host: _Recorded) -> None:
+        self._host = host
+
+    async def values_of(self, parameters: Mapping[str, ResourceSpec]) -> dict[str, Any]:
+        return {name: self._in_place_of(spec) for name, spec in parameters.items()}
+
+    def _in_place_of(self, spec: ResourceSpec) -> object:
+        def refuse(*_: object, **__: object) -> NoReturn:
+            self._host.refuse(f"a use of the resource {spec.name}. Only one inside ctx.once or a tool is recorded")
+
+        return type("Unopened", (), {f"__{name}__": refuse for name in _OPERATIONS})()
+
+
 class _Offline(Clients):
-    def __init__(self, settings: Settings, host: _Recorded) -> None:
-        super().__init__(settings, _NoModel())
+    def __init__(self, settings: Settings, host: _Recorded, resources: ResourceSource | None) -> None:
+        super().__init__(settings, _NoModel(), resources or _Unopened(host))
         self._host = host
 
     @property
@@ -244,8 +277,8 @@ class _Recorded(StepHost):
 
     _registers_uses = False
 
-    def __init__(self, bus: Bus, reader: Reader, step: Step, tree: RunTree) -> None:
-        super().__init__(bus, reader, _Offline(bus.settings, self), step, Slot(None, []))
+    def __init__(self, bus: Bus, reader: Reader, step: Step, tree: RunTree, resources: ResourceSource | None) -> None:
+        super().__init__(bus, reader, _Offline(bus.settings, self, resources), step, Slot(None, []))
         self._tree, self._attempt = tree, max(step.attempts, 1)
         self.refused: str | None = None
 

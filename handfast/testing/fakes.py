@@ -1,249 +1,179 @@
-"""Fakes for testing a handler with no mesh: a context, and a language model that follows a script."""
+"""This module defines `context`, with which a test calls a handler as a plain function.
+
+The context is the real `Context` on a host that lives in memory. Around each call of an agent, it does what the engine
+does around an attempt, with the engine's own checks.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
-import hashlib
 import inspect
-import json
-import time
-import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
-import pydantic_core
+import httpx
 
-from handfast.agents.context import Context, checked
-from handfast.contracts.call_models import CallModels
-from handfast.contracts.contract import CallSpec, Contract
-from handfast.contracts.errors import AgentError, LlmNotConfigured
-from handfast.contracts.events import E, Event, decode, encode, type_of
+from handfast.agents.agent import Agent
+from handfast.agents.context import Context, own_type
+from handfast.contracts import jsontext
+from handfast.contracts.errors import AgentError, Failure
+from handfast.contracts.events import Event, decode, encode
 from handfast.contracts.exceptions import UsageError
-from handfast.contracts.policies import Escalate
 from handfast.core.catalog import Registered
-from handfast.core.effects import Claim, Effect, EffectNote
-from handfast.core.entries import Memo
-from handfast.core.facts import matching
-from handfast.core.threads import Author, Link, Thread
-from handfast.llm.budget import Booking
-from handfast.llm.clients import Clients
+from handfast.engine.invoke import bound_handler, checked_output, why_undeclared
+from handfast.engine.publisher import _metadata_json
 from handfast.llm.effects import Effects
-from handfast.llm.host import Answered
-from handfast.llm.thread import Exchange, HeldThread
-from handfast.llm.tokens import PromptSize
-from handfast.llm.wire import Completion, ModelFacts, Request, ToolRequest
-from handfast.settings import Settings
+from handfast.resources.shared import Replacements
+from handfast.testing.callees import CallAnswers
+from handfast.testing.host import McpAnswers, MemoryHost, Surroundings
+from handfast.testing.http import HttpAnswers
+from handfast.testing.script import Script
+from handfast.threads import in_thread
 
 T = TypeVar("T")
-
-_NEEDS_A_MESH = "waiting for another agent or a person needs a mesh. Use the fixture handfast_mesh."
-
-
-def tool_call(tool: str, /, **arguments: Any) -> Completion:
-    """A reply in which the model calls a tool."""
-    return Completion(
-        tool_calls=[ToolRequest(id="call", name=tool, arguments=pydantic_core.to_json(arguments).decode())]
-    )
-
-
-class Script:
-    """Replies, in order: text, a value to send as JSON, a `tool_call`, an error to raise, or a function of the request.
-
-    A word counts as a token.
-    """
-
-    default_model: str | None = "scripted"
-
-    def __init__(self, *replies: Any) -> None:
-        self.replies = list(replies)
-        self.requests: list[Request] = []
-        self._threads: dict[str, _ThreadInMemory] = {}
-        """Contexts that share a script share their threads, as the runs of a mesh do."""
-
-    async def facts_of(self, model: str) -> ModelFacts:
-        return ModelFacts("script")
-
-    async def complete(self, request: Request, on_text: Callable[[str], Awaitable[None]]) -> Completion:
-        self.requests.append(dataclasses.replace(request, messages=list(request.messages)))
-        if not self.replies:
-            raise LlmNotConfigured(f"the test has scripted no reply for request {len(self.requests)}. Add one")
-        reply = self.replies.pop(0)
-        reply = reply(request) if callable(reply) else reply
-        if isinstance(reply, AgentError):
-            raise reply
-        if not isinstance(reply, Completion):
-            reply = Completion(text=reply if isinstance(reply, str) else pydantic_core.to_json(reply).decode())
-        await on_text(reply.text)
-        asked = sum(len(str(message.get("content")).split()) for message in request.messages)
-        return reply.model_copy(update={"input_tokens": asked, "output_tokens": len(reply.text.split())})
-
-    async def close(self) -> None:
-        pass
-
-
-class _ThreadInMemory:
-    author: Author
-
-    def __init__(self) -> None:
-        self.lock, self._state = asyncio.Lock(), Thread()
-        self._exchanges: dict[str, Exchange] = {}
-        self._files: dict[str, bytes] = {}
-
-    async def read(self) -> list[Exchange]:
-        by_seq = {exchange.seq: exchange for exchange in self._exchanges.values()}
-        return [by_seq[link.seq] for link in self._state.seen_by(self.author)]
-
-    async def add(self, key: str, messages: bytes, *, in_place_of: Sequence[Exchange] = ()) -> None:
-        seq = self._exchanges.setdefault(key, Exchange(len(self._exchanges) + 1, "", json.loads(messages))).seq
-        if in_place_of:
-            self._state = self._state.with_summary(Link(address=matching(), seq=seq), [one.seq for one in in_place_of])
-        else:
-            self._state = self._state.with_exchange(Link(address=matching(), seq=seq, author=self.author))
-
-    async def attach(self, data: bytes) -> None:
-        self._files[hashlib.sha256(data).hexdigest()] = data
-
-    async def attachment(self, run: str, sha256: str) -> bytes:
-        return self._files[sha256]
-
-
-@dataclass
-class _Memory:
-    events: Sequence[Event]
-    clients: Clients
-    attempt_id: str = "test"
-    identity: str = "test"
-    fresh: bool = False
-    is_over: bool = False
-    team: str = "test"
-    has_a_budget: bool = False
-    threads: dict[str, _ThreadInMemory] = field(default_factory=dict)
-    step: str = field(default_factory=lambda: uuid.uuid4().hex)
-    notes: list[tuple[EffectNote, int]] = field(default_factory=list)
-    locks: dict[str, asyncio.Lock] = field(default_factory=dict)
-    kept: dict[str, bytes] = field(default_factory=dict)
-
-    async def every(self, model: type[E]) -> list[E]:
-        wanted = type_of(model)
-        return [decode(model, encode(event)) for event in self.events if type_of(type(event)) == wanted]
-
-    async def nearest(self, model: type[E]) -> E | None:
-        return next(reversed(await self.every(model)), None)
-
-    async def convert(self, answered: Answered, model: type[E]) -> E:
-        return decode(model, answered.data)
-
-    def lock(self, key: str) -> asyncio.Lock:
-        return self.locks.setdefault(key, asyncio.Lock())
-
-    async def has(self, key: str) -> bool:
-        return key in self.kept
-
-    async def recall(self, key: str) -> bytes | None:
-        return self.kept.get(key)
-
-    async def keep(self, key: str, value: bytes, memo: Memo | None = None) -> bytes:
-        return self.kept.setdefault(key, value)
-
-    async def callee(self, name: str) -> Registered | None:
-        raise UsageError(_NEEDS_A_MESH)
-
-    def declared_call(self, callee: Registered) -> CallModels | None:
-        raise UsageError(_NEEDS_A_MESH)
-
-    async def prepare_call(self, callee: Registered, models: CallModels, *, is_untyped: bool) -> None:
-        raise UsageError(_NEEDS_A_MESH)
-
-    async def prepare_tool(self, callee: Registered, given: Contract | None) -> CallSpec:
-        raise UsageError(_NEEDS_A_MESH)
-
-    async def as_json(self, answered: Answered, call: CallSpec) -> bytes:
-        raise UsageError(_NEEDS_A_MESH)
-
-    async def call(self, claim: Claim, agent: str, sent: Answered, within: float | None) -> Answered | None:
-        raise UsageError(_NEEDS_A_MESH)
-
-    async def earlier_calls(self, agent: str) -> list[Effect]:
-        raise UsageError(_NEEDS_A_MESH)
-
-    async def input_of(self, call: Effect) -> bytes:
-        raise UsageError(_NEEDS_A_MESH)
-
-    async def effect_notes(self) -> list[tuple[EffectNote, int]]:
-        return self.notes
-
-    async def add_effect_note(self, note: EffectNote) -> None:
-        self.notes.append((note, len(self.notes)))
-
-    async def ruling(self) -> tuple[None, int]:
-        return None, 0
-
-    def held_up(self, claim: Claim) -> contextlib.AbstractAsyncContextManager[None]:
-        return contextlib.nullcontext()
-
-    async def approve(self, key: str, rung: Escalate, tool: str, arguments: dict[str, Any]) -> str | None:
-        raise UsageError(_NEEDS_A_MESH)
-
-    @contextlib.asynccontextmanager
-    async def booking(
-        self, key: str, prompt: Callable[[], PromptSize], answer: int | None, seconds: float
-    ) -> AsyncIterator[Booking]:
-        yield Booking(answer)
-
-    async def may_ask_again(self, key: str, change: str) -> bool:
-        return False
-
-    @contextlib.asynccontextmanager
-    async def thread(
-        self, name: str, conversation: Effect, within: float, is_stopped: Callable[[], bool]
-    ) -> AsyncIterator[HeldThread]:
-        thread = self.threads.setdefault(name, _ThreadInMemory())
-        async with thread.lock:
-            thread.author = Author(step=f"{self.step}{conversation.scope}", attempt=self.attempt_id)
-            yield thread
-
-    async def is_stopped(self) -> bool:
-        return False
-
-    async def stream(self, text: str) -> None:
-        pass
-
-    def time_at_work(self) -> float:
-        return time.monotonic()
 
 
 @dataclass(eq=False, kw_only=True)
 class FakeContext(Context):
+    """This is the context that `context()` returns. After a call of an agent, it shows what the handler has done."""
+
     emitted: list[Event] = field(default_factory=list)
-    _depth: int = field(default=0, repr=False)
+    """These are the events that the last attempt emitted. As on a mesh, an attempt that fails emits none."""
 
-    def _called_directly(self, call: Callable[[], T]) -> T:
-        with self._attempt():
-            result = call()
-        return cast(T, self._awaited(result)) if inspect.iscoroutine(result) else result
+    _has_failed: bool = field(default=False, repr=False)
 
-    async def _awaited(self, handler: Awaitable[T]) -> T:
-        with self._attempt():
-            return await handler
+    @property
+    def calls(self) -> dict[str, list[Any]]:
+        """Return the events that each agent in `calls=` has been given, oldest first, by the agent's name."""
+        return {name: callee.stand_in.calls for name, callee in self._memory.surroundings.callees.by_name.items()}
 
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        """Each call of an agent's function is an attempt of its own, unless another agent's function makes it."""
-        if not self._depth:
-            vars(self._effects).update(vars(Effects(self._host)))  # `http` holds on to this very object.
-            cast(_Memory, self._host).attempt_id += "+"
-        self._depth += 1
-        try:
-            yield
-        finally:
-            self._depth -= 1
+    @property
+    def requests(self) -> list[httpx.Request]:
+        """Return the requests of `ctx.http` that `http=` has answered, oldest first."""
+        return self._memory.surroundings.transport.requests
+
+    @property
+    def _memory(self) -> MemoryHost:
+        return cast(MemoryHost, self._host)
 
     def emit(self, event: Event) -> None:
-        checked(event, [type(event)] if isinstance(event, Event) else [], "emitted", "emits=")
-        self.emitted.append(event.model_copy(deep=True))
+        """Check an event against the agent's `emits=`, and add it to `emitted`."""
+        if self._memory.agent is None:  # A function that is not an agent declares nothing.
+            self._may_emit = own_type(event)
+        super().emit(event)
+        self.emitted.append(decode(type(event), self._emitted[-1][1]))
+
+    async def _callee_of(self, name: str, agent: object, event: Event) -> Registered:
+        callee = self._memory.surroundings.callees[name]
+        callee.agent = callee.agent or (agent if isinstance(agent, Agent) else None)
+        callee.sent.append(type(event))
+        return await self._callable(name)
+
+    def _called_directly(self, call: partial[T], agent: Agent[..., Any]) -> T:
+        """Each call of an agent is an attempt of its own, unless another agent's handler makes it."""
+        if self._memory.agent:
+            return call()
+        return cast(T, self._attempt_when_awaited(call, agent)) if agent.is_async else self._attempt(call, agent)
+
+    async def _attempt_when_awaited(self, call: partial[Any], agent: Agent[..., Any]) -> Any:
+        return await (call() if self._memory.agent else self._attempt(call, agent))
+
+    def _attempt(self, call: partial[T], agent: Agent[..., Any]) -> T:
+        with contextlib.ExitStack() as attempt:
+            attempt.enter_context(self._failing_as_a_step(agent))
+            attempt.enter_context(self._memory.surroundings.refusals.guarding())
+            returned = attempt.enter_context(self._set_up_for(agent, call))()
+            if inspect.isawaitable(returned):
+                return cast(T, self._rest_of(attempt.pop_all(), returned, agent))
+            return self._checked(returned, agent)
+
+    async def _rest_of(self, attempt: contextlib.ExitStack, handler: Awaitable[T], agent: Agent[..., Any]) -> T:
+        with attempt:
+            self._loop = asyncio.get_running_loop()
+            return self._checked(await handler, agent)
+
+    def _checked(self, returned: T, agent: Agent[..., Any]) -> T:
+        if self._mismatch:  # The handler has caught it, and gone on without the effect.
+            raise self._mismatch
+        checked_output(agent.signature, returned)
+        return returned
+
+    @contextlib.contextmanager
+    def _set_up_for(self, agent: Agent[..., Any], call: partial[T]) -> Iterator[partial[T]]:
+        """Make this context that of a new attempt, and yield the handler with all its arguments."""
+        host, arguments = self._memory, _named_arguments(agent, call)
+        resources, passed_before = agent.signature.resources, host.surroundings.passed
+        host.surroundings.passed = passed_before | {
+            spec.resource: arguments[name] for name, spec in resources.items() if name in arguments
+        }
+        try:
+            if missing := {name: spec for name, spec in resources.items() if name not in arguments}:
+                arguments |= {name: host.surroundings.resource(spec) for name, spec in missing.items()}
+                bound = inspect.BoundArguments(inspect.signature(agent.handler), cast(Any, arguments))
+                call = partial(agent.handler, *bound.args, **bound.kwargs)
+            host.agent, host.inputs, host.team = agent, _events_among(agent, arguments), agent.owner
+            self._forget_the_last_attempt()
+            self._may_emit, self._in_a_thread = agent.emits, not agent.is_async
+            yield call
+        finally:
+            host.agent, host.inputs, host.surroundings.passed = None, (), passed_before
+            self._loop, self._in_a_thread = None, False
+
+    def _forget_the_last_attempt(self) -> None:
+        self.attempt += self._has_failed
+        self._memory.attempt_id += "+"
+        vars(self._effects).update(vars(Effects(self._host)))  # `http` holds on to this very object.
+        self.emitted, self._emitted = [], []
+        if "llm" in vars(self):
+            self.llm.tool_calls = []
+
+    @contextlib.contextmanager
+    def _failing_as_a_step(self, agent: Agent[..., Any]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.emitted, self._has_failed = [], True
+            if isinstance(error, AgentError) and (undeclared := why_undeclared(agent, error, Failure.of(error))):
+                raise undeclared from error
+            raise
+        self._has_failed = False
+
+
+def _named_arguments(agent: Agent[..., Any], call: partial[Any]) -> dict[str, Any]:
+    """Name the arguments of a call. If there are too few to include the resources, the call has left those out."""
+    names = [name for name in agent.signature.positional if name not in call.keywords]
+    without_resources = [name for name in names if name not in agent.signature.resources]
+    chosen = without_resources if len(call.args) <= len(without_resources) else names
+    return dict(zip(chosen, call.args, strict=False)) | call.keywords
+
+
+def _events_among(agent: Agent[..., Any], arguments: Mapping[str, Any]) -> list[Event]:
+    given = (arguments.get(one.name) for one in agent.signature.inputs)
+    items = (item for value in given for item in (value if isinstance(value, list) else [value]))
+    return [item for item in items if isinstance(item, Event)]
+
+
+def _step_of(
+    events: Sequence[Event], surroundings: Surroundings, run_id: str, attempt: int, metadata: Mapping[str, Any]
+) -> FakeContext:
+    called: dict[str, FakeContext] = {}
+
+    async def run_agent(agent: Agent[..., Any], event: Event, identity: str) -> Any:
+        if identity not in called:
+            called[identity] = _step_of([*events, *host.inputs], surroundings, run_id, 1, metadata)
+        own = called[identity]
+        arguments = {agent.signature.inputs[0].name: event} | await surroundings.values_of(agent.signature.resources)
+        call = partial(own._called_directly, bound_handler(agent, arguments, own), agent)
+        return await (call() if agent.is_async else in_thread(call, agent.name))
+
+    host = MemoryHost(events, surroundings, run_agent)
+    return FakeContext(
+        run_id=run_id, attempt=attempt, idempotency_key=host.identity, metadata=metadata, _host=host, _may_emit=()
+    )
 
 
 def context(
@@ -252,16 +182,37 @@ def context(
     attempt: int = 1,
     metadata: Mapping[str, Any] | None = None,
     script: Script | None = None,
+    http: HttpAnswers | None = None,
+    calls: CallAnswers | None = None,
+    mcp: McpAnswers | None = None,
+    resources: Replacements | None = None,
 ) -> FakeContext:
-    """A context whose run holds these events. It remembers `once` results, so passing it twice acts as a retry."""
-    script = script or Script()
-    made = FakeContext(
-        run_id=run_id,
-        attempt=attempt,
-        idempotency_key=uuid.uuid4().hex,
-        metadata=metadata or {},
-        _host=_Memory(events, Clients(Settings(), script), threads=script._threads),
-        _may_emit=(),
-    )
+    """Return a context for calling an agent as a plain function, with no mesh.
+
+    The context reaches nothing that the test has not supplied. If the handler tries to, the test fails with
+    `NotSupplied`, even if the handler catches that error. The context remembers the step's effects, so a second call
+    with the same context acts as a retry.
+
+    Args:
+        events: The events that the run holds already, oldest first. `ctx.get` and `ctx.all` read them.
+        run_id: The id of the run.
+        attempt: The number of the first attempt. It grows by one after each call that fails.
+        metadata: The metadata that the run was published with.
+        script: The replies of the language model.
+        http: What answers `ctx.http`. This is a dict from "METHOD URL" to an answer, a function of the
+            `httpx.Request`, or an httpx transport. An answer is an `httpx.Response`, a status, a dict or list to send
+            as JSON, text, bytes, an exception to raise, or a function that returns one of those.
+        calls: For each agent that the handler calls, or that agent's name, an event, None, an error, a function of the
+            input, a `StandIn`, or the real agent.
+        mcp: A typed function for each MCP tool, by the tool's name. With True, the real MCP servers are used.
+        resources: What the handler and its tools get for each resource, as in `{open_pool: fake}`.
+    """
+    for event in events:
+        if not isinstance(event, Event):
+            raise UsageError(f"context() takes the run's events, and {event!r:.100} is not one. Name its option.")
+        encode(event)
+    surroundings = Surroundings(script or Script(), http, calls, mcp, resources)
+    as_stored = MappingProxyType(jsontext.loads(_metadata_json(metadata or {}).encode()))
+    made = _step_of(events, surroundings, run_id, attempt, as_stored)
     made._effects.allows_a_key_again = True  # Outside an agent's function, nothing shows where an attempt begins.
     return made

@@ -1,0 +1,1 @@
+"""This package opens and closes resources. `handfast.contracts.resources` reads their declarations."""
