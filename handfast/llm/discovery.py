@@ -11,13 +11,22 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import inspect
 import itertools
 import re
 import sys
 import sysconfig
+from collections import ChainMap, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Annotated, Any
 
 from handfast.contracts.declarations import Site
@@ -33,9 +42,12 @@ from handfast.contracts.resources import (
 )
 from handfast.llm.tools import Tool
 
-_MOST_ITEMS = 1000
-"""A larger container holds data, so only its first items are looked at."""
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_MOST_ITEMS, _MOST_VALUES = 250, 20_000
+"""These limit one container and the whole search, since more than that is data and would slow the service's start."""
+_PLAIN = {str, bytes, int, float, bool, type(None)}
+_CACHED = type(functools.cache(int))
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _ANNOTATED = type(Annotated[int, 0])
 _INLINE = re.compile(r"Resource\((\w+)\)")
 
@@ -64,22 +76,20 @@ class _Search:
     """A search collects everything that can be reached from a handler."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
-        self.names = dict.fromkeys(["__init__", "__call__"])
-        """The code that was reached mentions these names, any of which may be an attribute of any holder."""
+        self.names = {"__init__", "__call__"}
+        """The code that was reached mentions these names, any of which may be an attribute of any object."""
         self.functions: list[Callable[..., Any]] = []
         self.specs: list[ResourceSpec] = []
         self.marks: list[Any] = []
         self._handler, self._package = handler, (handler.__module__ or "").partition(".")[0]
-        self._seen: dict[int, object] = {}
-        self._holders: list[object] = []
-        found: list[Any] = [handler]
-        while found:
-            for value in found:  # The list grows meanwhile.
-                if id(value) not in self._seen:
-                    self._seen[id(value)] = value
-                    found += self._visit(value)
-            attributes = (value for holder in self._holders for value in _attributes(holder, self.names))
-            found = [value for value in attributes if id(value) not in self._seen]
+        self._unmentioned: defaultdict[str, list[Any]] = defaultdict(list)
+        """These attributes are followed once some code mentions their name."""
+        seen: dict[int, object] = {}
+        waiting: deque[Any] = deque([handler])
+        while waiting and len(seen) < _MOST_VALUES:
+            if type(value := waiting.popleft()) not in _PLAIN and id(value) not in seen:
+                seen[id(value)] = value
+                waiting += self._visit(value)
 
     def _visit(self, value: Any) -> Iterable[Any]:
         """Note what a value is, and return what it leads to. Only its type is asked, since it may be a lazy proxy."""
@@ -103,10 +113,22 @@ class _Search:
                 return list(itertools.islice(container.__iter__(value), _MOST_ITEMS))
         if issubclass(kind, dict | MappingProxyType):
             return list(itertools.islice(dict.values(value) if issubclass(kind, dict) else value.values(), _MOST_ITEMS))
-        module = value.__name__ if kind is ModuleType else (value if issubclass(kind, type) else kind).__module__
-        if kind is SimpleNamespace or self._is_own(module):
-            self._holders.append(value)
-        return [vars(value).get("__wrapped__")] if kind.__module__ == "functools" and hasattr(value, "__dict__") else ()
+        if kind is _CACHED:
+            return [value.__wrapped__]
+        if kind is ModuleType:
+            return self._mentioned(vars(value)) if self._is_own(vars(value).get("__name__")) else ()
+        if issubclass(kind, type):
+            return [*self._mentioned(vars(value)), *value.__bases__] if self._is_own(value.__module__) else ()
+        if kind is SimpleNamespace or self._is_own(kind.__module__):
+            return [kind, *self._mentioned(_attributes_of(value))]
+        return ()
+
+    def _mentioned(self, attributes: Mapping[str, Any]) -> list[Any]:
+        """Return the attributes whose names have been mentioned, and set the others aside."""
+        found: list[Any] = []
+        for name, value in list(attributes.items()):
+            (found if name in self.names else self._unmentioned[name]).append(value)
+        return found
 
     def _inside(self, function: Any) -> list[Any]:
         """Return what a callable refers to. A partial's function is not noted itself, since it has bound parameters."""
@@ -119,14 +141,15 @@ class _Search:
         wrapped = [vars(function).get("__wrapped__")]
         if function is not self._handler and not self._is_own(function.__globals__.get("__name__")):
             return wrapped
-        scope = dict(function.__globals__)
+        scope = ChainMap({}, function.__globals__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 scope[name] = cell.cell_contents
         found = [*wrapped, function.__defaults__, function.__kwdefaults__]
         found += map(scope.get, function.__code__.co_freevars)
         for code in _with_nested(function.__code__):
-            self.names |= dict.fromkeys(code.co_names)
+            self.names.update(code.co_names)
+            found += [value for name in code.co_names for value in self._unmentioned.pop(name, ())]
             found += map(function.__globals__.get, code.co_names)
             self.marks += _marks_written_in(code, scope)
         return found
@@ -137,16 +160,20 @@ class _Search:
         if package == "handfast" or package in sys.builtin_module_names:
             return False
         file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
-        return package == self._package or (file is not None and not file.startswith(_LIBRARIES))
+        return package == self._package or bool(
+            file and not (file.startswith(_STANDARD_LIBRARY) or _INSTALLED.search(file))
+        )
 
 
-def _attributes(holder: object, names: Iterable[str]) -> Iterator[Any]:
-    for name in names:
-        value = inspect.getattr_static(holder, name, None)
-        if inspect.ismemberdescriptor(value) and not isinstance(holder, type):  # The class has __slots__.
-            with contextlib.suppress(AttributeError):
-                value = value.__get__(holder)
-        yield value
+def _attributes_of(instance: object) -> dict[str, Any]:
+    """Return what an instance holds in its dict and its slots, without going through its `__getattribute__`."""
+    attributes: dict[str, Any] = {}
+    for kind in type(instance).__mro__:
+        for name, slot in vars(kind).items():
+            if type(slot) is MemberDescriptorType or (name == "__dict__" and type(slot) is GetSetDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    attributes |= slot.__get__(instance) if name == "__dict__" else {name: slot.__get__(instance)}
+    return attributes
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -160,8 +187,9 @@ def _marks_written_in(code: CodeType, scope: Mapping[str, Any]) -> list[Any]:
     """Return the resources in the annotations of the functions that this code defines, which do not exist yet."""
     if not any(isinstance(constant, CodeType) for constant in code.co_consts):
         return []
-    # With `from __future__ import annotations`, the annotations are a tuple of texts.
-    texts = [one for group in code.co_consts if isinstance(group, tuple) for one in group if isinstance(one, str)]
+    # An annotation may be text, and with `from __future__ import annotations` they are all in a tuple of texts.
+    constants = (one for group in code.co_consts for one in (group if isinstance(group, tuple) else [group]))
+    texts = [one for one in constants if isinstance(one, str)]
     named = [name for text in texts for name in _INLINE.findall(text)]
     if "Resource" in code.co_names:
         loaded = [one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_DEREF")]

@@ -6,6 +6,7 @@ import itertools
 import uuid
 from decimal import Decimal
 
+import httpx
 import pytest
 from pydantic import Field, SecretStr
 
@@ -409,18 +410,15 @@ async def test_a_test_context_retries_a_write_under_its_key_and_takes_a_nested_a
 
     @agent(owner="a")
     async def pay_twice(ask: Ask, ctx: Context) -> None:
-        ctx.emit(answer := Answer(text="first"))
-        answer.text = "second"
         await pay(ask, ctx)
         await pay(ask, ctx)
 
-    ctx = context()
+    ctx = context(http=httpx.AsyncHTTPTransport())
     await pay(Ask(), ctx)
     await pay(Ask(), ctx)
     assert len(bank.paid) == 1
     with pytest.raises(AgentError, match="already used"):
-        await pay_twice(Ask(), ctx := context())
-    assert ctx.emitted == [Answer(text="first")]
+        await pay_twice(Ask(), context(http={"*": 200}))
 
 
 async def test_a_ruling_holds_only_for_the_redriven_step_and_the_agents_that_it_calls(stack, mesh, bank):

@@ -106,7 +106,7 @@ class LooseAnswer(Event, name="test.answer"):
     [
         (Declined("no"), Answer, "backup failed with DECLINED: no"),
         (Left(), Answer | Left, "flaky may not return test.left"),
-        (None, Answer, "flaky may not return None"),
+        (None, Answer | None, "flaky may not return None"),
         (None, None, "the fallback backup is not registered"),
     ],
 )

@@ -193,13 +193,13 @@ async def test_only_the_allowed_tools_of_an_mcp_server_can_be_called(transport):
         if transport == "http":
             server = f"http://127.0.0.1:{(port := free_port())}/mcp"
             with pytest.raises(AgentError, match="cannot be reached") as raised:
-                await context().llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
+                await context(mcp=True).llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
             assert raised.value.code == "TOOL_UNAVAILABLE"
             cleanup.callback(child.stop, child.spawn([*command, str(port)]))
             await until(lambda: cleanup.enter_context(socket.socket()).connect_ex(("127.0.0.1", port)) == 0)
         script = Script(tool_call("add", a=1, b=2), tool_call("erase"), tool_call("add", a="x", b=2), LlmRateLimit())
         with pytest.raises(LlmRateLimit):
-            await context(script=script).llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
+            await context(script=script, mcp=True).llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
     assert [tool["function"]["name"] for tool in script.requests[0].tools] == ["add"]
     assert all(part in result for part, result in zip(["3", "no such tool", "a: "], results(script), strict=True))
 
@@ -207,7 +207,7 @@ async def test_only_the_allowed_tools_of_an_mcp_server_can_be_called(transport):
 async def test_mcp_tools_get_names_that_providers_accept_and_every_part_of_a_result_reaches_the_model():
     allowed = ["files.read", "files/read", "files_read", "add", "add", "blank"]
     tools = MCPTools([sys.executable, str(TESTS / "teams/mcp_server.py")], allow=allowed)
-    async with tools.offers(context()) as offers:
+    async with tools.offers(context(mcp=True)) as offers:
         read, names, refuse, add, blank = by_name(offers).values()
         assert all(re.fullmatch(r"files_read_[0-9a-f]{8}", offer.name) for offer in (read, names))
         assert (refuse.name, add.name) == ("files_read", "add")

@@ -9,8 +9,8 @@ import pytest
 PUBLIC_NAMES = {
     "handfast": """
         Add Agent AgentError Blob Breaker Compute Context Escalate Escalated Event Fallback Flow HandfastError
-        MapValues Mesh Move RateLimit Remove Rename Retry Retype Run RunConflict RunFailed Scale Service agent
-        converter join prompt
+        MapValues Mesh Move RateLimit Remove Rename Resource Retry Retype Run RunConflict RunFailed Scale Schedule
+        Service Tick Undo agent converter join prompt
     """,
     "handfast.a2a": "RemoteFailed remote",
     "handfast.contracts": "compare",
@@ -22,10 +22,11 @@ PUBLIC_NAMES = {
         LlmRateLimit LlmRefused LlmTimeout LlmTruncated LlmUnavailable NoConverter Rejected Retired StepLimit Timeout
         ToolUnavailable UndeclaredError UnhandledException WorkerCrashed
     """,
+    "handfast.contracts.resources": "ResourceFailed",
     "handfast.faststream": "AppMesh Unforwarded forward",
     "handfast.llm": "AgentTool Image MCPTools Tool ToolCall ToolError",
     "handfast.telemetry.place": "log_fields",
-    "handfast.testing": "FakeContext Sandbox Script StandIn context tool_call",
+    "handfast.testing": "FakeContext NotSupplied Sandbox SandboxFactory Script StandIn context tool_call",
 }
 
 
