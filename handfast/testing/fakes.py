@@ -9,9 +9,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import threading
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any, TypeVar, cast
 
@@ -118,6 +119,7 @@ class FakeContext(Context):
             host.agent, host.inputs, host.team = agent, _events_among(agent, arguments), agent.owner
             self._forget_the_last_attempt()
             self._may_emit, self._in_a_thread = agent.emits, not agent.is_async
+            self._loop = None if agent.is_async else _loop_for_plain_handlers()
             yield call
         finally:
             host.agent, host.inputs, host.surroundings.passed = None, (), passed_before
@@ -141,6 +143,14 @@ class FakeContext(Context):
                 raise undeclared from error
             raise
         self._has_failed = False
+
+
+@cache
+def _loop_for_plain_handlers() -> asyncio.AbstractEventLoop:
+    """As in a service, `ctx.wait` hands its work to one loop in another thread, on which connections can stay open."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="handfast.testing", daemon=True).start()
+    return loop
 
 
 def _named_arguments(agent: Agent[..., Any], call: partial[Any]) -> dict[str, Any]:

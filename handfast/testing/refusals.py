@@ -99,7 +99,8 @@ def failing_if_swallowed(test: CodeType) -> Iterator[None]:
 
 def _has_reached(test: CodeType, error: Exception) -> bool:
     """A traceback begins at the frame that caught the error. A function that takes a Context is under test."""
-    assert error.__traceback__
+    if error.__traceback__ is None:  # `assertRaises` of unittest has caught it, and dropped its traceback.
+        return True
     frame = error.__traceback__.tb_frame
     code = frame.f_code
     if code is test or frame.f_globals.get("__name__", "").startswith("_pytest."):

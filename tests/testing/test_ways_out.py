@@ -87,6 +87,16 @@ async def test_a_request_of_a_tool_or_a_remote_agent_is_refused(bank):
     assert bank.paid == []
 
 
+async def test_a_plain_handler_reaches_a_real_server_if_the_test_says_so(bank):
+    @agent(owner="a")
+    def pay(ask: Ask, ctx: Context) -> None:
+        for cents in (1, 2):
+            ctx.wait(ctx.http.post(bank.url, json=cents))
+
+    await asyncio.to_thread(pay, Ask(), context(http=httpx.AsyncHTTPTransport()))
+    assert bank.paid == [1, 2]
+
+
 SWALLOWING = """
 import asyncio, contextlib, pytest
 from handfast.testing import NotSupplied, context
