@@ -68,7 +68,7 @@ def resources_of_tools(handler: Callable[..., Any]) -> list[ResourceSpec]:
 def _marks_of(function: Callable[..., Any], site: Site) -> Iterator[Any]:
     with contextlib.suppress(TypeError, ValueError):  # It has no signature, so it is no tool.
         for parameter in open_parameters(function):
-            with contextlib.suppress(DeclarationError):
+            with contextlib.suppress(Exception):  # An annotation's text may raise anything.
                 yield from marks_in(hint_of(parameter, function, site))
 
 
@@ -89,7 +89,8 @@ class _Search:
         while waiting and len(seen) < _MOST_VALUES:
             if type(value := waiting.popleft()) not in _PLAIN and id(value) not in seen:
                 seen[id(value)] = value
-                waiting += self._visit(value)
+                with contextlib.suppress(Exception):  # An object that cannot be inspected must not stop a service.
+                    waiting += self._visit(value)
 
     def _visit(self, value: Any) -> Iterable[Any]:
         """Note what a value is, and return what it leads to. Only its type is asked, since it may be a lazy proxy."""
@@ -105,8 +106,7 @@ class _Search:
         if issubclass(kind, property | functools.cached_property):
             return [value.fget if issubclass(kind, property) else value.func]
         if kind is _ANNOTATED or kind.__name__ == "TypeAliasType":  # A tool that is defined in the code may use it.
-            with contextlib.suppress(NameError):
-                self.marks += marks_in(value)
+            self.marks += marks_in(value)
             return ()
         for container in (list, tuple, set, frozenset):
             if issubclass(kind, container):

@@ -95,14 +95,18 @@ async def test_a_long_history_is_summarised_to_fit_and_a_replay_asks_for_nothing
     pages, script = [], Script(*[reply] * 40)
     ctx = context(script=script)
     options = {"system": "RULES", "tools": [read], "context_budget": 600}
-    assert await ctx.llm.ask("TASK", **options) == "done"
+
+    @agent(owner="a")
+    async def think(ask: Ask, ctx: Context) -> Answer:
+        return Answer(text=await ctx.llm.ask("TASK", **options))
+
+    assert (await think(Ask(), ctx)).text == "done"
     turns = [request.messages for request in script.requests if request.tools]
     assert max(map(size, turns)) <= 600 * 3
     assert [message["content"][-7:] for message in turns[-1][:3]] == ["RULES", "TASK", "SUMMARY"]
     assert turns[-1][3]["role"] == "assistant"
     asked = len(script.requests)
-    ctx._called_directly(lambda: None)
-    assert (await ctx.llm.ask("TASK", **options), len(script.requests)) == ("done", asked)
+    assert ((await think(Ask(), ctx)).text, len(script.requests)) == ("done", asked)
 
 
 def thinker(*tools, **options):
