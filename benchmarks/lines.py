@@ -17,7 +17,7 @@ import psutil
 from rig import Rig, in_lanes, measure
 
 from handfast import Event, agent
-from handfast.engine.dispatcher import line_key
+from handfast.engine.journal import line_key
 
 KEYS, STEP = 1000, 0.05
 

@@ -6,6 +6,7 @@ import csv
 import re
 import sys
 from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
 from datetime import datetime
 from typing import Literal
 
@@ -20,6 +21,7 @@ from handfast.coordinator.times import time_from
 from handfast.coordinator.views.audit import AuditRow
 from handfast.coordinator.views.models import to_json
 from handfast.ops.replay import Replay, Replayed
+from handfast.resources.shared import SharedResources
 
 # A spreadsheet may skip spaces first, and some take the full-width signs too.
 _FORMULA = re.compile("\\s*[=+\\-@\uff1d\uff0b\uff0d\uff20]")
@@ -128,7 +130,16 @@ def _print_audit(rows: list[AuditRow], *, with_run: bool) -> None:
     print_table(columns + ["model"] * has_models, cells, empty="Nothing happened in that time.")
 
 
-async def replay(agent: str, target: str, /, *, run: str | None = None, limit: int = 50, json: AsJson = False) -> None:
+async def replay(
+    agent: str,
+    target: str,
+    /,
+    *,
+    run: str | None = None,
+    limit: int = 50,
+    open_resources: bool = False,
+    json: AsJson = False,
+) -> None:
     """Run new code on an agent's stored inputs, and show how its outputs differ. Nothing is written to the mesh.
 
     Args:
@@ -136,9 +147,10 @@ async def replay(agent: str, target: str, /, *, run: str | None = None, limit: i
         target: The file or module with its new code.
         run: Only this run's steps.
         limit: How many of its latest steps.
+        open_resources: Really open the agent's resources. The new code can then write through them.
     """
     with prints_aside():
-        results = await _replayed(agent, target, run, limit)
+        results = await _replayed(agent, target, run, limit, open_resources=open_resources)
     if not results:
         raise Refusal(f"{agent} has no ended step {'in that run ' * (run is not None)}to replay.")
     counts = {verdict: sum(one.verdict == verdict for one in results) for verdict in ("same", "differs", "refused")}
@@ -153,9 +165,10 @@ async def replay(agent: str, target: str, /, *, run: str | None = None, limit: i
     say(f"Of {plural(len(results), 'step')}: {summary}")
 
 
-async def _replayed(agent: str, target: str, run: str | None, limit: int) -> list[Replayed]:
+async def _replayed(agent: str, target: str, run: str | None, limit: int, *, open_resources: bool) -> list[Replayed]:
     declared = load([target])
-    async with Mesh() as mesh:
+    async with Mesh() as mesh, AsyncExitStack() as cleanup:
+        cleanup.push_async_callback((resources := SharedResources()).close)
         catalog = await mesh.registry.refresh()
         agents = {
             name: one for one in compiled({target: declared}, catalog.snapshot())[target] for name in one.contract.names
@@ -165,7 +178,7 @@ async def _replayed(agent: str, target: str, run: str | None, limit: int) -> lis
         if agent not in agents:
             hint = suggestion(agent, agents) or f" It has: {', '.join(agents)}."
             raise UsageError(f"{target} has no agent {agent!r}.{hint}")
-        replaying = Replay(mesh.bus, mesh.registry, agents[agent])
+        replaying = Replay(mesh.bus, mesh.registry, agents[agent], resources if open_resources else None)
         if run is None:
             return [one async for one in replaying.latest(limit)]
         tree = await mesh.run(run).tree()

@@ -25,7 +25,7 @@ LONGEST_EVENT_NAME = 128
 LONGEST_DURATION = timedelta(days=3650)
 
 _MACHINERY = re.compile(
-    r"(handfast\.(contracts|core|llm|agents|engine|flows|coordinator|ops|testing|a2a|faststream)"
+    r"(handfast\.(contracts|core|resources|llm|agents|engine|flows|coordinator|ops|testing|a2a|faststream)"
     r"|pydantic|abc|typing)(\.|$)"
 )
 

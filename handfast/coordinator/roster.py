@@ -18,8 +18,18 @@ from handfast.core.entries import Outcome
 from handfast.core.facts import OUT, matching
 from handfast.core.step import Step
 from handfast.engine.admission import circuit_of, state_keys
-from handfast.engine.dispatcher import checkpoint_of, line_key
-from handfast.engine.journal import FAILURES, INBOX, Overtaken, append, draft_outcome, relay, row_address, row_pattern
+from handfast.engine.journal import (
+    FAILURES,
+    INBOX,
+    Overtaken,
+    append,
+    checkpoint_of,
+    draft_outcome,
+    line_key,
+    relay,
+    row_address,
+    row_pattern,
+)
 from handfast.engine.stops import interrupt, withdraw
 
 _OF_WORK: tuple[Purpose, ...] = ("mail", "calls", "dispatches")

@@ -27,7 +27,7 @@ from handfast.bus.feed import Delivered, Feed
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.log import Notification
 from handfast.bus.pull import Puller, Slots
-from handfast.bus.table import Row, Table
+from handfast.bus.table import Row
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import HandfastError
 from handfast.core.entries import Fact, Request
@@ -36,7 +36,7 @@ from handfast.core.line import Checkpoint, Line, Place, lined_since
 from handfast.core.step import Step, draft_dispatch, opens_a_step
 from handfast.engine.admission import pace_of
 from handfast.engine.holders import Holders, wait_at_most
-from handfast.engine.journal import step_begun_by
+from handfast.engine.journal import line_key, step_begun_by
 from handfast.engine.line_keys import LineKeys
 from handfast.engine.runner import Runner
 
@@ -55,14 +55,6 @@ _MOST_PLACES = 1_000_000
 _BYTES_OF_A_PLACE = 20
 """A checkpoint has to fit in one message, and a place never adds more than this to it."""
 _TIME_TO_HAND_OVER = 2.0
-
-
-def line_key(agent: str) -> str:
-    return f"line.{agent}"
-
-
-async def checkpoint_of(table: Table, agent: str) -> Checkpoint:
-    return Checkpoint.parse((await table.get(line_key(agent))).value)
 
 
 class Served(NamedTuple):

@@ -22,6 +22,7 @@ from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import InvalidEvent, StoreFull
 from handfast.core.entries import ESCALATION, Fact, Failed, Outcome, Output, Request, Wait, draft
 from handfast.core.facts import EMITTED, OUT, Address, beside, run_token, step_token
+from handfast.core.line import Checkpoint
 from handfast.core.step import Step
 
 INBOX, FAILURES, CANCELLED = "inbox", "failed", "cancelled"
@@ -181,6 +182,15 @@ async def add_cancelled_row(table: Table, run: str) -> None:
 
 def cancelled_key(run: str) -> str:
     return f"{CANCELLED}.{run}"
+
+
+def line_key(agent: str) -> str:
+    return f"line.{agent}"
+
+
+async def checkpoint_of(table: Table, agent: str) -> Checkpoint:
+    """Return an agent's line as its dispatcher last stored it."""
+    return Checkpoint.parse((await table.get(line_key(agent))).value)
 
 
 async def index_malformed(table: Table, facts: Iterable[Fact]) -> None:

@@ -26,10 +26,10 @@ from handfast.engine.admission import Denied
 from handfast.engine.announcements import announce
 from handfast.engine.attempts import Attempts
 from handfast.engine.calls import may_have_open_calls, stop_open_calls
-from handfast.engine.dispatcher import Served, checkpoint_of, stand_for_election
+from handfast.engine.dispatcher import Served, stand_for_election
 from handfast.engine.effects import StepHost
 from handfast.engine.invoke import invoke
-from handfast.engine.journal import Overtaken, Result, append, index_malformed, read_journal
+from handfast.engine.journal import Overtaken, Result, append, checkpoint_of, index_malformed, read_journal
 from handfast.engine.runner import Attempted, Runner
 from handfast.engine.slots import Slot
 from handfast.engine.stops import stop_step

@@ -109,7 +109,9 @@ class Replay:
         own = (step for step in tree.all_steps if step.agent == self._log_name and step.outcome)
         # A join whose inputs never came had none to give its handler.
         ran = (step for step in own if step.code not in (InputFailed.__error_code__, DeadlineExceeded.__error_code__))
-        steps = [step for step in ran if not (step.call and (step.call.flow or step.call.approval))]
+        steps = [
+            step for step in ran if not (step.call and (step.call.flow or step.call.approval or step.undo_request))
+        ]
         # Of the steps that answered one call, only the last counts, as only a redriven step's last generation does.
         return list({step.identity: step for step in sorted(steps, key=lambda step: step.last_seq)}.values())
 

@@ -24,7 +24,7 @@ from handfast.core.step import Step, draft_due, opens_a_step
 from handfast.core.transition import ApplyDecision, Attempt, climb, next_action
 from handfast.engine.admission import circuit_of, pace_of
 from handfast.engine.announcements import announce, announcement_token
-from handfast.engine.dispatcher import checkpoint_of
+from handfast.engine.journal import checkpoint_of
 from handfast.flows.path import visits_of
 from handfast.flows.waits import has_come
 

@@ -223,7 +223,11 @@ async def test_the_webhook_example_posts_each_escalation(stack, mesh, monkeypatc
         _, case = await escalate(mesh)
         await until(lambda: len(posts) == 2)
         chat.shutdown()
-    assert posts[1] == {"text": f"judge needs somebody from &lt;legal&gt;: UNSURE, score=0.7\nhandfast inbox {case.id}"}
+    assert posts[1]["text"].splitlines() == [
+        "judge needs somebody from &lt;legal&gt;: UNSURE, score=0.7",
+        f"http://127.0.0.1:8080/#/inbox/{case.id.replace('@', '%40')}",
+        f"handfast inbox {case.id}",
+    ]
 
 
 async def test_a_joins_escalation_shows_what_it_gathered(handfast_mesh):

@@ -11,7 +11,7 @@ import pytest
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, Retry, agent, join
 from handfast.contracts.exceptions import DeclarationError
 from handfast.engine import holders
-from handfast.engine.dispatcher import checkpoint_of
+from handfast.engine.journal import checkpoint_of
 from handfast.engine.publisher import Start
 from handfast.flows.format.source import FlowInvalid
 

@@ -26,6 +26,7 @@ from handfast.core.undo import is_at_rest
 from handfast.engine import attempts, cancellation
 from handfast.flows.format.source import FlowInvalid
 from handfast.ops.prune import Pruner
+from handfast.ops.replay import Replay
 
 from support import on_loopback, settled, step_when, until
 from support.events import Answer, Ask, Left, Middle, Right
@@ -111,6 +112,8 @@ async def test_a_cancellation_undoes_each_step_once_newest_first_under_keys_of_t
     assert [(row.agent, row.status, row.verified) for row in rows] == [
         (a, "completed", True) for a in ("book", "reserve")
     ]
+    replay = Replay(mesh.bus, mesh.registry, saga.reserve)
+    assert [step.kind for step in replay.steps_in(await run.tree())] == ["step"]
     assert [row.undoes for row in rows] == [step.id for step in view.steps[1::-1]]
 
 

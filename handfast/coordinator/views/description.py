@@ -46,8 +46,7 @@ from handfast.core.join import due, waits_for
 from handfast.core.run import RunTree
 from handfast.core.step import Status, Step, opens_a_step
 from handfast.engine.admission import circuit_of, pace_of
-from handfast.engine.dispatcher import checkpoint_of
-from handfast.engine.journal import read_latest_generation, step_begun_by
+from handfast.engine.journal import checkpoint_of, read_latest_generation, step_begun_by
 from handfast.engine.threads import thread_at
 from handfast.llm.budget import budget_of
 from handfast.llm.history import ModelTurn, ToolCall
