@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from handfast.contracts.exceptions import HandfastError, RunConflict, RunFailed
     from handfast.contracts.policies import Breaker, Escalate, Fallback, RateLimit, Retry, Undo
     from handfast.contracts.resources import Resource
-    from handfast.contracts.schedule import Schedule, Tick
+    from handfast.contracts.schedule import Schedule, Tick, TickSkipped
     from handfast.contracts.versions.changes import Add, Compute, MapValues, Move, Remove, Rename, Retype, Scale
     from handfast.coordinator.mesh import Mesh
     from handfast.coordinator.run import Run
@@ -37,7 +37,7 @@ else:
             "handfast.contracts.exceptions": ["HandfastError", "RunConflict", "RunFailed"],
             "handfast.contracts.policies": ["Breaker", "Escalate", "Fallback", "RateLimit", "Retry", "Undo"],
             "handfast.contracts.resources": ["Resource"],
-            "handfast.contracts.schedule": ["Schedule", "Tick"],
+            "handfast.contracts.schedule": ["Schedule", "Tick", "TickSkipped"],
             "handfast.contracts.versions.changes": [
                 "Add",
                 "Compute",
@@ -85,6 +85,7 @@ __all__ = [
     "Schedule",
     "Service",
     "Tick",
+    "TickSkipped",
     "Undo",
     "agent",
     "converter",

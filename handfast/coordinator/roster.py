@@ -68,7 +68,7 @@ class Roster:
             fallbacks=self._as_named_now(contract.fallbacks),
             calls=self._as_named_now(contract.called),
             errors=[error.code for error in contract.errors],
-            subscribed=contract.subscribes and not agent.retired,
+            subscribed=contract.publishes_outputs and not agent.retired,
             retired=agent.retired,
             replicas=alive[contract.name],
             backlog=await self.backlog(agent),

@@ -33,7 +33,7 @@ from handfast.flows.builder import Flow
 from handfast.flows.check.compiling import as_served, is_an_earlier_version
 from handfast.flows.decider import FlowDecider
 from handfast.flows.format.source import UnknownAgent
-from handfast.flows.schedule import keep_ticking
+from handfast.engine.schedule import keep_ticking
 from handfast.llm.clients import Clients
 from handfast.llm.discovery import resources_of_tools
 from handfast.llm.wire import Provider
@@ -256,8 +256,8 @@ class Service:
         log, ledger, contract = self._bus.log, self._bus.ledger, worker.contract
         await log.stream.check_permission(Address("-", OUT, worker.log_name, "-", NONE).subject(log.prefix))
         await ledger.stream.check_permission(ledger.subject(f"agent.{worker.log_name}"))
-        if contract.is_scheduled:
-            await log.stream.check_permission(Address("-", OUT, ROOT, "-", contract.input.name).subject(log.prefix))
+        for event_type in contract.first_events:
+            await log.stream.check_permission(Address("-", OUT, ROOT, "-", event_type).subject(log.prefix))
 
     def why_not_ready(self) -> str | None:
         """Return why the service is not taking work, or None if it is."""

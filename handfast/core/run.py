@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Literal
 
 from handfast.contracts.contract import JoinSpec
+from handfast.contracts.schedule import TICK
 from handfast.core.catalog import NEXT, Catalog
 from handfast.core.entries import NO_EFFECTS, Call, Decided, Fact, Memo, Outcome, Redriven, Request, Stopped, Wait
 from handfast.core.facts import ASK, KEYED, LATER, ROOT, Address, fallback_step_id, parse_token, step_id
@@ -82,6 +83,8 @@ class RunTree:
                 self.later.append(fact)
             for agent in self.catalog.owing(fact.address.label, fact.seq):
                 self._begin(agent, fact, step_id(event_id, agent), is_owed=True)
+            if fact.event_type == TICK and fact.address.is_root and (called := fact.output.called):
+                self._begin(called, fact, step_id(event_id, called), is_owed=True)
         for early in self._early_by_cause.pop(event_id, ()):
             self._begin_from(early, parse_token(early.address.step)[0])
 
@@ -205,12 +208,18 @@ class RunTree:
         """Return the event types that can come of a step, however many hops away."""
         return self.catalog.reach(self.catalog.produces(step.agent, step.cause.address.label), barrier, at)
 
-    def scope(self, join: Step, at: float = math.inf, also: Iterable[Fact] = ()) -> tuple[list[Fact], list[Step]]:
+    def scope(
+        self, join: Step, at: float = math.inf, also: Iterable[Fact] | None = None
+    ) -> tuple[list[Fact], list[Step]]:
         """Return the events and steps whose nearest trigger is this join's, among the facts stored by that time.
 
-        Later events follow from the run's first event. `also` has those that count for any other trigger.
+        Later events follow from the run's first event. `also` has those that count for any other trigger, which
+        by default are all that the join expects from a publisher.
         """
         trigger = join.cause
+        if also is None:
+            external = self.catalog.external(join.agent, trigger.seq)
+            also = [fact for fact in self.later if fact.event_type in external]
         events: list[Fact] = []
         steps: list[Step] = []
         found = [trigger, *(self.later if trigger.address.agent == ROOT else also)]

@@ -54,9 +54,9 @@ class Party(BaseModel, frozen=True):
 def writers_in(contract: Contract) -> Iterator[Party]:
     """Return a party for each event that the agent writes for others to read.
 
-    The return value of an agent that does not subscribe reaches only its caller, so it is left out.
+    The return value of an agent that is only called reaches only its caller, so it is left out.
     """
-    specs = contract.writes if contract.subscribes else contract.emits
+    specs = contract.writes if contract.publishes_outputs else contract.emits
     return (Party(name=contract.name, owner=contract.owner, spec=spec) for spec in specs)
 
 

@@ -61,7 +61,6 @@ class JoinDecider(AgentDecider):
     async def attempt(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
         if step.undo_request:
             return await super().attempt(agent, step, again)
-        self._about_to_run.discard(step)
         if step.choice and not step.journal:
             return await self._attempt_before_any_fact(agent, step, again)
         closing = await self.log.closing(step.closing) if step.closing else None
@@ -125,6 +124,7 @@ class JoinDecider(AgentDecider):
         self._matcher.closed.add(step.cause.seq)
 
     async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
+        self._about_to_run.discard(step)  # Only now does the step surely hold a slot, by which it is counted.
         arguments = await super().arguments(agent, step)
         if step.undo_request:
             return arguments
@@ -189,7 +189,7 @@ class JoinDecider(AgentDecider):
         fact = delivery.fact
         if fact.is_malformed:  # It has no lineage, yet it may end a step.
             await self._matcher.wake(delivery._replace(again=True), None)
-        elif trigger := fact.ancestor(self._trigger):
+        elif (trigger := fact.ancestor(self._trigger)) or self._matcher.is_late(fact):
             await self._matcher.wake(delivery, trigger)
 
     # Deadlines.

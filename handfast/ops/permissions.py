@@ -92,7 +92,7 @@ class Permissions:
             f"{ns}.table.{THREADS}.{run_token(contract.owner)}.*",
             f"{ns}.table.*.*.*.*.{run_token(name)}.*.*",
             *(f"{ns}.table.{state}.{name}" for state in ("breaker", "rate", "schedule", "line")),
-            *([f"{ns}.run.*.out._root.*.{label_token(contract.input.name)}"] if contract.is_scheduled else ()),
+            *(f"{ns}.run.*.out._root.*.{label_token(event_type)}" for event_type in contract.first_events),
         ]
 
     def _consuming(self, names: Iterable[str]) -> list[str]:

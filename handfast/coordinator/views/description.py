@@ -42,7 +42,7 @@ from handfast.core import undo
 from handfast.core.catalog import Catalog
 from handfast.core.entries import QUEUED, TOOL, TURN, Fact, Wait
 from handfast.core.facts import LATER, ROOT
-from handfast.core.join import due, waits_for
+from handfast.core.join import due, waits_for, waits_only_for_agents
 from handfast.core.run import RunTree
 from handfast.core.step import Status, Step, opens_a_step
 from handfast.engine.admission import circuit_of, pace_of
@@ -77,7 +77,7 @@ class Description:
         open_steps = [step for step in (*tree.steps, *undos) if step.is_open()]
         # A live join that waits for others is not itself what the run is waiting on.
         names = {step: tree.name_of(step) for step in open_steps}
-        waiting_on = {name for step, name in names.items() if not (self.alive[name] and self._awaited(step))}
+        waiting_on = {name for step, name in names.items() if not (self.alive[name] and self._waits_for_others(step))}
         if not names:  # An undo that is due and has not begun waits for its agent, and a cancelled call may finish.
             open_steps = [one.step for one in undo.due(tree, self._undoings)]
             open_steps += [step for step in tree.calls.values() if tree.cancellation and step.is_finishing]
@@ -182,6 +182,10 @@ class Description:
             inputs=[await event_view(log, self.tree.catalog, fact, with_data=True) for fact in inputs],
             outputs=[await event_view(log, self.tree.catalog, fact, with_data=True) for fact in outputs_of(step)],
         )
+
+    def _waits_for_others(self, step: Step) -> bool:
+        spec = self.tree.join_of(step)
+        return spec is not None and step.gathering and waits_only_for_agents(spec, step, self.tree)
 
     def _awaited(self, step: Step) -> list[str]:
         spec = self.tree.join_of(step)

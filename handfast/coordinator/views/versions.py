@@ -107,7 +107,7 @@ def others_of(proposal: Proposal) -> list[Party]:
     for link in links_of(proposal):
         parties += [link.party(link.sends, "writes")] if link.sends else []
         parties += [link.party(spec, "reads") for spec in link.reads if link.kind != "fallback"]
-    answering = (one for one in proposal.new.values() if not one.subscribes)
+    answering = (one for one in proposal.new.values() if not one.publishes_outputs)
     return parties + [Party(name=one.name, owner=one.owner, spec=spec) for one in answering for spec in one.outputs]
 
 

@@ -38,7 +38,7 @@ def of_mesh(contracts: Iterable[Contract]) -> str:
         links += [f"  {events[spec.name]} --> {ids[name]}" for spec in contract.reads if contract.subscribes]
         links += [
             f"  {ids[name]} --> {events[spec.name]}"
-            for spec in (contract.writes if contract.subscribes else contract.emits)
+            for spec in (contract.writes if contract.publishes_outputs else contract.emits)
         ]
         for verb, others in (("fallback", contract.fallbacks), ("calls", contract.called)):
             links += [f"  {ids[name]} -.->|{verb}| {ids[other]}" for other in dict.fromkeys(others) if other in ids]
