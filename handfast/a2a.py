@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Unpack
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from typing import Any, TypeVar, Unpack
 
 import httpx
 
@@ -44,6 +44,8 @@ _LONGEST_PAUSE = 5.0
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _GOING_ON = (a2a.TASK_STATE_UNSPECIFIED, a2a.TASK_STATE_SUBMITTED, a2a.TASK_STATE_WORKING)
 
+In = TypeVar("In", bound=Event)
+Out = TypeVar("Out", bound=Event)
 Headers = Mapping[str, str] | Callable[[], Mapping[str, str]]
 
 
@@ -58,14 +60,14 @@ def remote(
     url: str,
     *,
     owner: str,
-    input: type[Event],
-    output: type[Event],
+    input: type[In],
+    output: type[Out],
     headers: Headers | None = None,
-    text: Callable[[Any], str] | None = None,
+    text: Callable[[In], str] | None = None,
     artifact: str | None = None,
     description: str = "",
     **options: Unpack[Options],
-) -> Agent[..., Any]:
+) -> Agent[[In, Context], Coroutine[Any, Any, Out]]:
     """Declare an agent that sends its input to a remote A2A agent, and returns that agent's answer.
 
     The remote agent's card is read from /.well-known/ under `url`. The input is sent as a data part, or as the string
@@ -82,7 +84,7 @@ def remote(
     }
     codes = {error.__error_code__: error for error in ladders if hasattr(error, "__error_code__")}
 
-    async def handle(event: Event, ctx: Context) -> Event:
+    async def handle(event: In, ctx: Context) -> Out:
         ctx.http.headers.update(given := (headers() if callable(headers) else headers) or {})
         secrets.declare_given(given)
         # The message's id makes the task start once. Each request has a new JSON-RPC id, and polls are writes too.
@@ -172,7 +174,7 @@ async def _polled(client: Client, task: a2a.Task, ctx: Context) -> a2a.Task:
     return task
 
 
-def _result(task: a2a.Task, output: type[Event], codes: Mapping[str, type[AgentError]], artifact: str | None) -> Event:
+def _result(task: a2a.Task, output: type[Out], codes: Mapping[str, type[AgentError]], artifact: str | None) -> Out:
     said = list(task.status.message.parts)
     if task.status.state != a2a.TASK_STATE_COMPLETED:
         reason = " ".join(part.text for part in said if part.text)

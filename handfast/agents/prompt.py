@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import string
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, TypeVar, Unpack
 
 from handfast.agents.agent import Agent, Options, check_options
 from handfast.agents.context import Context
@@ -17,21 +17,27 @@ from handfast.contracts.signature import read_signature
 from handfast.llm.ask import AskOptions, read_options
 from handfast.llm.prompts import blobs_in, with_files
 
+In = TypeVar("In", bound=Event)
+Out = TypeVar("Out", bound=Event)
+
 
 def prompt(
     template: str, /, *, owner: str = "", ask: AskOptions | None = None, **options: Unpack[Options]
-) -> Callable[[Callable[[Any], Event]], Agent[..., Any]]:
+) -> Callable[[Callable[[In], Out]], Agent[[In, Context], Coroutine[Any, Any, Out]]]:
     """Declare an agent that fills in a template from its input event, and asks a language model for its output.
 
     Each `{field}` in the template names a field of the input. The function gives only the name and the types, and its
     body is never run. The model is also given the files in the fields that the template names. `ask` holds options for
     `ctx.llm.ask`, of which `thread` is a template too.
+
+    Write the body as `raise NotImplementedError`. A body of `...` works too, but mypy reports it as `empty-body` under
+    any decorator. The agent is an async function of the event and a context, which is how a test calls it.
     """
     check_options(owner, options)
     asking = ask or AskOptions()
     read_options(asking)
 
-    def declare(stub: Callable[[Any], Event]) -> Agent[..., Any]:
+    def declare(stub: Callable[[In], Out]) -> Agent[[In, Context], Coroutine[Any, Any, Out]]:
         site = Site.here()
         signature = read_signature(stub, Context, site)
         if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.context or signature.may_return_none:
@@ -41,11 +47,11 @@ def prompt(
         for text in (template, thread or ""):
             _check_template(text, given.model, site)
 
-        async def handler(event: Event, ctx: Context) -> Event:
+        async def handler(event: In, ctx: Context) -> Out:
             formatter = _FormatterOfFiles()
             text = formatter.vformat(template, (), dict(event))
             chosen = asking | AskOptions(thread=_thread_of(thread, event)) if thread else asking
-            answer: Event = await ctx.llm._ask(with_files(text, formatter.files), output, chosen, template)
+            answer: Out = await ctx.llm._ask(with_files(text, formatter.files), output, chosen, template)
             return answer
 
         functools.update_wrapper(handler, stub, ("__module__", "__name__", "__qualname__", "__doc__"))

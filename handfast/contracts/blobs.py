@@ -71,8 +71,11 @@ class Blob:
     name: str
     """This is the sender's own text, so it may not be safe to use as a path."""
     content_type: str
+    """This is the media type that the sender gave, or that was guessed from the name."""
     size: int
+    """This is the number of bytes."""
     sha256: str
+    """This is the hash of the bytes, in hex."""
     _data: bytes | None
     _source: Source | None
 

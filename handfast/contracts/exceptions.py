@@ -130,7 +130,16 @@ class RunFailed(Refusal):
         quotes_exception: bool = False,
     ) -> None:
         super().__init__(run_id, code, reason, agent, detail)
-        self.run_id, self.code, self.reason, self.agent, self.detail = run_id, code, reason, agent, detail or {}
+        self.run_id = run_id
+        """This names the run."""
+        self.code = code
+        """This is the failed step's error code, or else CANCELLED, NO_RESULT or UNHANDLED."""
+        self.reason = reason
+        """This explains the failure to a person."""
+        self.agent = agent
+        """This names the agent that failed, if one did."""
+        self.detail = detail or {}
+        """This holds the fields of the error that was raised."""
         self.quotes_exception = quotes_exception
         """This is true if the reason may quote an unexpected exception, which the gateway hides from publishers."""
 

@@ -54,6 +54,11 @@ class Connected(Protocol):
 
 
 class Run:
+    """A handle on one run, with which a client waits for its result, adds events to it and reads it.
+
+    `Mesh.publish`, `Mesh.call` and `Mesh.run` return one. The run itself is in the log, and goes on without the handle.
+    """
+
     def __init__(
         self,
         mesh: Connected,
@@ -64,7 +69,9 @@ class Run:
         later: Fact | None = None,
     ) -> None:
         """`later` is an event that was added to the run. The results are then those that follow from it."""
-        self.id, self._later = run_id, later
+        self.id = run_id
+        """This is the id that the run was published with."""
+        self._later = later
         self.unhandled = unhandled
         """Whether `publish` found that no agent is subscribed to the event."""
         self._mesh, self._log, self._token = mesh, mesh.bus.log, run_token(run_id)
@@ -72,13 +79,14 @@ class Run:
 
     @property
     def run_id(self) -> str:
+        """This is another name for `id`."""
         return self.id
 
     def __repr__(self) -> str:
         return f"<run {self.id!r}>"
 
     async def result(self, model: type[E], timeout: Duration | None = None) -> E:
-        """The first event of this type that follows from the event that was published for this handle.
+        """Wait for the first event of this type that follows from the event that was published for this handle.
 
         Raises RunFailed as soon as it can no longer come, and TimeoutError at the timeout. The run goes on regardless.
         """
@@ -143,7 +151,7 @@ class Run:
         return Run(self._mesh, self.id, root, later=stored.fact)
 
     async def answer(self, timeout: Duration | None = None) -> Answer:
-        """For a run that began with `mesh.call`: what the agent returned, as JSON. Raises as `result` does."""
+        """Wait for the answer to a run that began with `mesh.call`, as JSON. Raises as `result` does."""
         limit = None if timeout is None else as_seconds(timeout)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limit), aclosing(self.trees()) as trees:
@@ -172,14 +180,15 @@ class Run:
         return None
 
     async def show(self, *, data: bool = True) -> RunView:
-        """Its status, steps and events. With `data=False`, the events' data is not fetched."""
+        """Return its status, steps and events. With `data=False`, the events' data is not fetched."""
         return await (await self._description(await self.tree())).whole(data=data)
 
     async def step(self, step_id: str) -> StepDetail:
-        """What one step, and those that were taken for it, received and produced."""
+        """Return what one step, and those that were taken for it, received and produced."""
         return await Description(self._mesh.bus, self._mesh.reader, await self.tree(), Counter()).detail(step_id)
 
     async def audit(self, *, verify: bool = False) -> list[AuditRow]:
+        """Return the run's audit trail. With `verify`, each hash is worked out again from the stored data."""
         return await Audit(self._log, verify).of_run(await self.tree())
 
     async def published_by(self) -> str | None:
@@ -187,6 +196,7 @@ class Run:
         return (await self.root()).output.published_by or None
 
     async def metadata(self) -> dict[str, Any]:
+        """Return the metadata that the run was published with."""
         return await metadata_of(self._log, await self.root())
 
     async def stored(self, sha256: str) -> bytes:

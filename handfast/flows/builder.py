@@ -20,6 +20,8 @@ Form = type[BaseModel] | Mapping[str, Any]
 
 
 class NodeOptions(TypedDict, total=False):
+    """These are the keys that a node has beside its `params`, in the form that a flow's file gives them."""
+
     timeout: Time
     errors: Mapping[str, Sequence[Mapping[str, Any]]]
     set: Mapping[str, Any]
@@ -27,6 +29,8 @@ class NodeOptions(TypedDict, total=False):
 
 
 class FlowOptions(TypedDict, total=False):
+    """These are the further keys at the top of a flow, in the form that a flow's file gives them."""
+
     description: str
     formerly: str | Sequence[str]
     schemas: Mapping[str, Mapping[str, Any]]
@@ -77,17 +81,21 @@ class Flow:
 
     @property
     def name(self) -> str:
+        """This is the flow's id, which is its name as an agent."""
         return parse(self.source).id
 
     @property
     def owner(self) -> str:
+        """This is the team that runs the flow."""
         return parse(self.source).owner
 
     @property
     def formerly(self) -> tuple[str, ...]:
+        """These are the names of the agents that the flow takes over."""
         return tuple(parse(self.source).formerly)
 
     def document(self) -> dict[str, Any]:
+        """Return the document that the flow's YAML or JSON file would hold."""
         return parse(self.source).data()
 
     def agent(
@@ -100,6 +108,7 @@ class Flow:
         returns: str | Sequence[str] | None = None,
         **options: Unpack[NodeOptions],
     ) -> str:
+        """Add a node that calls an agent. `sends` and `returns` name event versions, as in `claim.submitted@1`."""
         name = agent if isinstance(agent, str) else agent.name
         return self._node(id, "agent", options, agent=name, input=input, sends=sends, returns=returns)
 
@@ -114,6 +123,7 @@ class Flow:
         max_tokens: int | None = None,
         **options: Unpack[NodeOptions],
     ) -> str:
+        """Add a node that asks a language model. Its output is `{text}`, or an object that fits `output`."""
         return self._node(
             id, "llm", options, prompt=prompt, output=_schema(output), system=system, model=model, max_tokens=max_tokens
         )
@@ -130,19 +140,23 @@ class Flow:
         response: Mapping[str, Any] | None = None,
         **options: Unpack[NodeOptions],
     ) -> str:
+        """Add a node that sends a request. Its output is `{status, body}`, and `response` is the body's JSON Schema."""
         return self._node(
             id, "http", options, url=url, method=method, headers=headers, query=query, body=body, response=response
         )
 
     def transform(self, id: str, value: Any, **options: Unpack[NodeOptions]) -> str:
+        """Add a node whose output is `value`, with each `{{...}}` in it worked out."""
         return self._node(id, "transform", options, value=value)
 
     def condition(self, id: str, expression: str, *, error: str | None = None, **options: Unpack[NodeOptions]) -> str:
+        """Add a node whose output is true or false. With `error`, it fails with that code instead of giving false."""
         return self._node(id, "condition", options, expression=expression, error=error)
 
     def loop(
         self, id: str, over: Any, do: Mapping[str, Any], *, concurrency: int = 4, **options: Unpack[NodeOptions]
     ) -> str:
+        """Add a node that runs the node `do` for each item of `over`. Its output is the list of results, in order."""
         return self._node(id, "loop", options, over=over, do=do, concurrency=concurrency)
 
     def approval(
@@ -155,6 +169,7 @@ class Flow:
         form: Form | None = None,
         **options: Unpack[NodeOptions],
     ) -> str:
+        """Add a node that asks the group `to`. Its output is the form that a person fills in, or else `{approved}`."""
         return self._node(id, "approval", options, to=to, question=question, show=show, form=_schema(form))
 
     def wait(
@@ -166,14 +181,17 @@ class Flow:
         event: str | type[Event] | None = None,
         **options: Unpack[NodeOptions],
     ) -> str:
+        """Add a node that waits for a duration, until a time, or for an event of the run. Give one of the three."""
         return self._node(id, "wait", options, duration=duration, until=until, event=event and self._name(event))
 
     def output(self, id: str, value: Any) -> str:
+        """Add a node that gives the flow's result."""
         return self._node(id, "output", {}, value=value)
 
     def edge(
         self, source: str, to: str, *, condition: str | None = None, default: bool = False, error: str | None = None
     ) -> None:
+        """Connect two nodes. The edge may have a `condition`, be the `default` among those, or be for an `error`."""
         self._add("edges", {"from": source, "to": to, "condition": condition, "default": default, "error": error})
 
     def chain(self, *nodes: str) -> None:

@@ -41,12 +41,15 @@ class AskOptions(TypedDict, total=False):
     model: str | Sequence[str]
     """This names a language model, or several to try in order. The default is HANDFAST_MODEL."""
     system: str
+    """These are the model's instructions."""
     tools: Sequence[Toolset | Callable[..., Any]]
+    """The model may call these functions, agents and toolsets, and nothing else."""
     repairs: int
     """The model is shown the errors in an invalid answer, and asked again, at most this many times."""
     max_turns: int
     """The model may answer with tool calls at most this many times."""
     max_tokens: int
+    """One answer may have this many tokens. Thinking gets room on top."""
     max_tool_output: int
     """A tool's result is cut off after this many characters."""
     context_budget: int
@@ -77,8 +80,15 @@ class LLM:
     @overload
     async def ask(self, prompt: Prompt, *, output: type[T], **options: Unpack[AskOptions]) -> T: ...
 
+    @overload  # A union or a Literal is not a class, so `type[T]` does not match it.
+    async def ask(self, prompt: Prompt, *, output: object, **options: Unpack[AskOptions]) -> Any: ...
+
     async def ask(self, prompt: Prompt, *, output: Any = str, **options: Unpack[AskOptions]) -> Any:
-        """Ask a model, and return its answer as a valid `output`. Every failure raises an error with a code."""
+        """Ask a language model, and return its answer as a valid `output`.
+
+        The prompt is text, a list of texts, `File`s and `Image`s, or a list of chat messages. `output` is any type that
+        Pydantic can validate. Every failure raises an error with a code.
+        """
         return await self._ask(prompt, output, options)
 
     async def _ask(self, prompt: Prompt, output: Any, options: AskOptions, template: str | None = None) -> Any:

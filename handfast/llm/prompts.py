@@ -56,7 +56,9 @@ class File:
         return {"type": "attachment", "attachment": described}
 
 
-Prompt = str | Sequence[str | Image | File] | Sequence[Mapping[str, Any]]
+# With a union of two sequence types, mypy would infer `list[object]` for `[text, Image(...)]` and refuse it.
+Prompt = str | Sequence[str | Image | File | Mapping[str, Any]]
+"""A prompt is text, a list of texts, pictures and files, or a list of chat messages. The two lists cannot be mixed."""
 
 
 def blobs_in(value: object) -> Iterator[Blob]:
