@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-soak console test-web test-edges test-cluster test-releases test-deploy test-model bench chaos lint requirements
+.PHONY: demo test test-soak docs test-docs console test-web test-edges test-cluster test-releases test-deploy test-model bench chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
@@ -12,8 +12,19 @@ test: .venv/tools
 	$(BIN)/pytest -n 4 --dist worksteal -m "not soak" $(ARGS)
 
 # The tests that start or kill many processes, most of the manual's examples, and more seeds for the random tests.
+# The examples' types are checked here too, which needs Node.js.
 test-soak: .venv/tools
 	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)
+
+# Builds the manual as a static site, in site/. A broken link, or a page that the README does not list, fails it.
+docs: .venv/tools
+	rm -rf site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/site --doctree-dir .docs_cache . site
+	@echo "Open site/index.html in a browser."
+
+# The site's reference, its search in Chromium, and the mistakes that fail its build.
+test-docs: docs
+	$(BIN)/pytest tests/system/docs $(ARGS)
 
 # Builds the console again if its source has changed. Needs Node.js.
 console: .venv/tools
@@ -57,6 +68,7 @@ lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy docs/site
 	$(BIN)/lint-imports
 
 # Pins the newest versions that fit pyproject.toml. Needs uv.
