@@ -21,6 +21,7 @@ toc_object_entries_show_parents = "hide"
 python_maximum_signature_line_length = 88
 
 html_theme = "furo"
+pygments_dark_style = "github-dark"
 html_title = "handfast"
 html_copy_source = False
 html_show_copyright = False
@@ -32,3 +33,4 @@ html_theme_options: dict[str, object] = {"top_of_page_buttons": []}
 
 # The copy button takes a transcript's commands, without their prompts and output.
 copybutton_exclude = ".linenos, .gp, .go"
+copybutton_selector = "div:not(.highlight-diff) > div.highlight > pre"

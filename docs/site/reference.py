@@ -161,7 +161,8 @@ class Reference:
         assert isinstance(one, griffe.Attribute)
         if not is_member:
             return _directive("type", one.name, f":canonical: {one.value}\n", text)
-        return _directive("attribute", one.name, f":type: {one.annotation}\n" if one.annotation else "", text)
+        annotation = f":type: {one.annotation}\n" if one.annotation else ""
+        return _directive("attribute", one.name, f"{annotation}:no-contents-entry:\n", text)
 
     def _class(self, cls: griffe.Class, text: str, *, is_public: bool) -> str:
         initializers = _signatures(cls)

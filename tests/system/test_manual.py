@@ -20,8 +20,8 @@ from support.manual import PAGES, Command, File, edited, steps
 
 # These commands change nothing, so they may be repeated until the mesh has got as far as the page says.
 READS_ONLY = re.compile(r"(handfast (agents|inbox|runs|show|versions)|cat|grep)( [^|;&>]*)?")
-# An id or a token on a page stands for the one that the command really prints.
-SAMPLE = re.compile(r"(\b[0-9a-f]{24}\b|\bhf_[\w-]+)")
+# An escalation's id or a token on a page stands for the one that the command really prints.
+SAMPLE = re.compile(r"(\b[0-9a-f]{10}(?=@)|\bhf_[\w-]+)")
 
 
 class Reader:
@@ -136,8 +136,8 @@ async def test_the_examples_on_a_page(stack, page, provider):
         ("$ false\n", "exited with 1"),
         ("$ true    # exits with 1\n", "exited with 0"),
         ("$ cat nothing.txt\nsomething\n", "exited with 1"),
-        (f"$ echo word\n{'a' * 24}\n", "did not print"),
-        (f"$ echo {'b' * 24}\n{'a' * 24}\n$ echo {'c' * 24}\n{'a' * 24}\n", "did not print"),
+        ("$ echo word@run\naaaaaaaaaa@run\n", "did not print"),
+        ("$ echo bbbbbbbbbb@r\naaaaaaaaaa@r\n$ echo cccccccccc@r\naaaaaaaaaa@r\n", "did not print"),
     ],
 )
 async def test_a_page_that_is_wrong_fails(stack, transcript, problem):

@@ -18,25 +18,27 @@ from support import ROOT, TESTS
 from support.manual import PAGES, File, steps
 from system.test_public_names import PUBLIC_NAMES
 
-pytestmark = pytest.mark.soak
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(600)]
 
 
 def write_examples(folder):
-    """Write a package for each page, with a module for each state that one of its files goes through."""
+    """Write a package for each page, with a module for each state that one of its files goes through.
+
+    A file that imports another gets that one's last state.
+    """
     for page in PAGES:
         package = folder / "page_{}".format(page.stem.lower().replace("-", "_"))
-        modules = {}
-        for number, step in enumerate(steps(page.read_text()), 1):
-            if isinstance(step, File) and step.name.endswith(".py"):
-                text = step.text
-                for name, module in modules.items():
-                    text = re.sub(rf"^from {re.escape(name)} import", f"from .{module} import", text, flags=re.M)
-                    text = re.sub(rf"^import {re.escape(name)}$", f"from . import {module} as {name}", text, flags=re.M)
-                name = step.name.removesuffix(".py").replace("/", ".")
-                modules[name] = f"{name.replace('.', '_')}_{number}"
-                package.mkdir(exist_ok=True)
-                (package / "__init__.py").touch()
-                (package / f"{modules[name]}.py").write_text(text)
+        package.mkdir()
+        (package / "__init__.py").touch()
+        files = [step for step in steps(page.read_text()) if isinstance(step, File) and step.name.endswith(".py")]
+        names = [file.name.removesuffix(".py").replace("/", ".") for file in files]
+        modules = [f"{name.replace('.', '_')}_{number}" for number, name in enumerate(names, 1)]
+        for file, own_module in zip(files, modules, strict=True):
+            text = file.text
+            for name, module in dict(zip(names, modules, strict=True)).items():
+                text = re.sub(rf"^from {re.escape(name)} import", f"from .{module} import", text, flags=re.M)
+                text = re.sub(rf"^import {re.escape(name)}$", f"from . import {module} as {name}", text, flags=re.M)
+            (package / f"{own_module}.py").write_text(text)
 
 
 def write_imports(folder):
@@ -47,8 +49,11 @@ def write_imports(folder):
 
 
 def run_mypy(folder, python):
-    command = [sys.executable, "-m", "mypy", "--strict", "--output=json", "--python-executable", python]
-    command += ["--config-file=", "--cache-dir", ROOT / ".mypy_cache/manual", "."]
+    # Reading the dependencies takes most of the time, and `make lint` may have done that already.
+    if (ROOT / ".mypy_cache").exists():
+        shutil.copytree(ROOT / ".mypy_cache", folder / ".mypy_cache")
+    options = ["--strict", "--config-file=", "--output=json", "--python-executable", python]
+    command = [sys.executable, "-m", "mypy", *options, "."]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode in (0, 1), done.stdout + done.stderr
     found = [json.loads(line) for line in done.stdout.splitlines() if line]
@@ -96,5 +101,6 @@ def test_a_checker_refuses_the_lines_that_are_marked_and_no_others(tmp_path, pyt
 
     errors = run(folder, python)
 
-    assert [error for error in errors if error[:2] not in marked] == []
+    unexpected = [f"{file}:{line}: {message}" for file, line, message in errors if (file, line) not in marked]
+    assert not unexpected, "\n".join(unexpected)
     assert {error[:2] for error in errors} == marked
