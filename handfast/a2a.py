@@ -67,7 +67,7 @@ def remote(
     artifact: str | None = None,
     description: str = "",
     **options: Unpack[Options],
-) -> Agent[[In, Context], Coroutine[Any, Any, Out]]:
+) -> Agent[[In, Context], Coroutine[object, None, Out]]:
     """Declare an agent that sends its input to a remote A2A agent, and returns that agent's answer.
 
     The remote agent's card is read from /.well-known/ under `url`. The input is sent as a data part, or as the string

@@ -21,9 +21,10 @@ In = TypeVar("In", bound=Event)
 Out = TypeVar("Out", bound=Event)
 
 
+# With `Coroutine[Any, Any, Out]`, mypy could not choose among the overloads of `ctx.call`, and would infer Any.
 def prompt(
     template: str, /, *, owner: str = "", ask: AskOptions | None = None, **options: Unpack[Options]
-) -> Callable[[Callable[[In], Out]], Agent[[In, Context], Coroutine[Any, Any, Out]]]:
+) -> Callable[[Callable[[In], Out]], Agent[[In, Context], Coroutine[object, None, Out]]]:
     """Declare an agent that fills in a template from its input event, and asks a language model for its output.
 
     Each `{field}` in the template names a field of the input. The function gives only the name and the types, and its
@@ -37,7 +38,7 @@ def prompt(
     asking = ask or AskOptions()
     read_options(asking)
 
-    def declare(stub: Callable[[In], Out]) -> Agent[[In, Context], Coroutine[Any, Any, Out]]:
+    def declare(stub: Callable[[In], Out]) -> Agent[[In, Context], Coroutine[object, None, Out]]:
         site = Site.here()
         signature = read_signature(stub, Context, site)
         if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.context or signature.may_return_none:
