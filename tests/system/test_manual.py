@@ -120,6 +120,7 @@ def with_examples():
         yield pytest.param(page, id=page.name, marks=() if is_first else pytest.mark.soak)
 
 
+@pytest.mark.timeout(600)  # A long page starts some thirty processes, one after another.
 @pytest.mark.parametrize("page", list(with_examples()))
 async def test_the_examples_on_a_page(stack, page, provider):
     choice = {"index": 0, "message": {"role": "assistant", "content": "hello"}, "finish_reason": "stop"}
