@@ -28,10 +28,14 @@ INTERNAL_NAMES = re.compile(
     | Agent\.(?!name$|owner$).* | Flow\.(source|versions) | Blob\.(reference|from_reference) | Scale\.scaled
     | Mesh\.(asked_group|calls_of|model_of|schemas_of) | Service\.(attempts_under_way|stop_waiting|why_not_ready)
     | Script\.(close|complete|default_model|facts_of) | AgentTool\.contract | Http\.(?!allowing$).* | Probe
+    | RemoteFailure
     """,
     re.VERBOSE,
 )
 """These have no leading underscore only because other modules of handfast use them."""
+
+PARTS_OF_THE_CONTEXT = ("Http", "LLM")
+"""Users call these classes' methods without importing them. Other types in signatures show only their fields."""
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +87,7 @@ def _signatures(one: griffe.Object) -> list[griffe.Function]:
     initializer = one.members.get("__init__")
     if isinstance(initializer, griffe.Function):
         is_internal = any(path.startswith(INTERNAL_PACKAGES) for path in _mentioned_paths(initializer))
-        if not (is_internal or one.name in ("Agent", "Context", "FakeContext", "Http", "LLM")):
+        if not (is_internal or one.name in ("Agent", "Context", "FakeContext", *PARTS_OF_THE_CONTEXT)):
             return [initializer]
     return []
 
@@ -102,6 +106,17 @@ def _mentioned_paths(one: griffe.Object) -> Iterator[str]:
             yield from (part.canonical_path for part in parts if isinstance(part, griffe.ExprName))
 
 
+def _annotation(annotation: str | griffe.Expr | None) -> str:
+    """Write handfast's own types with their full names, so that each links to the right one. A `~` hides the module."""
+    if not isinstance(annotation, griffe.Expr):
+        return str(annotation)
+    written = []
+    for part in annotation.iterate(flat=True):
+        path = part.canonical_path if isinstance(part, griffe.ExprName) else ""
+        written.append(f"~{path}" if path.startswith("handfast.") else str(part))
+    return "".join(written)
+
+
 def _parameters(function: griffe.Function) -> str:
     kinds, written = griffe.ParameterKind, list[str]()
     for parameter in function.parameters:
@@ -110,7 +125,7 @@ def _parameters(function: griffe.Function) -> str:
         if parameter.kind is kinds.keyword_only and not any(text.startswith("*") for text in written):
             written.append("*")
         stars = "*" if parameter.kind is kinds.var_positional else "**" if parameter.kind is kinds.var_keyword else ""
-        annotation = f": {parameter.annotation}" if parameter.annotation else ""
+        annotation = f": {_annotation(parameter.annotation)}" if parameter.annotation else ""
         default = f" = {parameter.default}" if parameter.default is not None and not stars else ""
         written.append(f"{stars}{parameter.name}{annotation}{default}")
     return ", ".join(written)
@@ -134,13 +149,15 @@ class Reference:
 
     def supporting_types(self) -> str:
         """Describe each type that a signature has mentioned, and then the types that those mention."""
-        entries: dict[str, str] = {}
+        entries = []
         while waiting := [one for path, one in self._mentioned.items() if path not in self._described]:
-            entries |= {one.name: self._describe(one, is_public=False) for one in waiting}
+            for one in waiting:
+                module = f"\n```{{py:currentmodule}} {one.module.path}\n```\n"
+                entries.append((one.name, module + self._describe(one, is_public=False)))
         return (
             "\n## Types in signatures\n\nYou get these from the functions above, or fill them in as keywords. "
-            "You seldom need to import one, and its module may change.\n\n```{py:currentmodule} None\n```\n"
-            + "".join(entries[name] for name in sorted(entries))
+            "You seldom need to import one, and its module may change.\n"
+            + "".join(entry for _, entry in sorted(entries))
         )
 
     def _describe(self, one: griffe.Object, *, is_public: bool) -> str:
@@ -154,20 +171,22 @@ class Reference:
         is_member = bool(one.parent and one.parent.is_class)
         if isinstance(one, griffe.Function):
             flags = "".join(f":{flag}:\n" for flag in ("async", "classmethod") if flag in one.labels)
-            *others, last = [f"{one.name}({_parameters(form)}) -> {form.returns}" for form in _signatures(one)]
+            *others, last = [
+                f"{one.name}({_parameters(form)}) -> {_annotation(form.returns)}" for form in _signatures(one)
+            ]
             kind = "method" if is_member else "function"
             overloads = "".join(_directive(kind, form, f"{flags}:no-index:\n", "") for form in others)
             return overloads + _directive(kind, last, flags, text)
         assert isinstance(one, griffe.Attribute)
         if not is_member:
-            return _directive("type", one.name, f":canonical: {one.value}\n", text)
-        annotation = f":type: {one.annotation}\n" if one.annotation else ""
+            return _directive("type", one.name, f":canonical: {_annotation(one.value)}\n", text)
+        annotation = f":type: {_annotation(one.annotation)}\n" if one.annotation else ""
         return _directive("attribute", one.name, f"{annotation}:no-contents-entry:\n", text)
 
     def _class(self, cls: griffe.Class, text: str, *, is_public: bool) -> str:
         initializers = _signatures(cls)
         bases = [
-            f"{{py:obj}}`~.{base.name}`"
+            f"{{py:obj}}`~{base.path}`"
             for base in cls.resolved_bases
             if base.name != "Declared" and not base.name.startswith("_")
         ]
@@ -177,9 +196,12 @@ class Reference:
         for keyword in ("code", "name"):  # An error's class has a code, and an event's has a name.
             if keyword in cls.keywords:
                 paragraphs.append("Its {} is `{}`.".format(keyword, str(cls.keywords[keyword]).strip("'")))
-        paragraphs += [self._describe(member, is_public=is_public) for member in _members(cls)]
+        has_public_methods = is_public or cls.name in PARTS_OF_THE_CONTEXT
+        members = [member for member in _members(cls) if has_public_methods or not member.is_function]
+        paragraphs += [self._describe(member, is_public=is_public) for member in members]
         signature = cls.name + "".join(f"({_parameters(one)})" for one in initializers)
-        return _directive("exception" if _is_exception(cls) else "class", signature, "", "\n\n".join(paragraphs))
+        kind = "exception" if _is_exception(cls) else "class"
+        return _directive(kind, signature, f":canonical: {cls.path}\n" if is_public else "", "\n\n".join(paragraphs))
 
     def _note_mentioned(self, one: griffe.Object) -> None:
         paths = [*_mentioned_paths(one), *(base.path for base in getattr(one, "resolved_bases", ()))]

@@ -38,10 +38,9 @@ def public_names():
 
 def test_every_public_name_is_in_the_reference_with_its_docstring():
     entries = {}
-    for signature in read(SITE / "docs/api.html").select("dt.sig[id^=handfast]"):
+    for signature in read(SITE / "docs/api.html").select("section:not(#types-in-signatures) > dl > dt[id]"):
         module, _, name = signature["id"].rpartition(".")
-        if signature.find_parent("dd") is None:
-            entries[id(getattr(importlib.import_module(module), name))] = signature.find_next_sibling("dd").get_text()
+        entries[id(getattr(importlib.import_module(module), name))] = signature.find_next_sibling("dd").get_text()
 
     for module, name in set(public_names()):
         value = getattr(importlib.import_module(module), name)
@@ -49,6 +48,16 @@ def test_every_public_name_is_in_the_reference_with_its_docstring():
         assert value.__doc__, f"{module}.{name} has no docstring"
         first_words = re.findall(r"\w+", value.__doc__)[:8]
         assert re.findall(r"\w+", entries[id(value)])[: len(first_words)] == first_words, f"{module}.{name}"
+
+
+def test_a_signature_links_to_the_types_that_it_names():
+    reference = read(SITE / "docs/api.html")
+
+    def links_of(name):
+        return {link["href"] for link in reference.find(id=name).select("a.reference")}
+
+    assert {"#handfast.Event", "#handfast.Run"} <= links_of("handfast.Mesh.publish")
+    assert "#handfast.agents.agent.Options" in links_of("handfast.agent")
 
 
 def test_no_page_loads_anything_from_another_host():
@@ -66,13 +75,14 @@ async def test_a_reader_searches_and_follows_the_navigation_with_no_server():
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
         page, faults = await browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
-        page.on("pageerror", faults.append)
+        # The search fetches its results' excerpts, which a browser allows only from a server.
+        page.on("pageerror", lambda error: error.message == "Failed to fetch" or faults.append(error))
         page.on("request", lambda request: request.url.startswith("file:") or faults.append(request.url))
         await page.goto((SITE / "index.html").as_uri())
 
         await page.get_by_placeholder("Search").fill("circuit breaker")
         await page.keyboard.press("Enter")
-        await page.locator("ul.search a").first.click()
+        await page.locator("ul.search").get_by_role("link", name="The circuit breaker").click()
         await expect(page).to_have_url(re.compile("errors.html#the-circuit-breaker$"))
         await page.locator(".sidebar-tree").get_by_role("link", name="Tutorial").click()
         await expect(page.locator("article h1")).to_contain_text("Tutorial")
