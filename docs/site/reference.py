@@ -28,7 +28,7 @@ INTERNAL_NAMES = re.compile(
     | Agent\.(?!name$|owner$).* | Flow\.(source|versions) | Blob\.(reference|from_reference) | Scale\.scaled
     | Mesh\.(asked_group|calls_of|model_of|schemas_of) | Service\.(attempts_under_way|stop_waiting|why_not_ready)
     | Script\.(close|complete|default_model|facts_of) | AgentTool\.contract | Http\.(?!allowing$).* | Probe
-    | RemoteFailure
+    | RemoteFailure | MapValues\.forward | Remove\.defaults
     """,
     re.VERBOSE,
 )
@@ -117,6 +117,16 @@ def _annotation(annotation: str | griffe.Expr | None) -> str:
     return "".join(written)
 
 
+def _markdown(docstring: griffe.Docstring | None) -> str:
+    """Return a docstring, with the indented items under a heading such as `Args:` as a list."""
+
+    def as_a_list(section: re.Match[str]) -> str:
+        return f"{section[1]}\n\n" + re.sub(r"^ {4}([\w*.]+):", r"- `\1`:", section[2], flags=re.MULTILINE)
+
+    text = docstring.value if docstring else ""
+    return re.sub(r"^(Args:|Attributes:|Raises:)\n((?: {4}.*\n?)+)", as_a_list, text, flags=re.MULTILINE)
+
+
 def _parameters(function: griffe.Function) -> str:
     kinds, written = griffe.ParameterKind, list[str]()
     for parameter in function.parameters:
@@ -165,7 +175,7 @@ class Reference:
         self._note_mentioned(one)
         if is_public and not one.docstring and (one.is_class or one.is_function):
             logger.warning("%s is public, and has no docstring", one.path, location=f"{one.filepath}:{one.lineno}")
-        text = one.docstring.value if one.docstring else ""
+        text = _markdown(one.docstring)
         if isinstance(one, griffe.Class):
             return self._class(one, text, is_public=is_public)
         is_member = bool(one.parent and one.parent.is_class)
@@ -190,7 +200,7 @@ class Reference:
             for base in cls.resolved_bases
             if base.name != "Declared" and not base.name.startswith("_")
         ]
-        paragraphs = [text, *(one.docstring.value for one in initializers if one.docstring)]
+        paragraphs = [text, *(_markdown(one.docstring) for one in initializers)]
         if bases:
             paragraphs.append(f"It is a subclass of {' and '.join(bases)}.")
         for keyword in ("code", "name"):  # An error's class has a code, and an event's has a name.

@@ -102,7 +102,8 @@ def faulty_build(tmp_path_factory):
         "docs/unlisted.md": "# Links\n\n[a](../examples/gone.py), [b](api.md#no-such-heading), [c](../handfast)\n",
         "handfast/__init__.py": (
             '__all__ = ["Fresh", "bare"]\n'
-            'class Fresh:\n    """It is new."""\n    def silent(self) -> None: ...\n'
+            'class Fresh:\n    """It is new.\n\n    Args:\n        a: One.\n        **b: Two.\n    """\n'
+            "    def silent(self) -> None: ...\n"
             "def bare() -> None: ...\n"
         ),
     }
@@ -133,8 +134,10 @@ def test_a_mistake_fails_the_build(faulty_build, warning):
 
 def test_a_new_name_appears_by_itself(faulty_build):
     folder, _ = faulty_build
+    entry = read(folder / "site/docs/api.html").find(id="handfast.Fresh").parent
 
-    assert "It is new." in read(folder / "site/docs/api.html").find(id="handfast.Fresh").parent.get_text()
+    assert "It is new." in entry.get_text()
+    assert [item.get_text() for item in entry.select("li")] == ["a: One.", "**b: Two."]
 
 
 def test_a_link_to_a_folder_names_the_folder(faulty_build):
