@@ -55,6 +55,11 @@ async def despite_outages(act):
 
 
 class Chaos:
+    names, targets = SERVICES, TARGETS
+    """The first two services have the agents that the flows call."""
+    frozen_for = ACK_WAIT * 1.7
+    """This is long enough for another replica to overtake the one that is frozen."""
+
     def __init__(self, stack, server, seed, *, guard=True):
         self.stack, self.server, self.seed, self.guard = stack, server, seed, guard
         self.chance = random.Random(seed)
@@ -69,7 +74,7 @@ class Chaos:
         log = self.stack.folder / f"{name}-{len(self.stack.processes)}.log"
         environment = self.stack.environment(ack_wait=ACK_WAIT) | {"CHAOS_GUARD": str(int(self.guard))}
         with log.open("wb") as output:
-            targets = TARGETS.get(name, [f"system.chaos.mesh:{name}"])
+            targets = self.targets.get(name, [f"system.chaos.mesh:{name}"])
             command = [sys.executable, "-m", "system.chaos.mesh", "serve", *targets]
             process = child.spawn(command, env=environment, cwd=TESTS, stdout=output, stderr=output)
         process.log = log
@@ -150,21 +155,27 @@ class Chaos:
 
     async def strike(self, fault, victim, runs):
         """Other services may still be starting after the faults before this one, so faults overlap."""
-        await (self.serving() if fault == "restart" else self.serving(self.services[victim]))
+        await self.ready_for(fault, victim)
         await self.publish(runs // 2)
+        await self.hit(fault, victim)
+        await self.publish(runs - runs // 2)
+
+    async def ready_for(self, fault, victim):
+        await (self.serving() if fault == "restart" else self.serving(self.services[victim]))
+
+    async def hit(self, fault, victim):
         service, began = self.services[victim], time.time()
         if fault == "restart":
             restart(self.server)
         elif fault == "freeze":
             service.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(ACK_WAIT * 1.7)  # The fault itself: long enough to be overtaken.
+            await asyncio.sleep(self.frozen_for)  # The fault itself.
             service.send_signal(signal.SIGCONT)
         else:
             service.kill() if fault == "kill" else service.terminate()
-            self.services[victim] = self.start(SERVICES[victim])
+            self.services[victim] = self.start(self.names[victim])
         self.faults.append(checker.Fault(fault, None if fault == "restart" else service.pid, began, time.time()))
-        self.hits[fault, "server" if fault == "restart" else SERVICES[victim]] += 1
-        await self.publish(runs - runs // 2)
+        self.hits[fault, "server" if fault == "restart" else self.names[victim]] += 1
 
     def plan(self):
         """Yield faults and their victims. The flows, their agents and the renewal mesh take turns to be hit."""
@@ -176,9 +187,9 @@ class Chaos:
 
     async def run(self, runs, runs_between_faults=40, patience=120):
         """Return the checker's complaints."""
-        self.services = [self.start(name) for name in SERVICES[:2]]
-        await self.serving()  # A flow is checked against the agents that it calls, so the bank is registered first.
-        self.services += map(self.start, SERVICES[2:])
+        self.services = [self.start(name) for name in self.names[:2]]
+        await self.serving()  # A flow is checked against the agents that it calls, so those are registered first.
+        self.services += map(self.start, self.names[2:])
         await self.serving()
         plan = self.plan()
         async with asyncio.TaskGroup() as background:
@@ -204,3 +215,10 @@ class Chaos:
         of_joins = checker.join_complaints(messages, self.accepted, effects, self.faults)
         of_flows = checker.flow_complaints(messages, self.flow_runs, effects, self.faults)
         return checker.complaints(messages, self.accepted) + of_joins + of_flows
+
+    def figures(self, messages):
+        cancelled = sum(one.subject.endswith("._cancelled") for one in messages)
+        return [
+            f"{len(self.flow_runs)} runs of flows, {cancelled} cancelled",
+            f"joins: {dict(checker.join_paths(messages))}",
+        ]

@@ -26,11 +26,11 @@ class Receipt(Event, name="bank.receipt"):
 class Down(AgentError, code="DOWN"): ...
 
 
-def record(ctx, what, *, refused=False, inputs=None):
+def record(ctx, what, *, refused=False, inputs=None, file="effects.jsonl"):
     """One write to a file that is open for appending is whole, however many processes share the file."""
     line = {"run": ctx.run_id, "key": ctx.idempotency_key, "what": what, "at": time.time(), "pid": os.getpid()}
-    with Path(os.environ["TEST_FOLDER"], "effects.jsonl").open("ab", buffering=0) as file:
-        file.write(f"{json.dumps(line | {'refused': refused, 'inputs': inputs})}\n".encode())
+    with Path(os.environ["TEST_FOLDER"], file).open("ab", buffering=0) as records:
+        records.write(f"{json.dumps(line | {'refused': refused, 'inputs': inputs})}\n".encode())
 
 
 def is_among_the_first_tries(ctx, count):

@@ -95,7 +95,7 @@ def complaints(messages, accepted, emitter="sales"):
         if redriven := re.fullmatch(r"(\w+)-g(\d+)", step):
             number = int(redriven[2]) - 1
             before = journals.get((run, agent, f"{redriven[1]}-g{number}" if number else redriven[1]), [])
-            if journal[0] != ("to", "_redrive-0") or ("out", "_failed") not in before:
+            if journal[0] != ("to", "_redrive-0") or "_failed" not in (label for _, label in before):
                 found.append(f"stray generation: {agent} in {run}: {journal} follows {before}")
     for run in accepted:
         if missing := [agent for agent in AGENTS if steps[run, agent, False] != 1]:
@@ -114,14 +114,14 @@ def join_complaints(messages, accepted, effects, faults):
         _, _, run, _, agent, _, label = subject.split(".")
         if agent == JOIN and label.startswith("_retry-"):
             retries[run].append(at)
-    found, of_run = [], dict(_grouped(sorted(effects, key=lambda effect: effect.at), "run"))
+    found, of_run = [], dict(grouped(sorted(effects, key=lambda effect: effect.at), "run"))
     for run in accepted:
         starts = of_run.get(run, [])
         if all(start.refused for start in starts):
             found.append(f"missing effect: {JOIN} in {run} made no package")
         if any(start.inputs != starts[0].inputs for start in starts):
             found.append(f"changed inputs: {JOIN} in {run} was given {[start.inputs for start in starts]}")
-        found += _second_keys(starts)
+        found += second_keys(starts)
         for first, second in pairwise(starts):
             is_a_retry = first.refused and any(first.at <= at <= second.at for at in retries[run])
             if not (is_a_retry or _is_near_a_fault(first, second, faults)):
@@ -162,7 +162,7 @@ def flow_complaints(messages, runs, effects, faults):
         of_run[effect.run].append(effect)
     receipts = _stored_receipts(messages)
     reopened = _reopened_jobs(messages, receipts)
-    found = [*_shared_keys(effects), *_wrong_requests(messages)]
+    found = [*shared_keys(effects), *_wrong_requests(messages)]
     found += (f"second receipt: {job} succeeded {len(times)} times" for job, times in receipts.items() if times[1:])
     for run, (flow, given, may_be_cancelled) in runs.items():
         expected, output = IMPLIED[flow](run, **given)
@@ -178,10 +178,10 @@ def flow_complaints(messages, runs, effects, faults):
             found.append(f"unexpected effect: {flow} in {run} did {sorted(unexpected)}")
         if set(failures[run]) - {"DOWN"} or len(failures[run]) > (len(of_run[run]) - len(done)):
             found.append(f"stray failure: the bank's refusals do not explain {failures[run]} of {flow} in {run}")
-        found += _second_keys(of_run[run])
-        found += _repeats(done, faults, reopened)
+        found += second_keys(of_run[run])
+        found += repeats(done, faults, reopened)
         if run in cancelled:
-            found += _late_starts(of_run[run], cancelled[run], faults)
+            found += late_starts(of_run[run], cancelled[run], faults)
     return found
 
 
@@ -225,21 +225,21 @@ def _reopened_jobs(messages, receipts):
     return spans
 
 
-def _grouped(effects, field):
+def grouped(effects, field):
     groups = defaultdict(list)
     for effect in effects:
         groups[getattr(effect, field)].append(effect)
     return groups.items()
 
 
-def _shared_keys(effects):
-    for key, group in _grouped(effects, "key"):
+def shared_keys(effects):
+    for key, group in grouped(effects, "key"):
         if len(uses := {(effect.run, effect.what) for effect in group}) > 1:
             yield f"shared key: {key} was used for {sorted(uses)}"
 
 
-def _second_keys(effects):
-    for what, group in _grouped(effects, "what"):
+def second_keys(effects):
+    for what, group in grouped(effects, "what"):
         if len(keys := {effect.key for effect in group}) > 1:
             yield f"second key: {what!r} in {group[0].run} ran under {sorted(keys)}"
 
@@ -250,9 +250,9 @@ def _is_near_a_fault(first, second, faults):
     return any(fault.began <= second.at and first.at <= fault.ended + AFTERMATH for fault in hits)
 
 
-def _repeats(effects, faults, reopened):
+def repeats(effects, faults, reopened):
     """A repeat needs a fault, or else it uses up one of the spans in which its job was reopened."""
-    for what, group in _grouped(effects, "what"):
+    for what, group in grouped(effects, "what"):
         spans = list(reopened.get((group[0].run, what), []))
         for first, second in pairwise(group):
             if _is_near_a_fault(first, second, faults):
@@ -263,7 +263,7 @@ def _repeats(effects, faults, reopened):
                 yield f"repeat without a fault: {what!r} in {first.run}, {second.at - first.at:.2f} s later"
 
 
-def _late_starts(effects, cancelled_at, faults):
+def late_starts(effects, cancelled_at, faults):
     """A process that is frozen before its second is up has another second once it runs again."""
     for effect in effects:
         limit = cancelled_at + TIME_TO_STOP

@@ -10,6 +10,7 @@ from handfast.bus.stream import Stream
 from handfast.contracts.errors import WorkerCrashed
 
 from system.chaos.bank import record
+from teams.electing import note_elections
 from teams.renewal import Briefed, Filed, Packaged, Priced, Proposed, Requested, Reviewed
 
 
@@ -94,4 +95,5 @@ if __name__ == "__main__":
 
     if os.environ["CHAOS_GUARD"] == "0":
         Stream.write = write_unguarded
+    note_elections()
     main()
