@@ -1,6 +1,8 @@
 """A team with its generated permissions."""
 
+import asyncio
 import contextlib
+from collections import defaultdict
 
 import pytest
 
@@ -10,21 +12,26 @@ from handfast import (
     Breaker,
     Context,
     Escalate,
+    Escalated,
+    Event,
     Fallback,
     Flow,
     Mesh,
     RateLimit,
     Retry,
     Service,
+    Undo,
     agent,
     join,
 )
 from handfast.bus.connection import NotPermitted
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.coordinator.usage import Tally
-from handfast.core.entries import Output
+from handfast.core.entries import Cancelled, Output, draft
+from handfast.core.facts import STOP
 from handfast.core.snapshot import Snapshot
 from handfast.core.step import Step
+from handfast.core.undo import is_at_rest
 from handfast.flows.check.compiling import flow_agents
 from handfast.ops import backup
 from handfast.ops.doctor import examine
@@ -32,7 +39,7 @@ from handfast.ops.permissions import Permissions
 from handfast.ops.prune import Pruner
 from handfast.registry.store import Deployment
 
-from support import settled, until
+from support import settled, step_when, until
 from support.events import Answer, Ask, Left, Middle, Right
 from support.openai_server import says
 
@@ -81,15 +88,23 @@ TEAMS = {"a": [first], "b": [spare, helper], "c": [both, route]}
 
 
 @pytest.fixture
-async def user(nats_program, tmp_path):
+def user(nats_program, tmp_path):
+    with server_for(TEAMS, ["test.ask"], nats_program, tmp_path) as user:
+        yield user
+
+
+@contextlib.contextmanager
+def server_for(teams, published, nats_program, tmp_path):
     """Gives each user's settings, on a server that has nothing but generated permissions."""
-    contracts = [one.contract for one in (first, spare, helper, both)]
-    contracts += [flow_agents([route], Snapshot(), contracts)[0].contract]
+    served = [one for of_a_team in teams.values() for one in of_a_team]
+    contracts = [one.contract for one in served if not isinstance(one, Flow)]
+    flows = [one for one in served if isinstance(one, Flow)]
+    contracts += [one.contract for one in flow_agents(flows, Snapshot(), contracts)]
     making = Permissions("handfast")
     blocks = {role: making.of_role(role) for role in ("gateway", "operator", "admin")}
-    for team in (*TEAMS, "shop"):
+    for team in (*teams, "shop"):
         own, others = ([one for one in contracts if (one.owner == team) == is_own] for is_own in (True, False))
-        blocks[team] = making.of_team(own, others, team, ["test.ask"] * (team == "shop"))
+        blocks[team] = making.of_team(own, others, team, published * (team == "shop"))
     blocks["deaf"] = {"subscribe": {"deny": [">"]}}
     users = [{"user": name, "password": "p", "permissions": block} for name, block in blocks.items()]
     with EmbeddedServer(nats_program, tmp_path / "nats", authorization={"users": users}) as server:
@@ -179,3 +194,173 @@ async def test_a_team_is_refused_anothers_outcome_contract_and_decision(user):
         ):
             with pytest.raises(NotPermitted, match="no permission"):
                 await trespass()
+
+
+class Entry(Event, name="test.entry"):
+    account: str
+    number: int = 0
+
+
+class Job(Entry, name="test.job"): ...
+
+
+class Order(Event, name="test.order"):
+    how: str
+
+
+class Reserved(Order, name="test.reserved"): ...
+
+
+class Booked(Order, name="test.booked"): ...
+
+
+class Trip(Order, name="test.trip"): ...
+
+
+class Refused(AgentError, code="REFUSED"): ...
+
+
+class Company:
+    """Teams that use order, fairness, undos and reminders. Only `payments` and `trips` have the rung `Undo`."""
+
+    def __init__(self):
+        self.posted, self.served, self.undone, self.told = defaultdict(list), [], [], []
+        self.broken, self.gate = set(), asyncio.Event()
+
+        @agent(owner="ledger", ordered_by="account", errors={Down: Retry(delay=0.01), Refused: []})
+        async def post(entry: Entry, ctx: Context) -> None:
+            if (entry.account, entry.number) in self.broken:
+                raise Refused
+            if entry.number % 2 and ctx.attempt == 1:
+                raise Down
+            self.posted[entry.account].append(entry.number)
+
+        @agent(owner="ledger", fair_by="account", concurrency=1)
+        async def serve(job: Job) -> None:
+            await self.gate.wait()
+            self.served.append(job.account)
+
+        async def release(order: Order, ctx: Context) -> None:
+            await ctx.call("post", Entry(account="released"))
+            self.undone.append("reserve")
+
+        async def unbook(order: Reserved) -> None:
+            if order.how == "stubborn":
+                raise Down
+            self.undone.append("book")
+
+        @agent(owner="stock", ordered_by="how", undo=release)
+        async def reserve(order: Order) -> Reserved:
+            return Reserved(how=order.how)
+
+        @agent(owner="travel", undo=unbook, errors={Down: Retry(2, delay=0)})
+        async def book(order: Reserved) -> Booked:
+            return Booked(how=order.how)
+
+        @agent(owner="payments", errors={Refused: Undo(), Down: Escalate("people", remind=0.1)})
+        async def pay(order: Booked) -> None:
+            raise Down if order.how == "ask" else Refused
+
+        @agent(owner="ops")
+        async def notify(case: Escalated) -> None:
+            self.told.append(case)
+
+        trip = Flow("trip", owner="trips", input=Trip, output=Answer, ordered_by="how")
+        back = {"type": "agent", "params": {"agent": "post", "input": {"account": "trip", "number": 2}}}
+        trip.chain(
+            trip.agent("there", "post", {"account": "trip", "number": 1}, undo=back),
+            trip.agent("pay", "post", {"account": "card"}, errors={"REFUSED": [{"undo": True}]}),
+            trip.output("end", {}),
+        )
+        self.teams = {"ledger": [post, serve], "stock": [reserve], "travel": [book], "payments": [pay]}
+        self.teams |= {"ops": [notify], "trips": [trip]}
+
+
+@pytest.fixture
+async def company(nats_program, tmp_path, caplog):
+    """Every team has two replicas. A service may not so much as try what its permissions refuse."""
+    company, published = Company(), ["test.entry", "test.job", "test.order", "test.trip"]
+    with server_for(company.teams, published, nats_program, tmp_path) as company.user:
+        async with contextlib.AsyncExitStack() as stack:
+            _, company.shop, company.gateway = [
+                await stack.enter_async_context(Mesh(**company.user(name))) for name in ("admin", "shop", "gateway")
+            ]
+            for team, served in [*company.teams.items()] * 2:
+                await stack.enter_async_context(Service(*served, **company.user(team), drain_timeout=0))
+            yield company
+    assert not [record for record in caplog.get_records("call") if "no permission" in record.getMessage()]
+
+
+async def at_rest(run):
+    async def is_over():
+        tree = await run.tree()
+        return tree.cancellation and is_at_rest(tree)
+
+    await until(is_over)
+
+
+@pytest.mark.soak
+async def test_a_team_keeps_its_lines(company):
+    shop, gateway = company.shop, company.gateway
+    company.broken = {("a", 0)}
+    first, *_ = [await shop.publish(Entry(account="a", number=number)) for number in range(4)]
+    called = await gateway.call("post", Entry(account="a", number=4))
+    await settled(await shop.publish(Entry(account="b")))
+    await step_when(first, "post", "failed")
+
+    async def says_behind_whom():
+        return (await called.show()).steps[0].behind == first.id
+
+    await until(says_behind_whom)
+    company.broken.clear()
+    await gateway.redrive(first.id)
+    await called.answer(30)
+    assert company.posted == {"a": [0, 1, 2, 3, 4], "b": [0]}
+
+    for account in ["noisy"] * 30 + ["quiet"]:
+        await shop.publish(Job(account=account))
+    company.gate.set()
+    await until(lambda: len(company.served) == 31)
+    assert company.served.index("quiet") < 20
+
+
+@pytest.mark.soak
+async def test_the_rung_of_one_team_has_other_teams_undo_their_steps(company):
+    await at_rest(await company.shop.publish(Order(how="plain")))
+    assert (company.undone, company.posted) == (["book", "reserve"], {"released": [0]})
+
+    run = await company.shop.publish(Order(how="stubborn"))
+    [case] = await until(lambda: company.gateway.inbox(to="travel"))
+    await until(lambda: [one.id for one in company.told] == [case.id])
+    await company.gateway.decide(case.id, result=None)
+    await at_rest(run)
+    assert company.undone[2:] == ["reserve"]
+
+    company.broken = {("card", 0)}
+    for run in [await company.shop.publish(Trip(how="plain")) for _ in range(2)]:
+        await at_rest(run)
+    assert company.posted["trip"] == [1, 2, 1, 2]
+
+
+@pytest.mark.soak
+async def test_a_team_reminds_of_a_case_and_cannot_cancel_a_run_unless_it_has_the_rung(company, caplog):
+    run = await company.shop.publish(Order(how="ask"))
+    [case] = await until(company.gateway.inbox)
+    await until(lambda: len({one.reminder for one in company.told}) >= 3)
+    assert {one.id for one in company.told} == {case.id}
+    assert "no permission" not in caplog.text
+
+    tree = await run.tree()
+    cancellation = draft(tree.root.address._replace(kind=STOP, label="_cancelled"), Cancelled(), b"{}", {})
+    for team in ("ledger", "stock", "travel", "shop"):
+        async with Mesh(**company.user(team)) as mesh:
+            with pytest.raises(NotPermitted, match="no permission"):
+                await mesh.cancel(run.id)
+            with pytest.raises(NotPermitted, match="no permission"):
+                await mesh.bus.log.append(cancellation)
+    assert ((await run.show()).status, company.undone) == ("waiting", [])
+
+    caplog.clear()
+    await company.gateway.cancel(run.id)
+    await at_rest(run)
+    assert company.undone == ["book", "reserve"]

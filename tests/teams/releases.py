@@ -1,6 +1,6 @@
 """Agents and flows that both today's code and release 0.2.0 serve. A test chooses which release serves which."""
 
-from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, Retry, agent, join
+from handfast import AgentError, Context, Escalate, Escalated, Event, Fallback, Flow, Retry, agent, join
 from handfast.contracts.errors import CallFailed
 
 from teams import note, released
@@ -127,3 +127,35 @@ traffic.chain(
     traffic.agent("last", "worker", {"how": "last"}),
     traffic.output("end", "{{last.output}}"),
 )
+
+
+class Entry(Event, name="release.entry"):
+    account: str
+    number: int
+
+
+@agent(owner="b", errors={Broken: [], Busy: Retry(attempts=2, delay=0.05), Unsure: Escalate("people")})
+async def post(entry: Entry, ctx: Context) -> None:
+    if entry.number % 5 == 0 and ctx.attempt == 1:
+        raise Busy
+    note("posted", ctx, account=entry.account, number=entry.number)
+
+
+class Order(Event, name="release.order"):
+    how: str
+
+
+class Paid(Order, name="release.paid"): ...
+
+
+class ForTrip(Order, name="release.for_trip"): ...
+
+
+@join(owner="c", deadline=600)
+def receipt(order: Order, paid: Paid) -> Gathered:
+    return Gathered(text=paid.how)
+
+
+@agent(owner="c")
+async def notify(case: Escalated, ctx: Context) -> None:
+    note("told", ctx, id=case.id)

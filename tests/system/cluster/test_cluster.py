@@ -17,15 +17,17 @@ from handfast.ops.permissions import Permissions
 
 from support import TESTS, Stack, until
 from system.chaos import checker
-from teams import parked, renewal
+from teams import lines, parked, renewal
 
 PROMISED = float(os.environ.get("RESUME_WITHIN", 15))
 AGENTS = [renewal.sales, renewal.finance, renewal.legal, renewal.support, renewal.renewal]
+ORDERED = lines.post
 
 
 def users():
-    making, contracts = Permissions("handfast"), [one.contract for one in AGENTS]
-    blocks = {"admin": making.of_role("admin"), "shop": making.of_team([], contracts, "shop", ["renewal.requested"])}
+    making, contracts = Permissions("handfast"), [one.contract for one in (*AGENTS, ORDERED)]
+    shop = making.of_team([], contracts, "shop", ["renewal.requested", "line.entry"])
+    blocks = {"admin": making.of_role("admin"), "shop": shop}
     for own in contracts:
         blocks[own.owner] = making.of_team([own], [one for one in contracts if one is not own], "", [])
     named = [{"user": name, "password": "p", "permissions": block} for name, block in blocks.items()]
@@ -41,7 +43,7 @@ async def cluster(nats_program, tmp_path):
 
 @pytest.mark.timeout(900)
 async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
-    accepted, finished = [], []
+    accepted, finished, entries = [], [], {account: [] for account in "abc"}
 
     async def keep_publishing(lane):
         for number in range(10**6):
@@ -49,6 +51,12 @@ async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
             run = await shop.publish(renewal.Requested(mark=mark), run_id=mark)
             accepted.append(mark)
             waits.add(asyncio.create_task(finish(run, began)))
+            await asyncio.sleep(0.25)  # The load itself.
+
+    async def keep_posting(account):
+        for number in range(10**6):
+            await shop.publish(lines.Entry(account=account, number=number), run_id=f"{account}{number}")
+            entries[account].append(number)
             await asyncio.sleep(0.25)  # The load itself.
 
     async def finish(run, began):
@@ -92,7 +100,9 @@ async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
     ):
         assert {(await one.info())["config"]["num_replicas"] for one in admin.mesh.bus.streams} == {3}
         await asyncio.gather(*(admin.spawn(f"teams.renewal:{one.name}", nats_user=one.owner) for one in AGENTS))
+        await asyncio.gather(*(admin.spawn("teams.lines:post", nats_user=ORDERED.owner) for _ in range(2)))
         waits, load = set(), [asyncio.create_task(keep_publishing(lane)) for lane in range(4)]
+        load += [asyncio.create_task(keep_posting(account)) for account in entries]
         await until(lambda: len(finished) >= 40)
         node = cluster.nodes[await leader()]
         await resumes("the leader is killed", lambda: stop(node, hard=True))
@@ -109,13 +119,21 @@ async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
         for lane in load:
             lane.cancel()
         await asyncio.wait_for(asyncio.gather(*waits), 120)
-        await admin.caught_up(*(one.name for one in AGENTS))
-        assert [process.poll() for process in admin.processes] == [None] * 5
+        await admin.caught_up(*(one.name for one in (*AGENTS, ORDERED)))
+        assert [process.poll() for process in admin.processes] == [None] * 7
         assert not [process for process in admin.processes if "no permission" in process.log.read_text()]
     options = {"user": "anything", "password": "p", "tls": ssl.create_default_context(cafile=cluster.ca)}
     messages = await checker.read_log(cluster.nodes[0].url, **options)
     print(f"\n{len(accepted)} runs, {len(messages)} facts")
     assert checker.complaints(messages, accepted, emitter="legal") == []
+    for account, numbers in entries.items():
+        # A step is dispatched only after the one before it has its outcome. The last may have been stored unanswered.
+        places = (message.subject.split(".")[2:5] for message in messages)
+        facts = [(run, kind) for run, kind, agent in places if (run[0], agent) == (account, "post")]
+        turns = [fact for fact in facts if fact[1] in ("go", "out")][: 2 * len(numbers)]
+        assert turns == [(f"{account}{number}", kind) for number in numbers for kind in ("go", "out")]
+        posted = [note["number"] for note in admin.notes("posted") if note["account"] == account]
+        assert list(dict.fromkeys(posted))[: len(numbers)] == numbers
 
 
 async def test_a_service_behind_a_balancer_leaves_a_node_that_is_cut_off(cluster, tmp_path):
