@@ -96,7 +96,6 @@ async def test_another_replica_takes_over_a_line_with_a_backlog_and_a_failed_hol
         expected |= {account: [0] for account in "ijklmnopqrstuvwxyz"}
     assert await outcomes(stack) == expected
     assert posted(stack, but_for=None if fault == signal.SIGUSR1 else victim.pid) == expected
-    assert set(Counter(fact.address.run for fact in await stack.facts(kind="go")).values()) == {1}
     assert fault == signal.SIGKILL or victim.poll() is None
 
 

@@ -114,8 +114,9 @@ CANCELLED_AT_WORK = {
         (STILL_RUNNING | {"faults": [Fault("freeze", 2, 4, 12)]}, "overlap"),
         (STILL_RUNNING | {"faults": [Fault("freeze", 1, 1, 2)]}, "overlap"),
         (STILL_RUNNING | {"faults": [Fault("restart", None, 4, 12)]}, "overlap"),
-        ({"second_goes": None}, "not dispatched once"),
-        ({"twice": fact("s.go.post.q._dispatched-1", 11.5)}, "not dispatched once"),
+        ({"second_goes": None, "second_starts": start("s", "post", 9)}, "early handler"),
+        ({"second_goes": None, "note": fact("s.note.post.q._started-0", 9)}, "out of order"),
+        ({"twice": fact("s.go.post.q._dispatched-1", 11.5)}, "second dispatch"),
         ({"second_result": None}, "lost step"),
         (dict.fromkeys(["second", "second_goes", "second_starts", "second_result"]), "lost run"),
         ({"second_starts": None}, "missing effect"),
@@ -131,6 +132,7 @@ def test_each_check_of_the_order_fails_on_doctored_input(doctored, complaint):
     "allowed",
     [
         {},
+        {"first_goes": None, "second_goes": None},
         FIRST_IS_A_CALL,
         FIRST_IS_A_REQUEST,
         CALL_IS_REDRIVEN,
@@ -170,7 +172,7 @@ def test_a_fair_step_is_neither_lost_nor_doubled():
     plans = {"r": Plan("parcel", {})}
     assert found_in(story, plans) == []
     assert found_in(story, plans, goes=None, starts=None, result=None) == ["lost step"]
-    assert found_in(story, plans, goes=None) == ["not dispatched once"]
+    assert found_in(story, plans, twice=fact("r.go.sort.p._dispatched-1", 4)) == ["second dispatch"]
     assert found_in(story, plans, again=start("r", "sort", 4)) == ["repeat without a fault"]
 
 
@@ -266,7 +268,6 @@ UNBOOKS_AGAIN = start("r", "undo book", 9.5)
         (IN_DOUBT, ["needless doubt"]),
         (IN_DOUBT | {"faults": [Fault("kill", 1, 20, 20)]}, ["needless doubt"]),
         (IN_DOUBT | {"booked": SAGA["booked"], "faults": [KILL]}, ["needless doubt"]),
-        ({"release_goes": None}, ["not dispatched once"]),
         (
             {"other": fact("s.out._root.e.shop~order", 5, A), "holds": fact("s.go.reserve.z._dispatched-0", 6)},
             ["out of order"],

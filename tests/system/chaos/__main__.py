@@ -35,7 +35,7 @@ async def storm(name, options, folder):
     print(*complaints[:20], sep="\n", flush=True)
     if options.keep:
         (folder / "log.txt").write_text(
-            "".join(f"{one.at:.3f} {one.subject} {one.headers} {one.data}\n" for one in messages)
+            "".join(f"{one.at:.6f} {one.subject} {one.headers} {one.data}\n" for one in messages)
         )
         (folder / "faults.txt").write_text("".join(f"{fault}\n" for fault in chaos.faults))
     return bool(complaints)

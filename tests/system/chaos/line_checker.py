@@ -200,8 +200,8 @@ def _order_complaints(runs, records, faults):
     for (agent, _), turns in _lines(runs).items():
         for turn in turns:
             dispatches = [fact for fact in turn.journal if fact.verb == "_dispatched"]
-            if turn.beginning is not NEVER and dispatches != [turn.beginning]:
-                yield f"not dispatched once: {turn} has {[fact.label for fact in turn.journal]}"
+            if dispatches not in ([], [turn.beginning]):  # A step that runs under its input's delivery has none.
+                yield f"second dispatch: {turn} has {[fact.label for fact in turn.journal]}"
         if agent in ORDERED:
             work = _work_of(turns, of_run)
             yield from _early_beginnings(turns, work)

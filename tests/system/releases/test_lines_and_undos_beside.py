@@ -157,8 +157,8 @@ async def test_an_old_agent_that_a_flow_calls_is_replaced_by_an_ordered_one_unde
     await serve(old if caller == "old" else new, "traffic")
     async with steady_traffic(new) as some_more_runs:
         await some_more_runs()
-        await new.spawn("teams.ordered:worker")
+        after = await new.spawn("teams.ordered:worker")
         await some_more_runs()
         await stop(before)
         await some_more_runs()
-    assert await new.facts(kind="go", agent="worker")
+    assert {note["pid"] for note in new.notes("worked")} == {before.pid, after.pid}
