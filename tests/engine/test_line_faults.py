@@ -99,6 +99,27 @@ async def test_another_replica_takes_over_a_line_with_a_backlog_and_a_failed_hol
     assert fault == signal.SIGKILL or victim.poll() is None
 
 
+async def test_a_holder_that_no_checkpoint_lists_keeps_its_value_when_the_dispatcher_dies(stack, mesh):
+    victim = await serve(stack, "post")
+    await settled(*await publish(mesh, "a", [0]))
+    (stack.folder / f"stall-{victim.pid}").touch()
+    [holder] = await publish(mesh, "h", [0], is_broken=True)
+    await step_when(holder, "post", "failed")
+    for number in range(1, 4):  # Meanwhile, the replica sends whatever acknowledgement it has for the holder.
+        await settled(*await publish(mesh, "a", [number]))
+    victim.kill()
+
+    await serve(stack, "post")
+    [behind] = await publish(mesh, "h", [1])
+    for number in range(4, 7):
+        await settled(*await publish(mesh, "a", [number]))
+    assert "h" not in posted(stack)
+    (stack.folder / "mended").touch()
+    await mesh.redrive(holder.id)
+    await settled(behind)
+    assert posted(stack) == {"a": list(range(7)), "h": [0, 1]}
+
+
 async def test_a_backup_under_ordered_load_is_restored_with_its_order_and_its_failed_holder(stack, server, tmp_path):
     async def load():
         for number in itertools.count():
