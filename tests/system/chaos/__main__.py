@@ -23,7 +23,9 @@ async def storm(name, options, folder):
     with EmbeddedServer(find_server(os.environ.get("HANDFAST_NATS_SERVER"), print), folder / "nats") as server:
         async with Stack(folder, url=server.url) as stack:
             chaos = STORMS[name](stack, server, options.seed, guard=not options.without_guard)
-            complaints = await chaos.run(options.runs, patience=10 if options.without_guard else options.patience)
+            complaints = await chaos.run(
+                options.runs, options.between, 10 if options.without_guard else options.patience
+            )
             messages = await checker.read_log(server.url)
     redrives = [one.subject.split(".")[2] for one in messages if one.subject.endswith("._redrive-0")]
     done = [effect.key for effect in chaos.effects() if not effect.refused]
@@ -53,6 +55,7 @@ def main(options):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--storm", choices=STORMS, help="run only this storm")
 parser.add_argument("--runs", type=int, default=1200, help="how many runs each storm has")
+parser.add_argument("--between", type=int, default=40, help="how many runs are published for each fault")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--patience", type=float, default=180, help="how many seconds the runs get to end after the storm")
 parser.add_argument("--without-guard", action="store_true", help="remove the write guard, to see the checker fail")
