@@ -95,14 +95,18 @@ async def test_a_long_history_is_summarised_to_fit_and_a_replay_asks_for_nothing
     pages, script = [], Script(*[reply] * 40)
     ctx = context(script=script)
     options = {"system": "RULES", "tools": [read], "context_budget": 600}
-    assert await ctx.llm.ask("TASK", **options) == "done"
+
+    @agent(owner="a")
+    async def think(ask: Ask, ctx: Context) -> Answer:
+        return Answer(text=await ctx.llm.ask("TASK", **options))
+
+    assert (await think(Ask(), ctx)).text == "done"
     turns = [request.messages for request in script.requests if request.tools]
     assert max(map(size, turns)) <= 600 * 3
     assert [message["content"][-7:] for message in turns[-1][:3]] == ["RULES", "TASK", "SUMMARY"]
     assert turns[-1][3]["role"] == "assistant"
     asked = len(script.requests)
-    ctx._called_directly(lambda: None)
-    assert (await ctx.llm.ask("TASK", **options), len(script.requests)) == ("done", asked)
+    assert ((await think(Ask(), ctx)).text, len(script.requests)) == ("done", asked)
 
 
 def thinker(*tools, **options):
@@ -193,13 +197,13 @@ async def test_only_the_allowed_tools_of_an_mcp_server_can_be_called(transport):
         if transport == "http":
             server = f"http://127.0.0.1:{(port := free_port())}/mcp"
             with pytest.raises(AgentError, match="cannot be reached") as raised:
-                await context().llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
+                await context(mcp=True).llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
             assert raised.value.code == "TOOL_UNAVAILABLE"
             cleanup.callback(child.stop, child.spawn([*command, str(port)]))
             await until(lambda: cleanup.enter_context(socket.socket()).connect_ex(("127.0.0.1", port)) == 0)
         script = Script(tool_call("add", a=1, b=2), tool_call("erase"), tool_call("add", a="x", b=2), LlmRateLimit())
         with pytest.raises(LlmRateLimit):
-            await context(script=script).llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
+            await context(script=script, mcp=True).llm.ask("Go", tools=[MCPTools(server, allow=["add"])])
     assert [tool["function"]["name"] for tool in script.requests[0].tools] == ["add"]
     assert all(part in result for part, result in zip(["3", "no such tool", "a: "], results(script), strict=True))
 
@@ -207,7 +211,7 @@ async def test_only_the_allowed_tools_of_an_mcp_server_can_be_called(transport):
 async def test_mcp_tools_get_names_that_providers_accept_and_every_part_of_a_result_reaches_the_model():
     allowed = ["files.read", "files/read", "files_read", "add", "add", "blank"]
     tools = MCPTools([sys.executable, str(TESTS / "teams/mcp_server.py")], allow=allowed)
-    async with tools.offers(context()) as offers:
+    async with tools.offers(context(mcp=True)) as offers:
         read, names, refuse, add, blank = by_name(offers).values()
         assert all(re.fullmatch(r"files_read_[0-9a-f]{8}", offer.name) for offer in (read, names))
         assert (refuse.name, add.name) == ("files_read", "add")
