@@ -10,7 +10,7 @@ import pytest
 
 from handfast import Mesh
 from handfast.core.undo import is_at_rest
-from handfast.engine.dispatcher import checkpoint_of
+from handfast.engine.journal import checkpoint_of
 from handfast.ops import backup
 
 from support import Stack, settled, step_when, until

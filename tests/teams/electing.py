@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from handfast.bus.presence import Presence
-from handfast.engine.dispatcher import checkpoint_of
+from handfast.engine.journal import checkpoint_of
 
 from teams.waiting import until
 
