@@ -41,6 +41,8 @@ def prompt(
     def declare(stub: Callable[[In], Out]) -> Agent[[In, Context], Coroutine[object, None, Out]]:
         site = Site.here()
         signature = read_signature(stub, Context, site)
+        if signature.resources:
+            raise site.mistake(f"the body of {stub.__name__} is never run. Give the resource to one of its tools.")
         if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.context or signature.may_return_none:
             raise site.mistake(f"{stub.__name__} must take one event and return one. For more, use @agent and ctx.llm.")
         given, output = signature.inputs[0], signature.outputs[0]

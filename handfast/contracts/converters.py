@@ -28,7 +28,7 @@ def converter(function: F) -> F:
     """Declare a function that converts one version of an event to another. Readers of the returned class use it."""
     site = Site.here()
     signature = read_signature(function, type(NotImplemented), site)
-    if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.may_return_none:
+    if len(signature.inputs) != 1 or len(signature.outputs) != 1 or signature.may_return_none or signature.resources:
         raise site.mistake(f"{function.__name__} must take one event and return one: `(old: OldModel) -> NewModel`.")
     if inspect.iscoroutinefunction(function):
         raise site.mistake(f"{function.__name__} runs on every read, so it must be a quick, plain def.")

@@ -28,6 +28,7 @@ from handfast.core.entries import Fact, Output
 from handfast.core.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, digest, matching, run_token
 from handfast.core.run import RunTree
 from handfast.core.step import Step
+from handfast.core.undo import is_at_rest
 from handfast.core.uses import Use
 from handfast.engine import spans
 from handfast.engine.publisher import Publisher
@@ -224,7 +225,7 @@ class Run:
             self._mesh.bus,
             self._mesh.reader,
             tree,
-            await self._mesh.replicas() if tree.status == "waiting" else Counter(),
+            Counter() if is_at_rest(tree) else await self._mesh.replicas(),
         )
 
     async def watch(self) -> AsyncGenerator[EventView | Text]:
@@ -251,10 +252,10 @@ class Run:
                     yield change
                     continue
                 description, began = await self._description(change), time.monotonic()
-                # A breaker or a rate limit can change what a step waits for, though the run has no new fact.
+                # A breaker, a rate limit or a line can change what a step waits for, though the run has no new fact.
                 agents = {step.agent for step in view.steps if step.status == "waiting"} if view else set[str]()
                 contracts = filter(None, map(change.catalog.contract, agents))
-                is_limited = any(contract.breaker or contract.rate_limit for contract in contracts)
+                is_limited = any(one.breaker or one.rate_limit or one.has_a_line for one in contracts)
                 standing = len(change.facts), change.catalog.revision, description.alive
                 if view and standing == described and not is_limited:
                     yield _aged(view, began - described_at)
@@ -262,7 +263,7 @@ class Run:
                 view, described, described_at = await description.whole(data=False), standing, began
                 cost = time.monotonic() - began
                 yield view
-                if view.status == "waiting":  # A long, busy run must not keep its reader busy too.
+                if view.waiting_on:  # A long, busy run must not keep its reader busy too.
                     await asyncio.sleep(min(cost * 3, _LONGEST_QUIET))
 
     async def _changes(self, *, data: bool) -> AsyncGenerator[EventView | Text | RunTree]:
@@ -284,9 +285,7 @@ class Run:
                 if was_quiet or len(view) != size:
                     await view.pace()
                     tree = await self._tree_in(view)
-                    is_over = (
-                        tree.status != "waiting" and (tree := await self._tree_in(view, sure=True)).status != "waiting"
-                    )
+                    is_over = is_at_rest(tree) and is_at_rest(tree := await self._tree_in(view, sure=True))
                     has_grown, size = len(view) != size, len(view)
                     for event_id, fact in list(tree.shown.items()) if has_grown else ():
                         if event_id not in given:

@@ -28,12 +28,12 @@ from handfast.coordinator.usage import Tally
 from handfast.core.facts import NONE, OUT, ROOT, Address
 from handfast.engine.joins import JoinDecider
 from handfast.engine.runner import Runner
+from handfast.engine.schedule import keep_ticking
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows.builder import Flow
 from handfast.flows.check.compiling import as_served, is_an_earlier_version
 from handfast.flows.decider import FlowDecider
 from handfast.flows.format.source import UnknownAgent
-from handfast.engine.schedule import keep_ticking
 from handfast.llm.clients import Clients
 from handfast.llm.discovery import resources_of_tools
 from handfast.llm.wire import Provider

@@ -134,7 +134,7 @@ class Publisher:
         if not isinstance(run_id, str):
             raise UsageError(f"run_id={run_id!r} must be text. Pass it through str().")
         token = run_token(run_id)
-        attributes = await self._log.stash(token, "metadata", _metadata_json(start.metadata)) if start.metadata else {}
+        attributes = await self._log.stash(token, "metadata", metadata_json(start.metadata)) if start.metadata else {}
         attributes |= await self._log.stash(token, "correlationid", run_id)
         attributes |= run_attributes(token_budget)
         entry = Output(
@@ -242,7 +242,7 @@ def _same(stored: bytes, data: bytes, model: type[Event] | None) -> bool:
     return False
 
 
-def _metadata_json(metadata: Mapping[str, Any]) -> str:
+def metadata_json(metadata: Mapping[str, Any]) -> str:
     try:
         text = jsontext.as_text(given := {**metadata}, separators=(",", ":"))
         if change := Comparison().change(given, documents.parse(text.encode())):

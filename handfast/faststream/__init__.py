@@ -35,6 +35,7 @@ from handfast.contracts.exceptions import (
     UsageError,
 )
 from handfast.contracts.references import may_hold_files, with_inline_files
+from handfast.contracts.resources import ResourceFailed
 from handfast.contracts.schema import documents
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
@@ -103,7 +104,7 @@ class AppMesh(Mesh):
     async def _exit_if_lost(self, service: Service) -> None:
         try:
             await service.forever()
-        except StoreReplaced as error:
+        except (StoreReplaced, ResourceFailed) as error:
             logger.error("%s", error)
             self._app.exit()
 

@@ -26,7 +26,7 @@ from handfast.contracts.events import Event, decode, encode
 from handfast.contracts.exceptions import UsageError
 from handfast.core.catalog import Registered
 from handfast.engine.invoke import bound_handler, checked_output, why_undeclared
-from handfast.engine.publisher import _metadata_json
+from handfast.engine.publisher import metadata_json
 from handfast.llm.effects import Effects
 from handfast.resources.shared import Replacements
 from handfast.testing.callees import CallAnswers
@@ -222,7 +222,7 @@ def context(
             raise UsageError(f"context() takes the run's events, and {event!r:.100} is not one. Name its option.")
         encode(event)
     surroundings = Surroundings(script or Script(), http, calls, mcp, resources)
-    as_stored = MappingProxyType(jsontext.loads(_metadata_json(metadata or {}).encode()))
+    as_stored = MappingProxyType(jsontext.loads(metadata_json(metadata or {}).encode()))
     made = _step_of(events, surroundings, run_id, attempt, as_stored)
     made._effects.allows_a_key_again = True  # Outside an agent's function, nothing shows where an attempt begins.
     return made
