@@ -343,7 +343,8 @@ class Connection:
     async def _errored(self, error: Exception) -> None:
         self._last_error = error
         denied = re.search(r'permissions violation for (\w+) to "(.*?)"', str(error))
-        if not denied:
+        # Leave to answer a request ends with the connection that the request came on, and the asker tries again.
+        if not denied or (denied[1] == "publish" and denied[2].startswith("_inbox.")):
             logger.log(
                 logging.WARNING if isinstance(error, nats.errors.SlowConsumerError) else logging.DEBUG,
                 "NATS: %r",

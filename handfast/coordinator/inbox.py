@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from handfast.bus.client import Bus
 from handfast.bus.follow import LiveView
+from handfast.bus.paging import checked_in_batches
 from handfast.bus.table import Row
 from handfast.contracts.contract import Contract
 from handfast.contracts.errors import ANSWER_NEEDED, ApprovalRequired, InvalidInput
@@ -29,7 +30,6 @@ from handfast.contracts.exceptions import (
 from handfast.contracts.references import with_inline_files
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
-from handfast.coordinator.paging import checked_in_batches
 from handfast.coordinator.views.models import moment, parsed
 from handfast.core.bodies import Decision, WaitDetail
 from handfast.core.entries import ESCALATION, Decided, Due, Fact, Wait

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Self
 from handfast.bus.client import Bus
 from handfast.bus.connection import NotPermitted
 from handfast.bus.follow import EarlyViews
+from handfast.bus.paging import checked_in_batches, head
 from handfast.contracts.blobs import Blob
 from handfast.contracts.codec import WouldChange, untyped_json
 from handfast.contracts.contract import Contract, EventSpec
@@ -28,7 +29,6 @@ from handfast.contracts.schedule import TICK
 from handfast.coordinator.attachments import attachments_in
 from handfast.coordinator.baseline import Baseline
 from handfast.coordinator.inbox import Escalation, Inbox
-from handfast.coordinator.paging import checked_in_batches, head
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run

@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, Iterable
 
 from handfast.bus.client import Bus
 from handfast.bus.consumer import Consumer, Purpose, consumers_of
+from handfast.bus.paging import batches, checked_in_batches, each, head
 from handfast.contracts.errors import Failure, Retired
-from handfast.coordinator.paging import batches, checked_in_batches, each, head
 from handfast.coordinator.views.models import AgentView, moment
 from handfast.core.bodies import Order
 from handfast.core.catalog import Catalog, Registered

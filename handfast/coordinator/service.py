@@ -15,13 +15,13 @@ from handfast.bus.client import Bus
 from handfast.bus.connection import NotPermitted
 from handfast.bus.consumer import Consumer, consumers_of
 from handfast.bus.heartbeat import Heartbeat
+from handfast.bus.paging import checked_in_batches, each
 from handfast.bus.presence import Replica
 from handfast.contracts.exceptions import BusError, DeclarationError, HandfastError, StoreReplaced, UsageError
 from handfast.contracts.resources import ResourceSpec
 from handfast.coordinator.health import health_endpoints
 from handfast.coordinator.live_gate import LiveGate
 from handfast.coordinator.orphans import OrphanedSteps
-from handfast.coordinator.paging import checked_in_batches, each
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.sidecar import SidecarApi
 from handfast.coordinator.usage import Tally

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
-
 from handfast.bus.client import Bus
 from handfast.bus.follow import LiveView
+from handfast.bus.paging import checked_in_batches, each
 from handfast.contracts.exceptions import Refusal
 from handfast.core.bodies import Order, to_bytes
 from handfast.core.catalog import Catalog
@@ -18,9 +15,6 @@ from handfast.engine.journal import add_cancelled_row, emitted_address
 from handfast.engine.stops import stop_step
 
 _PASSES = 4
-_WRITES_AT_ONCE = 25
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 async def cancel_run(bus: Bus, catalog: Catalog, run: str, order: Order) -> int:
@@ -46,7 +40,7 @@ async def cancel_run(bus: Bus, catalog: Catalog, run: str, order: Order) -> int:
             if not (steps := [step for step in tree.all_steps if step not in done and _is_unfinished(step)]):
                 break
             done.update(steps)
-            were_open = await _in_batches(steps, lambda step: _stop(bus, step, order))
+            were_open = await checked_in_batches(each(steps), lambda step: _stop(bus, step, order))
             stopped += sum(was_open and step.is_owed for step, was_open in zip(steps, were_open, strict=True))
     return stopped
 
@@ -63,13 +57,8 @@ async def _stop(bus: Bus, step: Step, order: Order) -> bool:
         stop = place._replace(kind=STOP)
         await bus.log.append(draft(stop, Stopped(), to_bytes(order), step.cause.child_attributes()))
 
-    await _in_batches([place for place in places if place.step not in relayed], take)
+    await checked_in_batches(each(place for place in places if place.step not in relayed), take)
     return False
-
-
-async def _in_batches(items: list[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
-    starts = range(0, len(items), _WRITES_AT_ONCE)
-    return [one for start in starts for one in await asyncio.gather(*map(work, items[start : start + _WRITES_AT_ONCE]))]
 
 
 def _is_unfinished(step: Step) -> bool:

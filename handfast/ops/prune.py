@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from handfast.bus import attachments
 from handfast.bus.client import Bus
+from handfast.bus.paging import batches
 from handfast.contracts.exceptions import Refusal
-from handfast.coordinator.paging import batches
 from handfast.coordinator.prune_lock import GRACE, PruneLock
 from handfast.coordinator.usage import Tally
 from handfast.core.entries import Fact, Redriven, label_of

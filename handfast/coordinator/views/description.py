@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from pydantic import TypeAdapter
 
 from handfast.bus.client import Bus
 from handfast.bus.log import Log
-from handfast.contracts.contract import Contract
 from handfast.contracts.errors import AgentError, Retired
 from handfast.contracts.exceptions import InvalidEvent, NotFound
 from handfast.coordinator.views.models import (
@@ -30,7 +29,6 @@ from handfast.coordinator.views.models import (
     parsed,
 )
 from handfast.coordinator.views.steps import (
-    LADDER_WAITS,
     gathered_by,
     history,
     memos_of,
@@ -38,16 +36,13 @@ from handfast.coordinator.views.steps import (
     outputs_of,
     usage_of,
 )
+from handfast.coordinator.views.waits import Waits, node_of
 from handfast.core import undo
 from handfast.core.catalog import Catalog
-from handfast.core.entries import QUEUED, TOOL, TURN, Fact, Wait
+from handfast.core.entries import TOOL, TURN, Fact
 from handfast.core.facts import LATER, ROOT
-from handfast.core.join import due, waits_for, waits_only_for_agents
 from handfast.core.run import RunTree
-from handfast.core.step import Status, Step, opens_a_step
-from handfast.engine.admission import circuit_of, pace_of
-from handfast.engine.journal import checkpoint_of, read_latest_generation, step_begun_by
-from handfast.engine.threads import thread_at
+from handfast.core.step import Status, Step
 from handfast.llm.budget import budget_of
 from handfast.llm.history import ModelTurn, ToolCall
 from handfast.registry.reader import Reader
@@ -63,8 +58,10 @@ class Description:
     reader: Reader
     tree: RunTree
     alive: Counter[str]
-    _heads: dict[str, dict[int, int]] = field(default_factory=dict)
-    """For each line that has been read, the place that each of its places is behind."""
+
+    @cached_property
+    def _waits(self) -> Waits:
+        return Waits(self.bus, self.tree, self.alive)
 
     @cached_property
     def _undoings(self) -> list[undo.Undoing]:
@@ -77,7 +74,9 @@ class Description:
         open_steps = [step for step in (*tree.steps, *undos) if step.is_open()]
         # A live join that waits for others is not itself what the run is waiting on.
         names = {step: tree.name_of(step) for step in open_steps}
-        waiting_on = {name for step, name in names.items() if not (self.alive[name] and self._waits_for_others(step))}
+        waiting_on = {
+            name for step, name in names.items() if not (self.alive[name] and self._waits.is_for_other_agents(step))
+        }
         if not names:  # An undo that is due and has not begun waits for its agent, and a cancelled call may finish.
             open_steps = [one.step for one in undo.due(tree, self._undoings)]
             open_steps += [step for step in tree.calls.values() if tree.cancellation and step.is_finishing]
@@ -161,7 +160,7 @@ class Description:
             else:
                 view.wait, view.waits_for, view.replicas = "undos" if before else None, before, self.alive[name]
                 view.duration = round(self.bus.log.now() - began, 6)
-            view.undoes, view.node = one.step.id, _node_of(one.step)
+            view.undoes, view.node = one.step.id, node_of(one.step)
             view.input = own.get(tree.outermost(one.step.id), one.step).cause.event_id
             views.append(view)
             if one.result and not (one.is_over or before):
@@ -175,21 +174,13 @@ class Description:
             id=step.id,
             agent=self.tree.name_of(step),
             kind=step.kind,
-            node=_node_of(step),
+            node=node_of(step),
             round=visit.round if visit else None,
             index=visit.index if visit else None,
             status=step.status,
             inputs=[await event_view(log, self.tree.catalog, fact, with_data=True) for fact in inputs],
             outputs=[await event_view(log, self.tree.catalog, fact, with_data=True) for fact in outputs_of(step)],
         )
-
-    def _waits_for_others(self, step: Step) -> bool:
-        spec = self.tree.join_of(step)
-        return spec is not None and step.gathering and waits_only_for_agents(spec, step, self.tree)
-
-    def _awaited(self, step: Step) -> list[str]:
-        spec = self.tree.join_of(step)
-        return waits_for(spec, step, self.tree) if spec and step.gathering else []
 
     async def _step(self, step: Step) -> StepView:
         log, outcome, is_open = self.bus.log, step.outcome, step.is_open()
@@ -216,7 +207,7 @@ class Description:
         )
         if is_open:
             view.replicas = self.alive[view.agent]
-            await self._say_what_it_waits_for(step, [call for call in calls if call.is_open()], view)
+            await self._waits.describe(step, [call for call in calls if call.is_open()], view)
         elif outcome and step.failed:
             failure = await log.failure(outcome)
             view.code, view.reason, view.detail = failure.code, failure.reason, failure.detail
@@ -244,96 +235,18 @@ class Description:
 
         return TypeAdapter(list[PathEntry]).validate_json(await stored_path(self.bus.log, step) or "[]")
 
-    async def _say_what_it_waits_for(self, step: Step, calls: list[Step], view: StepView) -> None:
-        known, wait, until = self.tree.catalog.agents.get(step.agent), _wait_of(step), None
-        if (spec := self.tree.join_of(step)) and step.gathering:
-            view.wait, view.waits_for, until = "inputs", self._awaited(step), due(spec, step)
-        elif wait and wait.reason in LADDER_WAITS:
-            view.wait, view.waits_for, until = (
-                wait.reason,
-                list(filter(None, [self.tree.catalog.name_of(wait.fallback), wait.group])),
-                wait.due,
-            )
-        elif holders := await self._holders_of_threads([step, *calls]):
-            view.wait, view.waits_for = "thread", holders
-        elif await self._say_whom_it_is_behind([step, *calls], view):
-            pass
-        elif nodes := {node for call in calls if (node := _node_of(call))}:
-            view.wait, view.waits_for = "nodes", sorted(nodes)
-        elif calls:
-            view.wait = "approval" if calls[0].kind == "approval" else "call"
-            view.waits_for = sorted(
-                {own.group if (own := _wait_of(call)) and own.group else self.tree.name_of(call) for call in calls}
-            )
-        elif known:
-            view.wait, until = await self._held_back(known.contract, step)
-        view.deadline = None if until is None else moment(until)
-
-    async def _say_whom_it_is_behind(self, steps: list[Step], view: StepView) -> bool:
-        """Return whether one of these steps is in its agent's line. For `ordered_by`, say who has its value."""
-        log, catalog = self.bus.log, self.tree.catalog
-        for step in steps:
-            contract = known.contract if (known := catalog.agents.get(step.agent)) else None
-            if not (contract and contract.has_a_line) or step.dispatch or step.response_to(step.prompt):
-                continue
-            if step.agent not in self._heads:
-                self._heads[step.agent] = (await checkpoint_of(self.bus.table, step.agent)).heads()
-            own = (step.journal[0] if step.journal and opens_a_step(step.journal[0]) else step.cause).seq
-            first = self._heads[step.agent].get(own, own)
-            fact = await log.by_seq(first) if first != own else None
-            if holder := await step_begun_by(log, step.agent, fact):
-                await read_latest_generation(log, holder)
-                view.wait, view.behind = "order", await log.run_id(holder.cause)
-                state = f", which failed with {holder.code}" if holder.failed else ""
-                view.waits_for = [f"{contract.name} in run {view.behind}{state}"]
-                return True
-            if contract.fair_by and step is steps[0] and step.generation == 0 and self.alive[contract.name]:
-                view.wait = "turn"
-                return True
-        return False
-
-    async def _holders_of_threads(self, steps: list[Step]) -> list[str]:
-        """Say who has each thread that one of these steps is in line for."""
-        memos = [memo for step in steps for memo in step.memos if memo.address.verb == QUEUED]
-        own, holders = {(step.run, step.token) for step in steps}, []
-        for key in {parsed(await self.bus.log.data(memo)) for memo in memos}:
-            line = (await thread_at(self.bus.table, str(key)).read()).line
-            if any((place.run, place.token) in own for place in line[1:]):
-                latest = await self.bus.log.at(line[0].run, line[0].since)
-                run_id = await self.bus.log.run_id(latest) if latest else line[0].run
-                holders.append(f"{self.tree.catalog.name_of(line[0].agent)} in run {run_id}")
-        return sorted(holders)
-
-    async def _held_back(self, contract: Contract, step: Step) -> tuple[str | None, float | None]:
-        if contract.breaker:
-            circuit = (await circuit_of(self.bus.table, step.agent).read()).under(contract.breaker)
-            if circuit.open_until and circuit.trial != step.token:
-                return "breaker", circuit.open_until
-        now, limit = self.bus.log.now(), contract.rate_limit
-        if limit and (await pace_of(self.bus.table, step.agent).read()).wait(limit, now):
-            return "rate_limit", None
-        return None, None
-
     async def _call(self, call: Step, visit: Visit | None) -> CallView:
         return CallView(
             id=call.id,
             agent=self.tree.name_of(call),
             kind="approval" if call.kind == "approval" else "call",
-            node=_node_of(call),
+            node=node_of(call),
             round=visit.round if visit else None,
             index=visit.index if visit else None,
             status=call.status,
             code=call.code,
             history=await history(self.bus.log, call),
         )
-
-
-def _wait_of(step: Step) -> Wait | None:
-    return step.wait.entry if step.wait and isinstance(step.wait.entry, Wait) else None
-
-
-def _node_of(step: Step) -> str | None:
-    return step.call.node or None if step.call else None
 
 
 def _status_of(flow: Step, visit: Visit) -> Status:
