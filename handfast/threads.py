@@ -19,7 +19,8 @@ UNFINISHED: contextvars.ContextVar[Unfinished | None] = contextvars.ContextVar("
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-def _track(work: Future[Any] | asyncio.Task[Any]) -> None:
+def track(work: Future[Any] | asyncio.Task[Any]) -> None:
+    """Count work as the current attempt's until it ends."""
     if (unfinished := UNFINISHED.get()) is not None:
         unfinished.add(work)
         work.add_done_callback(unfinished.discard)
@@ -54,7 +55,7 @@ async def in_thread(call: Callable[[], Any], name: str) -> Any:
     """
     future: Future[tuple[Any, BaseException | None]] = Future()
     future.set_running_or_notify_cancel()
-    _track(future)
+    track(future)
 
     def run() -> None:
         try:
@@ -79,5 +80,5 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
     _tasks.add(task := asyncio.create_task(contained(work)))
     task.add_done_callback(lambda _: work.close())  # The task may be cancelled before it starts the work.
     task.add_done_callback(_tasks.discard)
-    _track(task)
+    track(task)
     return await asyncio.shield(task)

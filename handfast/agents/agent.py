@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
 from handfast.agents.context import Context
@@ -15,7 +15,7 @@ from handfast.contracts.call_models import CallModels
 from handfast.contracts.contract import Contract, ErrorSpec, JoinSpec
 from handfast.contracts.converters import spec_for_reading, ways_to
 from handfast.contracts.declarations import Duration, Site, is_agent_name, seconds, whole_number
-from handfast.contracts.errors import BUILT_IN, FINAL, AgentError, code_of
+from handfast.contracts.errors import BUILT_IN, FINAL, AgentError, Rejected, code_of
 from handfast.contracts.events import Event, why_not_an_event
 from handfast.contracts.exceptions import suggestion
 from handfast.contracts.line_fields import line_field
@@ -31,7 +31,7 @@ L = TypeVar("L", Breaker, RateLimit)
 
 DEFAULT_CONCURRENCY = 16
 
-Errors = Mapping[Any, Rung | Sequence[Rung]] | Iterable[type[AgentError] | str]
+Errors = Mapping[Any, Rung | Sequence[Rung]] | Sequence[type[AgentError] | str] | Set[type[AgentError] | str]
 """Each key is an AgentError class, or the text of a built-in code."""
 
 
@@ -311,10 +311,12 @@ def read_errors(declared: Errors, agent: str, site: Site) -> tuple[ErrorSpec, ..
         code = code_of(error, "errors=")
         if code in specs:
             raise site.mistake(f"errors= holds the code {code} twice. Give each error a code of its own.")
-        if code in FINAL:
-            raise site.mistake(f"{code} always ends a step, and takes no policy. Remove it from errors=.")
         given = declared[key] if isinstance(declared, Mapping) else ()
         ladder = tuple(given) if isinstance(given, list | tuple) else (given,)
+        if code == Rejected.__error_code__ and not (ladder and all(isinstance(rung, Undo) for rung in ladder)):
+            raise site.mistake(f"{code} always ends a step, and takes no policy but Undo(). Use that, or remove it.")
+        if code in FINAL - {Rejected.__error_code__}:
+            raise site.mistake(f"{code} always ends a step, and takes no policy. Remove it from errors=.")
         _check_ladder(ladder, error, agent, site)
         specs[code] = ErrorSpec.of(code, ladder, schema_of(error.__detail_model__, "serialization"))
         for condition in filter(None, (rung.when for rung in specs[code].rungs)):

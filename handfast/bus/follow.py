@@ -285,6 +285,7 @@ class EarlyViews:
 
     def _hear_of_a_cancellation(self, notification: Notification) -> None:
         if (view := self._views.get(notification.address.run)) is not None:
+            view.is_stale = True
             view.wake()
 
     def _hear_of_a_failure(self, notification: Notification) -> None:

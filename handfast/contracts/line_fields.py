@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Collection, Mapping
@@ -10,7 +11,7 @@ from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from handfast.contracts.declarations import Site
 from handfast.contracts.exceptions import suggestion
@@ -64,6 +65,26 @@ def key_of(data: Any, path: str) -> str:
         data = data.get(name) if isinstance(data, Mapping) else None if data is None else getattr(data, name)
     text = json.dumps(_plain(data), default=str, sort_keys=True)
     return text if len(text) <= _LONGEST_KEY else hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def as_far_as_valid(model: type[BaseModel], values: Any) -> BaseModel:
+    """Return an instance for JSON that a model refuses. Each field that is valid by itself has its usual value."""
+    event = model.model_construct()
+    for name, field in model.model_fields.items():
+        alias = field.validation_alias if isinstance(field.validation_alias, str) else field.alias
+        if (wire_name := alias if alias in values else name) not in values:
+            continue
+        value = event.__dict__[name] = values[wire_name]
+        inner = [
+            kind for kind in union_members(field.annotation) if isinstance(kind, type) and issubclass(kind, BaseModel)
+        ]
+        if inner and isinstance(value, dict):
+            event.__dict__[name] = as_far_as_valid(inner[0], value)
+            continue
+        with contextlib.suppress(Exception):
+            event.__dict__[name] = TypeAdapter(field.annotation).validate_python(value)
+            model.__pydantic_validator__.validate_assignment(event, name, value)  # This runs the field's validators.
+    return event
 
 
 def _plain(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from handfast.bus.follow import LiveView
 from handfast.bus.log import Log
 from handfast.coordinator.views.steps import gathered_by
-from handfast.core.catalog import Catalog
+from handfast.core.catalog import NEXT, Catalog
 from handfast.core.entries import Fact
 from handfast.core.facts import LATER, OUT, STOP, digest, matching
 from handfast.core.run import RunTree
@@ -44,7 +44,7 @@ async def direct_answer(
         elif fact.is_malformed or fact.ancestor(event.event_type) != event.event_id:
             return None
         elif fact.event_type == event_type:
-            return fact
+            return None if await log.is_cancelled(event.address.run) else fact
         else:
             latest = fact
     return None
@@ -72,6 +72,19 @@ async def consequences_of(event: Fact, tree: RunTree, log: Log) -> Consequences:
     events = sorted(found[1:], key=lambda fact: fact.seq)
     may_take = [step for step in may_take if step not in steps]
     return Consequences(events, list(steps) or _closed_without(event, tree), may_take)
+
+
+def may_yet_be_gathered(event: Fact, tree: RunTree, event_type: str) -> bool:
+    """Return whether a join that waits for a late event, and that leads to a type, has a trigger still to come."""
+    catalog = tree.catalog
+    coming = {name for step in tree.steps if step.is_open() for name in tree.leads_to(step)}
+    return any(
+        agent.contract.input.name in coming
+        and event.event_type in catalog.external(name, NEXT)
+        and event_type in catalog.reach(catalog.writes(name))
+        for name, agent in catalog.agents.items()
+        if agent.contract.join
+    )
 
 
 def _closed_without(event: Fact, tree: RunTree) -> list[Step]:

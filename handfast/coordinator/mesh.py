@@ -362,7 +362,9 @@ class Mesh:
             return Retirement(0, 0)
         roster = Roster(self.bus, self.registry.catalog)
         abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this") if abandon else 0
-        if not (owed := await roster.backlog(registered)) and await self.registry.release(registered):
+        if not (owed := await roster.backlog(registered, with_undos=not abandon)) and await self.registry.release(
+            registered
+        ):
             try:
                 await roster.free(registered)
             except NotPermitted as error:

@@ -79,7 +79,7 @@ class Roster:
     def _as_named_now(self, names: Iterable[str]) -> list[str]:
         return sorted({self._catalog.name_of(self._catalog.log_name(name)) for name in names})
 
-    async def backlog(self, agent: Registered) -> int:
+    async def backlog(self, agent: Registered, *, with_undos: bool = True) -> int:
         name = agent.log_name
         # A consumer's own count goes on past the end of a subscription, so what is left of those is counted in the log.
         count = sum([not (step.call and step.call.flow) async for step in self._left_over(agent)])
@@ -92,7 +92,7 @@ class Roster:
                 count += (
                     progress.backlog if (progress := await Consumer(self._log, name, "dispatches").progress()) else 0
                 )
-        if any(contract.has_undo for contract in agent.history.values()):
+        if with_undos and any(contract.has_undo for contract in agent.history.values()):
             count += progress.backlog if (progress := await Consumer(self._log, name, "cancelled").progress()) else 0
         return count
 

@@ -19,7 +19,7 @@ from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
 from handfast.coordinator import prune_lock
-from handfast.coordinator.answers import consequences_of, direct_answer
+from handfast.coordinator.answers import consequences_of, direct_answer, may_yet_be_gathered
 from handfast.coordinator.views.audit import Audit, AuditRow
 from handfast.coordinator.views.description import Description, event_view, metadata_of
 from handfast.coordinator.views.models import Answer, EventView, RunView, StepDetail, Text, parsed
@@ -28,7 +28,7 @@ from handfast.core.entries import Fact, Output
 from handfast.core.facts import ASK, LATER, OUT, REPLY, ROOT, STOP, Address, digest, matching, run_token
 from handfast.core.run import RunTree
 from handfast.core.step import Step
-from handfast.core.undo import is_at_rest
+from handfast.core.undo import is_at_rest, is_void
 from handfast.core.uses import Use
 from handfast.engine import spans
 from handfast.engine.publisher import Publisher
@@ -172,6 +172,8 @@ class Run:
             failure = await self._log.failure(step.outcome)
             raise failure.as_run_failed(self.id, tree.name_of(step))
         if step and (outcome := step.outcome):
+            if is_void(tree, outcome):
+                await self._raise_if_cancelled(tree)
             return Answer(type=outcome.event_type or None, data=parsed(await self._log.data(outcome)))
         if step is None or step.stopped:
             await self._raise_if_cancelled(tree)
@@ -422,6 +424,12 @@ class Run:
 
     async def _result_or_failure(self, tree: RunTree, event_type: str) -> Fact | None:
         """Return the result, or None while it can still come. Raises RunFailed."""
+        fact = await self._result_so_far(tree, event_type)
+        if fact is None or is_void(tree, fact):
+            await self._raise_if_cancelled(tree)
+        return fact
+
+    async def _result_so_far(self, tree: RunTree, event_type: str) -> Fact | None:
         asked = self._later or tree.root
         assert asked
         # Where the first event's type was published again, each has a result of its own.
@@ -430,6 +438,8 @@ class Run:
             if fact := next((fact for fact in events if fact.event_type == event_type), None):
                 return fact
             if any(step.is_open() and event_type in tree.leads_to(step) for step in (*steps, *may_take)):
+                return None
+            if self._later and may_yet_be_gathered(asked, tree, event_type):
                 return None
             if self._later:
                 await self._raise_lost(tree, asked, steps, event_type)

@@ -207,6 +207,8 @@ class Service:
             back_to = 1 if is_backfilled else known.resumes_from(worker.contract) if known else None
             for consumer in consumers_of(log, worker.log_name, worker.contract, catalog):
                 start = back_to if consumer.purpose in ("input", "deadline", "watch") else None
+                if consumer.purpose == "cancelled" and known:  # It does the undos that fell due while it was retired.
+                    start = known.first_seq
                 reserved.append(consumer)
                 with self._unless_refused_requests(worker, consumer):
                     await consumer.reserve(start or last + 1, goes_back=start is not None)

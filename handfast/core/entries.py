@@ -297,7 +297,9 @@ GATHERING = "gathering"
 """The topic of the note by which a replica releases a join's trigger."""
 EFFECT = "effect"
 """The topic of the notes in a step's journal of effects."""
-NO_EFFECTS = frozenset((TURN, EXCHANGE, QUEUED, GATHERING))
+INPUT = "input"
+"""The topic of a step's input as its handler got it, where a default factory may have added to it."""
+NO_EFFECTS = frozenset((TURN, EXCHANGE, QUEUED, GATHERING, INPUT))
 """A memo with one of these topics records nothing that a later attempt could do twice."""
 
 

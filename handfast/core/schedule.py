@@ -71,11 +71,13 @@ class Work(NamedTuple):
 
     run_id: str
     step: Step
+    lingers: bool = False
+    """The step has ended, but its handler is still running or its undo is not done."""
 
     def was_open(self, at: float) -> bool:
         step = self.step
         began = step.journal[0] if step.generation else step.cause
-        return began.at <= at and step.is_open(at)
+        return began.at <= at and (self.lingers or step.is_open(at))
 
 
 def utc_text(time: datetime) -> str:
@@ -142,7 +144,7 @@ def decided(state: Ticked, name: str, schedule: Schedule, work: Sequence[Work], 
 
 
 def still_running(work: Sequence[Work]) -> tuple[str, ...]:
-    return tuple(one.run_id for one in work if one.step.is_open())[-_MOST_RUNNING:]
+    return tuple(one.run_id for one in work if one.lingers or one.step.is_open())[-_MOST_RUNNING:]
 
 
 def carried_out(state: Ticked) -> Ticked:

@@ -10,11 +10,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from handfast.contracts.contract import undo_of
-from handfast.contracts.errors import Timeout, WorkerCrashed
+from handfast.contracts.errors import (
+    HttpTimeout,
+    HttpUnavailable,
+    InvalidOutput,
+    Timeout,
+    UnhandledException,
+    WorkerCrashed,
+)
 from handfast.core.entries import (
+    NO_EFFECTS,
     Decided,
     Fact,
     Failed,
+    Memo,
     Outcome,
     Released,
     Request,
@@ -29,7 +38,9 @@ from handfast.core.run import RunTree
 from handfast.core.step import Step
 
 _UNDO = "undo"
-_CUT_OFF = (Timeout.__error_code__, WorkerCrashed.__error_code__)
+_CUT_OFF = [error.__error_code__ for error in (Timeout, WorkerCrashed, InvalidOutput)]
+_UNANSWERED = [error.__error_code__ for error in (HttpTimeout, HttpUnavailable, UnhandledException)]
+"""After one of these, a write that the handler has made may have arrived."""
 
 
 class Undoing(NamedTuple):
@@ -63,18 +74,21 @@ def undoings(tree: RunTree) -> list[Undoing]:
         return []
     steps = [step for step in tree.all_steps if not step.is_undoing and _has_an_undo(tree, step)]
     with_an_undo = set(steps)
-    # A node's undo takes the place of the one that the agent it calls has.
-    replaced = {other for step in steps if _is_an_agent_node(tree, step) for other in _doers(tree, step)[1:]}
+    replaced = {other for step in steps if _is_an_agent_node(tree, step) for other in _replaced_by(tree, step)}
     found: dict[str, Undoing] = {}
     for step in (step for step in steps if step not in replaced):
         doers = _doers(tree, step)
-        successes = [doer for doer in doers if doer.outcome and not doer.failed]
-        if any(doer is not step and doer in with_an_undo and doer not in replaced for doer in successes):
+        successes = [doer for doer in doers if doer.status == "completed"]
+        others = (other for doer in successes if doer is not step for other in _as_one_agent(tree, doer))
+        if any(other in with_an_undo and other not in replaced for other in others):
             continue  # Its fallback did the work, and has an undo of its own.
         result = successes[0].outcome if successes else None
-        is_in_doubt = not any(doer.is_finishing for doer in doers) and any(_was_cut_off(tree, one) for one in doers)
+        is_in_doubt = not any(doer.is_finishing for doer in doers) and any(
+            _was_cut_off(tree, doer) or _has_left_work(tree, doer, with_an_undo) for doer in doers
+        )
         if result or (is_in_doubt and undo_id(step) not in found):
-            is_abandoned = tree.catalog.agents[step.agent].is_released
+            known = tree.catalog.agents[step.agent]
+            is_abandoned = known.is_released or tree.cancellation.seq < known.first_seq
             found[undo_id(step)] = Undoing(step, result, tree.calls.get(undo_id(step)), is_abandoned)
     return sorted(found.values(), key=lambda one: (bool(one.result), -(one.result or one.step.cause).seq))
 
@@ -135,6 +149,34 @@ def _doers(tree: RunTree, step: Step) -> list[Step]:
     return [step, *(doer for child in step.children if child.kind in kinds for doer in _doers(tree, child))]
 
 
+def _as_one_agent(tree: RunTree, step: Step) -> list[Step]:
+    """Return a step and, if it is a flow's, all that was done for it. From outside, their undos are the flow's."""
+    return [step, *step.descendants] if _is_a_flow(tree, step) else [step]
+
+
+def _is_a_flow(tree: RunTree, step: Step) -> bool:
+    known = tree.catalog.agents.get(step.agent)
+    return bool(known and known.contract_at(step.cause.seq).flow and not (step.call and step.call.flow))
+
+
+def _replaced_by(tree: RunTree, node: Step) -> Iterator[Step]:
+    """Yield the steps whose undos a node's takes the place of. A flow that has no result undoes its own nodes."""
+    for doer in _doers(tree, node)[1:]:
+        yield from _as_one_agent(tree, doer) if doer.status == "completed" else [doer]
+
+
+def _has_left_work(tree: RunTree, flow: Step, with_an_undo: set[Step]) -> bool:
+    """Return whether a flow was stopped halfway, after a call or a request that nothing in it undoes."""
+    if not (flow.stopped and _is_a_flow(tree, flow)):
+        return False
+    for child in (child for child in flow.children if not child.failed):
+        version = tree.catalog.agents[flow.agent].history.get(child.call.flow) if child.call else None
+        node = version.flow.bodies.get(child.call.node, {}) if version and version.flow and child.call else {}
+        if node.get("type", "agent") in ("agent", "http") and with_an_undo.isdisjoint([child, *child.descendants]):
+            return True
+    return False
+
+
 def _was_cut_off(tree: RunTree, step: Step) -> bool:
     """Return whether the last that was done for a step has no known result."""
     is_a_relay, later = _is_an_agent_node(tree, step), None
@@ -145,7 +187,23 @@ def _was_cut_off(tree: RunTree, step: Step) -> bool:
         if isinstance(entry, Started) and not is_a_relay and not (isinstance(later, Released) and later.is_unused):
             return entry.may_finish
         if isinstance(entry, Wait | Failed) and entry.attempt and not is_a_relay:
-            lost_a_call = any(child.kind != "fallback" and child.stopped for child in step.children)
-            return entry.code in _CUT_OFF or (lost_a_call and step.stopped)
+            return _may_have_had_its_effect(tree, step, entry.code)
         later = entry
     return False
+
+
+def _may_have_had_its_effect(tree: RunTree, step: Step, code: str) -> bool:
+    """Return whether an attempt's failure is no answer to the question whether the step's work was done."""
+    assert tree.cancellation
+    for child in (child for child in step.children if child.kind != "fallback" and child.stopped):
+        if child.end is None or child.end.seq > tree.cancellation.seq:  # The cancellation made the handler fail.
+            return True
+    has_written = any(isinstance(memo.entry, Memo) and memo.entry.topic not in NO_EFFECTS for memo in step.memos)
+    return code in _CUT_OFF or (has_written and code in _UNANSWERED)
+
+
+def is_void(tree: RunTree, result: Fact) -> bool:
+    """Return whether the cancellation of a run has taken back what an event says, or kept it from taking effect."""
+    if tree.cancellation is None or result.is_undoing:
+        return False
+    return result.seq > tree.cancellation.seq or bool(undoings(tree)) or any(one.is_finishing for one in tree.all_steps)

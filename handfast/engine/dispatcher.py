@@ -21,6 +21,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, NoReturn
 
+from handfast.agents.agent import Agent
 from handfast.bus.connection import ACK
 from handfast.bus.consumer import Consumer
 from handfast.bus.feed import Delivered, Feed
@@ -28,7 +29,6 @@ from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.log import Notification
 from handfast.bus.pull import Puller, Slots
 from handfast.bus.table import Row
-from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import HandfastError
 from handfast.core.entries import Fact, Request
 from handfast.core.facts import ROOT, STOP, TO, matching
@@ -63,7 +63,7 @@ class Served(NamedTuple):
     runner: Runner
     heartbeat: Heartbeat
     agent: str
-    contract: Contract
+    declared: Agent[..., Any]
     slots: Slots
     inputs: dict[Consumer, Puller]
     """The consumers of the events and of the requests that begin its steps, each with what handles its deliveries."""
@@ -87,7 +87,7 @@ async def stand_for_election(served: Served) -> NoReturn:
             row = await bus.table.get(line_key(served.agent))
             checkpoint, known = Checkpoint.parse(row.value), registry.catalog.agents[served.agent]
             is_left_over = not known.contract.has_a_line and (checkpoint.queues or checkpoint.others)
-            if known.is_released or not (served.contract.has_a_line or is_left_over):
+            if known.is_released or not (served.declared.served_contract.has_a_line or is_left_over):
                 await asyncio.sleep(_BETWEEN_IDLE_READS)
             elif checkpoint.dispatcher and await bus.presence.answers(checkpoint.dispatcher):
                 while True:
@@ -101,17 +101,17 @@ async def stand_for_election(served: Served) -> NoReturn:
         except* Exception as errors:
             error = errors.exceptions[0]
             unforeseen = None if isinstance(error, HandfastError) else error
-            logger.error("%s cannot keep its line: %s", served.contract.name, error, exc_info=unforeseen)
+            logger.error("%s cannot keep its line: %s", served.declared.name, error, exc_info=unforeseen)
             await asyncio.sleep(_BETWEEN_IDLE_READS)
 
 
 class _Dispatcher:
     def __init__(self, served: Served, row: Row, checkpoint: Checkpoint) -> None:
-        self._served, self._contract, self._agent = served, served.contract, served.agent
+        self._served, self._contract, self._agent = served, served.declared.served_contract, served.agent
         self._runner, self._bus, self._log = served.runner, served.runner.bus, served.runner.log
         self._row, self._found = row, checkpoint
         self._token = f"line-{uuid.uuid4().hex[:16]}"
-        self._keys = LineKeys(self._runner, self._contract, served.values_in)
+        self._keys = LineKeys(self._runner, served.declared, served.values_in)
         self._line, self._feed = Line(), Feed(self._log, checkpoint.through)
         self._since = since = lined_since(self._runner.registry.catalog.agents[self._agent])
         self._starts = dict(checkpoint.starts) if checkpoint.since == since else {}

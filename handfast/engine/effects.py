@@ -18,16 +18,16 @@ from handfast.bus.log import Log
 from handfast.contracts import jsontext
 from handfast.contracts.blobs import JsonWithBlobs, Source, may_refer
 from handfast.contracts.call_models import CallModels
-from handfast.contracts.contract import CallSpec, Contract
+from handfast.contracts.contract import CallSpec, Contract, EventSpec
 from handfast.contracts.errors import ApprovalRequired, CallFailed, Failure, InvalidInput, InvalidOutput
-from handfast.contracts.events import E, type_of
+from handfast.contracts.events import E, decode, encode, type_of
 from handfast.contracts.exceptions import InvalidEvent, listed
 from handfast.contracts.policies import Escalate
 from handfast.contracts.references import with_blobs_of
 from handfast.core.bodies import Order, Ruling, to_bytes
 from handfast.core.catalog import Registered
 from handfast.core.effects import ANY_SCOPE, ENDED_SCOPE, Claim, Effect, EffectNote
-from handfast.core.entries import EFFECT, TOOL, Fact, Memo, Redriven, draft, label_of
+from handfast.core.entries import EFFECT, INPUT, TOOL, Fact, Memo, Redriven, draft, label_of
 from handfast.core.facts import KEYED, NOTE, OUT, Address, beside, digest, matching, parse_token
 from handfast.core.step import Step
 from handfast.core.threads import Author, thread_key
@@ -43,7 +43,7 @@ from handfast.llm.thread import HeldThread
 from handfast.llm.tokens import PromptSize
 from handfast.registry.reader import Reader
 
-_EFFECTS = "\0effects"
+_EFFECTS, _INPUT = "\0effects", "\0input"
 
 
 class StepHost:
@@ -158,6 +158,14 @@ class StepHost:
                 await self._store(key, refused(why), memo or Memo())  # The function has run, and must not run again.
                 raise InvalidOutput(f"the result for the key {key!r:.100} {why}") from None
         return await self._log.data(await self._store(key, value, memo or Memo()))
+
+    async def keep_input(self, event: E, spec: EventSpec) -> E:
+        """Return the input as the step's first attempt had it, so that its undo gets the same generated defaults."""
+        try:
+            data = encode(event)
+        except InvalidEvent:  # Its validators change it each time that it is read.
+            return event
+        return decode(type(event), await self.keep(_INPUT + spec.digest, data, Memo(topic=INPUT)))
 
     async def _store(self, key: str, value: bytes, memo: Memo) -> Fact:
         memo.for_step = self._step.id
@@ -291,6 +299,12 @@ class StepHost:
 
     def time_at_work(self) -> float:
         return self._slot.clock()
+
+
+def kept_input(step: Step, spec: EventSpec) -> Fact | None:
+    """Return the fact that `keep_input` has stored for a step of a `RunTree`."""
+    token = beside(step.identity, KEYED, digest(_INPUT + spec.digest))
+    return next((memo for memo in step.memos if memo.address.step == token), None)
 
 
 def _within_a_result(path: tuple[str | int, ...]) -> tuple[str | int, ...]:

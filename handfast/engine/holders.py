@@ -23,10 +23,9 @@ from handfast.core.line import Place, keeps_its_key
 from handfast.core.run import RunTree
 from handfast.core.step import Step, draft_dispatch, draft_second_dispatch
 from handfast.engine.journal import read_latest_generation, step_begun_by
+from handfast.engine.overruns import TIME_TO_STOP
 from handfast.engine.runner import Runner
 
-_TIME_TO_STOP = 2.0
-"""By so many seconds after a stop, the step's handler has ended, or its replica has noted that a thread runs on."""
 _FIRST_ROUTINE_LOOK = 2.0
 _LONGEST_BETWEEN_LOOKS = 60.0
 _ROUTINE_LOOKS_A_SECOND = 50
@@ -187,7 +186,7 @@ class Holders:
             return None
         if (left := self._time_to_stop(step)) > 0:
             return left
-        if await self._runner.overruns.holds_up(step):
+        if await self._runner.overruns.holds_up_any_part(step):
             return _SOON
         tree = await self._tree_if_it_matters(step, trees)
         if not keeps_its_key((tree and tree.find(step.agent, step.id)) or step, tree):
@@ -197,9 +196,9 @@ class Holders:
 
     def _time_to_stop(self, step: Step) -> float:
         last = next((fact.entry for fact in reversed(step.journal) if fact is not step.end), None)
-        if not step.stopped or isinstance(last, Wait):
+        if not step.stopped or (isinstance(last, Wait) and not last.fallback):
             return 0
-        return (step.ended_at or 0) + _TIME_TO_STOP - self._log.now()
+        return (step.ended_at or 0) + TIME_TO_STOP - self._log.now()
 
     async def _read(self, holder: _Holder) -> Step | None:
         """Return the step as its latest generation has it, or None if its run has been pruned."""

@@ -34,7 +34,7 @@ from handfast.contracts.signature import Signature
 from handfast.engine.effects import StepHost
 from handfast.engine.journal import Result
 from handfast.telemetry.secrets import conceal, redact, redact_detail, redact_record
-from handfast.threads import in_thread
+from handfast.threads import in_thread, track
 
 logger = logging.getLogger("handfast")
 logger.addFilter(redact_record)
@@ -68,6 +68,8 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHo
             task.cancel()
             _abandoned.add(task)
             task.add_done_callback(_abandoned.discard)
+            if agent.served_contract.ordered_by or agent.served_contract.schedule:
+                track(task)  # The next step must not begin while this one still cleans up.
             await asyncio.wait([task], timeout=_TIME_TO_CLEAN_UP)
 
 

@@ -6,24 +6,39 @@ import contextlib
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
+from handfast.agents.agent import Agent
 from handfast.contracts import jsontext
 from handfast.contracts.contract import Contract
+from handfast.contracts.errors import AgentError, InvalidInput
+from handfast.contracts.events import Event, EventType
 from handfast.contracts.exceptions import BusError
-from handfast.contracts.line_fields import key_of
+from handfast.contracts.line_fields import as_far_as_valid, key_of
 from handfast.core.entries import Fact, Request
 from handfast.core.facts import digest
 from handfast.core.line import Line, keeps_its_key
 from handfast.core.step import Step
 from handfast.engine.journal import step_begun_by
 from handfast.engine.runner import Runner
+from handfast.telemetry.secrets import redact
 
-_MISSING = key_of(None, "")
+
+def refuse_without_a_key(event: Event, contract: Contract) -> None:
+    """Raise InvalidInput if a step has no place in the order, because the property that gives its value fails."""
+    for option, path in (("ordered_by", contract.ordered_by), ("fair_by", contract.fair_by)):
+        try:
+            if path:
+                key_of(event, path)
+        except Exception as error:
+            problem = InvalidInput(redact(f"{option}={path!r} has no value for this event: it raised {error!r}"))
+            problem.__quotes_exception__ = True
+            raise problem from None
 
 
 class LineKeys:
-    def __init__(self, runner: Runner, contract: Contract, values_in: Callable[[Fact], Awaitable[Any]]) -> None:
+    def __init__(self, runner: Runner, agent: Agent[..., Any], values_in: Callable[[Fact], Awaitable[Any]]) -> None:
         """`values_in` reads an input as the handler would get it, so that converters and validators count."""
-        self._runner, self._contract, self._values_in = runner, contract, values_in
+        self._runner, self._model, self._values_in = runner, agent.signature.inputs[0].model, values_in
+        self._contract = contract = agent.served_contract
         self._paths = contract.ordered_by, contract.fair_by
         self.digest = digest(contract.ordered_by or "", contract.fair_by or "", contract.input.digest)
         """Two replicas with the same digest give a step the same key."""
@@ -47,11 +62,18 @@ class LineKeys:
         return key, tenant or ""
 
     async def _in_the_json(self, cause: Fact) -> list[str | None]:
-        with contextlib.suppress(ValueError, AttributeError, TypeError):
-            values = jsontext.loads(await self._runner.log.data(cause))
-            keys = [key_of(values, path) if path else _MISSING for path in self._paths]
-            return [None if key == _MISSING else key for key in keys]
-        return [None, None]
+        keys: list[str | None] = [None, None]
+        with contextlib.suppress(ValueError):
+            data = await self._runner.log.data(cause)
+            with contextlib.suppress(AgentError):
+                sent = EventType(cause.event_type, cause.event_version)
+                data = await self._runner.reader.as_json(data, sent, self._contract.input)
+            values = jsontext.loads(data)
+            for position, path in enumerate(self._paths):
+                with contextlib.suppress(Exception):  # A user's validator or property may raise anything.
+                    whole = values if self._contract.flow else as_far_as_valid(self._model, values)
+                    keys[position] = key_of(whole, path) if path else None
+        return keys
 
     async def _within_its_holder(self, key: Hashable | None, step: Step, line: Line) -> Hashable | None:
         """A step that the holder of its key waits for would wait for ever, so such steps have a queue of their own."""

@@ -10,18 +10,20 @@ import asyncio
 import contextlib
 import logging
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from handfast.agents.agent import Agent
 from handfast.bus.client import Bus
 from handfast.bus.pull import occupy
 from handfast.contracts.declarations import spoken
 from handfast.contracts.exceptions import HandfastError
-from handfast.core.entries import Fact, Memo, draft, label_of
+from handfast.core.entries import Fact, Memo, Wait, draft, label_of
 from handfast.core.facts import KEYED, NOTE, Address, beside, digest
 from handfast.core.step import Step
 from handfast.engine.slots import Slot
 from handfast.threads import wait_for_all
+
+if TYPE_CHECKING:
+    from handfast.agents.agent import Agent
 
 logger = logging.getLogger("handfast")
 
@@ -29,6 +31,8 @@ _RUNNING = "running"
 _NOBODY = b'""'
 _LEAST_PATIENCE = 10.0
 _TIME_TO_RECONNECT = 1.0
+TIME_TO_STOP = 2.0
+"""By so many seconds after a stop, the step's handler has ended, or its replica has noted that it runs on."""
 
 
 class Overruns:
@@ -52,6 +56,15 @@ class Overruns:
             return is_alive
         await asyncio.sleep(_TIME_TO_RECONNECT)  # Nobody was listening, but the process may be connecting again.
         return await self._bus.presence.answers(process)
+
+    async def holds_up_any_part(self, step: Step) -> bool:
+        """Do as `holds_up` does, for a step and for its fallbacks and calls."""
+        has_fallen_back = any(isinstance(fact.entry, Wait) and fact.entry.fallback for fact in step.journal)
+        whole = None
+        if step.status != "completed" or has_fallen_back:
+            whole = (await self._bus.trees.of(step.run)).find(step.agent, step.id)
+        parts = [step, *(part for part in (whole.descendants if whole else ()) if part.status != "completed")]
+        return any(await asyncio.gather(*map(self.holds_up, parts)))
 
     async def take_over(self, agent: Agent[..., Any], step: Step, slot: Slot, place: asyncio.Semaphore) -> None:
         """Keep an attempt's place among its agent's steps until its threads end. Returns once that is noted."""

@@ -48,7 +48,7 @@ from handfast.core.entries import (
 )
 from handfast.core.facts import ANSWER, STOP, digest, escalation_id, fallback_step_id
 from handfast.core.step import Step, draft_answer, reply_label
-from handfast.core.transition import Climb, climb, is_in_time, next_action
+from handfast.core.transition import Climb, climb, is_in_time, leads_to_undo, next_action
 from handfast.engine import spans
 from handfast.engine.admission import Denied
 from handfast.engine.announcements import announce
@@ -377,9 +377,10 @@ class _Response:
             rejected = Failure.of(Rejected(f"{decision.by} rejected it: {decision.reason}"))
             return await self._finish(Result(None, []) if decision.action == "approve" else rejected)
         if decision.action == "reject":
-            return await self._finish(
-                Failure.of(Rejected(f"{decision.by} rejected it after {wait.entry.code}: {decision.reason}"))
-            )
+            failure = Failure.of(Rejected(f"{decision.by} rejected it after {wait.entry.code}: {decision.reason}"))
+            # A flow's ladder for this code may also be meant for a rejection in an agent that it calls.
+            undoes = leads_to_undo(self._contract, failure, self._step)
+            return await (self._fail(failure) if undoes else self._finish(failure))
         try:
             return await self._adopt_result(decision)
         except AgentError as error:

@@ -35,6 +35,8 @@ from handfast.core.schedule import (
     utc_text,
 )
 from handfast.core.step import Step
+from handfast.core.undo import undoings
+from handfast.engine.overruns import TIME_TO_STOP, Overruns
 from handfast.engine.publisher import Publisher, Start
 from handfast.registry.store import Registry
 
@@ -60,6 +62,7 @@ class Ticker:
     def __init__(self, bus: Bus, registry: Registry, agent: Registered) -> None:
         self._table, self._log, self._registry = bus.table, bus.log, registry
         self._agent, self._name = agent, agent.log_name
+        self._overruns = Overruns(bus, "")
         self._publisher = Publisher(bus.log, registry, agent.log_name)
 
     async def keep_ticking(self) -> None:
@@ -175,7 +178,17 @@ class Ticker:
         reads = await asyncio.gather(*(self._log.read(matching(token, agent=one)) for one in (ROOT, self._name)))
         tree = RunTree((fact for read in reads for fact in read.facts), self._registry.catalog)
         step = tree.step(tree.root.event_id, self._name) if tree.root else None
-        return Work(run_id, step) if step else None
+        return Work(run_id, step, not step.is_open() and await self._lingers(step)) if step else None
+
+    async def _lingers(self, step: Step) -> bool:
+        if step.stopped and self._log.now() < (step.ended_at or 0) + TIME_TO_STOP:
+            return True
+        if step.cancellation and any(contract.has_undo for contract in self._agent.history.values()):
+            tree = await self._log.tree(step.run, self._registry.catalog)
+            if any(one.step.agent == self._name and not one.is_over for one in undoings(tree)):
+                return True
+        is_plain = step.status == "completed" and step.attempts <= 1 and not step.journal[-1].output.answered_by
+        return not is_plain and await self._overruns.holds_up_any_part(step)
 
     # Carrying out. All of it is safe to do twice.
 

@@ -26,7 +26,7 @@ _QUIET_WHEN_CROWDED = 0.5
 _LONGEST_DELAY = 30.0
 _LONGEST_OBSTACLE = 500
 CUT_OFF = (
-    "the step was cut off or never took its answer, so nobody knows whether it had its effect. "
+    "the step ended without an answer, so nobody knows whether it had its effect. "
     "Take any effect back by hand, and then give the result null."
 )
 

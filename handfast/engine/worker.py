@@ -13,6 +13,7 @@ from handfast.agents.agent import Agent
 from handfast.bus.consumer import Consumer, Purpose, consumers_of
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Shortcut, Slots
+from handfast.contracts.codec import codec_of
 from handfast.contracts.errors import CannotUndo, Failure, InvalidInput
 from handfast.contracts.events import Event, type_of
 from handfast.core.bodies import Order
@@ -27,9 +28,10 @@ from handfast.engine.announcements import announce
 from handfast.engine.attempts import Attempts
 from handfast.engine.calls import may_have_open_calls, stop_open_calls
 from handfast.engine.dispatcher import Served, stand_for_election
-from handfast.engine.effects import StepHost
+from handfast.engine.effects import StepHost, kept_input
 from handfast.engine.invoke import invoke
 from handfast.engine.journal import Overtaken, Result, append, checkpoint_of, index_malformed, read_journal
+from handfast.engine.line_keys import refuse_without_a_key
 from handfast.engine.runner import Attempted, Runner
 from handfast.engine.slots import Slot
 from handfast.engine.stops import stop_step
@@ -89,8 +91,13 @@ class AgentDecider:
         if (undo := step.undo_request) and undo.obstacle:
             raise CannotUndo(undo.obstacle)
         await self.attempts_of(agent).refuse_a_runaway(step.cause)
-        arguments = await self.arguments(agent, step)
-        ending = await invoke(agent, arguments, StepHost(self.bus, self.runner.reader, self.runner.clients, step, slot))
+        arguments, first = await self.arguments(agent, step), agent.signature.inputs[0].name
+        host = StepHost(self.bus, self.runner.reader, self.runner.clients, step, slot)
+        if agent.undo and codec_of(type(arguments[first])).has_generated_defaults:
+            arguments[first] = await host.keep_input(arguments[first], agent.served_contract.input)
+        if agent.served_contract.has_a_line:
+            refuse_without_a_key(arguments[first], agent.served_contract)
+        ending = await invoke(agent, arguments, host)
         return ending.prefixed("in the undo: ") if undo and isinstance(ending, Failure) else ending
 
     async def arguments(self, agent: Agent[..., Any], step: Step) -> dict[str, Any]:
@@ -112,7 +119,12 @@ class AgentDecider:
 
     async def undo_input(self, tree: RunTree, undoing: Undoing, request: Request) -> bytes:
         """Return the data that an undo is given. If its type is not that of the step's input, set it in `request`."""
-        return await self.log.data(undoing.step.cause)
+        step, end = undoing.step, undoing.step.outcome
+        ran = end and self.registry.catalog.agents[self.log_name].history.get(end.output.contract)
+        if ran and (kept := kept_input(step, ran.input)):
+            request.version = ran.input.version
+            return await self.log.data(kept)
+        return await self.log.data(step.cause)
 
     async def values_in(self, cause: Fact) -> Any:
         """Return an input in the form in which `ordered_by` and `fair_by` name its fields."""
@@ -246,7 +258,7 @@ class Worker:
                 self.decider.runner,
                 self._heartbeat,
                 self.log_name,
-                self.contract,
+                self.agent,
                 self._slots["dispatches"],
                 {consumer: self._puller_for(consumer) for consumer in of_the_line},
                 self._start_of,

@@ -10,7 +10,6 @@ import pytest
 
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, Retry, agent, join
 from handfast.contracts.exceptions import DeclarationError
-from handfast.engine import holders
 from handfast.engine.journal import checkpoint_of
 from handfast.engine.publisher import Start
 from handfast.flows.format.source import FlowInvalid
@@ -238,8 +237,7 @@ async def test_equal_values_are_one_value_however_they_are_written(stack, mesh):
     assert (await waiting_in_line(second)).behind == first.id
 
 
-async def test_the_thread_of_a_cancelled_step_holds_its_value_until_it_returns(stack, mesh, monkeypatch):
-    monkeypatch.setattr(holders, "_TIME_TO_STOP", 1.5)
+async def test_the_thread_of_a_cancelled_step_holds_its_value_until_it_returns(stack, mesh):
     gate, seen = threading.Event(), []
 
     @agent(owner="a", ordered_by="account")
@@ -253,7 +251,7 @@ async def test_the_thread_of_a_cancelled_step_holds_its_value_until_it_returns(s
     await until(lambda: seen)
     await mesh.cancel(first.id)
     cancelled_at = mesh.bus.log.now()
-    await until(lambda: mesh.bus.log.now() > cancelled_at + 2)
+    await until(lambda: mesh.bus.log.now() > cancelled_at + 2.5)
     gate.set()
     await settled(second)
     assert seen == ["began 0", "ended 0", "began 1", "ended 1"]

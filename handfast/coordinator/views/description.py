@@ -88,7 +88,8 @@ class Description:
             started=moment(root.at),
             duration=round((self.bus.log.now() if open_steps else tree.facts[-1].at) - root.at, 6),
             waiting_on=sorted(waiting_on or set(names.values())),
-            codes=list(dict.fromkeys(step.code or "?" for step in (*tree.failures, *undos) if step.failed)),
+            codes=list(dict.fromkeys(step.code or "?" for step in (*tree.failures, *undos) if step.failed))
+            + [Retired.__error_code__] * any(one.is_abandoned and not one.undo for one in self._undoings),
         )
 
     async def whole(self, *, data: bool) -> RunView:
