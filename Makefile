@@ -12,9 +12,10 @@ test: .venv/tools
 	$(BIN)/pytest -n 4 --dist worksteal -m "not soak" $(ARGS)
 
 # The tests that start or kill many processes, most of the manual's examples, and more seeds for the random tests.
-# The examples' types are checked here too, which needs Node.js.
+# The examples' types are checked here too, which needs Node.js. Then examples/claims runs its own tests.
 test-soak: .venv/tools
 	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)
+	$(BIN)/pytest examples/claims
 
 # Builds the manual as a static site, in site/. A broken link, or a page that the README does not list, fails it.
 docs: .venv/tools

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import sysconfig
 import time
@@ -15,7 +16,7 @@ from handfast.contracts.errors import BUILT_IN
 from handfast.gateway.settings import GatewaySettings
 from handfast.settings import Settings
 
-from support import free_port, run_command, until
+from support import ROOT, free_port, run_command, until
 from support.manual import PAGES, Command, File, edited, steps
 
 # These commands change nothing, so they may be repeated until the mesh has got as far as the page says.
@@ -57,7 +58,10 @@ class Reader:
         await until(lambda: all(log.read_text().count("serving") > count for log, count in before.items()))
 
     async def start(self, command):
-        process = self.running[command.line] = self.stack.start(*shlex.split(command.line)[1:], cwd=self.stack.folder)
+        # `env` takes a line's leading NAME=value words as a shell does, and then becomes the program itself.
+        program = ["env", f"PATH={self.environment['PATH']}"]
+        process = self.stack.start(*shlex.split(command.line), program=program, cwd=self.stack.folder)
+        self.running[command.line] = process
         ready = "The gateway is at" if " gateway" in command.line else "serving"
 
         def has_started():
@@ -130,6 +134,16 @@ async def test_the_examples_on_a_page(stack, page, provider):
     await Reader(stack).follow(page.read_text())
 
 
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+async def test_the_walk_through_of_the_claims_example(stack):
+    left_by_a_reader = shutil.ignore_patterns(".handfast", "*.db", "*.log")
+    shutil.copytree(ROOT / "examples/claims", stack.folder, dirs_exist_ok=True, ignore=left_by_a_reader)
+    text = (stack.folder / "README.md").read_text()
+
+    await Reader(stack).follow(text.replace("8099", str(free_port())))
+
+
 @pytest.mark.parametrize(
     ("transcript", "problem"),
     [
@@ -169,7 +183,7 @@ def test_every_setting_command_and_code_is_in_the_manual():
 
 
 def test_every_link_leads_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "examples/claims/README.md"]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / (target or page.name)).read_text(errors="replace")
             headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall("^#.*", text, re.MULTILINE)]

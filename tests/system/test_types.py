@@ -1,4 +1,4 @@
-"""The manual's examples, and the types that the library promises, pass `mypy --strict` and pyright.
+"""The manual's examples, examples/claims and the types that the library promises, pass `mypy --strict` and pyright.
 
 Each checker runs once, over one folder that holds everything.
 """
@@ -94,6 +94,7 @@ def test_a_checker_refuses_the_lines_that_are_marked_and_no_others(tmp_path, pyt
     folder.mkdir()
     write_examples(folder)
     write_imports(folder)
+    shutil.copytree(ROOT / "examples/claims", folder / "claims")
     promises = Path(shutil.copy(TESTS / "system/typed_usage.py", folder))
     marks = ("# refused", f"# refused by {checker}")
     lines = enumerate(promises.read_text().splitlines(), 1)
