@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -14,7 +13,11 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-TEAMS = {"finance": ["payments.py"], "adjusting": ["cover.py", "settle.yaml"], "intake": ["desk.py"]}
+TEAMS = {
+    "finance": [HERE / "finance/payments.py"],
+    "adjusting": [HERE / "adjusting/cover.py", HERE / "adjusting/settle.yaml"],
+    "intake": [HERE / "intake/desk.py"],
+}
 
 
 def wait_for(text: str, read: Callable[[], str]) -> str:
@@ -26,10 +29,10 @@ def wait_for(text: str, read: Callable[[], str]) -> str:
     return found
 
 
-def handfast(*arguments: str | Path, data: object = None) -> str:
+def handfast(*arguments: str | Path, data: object = None, status: int = 0) -> str:
     command = [sys.executable, "-m", "handfast", *arguments]
     done = subprocess.run(command, input=json.dumps(data), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return done.stdout
 
 
@@ -59,8 +62,8 @@ def insurer(handfast_server: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[N
         monkeypatch.setenv("HANDFAST_URL", handfast_server)
         monkeypatch.setenv("HANDFAST_NAMESPACE", f"claims{uuid.uuid4().hex[:8]}")
         monkeypatch.setenv("HANDFAST_PUBLIC_URL", "https://console.example")
-        for team, files in TEAMS.items():
-            start(team, "-m", "handfast", "serve", *(HERE / team / file for file in files))
+        for team, paths in TEAMS.items():
+            start(team, "-m", "handfast", "serve", *paths)
         yield
 
 
@@ -103,9 +106,10 @@ def test_one_claim_is_declined_and_undone_and_the_next_is_paid() -> None:
     assert "https://console.example/" in message
 
 
-@pytest.mark.parametrize("team", TEAMS)
-def test_a_team_passes_the_check_against_the_others(team: str) -> None:
-    for other in TEAMS.keys() - {team}:
-        shutil.copytree(HERE / other, f"others/{other}")
+def test_each_team_passes_the_check_against_the_others_until_it_breaks_one() -> None:
+    handfast("export", *(path for paths in TEAMS.values() for path in paths), "--output", "mesh.json")
+    for paths in TEAMS.values():
+        assert "The change is compatible" in handfast("check", *paths, "--against", "mesh.json")
 
-    assert "compatible" in handfast("check", *(HERE / team / file for file in TEAMS[team]), "--against", "others")
+    Path("desk.py").write_text((HERE / "intake/desk.py").read_text().replace("account", "iban"))
+    assert "It would break settle (team adjusting)" in handfast("check", "desk.py", "--against", "mesh.json", status=1)
