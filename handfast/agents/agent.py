@@ -137,7 +137,7 @@ class Agent(Generic[P, R]):
     def _undone_by(self, undo: Callable[..., Any], site: Site) -> Agent[..., Any]:
         twin: Agent[..., Any] = copy.copy(self)
         twin.handler, twin.signature, twin.is_async = undo, read_undo(undo, self.signature, site), _is_async(undo)
-        twin.emits, twin.undo = (), None
+        twin.undo = None
         twin.give_contract(self._contract.of_its_undo())
         return twin
 

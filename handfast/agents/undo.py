@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,10 @@ from handfast.contracts.signature import Parameter, Signature, read_parameters, 
 
 def read_undo(undo: Callable[..., Any], done: Signature, site: Site) -> Signature:
     """Return the signature of an undo, which takes the input of the step that it undoes and then its output."""
+    if not (inspect.isfunction(undo) or inspect.ismethod(undo)):
+        raise site.mistake(
+            f"undo= takes a plain function, not {undo!r:.100}. To have an agent undo it, call that there."
+        )
     signature, taken, returned = read_parameters(undo, Context, site)
     given = done.inputs[0]
     outputs: list[Any] = [*done.outputs, *([types.NoneType] if done.may_return_none else [])]

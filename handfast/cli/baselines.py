@@ -14,19 +14,21 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from handfast.cli.targets import SNAPSHOT, Declared, Project, Target, compiled, file_of, load_apart
-from handfast.contracts.exceptions import HandfastError, UsageError, explain
+from handfast.cli.targets import FLOW_FILES, SNAPSHOT, Declared, Project, Target, compiled, file_of, load_apart
+from handfast.contracts.contract import Contract
+from handfast.contracts.exceptions import HandfastError, Refusal, UsageError, explain
 from handfast.core.snapshot import FORMAT, Snapshot
 from handfast.flows.builder import Flow
 from handfast.flows.check.compiling import flow_agents
-from handfast.flows.format.source import FlowInvalid
+from handfast.flows.format.source import FlowInvalid, UnknownAgent
 
 _DECLARES_AN_AGENT = re.compile(rb"\b(agent|join)\s*\([^)]*\bowner\s*=|^\s*@(\w+\.)?(agent|join)\b", re.MULTILINE)
+_KEYS_OF_A_FLOW = [re.compile(rb"\b%s[\"']?\s*:" % key) for key in (b"owner", b"input", b"output", b"nodes")]
 _NOT_AGENTS = re.compile(r"\..*|tests?|test_.*|.*_test\.py|conftest\.py|node_modules|__pycache__|build|dist")
 
 
@@ -73,21 +75,55 @@ def read_snapshot(path: Path) -> Snapshot:
         raise UsageError(f"cannot read {path}: {error}. {advice}") from None
 
 
-def _folder(folder: Path, targets: Sequence[str]) -> Snapshot:
-    """Every snapshot in it, and every Python file that declares agents, except the ones being checked."""
-    checked = {file_of(Target.parse(target)) for target in targets}
-    base, code = Snapshot(), []
+def _files_in(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         here = Path(parent)
         folders[:] = sorted(
             n for n in folders if not _NOT_AGENTS.fullmatch(n) and not (here / n / "pyvenv.cfg").exists()
         )
-        for path in (here / name for name in sorted(names) if not _NOT_AGENTS.fullmatch(name)):
-            if path.suffix == ".json" and b'"whole_mesh"' in path.read_bytes()[:400].replace(b"\0", b""):
-                base = base.overlaid(read_snapshot(path))
-            elif path.suffix == ".py" and path not in checked and _DECLARES_AN_AGENT.search(path.read_bytes()):
-                code.append(str(path))
+        yield from (here / name for name in sorted(names) if not _NOT_AGENTS.fullmatch(name))
+
+
+def _folder(folder: Path, targets: Sequence[str]) -> Snapshot:
+    """Every snapshot in it, and every Python file that declares agents, except the ones being checked."""
+    checked = {file_of(Target.parse(target)) for target in targets}
+    base, code = Snapshot(), []
+    for path in _files_in(folder):
+        if path.suffix == ".json" and b'"whole_mesh"' in path.read_bytes()[:400].replace(b"\0", b""):
+            base = base.overlaid(read_snapshot(path))
+        elif path.suffix == ".py" and path not in checked and _DECLARES_AN_AGENT.search(path.read_bytes()):
+            code.append(str(path))
     return base.overlaid(_code(code, folder))
+
+
+def check_the_flows_in(against: str | None, base: Snapshot, proposed: Sequence[Contract]) -> None:
+    """Raise Refusal if a flow's file in a folder that is the baseline does not fit the proposed contracts.
+
+    Such a flow has no contract until it is compiled, and that needs the agents which are being checked.
+    """
+    if not (against and _is_path(against) and Path(against).is_dir()):
+        return
+    documents = (path for path in _files_in(Path(against)) if path.suffix.lower() in FLOW_FILES)
+    flows = [Flow.load(path) for path in documents if _is_a_flow(path.read_bytes())]
+    contracts = list(proposed)
+    known = {*base.by_any_name, *(name for contract in contracts for name in contract.names)}
+    left = list({flow.name: flow for flow in flows if flow.name not in known}.values())
+    while left:
+        unknown: dict[Flow, UnknownAgent] = {}
+        for flow in left:
+            try:
+                contracts += [agent.contract for agent in flow_agents([flow], base, contracts)]
+            except UnknownAgent as error:  # It may call a flow that comes later.
+                unknown[flow] = error
+            except FlowInvalid as error:
+                raise Refusal(f"these contracts would break the flow {flow.name} of {flow.owner}. {error}") from None
+        if len(unknown) == len(left):
+            raise unknown[left[0]]
+        left = list(unknown)
+
+
+def _is_a_flow(text: bytes) -> bool:
+    return b'"whole_mesh"' not in text[:400] and all(key.search(text) for key in _KEYS_OF_A_FLOW)
 
 
 def _revision(ref: str, targets: Sequence[str]) -> Snapshot:

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 from rich.text import Text
 
 from handfast.agents.agent import Agent
-from handfast.cli.baselines import baseline, committed_snapshot
+from handfast.cli.baselines import baseline, check_the_flows_in, committed_snapshot
 from handfast.cli.exit_status import Reported
 from handfast.cli.files import File, write_text
 from handfast.cli.output import (
@@ -83,6 +83,7 @@ def check(
             if not base.agents:
                 complain("the baseline has no agents, so these are checked only against each other.", "warning")
             agents, mine = _contracts(compiled(sources, base))
+            check_the_flows_in(against, base, [agent.contract for agent in agents])
             own = {name for name, old in base.by_any_name.items() if any(old.name in one.names for one in mine.agents)}
             elsewhere = frozenset(name for agent in agents for name in agent.siblings)
             base = base.but(uses=as_loaded(base.uses, own))

@@ -263,7 +263,7 @@ class Contract(Stored, frozen=True):
         """Return the contract of the step that undoes one of this agent's steps. It keeps the handler's retries."""
         retries = {error.code: [rung for rung in error.ladder if isinstance(rung, Retry)] for error in self.errors}
         errors = (ErrorSpec.of(one.code, retries[one.code] or [Retry()], one.detail) for one in self.errors)
-        kept = {name: getattr(self, name) for name in ("input", "context", "calls", "timeout", "rate_limit")}
+        kept = {name: getattr(self, name) for name in ("input", "emits", "context", "calls", "timeout", "rate_limit")}
         return Contract(
             name=self.name, owner=self.owner, may_return_none=True, errors=tuple(errors), is_an_undo=True, **kept
         )

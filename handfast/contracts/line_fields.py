@@ -39,7 +39,12 @@ def line_field(path: object, option: str, signature: Signature, site: Site) -> s
         if any(isinstance(getattr(model, name, None), property) for model in models):
             return path
         if not models or any(name not in model.model_fields for model in models):
-            known = [field for model in models for field in model.model_fields]
+            known = [
+                field
+                for one in models[:1]
+                for field in one.model_fields
+                if all(field in m.model_fields for m in models)
+            ]
             hint = suggestion(name, known) or f" There are: {', '.join(known) or 'no fields'}."
             raise site.mistake(f"{option}={path!r} names {name!r}, which is not a field of the input there.{hint}")
         kinds = [_bare(kind) for model in models for kind in union_members(model.model_fields[name].annotation)]
@@ -82,7 +87,7 @@ def as_far_as_valid(model: type[BaseModel], values: Any) -> BaseModel:
             event.__dict__[name] = as_far_as_valid(inner[0], value)
             continue
         with contextlib.suppress(Exception):
-            event.__dict__[name] = TypeAdapter(field.annotation).validate_python(value)
+            event.__dict__[name] = TypeAdapter[Any](field.annotation or Any).validate_python(value)
             model.__pydantic_validator__.validate_assignment(event, name, value)  # This runs the field's validators.
     return event
 

@@ -49,7 +49,7 @@ async def tick_by_hand(bus: Bus, registry: Registry, name: str, at: datetime | N
     if not isinstance(at, datetime | None):
         raise UsageError(f"at={at!r:.100} must be a datetime.")
     zone = cron_of(schedule.cron, schedule.timezone).zone
-    at = at or datetime.fromtimestamp(int(bus.log.now()), UTC)
+    at = at or datetime.fromtimestamp(await bus.log.stream.checked_now(), UTC)
     local = at.astimezone(zone) if at.tzinfo else at.replace(tzinfo=zone)
     due = Due.at(local, f"{agent.log_name}@{utc_text(local)}-by-hand-{uuid.uuid4().hex[:8]}")
     await Ticker(bus, registry, agent).start_by_hand(due, may_overlap=force or schedule.overlap == "allow")

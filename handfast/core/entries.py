@@ -157,6 +157,8 @@ class Call(Prompt):
     scope: str = ""
     """With `content` and `key`, this is what a handler's next attempt finds the call by. `Effect` describes them."""
     approval: bool = False
+    callers: str = ""
+    """The agents in the chain of calls and fallbacks that led here, with commas between."""
     may_finish: bool = False
     """The caller's attempt may finish after its run is cancelled, and so may one of this step."""
     node: str = ""
@@ -184,8 +186,6 @@ class Request(Call):
     """How many times this call was made before."""
     series: str = ""
     """What the ids of the steps that answered it then come from, if that is not `identity`."""
-    callers: str = ""
-    """The agents in the chain of calls that led here, with commas between."""
     record: str = ""
     """For a flow, the move that made this call."""
     undoes: str = ""

@@ -27,6 +27,8 @@ class RunTree:
         self.catalog = catalog
         self.root: Fact | None = None
         self.cancellation: Fact | None = None
+        self.size_without_undos = 0
+        """How many of the facts do not follow from an undo."""
         self.events: dict[str, Fact] = {}
         self.event_counts = Counter[str]()
         """How many events of each type the run has."""
@@ -52,6 +54,7 @@ class RunTree:
         if address in self._facts:
             return
         self._facts[address] = fact
+        self.size_without_undos += not fact.is_undoing
         for name in _DERIVED & self.__dict__.keys():
             delattr(self, name)
         if fact.is_event or address.kind == ASK or isinstance(fact.entry, Request):

@@ -93,15 +93,29 @@ def undoings(tree: RunTree) -> list[Undoing]:
     return sorted(found.values(), key=lambda one: (bool(one.result), -(one.result or one.step.cause).seq))
 
 
-def due(tree: RunTree, plan: list[Undoing]) -> Iterator[Undoing]:
-    """Yield the undos that are to begin now. A step that is still finishing will be the newest, so all wait for it."""
-    if any(step.is_finishing for step in tree.all_steps):
-        return
-    for one in plan:
-        if one.undo is None and not one.is_abandoned:
-            yield one
-        if one.result and not one.is_over:
-            return
+class Plan:
+    """Follows the undos of a run as its tree grows. It holds while only facts that follow from undos are added."""
+
+    def __init__(self, tree: RunTree) -> None:
+        self.undoings = undoings(tree)
+        self.is_final = not any(step.is_finishing for step in tree.all_steps) if tree.cancellation else True
+        """No step is still finishing. Such a one would be the newest, so all undos wait for it."""
+        self._tree, self._size, self._position = tree, tree.size_without_undos, 0
+
+    def holds_for(self, tree: RunTree) -> bool:
+        return tree is self._tree and tree.size_without_undos == self._size
+
+    def due(self) -> Iterator[Undoing]:
+        """Yield the undos that are to begin now. Over all the calls for one plan, this takes linear time."""
+        for position in range(self._position, len(self.undoings)) if self.is_final else ():
+            one = self.undoings[position]
+            one = one._replace(undo=self._tree.calls.get(one.id))
+            if one.undo is None and not one.is_abandoned:
+                yield one
+            if one.result and not one.is_over:
+                return
+            if position == self._position and (one.undo or one.is_abandoned):
+                self._position += 1
 
 
 def is_at_rest(tree: RunTree) -> bool:

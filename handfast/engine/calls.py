@@ -50,7 +50,7 @@ _CALLER_HAS_ENDED = "the step that asked has ended"
 
 def callers_of(step: Step) -> str:
     """Return the chain of callers for a request that this step makes."""
-    before = step.cause.entry.callers.split(",") if isinstance(step.cause.entry, Request) else []
+    before = step.call.callers.split(",") if step.call and step.call.callers else []
     return ",".join(dict.fromkeys([*before, step.agent]))
 
 

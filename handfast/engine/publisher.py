@@ -92,6 +92,10 @@ class Publisher:
         Return its type, and the JSON with references for the files that it holds. With `only`, no other agent will
         see it.
         """
+        if not isinstance(data, bytes):
+            raise UsageError(
+                f"the data must be JSON as bytes, and is a {type(data).__name__}. Use json.dumps(...).encode()."
+            )
         catalog = await self._registry.refresh()
         if may_hold_files(data):
             chosen = version or (only.input if only else model_of(catalog, event_type)).version

@@ -53,7 +53,7 @@ from handfast.engine import spans
 from handfast.engine.admission import Denied
 from handfast.engine.announcements import announce
 from handfast.engine.answers import unused_answer
-from handfast.engine.calls import call_fallback
+from handfast.engine.calls import call_fallback, callers_of
 from handfast.engine.cancellation import cancel_run
 from handfast.engine.journal import (
     Result,
@@ -181,7 +181,9 @@ class Runner:
         )
         callers = (*await self.callers(step), fallback)
         detail = CallDetail(wait=wait.address, wait_seq=wait.seq, label=reply_label(nth), callers=callers)
-        call = Call(identity=digest(step.identity, fallback), may_finish=step.may_have_finished(wait))
+        call = Call(
+            identity=digest(step.identity, fallback), callers=callers_of(step), may_finish=step.may_have_finished(wait)
+        )
         await call_fallback(self.log, self.registry.catalog, step, fallback_step_id(wait.address), call, detail)
 
     async def callers(self, step: Step) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from handfast.contracts.exceptions import InvalidEvent
 from handfast.core.entries import Request, Stopped
 from handfast.core.facts import NOTE, matching
 from handfast.core.run import RunTree
-from handfast.core.undo import Undoing, draft_undo, due, undoings
+from handfast.core.undo import Plan, Undoing, draft_undo
 from handfast.registry.store import Registry
 
 RUNS_AT_ONCE = 256
@@ -48,31 +48,36 @@ class Undos:
         with LiveView(self._log, run, lambda new: new.kind != NOTE or new.verb == "released") as view:
             self._views.add(view)
             try:
-                await view.sync()
-                while await self._begin_what_is_due(view.tree(await self._registry.current())):
-                    is_crowded = len(self._views) > RUNS_AT_ONCE // 2
-                    if not self._is_stopping:
-                        await view.wait(_QUIET_WHEN_CROWDED if is_crowded else _LONGEST_QUIET)
-                    if self._is_stopping:
-                        return Later(0)
-                    if is_crowded and view.is_stale:  # A run that waits for a person makes room for the others.
-                        return Later(min((self._log.now() - cancellation.at) / 4, _LONGEST_DELAY))
-                    await view.pace()
-                    await view.sync()
+                return await self._follow(view, cancellation.at)
             finally:
                 self._views.discard(view)
-        return None
 
-    async def _begin_what_is_due(self, tree: RunTree) -> bool:
-        """Return whether the agent has, or may come to have, an undo in the run that it has yet to begin."""
-        plan = undoings(tree)
-        ready = [one for one in due(tree, plan) if one.step.agent == self._agent]
-        for undoing in ready:
-            await self._begin(tree, undoing)
-        if sum(one.step.agent == self._agent and one.undo is None for one in plan) > len(ready):
-            return True
-        is_involved = any(step.agent == self._agent for step in tree.all_steps)
-        return is_involved and any(step.is_finishing for step in tree.all_steps)
+    async def _follow(self, view: LiveView, cancelled_at: float) -> Later | None:
+        """Return None once the agent can have no further undo to begin in the run."""
+        plan, to_begin = None, set[str]()
+        while True:
+            await view.refresh()
+            tree = view.tree(await self._registry.current())
+            if plan is None or not plan.holds_for(tree):
+                await view.pace()
+                await view.sync()  # A step that is missing from the plan would be undone out of its turn.
+                plan = Plan(tree := view.tree(self._registry.catalog))
+                own = (one for one in plan.undoings if one.step.agent == self._agent)
+                to_begin = {one.id for one in own if not (one.undo or one.is_abandoned)}
+            for undoing in [one for one in plan.due() if one.id in to_begin]:
+                await self._begin(tree, undoing)
+                to_begin.remove(undoing.id)
+            if not to_begin and (plan.is_final or all(step.agent != self._agent for step in tree.all_steps)):
+                return None
+            is_crowded = len(self._views) > RUNS_AT_ONCE // 2
+            if not self._is_stopping:
+                await view.wait(_QUIET_WHEN_CROWDED if is_crowded else _LONGEST_QUIET)
+            if self._is_stopping:
+                return Later(0)
+            if view.is_stale and is_crowded:  # A run that waits for a person makes room for the others.
+                return Later(min((self._log.now() - cancelled_at) / 4, _LONGEST_DELAY))
+            if view.is_stale:  # Another replica may have had this delivery too.
+                plan = None
 
     async def _begin(self, tree: RunTree, undoing: Undoing) -> None:
         cause = undoing.step.cause

@@ -19,7 +19,9 @@ from handfast.bus.consumer import Purpose
 from handfast.bus.pull import Delivery, Handler, Later
 from handfast.contracts.blobs import may_refer
 from handfast.contracts.errors import AgentError, Failure, Timeout, WorkerCrashed
+from handfast.contracts.expressions import typing_for
 from handfast.contracts.references import with_blobs_of
+from handfast.contracts.schema import navigation
 from handfast.core.entries import DEADLINE, EVENT, UNDO, Due, Fact, Outcome, Output, Redriven, Request, Started, Wait
 from handfast.core.facts import matching
 from handfast.core.run import RunTree
@@ -166,7 +168,18 @@ class FlowDecider(AgentDecider):
         return await self._undo_inputs.of(await self._version(undoing.step.call.flow), tree, undoing, request)
 
     async def values_in(self, cause: Fact) -> Any:
-        return value_of(await super().values_in(cause))
+        """A field that the JSON leaves out has the default that the registered models give it."""
+        values, (name, version) = value_of(await super().values_in(cause)), self.contract.input.type
+        first = (self.contract.ordered_by or "").partition(".")[0]
+        schemas = (
+            ()
+            if first in values
+            else [self.contract.input.accepts, *self.registry.catalog.lineages[name].schemas_of(version)]
+        )
+        for node in (navigation.field_of(navigation.inlined(schema), first) or {} for schema in schemas):
+            if "default" in node:
+                return {first: typing_for(node)(node["default"])}
+        return values
 
     # Deliveries.
 

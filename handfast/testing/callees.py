@@ -26,7 +26,7 @@ from handfast.registry.conversions import Conversions
 from handfast.testing.refusals import Refusals
 from handfast.testing.stand_ins import Answer, StandIn, check_answer, input_of, output_of
 
-CallAnswers = Mapping[Any, Answer | StandIn | Agent[..., Any]]
+CallAnswers = Mapping[Any, Answer | StandIn]
 """Each key is an agent, or its name."""
 
 RunAgent = Callable[[Agent[..., Any], Event], Awaitable[Any]]

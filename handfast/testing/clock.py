@@ -99,7 +99,7 @@ class Clock:
         trees = [RunTree(facts, catalog) for facts in self._facts.values()]
         held_up = await self._held_up_in_line(trees, catalog)
         for tree in trees:
-            starting = (catalog.name_of(one.step.agent) for one in undo.due(tree, undo.undoings(tree)))
+            starting = (catalog.name_of(one.step.agent) for one in undo.Plan(tree).due())
             busy += filter(alive.get, starting)
             for step in tree.all_steps:
                 if not (step.is_open() and alive[tree.name_of(step)]) or step in held_up:

@@ -13,7 +13,7 @@ from handfast.contracts.events import Event, why_not_an_event
 from handfast.contracts.exceptions import UsageError
 from handfast.contracts.signature import union_members
 
-Answer = Event | Exception | type[Exception] | Callable[[Any], Any] | None
+Answer = Event | Exception | type[Exception] | Callable[..., Any] | None
 
 
 @dataclass

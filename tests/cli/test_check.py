@@ -5,6 +5,7 @@ import itertools
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 from datetime import datetime
 from decimal import Decimal
@@ -265,3 +266,14 @@ async def test_the_ci_files_run_commands_that_work_on_a_new_project(stack):
     assert await statuses() == [0, 0, 0]
     (project / "app.py").write_text((project / "app.py").read_text().replace("total_cents", "cents"))
     assert await statuses() == [1, 1, 1]
+
+
+@pytest.mark.soak
+async def test_a_flow_file_in_a_folder_that_is_the_baseline_is_checked_too(stack, tmp_path):
+    shutil.copytree(ROOT / "examples/claims", claims := tmp_path / "claims")
+    command = ["check", "finance/payments.py", "--against", "."]
+    assert (await stack.cli(*command, cwd=claims)).status == 0
+    payments = claims / "finance/payments.py"
+    payments.write_text(payments.read_text().replace("    transfer: str", "    reference: str"))
+    done = await stack.cli(*command, cwd=claims)
+    assert (done.status, "settle.yaml" in done.err, "has no field 'transfer'" in done.err) == (1, True, True), done.err

@@ -349,3 +349,14 @@ async def test_the_command_adds_an_event_to_a_run_whose_join_was_killed(stack, m
     ):
         done = await stack.cli(*wrong)
         assert (done.status, message in done.err) == (2, True), done.err
+
+
+async def test_the_result_of_a_late_event_waits_for_a_trigger_that_is_still_to_come(stack, mesh):
+    await stack.register(split)
+    await stack.serve(joining())
+    run = await mesh.publish(Middle(text="claim"))
+    added = await run.publish(Docs(text="photos"), key="photos")
+    with pytest.raises(TimeoutError):
+        await added.result(Answer, timeout=0)
+    await stack.serve(split)
+    assert await added.result(Answer, timeout=20) == Answer(text="claim photos")

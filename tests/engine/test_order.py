@@ -5,8 +5,10 @@ import random
 import threading
 from collections import defaultdict
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, Field
 
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, Retry, agent, join
 from handfast.contracts.exceptions import DeclarationError
@@ -210,18 +212,75 @@ async def test_a_failure_that_a_join_does_without_holds_nothing(stack, mesh):
     assert post.posted["a"] == [1]
 
 
-async def test_an_event_that_is_not_valid_holds_the_value_that_it_names(stack, mesh):
-    class Loose(Event, name="test.entry"):
-        account: str
-        number: str
+@pytest.mark.parametrize("path", ["account", "amount", "branch"])
+async def test_an_event_that_is_not_valid_holds_the_value_that_it_names(stack, mesh, path):
+    class Transfer(Event, name="test.transfer"):
+        account: Annotated[str, AfterValidator(str.lower)] = Field(alias="accountId")
+        amount: Decimal
+        count: int
 
-    post = ledger()
-    await stack.serve(post)
-    sent, data = Loose.__event__, b'{"account": "a", "number": "many"}'
-    bad = await mesh._start(Start("bad"), sent, data)
-    [good] = await publish(mesh, "a", [1])
-    assert (await step_when(bad, "post", "failed")).code == "INVALID_INPUT"
+        @property
+        def branch(self):
+            return self.account[0]
+
+    @agent(owner="a", ordered_by=path)
+    async def send(transfer: Transfer) -> None: ...
+
+    await stack.serve(send)
+    data = b'{"accountId": "AB", "amount": "1.50", "count": "many"}'
+    bad = await mesh._start(Start("bad"), Transfer.__event__, data)
+    good = await mesh.publish(Transfer(accountId="ab", amount=Decimal("1.5"), count=1))
+    assert (await step_when(bad, "send", "failed")).code == "INVALID_INPUT"
     assert (await waiting_in_line(good)).behind == "bad"
+
+
+async def test_a_step_whose_value_cannot_be_worked_out_fails(stack, mesh):
+    class Odd(Event, name="test.odd"):
+        @property
+        def key(self):
+            return 1 / 0
+
+    @agent(owner="a", ordered_by="key")
+    async def take(odd: Odd) -> None: ...
+
+    await stack.serve(take)
+    step = await step_when(await mesh.publish(Odd()), "take", "failed")
+    assert (step.code, "ordered_by='key' has no value" in step.reason) == ("INVALID_INPUT", True)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("who", ["its handler", "its fallback"])
+async def test_a_cancelled_step_holds_its_value_while_work_for_it_goes_on(stack, mesh, who):
+    gate, seen = threading.Event(), []
+
+    @agent(owner="a", ordered_by="account", errors={Busy: Fallback("spare")})
+    async def post(entry: Entry) -> None:
+        if entry.number:
+            return seen.append("next")
+        if who == "its fallback":
+            raise Busy
+        try:
+            seen.append("began")
+            await asyncio.Event().wait()
+        finally:
+            await until(gate.is_set)
+            seen.append("ended")
+
+    @agent(owner="a", subscribe=False)
+    def spare(entry: Entry) -> None:
+        seen.append("began")
+        assert gate.wait(30)
+        seen.append("ended")
+
+    await stack.serve(post, spare)
+    first, second = await publish(mesh, "a", range(2))
+    await until(lambda: seen)
+    await mesh.cancel(first.id)
+    cancelled_at = mesh.bus.log.now()
+    await until(lambda: mesh.bus.log.now() > cancelled_at + 3)
+    gate.set()
+    await settled(second)
+    assert seen == ["began", "ended", "next"]
 
 
 async def test_equal_values_are_one_value_however_they_are_written(stack, mesh):
@@ -334,3 +393,27 @@ def test_a_wrong_field_is_refused_where_it_is_declared(path, message):
 async def test_a_flow_with_a_wrong_field_is_refused(stack):
     with pytest.raises(FlowInvalid, match="input has no field 'acount'"):
         await stack.serve(ledger(subscribe=False), posting(ordered_by="acount"))
+
+
+async def test_a_fallback_may_call_its_callers_agent_for_the_same_value(stack, mesh):
+    post = ledger(lambda entry, _: entry.number == 0, Fallback("split"))
+
+    @agent(owner="b", subscribe=False)
+    async def split(entry: Entry, ctx: Context) -> Left:
+        return await ctx.call(post, Entry(account=entry.account, number=7))
+
+    await stack.serve(post, split)
+    await (await publish(mesh, "a", range(2)))[-1].result(Left, timeout=20)
+    assert post.posted == {"a": [7, 1]}
+
+
+async def test_a_flow_takes_a_missing_field_for_its_default(stack, mesh):
+    @agent(owner="a", subscribe=False, errors=[Busy])
+    async def refuse(ask: Ask) -> None:
+        raise Busy
+
+    flow = Flow("asking", owner="f", input=Ask, output=Answer, ordered_by="text")
+    flow.chain(flow.agent("refuse", "refuse", "{{input}}"), flow.output("out", {}))
+    await stack.serve(refuse, flow)
+    first = await mesh.publish_json("test.ask", b"{}")
+    assert (await waiting_in_line(await mesh.publish(Ask(text="")))).behind == first.id

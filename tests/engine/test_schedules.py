@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from xml.etree import ElementTree
@@ -431,3 +432,23 @@ async def test_the_commands(stack):
     assert (await stack.cli("tick", "job", "--at", "noon")).status == 2
     assert (await stack.cli("schedules", "--json")).json[0]["schedule"] == schedule
     assert "Europe/Paris" in (await stack.cli("schedules")).out
+
+
+async def test_a_tick_is_unfinished_while_its_handler_runs_on_after_a_timeout(stack, mesh):
+    gate = threading.Event()
+
+    @agent(owner="a", schedule=Schedule(LEAP_DAYS, timezone="UTC"), timeout=0.05, errors={"TIMEOUT": []})
+    def slow(tick: Tick) -> None:
+        gate.wait(30)
+
+    await stack.serve(slow)
+    assert (await settled(await mesh.tick("slow"))).codes == ["TIMEOUT"]
+    with pytest.raises(Refusal, match="has not finished"):
+        await mesh.tick("slow")
+    gate.set()
+
+    async def has_finished():
+        return not (await mesh.schedules())[0].running
+
+    await until(has_finished)
+    assert (await settled(await mesh.tick("slow"))).status == "completed"

@@ -3,9 +3,11 @@
 import asyncio
 import threading
 from decimal import Decimal
+from uuid import UUID, uuid4
 
 import pytest
 from aiohttp import web
+from pydantic import Field
 
 from handfast import (
     AgentError,
@@ -21,9 +23,11 @@ from handfast import (
     agent,
     join,
 )
+from handfast.contracts.errors import HttpUnavailable
 from handfast.contracts.exceptions import DeclarationError, Refusal
-from handfast.core.undo import is_at_rest
+from handfast.core.undo import Plan, is_at_rest
 from handfast.engine import attempts, cancellation
+from handfast.engine import undos as undos_module
 from handfast.flows.format.source import FlowInvalid
 from handfast.ops.prune import Pruner
 from handfast.ops.replay import Replay
@@ -490,3 +494,140 @@ async def test_the_test_mesh_settles_once_the_undos_are_done(handfast_mesh):
         await mesh.publish(Ask(text="x"))
         await mesh.settle()
         assert saga.log == WHOLE
+
+
+async def test_a_run_that_is_undone_has_no_result(stack, mesh):
+    saga = Saga()
+    saga.gate.clear()
+    await stack.serve(*saga.agents)
+    run = await mesh.publish(Ask())
+    waiting = asyncio.create_task(run.result(Middle, timeout=20))
+    await until(lambda: "booking" in saga.log)
+    await mesh.cancel(run.id)
+    saga.gate.set()
+    await at_rest(run)
+    for asking in (waiting, mesh.run(run.id).result(Middle), mesh.run(run.id).result(Held)):
+        with pytest.raises(RunFailed, match="CANCELLED"):
+            await asking
+
+
+async def test_a_rejection_can_undo_the_run(stack, mesh):
+    saga = Saga()
+    pay = agent(owner="c", errors={Declined: Escalate("people"), "REJECTED": Undo()})(saga.pay.handler)
+    await stack.serve(saga.reserve, saga.book, pay)
+    run = await mesh.publish(Ask(text="x"))
+    await mesh.decide((await until(mesh.inbox))[0].id, reject="fraud")
+    assert "fraud" in (await at_rest(run)).cancellation.reason
+    assert saga.log == WHOLE
+
+
+@pytest.mark.parametrize("trouble", ["a call is refused", "a write has no answer"])
+async def test_a_person_is_asked_about_a_step_that_failed_after_it_may_have_paid(stack, mesh, trouble):
+    hotel, gate, began = Hotel(), asyncio.Event(), []
+
+    async def undo(ask: Ask) -> None: ...
+
+    @agent(owner="a", undo=undo, errors={HttpUnavailable: Undo()})
+    async def pay(ask: Ask, ctx: Context) -> None:
+        began.append(await ctx.once("pay", lambda: 1))
+        if trouble == "a write has no answer":
+            raise HttpUnavailable
+        await gate.wait()
+        await ctx.call("free", Right())
+
+    await stack.serve(*hotel.agents, pay)
+    run = await mesh.publish(Ask())
+    await until(lambda: began)
+    if trouble == "a call is refused":
+        await mesh.cancel(run.id)
+        gate.set()
+    [case] = await until(mesh.inbox)
+    assert (case.agent, case.code, hotel.log) == ("pay", "CANNOT_UNDO", [])
+
+
+async def test_an_undo_gets_the_defaults_that_were_generated_for_its_step(stack, mesh):
+    class Order(Event, name="test.order"):
+        reference: UUID = Field(default_factory=uuid4)
+
+    seen = []
+
+    def undo(order: Order) -> None:
+        seen.append(order.reference)
+
+    @agent(owner="a", undo=undo, errors={Declined: Retry(delay=0)})
+    def reserve(order: Order, ctx: Context) -> Middle:
+        seen.append(order.reference)
+        if ctx.attempt == 1:
+            raise Declined
+        return Middle()
+
+    await stack.serve(reserve, Saga(Undo()).pay)
+    await at_rest(await mesh.publish_json("test.order", b"{}"))
+    assert seen == [seen[0]] * 3
+
+
+@pytest.mark.parametrize(
+    ("inner_has_one", "is_halfway", "freed"),
+    [(True, False, ["free outer"]), (True, True, ["free inner"]), (False, True, [])],
+)
+async def test_work_in_a_nested_flow_is_undone_once_or_put_to_a_person(stack, mesh, inner_has_one, is_halfway, freed):
+    hotel, inner, outer = Hotel(), Flow("inner", owner="i", input="stay.wanted", output="stay.made"), trip()
+    room = inner.agent("room", "hold", {"text": "a"}, **({"undo": call("free", "inner")} if inner_has_one else {}))
+    inner.chain(room, inner.wait("nap", duration=600 if is_halfway else 0), inner.output("end", {}))
+    stay = outer.agent("stay", "inner", {}, undo=call("free", "outer"))
+    outer.chain(stay, outer.agent("pay", "charge", {}, errors=UNDO), outer.output("end", {}))
+    await stack.serve(*hotel.agents, inner, outer)
+    run = await mesh.publish(Ask())
+    if is_halfway:
+        await until(lambda: stack.facts(kind="parked", agent="inner"))
+        await mesh.cancel(run.id)
+    if not freed:
+        [case] = await until(mesh.inbox)
+        assert (case.agent, case.code) == ("trip", "CANNOT_UNDO")
+        await mesh.decide(case.id, result=None)
+    await at_rest(run)
+    assert hotel.log == ["hold a", *freed]
+
+
+async def test_a_retired_agent_holds_up_no_undo_and_does_its_own_if_it_comes_back(stack, mesh):
+    saga = Saga()
+    await stack.serve(saga.reserve, saga.pay)
+    async with stack.service(saga.book, drain_timeout=5):
+        run = await mesh.publish(Ask(text="x"))
+        await until(mesh.inbox)
+    await mesh.retire("book")
+    await mesh.cancel(run.id)
+    assert (await at_rest(run)).codes == ["RETIRED"]
+    await stack.serve(saga.book)
+    await until(lambda: "unbook" in saga.log)
+    assert (await at_rest(run)).codes == []
+
+
+async def test_many_undos_in_one_run_are_planned_only_a_few_times_and_may_emit(stack, mesh, monkeypatch):
+    plans, undone = [], []
+    monkeypatch.setattr(undos_module, "Plan", lambda tree: plans.append(plan := Plan(tree)) or plan)
+
+    @agent(owner="a", emits=[Left])
+    async def split(ask: Ask, ctx: Context) -> Middle:
+        for number in range(60):
+            ctx.emit(Left(text=str(number)))
+        return Middle()
+
+    async def undo(left: Left, ctx: Context) -> None:
+        ctx.emit(Right(text=left.text))
+
+    @agent(owner="a", undo=undo, emits=[Right], concurrency=1)
+    async def take(left: Left) -> None: ...
+
+    @agent(owner="b")
+    async def note(right: Right) -> None:
+        undone.append(int(right.text))
+
+    await stack.serve(split, take, note, Saga().pay)
+    run = await mesh.publish(Ask())
+    await until(mesh.inbox)
+    await stack.caught_up("split", "take")
+    await mesh.cancel(run.id)
+    await at_rest(run)
+    assert sorted(undone) == list(range(60))
+    assert len(plans) < 10

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import pytest_asyncio
-from cover import Drawn, LargeClaim, Loss, NotCovered, Policy, chat_url, draw, find_policy, give_back, notify, review
+from cover import Drawn, LargeClaim, Loss, NotCovered, chat_url, draw, find_policy, give_back, notify, review
 from policies import Pool, open_pool
 
-from handfast import Agent, AgentError, Event, Flow, RunFailed
+from handfast import AgentError, Event, Flow, RunFailed
 from handfast.testing import Sandbox, SandboxFactory, StandIn, context
 
 
@@ -73,10 +73,8 @@ def test_claims_share_the_limit_and_a_retry_draws_once(pool: Pool) -> None:
 
 @pytest.mark.asyncio
 async def test_more_than_half_of_the_limit_needs_an_adjuster(pool: Pool) -> None:
-    real: Agent[..., Policy] = find_policy
-
     async def review_of(cents: int) -> None:
-        ctx = context(calls={"find_policy": real}, resources={open_pool: pool})
+        ctx = context(calls={"find_policy": find_policy}, resources={open_pool: pool})
         await review(Drawn(claim="c-1", policy="home-1", cents=cents), ctx)
 
     await review_of(500_000)

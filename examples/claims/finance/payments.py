@@ -62,7 +62,7 @@ def recall(order: Order, sent: Sent, ctx: Context, books: Books, bank: Bank) -> 
 
 
 @agent(
-    owner="finance", subscribe=False, undo=recall, errors={AccountClosed: [], "HTTP_UNAVAILABLE": [Retry(attempts=10)]}
+    owner="finance", subscribe=False, undo=recall, errors={AccountClosed: [], "HTTP_UNAVAILABLE": Retry(attempts=10)}
 )
 def pay(order: Order, ctx: Context, books: Books, bank: Bank) -> Sent:
     """Pay a claim, and free its reserve. Every attempt gives the bank the same Idempotency-Key."""

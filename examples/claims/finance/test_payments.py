@@ -81,7 +81,7 @@ async def test_a_claim_that_is_cancelled_frees_its_reserve(handfast_mesh: Sandbo
         await mesh.stand_in("complete", Reserved, Lapsed(), returns=None)
         run = await mesh.publish(CLAIM)
         await mesh.settle()
-        night = await mesh.tick("close_books", at=datetime.now(UTC) + timedelta(days=1))
+        night = await mesh.tick("close_books")
         assert await night.result(Closed) == Closed(reserved_cents=90_000, paid_cents=0)
 
         await mesh.cancel(run.id, reason="The claim has lapsed.")

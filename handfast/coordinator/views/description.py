@@ -78,7 +78,7 @@ class Description:
             name for step, name in names.items() if not (self.alive[name] and self._waits.is_for_other_agents(step))
         }
         if not names:  # An undo that is due and has not begun waits for its agent, and a cancelled call may finish.
-            open_steps = [one.step for one in undo.due(tree, self._undoings)]
+            open_steps = [one.step for one in undo.Plan(tree).due()]
             open_steps += [step for step in tree.calls.values() if tree.cancellation and step.is_finishing]
             waiting_on = {tree.catalog.name_of(step.agent) for step in open_steps}
         return RunSummary(

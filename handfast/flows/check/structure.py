@@ -52,6 +52,10 @@ def shape_problems(graph: Graph) -> Iterator[Problem]:
                 yield (*place, "set", name), f"the field {name!r} is not declared under state:"
             elif writers.setdefault(name, node.id) != node.id and not document.state[name].reducer:
                 yield (*place, "set", name), f"{writers[name]} also writes {name}. Give it a reducer, append or merge"
+    ladders = [(("nodes", position), graph.body_of(node.id).errors) for position, node in enumerate(document.nodes)]
+    for place, errors in [*ladders, (("errors",), document.errors)]:
+        if any(rung.undo for rung in errors.get("*", ())):
+            yield place, 'a ladder is for one code, so "*" would never undo the run. Name each code'
     for number in sorted(graph.back):
         if not document.max_steps:
             yield ("edges", number), "this edge makes an unbounded cycle. Give the flow a max_steps"
