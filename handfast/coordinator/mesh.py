@@ -362,6 +362,7 @@ class Mesh:
             return Retirement(0, 0)
         roster = Roster(self.bus, self.registry.catalog)
         abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this") if abandon else 0
+        abandoned += await roster.runs_to_undo(registered) if abandon else 0
         if not (owed := await roster.backlog(registered, with_undos=not abandon)) and await self.registry.release(
             registered
         ):

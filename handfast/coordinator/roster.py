@@ -92,9 +92,13 @@ class Roster:
                 count += (
                     progress.backlog if (progress := await Consumer(self._log, name, "dispatches").progress()) else 0
                 )
-        if with_undos and any(contract.has_undo for contract in agent.history.values()):
-            count += progress.backlog if (progress := await Consumer(self._log, name, "cancelled").progress()) else 0
-        return count
+        return count + (await self.runs_to_undo(agent) if with_undos else 0)
+
+    async def runs_to_undo(self, agent: Registered) -> int:
+        """Return how many cancellations an agent with an undo has yet to act on."""
+        has_undo = any(contract.has_undo for contract in agent.history.values())
+        progress = await Consumer(self._log, agent.log_name, "cancelled").progress() if has_undo else None
+        return progress.backlog if progress else 0
 
     async def abandon(self, agent: Registered, reason: str, *, sparing: str | None = None) -> int:
         """Fail each step that is still owed under a subscription that has ended, and return how many there were."""

@@ -6,7 +6,8 @@ neither it nor anything that follows from it is stopped by the cancellation.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from handfast.contracts.contract import undo_of
@@ -74,12 +75,16 @@ def undoings(tree: RunTree) -> list[Undoing]:
         return []
     steps = [step for step in tree.all_steps if not step.is_undoing and _has_an_undo(tree, step)]
     with_an_undo = set(steps)
-    replaced = {other for step in steps if _is_an_agent_node(tree, step) for other in _replaced_by(tree, step)}
+    tries = defaultdict[str, list[Step]](list)
+    for step in tree.all_steps:
+        tries[step.identity].append(step)
+    nodes = (step for step in steps if _is_an_agent_node(tree, step))
+    replaced = {other for node in nodes for other in _replaced_by(tree, node, tries)}
     found: dict[str, Undoing] = {}
     for step in (step for step in steps if step not in replaced):
         doers = _doers(tree, step)
         successes = [doer for doer in doers if doer.status == "completed"]
-        others = (other for doer in successes if doer is not step for other in _as_one_agent(tree, doer))
+        others = (other for doer in successes if doer is not step for other in _as_one_agent(tree, doer, tries))
         if any(other in with_an_undo and other not in replaced for other in others):
             continue  # Its fallback did the work, and has an undo of its own.
         result = successes[0].outcome if successes else None
@@ -163,9 +168,14 @@ def _doers(tree: RunTree, step: Step) -> list[Step]:
     return [step, *(doer for child in step.children if child.kind in kinds for doer in _doers(tree, child))]
 
 
-def _as_one_agent(tree: RunTree, step: Step) -> list[Step]:
-    """Return a step and, if it is a flow's, all that was done for it. From outside, their undos are the flow's."""
-    return [step, *step.descendants] if _is_a_flow(tree, step) else [step]
+def _as_one_agent(tree: RunTree, step: Step, tries: Mapping[str, list[Step]]) -> list[Step]:
+    """Return a step and, if it is a flow's, all that was done for it. From outside, their undos are the flow's.
+
+    `tries` has the steps of each identity. A flow that is called again goes on from what the earlier step had done.
+    """
+    if not _is_a_flow(tree, step):
+        return [step]
+    return [step, *(other for one in tries[step.identity] for other in one.descendants)]
 
 
 def _is_a_flow(tree: RunTree, step: Step) -> bool:
@@ -173,10 +183,10 @@ def _is_a_flow(tree: RunTree, step: Step) -> bool:
     return bool(known and known.contract_at(step.cause.seq).flow and not (step.call and step.call.flow))
 
 
-def _replaced_by(tree: RunTree, node: Step) -> Iterator[Step]:
+def _replaced_by(tree: RunTree, node: Step, tries: Mapping[str, list[Step]]) -> Iterator[Step]:
     """Yield the steps whose undos a node's takes the place of. A flow that has no result undoes its own nodes."""
     for doer in _doers(tree, node)[1:]:
-        yield from _as_one_agent(tree, doer) if doer.status == "completed" else [doer]
+        yield from _as_one_agent(tree, doer, tries) if doer.status == "completed" else [doer]
 
 
 def _has_left_work(tree: RunTree, flow: Step, with_an_undo: set[Step]) -> bool:

@@ -631,3 +631,31 @@ async def test_many_undos_in_one_run_are_planned_only_a_few_times_and_may_emit(s
     await at_rest(run)
     assert sorted(undone) == list(range(60))
     assert len(plans) < 10
+
+
+@pytest.mark.parametrize("again", ["retry", "redrive"])
+async def test_a_nested_flow_that_was_called_twice_is_undone_once(stack, mesh, again):
+    hotel, inner, outer, failures = (
+        Hotel(),
+        Flow("inner", owner="i", input="stay.wanted", output="stay.made"),
+        trip(),
+        [1],
+    )
+
+    @agent(owner="h", subscribe=False, errors=[Declined])
+    async def confirm(answer: Answer) -> None:
+        if failures and failures.pop():
+            raise Declined
+
+    room = inner.agent("room", "hold", {"text": "a"}, undo=call("free", "inner"))
+    inner.chain(room, inner.agent("confirm", "confirm", {}), inner.output("end", {}))
+    errors = {"DECLINED": [{"retry": {"delay": 0}}]} if again == "retry" else {}
+    stay = outer.agent("stay", "inner", {}, undo=call("free", "outer"), errors=errors)
+    outer.chain(stay, outer.agent("pay", "charge", {}, errors=UNDO), outer.output("end", {}))
+    await stack.serve(*hotel.agents, confirm, inner, outer)
+    run = await mesh.publish(Ask())
+    if again == "redrive":
+        await settled(run)
+        await mesh.redrive(run.id)
+    await at_rest(run)
+    assert hotel.log == ["hold a", "free outer"]
