@@ -27,7 +27,7 @@ _LONGEST_DELAY = 30.0
 _LONGEST_OBSTACLE = 500
 CUT_OFF = (
     "the step ended without an answer, so nobody knows whether it had its effect. "
-    "Take any effect back by hand, and then give the result null."
+    "See what the run's other undos cover, take the rest back by hand, and then give the result null."
 )
 
 Input = Callable[[RunTree, Undoing, Request], Awaitable[bytes]]
