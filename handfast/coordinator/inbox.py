@@ -32,7 +32,7 @@ from handfast.contracts.schema import documents
 from handfast.contracts.schema.json_schema import Schema
 from handfast.coordinator.views.models import moment, parsed
 from handfast.core.bodies import Decision, WaitDetail
-from handfast.core.entries import ESCALATION, Decided, Due, Fact, Wait
+from handfast.core.entries import ESCALATION, Decided, Due, Fact, Request, Wait
 from handfast.core.facts import ANSWER, PARKED, TO, WAIT, escalation_id, is_run_token, matching
 from handfast.core.step import Step, draft_answer
 from handfast.core.transition import Expire, is_in_time, timer_action
@@ -41,6 +41,10 @@ from handfast.engine.journal import INBOX, index_malformed, read_journal, row_ad
 from handfast.registry.store import Registry
 
 _SECONDS_TO_HEAR_BACK = 5
+_ABOUT_AN_UNDO = (
+    "This step undoes another. An answer says that you have taken the work back by hand, a retry runs the undo again, "
+    "and a rejection leaves the work as it is."
+)
 
 
 class Escalation(BaseModel):
@@ -253,6 +257,7 @@ class Inbox:
 
     async def _view(self, wait: Fact, entry: Wait, *, whole: bool) -> Escalation:
         asked, cause, due = await self._log.body(wait, WaitDetail), await self._log.cause_of(wait), entry.due
+        is_an_undo = cause and isinstance(cause.entry, Request) and cause.entry.undoes and not _is_approval(entry)
         shown = cause and (whole or not cause.is_large)
         return Escalation(
             id=entry.escalation,
@@ -261,7 +266,7 @@ class Inbox:
             to=asked.target or "",
             **asked.failure.model_dump(include={"code", "reason", "detail"}),
             question=asked.failure.reason_without_detail or asked.failure.reason,
-            note=asked.note,
+            note=asked.note or (_ABOUT_AN_UNDO if is_an_undo else None),
             input_type=cause.event_type if cause else "",
             input=parsed(await self._log.data(cause)) if cause and shown else None,
             outputs={},

@@ -105,8 +105,10 @@ async def test_an_undo_is_checked_as_an_agent():
     async def release(ask: Ask, ctx: Context) -> None:
         ctx.emit(Right())
 
+    await doing(lambda ctx: Answer(), emits=[Right], undo=release).undo(Ask(), ctx := context())
+    assert ctx.emitted == [Right()]
     with pytest.raises(AgentError, match="emits= declares no event"):
-        await doing(lambda ctx: Answer(), emits=[Right], undo=release).undo(Ask(), context())
+        await doing(lambda ctx: Answer(), undo=release).undo(Ask(), context())
 
 
 async def test_the_run_holds_the_input_and_converts_other_versions():
