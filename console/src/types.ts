@@ -193,6 +193,7 @@ export interface Escalation {
   gathered: Record<string, Json[]>;
   outputs: Record<string, Schema>;
   may_return_none: boolean;
+  is_an_undo: boolean;
   since: string;
   expires: string | null;
 }

@@ -69,6 +69,8 @@ def _show_one(escalation: Escalation) -> None:
             show(one_line(f"{title}:", "bold"))
             print_json(value)
     show("")
+    if escalation.is_an_undo:
+        show("This step undoes another. The result null says that you have taken the work back by hand.")
     choices = "--approve" if escalation.code == ApprovalRequired.code else "--result FILE, --retry"
     show(one_line(f"Answer with: handfast decide {escalation.id} {choices} or --reject REASON"))
 

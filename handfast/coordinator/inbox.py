@@ -41,10 +41,6 @@ from handfast.engine.journal import INBOX, index_malformed, read_journal, row_ad
 from handfast.registry.store import Registry
 
 _SECONDS_TO_HEAR_BACK = 5
-_ABOUT_AN_UNDO = (
-    "This step undoes another. An answer says that you have taken the work back by hand, a retry runs the undo again, "
-    "and a rejection leaves the work as it is."
-)
 
 
 class Escalation(BaseModel):
@@ -59,6 +55,8 @@ class Escalation(BaseModel):
     detail: dict[str, Any]
     note: str | None
     """Why what was tried before did not help."""
+    is_an_undo: bool = False
+    """The step undoes another, so a result says that the work has been taken back by hand."""
     input_type: str
     input: Any
     """In a list, None if it is too big for one message."""
@@ -266,7 +264,8 @@ class Inbox:
             to=asked.target or "",
             **asked.failure.model_dump(include={"code", "reason", "detail"}),
             question=asked.failure.reason_without_detail or asked.failure.reason,
-            note=asked.note or (_ABOUT_AN_UNDO if is_an_undo else None),
+            note=asked.note,
+            is_an_undo=bool(is_an_undo),
             input_type=cause.event_type if cause else "",
             input=parsed(await self._log.data(cause)) if cause and shown else None,
             outputs={},

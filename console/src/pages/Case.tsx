@@ -176,7 +176,7 @@ function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Deci
             </button>
           ))
         ) : (
-          <button className="primary">Send the answer</button>
+          <button className="primary">{one.is_an_undo ? "I have undone it by hand" : "Send the answer"}</button>
         )}
         {!isToolCall && one.code !== "ANSWER_NEEDED" && (
           <button type="button" onClick={() => decide("retry")}>
@@ -184,7 +184,7 @@ function Answer({ one, onDecided }: { one: Escalation; onDecided: (decided: Deci
           </button>
         )}
         <button type="button" className="danger" onClick={() => decide("reject")}>
-          {isToolCall ? "Reject" : "Give no answer, and fail the step"}
+          {isToolCall ? "Reject" : one.is_an_undo ? "Leave the work as it is" : "Give no answer, and fail the step"}
         </button>
       </div>
     </form>

@@ -38,8 +38,7 @@ async def test_an_undo_that_has_failed_is_answered_through_its_link(page, stack,
     await expect(page.get_by_text("undo of hold waits for a person in hotels")).to_be_visible()
     await page.goto((await until(lambda: links))[0])
     await expect(page.get_by_text("room 12")).to_be_visible()
-    await expect(page.get_by_text("taken the work back by hand")).to_be_visible()
-    await page.get_by_role("button", name="Send the answer").click()
+    await page.get_by_role("button", name="I have undone it by hand").click()
     await until(lambda: stack.facts(agent="hold", label="_none"))
 
 
