@@ -90,7 +90,11 @@ export function outcome(step: Step): string {
   if (step.status === "waiting") return waitsFor(step);
   if (step.status === "failed") return step.code + (step.absorbed ? ", and a join did without it" : "");
   if (step.status === "cancelled") return "cancelled";
-  return step.answered_by ? `answered by ${step.answered_by}` : step.output || step.undoes ? "completed" : "returned nothing";
+  return step.answered_by
+    ? `answered by ${step.answered_by}`
+    : step.output || step.undoes
+      ? "completed"
+      : "returned nothing";
 }
 
 const DEEDS: Record<string, string> = {
