@@ -128,6 +128,10 @@ class Wait(Entry):
     """Why the fallback was not called."""
     event: str = ""
     times_out: bool = False
+    refused: str = ""
+    """For a join that gathers afresh, the sequences of the late events that it passes over, with commas between."""
+    has_waited: bool = False
+    """The join has once waited for publishers until its deadline, so it waits again only for what it must have."""
     has_open_calls: bool = False
     """The attempt ended while calls that it had made were open."""
     for_step: str = ""
@@ -194,6 +198,8 @@ class Request(Call):
     """The sequence of that step's result."""
     obstacle: str = ""
     """Why the undo cannot run, so that a person has to do it."""
+    flow_input_seq: int = 0
+    """If a node's undo needs its flow's place in a line, the sequence of the flow's input, which has the key."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -170,9 +170,21 @@ def keeps_its_key(step: Step, tree: RunTree | None) -> bool:
     step does until what was done for it is undone. `tree` may be None if no join or undo can concern the step.
     """
     if step.failed and not step.cancellation:
-        return step.cause.is_event and step.is_owed and not (tree and step in tree.absorbed)
+        return _is_an_unanswered_failure(step, tree)
     below = set(step.descendants) if tree and step.status != "completed" else set()
     if not (tree and below):
         return False
     is_left = any(one.step in below and not one.is_over for one in undoings(tree))
     return is_left or any(other.is_finishing for other in below)
+
+
+def held_its_key_when_cancelled(step: Step, tree: RunTree) -> bool:
+    """Return whether a step of a cancelled run had not let go of its key, and so keeps it while it is undone."""
+    assert tree.cancellation
+    if step.failed:
+        return _is_an_unanswered_failure(step, tree)
+    return step.end is None or (step.stopped and step.end.seq > tree.cancellation.seq)
+
+
+def _is_an_unanswered_failure(step: Step, tree: RunTree | None) -> bool:
+    return step.cause.is_event and step.is_owed and not (tree and step in tree.absorbed)

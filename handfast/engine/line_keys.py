@@ -44,22 +44,29 @@ class LineKeys:
         """Two replicas with the same digest give a step the same key."""
 
     async def of(self, step: Step, line: Line) -> tuple[Hashable | None, str]:
-        """Return a step's key and tenant. A flow's own nodes have neither."""
-        is_a_node = step.call and step.call.flow
-        if is_a_node or not self._contract.has_a_line or step.cause.event_type != self._contract.input.name:
+        """Return a step's key and tenant."""
+        keyed = await self._input_with_the_key(step) if self._contract.has_a_line else None
+        if keyed is None or keyed.event_type != self._contract.input.name:
             return None, ""
         try:
-            values = await self._values_in(step.cause)
+            values = await self._values_in(keyed)
             key, tenant = (key_of(values, path) if path else None for path in self._paths)
         except BusError:
             raise
         except Exception:  # The step will fail, and then has to hold up the value that its JSON names.
-            key, tenant = await self._in_the_json(step.cause)
+            key, tenant = await self._in_the_json(keyed)
         request = step.cause.entry
         is_nested = isinstance(request, Request) and step.agent in request.callers.split(",")
         if is_nested or step.is_undoing or step.kind == "fallback":
             return await self._within_its_holder(key, step, line), tenant or ""
         return key, tenant or ""
+
+    async def _input_with_the_key(self, step: Step) -> Fact | None:
+        """A flow's node runs while the flow holds its key. The node's undo needs that key if the flow has let go."""
+        if not (step.call and step.call.flow):
+            return step.cause
+        undo = step.undo_request
+        return await self._runner.log.by_seq(undo.flow_input_seq) if undo and undo.flow_input_seq else None
 
     async def _in_the_json(self, cause: Fact) -> list[str | None]:
         keys: list[str | None] = [None, None]

@@ -9,6 +9,7 @@ from cachetools import TTLCache
 from handfast.contracts.contract import undo_of
 from handfast.contracts.errors import InvalidInput, RemoteFailure
 from handfast.core.entries import Request
+from handfast.core.line import held_its_key_when_cancelled
 from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.core.undo import Undoing
@@ -45,9 +46,12 @@ class UndoInputs:
         request.node = undo_of(node)
         if result is None:  # A person is shown what the node was given.
             return await log.data(step.cause)
+        flow = tree.find(step.agent, step.call.caller)
+        if flow and not held_its_key_when_cancelled(flow, tree):
+            request.flow_input_seq = flow.cause.seq
         request.type, request.version = version.node_contract(request.node).input.type
         past = self._pasts.get((step.run, step.call.caller))
-        if (past is None or step.id not in past.calls) and (flow := tree.find(step.agent, step.call.caller)):
+        if flow and (past is None or step.id not in past.calls):
             past = self._pasts[step.run, flow.id] = await self._fold(version, flow)
         if past is None or step.id not in past.calls:
             raise InvalidInput("a record of the flow's progress is not in the log")

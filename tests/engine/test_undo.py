@@ -453,6 +453,45 @@ async def test_an_ordered_flow_that_is_cancelled_keeps_its_value_until_it_is_und
     assert hotel.log == ["hold a", "free A"] * 3
 
 
+async def test_the_undos_of_an_ordered_flow_that_had_finished_take_their_places_in_the_line(stack, mesh):
+    @agent(owner="c", errors={Declined: Escalate("people")})
+    async def send(answer: Answer) -> None:
+        raise Declined
+
+    hotel, flow = Hotel(), trip(ordered_by="text")
+    rooms = call("hold", "{{item}}") | {"undo": call("free", "{{rooms.output.text}}")}
+    flow.chain(flow.loop("rooms", ["a", "b"], rooms, concurrency=1), flow.output("end", {}))
+    await stack.serve(*hotel.agents, flow, send)
+    first = await mesh.publish(Ask())
+    await until(mesh.inbox)
+    hotel.gate.clear()
+    second = await mesh.publish(Ask())
+    await until(lambda: len(hotel.log) == 3)
+    await mesh.cancel(first.id)
+
+    async def is_behind():
+        return any(step.undoes and step.behind == second.id for step in (await first.show()).steps)
+
+    await until(is_behind, 10)
+    hotel.gate.set()
+    await at_rest(first)
+    assert hotel.log == ["hold a", "hold b", "hold a", "hold b", "free B", "free A"]
+
+
+async def test_an_ordered_flow_that_has_failed_keeps_its_value_until_it_is_undone(stack, mesh):
+    hotel, flow = Hotel(), trip(ordered_by="text")
+    rooms = call("hold", "{{item}}") | {"undo": call("free", "{{rooms.output.text}}")}
+    flow.chain(
+        flow.loop("rooms", ["a", "b"], rooms, concurrency=1), flow.agent("pay", "charge", {}), flow.output("end", {})
+    )
+    await stack.serve(*hotel.agents, flow)
+    first, second = await mesh.publish(Ask()), await mesh.publish(Ask())
+    await step_when(first, "trip", "failed")
+    await mesh.cancel(first.id)
+    await step_when(second, "trip", "failed")
+    assert hotel.log == ["hold a", "hold b", "free B", "free A", "hold a", "hold b"]
+
+
 async def test_the_undo_of_an_ordered_agent_takes_its_place_in_the_line(stack, mesh):
     gate, log = asyncio.Event(), []
 
