@@ -83,6 +83,11 @@ async def retire(agent: str, /, *, abandon: bool = False) -> None:
             f"otherwise give it up with `handfast retire {agent} --abandon`. "
             "Retiring it again once it owes nothing removes its consumers."
         )
+    if owed and known.contract.ordered_by:
+        print(
+            "A step that is in line behind a failed one waits until you cancel that run, or serve the agent again and "
+            "redrive it. `handfast runs --failed` lists such runs."
+        )
 
 
 async def runs(*, limit: int = 50, before: str | None = None, failed: bool = False, json: AsJson = False) -> None:

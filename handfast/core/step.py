@@ -407,13 +407,9 @@ def draft_due(wait: Fact) -> Fact:
 
 
 def opens_a_step(prompt: Fact) -> bool:
-    """Return whether a prompt begins a step that has to take its place in its agent's line.
-
-    A failed step of a subscriber has kept its place, so its redrive needs none.
-    """
-    entry, cause = prompt.entry, prompt.cause_address
-    if isinstance(entry, Redriven):
-        return cause is not None and cause.kind == ASK
+    """Return whether a prompt begins a step, or begins it again, so that it needs a place in its agent's line."""
+    if isinstance(entry := prompt.entry, Redriven):
+        return True
     return type(entry) is Call and prompt.address.position == 0 and not (entry.flow or entry.approval)
 
 

@@ -239,9 +239,7 @@ class _Dispatcher:
             if owes is None:
                 return False
             if step := await step_begun_by(self._log, self._agent, fact):
-                self._line.join(place := Place(fact.seq, *await self._keys.of(step, self._line), is_claimed=False))
-                if len(self._steps) < _FACTS_KEPT and len(fact.data or b"") < _FACTS_KEPT:
-                    self._steps[place] = step
+                place = await self._place_for(step, fact)
         if delivered := self._feed.deliveries.pop(fact.seq, None):
             if here and here.holds(fact.seq):  # Its step is running here, and its lease was renewed too late.
                 here.deliver(delivered.arrival, delivered.deliveries, delivered.is_old)
@@ -250,6 +248,21 @@ class _Dispatcher:
         if place or delivered:
             self._note_a_change()
         return True
+
+    async def _place_for(self, step: Step, opening: Fact) -> Place:
+        """A subscriber's failed step usually still holds its key, and then its redrive needs no second place."""
+        key, tenant = await self._keys.of(step, self._line)
+        if step.generation and step.cause.is_event and (first := self._line.first.get(key)):
+            holder = await self._step_at(first.seq)
+            if holder and (holder.run, holder.id) == (step.run, step.id) and self._line.first.get(key) is first:
+                if self._holders.forget(first):  # A look that began before the redrive must not make it leave.
+                    self._holders.add(first, step)
+                    self._holders.look_at(first)
+                return first
+        self._line.join(place := Place(opening.seq, key, tenant, is_claimed=False))
+        if len(self._steps) < _FACTS_KEPT and len(opening.data or b"") < _FACTS_KEPT:
+            self._steps[place] = step
+        return place
 
     def _receive(self, place: Place | None, delivered: Delivered) -> None:
         if place is None or place.is_claimed:

@@ -114,13 +114,15 @@ class Clock:
         """Return the steps that wait behind one which has their key, and is not about to let go of it."""
         held_up = set[Step]()
         for name in (name for name, agent in catalog.agents.items() if agent.contract.ordered_by):
-            heads, places = (await checkpoint_of(self._mesh.bus.table, name)).heads(), {}
+            heads = (await checkpoint_of(self._mesh.bus.table, name)).heads()
+            places: dict[int, tuple[RunTree, Step]] = {}
             own = [(tree, step) for tree in trees for step in tree.all_steps if step.agent == name]
             for tree, step in own:
                 openings = [journal[0] for journal in step.journals.values() if opens_a_step(journal[0])]
-                places[(openings[-1] if openings else step.cause).seq] = tree, step
+                own_input = [step.cause] if step.is_owed or not openings else []
+                places |= {fact.seq: (tree, step) for fact in (*own_input, *openings)}
             for seq, first in heads.items():
-                if seq != first and seq in places and first in places:
+                if seq in places and first in places and places[seq] != places[first]:
                     tree, holder = places[first]
                     if holder.is_open() or keeps_its_key(holder, tree):
                         held_up.add(places[seq][1])

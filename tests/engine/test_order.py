@@ -371,6 +371,33 @@ async def test_a_deploy_can_add_the_order_under_traffic_and_take_it_away(stack, 
     assert len((await later.tree()).facts) == 2
 
 
+@pytest.mark.parametrize("why", ["it failed before there was an order", "its agent was retired"])
+async def test_a_redriven_step_that_has_no_place_joins_the_line(stack, mesh, why):
+    is_retired = why == "its agent was retired"
+    async with stack.service(ledger(lambda *_: True, **({} if is_retired else {"ordered_by": None}))):
+        [old] = await publish(mesh, "a", [0])
+        await step_when(old, "post", "failed")
+        await stack.caught_up("post")
+    if is_retired:
+        await mesh.retire("post")
+    broken = {0, 1}
+    await stack.serve(post := ledger(lambda entry, _: entry.number in broken))
+    [holder] = await publish(mesh, "a", [1])
+    await step_when(holder, "post", "failed")
+    await mesh.redrive(old.id)
+    assert (await waiting_in_line(old)).behind == holder.id
+
+    broken.remove(1)
+    await mesh.redrive(holder.id)
+    await step_when(old, "post", "failed")
+    [last] = await publish(mesh, "a", [2])
+    assert (await waiting_in_line(last)).behind == old.id
+    broken.clear()
+    await mesh.redrive(old.id)
+    await settled(last)
+    assert post.posted == {"a": [1, 0, 2]}
+
+
 async def test_retiring_an_agent_counts_and_abandons_its_line(stack, mesh):
     async with stack.service(ledger(lambda entry, _: True)):
         *_, last = await publish(mesh, "a", range(3))
