@@ -6,22 +6,23 @@ Only facts that were stored by the deadline count, so a join that was down decid
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from handfast.contracts.contract import JoinInput, JoinSpec
 from handfast.contracts.declarations import spoken
-from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed
+from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed, InvalidInput, NoConverter
 from handfast.contracts.exceptions import listed
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
-from handfast.core.entries import GATHER, GATHERING, Closed, Fact, Memo, Wait, draft, label_of
+from handfast.core.entries import GATHER, GATHERING, Closed, Fact, Failed, Memo, Wait, draft, label_of
 from handfast.core.facts import KEYED, NOTE, TO, Address, beside, digest
 from handfast.core.late import late_events_for
 from handfast.core.run import RunTree
 from handfast.core.step import Step, latest_choice
 
 Naming = Callable[[str], str]
+_UNREADABLE = (InvalidInput.__error_code__, NoConverter.__error_code__)
 
 
 class Gathered(NamedTuple):
@@ -107,6 +108,11 @@ def choice_with_effects(join: Step) -> Fact | None:
     return latest_choice([fact for _, journal in sorted(join.journals.items()) for fact in journal])
 
 
+def has_refused_an_input(facts: Iterable[Fact]) -> bool:
+    """Return whether one of a join's facts says that an attempt could not read its inputs."""
+    return any(isinstance(fact.entry, Wait | Failed) and fact.entry.code in _UNREADABLE for fact in facts)
+
+
 def can_run_with(spec: JoinSpec, closing: Closing) -> bool:
     """Return whether inputs that were chosen for another contract can be given to this one's handler."""
     counts = ((wanted, len(closing.inputs.get(wanted.event.name, ()))) for wanted in spec.inputs)
@@ -134,15 +140,28 @@ def gather(spec: JoinSpec, join: Step, tree: RunTree) -> list[Gathered]:
 
 
 def _taken(spec: JoinSpec, join: Step, tree: RunTree, late: list[Fact]) -> list[Fact]:
-    """Return the events that a join takes by its last deadline, whether or not it has closed."""
+    """Return the events that a join takes or refuses by its last deadline, whether or not it has closed."""
+    afresh = _gathering_afresh(join)
+    gathered, refused = _gather(spec, join, tree, afresh.due or due(spec, join), late), _refused(afresh)
+    return [fact for one in gathered for fact in one.chosen] + [fact for fact in late if str(fact.seq) in refused]
+
+
+def _gathering_afresh(join: Step) -> Wait:
+    """Return the wait with which a join last began to gather afresh, or else an empty one."""
     waits = (fact.entry for fact in reversed(join.journal) if isinstance(fact.entry, Wait))
-    deadline = next((wait.due for wait in waits if wait.reason == GATHER and wait.due), due(spec, join))
-    return [fact for one in _gather(spec, join, tree, deadline, late) for fact in one.chosen]
+    return next((wait for wait in waits if wait.reason == GATHER), Wait(reason=GATHER))
+
+
+def _refused(afresh: Wait) -> set[str]:
+    return set(afresh.refused.split(","))
 
 
 def _gather(spec: JoinSpec, join: Step, tree: RunTree, deadline: float, late: list[Fact]) -> list[Gathered]:
     barrier = join.cause.address.label
-    events, steps = tree.scope(join, deadline, late)
+    (events, steps), afresh = tree.scope(join, deadline, late), _gathering_afresh(join)
+    if afresh.refused:
+        refused = _refused(afresh)
+        events = [event for event in events if str(event.seq) not in refused]
     gathered = {wanted.event.name: Gathered(wanted, [], [], [], _enough(wanted)) for wanted in spec.inputs}
     for source in sorted(tree.catalog.external(join.agent, (join.wait or join.cause).seq)):
         for name in tree.catalog.reach(frozenset([source]), barrier) & spec.types:
@@ -158,7 +177,7 @@ def _gather(spec: JoinSpec, join: Step, tree: RunTree, deadline: float, late: li
         is_awaited = step.is_open(deadline) or step.stopped
         for name in leads_to[alike]:
             (gathered[name].awaited if is_awaited else gathered[name].ended).append(step)
-    return list(gathered.values())
+    return [one._replace(external=()) if afresh.has_waited and not one.short else one for one in gathered.values()]
 
 
 def waits_for(spec: JoinSpec, join: Step, tree: RunTree) -> list[str]:

@@ -9,12 +9,12 @@ from typing import Any
 from handfast.agents.agent import Agent
 from handfast.bus.consumer import Consumer, Purpose
 from handfast.bus.pull import Arrival, Delivery, Handler, Later, Shortcut
-from handfast.contracts.errors import EffectMismatch, Failure, InvalidInput
-from handfast.core.bodies import Order
-from handfast.core.entries import GATHER, Chosen, Closed, Redriven, Wait
-from handfast.core.facts import NOTE, OUT, Address
-from handfast.core.join import can_run_with, choice_with_effects, draft_closed, due, is_reserved
-from handfast.core.step import Step
+from handfast.contracts.errors import AgentError, EffectMismatch, Failure, InvalidInput, NoConverter, carry_over
+from handfast.core.bodies import Closing, Order
+from handfast.core.entries import GATHER, Chosen, Closed, Fact, Redriven, Wait
+from handfast.core.facts import LATER, NOTE, OUT, Address
+from handfast.core.join import can_run_with, choice_with_effects, draft_closed, due, has_refused_an_input, is_reserved
+from handfast.core.step import Step, latest_choice
 from handfast.engine.admission import Denied
 from handfast.engine.journal import append, index_malformed, read_journal
 from handfast.engine.matcher import Matcher
@@ -27,6 +27,7 @@ _YOUNG = 1.0
 _LONGEST_UNRECORDED_CHOICE = 0.2
 _MOST_TRIGGERS_IN_HAND = 500
 """Beyond this many, a trigger is released at once. So those that wait never keep later ones from being pulled."""
+_ADVICE = "If the event is still not valid when you redrive the run, the join passes over it."
 
 
 class JoinDecider(AgentDecider):
@@ -71,12 +72,13 @@ class JoinDecider(AgentDecider):
             if not again:
                 return Denied(0)
             return await self._choose_again(step, closing.due or due(self._spec, step))
-        if closing and not closing.failure:
+        since = [fact for fact in step.journal if fact.seq >= choice.seq] if (choice := step.closing) else []
+        if closing and not closing.failure and not await self._refused(step.run, since, [closing]):
             step.choice = closing
             return await super().attempt(agent, step, again)
         if closing and is_new:
             return closing.failure
-        # After a redrive, or a retry for want of inputs, the join has a new deadline.
+        # After a redrive, or a retry for want of valid inputs, the join has a new deadline.
         return await self._choose_again(step, self.log.now() + self._spec.deadline)
 
     async def _choose_again(self, step: Step, deadline: float) -> Attempted:
@@ -98,7 +100,35 @@ class JoinDecider(AgentDecider):
                     f"inputs. Redrive it with {keep}`--effects new` to choose the inputs afresh."
                 )
                 return Failure.of(EffectMismatch(reason))
-        return step.draft_wait(Wait(reason=GATHER, due=deadline), self.log.now())
+        afresh = Wait(reason=GATHER, due=deadline)
+        if whole and self.registry.catalog.agents[self.log_name].ever_external:
+            await self._learn_from_earlier_choices(afresh, whole)
+        return step.draft_wait(afresh, self.log.now())
+
+    async def _learn_from_earlier_choices(self, afresh: Wait, join: Step) -> None:
+        facts = [fact for journal in join.journals.values() for fact in journal]
+        closings = [await self.log.closing(fact) for fact in facts if latest_choice([fact])]
+        afresh.refused = ",".join(map(str, await self._refused(join.run, facts, closings)))
+        deadlines = (one.due for one in closings if one.needs == self._spec.needs and not one.failure)
+        afresh.has_waited = any(0 < deadline <= self.log.now() for deadline in deadlines)
+
+    async def _refused(self, run: str, facts: list[Fact], closings: list[Closing]) -> list[int]:
+        """If these facts show that an input could not be read, return the chosen late events that still cannot.
+
+        A publisher cannot take such an event back, so it would keep the join from ever taking a better one.
+        """
+        if not has_refused_an_input(facts):
+            return []
+        refused = []
+        for parameter, wanted in zip(self.agent.signature.inputs[1:], self._spec.inputs, strict=True):
+            name = wanted.event.name
+            for author, event_id, seq in {one for closing in closings for one in closing.inputs.get(name, [])}:
+                if author == LATER and (fact := await self.log.get(Address(run, OUT, author, event_id, name), seq)):
+                    try:
+                        await self.runner.reader.event(fact, parameter.model)
+                    except AgentError:
+                        refused.append(seq)
+        return sorted(refused)
 
     async def _attempt_before_any_fact(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:
         """The step's first fact records the choice of inputs. If the handler is not quick, that is a note."""
@@ -135,7 +165,12 @@ class JoinDecider(AgentDecider):
                 if not (fact := await self.log.get(Address(step.run, OUT, author, event_id, name), seq)):
                     raise InvalidInput(f"{name} from {author} is not in the log")
                 traces.link(fact.attributes)
-                events.append(await self.read(step, fact, parameter.model))
+                try:
+                    events.append(await self.read(step, fact, parameter.model))
+                except (InvalidInput, NoConverter) as error:
+                    if author != LATER:
+                        raise
+                    raise carry_over(error, type(error)(f"{error}\n{_ADVICE}")) from None
             arguments[parameter.name] = events if parameter.need == "list" else next(iter(events), None)
         return arguments
 

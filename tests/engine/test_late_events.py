@@ -4,8 +4,9 @@ import asyncio
 from collections import Counter
 
 import pytest
+from pydantic import field_validator
 
-from handfast import AgentError, Context, Event, RunFailed, agent, join
+from handfast import AgentError, Context, Escalate, Event, RunFailed, agent, join
 from handfast.contracts.exceptions import ContractRefused, DeclarationError, Refusal
 from handfast.coordinator.live_gate import LiveGate
 from handfast.engine import joins, matcher
@@ -177,6 +178,64 @@ async def test_a_second_event_makes_up_for_one_that_its_agent_refused(stack, mes
     assert (await settled(run)).status == "completed"
 
 
+def picky(**options):
+    """Return a join whose model has a rule that only Python can apply."""
+
+    class Legible(Event, name="test.documents"):
+        text: str = ""
+
+        @field_validator("text")
+        @classmethod
+        def is_legible(cls, text):
+            if text in illegible:
+                raise ValueError("it cannot be read")
+            return text
+
+    illegible = {"blurred", "torn"}
+    made = joining(Legible, **options)
+    made.illegible = illegible
+    return made
+
+
+async def add(run, text):
+    return await run.publish_json("test.documents", f'{{"text": "{text}"}}'.encode(), key=text)
+
+
+@pytest.mark.parametrize("first", [Ask(), Middle(text="a")], ids=["first event", "later trigger"])
+async def test_a_redrive_passes_over_the_late_events_that_the_join_has_refused(stack, mesh, first):
+    await stack.serve(split, picky())
+    run = await mesh.publish(first)
+    for text in ("blurred", "torn"):
+        await add(run, text)
+        failure = await failure_of(run)
+        assert (failure.code, "redrive" in failure.reason) == ("INVALID_INPUT", True)
+        await mesh.redrive(run.id)
+    await step_when(run, "complete", "waiting")
+    await add(run, "sharp")
+    assert (await text_of(run)).endswith("sharp")
+
+
+async def test_a_redrive_takes_a_refused_late_event_that_has_become_valid(stack, mesh):
+    await stack.serve(made := picky())
+    run = await mesh.publish(Ask())
+    await add(run, "blurred")
+    await add(run, "sharp")
+    assert (await failure_of(run)).code == "INVALID_INPUT"
+    made.illegible.clear()
+    await mesh.redrive(run.id)
+    assert await text_of(run) == "blurred"
+
+
+async def test_a_persons_retry_passes_over_a_refused_late_event(stack, mesh):
+    await stack.serve(picky(errors={"INVALID_INPUT": Escalate("people")}))
+    run = await mesh.publish(Ask())
+    await add(run, "blurred")
+    [case] = await until(mesh.inbox)
+    await add(run, "sharp")
+    await mesh.decide(case.id, retry=True)
+    assert await text_of(run) == "sharp"
+
+
 @pytest.mark.soak
 async def test_a_join_that_was_down_counts_only_what_was_stored_in_time_and_a_redrive_takes_the_rest(stack, mesh):
     await stack.register(made := joining(deadline=3))
@@ -200,6 +259,29 @@ async def test_a_redriven_join_waits_again(handfast_mesh):
         await mesh.redrive(run.id)
         await mesh.settle()
         assert await text_of(await run.publish(Docs(text="x"), key="x")) == "a x"
+
+
+@pytest.mark.parametrize(("annotation", "expected"), [(list[Docs], "['a', 'b']"), (Left | None, "None")])
+async def test_a_join_that_has_waited_for_publishers_does_not_wait_again_when_redriven(
+    stack, mesh, annotation, expected
+):
+    def deploy(deadline):
+        def complete(ask: Ask, late: annotation) -> Answer:
+            if deadline == 1:
+                raise Broken
+            return Answer(text=str(late and [docs.text for docs in late]))
+
+        external = [Docs if annotation == list[Docs] else Left]
+        return join(owner="c", deadline=deadline, external=external, errors=[Broken])(complete)
+
+    async with stack.service(deploy(1)):
+        run = await mesh.publish(Ask())
+        await run.publish(Docs(text="a"), key="a")
+        assert (await failure_of(run)).code == "BROKEN"
+    await run.publish(Docs(text="b"), key="b")
+    await stack.serve(deploy(3600))
+    await mesh.redrive(run.id)
+    assert await text_of(run) == expected
 
 
 async def test_a_cancelled_run_waits_no_more(stack, mesh):
