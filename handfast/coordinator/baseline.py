@@ -16,6 +16,7 @@ from handfast.contracts.exceptions import ContractRefused
 from handfast.coordinator.roster import Roster
 from handfast.core.catalog import Registered
 from handfast.core.snapshot import Snapshot, callers_in, party_of
+from handfast.core.step import Step
 from handfast.core.uses import Use
 from handfast.registry.gate import review
 from handfast.registry.gate.findings import Finding, Report
@@ -76,25 +77,28 @@ class Baseline:
         ]
 
     async def _with_runs(self, versions: Sequence[tuple[Registered, Contract]]) -> tuple[Contract, ...]:
-        found = set[str]()
+        found, roster = set[str](), Roster(self._bus, self._catalog)
         for flow in {agent.log_name: agent for agent, _ in versions}.values():
-            wanted = {version.digest for agent, version in versions if agent is flow}
-            async with contextlib.aclosing(self._versions_at_work(flow)) as digests:
-                async for digest in digests:
-                    found.add(digest)
-                    if wanted <= found:
-                        break
+            own = [version for agent, version in versions if agent is flow]
+            found |= await self._versions_of(roster.unfinished_steps(flow), {version.digest for version in own})
+            if with_undos := {version.digest for version in own if version.has_undo} - found:
+                found |= await self._versions_of(roster.steps_that_may_be_undone(flow), with_undos)
         return tuple(_named(agent, version) for agent, version in versions if version.digest in found)
 
-    async def _versions_at_work(self, flow: Registered) -> AsyncGenerator[str]:
+    async def _versions_of(self, steps: AsyncGenerator[Step], wanted: set[str]) -> set[str]:
+        """Return those of the wanted flow versions that one of these steps has begun with."""
         # Most programs never meet a flow, and start sooner without this import.
         from handfast.flows.path import version_run_by
 
-        async with contextlib.aclosing(Roster(self._bus, self._catalog).unfinished_steps(flow)) as steps:
+        missing = set(wanted)
+        async with contextlib.aclosing(steps):
             async for step in steps:
                 with contextlib.suppress(AgentError):  # A run whose record is damaged cannot go on.
-                    if not (step.call and step.call.flow) and (digest := await version_run_by(self._bus.log, step)):
-                        yield digest
+                    if not (step.call and step.call.flow):
+                        missing -= {await version_run_by(self._bus.log, step)}
+                if not missing:
+                    break
+        return wanted - missing
 
 
 def _named(agent: Registered, version: Contract) -> Contract:

@@ -17,6 +17,7 @@ from handfast.core.catalog import Catalog, Registered
 from handfast.core.entries import Outcome
 from handfast.core.facts import OUT, matching
 from handfast.core.step import Step
+from handfast.core.undo import is_at_rest
 from handfast.engine.admission import circuit_of, state_keys
 from handfast.engine.journal import (
     FAILURES,
@@ -174,6 +175,33 @@ class Roster:
                             and tree.outermost(step.id) in unfinished
                         ):
                             yield step
+
+    async def steps_that_may_be_undone(self, agent: Registered) -> AsyncGenerator[Step]:
+        """Yield the agent's steps in the runs that can still be cancelled, or whose undos are not over."""
+        seen = set[str]()
+
+        async def steps_in(run: str) -> list[Step] | None:
+            if run in seen:
+                return None
+            seen.add(run)
+            if not await self._log.addresses(matching(run, agent=agent.log_name)):
+                return None
+            tree = await self._log.tree(run, self._catalog)
+            if tree.status != "failed" and is_at_rest(tree):
+                return None
+            return [step for step in tree.all_steps if step.agent == agent.log_name]
+
+        others = (self.runs_with_open_steps(one) for one in self._catalog.agents.values() if not one.is_released)
+        for runs in (self._cancelled_runs_for(agent), self._failed_runs_with(agent), *others):
+            async with contextlib.aclosing(batches(runs, steps_in)) as found:
+                async for steps in found:
+                    for step in steps:
+                        yield step
+
+    async def _cancelled_runs_for(self, agent: Registered) -> AsyncGenerator[str]:
+        consumer = Consumer(self._log, agent.log_name, "cancelled")
+        async for fact in self._log.walk(consumer.patterns[0], await _first_unacknowledged(consumer)):
+            yield fact.address.run
 
     async def _failed_runs_with(self, agent: Registered) -> AsyncGenerator[str]:
         async for row in self._bus.table.rows(row_pattern(FAILURES)):

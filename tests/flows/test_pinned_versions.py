@@ -226,6 +226,45 @@ async def test_a_flow_version_is_protected_for_as_long_as_it_has_runs(stack, mes
     await stack.register(unrelated)
 
 
+@pytest.mark.parametrize("state", ["waiting", "failed", "cancelled"])
+async def test_a_flow_version_that_has_finished_is_protected_while_it_may_be_undone(stack, mesh, state):
+    @agent(owner="mail")
+    async def send(end: End) -> None:
+        raise RuntimeError
+
+    def version(**undo):
+        flow = Flow("pay", owner="payouts", input=Start, output=End)
+        flow.chain(flow.agent("first", "plain", {"amount": 1}, **undo), flow.output("out", {}))
+        return flow
+
+    Other = event("other", amount=int)
+    plain, unrelated = doubling(Other, "plain"), doubling(event("claim", total=(int, 0)))
+    await stack.register(doubling(Euros), send)
+    async with stack.service(
+        plain, version(undo={"type": "agent", "params": {"agent": "double", "input": {"amount": 1}}})
+    ):
+        run = await mesh.publish(Start())
+        await run.result(End, 20)
+    await stack.register(plain, version())
+    if state == "failed":
+        await stack.serve(send)
+        assert (await settled(run)).status == "failed"
+    if state == "cancelled":
+        await mesh.cancel(run.id)
+        await stack.serve(send)
+        await stack.caught_up("send")
+    with pytest.raises(ContractRefused, match="earlier version of the flow pay"):
+        await stack.register(unrelated)
+    async with stack.service(doubling(Euros), plain, version()):
+        await mesh.cancel(run.id)
+
+        async def is_undone():
+            return any(step.undoes and step.status == "completed" for step in (await run.show()).steps)
+
+        await until(is_undone)
+    await stack.register(unrelated)
+
+
 async def test_the_fallback_of_a_node_is_protected_too(stack):
     flow = calling({"amount": 1}, Start, {"TIMEOUT": [{"fallback": "spare"}]})
     await stack.register(doubling(Euros), doubling(Euros, "spare"), flow)
