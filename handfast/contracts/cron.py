@@ -69,6 +69,15 @@ class Cron:
         if not _is_accepted(self._fields) or next(self.after(_ANY_TIME), None) is None:
             raise CronError(f"cron never ticks, since the month in {expression!r:.200} never has that day")
 
+    def refuse_long_steps(self) -> None:
+        """Raise CronError for a step such as `*/90`, which does not mean what it seems to. A stored one still ticks."""
+        for field, text in zip(_FIELDS, self._fields, strict=True):
+            if steps := [step for step in re.findall("/([0-9]+)", text) if int(step) > len(field.cycle)]:
+                raise CronError(
+                    f"cron has the step /{steps[0]:.20} for the {field.name}, which has only {len(field.cycle)} "
+                    "values. A step does not count on into the next field, so list the times instead"
+                )
+
     def after(self, start: datetime) -> Iterator[datetime]:
         """Yield the times that are later than `start`, in UTC and in order."""
         latest = start.astimezone(UTC)

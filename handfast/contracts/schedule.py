@@ -50,7 +50,7 @@ class Schedule(Declared, frozen=True):
             if given not in get_args(choices):
                 raise site.mistake(f"{option}={given!r:.80} must be one of {', '.join(map(repr, get_args(choices)))}.")
         try:
-            cron_of(cron, timezone)
+            cron_of(cron, timezone).refuse_long_steps()
         except ValueError as error:
             raise site.mistake(f"the schedule's {error}{'' if str(error).endswith('?') else '.'}") from None
         self._set(cron=cron, timezone=timezone, overlap=overlap, missed=missed)

@@ -62,6 +62,8 @@ def test_an_expression_names_the_same_times_as_its_plain_form(written, plain):
         ("0 0 * * 8", "for the day of the week"),
         ("61 0 0 * * *", "for the second"),
         ("9" * 5000 + " * * * *", "for the minute"),
+        ("*/90 * * * *", "the step /90 for the minute, which has only 60 values"),
+        ("0 0 1,2-31/45 * *", "the step /45 for the day of the month"),
         ("0 0 30 2 *", "never ticks"),
         ("0 2 * *", "needs five fields"),
         ("", "needs five fields"),

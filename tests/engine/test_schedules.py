@@ -30,7 +30,7 @@ from handfast.bus.table import Shared
 from handfast.contracts.exceptions import ContractRefused, DeclarationError, Refusal, UsageError
 from handfast.core.schedule import Due, Ticked
 from handfast.engine.schedule import Ticker, keep_ticking
-from handfast.flows.format.document import parse
+from handfast.flows.format.document import Document, parse
 from handfast.flows.format.source import FlowInvalid
 from handfast.ops.permissions import Permissions
 
@@ -218,6 +218,12 @@ def test_a_flows_stored_schedule_is_what_its_file_says():
     assert parse(flow("0 9 * * mon").source).data()["schedule"] == {"cron": "0 9 * * mon", "timezone": "UTC"}
     with pytest.raises(FlowInvalid, match="schedule: cron has '25' for the hour"):
         parse(flow("0 25 * * *").source)
+
+
+def test_a_step_that_is_too_long_is_refused_in_a_file_and_still_opens_from_the_registry():
+    with pytest.raises(FlowInvalid, match="the step /90 for the minute"):
+        parse(flow("*/90 * * * *").source)
+    assert Document.model_validate(flow("*/90 * * * *").source.data).schedule.cron == "*/90 * * * *"
 
 
 @pytest.mark.parametrize("ending", ["removed", "retired"])

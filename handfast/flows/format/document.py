@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, model_validator
 
 from handfast.contracts.declarations import AGENT_NAME
 from handfast.contracts.exceptions import field_path, listed
@@ -69,8 +69,10 @@ class Schedule(Part, frozen=True):
     """What becomes of a tick while the flow is still at work on an earlier one."""
 
     @model_validator(mode="after")
-    def _can_tick(self) -> Schedule:
-        cron_of(self.cron, self.timezone)
+    def _can_tick(self, info: ValidationInfo) -> Schedule:
+        cron = cron_of(self.cron, self.timezone)
+        if isinstance(info.context, Source):  # It is not a version that the registry has already.
+            cron.refuse_long_steps()
         return self
 
 
@@ -111,7 +113,7 @@ def parse(source: Source) -> Document:
     if not isinstance(source.data, dict):
         raise FlowInvalid(f"{source.name}:1: a flow is a mapping with version, id, owner, input, output and nodes.")
     try:
-        return Document.model_validate(source.data)
+        return Document.model_validate(source.data, context=source)
     except ValidationError as error:
         problems = []
         for problem in error.errors():
