@@ -26,6 +26,7 @@ from handfast.contracts.events import Event, decode, encode
 from handfast.contracts.exceptions import UsageError
 from handfast.core.catalog import Registered
 from handfast.engine.invoke import bound_handler, checked_output, why_undeclared
+from handfast.engine.line_keys import refuse_without_a_key
 from handfast.engine.publisher import metadata_json
 from handfast.llm.effects import Effects
 from handfast.resources.shared import Replacements
@@ -118,6 +119,8 @@ class FakeContext(Context):
                 call = partial(agent.handler, *bound.args, **bound.kwargs)
             host.agent, host.inputs, host.team = agent, _events_among(agent, arguments), agent.owner
             self._forget_the_last_attempt()
+            if host.inputs:
+                refuse_without_a_key(host.inputs[0], agent.served_contract)
             self._may_emit, self._in_a_thread = agent.emits, not agent.is_async
             self._loop = None if agent.is_async else _loop_for_plain_handlers()
             yield call

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import h11
 import httpx
 
 from handfast.contracts.exceptions import UsageError
@@ -42,6 +43,7 @@ class AnsweringTransport(httpx.AsyncBaseTransport):
         self.requests: list[httpx.Request] = []
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        _refuse_what_cannot_be_sent(request)
         await request.aread()
         answer: Any = self._given
         if answer is None or isinstance(answer, Mapping):
@@ -83,6 +85,16 @@ class AnsweringTransport(httpx.AsyncBaseTransport):
             case type() if issubclass(answer, Exception):
                 raise answer("the test has raised this")
         return self._refusals.fail(NotSupplied(f"http= gave {answer!r:.100} for {_named(request)}. Give {_ANSWERS}."))
+
+
+def _refuse_what_cannot_be_sent(request: httpx.Request) -> None:
+    """Raise what httpx's own transport would, which leaves the check of a request's head to h11."""
+    if request.url.scheme not in ("http", "https"):
+        raise httpx.UnsupportedProtocol("the URL begins with neither http:// nor https://")
+    try:
+        h11.Request(method=request.method, target=request.url.raw_path, headers=request.headers.raw)
+    except h11.LocalProtocolError as error:
+        raise httpx.LocalProtocolError(str(error)) from None
 
 
 def _is_a_transport(given: object) -> bool:

@@ -8,8 +8,9 @@ import sys
 import httpx
 import pytest
 
-from handfast import AgentError, Context, Escalate, agent
+from handfast import AgentError, Context, Escalate, Event, agent
 from handfast.a2a import remote
+from handfast.contracts.errors import HttpRejected, InvalidInput
 from handfast.contracts.exceptions import UsageError
 from handfast.llm import MCPTools, Tool
 from handfast.testing import NotSupplied, Script, context, tool_call
@@ -237,3 +238,31 @@ async def test_an_approval_needs_a_mesh():
 
     with pytest.raises(NotSupplied, match="handfast_mesh"):
         await context(script=Script(tool_call("pay"))).llm.ask("Go", tools=[tool])
+
+
+@pytest.mark.parametrize(
+    ("url", "headers"), [("{}", {"Authorization": "Bearer x\n"}), ("htps://127.0.0.1/pay", {}), ("/pay", {})]
+)
+async def test_a_request_that_cannot_be_sent_fails_as_it_does_on_a_mesh(stack, mesh, bank, url, headers):
+    @agent(owner="a")
+    async def pay(ask: Ask, ctx: Context) -> None:
+        await ctx.http.post(url.format(bank.url), headers=headers)
+
+    await stack.serve(pay)
+    [step] = (await settled(await mesh.publish(Ask()))).steps
+    with pytest.raises(HttpRejected) as caught:
+        await pay(Ask(), context(http={"*": 200}))
+    assert (step.code, step.reason) == ("HTTP_REJECTED", str(caught.value))
+
+
+async def test_a_value_for_the_order_that_cannot_be_worked_out_fails_as_it_does_on_a_mesh():
+    class Odd(Event, name="test.odd"):
+        @property
+        def key(self):
+            return 1 / 0
+
+    @agent(owner="a", ordered_by="key")
+    async def take(odd: Odd, ctx: Context) -> None: ...
+
+    with pytest.raises(InvalidInput, match="ordered_by='key' has no value"):
+        await take(Odd(), context())
