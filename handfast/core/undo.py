@@ -49,11 +49,13 @@ class Undoing(NamedTuple):
 
     step: Step
     result: Fact | None
-    """The outcome that shows what the step did. None means that it was cut off, and may or may not have done it."""
+    """The outcome that shows what the step did. None means that only a person can tell what is to be undone."""
     undo: Step | None
     """The step that undoes it, once that has begun."""
     is_abandoned: bool
     """Its agent has been retired and removed, so the undo cannot begin."""
+    was_done_by_another: bool
+    """If there is no result, this says that another did the step's work. Otherwise the step was cut off."""
 
     @property
     def id(self) -> str:
@@ -78,8 +80,9 @@ def undoings(tree: RunTree) -> list[Undoing]:
     tries = defaultdict[str, list[Step]](list)
     for step in tree.all_steps:
         tries[step.identity].append(step)
-    nodes = (step for step in steps if _is_an_agent_node(tree, step))
-    replaced = {other for node in nodes for other in _replaced_by(tree, node, tries)}
+    nodes = [step for step in tree.all_steps if not step.is_undoing and _is_an_agent_node(tree, step)]
+    replaced = {other for node in nodes if node in with_an_undo for other in _replaced_by(tree, node, tries)}
+    stood_in_for = {call for node in nodes for call in _stood_in_for(tree, node, with_an_undo, tries)}
     found: dict[str, Undoing] = {}
     for step in (step for step in steps if step not in replaced):
         doers = _doers(tree, step)
@@ -87,14 +90,22 @@ def undoings(tree: RunTree) -> list[Undoing]:
         others = (other for doer in successes if doer is not step for other in _as_one_agent(tree, doer, tries))
         if any(other in with_an_undo and other not in replaced for other in others):
             continue  # Its fallback did the work, and has an undo of its own.
-        result = successes[0].outcome if successes else None
-        is_in_doubt = not any(doer.is_finishing for doer in doers) and any(
-            _was_cut_off(tree, doer) or _has_left_work(tree, doer, with_an_undo) for doer in doers
+        # A fallback's calls may or may not be the work that this undo would take back.
+        below = (
+            other for doer in successes if doer.kind == "fallback" and doer is not step for other in doer.descendants
+        )
+        by_another = any(
+            other in with_an_undo and other not in replaced and other.status == "completed" for other in below
+        )
+        result = successes[0].outcome if successes and not by_another else None
+        by_another = by_another or step in stood_in_for
+        is_in_doubt = not any(doer.is_finishing for doer in doers) and (
+            by_another or any(_was_cut_off(tree, doer) or _has_left_work(tree, doer, with_an_undo) for doer in doers)
         )
         if result or (is_in_doubt and undo_id(step) not in found):
             known = tree.catalog.agents[step.agent]
             is_abandoned = known.is_released or tree.cancellation.seq < known.first_seq
-            found[undo_id(step)] = Undoing(step, result, tree.calls.get(undo_id(step)), is_abandoned)
+            found[undo_id(step)] = Undoing(step, result, tree.calls.get(undo_id(step)), is_abandoned, by_another)
     return sorted(found.values(), key=lambda one: (bool(one.result), -(one.result or one.step.cause).seq))
 
 
@@ -187,6 +198,17 @@ def _replaced_by(tree: RunTree, node: Step, tries: Mapping[str, list[Step]]) -> 
     """Yield the steps whose undos a node's takes the place of. A flow that has no result undoes its own nodes."""
     for doer in _doers(tree, node)[1:]:
         yield from _as_one_agent(tree, doer, tries) if doer.status == "completed" else [doer]
+
+
+def _stood_in_for(tree: RunTree, node: Step, with_an_undo: set[Step], tries: Mapping[str, list[Step]]) -> list[Step]:
+    """Return a node's calls, if a fallback or a person on the node's own ladder did the work and nothing undoes it.
+
+    The called agent never took that answer for its own, so its undo cannot be given it.
+    """
+    successes = [doer for doer in _doers(tree, node) if doer.status == "completed"]
+    doers = (other for doer in successes for other in _as_one_agent(tree, doer, tries))
+    is_left = (successes or _was_cut_off(tree, node)) and with_an_undo.isdisjoint(doers)
+    return [child for child in node.children if child.kind == "call"] if is_left else []
 
 
 def _has_left_work(tree: RunTree, flow: Step, with_an_undo: set[Step]) -> bool:

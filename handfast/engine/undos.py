@@ -25,10 +25,9 @@ _LONGEST_QUIET = 5.0
 _QUIET_WHEN_CROWDED = 0.5
 _LONGEST_DELAY = 30.0
 _LONGEST_OBSTACLE = 500
-CUT_OFF = (
-    "the step ended without an answer, so nobody knows whether it had its effect. "
-    "See what the run's other undos cover, take the rest back by hand, and then give the result null."
-)
+_CUT_OFF = "the step ended without an answer, so nobody knows whether it had its effect."
+_DONE_BY_ANOTHER = "a fallback or a person did the step's work, and this undo may not fit what they did."
+_ADVICE = "See what the run's other undos cover, take the rest back by hand, and then give the result null."
 
 Input = Callable[[RunTree, Undoing, Request], Awaitable[bytes]]
 """Returns the data that an undo is given, and names its type in the request. Raises an AgentError or InvalidEvent."""
@@ -88,7 +87,7 @@ class Undos:
         except (AgentError, InvalidEvent) as error:
             data, request.obstacle = b"{}", storable(f"its input cannot be worked out: {error}", _LONGEST_OBSTACLE)
         if undoing.result is None:
-            request.obstacle = CUT_OFF
+            request.obstacle = f"{_DONE_BY_ANOTHER if undoing.was_done_by_another else _CUT_OFF} {_ADVICE}"
         await self._log.append(draft_undo(undoing, request, data))
 
     async def stop_waiting(self) -> None:

@@ -311,6 +311,69 @@ async def test_work_that_a_fallback_did_is_undone_once(stack, mesh, spare_has_on
     assert log == [("spare" if spare_has_one else "main", "by the spare")]
 
 
+@pytest.mark.parametrize(
+    ("ladder_of", "by", "undone", "is_asked"),
+    [
+        ("the node", "a plain fallback", [], True),
+        ("the node", "a person", [], True),
+        ("the node", "a fallback with an undo", ["spare"], False),
+        ("the node", "a retry", ["main"], False),
+        ("the agent", "a person", ["main"], False),
+        ("the agent", "a fallback's call", ["leaf"], True),
+    ],
+)
+async def test_a_person_is_asked_if_an_undo_may_not_fit_the_work_of_another(
+    stack, mesh, ladder_of, by, undone, is_asked
+):
+    log, attempts = [], []
+
+    def undo_of(name):
+        def undo(ask: Ask) -> None:
+            log.append(name)
+
+        return undo
+
+    own = Escalate("people") if by == "a person" else Fallback("spare")
+
+    @agent(owner="a", subscribe=False, undo=undo_of("main"), errors={Declined: own if ladder_of == "the agent" else []})
+    async def main(ask: Ask) -> None:
+        attempts.append(ask)
+        if len(attempts) == 1:
+            raise Declined
+
+    @agent(owner="b", subscribe=False, undo=undo_of("spare") if by == "a fallback with an undo" else None)
+    async def spare(ask: Ask, ctx: Context) -> None:
+        if by == "a fallback's call":
+            await ctx.call(leaf, ask)
+
+    @agent(owner="b", subscribe=False, undo=undo_of("leaf"))
+    async def leaf(ask: Ask) -> None: ...
+
+    @agent(owner="h", subscribe=False, errors=[Declined])
+    async def charge(middle: Middle) -> None:
+        raise Declined
+
+    rung = {"a person": {"escalate": "people"}, "a retry": {"retry": {"delay": 0}}}.get(by, {"fallback": "spare"})
+    flow = trip()
+    node = flow.agent("work", "main", {}, **({"errors": {"DECLINED": [rung]}} if ladder_of == "the node" else {}))
+    flow.chain(node, flow.agent("pay", "charge", {}, errors=UNDO), flow.output("end", {}))
+    await stack.serve(main, spare, leaf, charge, flow)
+    run = await mesh.publish(Ask())
+    if by == "a person":
+        await mesh.decide((await until(mesh.inbox))[0].id, result=None)
+    if is_asked:
+
+        async def asked():
+            return [case for case in await mesh.inbox() if case.code == "CANNOT_UNDO"]
+
+        [case] = await until(asked)
+        assert (case.agent, "a fallback or a person did" in case.reason) == ("main", True)
+        await mesh.decide(case.id, result=None)
+    view = await at_rest(run)
+    assert log == undone
+    assert {step.node for step in view.steps if step.undoes} == {None}
+
+
 async def test_a_join_has_an_undo(stack, mesh):
     log = []
 

@@ -161,7 +161,8 @@ class Description:
             else:
                 view.wait, view.waits_for, view.replicas = "undos" if before else None, before, self.alive[name]
                 view.duration = round(self.bus.log.now() - began, 6)
-            view.undoes, view.node = one.step.id, node_of(one.step)
+            is_a_node = one.step.call and one.step.call.flow  # Otherwise it is the undo of an agent that a node called.
+            view.undoes, view.node = one.step.id, node_of(one.step) if is_a_node else None
             view.input = own.get(tree.outermost(one.step.id), one.step).cause.event_id
             views.append(view)
             if one.result and not (one.is_over or before):
