@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from datetime import UTC, datetime
+from datetime import MAXYEAR, UTC, datetime
 
 from pydantic import BaseModel
 
@@ -14,6 +14,8 @@ from handfast.core.schedule import Due, utc_text
 from handfast.engine.schedule import Ticker
 from handfast.registry.gate.findings import Upcoming
 from handfast.registry.store import Registry
+
+_FIRST_YEAR = 1970
 
 
 class ScheduleView(BaseModel):
@@ -48,6 +50,8 @@ async def tick_by_hand(bus: Bus, registry: Registry, name: str, at: datetime | N
         raise UsageError(f"{name} has no schedule. `handfast schedules` lists the agents and flows that have one.")
     if not isinstance(at, datetime | None):
         raise UsageError(f"at={at!r:.100} must be a datetime.")
+    if at and not _FIRST_YEAR <= at.year < MAXYEAR:
+        raise UsageError(f"a tick's year must be from {_FIRST_YEAR} to {MAXYEAR - 1}, and {at.isoformat()} is not.")
     zone = cron_of(schedule.cron, schedule.timezone).zone
     at = at or datetime.fromtimestamp(await bus.log.stream.checked_now(), UTC)
     local = at.astimezone(zone) if at.tzinfo else at.replace(tzinfo=zone)

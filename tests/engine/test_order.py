@@ -398,6 +398,17 @@ async def test_a_redriven_step_that_has_no_place_joins_the_line(stack, mesh, why
     assert post.posted == {"a": [1, 0, 2]}
 
 
+async def test_a_step_that_is_redriven_and_fails_again_keeps_its_one_place(handfast_mesh):
+    async with handfast_mesh(ledger(lambda *_: True)) as mesh:
+        first, second = await publish(mesh, "a", range(2))
+        for _ in range(3):
+            await mesh.settle()
+            await mesh.redrive(first.id)
+        await mesh.settle()
+        assert (await waiting_in_line(second)).behind == first.id
+        assert [len(queue) for queue in (await checkpoint_of(mesh.bus.table, "post")).queues] == [2]
+
+
 async def test_retiring_an_agent_counts_and_abandons_its_line(stack, mesh):
     async with stack.service(ledger(lambda entry, _: True)):
         *_, last = await publish(mesh, "a", range(3))

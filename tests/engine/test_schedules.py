@@ -110,6 +110,9 @@ async def test_each_team_gets_only_its_own_ticks_and_subscribers_get_the_outputs
         await mesh.publish(Tick(tick=ours[0]))
     with pytest.raises(UsageError, match="reader has no schedule"):
         await mesh.tick("reader")
+    for at in (datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)):
+        with pytest.raises(UsageError, match="year must be from 1970 to 9998"):
+            await mesh.tick("job", at=at)
 
 
 @pytest.mark.soak
