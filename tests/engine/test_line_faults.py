@@ -187,7 +187,11 @@ async def test_a_run_is_undone_though_the_service_that_reached_the_rung_dies(
     assert await undone(run) == [("book", "completed"), ("reserve", "completed")]
     await stack.caught_up("reserve", "book", payer)
     assert [note["what"] for note in stack.notes()] == ["reserve", "book", "declined", "unbooking", "unbook", "release"]
-    assert all(step.end for step in (await run.tree()).all_steps)
+
+    async def has_an_end_for_each_step():
+        return all(step.end for step in (await run.tree()).all_steps)
+
+    await until(has_an_end_for_each_step)
 
 
 async def test_an_undo_whose_service_is_killed_runs_again_under_its_key_before_the_older_one(stack, mesh):

@@ -199,9 +199,11 @@ def _order_complaints(runs, records, faults):
     of_run = dict(checker.grouped(records, "run"))
     for (agent, _), turns in _lines(runs).items():
         for turn in turns:
-            dispatches = [fact for fact in turn.journal if fact.verb == "_dispatched"]
-            if dispatches not in ([], [turn.beginning]):  # A step that runs under its input's delivery has none.
-                yield f"second dispatch: {turn} has {[fact.label for fact in turn.journal]}"
+            for _, generation in checker.grouped(turn.journal, "step"):  # A redrive is dispatched again.
+                dispatches = [fact for fact in generation if fact.verb == "_dispatched"]
+                # A step that runs under its input's delivery has none.
+                if dispatches not in ([], [turn._replace(journal=generation).beginning]):
+                    yield f"second dispatch: {turn} has {[fact.label for fact in turn.journal]}"
         if agent in ORDERED:
             work = _work_of(turns, of_run)
             yield from _early_beginnings(turns, work)
