@@ -123,7 +123,7 @@ async def relay(
     if not outcome.output.emit_count:
         return
     inherited, contract = step.cause.child_attributes(), outcome.output.contract
-    emitted = await _emitted(log, outcome)
+    emitted = await emitted_with(log, outcome)
     for start in range(0, len(emitted), _EMITS_AT_ONCE):
         if is_cancelled and await is_cancelled(step):
             return
@@ -138,7 +138,8 @@ async def relay(
         )
 
 
-async def _emitted(log: Log, outcome: Fact) -> list[tuple[str, int, bytes]]:
+async def emitted_with(log: Log, outcome: Fact) -> list[tuple[str, int, bytes]]:
+    """Return the type, version and data of each event that an outcome emits, whether or not it was relayed."""
     try:
         return [(name, version, data.encode()) for name, version, data in json.loads(await log.emits(outcome))]
     except (ValueError, TypeError, AttributeError):

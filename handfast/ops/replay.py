@@ -18,7 +18,7 @@ from handfast.contracts.policies import Escalate
 from handfast.contracts.resources import ResourceSpec
 from handfast.contracts.schema.json_schema import in_one_order
 from handfast.coordinator.views.models import parsed
-from handfast.coordinator.views.steps import gathered_by, outputs_of
+from handfast.coordinator.views.steps import gathered_by
 from handfast.core.bodies import WaitDetail
 from handfast.core.effects import Claim, Effect, EffectNote
 from handfast.core.entries import Fact, Memo, Outcome, Output, Wait
@@ -27,7 +27,7 @@ from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.engine.effects import StepHost
 from handfast.engine.invoke import invoke
-from handfast.engine.journal import Result
+from handfast.engine.journal import Result, emitted_with
 from handfast.engine.slots import Slot
 from handfast.flows.advance import Advance, Ending
 from handfast.flows.records import read_ending, read_variables, result_of
@@ -187,8 +187,9 @@ class Replay:
             return self._comparable((await self._log.body(last, WaitDetail)).failure)
         if not isinstance(last.entry, Output):
             return self._comparable(await self._log.failure(last))
-        events = [self._event(fact.event_type, await self._log.data(fact)) for fact in outputs_of(step)]
-        return {"output": events.pop(0) if last.event_type else None, "emitted": events}
+        output = self._event(last.event_type, await self._log.data(last)) if last.event_type else None
+        emitted = await emitted_with(self._log, last) if last.entry.emit_count else []
+        return {"output": output, "emitted": [self._event(name, data) for name, _, data in emitted]}
 
     def _comparable(self, ending: Result | Failure) -> dict[str, Any]:
         if isinstance(ending, Failure):
