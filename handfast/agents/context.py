@@ -97,6 +97,10 @@ class Context:
     def _mismatch(self) -> EffectMismatch | None:
         return self._effects.mismatch if "_effects" in self.__dict__ else None
 
+    @property
+    def _has_left_effects(self) -> bool:
+        return "_effects" in self.__dict__ and bool(self._effects.begun)
+
     def _called_directly(self, call: partial[T], agent: Any) -> T:
         """Call an agent's function that is given this context by other code than the engine."""
         return call()
@@ -156,6 +160,7 @@ class Context:
                 if (stored := await self._host.recall(key)) is None:
                     if self.stopped:
                         raise asyncio.CancelledError
+                    self._effects.begun.add(claim)
                     value = await in_thread(function, "once") if self._in_a_thread else function()
                     value = await value if inspect.isawaitable(value) else value
                     # An effect that has happened is recorded even if the handler times out just now.

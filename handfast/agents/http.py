@@ -84,24 +84,40 @@ class Http(httpx.AsyncClient):
         if request.method not in _READS:
             await self._effects.note_one_with_its_own_key()
         with self._effects.reading():
-            return await self._checked(request, await self._sent(request, options))
+            send = self._sent if request.method in _READS else self._sent_as_a_write
+            return await self._checked(request, await send(request, options))
 
     async def _write(self, request: httpx.Request, options: dict[str, Any]) -> httpx.Response:
         effects, claim = self._effects, await self._claim(request)
         with effects.making(claim):
             await effects.confirm(claim)
             request.headers[_HEADER], request.extensions[_IS_OURS] = claim.effect.id, True
-            try:
-                response = await self._sent(request, options)
-            except AgentError as error:
-                if isinstance(error.__context__, _BEFORE_SENDING) and options.get("follow_redirects") is not True:
-                    await effects.void(claim)
-                raise
-            if response.is_client_error and not (response.history or response.status_code in _MAY_HAVE_HAD_AN_EFFECT):
-                await effects.void(claim)
+            response = await self._sent_as_a_write(request, options, claim)
             if response.is_error:  # The handler may allow this status, and then send the write again.
                 effects.release(claim)
             return await self._checked(request, response)
+
+    async def _sent_as_a_write(
+        self, request: httpx.Request, options: dict[str, Any], claim: Claim | None = None
+    ) -> httpx.Response:
+        """Send a write, and note if it was certainly refused. One with the handler's own key has no claim."""
+        effects, sending = self._effects, object()
+
+        async def note_the_refusal() -> None:
+            effects.begun.discard(sending)
+            if claim:
+                await effects.void(claim)
+
+        effects.begun.add(sending)
+        try:
+            response = await self._sent(request, options)
+        except AgentError as error:
+            if isinstance(error.__context__, _BEFORE_SENDING) and options.get("follow_redirects") is not True:
+                await note_the_refusal()
+            raise
+        if response.is_client_error and not (response.history or response.status_code in _MAY_HAVE_HAD_AN_EFFECT):
+            await note_the_refusal()
+        return response
 
     async def _sent(self, request: httpx.Request, options: dict[str, Any]) -> httpx.Response:
         call = _named(request)

@@ -16,6 +16,7 @@ from handfast.core.step import Step
 from handfast.engine.admission import circuit_of
 from handfast.engine.cancellation import cancel_run
 from handfast.engine.journal import FAILURES, row_address, row_key, row_pattern
+from handfast.engine.stops import stop_step
 from handfast.registry.store import Registry
 
 _FOR_WANT_OF_AN_INPUT = (InputFailed.__error_code__, DeadlineExceeded.__error_code__)
@@ -35,6 +36,10 @@ def to_redrive(tree: RunTree, wanted: Callable[[Step], bool]) -> list[Step]:
         ordered += ready
         chosen.difference_update(ready)
     return ordered
+
+
+def _next_generation(failed: Step) -> Step:
+    return Step(failed.agent, failed.cause, step_token(failed.id, failed.generation + 1))
 
 
 def _latest_key(tree: RunTree) -> str:
@@ -88,15 +93,21 @@ class Recovery:
 
         reopened = []
         for step in to_redrive(tree, wanted):
-            reopening = Step(step.agent, step.cause, step_token(step.id, step.generation + 1))
             if tree.catalog.agents[step.agent].contract.breaker:  # Whoever redrives takes the cause for mended.
                 await circuit_of(self._bus.table, step.agent).change(lambda old: old.due_for_a_trial(self._log.now()))
             async with prune_lock.adding_to(self._bus, tree.root or step.cause):
-                if (await self._log.append(reopening.draft(TO, Redriven(), order))).ours:
+                if (await self._log.append(_next_generation(step).draft(TO, Redriven(), order))).ours:
                     reopened.append(step)
             await self._bus.table.remove(row_key(step.journal[-1]))
         return reopened
 
     async def cancel(self, run: str, order: Order) -> int:
-        """Cancel a run that is not over, and return how many of its steps were open."""
-        return await cancel_run(self._bus, await self._registry.refresh(), run, order)
+        """Cancel a run that is not over, and return how many of its steps were open.
+
+        A cancellation spares what follows from an undo. If such a step has failed, cancelling again gives it up.
+        """
+        catalog = await self._registry.refresh()
+        failures = (await self.tree(run)).failures if await self._log.is_cancelled(run) else []
+        for step in failures:
+            await stop_step(self._bus, _next_generation(step), order)
+        return len(failures) + await cancel_run(self._bus, catalog, run, order)

@@ -101,6 +101,8 @@ class Output(Outcome):
 @dataclass(slots=True, kw_only=True)
 class Failed(Outcome):
     code: str = ""
+    left_effects: bool = False
+    """The attempt began an effect through its context, which was not certainly refused. A call does not count."""
 
 
 RETRY, FALLBACK, ESCALATION, GATHER = "retry", "fallback", "escalation", "gather"
@@ -134,6 +136,8 @@ class Wait(Entry):
     """The join has once waited for publishers until its deadline, so it waits again only for what it must have."""
     has_open_calls: bool = False
     """The attempt ended while calls that it had made were open."""
+    left_effects: bool = False
+    """As in `Failed`."""
     for_step: str = ""
     """For a flow's deadline, which is stored beside the journal, the id of the flow's step."""
 

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from handfast.core.catalog import Registered
 from handfast.core.run import RunTree
 from handfast.core.step import Step
-from handfast.core.undo import undoings
+from handfast.core.undo import has_work_left
 
 
 @dataclass(slots=True, eq=False)
@@ -172,10 +172,7 @@ def keeps_its_key(step: Step, tree: RunTree | None) -> bool:
     if step.failed and not step.cancellation:
         return _is_an_unanswered_failure(step, tree)
     below = set(step.descendants) if tree and step.status != "completed" else set()
-    if not (tree and below):
-        return False
-    is_left = any(one.step in below and not one.is_over for one in undoings(tree))
-    return is_left or any(other.is_finishing for other in below)
+    return bool(tree and below and has_work_left(tree, below))
 
 
 def held_its_key_when_cancelled(step: Step, tree: RunTree) -> bool:

@@ -84,6 +84,8 @@ class Step:
     """How many of the journal's notes are not in the list, since a flow does not keep its old moves in memory."""
     open_calls = 0
     """How many calls this replica has begun for the step, and not seen the end of."""
+    left_effects = False
+    """The attempt that this replica has just made began an effect which was not certainly refused."""
     cancellation: Fact | None = None
     """The cancellation of its run, unless the step follows from an undo. Only a `RunTree` knows it."""
     is_fresh = False
@@ -369,11 +371,13 @@ class Step:
         return draft(address, entry, data, attributes)
 
     def draft_wait(self, wait: Wait, now: float, body: BaseModel | None = None) -> Fact:
-        wait.has_open_calls = self.open_calls > 0
+        wait.has_open_calls, wait.left_effects = self.open_calls > 0, self.left_effects
         return self.draft(kind_of_wait(wait, now), wait, body)
 
     def draft_outcome(self, outcome: Outcome, data: bytes) -> Fact:
         """Only its caller sees the outcome of a step that was called. A flow is woken by the reply's own delivery."""
+        if type(outcome) is Failed:
+            outcome.left_effects = self.left_effects
         if (fact := self.call_fact) is None:
             return self.draft(REPLY if self.cause.address.kind == ASK else OUT, outcome, data)
         if isinstance(fact.entry, Request) and not fact.entry.flow:

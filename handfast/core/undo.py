@@ -7,24 +7,16 @@ neither it nor anything that follows from it is stopped by the cancellation.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from handfast.contracts.contract import undo_of
-from handfast.contracts.errors import (
-    HttpTimeout,
-    HttpUnavailable,
-    InvalidOutput,
-    Timeout,
-    UnhandledException,
-    WorkerCrashed,
-)
+from handfast.contracts.errors import BUILT_IN, InvalidOutput, Timeout, WorkerCrashed
 from handfast.core.entries import (
-    NO_EFFECTS,
+    RETRY,
     Decided,
     Fact,
     Failed,
-    Memo,
     Outcome,
     Released,
     Request,
@@ -40,8 +32,7 @@ from handfast.core.step import Step
 
 _UNDO = "undo"
 _CUT_OFF = [error.__error_code__ for error in (Timeout, WorkerCrashed, InvalidOutput)]
-_UNANSWERED = [error.__error_code__ for error in (HttpTimeout, HttpUnavailable, UnhandledException)]
-"""After one of these, a write that the handler has made may have arrived."""
+Doubt = Literal["cut off", "done by another", "begun before its fallback"]
 
 
 class Undoing(NamedTuple):
@@ -54,59 +45,112 @@ class Undoing(NamedTuple):
     """The step that undoes it, once that has begun."""
     is_abandoned: bool
     """Its agent has been retired and removed, so the undo cannot begin."""
-    was_done_by_another: bool
-    """If there is no result, this says that another did the step's work. Otherwise the step was cut off."""
+    doubt: Doubt | None
+    """Why there is no result."""
 
     @property
     def id(self) -> str:
-        return undo_id(self.step)
+        return undo_id(self.step, self.doubt)
 
     @property
     def is_over(self) -> bool:
         return self.undo.end is not None if self.undo else self.is_abandoned
 
 
-def undo_id(step: Step) -> str:
-    """Return the id of a step's undo. A call that was made several times has one undo, as it has one effect."""
-    return digest(step.identity, _UNDO)
+def undo_id(step: Step, doubt: Doubt | None = None) -> str:
+    """Return the id of a step's undo. A call that was made several times has one undo, as it has one effect.
+
+    What a step began before its fallback did the work is a second effect, about which a person is asked as well.
+    """
+    return digest(step.identity, doubt if doubt == "begun before its fallback" else _UNDO)
 
 
 def undoings(tree: RunTree) -> list[Undoing]:
     """Return what a run has to undo so far: the steps in doubt, and then the ones that succeeded, newest first."""
     if tree.cancellation is None:
         return []
-    steps = [step for step in tree.all_steps if not step.is_undoing and _has_an_undo(tree, step)]
-    with_an_undo = set(steps)
-    tries = defaultdict[str, list[Step]](list)
-    for step in tree.all_steps:
-        tries[step.identity].append(step)
-    nodes = [step for step in tree.all_steps if not step.is_undoing and _is_an_agent_node(tree, step)]
-    replaced = {other for node in nodes if node in with_an_undo for other in _replaced_by(tree, node, tries)}
-    stood_in_for = {call for node in nodes for call in _stood_in_for(tree, node, with_an_undo, tries)}
-    found: dict[str, Undoing] = {}
-    for step in (step for step in steps if step not in replaced):
-        doers = _doers(tree, step)
-        successes = [doer for doer in doers if doer.status == "completed"]
-        others = (other for doer in successes if doer is not step for other in _as_one_agent(tree, doer, tries))
-        if any(other in with_an_undo and other not in replaced for other in others):
-            continue  # Its fallback did the work, and has an undo of its own.
-        # A fallback's calls may or may not be the work that this undo would take back.
-        below = (
-            other for doer in successes if doer.kind == "fallback" and doer is not step for other in doer.descendants
-        )
-        by_another = any(
-            other in with_an_undo and other not in replaced and other.status == "completed" for other in below
-        )
-        result = successes[0].outcome if successes and not by_another else None
-        by_another = by_another or step in stood_in_for
-        is_in_doubt = not any(doer.is_finishing for doer in doers) and (
-            by_another or any(_was_cut_off(tree, doer) or _has_left_work(tree, doer, with_an_undo) for doer in doers)
-        )
-        if result or (is_in_doubt and undo_id(step) not in found):
-            known = tree.catalog.agents[step.agent]
-            is_abandoned = known.is_released or tree.cancellation.seq < known.first_seq
-            found[undo_id(step)] = Undoing(step, result, tree.calls.get(undo_id(step)), is_abandoned, by_another)
+    work, found = _Work(tree), dict[str, Undoing]()
+    for step in work.to_undo:
+        known = tree.catalog.agents[step.agent]
+        is_abandoned = known.is_released or tree.cancellation.seq < known.first_seq
+        for result, doubt in work.left_by(step):
+            if (own_id := undo_id(step, doubt)) not in found or result:
+                found[own_id] = Undoing(step, result, tree.calls.get(own_id), is_abandoned, doubt)
     return sorted(found.values(), key=lambda one: (bool(one.result), -(one.result or one.step.cause).seq))
+
+
+class _Work:
+    """Tells which undo answers for which work, where fallbacks, nodes and nested flows share it."""
+
+    def __init__(self, tree: RunTree) -> None:
+        self._tree, steps = tree, [step for step in tree.all_steps if not step.is_undoing]
+        self._with_an_undo = {step for step in steps if _has_an_undo(tree, step)}
+        self._tries = defaultdict[str, list[Step]](list)
+        """The steps of each identity. A flow that is called again goes on from what the earlier step had done."""
+        for step in steps:
+            self._tries[step.identity].append(step)
+        nodes = [step for step in steps if _is_an_agent_node(tree, step)]
+        replaced = {other for node in nodes if node in self._with_an_undo for other in self._replaced_by(node)}
+        self._undone_by_themselves = self._with_an_undo - replaced
+        self._stood_in_for = {call for node in nodes for call in self._calls_stood_in_for(node)}
+        self.to_undo = [step for step in steps if step in self._undone_by_themselves]
+
+    def left_by(self, step: Step) -> Iterator[tuple[Fact | None, Doubt | None]]:
+        """Yield the result that a step's undo is given, and each reason to ask a person."""
+        doers = _doers(self._tree, step)
+        successes = [doer for doer in doers if doer.status == "completed"]
+        helpers = [doer for doer in successes if doer is not step]
+        fallbacks = [doer for doer in helpers if doer.kind == "fallback"]
+        is_settled = not any(doer.is_finishing for doer in doers)
+        if not successes:
+            if is_settled and step in self._stood_in_for:
+                yield None, "done by another"
+            elif is_settled and any(map(self._is_in_doubt, doers)):
+                yield None, "cut off"
+            return
+        if not any(other in self._undone_by_themselves for doer in helpers for other in self._as_one_agent(doer)):
+            # A fallback's calls may or may not be the work that this undo would take back.
+            calls = (other for doer in fallbacks for other in doer.descendants if other.status == "completed")
+            is_ambiguous = not self._undone_by_themselves.isdisjoint(calls)
+            yield (None, "done by another") if is_ambiguous else (successes[0].outcome, None)
+        before = (doer for doer in doers if doer is step or doer not in self._undone_by_themselves)
+        if fallbacks and is_settled and any(self._is_in_doubt(doer) for doer in before if not _did_it_itself(doer)):
+            yield None, "begun before its fallback"
+
+    def _as_one_agent(self, step: Step) -> list[Step]:
+        """Return a step and, if it is a flow's, all that was done for it. From outside, their undos are the flow's."""
+        if not _is_a_flow(self._tree, step):
+            return [step]
+        return [step, *(other for one in self._tries[step.identity] for other in one.descendants)]
+
+    def _replaced_by(self, node: Step) -> Iterator[Step]:
+        """Yield the steps whose undos a node's takes the place of. A flow that has no result undoes its own nodes."""
+        for doer in _doers(self._tree, node)[1:]:
+            yield from self._as_one_agent(doer) if doer.status == "completed" else [doer]
+
+    def _calls_stood_in_for(self, node: Step) -> list[Step]:
+        """Return a node's calls, if a fallback or a person on the node's own ladder did the work and nothing undoes it.
+
+        The called agent never took that answer for its own, so its undo cannot be given it.
+        """
+        successes = [doer for doer in _doers(self._tree, node) if doer.status == "completed"]
+        doers = (other for doer in successes for other in self._as_one_agent(doer))
+        is_left = (successes or _was_cut_off(self._tree, node)) and self._with_an_undo.isdisjoint(doers)
+        return [child for child in node.children if child.kind == "call"] if is_left else []
+
+    def _is_in_doubt(self, step: Step) -> bool:
+        return _was_cut_off(self._tree, step) or (_is_a_flow(self._tree, step) and self._has_left_work(step))
+
+    def _has_left_work(self, flow: Step) -> bool:
+        """Return whether a flow that ended halfway had made a call or a request that nothing in it undoes."""
+        for child in (child for child in flow.children if child.kind != "fallback"):
+            version = self._tree.catalog.agents[flow.agent].history.get(child.call.flow) if child.call else None
+            node = version.flow.bodies.get(child.call.node, {}) if version and version.flow and child.call else {}
+            is_covered = not self._with_an_undo.isdisjoint([child, *child.descendants])
+            may_have_acted = not child.failed or any(map(self._is_in_doubt, _doers(self._tree, child)))
+            if node.get("type", "agent") in ("agent", "http") and may_have_acted and not is_covered:
+                return True
+        return False
 
 
 class Plan:
@@ -179,14 +223,8 @@ def _doers(tree: RunTree, step: Step) -> list[Step]:
     return [step, *(doer for child in step.children if child.kind in kinds for doer in _doers(tree, child))]
 
 
-def _as_one_agent(tree: RunTree, step: Step, tries: Mapping[str, list[Step]]) -> list[Step]:
-    """Return a step and, if it is a flow's, all that was done for it. From outside, their undos are the flow's.
-
-    `tries` has the steps of each identity. A flow that is called again goes on from what the earlier step had done.
-    """
-    if not _is_a_flow(tree, step):
-        return [step]
-    return [step, *(other for one in tries[step.identity] for other in one.descendants)]
+def _did_it_itself(step: Step) -> bool:
+    return step.status == "completed" and not step.journal[-1].output.answered_by
 
 
 def _is_a_flow(tree: RunTree, step: Step) -> bool:
@@ -194,58 +232,44 @@ def _is_a_flow(tree: RunTree, step: Step) -> bool:
     return bool(known and known.contract_at(step.cause.seq).flow and not (step.call and step.call.flow))
 
 
-def _replaced_by(tree: RunTree, node: Step, tries: Mapping[str, list[Step]]) -> Iterator[Step]:
-    """Yield the steps whose undos a node's takes the place of. A flow that has no result undoes its own nodes."""
-    for doer in _doers(tree, node)[1:]:
-        yield from _as_one_agent(tree, doer, tries) if doer.status == "completed" else [doer]
-
-
-def _stood_in_for(tree: RunTree, node: Step, with_an_undo: set[Step], tries: Mapping[str, list[Step]]) -> list[Step]:
-    """Return a node's calls, if a fallback or a person on the node's own ladder did the work and nothing undoes it.
-
-    The called agent never took that answer for its own, so its undo cannot be given it.
-    """
-    successes = [doer for doer in _doers(tree, node) if doer.status == "completed"]
-    doers = (other for doer in successes for other in _as_one_agent(tree, doer, tries))
-    is_left = (successes or _was_cut_off(tree, node)) and with_an_undo.isdisjoint(doers)
-    return [child for child in node.children if child.kind == "call"] if is_left else []
-
-
-def _has_left_work(tree: RunTree, flow: Step, with_an_undo: set[Step]) -> bool:
-    """Return whether a flow was stopped halfway, after a call or a request that nothing in it undoes."""
-    if not (flow.stopped and _is_a_flow(tree, flow)):
-        return False
-    for child in (child for child in flow.children if not child.failed):
-        version = tree.catalog.agents[flow.agent].history.get(child.call.flow) if child.call else None
-        node = version.flow.bodies.get(child.call.node, {}) if version and version.flow and child.call else {}
-        if node.get("type", "agent") in ("agent", "http") and with_an_undo.isdisjoint([child, *child.descendants]):
-            return True
-    return False
-
-
 def _was_cut_off(tree: RunTree, step: Step) -> bool:
-    """Return whether the last that was done for a step has no known result."""
+    """Return whether something was done for a step that has no known result.
+
+    An error of the agent's own says that its attempt has left nothing to undo. Unless the step has retried on that
+    error, it also settles what earlier attempts had left open.
+    """
+    facts = [fact for _, journal in sorted(step.journals.items()) for fact in journal]
+    retried = {fact.entry.code for fact in facts if isinstance(fact.entry, Wait) and fact.entry.reason == RETRY}
     is_a_relay, later = _is_an_agent_node(tree, step), None
-    for fact in reversed([fact for _, journal in sorted(step.journals.items()) for fact in journal]):
+    for fact in reversed(facts):
         entry = fact.entry
         if isinstance(entry, Decided) and fact.address.kind == ANSWER and isinstance(later, Stopped | None):
             return True  # The agent never took a person's answer, and that person may have done the work by hand.
-        if isinstance(entry, Started) and not is_a_relay and not (isinstance(later, Released) and later.is_unused):
-            return entry.may_finish
-        if isinstance(entry, Wait | Failed) and entry.attempt and not is_a_relay:
-            return _may_have_had_its_effect(tree, step, entry.code)
-        later = entry
+        if isinstance(entry, Started) and entry.may_finish and not is_a_relay:
+            if not (isinstance(later, Wait | Outcome) or (isinstance(later, Released) and later.is_unused)):
+                return True
+        elif isinstance(entry, Wait | Failed) and entry.attempt and not is_a_relay:
+            is_own = entry.code not in BUILT_IN
+            if entry.code in _CUT_OFF or (entry.left_effects and not is_own) or _has_lost_a_call(tree, step):
+                return True
+            if is_own and entry.code not in retried:
+                return False
+        if isinstance(entry, Started | Released) or not entry.is_note:
+            later = entry
     return False
 
 
-def _may_have_had_its_effect(tree: RunTree, step: Step, code: str) -> bool:
-    """Return whether an attempt's failure is no answer to the question whether the step's work was done."""
+def _has_lost_a_call(tree: RunTree, step: Step) -> bool:
+    """Return whether the cancellation has stopped one of a step's calls, which may be why its handler failed."""
     assert tree.cancellation
-    for child in (child for child in step.children if child.kind != "fallback" and child.stopped):
-        if child.end is None or child.end.seq > tree.cancellation.seq:  # The cancellation made the handler fail.
-            return True
-    has_written = any(isinstance(memo.entry, Memo) and memo.entry.topic not in NO_EFFECTS for memo in step.memos)
-    return code in _CUT_OFF or (has_written and code in _UNANSWERED)
+    calls = (child for child in step.children if child.kind != "fallback" and child.stopped)
+    return any(call.end is None or call.end.seq > tree.cancellation.seq for call in calls)
+
+
+def has_work_left(tree: RunTree, steps: set[Step]) -> bool:
+    """Return whether one of these steps of a cancelled run is still finishing, or has an undo that is not over."""
+    is_left = any(one.step in steps and not one.is_over for one in undoings(tree))
+    return is_left or any(step.is_finishing for step in steps)
 
 
 def is_void(tree: RunTree, result: Fact) -> bool:

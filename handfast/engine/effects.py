@@ -57,6 +57,10 @@ class StepHost:
         self._bus, self._log, self._reader, self._step, self._slot = bus, bus.log, reader, step, slot
         self._attempt, self.stalls = step.attempts + 1, bus.stalls
 
+    def note_effects(self, are_left: bool) -> None:
+        """Have the step's next fact say whether this attempt has left effects, which an undo needs to know."""
+        self._step.left_effects = are_left
+
     @property
     def is_over(self) -> bool:
         return self._slot.is_over

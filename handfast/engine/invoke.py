@@ -64,6 +64,7 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHo
     finally:
         if context:
             context._stop()  # Tasks and threads that the handler has left behind make no more effects through it.
+            host.note_effects(context._has_left_effects)
         if not task.done():
             task.cancel()
             _abandoned.add(task)

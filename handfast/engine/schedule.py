@@ -35,7 +35,7 @@ from handfast.core.schedule import (
     utc_text,
 )
 from handfast.core.step import Step
-from handfast.core.undo import undoings
+from handfast.core.undo import has_work_left
 from handfast.engine.overruns import TIME_TO_STOP, Overruns
 from handfast.engine.publisher import Publisher, Start
 from handfast.registry.store import Registry
@@ -183,9 +183,9 @@ class Ticker:
     async def _lingers(self, step: Step) -> bool:
         if step.stopped and self._log.now() < (step.ended_at or 0) + TIME_TO_STOP:
             return True
-        if step.cancellation and any(contract.has_undo for contract in self._agent.history.values()):
+        if step.cancellation:
             tree = await self._log.tree(step.run, self._registry.catalog)
-            if any(one.step.agent == self._name and not one.is_over for one in undoings(tree)):
+            if (whole := tree.find(step.agent, step.id)) and has_work_left(tree, {whole, *whole.descendants}):
                 return True
         is_plain = step.status == "completed" and step.attempts <= 1 and not step.journal[-1].output.answered_by
         return not is_plain and await self._overruns.holds_up_any_part(step)

@@ -17,7 +17,7 @@ from handfast.contracts.exceptions import InvalidEvent
 from handfast.core.entries import Request, Stopped
 from handfast.core.facts import NOTE, matching
 from handfast.core.run import RunTree
-from handfast.core.undo import Plan, Undoing, draft_undo
+from handfast.core.undo import Doubt, Plan, Undoing, draft_undo
 from handfast.registry.store import Registry
 
 RUNS_AT_ONCE = 256
@@ -25,8 +25,11 @@ _LONGEST_QUIET = 5.0
 _QUIET_WHEN_CROWDED = 0.5
 _LONGEST_DELAY = 30.0
 _LONGEST_OBSTACLE = 500
-_CUT_OFF = "the step ended without an answer, so nobody knows whether it had its effect."
-_DONE_BY_ANOTHER = "a fallback or a person did the step's work, and this undo may not fit what they did."
+_DOUBTS: dict[Doubt, str] = {
+    "cut off": "the step ended without an answer, so nobody knows whether it had its effect.",
+    "done by another": "a fallback or a person did the step's work, and this undo may not fit what they did.",
+    "begun before its fallback": "a fallback did the step's work, but an earlier attempt may have had its effect too.",
+}
 _ADVICE = "See what the run's other undos cover, take the rest back by hand, and then give the result null."
 
 Input = Callable[[RunTree, Undoing, Request], Awaitable[bytes]]
@@ -86,8 +89,8 @@ class Undos:
             self._log.check_size(len(data))
         except (AgentError, InvalidEvent) as error:
             data, request.obstacle = b"{}", storable(f"its input cannot be worked out: {error}", _LONGEST_OBSTACLE)
-        if undoing.result is None:
-            request.obstacle = f"{_DONE_BY_ANOTHER if undoing.was_done_by_another else _CUT_OFF} {_ADVICE}"
+        if undoing.doubt:
+            request.obstacle = f"{_DOUBTS[undoing.doubt]} {_ADVICE}"
         await self._log.append(draft_undo(undoing, request, data))
 
     async def stop_waiting(self) -> None:

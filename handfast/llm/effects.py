@@ -42,6 +42,8 @@ class Effects:
         self._void: set[str] = set()
         """These effects were refused. They can be found again, but are nobody's rival until they are sent again."""
         self.mismatch: EffectMismatch | None = None
+        self.begun: set[object] = set()
+        """This attempt has begun these writes, tools and functions of `ctx.once`, and none was certainly refused."""
         self._reads = 0
         self._under_way: set[Claim] = set()
         self._waiting: set[Claim] = set()

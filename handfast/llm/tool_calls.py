@@ -96,6 +96,7 @@ class ToolCaller:
         try:
             async with asyncio.timeout(offer.timeout and min(offer.timeout, left)) as limit:
                 with _tool_span(offer.name), own._effects.making(own._effects.claim_key(key, offer.name)):
+                    own._effects.begun.add(key)
                     return await offer.run(arguments, own)
         except TimeoutError:
             if not limit.expired():

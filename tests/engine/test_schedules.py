@@ -29,6 +29,7 @@ from handfast.bus.server.embedded import EmbeddedServer
 from handfast.bus.table import Shared
 from handfast.contracts.exceptions import ContractRefused, DeclarationError, Refusal, UsageError
 from handfast.core.schedule import Due, Ticked
+from handfast.engine.overruns import TIME_TO_STOP
 from handfast.engine.schedule import Ticker, keep_ticking
 from handfast.flows.format.document import Document, parse
 from handfast.flows.format.source import FlowInvalid
@@ -314,6 +315,38 @@ async def test_a_ticks_step_is_undone_when_its_run_is_cancelled(stack, mesh):
     await (run := await mesh.tick("job")).result(Answer, timeout=20)
     await mesh.cancel(run.id)
     assert await until(lambda: undone) == ran
+
+
+@pytest.mark.parametrize("undo_of", ["a node", "the called agent"])
+async def test_a_cancelled_tick_is_unfinished_until_what_was_done_for_it_is_undone(stack, mesh, undo_of):
+    gate, began = asyncio.Event(), asyncio.Event()
+
+    @agent(owner="b", subscribe=False)
+    async def take_back(ask: Ask) -> None:
+        began.set()
+        await gate.wait()
+
+    @agent(owner="b", subscribe=False, undo=None if undo_of == "a node" else take_back.handler)
+    async def work(ask: Ask) -> None: ...
+
+    made = Flow("job", owner="a", input="job.due", output=Answer, schedule=flow(overlap="skip").source.data["schedule"])
+    undo = {"undo": {"type": "agent", "params": {"agent": "take_back", "input": {}}}} if undo_of == "a node" else {}
+    made.chain(made.agent("work", "work", {}, **undo), made.approval("ask", "people"), made.output("end", {}))
+    await stack.serve(take_back, work, made)
+    run = await mesh.tick("job")
+    await until(mesh.inbox)
+    await mesh.cancel(run.id)
+    await until(began.is_set)
+    stopped_by = mesh.bus.log.now() + TIME_TO_STOP
+    await until(lambda: mesh.bus.log.now() > stopped_by)
+    with pytest.raises(Refusal, match=f"has not finished run {run.id}"):
+        await mesh.tick("job")
+    gate.set()
+
+    async def is_finished():
+        return not (await mesh.schedules())[0].running
+
+    await until(is_finished)
 
 
 async def test_a_scheduled_agent_has_fallbacks_and_can_be_called(stack, mesh):

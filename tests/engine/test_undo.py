@@ -40,6 +40,9 @@ class Declined(AgentError, code="DECLINED"):
     score: int = 0
 
 
+class Busy(AgentError, code="BUSY"): ...
+
+
 class Held(Event, name="test.held"):
     amount: Decimal
 
@@ -645,6 +648,169 @@ async def test_a_person_is_asked_about_a_step_that_failed_after_it_may_have_paid
         gate.set()
     [case] = await until(mesh.inbox)
     assert (case.agent, case.code, hotel.log) == ("pay", "CANNOT_UNDO", [])
+
+
+async def cannot_undo(mesh, run):
+    """Return who is asked about a cancelled run, and answer them."""
+    asked = []
+
+    async def is_over():
+        for case in await mesh.inbox():
+            asked.append((case.agent, case.code))
+            await mesh.decide(case.id, result=None)
+        return is_at_rest(await run.tree())
+
+    await until(is_over)
+    assert {code for _, code in asked} <= {"CANNOT_UNDO"}
+    return [name for name, _ in asked]
+
+
+@pytest.mark.parametrize("by", ["a handler", "a node"])
+@pytest.mark.parametrize(
+    ("answers", "is_asked"),
+    [([402], False), ([429, 402], False), ([409], True), ([503, 429], True), ([503, 402], True), ([200], True)],
+)
+async def test_a_person_is_asked_unless_every_write_of_a_failed_step_was_refused(stack, mesh, by, answers, is_asked):
+    statuses, again = iter(answers), ("HTTP_UNAVAILABLE", "HTTP_RATE_LIMIT")
+
+    async def bank(_):
+        return web.json_response({}, status=next(statuses))
+
+    async def undo(ask: Ask) -> None: ...
+
+    @agent(owner="a", name="trip", undo=undo, errors=dict.fromkeys(again, Retry(2, delay=0)))
+    async def pay(ask: Ask, ctx: Context) -> None:
+        (await ctx.http.post(url)).json()["id"]
+
+    async with on_loopback(bank) as url:
+        flow, errors = trip(), {code: [{"retry": {"attempts": 2, "delay": 0}}] for code in again}
+        response = {"type": "object", "properties": {"id": {"type": "string"}}, "required": ["id"]}
+        node = flow.http("pay", url, method="POST", response=response, errors=errors, undo=call("free", "a"))
+        flow.chain(node, flow.output("end", {}))
+        await stack.serve(*Hotel().agents, flow if by == "a node" else pay)
+        await step_when(run := await mesh.publish(Ask()), "trip", "failed")
+    await mesh.cancel(run.id)
+    assert await cannot_undo(mesh, run) == ["trip"] * is_asked
+
+
+@pytest.mark.parametrize(
+    ("errors", "has_a_fallback", "asked", "undone"),
+    [
+        ([TimeoutError], False, ["pay"], []),
+        ([Declined], False, [], []),
+        ([HttpUnavailable, Declined], False, [], []),
+        ([HttpUnavailable, Busy], False, ["pay"], []),
+        ([Busy, Busy], False, [], []),
+        ([TimeoutError], True, ["pay"], ["spare"]),
+        ([Declined], True, [], ["spare"]),
+    ],
+)
+async def test_only_an_error_of_its_own_says_that_a_step_has_left_nothing(
+    stack, mesh, errors, has_a_fallback, asked, undone
+):
+    log, then = [], [Fallback("spare")] * has_a_fallback
+
+    def fail(attempt):
+        raise errors[min(attempt, len(errors)) - 1]
+
+    async def undo(ask: Ask) -> None:
+        log.append("pay")
+
+    async def undo_of_the_spare(ask: Ask) -> None:
+        log.append("spare")
+
+    ladders = {Declined: then, "UNHANDLED_EXCEPTION": then} | dict.fromkeys((Busy, HttpUnavailable), Retry(2, delay=0))
+
+    @agent(owner="a", undo=undo, errors=ladders)
+    async def pay(ask: Ask, ctx: Context) -> Middle:
+        return await ctx.once("pay", lambda: fail(ctx.attempt))
+
+    @agent(owner="b", subscribe=False, undo=undo_of_the_spare)
+    async def spare(ask: Ask) -> Middle:
+        return Middle()
+
+    await stack.serve(pay, spare, agent(owner="c", name="last", errors=[Declined])(Saga().pay.handler))
+    run = await mesh.publish(Ask())
+    assert (await settled(run)).status == "failed"
+    await mesh.cancel(run.id)
+    assert (await cannot_undo(mesh, run), log) == (asked, undone)
+
+
+async def test_a_nodes_call_that_ran_out_of_time_is_put_to_a_person_beside_the_undo_of_its_fallback(stack, mesh):
+    @agent(owner="b", subscribe=False)
+    async def spare(left: Left) -> Right:
+        return Right(text="the spare's")
+
+    hotel, flow = Hotel(), trip()
+    hotel.gate.clear()
+    errors, undo = {"TIMEOUT": [{"fallback": "spare"}]}, call("free", "{{room.output.text}}")
+    room = flow.agent("room", "hold", {"text": "a"}, timeout=1, errors=errors, undo=undo)
+    flow.chain(room, flow.agent("pay", "charge", {}), flow.output("end", {}))
+    await stack.serve(*hotel.agents, spare, flow)
+    await step_when(run := await mesh.publish(Ask()), "trip", "failed")
+    await mesh.cancel(run.id)
+    assert (await cannot_undo(mesh, run), hotel.log) == (["trip"], ["hold a", "free the spare's"])
+
+
+@pytest.mark.parametrize(("nodes", "asked"), [(["hold", "charge"], ["trip"]), (["charge"], [])])
+async def test_a_nested_flow_that_fails_after_work_that_has_no_undo_is_put_to_a_person(stack, mesh, nodes, asked):
+    hotel, inner, outer = Hotel(), Flow("inner", owner="i", input="stay.wanted", output="stay.made"), trip()
+    hotel.log.append("open")
+    inner.chain(*(inner.agent(name, name, {}) for name in nodes), inner.output("end", {}))
+    outer.chain(outer.agent("stay", "inner", {}, undo=call("free", "outer")), outer.output("end", {}))
+    await stack.serve(*hotel.agents, inner, outer)
+    await step_when(run := await mesh.publish(Ask()), "trip", "failed")
+    await mesh.cancel(run.id)
+    assert await cannot_undo(mesh, run) == asked
+
+
+async def test_cancelling_again_gives_up_a_failure_that_follows_from_an_undo(stack, mesh):
+    posted = []
+
+    async def refund(ask: Ask, ctx: Context) -> None:
+        ctx.emit(Held(amount=0))
+
+    @agent(owner="a", undo=refund, emits=[Held])
+    async def debit(ask: Ask) -> Middle:
+        return Middle()
+
+    @agent(owner="b", ordered_by="amount", errors=[Declined])
+    async def ledger(held: Held, ctx: Context) -> None:
+        if ctx.run_id == "first":
+            raise Declined
+        posted.append(ctx.run_id)
+
+    await stack.serve(debit, ledger, Saga(Undo()).pay)
+    await step_when(first := await mesh.publish(Ask(), run_id="first"), "ledger", "failed")
+    await mesh.publish(Ask(), run_id="second")
+    assert [run.run_id for run in await mesh.runs(failed=True)] == ["first"]
+    assert await mesh.cancel("first", by="ann") == 1
+    assert await until(lambda: posted) == ["second"]
+    assert (await step_when(first, "ledger", "cancelled")).history[-1].by == "ann"
+    assert (await mesh.runs(failed=True), await mesh.redrive("first"), await mesh.cancel("first")) == ([], [], 0)
+    assert "ledger" in (await stack.cli("show", "first")).out
+    assert all(row.verified is not False for row in await first.audit(verify=True))
+
+
+async def test_a_step_that_emits_and_finishes_after_the_cancellation_replays_as_the_same(stack, mesh):
+    gate, began = asyncio.Event(), asyncio.Event()
+
+    async def undo(ask: Ask) -> None: ...
+
+    @agent(owner="a", undo=undo, emits=[Left])
+    async def split(ask: Ask, ctx: Context) -> None:
+        began.set()
+        await gate.wait()
+        ctx.emit(Left())
+
+    await stack.serve(split)
+    run = await mesh.publish(Ask())
+    await until(began.is_set)
+    await mesh.cancel(run.id)
+    gate.set()
+    await at_rest(run)
+    replay, tree = Replay(mesh.bus, mesh.registry, split), await run.tree()
+    assert (await replay.step(tree, *replay.steps_in(tree))).verdict == "same"
 
 
 async def test_an_undo_gets_the_defaults_that_were_generated_for_its_step(stack, mesh):
