@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import uuid
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from types import MappingProxyType
 from typing import Any
 
@@ -137,9 +137,17 @@ class StepHost:
         wanted = next((spec for spec in call.reads if spec.name == answered.type.name), None)
         return await self._reader.as_json(answered.data, answered.type, wanted) if wanted else answered.data
 
-    def lock(self, key: str) -> asyncio.Lock:
-        """The step's attempts in this process share the lock, since a thread that timed out may still be at work."""
-        return self._reader.once_locks.setdefault(self._memo(key, "*"), asyncio.Lock())
+    @asynccontextmanager
+    async def lock(self, key: str) -> AsyncIterator[None]:
+        """The step's attempts in this process share the lock, since an earlier one's task may still be at work.
+
+        That task may be waiting for a call that needs this attempt's slot. It may also hang, so the timeout goes on.
+        """
+        lock = self._reader.once_locks.setdefault(self._memo(key, "*"), asyncio.Lock())
+        async with AsyncExitStack() as held:
+            async with self._slot.away(stops_the_clock=False) if lock.locked() else nullcontext():
+                await held.enter_async_context(lock)
+            yield
 
     async def has(self, key: str) -> bool:
         return bool(await self._log.addresses(self._memo(key, "*")))

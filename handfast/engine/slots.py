@@ -82,10 +82,12 @@ class Slot:
     """An attempt's place among those that may run at once. It gives the place up while it waits for other steps."""
 
     is_over = False
+    is_away = False
     bytes_in_hand = 0
     _waits = 0
-    _left_at: float | None = None
-    _time_away = 0.0
+    _waits_off_the_clock = 0
+    _stopped_at: float | None = None
+    _time_stopped = 0.0
     _aside: contextlib.AbstractContextManager[None] | None = None
 
     def __init__(self, task: asyncio.Task[None] | None, limits: Sequence[Limit]) -> None:
@@ -102,13 +104,16 @@ class Slot:
     def _changing(self) -> asyncio.Lock:
         return asyncio.Lock()
 
-    @property
-    def is_away(self) -> bool:
-        return self._left_at is not None
-
     def clock(self) -> float:
-        """Return seconds on a clock that stands still while the attempt is away."""
-        return (self._left_at or time.monotonic()) - self._time_away
+        """Return seconds on a clock that stands still while the attempt waits for other steps, or for its slot."""
+        return (self._stopped_at or time.monotonic()) - self._time_stopped
+
+    def _set_the_clock(self) -> None:
+        stands_still = self.is_away and (self._waits_off_the_clock or not self._waits)
+        if stands_still and self._stopped_at is None:
+            self._stopped_at = time.monotonic()
+        elif not stands_still and self._stopped_at is not None:
+            self._time_stopped, self._stopped_at = self._time_stopped + time.monotonic() - self._stopped_at, None
 
     def close(self) -> None:
         self.is_over = True
@@ -118,19 +123,23 @@ class Slot:
         self._step_back()
 
     @contextlib.asynccontextmanager
-    async def away(self) -> AsyncIterator[None]:
+    async def away(self, *, stops_the_clock: bool = True) -> AsyncIterator[None]:
         """The step that is awaited may need this very slot. Of several waits at once, the last takes it back."""
         self._waits += 1
+        self._waits_off_the_clock += stops_the_clock
         try:
             async with self._changing:
                 if not self.is_away and not self.is_over:
-                    self._left_at = time.monotonic()
+                    self.is_away = True
                     self._release()
                     self._aside = stepping_aside(self._task)
                     self._aside.__enter__()
+            self._set_the_clock()
             yield
         finally:
             self._waits -= 1
+            self._waits_off_the_clock -= stops_the_clock
+            self._set_the_clock()
             if not (self._task and self._task.cancelling()):
                 await self._return()
 
@@ -144,10 +153,11 @@ class Slot:
 
     async def _come_back(self) -> None:
         async with self._changing:
-            if self._left_at is not None and not self._waits and not self.is_over:
+            if self.is_away and not self._waits and not self.is_over:
                 self._step_back()
                 await self.take()
-                self._time_away, self._left_at = self._time_away + time.monotonic() - self._left_at, None
+                self.is_away = False
+                self._set_the_clock()
 
     def _step_back(self) -> None:
         if aside := self._aside:

@@ -5,7 +5,6 @@ The engine implements `Host` for a real step, and `handfast.testing` implements 
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -71,7 +70,7 @@ class Host(Protocol):
     async def as_json(self, answered: Answered, call: CallSpec) -> bytes:
         """Return an answer's JSON in the event version that a tool has described."""
 
-    def lock(self, key: str) -> asyncio.Lock: ...
+    def lock(self, key: str) -> AbstractAsyncContextManager[None]: ...
 
     async def has(self, key: str) -> bool: ...
 
