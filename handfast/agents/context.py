@@ -26,6 +26,7 @@ from handfast.core.facts import call_identity, digest
 from handfast.llm.ask import LLM
 from handfast.llm.effects import Effects
 from handfast.llm.host import Answered, Host
+from handfast.llm.in_flight import InFlight
 from handfast.threads import contained, in_thread, to_the_end
 
 if TYPE_CHECKING:
@@ -88,10 +89,11 @@ class Context:
 
     _scope: str = field(default="", repr=False)
     _on_stop: set[Callable[[], object]] = field(default_factory=set, repr=False)
+    _in_flight: InFlight = field(default_factory=InFlight, repr=False)
 
     @cached_property
     def _effects(self) -> Effects:
-        return Effects(self._host)
+        return Effects(self._host, self._in_flight)
 
     @property
     def _mismatch(self) -> EffectMismatch | None:
@@ -160,11 +162,12 @@ class Context:
                 if (stored := await self._host.recall(key)) is None:
                     if self.stopped:
                         raise asyncio.CancelledError
-                    self._effects.begun.add(claim)
-                    value = await in_thread(function, "once") if self._in_a_thread else function()
-                    value = await value if inspect.isawaitable(value) else value
-                    # An effect that has happened is recorded even if the handler times out just now.
-                    stored = await to_the_end(self._host.keep(key, result.dump(value)))
+                    with self._in_flight.effect():
+                        self._effects.begun.add(claim)
+                        value = await in_thread(function, "once") if self._in_a_thread else function()
+                        value = await value if inspect.isawaitable(value) else value
+                        # An effect that has happened is recorded even if the handler times out just now.
+                        stored = await to_the_end(self._host.keep(key, result.dump(value)))
         return stored
 
     @overload

@@ -108,15 +108,16 @@ class Http(httpx.AsyncClient):
             if claim:
                 await effects.void(claim)
 
-        effects.begun.add(sending)
-        try:
-            response = await self._sent(request, options)
-        except AgentError as error:
-            if isinstance(error.__context__, _BEFORE_SENDING) and options.get("follow_redirects") is not True:
+        with effects.in_flight.effect():
+            effects.begun.add(sending)
+            try:
+                response = await self._sent(request, options)
+            except AgentError as error:
+                if isinstance(error.__context__, _BEFORE_SENDING) and options.get("follow_redirects") is not True:
+                    await note_the_refusal()
+                raise
+            if response.is_client_error and not (response.history or response.status_code in _MAY_HAVE_HAD_AN_EFFECT):
                 await note_the_refusal()
-            raise
-        if response.is_client_error and not (response.history or response.status_code in _MAY_HAVE_HAD_AN_EFFECT):
-            await note_the_refusal()
         return response
 
     async def _sent(self, request: httpx.Request, options: dict[str, Any]) -> httpx.Response:

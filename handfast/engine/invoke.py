@@ -34,12 +34,13 @@ from handfast.contracts.signature import Signature
 from handfast.engine.effects import StepHost
 from handfast.engine.journal import Result
 from handfast.telemetry.secrets import conceal, redact, redact_detail, redact_record
-from handfast.threads import in_thread, track
+from handfast.threads import UNFINISHED, in_thread, track
 
 logger = logging.getLogger("handfast")
 logger.addFilter(redact_record)
 
 _TIME_TO_CLEAN_UP = 1.0
+_PATIENCE_WITH_AN_EFFECT = 30.0
 _MOST_TIME_LEFT_OUT = 60.0
 """The handler may itself be what stalls the process, again and again, and must then still time out."""
 _abandoned: set[asyncio.Task[Any]] = set()
@@ -58,20 +59,42 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHo
         if context and context._mismatch:  # The handler may have caught it, and gone on without the effect.
             return _without_secrets(Failure.of(context._mismatch))
         if agent.timeout and not (task.done() and invocation.time_left() >= 0):  # It may have blocked the loop.
+            late = (
+                "an effect that the handler had left running"
+                if invocation.ending and not task.done()
+                else "the handler"
+            )
             runs_on = "" if task.done() or agent.is_async else ". It still runs, and is not run again until it returns"
-            return Failure.of(Timeout(f"the handler ran past its timeout of {spoken(agent.timeout)}{runs_on}"))
+            return Failure.of(Timeout(f"{late} ran past its timeout of {spoken(agent.timeout)}{runs_on}"))
         return invocation.ending or task.result()
     finally:
         if context:
+            context._in_flight.has_handler_ended = True
             context._stop()  # Tasks and threads that the handler has left behind make no more effects through it.
             host.note_effects(context._has_left_effects)
-        if not task.done():
-            task.cancel()
+        if not task.done() or (context and context._in_flight.tasks):
+            await _cut_off(agent, task, context)
+
+
+async def _cut_off(agent: Agent[..., Any], task: asyncio.Task[Any], context: Context | None) -> None:
+    """Cancel a handler, and then the effects that it leaves in flight. One that goes on holds up the next attempt."""
+    loop = asyncio.get_running_loop()
+    give_up_at = loop.time() + _TIME_TO_CLEAN_UP
+    try:
+        if task.cancel():
             _abandoned.add(task)
             task.add_done_callback(_abandoned.discard)
             if agent.served_contract.ordered_by or agent.served_contract.schedule:
                 track(task)  # The next step must not begin while this one still cleans up.
             await asyncio.wait([task], timeout=_TIME_TO_CLEAN_UP)
+    finally:
+        left = (context._in_flight.tasks if context else set()) - (UNFINISHED.get() or set())
+        for one in left:
+            track(one)
+            if not one.cancelling():
+                one.cancel()
+    if left:
+        await asyncio.wait(left, timeout=max(give_up_at - loop.time(), 0))
 
 
 class _Invocation:
@@ -132,7 +155,24 @@ class _Invocation:
             self.ending = _without_secrets(_failure(agent, error, self._host.short_run_id))
         if agent.timeout and not self._ended_at:
             self._ended_at = self._now(self._stalled_when_resumed)
+        if context:
+            context._in_flight.has_handler_ended = True
+            if context._in_flight.tasks and self.time_left() >= 0:
+                await self._outlast_the_effects(context)
         return self.ending
+
+    async def _outlast_the_effects(self, context: Context) -> None:
+        """The handler's clock goes on meanwhile. Without a timeout, only the log tells of an effect that never ends."""
+        self._ended_at = None
+        note = "%s has ended in run %.200r, and its step still waits for a ctx.once, a tool or a write that it began."
+        warning = asyncio.get_running_loop().call_later(
+            _PATIENCE_WITH_AN_EFFECT, logger.warning, note, self._agent.name, self._host.short_run_id
+        )
+        try:
+            await context._in_flight.wait()
+        finally:
+            warning.cancel()
+        self._ended_at = self._now()
 
     def _in_its_thread(self, call: Callable[[], Any]) -> Any:
         try:

@@ -19,6 +19,7 @@ from handfast.contracts.exceptions import listed
 from handfast.core.effects import SEVERAL_PARTS, Claim, Compare, Effect, EffectIndex, EffectNote, differing_parts
 from handfast.core.facts import digest
 from handfast.llm.host import Host
+from handfast.llm.in_flight import InFlight
 from handfast.threads import to_the_end
 
 _LONGEST_QUIET, _LONGEST_EFFECT = 2.0, 30.0
@@ -30,8 +31,8 @@ _ENCLOSING: ContextVar[Claim | None] = ContextVar("enclosing", default=None)
 
 
 class Effects:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, in_flight: InFlight) -> None:
+        self._host, self.in_flight = host, in_flight
         self._index = EffectIndex()
         self._keys_in_use: set[str] = set()
         self._failures: defaultdict[str, int] = defaultdict(int)
@@ -167,17 +168,18 @@ class Effects:
 
     async def note_one_with_its_own_key(self) -> None:
         """A write whose idempotency key the handler has set needs no finding. The log shows that the step made one."""
-        if self.mismatch:
-            raise self.mismatch
+        self._refuse_if_over()
         if not self._has_noted_an_own_key:
             await self._host.keep("\0own key", b"null")
             self._has_noted_an_own_key = True
+            self._refuse_if_over()
 
     def _refuse_if_over(self) -> None:
         if self.mismatch:
             raise self.mismatch
         if self._host.is_over:  # The handler has left this task behind.
             raise asyncio.CancelledError
+        self.in_flight.refuse_if_left_behind()
 
     async def _record(self, effect: Effect) -> None:
         """If another replica has added a note first, the effect stays unconfirmed, since that may be a rival's."""

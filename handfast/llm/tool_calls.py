@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,21 +73,24 @@ class ToolCaller:
         return checked
 
     async def _use(self, key: str, offer: Offer, checked: Checked, call: ToolCall) -> ToolCall:
+        in_flight = self.context._effects.in_flight
         async with self._host.lock(key):
-            try:
-                with containing_exits():
-                    call.result = self._bounded(await self._run(offer, checked.given, key))
-            except ToolError as error:
-                call.error = self._bounded(str(error))
-            except LostResult as error:  # A later attempt must not run the tool again.
-                call.result = "(The tool has run, but its result could not be passed on.)"
-                await self._kept(key, call)
-                raise errors.InvalidOutput(str(error)) from None
-            return await self._kept(key, call)
+            in_flight.refuse_if_left_behind()
+            with nullcontext() if offer.is_a_call else in_flight.effect():
+                try:
+                    with containing_exits():
+                        call.result = self._bounded(await self._run(offer, checked.given, key))
+                except ToolError as error:
+                    call.error = self._bounded(str(error))
+                except LostResult as error:  # A later attempt must not run the tool again.
+                    call.result = "(The tool has run, but its result could not be passed on.)"
+                    await self._kept(key, call)
+                    raise errors.InvalidOutput(str(error)) from None
+                return await self._kept(key, call)
 
     async def _kept(self, key: str, call: ToolCall) -> ToolCall:
         data = call.model_dump_json(exclude_defaults=True).encode()
-        return ToolCall.model_validate_json(await asyncio.shield(self._host.keep(key, data, Memo(topic=TOOL))))
+        return ToolCall.model_validate_json(await to_the_end(self._host.keep(key, data, Memo(topic=TOOL))))
 
     async def _run(self, offer: Offer, arguments: Any, key: str) -> str:
         if self.context.stopped:

@@ -77,6 +77,8 @@ class Offer:
     approval: Escalate | None
     timeout: float | None
     in_a_thread: bool = False
+    is_a_call: bool = False
+    """The tool is another agent, so its work is a step of its own."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", _portable(self.name))
@@ -319,8 +321,10 @@ class AgentTool(Toolset):
                 raise ToolError(f"{error.with_code}: {error.args[0]}") from None
             return (await own._host.as_json(answered, call)).decode() if answered else "null"
 
-        schema = call.sends.accepts
-        yield [Offer(self._agent, "\n".join(lines).strip(), _plain(schema), checker(schema), run, self.approval, None)]
+        schema, description = call.sends.accepts, "\n".join(lines).strip()
+        yield [
+            Offer(self._agent, description, _plain(schema), checker(schema), run, self.approval, None, is_a_call=True)
+        ]
 
 
 def checker(schema: Schema) -> Callable[[str], Checked]:

@@ -131,7 +131,7 @@ class FakeContext(Context):
     def _forget_the_last_attempt(self) -> None:
         self.attempt += self._has_failed
         self._memory.attempt_id += "+"
-        vars(self._effects).update(vars(Effects(self._host)))  # `http` holds on to this very object.
+        vars(self._effects).update(vars(Effects(self._host, self._in_flight)))  # `http` holds on to this very object.
         self.emitted, self._emitted = [], []
         if "llm" in vars(self):
             self.llm.tool_calls = []

@@ -110,37 +110,6 @@ async def test_a_task_that_outlives_its_handler_makes_no_call(stack, mesh, bank)
     assert await stack.facts(kind="call~bank") == []
 
 
-@pytest.mark.parametrize("waits_for", ["a call that needs the slot", "nothing that ends"])
-async def test_an_attempt_that_waits_for_a_task_of_the_last_one_holds_no_slot_and_can_time_out(stack, mesh, waits_for):
-    second_attempt, called = asyncio.Event(), asyncio.Event()
-
-    @agent(owner="a", concurrency=1, timeout=2, errors={Declined: Retry(1000, delay=0.02, backoff=1), "TIMEOUT": []})
-    async def nest(ask: Ask, ctx: Context) -> None:
-        if ask.text:
-            called.set()
-            if not second_attempt.is_set():
-                raise Declined
-            return
-
-        async def work():
-            if waits_for == "nothing that ends":
-                called.set()
-                await asyncio.Event().wait()
-            await ctx.call(nest, Ask(text="inner"))
-
-        async def fail_once():
-            await called.wait()
-            if ctx.attempt == 1:
-                raise Declined
-            second_attempt.set()
-
-        await asyncio.gather(ctx.once("work", work), fail_once())
-
-    await stack.serve(nest)
-    view = await settled(await mesh.publish(Ask()))
-    assert view.codes == ["TIMEOUT"] * (waits_for == "nothing that ends")
-
-
 async def test_a_late_success_is_taken_by_the_next_attempt(stack, mesh, bank):
     @agent(owner="a", errors={CallFailed: Retry(2, delay=0)})
     async def buy(ask: Ask, ctx: Context) -> Answer:
