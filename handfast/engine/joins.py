@@ -12,7 +12,7 @@ from handfast.bus.pull import Arrival, Delivery, Handler, Later, Shortcut
 from handfast.contracts.errors import AgentError, EffectMismatch, Failure, InvalidInput, NoConverter, carry_over
 from handfast.core.bodies import Closing, Order
 from handfast.core.entries import GATHER, Chosen, Closed, Fact, Redriven, Wait
-from handfast.core.facts import LATER, NOTE, OUT, Address
+from handfast.core.facts import LATER, NOTE, OUT, Address, matching
 from handfast.core.join import can_run_with, choice_with_effects, draft_closed, due, has_refused_an_input, is_reserved
 from handfast.core.step import Step, latest_choice
 from handfast.engine.admission import Denied
@@ -73,7 +73,7 @@ class JoinDecider(AgentDecider):
                 return Denied(0)
             return await self._choose_again(step, closing.due or due(self._spec, step))
         since = [fact for fact in step.journal if fact.seq >= choice.seq] if (choice := step.closing) else []
-        if closing and not closing.failure and not await self._refused(step.run, since, [closing]):
+        if closing and not closing.failure and not await self._has_chosen_a_refused_event(step.run, since, closing):
             step.choice = closing
             return await super().attempt(agent, step, again)
         if closing and is_new:
@@ -108,12 +108,16 @@ class JoinDecider(AgentDecider):
     async def _learn_from_earlier_choices(self, afresh: Wait, join: Step) -> None:
         facts = [fact for journal in join.journals.values() for fact in journal]
         closings = [await self.log.closing(fact) for fact in facts if latest_choice([fact])]
-        afresh.refused = ",".join(map(str, await self._refused(join.run, facts, closings)))
+        afresh.refused = ",".join(map(str, await self._refused(join.run, facts)))
         deadlines = (one.due for one in closings if one.needs == self._spec.needs and not one.failure)
         afresh.has_waited = any(0 < deadline <= self.log.now() for deadline in deadlines)
 
-    async def _refused(self, run: str, facts: list[Fact], closings: list[Closing]) -> list[int]:
-        """If these facts show that an input could not be read, return the chosen late events that still cannot.
+    async def _has_chosen_a_refused_event(self, run: str, facts: list[Fact], closing: Closing) -> bool:
+        refused = set(await self._refused(run, facts))
+        return any(seq in refused for chosen in closing.inputs.values() for _, _, seq in chosen)
+
+    async def _refused(self, run: str, facts: list[Fact]) -> list[int]:
+        """If these facts show that an input could not be read, return all the late events that cannot be read now.
 
         A publisher cannot take such an event back, so it would keep the join from ever taking a better one.
         """
@@ -121,13 +125,11 @@ class JoinDecider(AgentDecider):
             return []
         refused = []
         for parameter, wanted in zip(self.agent.signature.inputs[1:], self._spec.inputs, strict=True):
-            name = wanted.event.name
-            for author, event_id, seq in {one for closing in closings for one in closing.inputs.get(name, [])}:
-                if author == LATER and (fact := await self.log.get(Address(run, OUT, author, event_id, name), seq)):
-                    try:
-                        await self.runner.reader.event(fact, parameter.model)
-                    except AgentError:
-                        refused.append(seq)
+            for fact in (await self.log.read(matching(run, OUT, LATER, label=wanted.event.name))).facts:
+                try:
+                    await self.runner.reader.event(fact, parameter.model)
+                except AgentError:
+                    refused.append(fact.seq)
         return sorted(refused)
 
     async def _attempt_before_any_fact(self, agent: Agent[..., Any], step: Step, again: bool) -> Attempted:

@@ -1,6 +1,7 @@
 """Joins that wait for the events that a publisher adds to a run, on a real server."""
 
 import asyncio
+import functools
 from collections import Counter
 
 import pytest
@@ -201,16 +202,20 @@ async def add(run, text):
     return await run.publish_json("test.documents", f'{{"text": "{text}"}}'.encode(), key=text)
 
 
+async def gathers_afresh(run, number):
+    return sum(bool(getattr(fact.entry, "refused", "")) for fact in (await run.tree()).facts) == number
+
+
 @pytest.mark.parametrize("first", [Ask(), Middle(text="a")], ids=["first event", "later trigger"])
 async def test_a_redrive_passes_over_the_late_events_that_the_join_has_refused(stack, mesh, first):
     await stack.serve(split, picky())
     run = await mesh.publish(first)
-    for text in ("blurred", "torn"):
+    for number, text in enumerate(("blurred", "torn"), 1):
         await add(run, text)
         failure = await failure_of(run)
         assert (failure.code, "redrive" in failure.reason) == ("INVALID_INPUT", True)
         await mesh.redrive(run.id)
-    await step_when(run, "complete", "waiting")
+        await until(functools.partial(gathers_afresh, run, number))
     await add(run, "sharp")
     assert (await text_of(run)).endswith("sharp")
 
@@ -226,10 +231,11 @@ async def test_a_redrive_takes_a_refused_late_event_that_has_become_valid(stack,
     assert await text_of(run) == "blurred"
 
 
-async def test_a_persons_retry_passes_over_a_refused_late_event(stack, mesh):
+async def test_a_persons_retry_passes_over_every_late_event_that_is_not_valid(stack, mesh):
     await stack.serve(picky(errors={"INVALID_INPUT": Escalate("people")}))
     run = await mesh.publish(Ask())
     await add(run, "blurred")
+    await add(run, "torn")
     [case] = await until(mesh.inbox)
     await add(run, "sharp")
     await mesh.decide(case.id, retry=True)
