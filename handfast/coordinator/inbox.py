@@ -138,7 +138,11 @@ class Inbox:
             raise InvalidEvent(f"{contract.name} does not return {event_type}.{hint}")
         if (sent := sent or spec.type) == spec.type:  # The agent converts another version, and says if it cannot.
             # A misspelt field would silently leave the right one at its default.
-            problems = documents.unknown_fields(value, [spec.accepts, spec.emits])
+            schemas = [spec.accepts, spec.emits]
+            if case.step.call and case.step.call.flow and spec.name in self._registry.catalog.lineages.names:
+                # A node's contract has only the fields that its flow reads.
+                schemas += self._registry.catalog.lineages[spec.name].schemas_of(spec.version)
+            problems = documents.unknown_fields(value, schemas)
             if problems := problems + documents.refusals(spec.accepts, result or b"null"):
                 lines = listed(problems, "\n  ")
                 raise InvalidEvent(f"the escalation stays open, since that is not a valid {sent}:\n  {lines}", problems)

@@ -109,8 +109,10 @@ class _Work:
                 yield None, "cut off"
             return
         if not any(other in self._undone_by_themselves for doer in helpers for other in self._as_one_agent(doer)):
-            # A fallback's calls may or may not be the work that this undo would take back.
-            calls = (other for doer in fallbacks for other in doer.descendants if other.status == "completed")
+            # A fallback's calls may or may not be the work that this undo would take back. So may the finished nodes
+            # of a flow that a person has answered for, who may have done all of its work or only the rest.
+            parts_of = fallbacks or [doer for doer in doers if _is_a_flow(self._tree, doer)]
+            calls = (other for doer in parts_of for other in doer.descendants if other.status == "completed")
             is_ambiguous = not self._undone_by_themselves.isdisjoint(calls)
             yield (None, "done by another") if is_ambiguous else (successes[0].outcome, None)
         before = (doer for doer in doers if doer is step or doer not in self._undone_by_themselves)
@@ -118,15 +120,18 @@ class _Work:
             yield None, "begun before its fallback"
 
     def _as_one_agent(self, step: Step) -> list[Step]:
-        """Return a step and, if it is a flow's, all that was done for it. From outside, their undos are the flow's."""
-        if not _is_a_flow(self._tree, step):
+        """Return a step and, if it is a flow's that ran to its end, all that was done for it.
+
+        From outside, their undos are the flow's. A flow that ended halfway undoes its own nodes, whoever answered.
+        """
+        if not (_is_a_flow(self._tree, step) and _did_it_itself(step)):
             return [step]
         return [step, *(other for one in self._tries[step.identity] for other in one.descendants)]
 
     def _replaced_by(self, node: Step) -> Iterator[Step]:
-        """Yield the steps whose undos a node's takes the place of. A flow that has no result undoes its own nodes."""
+        """Yield the steps whose undos a node's takes the place of."""
         for doer in _doers(self._tree, node)[1:]:
-            yield from self._as_one_agent(doer) if doer.status == "completed" else [doer]
+            yield from self._as_one_agent(doer)
 
     def _calls_stood_in_for(self, node: Step) -> list[Step]:
         """Return a node's calls, if a fallback or a person on the node's own ladder did the work and nothing undoes it.

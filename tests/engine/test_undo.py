@@ -24,7 +24,7 @@ from handfast import (
     join,
 )
 from handfast.contracts.errors import HttpUnavailable
-from handfast.contracts.exceptions import DeclarationError, Refusal
+from handfast.contracts.exceptions import DeclarationError, InvalidEvent, Refusal
 from handfast.core.undo import Plan, is_at_rest
 from handfast.engine import attempts, cancellation
 from handfast.engine import undos as undos_module
@@ -762,6 +762,58 @@ async def test_a_nested_flow_that_fails_after_work_that_has_no_undo_is_put_to_a_
     await step_when(run := await mesh.publish(Ask()), "trip", "failed")
     await mesh.cancel(run.id)
     assert await cannot_undo(mesh, run) == asked
+
+
+@pytest.mark.parametrize("ladder_of", ["the node", "the nested flow"])
+@pytest.mark.parametrize(
+    ("by", "asked", "undone"),
+    [("a fallback", [], ["free outer", "free inner"]), ("a person", ["trip"], ["free inner"])],
+)
+async def test_a_nested_flow_that_another_has_answered_for_undoes_its_own_nodes(
+    stack, mesh, ladder_of, by, asked, undone
+):
+    @agent(owner="b", subscribe=False)
+    async def spare(left: Left) -> Right:
+        return Right()
+
+    ladder = {"errors": {"DECLINED": [{"escalate": "people"} if by == "a person" else {"fallback": "spare"}]}}
+    of_the_node, of_the_flow = (ladder, {}) if ladder_of == "the node" else ({}, ladder)
+    hotel, inner, outer = Hotel(), Flow("inner", owner="i", input=Left, output=Right, **of_the_flow), trip()
+    room = inner.agent("room", "hold", {"text": "a"}, undo=call("free", "inner"))
+    inner.chain(room, inner.agent("pay", "charge", {}), inner.output("end", "{{room.output}}"))
+    stay = outer.agent("stay", "inner", {}, undo=call("free", "outer"), **of_the_node)
+    outer.chain(stay, outer.agent("pay", "charge", {}), outer.output("end", {}))
+    await stack.serve(*hotel.agents, spare, inner, outer)
+    run = await mesh.publish(Ask())
+    if by == "a person":
+        await mesh.decide((await until(mesh.inbox))[0].id, result=Right())
+    await step_when(run, "trip", "failed")
+    await mesh.cancel(run.id)
+    assert (await cannot_undo(mesh, run), hotel.log) == (asked, ["hold a", *undone])
+
+
+async def test_a_person_gives_a_node_its_agents_whole_output_and_the_undo_gets_it(stack, mesh):
+    class Booking(Event, name="test.booking"):
+        reference: str
+        nights: int
+
+    @agent(owner="a", subscribe=False, errors=[Declined])
+    async def book(left: Left) -> Booking:
+        raise Declined
+
+    hotel, flow = Hotel(), trip()
+    hotel.log.append("open")
+    errors, undo = {"DECLINED": [{"escalate": "people"}]}, call("free", "{{room.output.reference}}")
+    room = flow.agent("room", "book", {}, errors=errors, undo=undo)
+    flow.chain(room, flow.agent("pay", "charge", {}, errors=UNDO), flow.output("end", {}))
+    await stack.serve(*hotel.agents, book, flow)
+    run = await mesh.publish(Ask())
+    [case] = await until(mesh.inbox)
+    with pytest.raises(InvalidEvent, match="nihgts: is not a field"):
+        await mesh.decide(case.id, result=b'{"reference": "B-7", "nihgts": 2}')
+    await mesh.decide(case.id, result=Booking(reference="B-7", nights=2))
+    await at_rest(run)
+    assert hotel.log == ["open", "free B-7"]
 
 
 async def test_cancelling_again_gives_up_a_failure_that_follows_from_an_undo(stack, mesh):

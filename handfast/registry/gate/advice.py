@@ -51,9 +51,8 @@ class Meeting:
 def note_on(other: Party) -> str | None:
     """Return why a party that no current contract has still counts, and how that ends."""
     if other.has_runs:
-        return (
-            f"this is an earlier version of the flow {other.name}. It counts until its runs complete or are cancelled."
-        )
+        until = "its runs have completed, or have been cancelled and undone"
+        return f"this is an earlier version of the flow {other.name}. It counts until {until}."
     if other.use:
         who = f"the program {other.program}" if other.program else other.name
         return f"{who} was seen to use this model. If it no longer does, run `handfast retire {other.use}`."
