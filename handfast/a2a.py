@@ -151,7 +151,13 @@ async def _finished(client: Client, parts: list[dict[str, Any]], ctx: Context) -
             task = answer.task if answer.HasField("task") else a2a.Task(status=said)
             return {"attempt": ctx._host.attempt_id, "task": MessageToDict(task)}
 
-        sent = await ctx.once(f"a2a task {number}", send)
+        sending = asyncio.create_task(ctx.once(f"a2a task {number}", send))
+        try:
+            sent = await asyncio.shield(sending)
+        except asyncio.CancelledError:  # The remote agent may have the request, and only its answer names the task.
+            with contextlib.suppress(Exception):
+                await _cancel_if_stopped(client, ParseDict((await sending)["task"], a2a.Task()), ctx)
+            raise
         task = await _polled(client, ParseDict(sent["task"], a2a.Task()), ctx)
         if task.status.state == a2a.TASK_STATE_COMPLETED or sent["attempt"] == ctx._host.attempt_id:
             return task
@@ -167,11 +173,16 @@ async def _polled(client: Client, task: a2a.Task, ctx: Context) -> a2a.Task:
     except a2a_errors.TaskNotFoundError:
         return a2a.Task()
     except asyncio.CancelledError:
-        with contextlib.suppress(a2a_errors.A2AError, AgentError, BusError):
-            if await ctx._host.is_stopped():
-                await client.cancel_task(a2a.CancelTaskRequest(id=task.id))
+        await _cancel_if_stopped(client, task, ctx)
         raise
     return task
+
+
+async def _cancel_if_stopped(client: Client, task: a2a.Task, ctx: Context) -> None:
+    """After a timeout or a shutdown, the task is left for the next attempt to find."""
+    with contextlib.suppress(a2a_errors.A2AError, AgentError, BusError):
+        if task.status.state in _GOING_ON and await ctx._host.is_stopped():
+            await client.cancel_task(a2a.CancelTaskRequest(id=task.id))
 
 
 def _result(task: a2a.Task, output: type[Out], codes: Mapping[str, type[AgentError]], artifact: str | None) -> Out:

@@ -26,6 +26,7 @@ from handfast.demo.legal.agents import legal, legal_basic
 from handfast.demo.renewals.agents import renewal
 from handfast.demo.sales.agents import sales
 from handfast.demo.support.agents import support
+from handfast.engine.effects import StepHost
 from handfast.gateway import mcp_tools
 
 from support import Stack, free_port, until
@@ -266,7 +267,18 @@ async def test_a_remote_agent_has_a_ladder_and_its_task_outlives_our_replica(sta
         assert ((await run.result(Answer)).text, one.heard) == ("slow", ["slow"])
 
 
-async def test_cancelling_a_run_cancels_its_remote_task(stack, gateway, elsewhere):
+@pytest.mark.parametrize("is_starting", [False, True], ids=["while it is polled", "while it is started"])
+async def test_cancelling_a_run_cancels_its_remote_task(stack, gateway, elsewhere, monkeypatch, is_starting):
+    keep = StepHost.keep
+
+    async def slowly(host, key, *arguments):
+        stored = await keep(host, key, *arguments)
+        if is_starting and key.startswith("a2a"):
+            await until(host.is_stopped)
+        return stored
+
+    monkeypatch.setattr(StepHost, "keep", slowly)
+
     async def theirs():
         return [run.status for run in await stack.mesh.runs()]
 
