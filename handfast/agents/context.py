@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import dataclasses
 import inspect
 import itertools
@@ -27,7 +28,7 @@ from handfast.llm.ask import LLM
 from handfast.llm.effects import Effects
 from handfast.llm.host import Answered, Host
 from handfast.llm.in_flight import InFlight
-from handfast.threads import contained, in_thread, to_the_end
+from handfast.threads import UNFINISHED, contained, in_thread, to_the_end
 
 if TYPE_CHECKING:
     from handfast.agents.http import Http
@@ -89,6 +90,7 @@ class Context:
 
     _scope: str = field(default="", repr=False)
     _on_stop: set[Callable[[], object]] = field(default_factory=set, repr=False)
+    _variables: contextvars.Context | None = field(default=None, repr=False)
     _in_flight: InFlight = field(default_factory=InFlight, repr=False)
 
     @cached_property
@@ -162,6 +164,7 @@ class Context:
                 if (stored := await self._host.recall(key)) is None:
                     if self.stopped:
                         raise asyncio.CancelledError
+                    await self._in_flight.admit()
                     with self._in_flight.effect():
                         self._effects.begun.add(claim)
                         value = await in_thread(function, "once") if self._in_a_thread else function()
@@ -276,7 +279,11 @@ class Context:
         if self.stopped:
             call.close()
             raise asyncio.CancelledError
-        waiting = asyncio.run_coroutine_threadsafe(contained(call), self._loop)
+        # A thread of the handler's own, such as a pool's, does not have the context variables of the attempt.
+        variables = contextvars.copy_context()
+        if self._variables and self._variables.get(UNFINISHED) is not UNFINISHED.get():
+            variables = self._variables.copy()
+        waiting = variables.run(asyncio.run_coroutine_threadsafe, contained(call), self._loop)
         self._on_stop.add(waiting.cancel)
         try:
             if self.stopped:  # The loop's thread may have stopped the context since the check above.

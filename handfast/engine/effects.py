@@ -66,6 +66,10 @@ class StepHost:
         return self._slot.is_over
 
     @property
+    def may_be_undone(self) -> bool:
+        return self._step.is_finishing
+
+    @property
     def identity(self) -> str:
         return self._step.identity
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import logging
 import math
@@ -34,7 +35,7 @@ from handfast.contracts.signature import Signature
 from handfast.engine.effects import StepHost
 from handfast.engine.journal import Result
 from handfast.telemetry.secrets import conceal, redact, redact_detail, redact_record
-from handfast.threads import UNFINISHED, in_thread, track
+from handfast.threads import UNFINISHED, Unfinished, in_thread, track, wait_for_all
 
 logger = logging.getLogger("handfast")
 logger.addFilter(redact_record)
@@ -52,6 +53,8 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHo
     invocation = _Invocation(agent, host)
     # A task of its own, so that a handler that ignores or raises a cancellation cannot take the runner with it.
     task = asyncio.get_running_loop().create_task(invocation.run(arguments, context))
+    if context:  # Until then, a handler that has been cancelled may still send the writes with which it cleans up.
+        task.add_done_callback(lambda _: context._in_flight.close())
     try:
         await asyncio.sleep(0)  # A handler that awaits nothing is then done, and needs no timer.
         while not task.done() and (left := invocation.time_left()) > 0:
@@ -59,17 +62,12 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHo
         if context and context._mismatch:  # The handler may have caught it, and gone on without the effect.
             return _without_secrets(Failure.of(context._mismatch))
         if agent.timeout and not (task.done() and invocation.time_left() >= 0):  # It may have blocked the loop.
-            late = (
-                "an effect that the handler had left running"
-                if invocation.ending and not task.done()
-                else "the handler"
-            )
+            late = "an effect that the handler had begun" if invocation.ending and not task.done() else "the handler"
             runs_on = "" if task.done() or agent.is_async else ". It still runs, and is not run again until it returns"
             return Failure.of(Timeout(f"{late} ran past its timeout of {spoken(agent.timeout)}{runs_on}"))
         return invocation.ending or task.result()
     finally:
         if context:
-            context._in_flight.has_handler_ended = True
             context._stop()  # Tasks and threads that the handler has left behind make no more effects through it.
             host.note_effects(context._has_left_effects)
         if not task.done() or (context and context._in_flight.tasks):
@@ -78,23 +76,28 @@ async def invoke(agent: Agent[..., Any], arguments: dict[str, Any], host: StepHo
 
 async def _cut_off(agent: Agent[..., Any], task: asyncio.Task[Any], context: Context | None) -> None:
     """Cancel a handler, and then the effects that it leaves in flight. One that goes on holds up the next attempt."""
-    loop = asyncio.get_running_loop()
-    give_up_at = loop.time() + _TIME_TO_CLEAN_UP
-    try:
-        if task.cancel():
-            _abandoned.add(task)
-            task.add_done_callback(_abandoned.discard)
-            if agent.served_contract.ordered_by or agent.served_contract.schedule:
-                track(task)  # The next step must not begin while this one still cleans up.
-            await asyncio.wait([task], timeout=_TIME_TO_CLEAN_UP)
-    finally:
-        left = (context._in_flight.tasks if context else set()) - (UNFINISHED.get() or set())
-        for one in left:
-            track(one)
+    in_flight = (context._in_flight.tasks if context else set()) - (UNFINISHED.get() or set())
+
+    def cancel_the_effects(*_: object) -> None:
+        for one in in_flight:
             if not one.cancelling():
                 one.cancel()
-    if left:
-        await asyncio.wait(left, timeout=max(give_up_at - loop.time(), 0))
+
+    for one in in_flight:
+        track(one)
+    if task.cancel():
+        _abandoned.add(task)
+        task.add_done_callback(_abandoned.discard)
+        if _runs_in_turn(agent):
+            track(task)  # The next step must not begin while this one still cleans up.
+    if in_flight:  # These are callbacks because a second stop may end the wait below.
+        task.add_done_callback(cancel_the_effects)
+        asyncio.get_running_loop().call_later(_TIME_TO_CLEAN_UP, cancel_the_effects)
+    await asyncio.wait([task, *in_flight], timeout=_TIME_TO_CLEAN_UP)
+
+
+def _runs_in_turn(agent: Agent[..., Any]) -> bool:
+    return bool(agent.served_contract.ordered_by or agent.served_contract.schedule)
 
 
 class _Invocation:
@@ -137,6 +140,8 @@ class _Invocation:
     async def run(self, arguments: dict[str, Any], context: Context | None) -> Result | Failure:
         agent, signature = self._agent, self._agent.signature
         OWN_RUN.set(self._host.attachments)
+        if context:
+            context._variables = contextvars.copy_context()
         if agent.timeout:
             self._stalled_before = self._host.stalls.total
             self._give_up_at = self._now() + agent.timeout
@@ -156,12 +161,14 @@ class _Invocation:
         if agent.timeout and not self._ended_at:
             self._ended_at = self._now(self._stalled_when_resumed)
         if context:
-            context._in_flight.has_handler_ended = True
-            if context._in_flight.tasks and self.time_left() >= 0:
-                await self._outlast_the_effects(context)
+            # A plain tool that has passed its own timeout may never return. It is waited for only where order counts.
+            threads = UNFINISHED.get() if self._host.may_be_undone or _runs_in_turn(agent) else None
+            if (context._in_flight.tasks or threads) and self.time_left() >= 0:
+                await self._outlast_the_effects(context, threads)
+            context._in_flight.close()
         return self.ending
 
-    async def _outlast_the_effects(self, context: Context) -> None:
+    async def _outlast_the_effects(self, context: Context, threads: Unfinished | None) -> None:
         """The handler's clock goes on meanwhile. Without a timeout, only the log tells of an effect that never ends."""
         self._ended_at = None
         note = "%s has ended in run %.200r, and its step still waits for a ctx.once, a tool or a write that it began."
@@ -169,7 +176,8 @@ class _Invocation:
             _PATIENCE_WITH_AN_EFFECT, logger.warning, note, self._agent.name, self._host.short_run_id
         )
         try:
-            await context._in_flight.wait()
+            await context._in_flight.outlast()
+            await wait_for_all(threads or set())
         finally:
             warning.cancel()
         self._ended_at = self._now()

@@ -159,27 +159,29 @@ class Effects:
         while effect.id in self._unconfirmed or effect.id in self._void:
             if effect.id in self._unconfirmed and self._index.rivals(effect):
                 await self._wait_for_rivals(claim)
-            self._refuse_if_over()
+            await self._refuse_if_over()
             if record:
                 await to_the_end(self._record(effect))
             else:
                 self._unconfirmed.discard(effect.id)
-        self._refuse_if_over()
+        await self._refuse_if_over()
 
     async def note_one_with_its_own_key(self) -> None:
         """A write whose idempotency key the handler has set needs no finding. The log shows that the step made one."""
-        self._refuse_if_over()
+        if self.mismatch:
+            raise self.mismatch
         if not self._has_noted_an_own_key:
+            await self.in_flight.admit()
             await self._host.keep("\0own key", b"null")
             self._has_noted_an_own_key = True
-            self._refuse_if_over()
+        await self.in_flight.admit()
 
-    def _refuse_if_over(self) -> None:
+    async def _refuse_if_over(self) -> None:
         if self.mismatch:
             raise self.mismatch
         if self._host.is_over:  # The handler has left this task behind.
             raise asyncio.CancelledError
-        self.in_flight.refuse_if_left_behind()
+        await self.in_flight.admit()
 
     async def _record(self, effect: Effect) -> None:
         """If another replica has added a note first, the effect stays unconfirmed, since that may be a rival's."""
@@ -200,7 +202,7 @@ class Effects:
             async with self._host.held_up(claim):
                 loop, seen, quiet_since = asyncio.get_running_loop(), -1, 0.0
                 while rivals := self._index.rivals(claim.effect):
-                    self._refuse_if_over()
+                    await self._refuse_if_over()
                     if seen != self._changes:
                         seen, quiet_since = self._changes, loop.time()
                     elif loop.time() - quiet_since >= (_LONGEST_EFFECT if self._is_busy() else _LONGEST_QUIET):

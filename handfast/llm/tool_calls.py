@@ -75,7 +75,7 @@ class ToolCaller:
     async def _use(self, key: str, offer: Offer, checked: Checked, call: ToolCall) -> ToolCall:
         in_flight = self.context._effects.in_flight
         async with self._host.lock(key):
-            in_flight.refuse_if_left_behind()
+            await in_flight.admit()
             with nullcontext() if offer.is_a_call else in_flight.effect():
                 try:
                     with containing_exits():

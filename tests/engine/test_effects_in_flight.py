@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from aiohttp import web
@@ -9,6 +11,7 @@ from aiohttp import web
 from handfast import AgentError, Context, Fallback, Retry, Undo, agent
 from handfast.engine import invoke
 from handfast.engine.worker import Worker
+from handfast.llm import Tool, in_flight
 
 from support import on_loopback, settled, until
 from support.events import Ask, Left
@@ -152,6 +155,107 @@ async def test_an_effect_in_flight_makes_the_effects_inside_it_and_its_branch_be
     assert bank.ledger == ["sent", "inside"]
 
 
+@pytest.mark.parametrize("made_by", ["a task outside it", "a thread of its own"])
+async def test_an_effect_in_flight_gets_one_that_it_depends_on(stack, mesh, bank, monkeypatch, made_by):
+    monkeypatch.setattr(in_flight, "_LONGEST_HOLD", 0.5)
+
+    @agent(owner="a", errors={Declined: Retry(delay=0)})
+    async def buy(ask: Ask, ctx: Context) -> None:
+        async def report():
+            await bank.gate.wait()
+            await ctx.once("report", lambda: bank.ledger.append("reported"))
+
+        async def in_parts():
+            await bank.pay()
+            await (outside or asyncio.get_running_loop().run_in_executor(None, ctx.wait, report()))
+
+        outside = asyncio.create_task(report()) if made_by == "a task outside it" else None
+        await asyncio.gather(ctx.once("parts", in_parts), *([bank.decline_once_sent()] if ctx.attempt == 1 else []))
+
+    await stack.serve(buy)
+    run = await mesh.publish(Ask())
+    await bank.answer_once_the_step_waits()
+    assert (await settled(run)).status == "completed"
+    assert bank.ledger == ["sent", "paid", "reported"]
+
+
+async def test_a_failure_stops_the_payments_that_wait_for_their_turn(stack, mesh, bank):
+    @agent(owner="a", errors=[Declined])
+    async def buy(ask: Ask, ctx: Context) -> None:
+        async def pay(number):
+            async with turns:
+                await ctx.once(str(number), bank.pay if number == 0 else lambda: quickly(number))
+
+        async def quickly(number):
+            bank.ledger.append(number)
+            await bank.decline_once_sent()
+
+        turns = asyncio.Semaphore(2)
+        await asyncio.gather(*map(pay, range(5)))
+
+    await stack.serve(buy)
+    run = await mesh.publish(Ask())
+    await bank.answer_once_the_step_waits()
+    assert (await settled(run)).codes == ["DECLINED"]
+    assert set(bank.ledger) == {"sent", "paid", 1}
+
+
+async def test_a_handlers_own_threads_make_calls_and_are_not_repeated_after_a_timeout(stack, mesh):
+    ledger, gate = [], threading.Event()
+
+    @agent(owner="b", subscribe=False)
+    async def check(left: Left) -> None:
+        ledger.append("checked")
+
+    def pay() -> None:
+        ledger.append("sent")
+        gate.wait(30)
+
+    @agent(owner="a", timeout=1, errors={"TIMEOUT": Retry(delay=0)})
+    def buy(ask: Ask, ctx: Context) -> None:
+        ledger.append(ctx.attempt)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(ctx.wait, ctx.call(check, Left())).result()
+            pool.submit(ctx.wait, ctx.once("pay", pay)).result()
+
+    await stack.serve(check, buy)
+    await stack.serve(buy)
+    run = await mesh.publish(Ask())
+    await until(lambda: stack.facts(kind="wait"))
+    gate.set()
+    assert (await settled(run)).status == "completed"
+    assert ledger == [1, "checked", "sent", 2]
+
+
+@pytest.mark.parametrize("then", ["an undo", "the next in line"])
+async def test_nothing_overtakes_a_plain_tool_that_has_passed_its_timeout(stack, mesh, bank, provider, then):
+    provider.answer = lambda asked: says("done") if asked["messages"][-1]["role"] == "tool" else calls("pay", {})
+
+    def pay() -> str:
+        """Pay the bill."""
+        return asyncio.run_coroutine_threadsafe(bank.pay(), loop).result(30)
+
+    async def refund(ask: Ask) -> None:
+        bank.ledger.append(then)
+
+    @agent(owner="a", **({"undo": refund} if then == "an undo" else {"ordered_by": "text"}))
+    async def buy(ask: Ask, ctx: Context) -> Left:
+        await (refund(ask) if ctx.run_id == "second" else ctx.llm.ask("Pay.", tools=[Tool(pay, timeout=0.1)]))
+        return Left()
+
+    @agent(owner="b", errors={Declined: Undo()})
+    async def ship(left: Left) -> None:
+        raise Declined
+
+    loop = asyncio.get_running_loop()
+    await stack.serve(buy, ship)
+    for run_id in ["first"] if then == "an undo" else ["first", "second"]:
+        await mesh.publish(Ask(), run_id=run_id)
+    await bank.answer_once_the_step_waits()
+    await until(lambda: len(bank.ledger) == 3)
+    assert bank.ledger == ["sent", "paid", then]
+
+
 @pytest.mark.parametrize("ends_by", ["timeout", "cancellation"])
 async def test_an_effect_that_never_ends_is_cut_off_with_its_attempt(stack, mesh, bank, caplog, ends_by):
     @agent(owner="a", timeout=1 if ends_by == "timeout" else None, errors={Declined: [], "TIMEOUT": []})
@@ -165,6 +269,21 @@ async def test_an_effect_that_never_ends_is_cut_off_with_its_attempt(stack, mesh
         await mesh.cancel(run.id)
     assert (await settled(run)).codes == ["TIMEOUT"] * (ends_by == "timeout")
     await until(lambda: bank.ledger == ["sent", "cut off"])
+
+
+@pytest.mark.parametrize("headers", [{}, {"Idempotency-Key": "mine"}])
+async def test_a_handler_that_is_cut_off_can_send_a_write_to_clean_up(stack, mesh, bank, headers):
+    @agent(owner="a", timeout=0.1, errors={"TIMEOUT": []})
+    async def buy(ask: Ask, ctx: Context) -> None:
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await ctx.http.post(bank.url, headers=headers)
+
+    bank.gate.set()
+    await stack.serve(buy)
+    assert (await settled(await mesh.publish(Ask()))).codes == ["TIMEOUT"]
+    await until(lambda: bank.ledger == ["sent", "paid"])
 
 
 async def test_no_replica_retries_while_an_effect_ignores_its_cancellation(stack, mesh, bank):
