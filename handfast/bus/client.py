@@ -29,6 +29,8 @@ class Bus:
         self.stalls = Stalls(settings.ack_wait)
         self.table = Table(self.connection)
         self.lasting_streams = [self.log.stream, self.ledger.stream, self.table.stream, blobs.stream]
+        for stream in self.lasting_streams[1:]:
+            stream.witness = self.log.stream
         self.streams = [*self.lasting_streams, self.presence.stream]
 
     async def open(self) -> None:

@@ -26,6 +26,8 @@ from handfast.settings import Settings
 
 logger = logging.getLogger("handfast")
 T = TypeVar("T")
+Check = Callable[[dict[str, Any]], None]
+"""Sees JetStream's answer, and raises BusUnavailable if that is to count as none."""
 
 # Python 3.11 says this whenever a connection that was upgraded to TLS ends.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
@@ -212,42 +214,52 @@ class Connection:
         later = asyncio.get_running_loop().call_later
         self._expiry = later(_BETWEEN_EXPIRIES, self._expire_requests) if self._asked else None
 
-    async def api(self, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
-        return await self.jetstream(f"$JS.API.{operation}", json.dumps(request).encode() if request else b"")
+    async def api(
+        self, operation: str, request: dict[str, Any] | None = None, check: Check | None = None
+    ) -> dict[str, Any]:
+        return await self.jetstream(f"$JS.API.{operation}", json.dumps(request).encode() if request else b"", "", check)
 
-    async def jetstream(self, subject: str, data: bytes, headers: str = "") -> dict[str, Any]:
+    async def jetstream(
+        self, subject: str, data: bytes, headers: str = "", check: Check | None = None
+    ) -> dict[str, Any]:
         """Send a write or an API call until JetStream gives a definite answer."""
         # A cluster drops requests while it chooses a leader, so there the first tries are short.
         short_tries = _SHORT_TRIES if self.is_clustered else 0
         try:  # Setting tenacity up costs as much as the request, so it starts at the second try.
-            return await self._watched(subject, data, _SHORT_TIMEOUT if short_tries else REQUEST_TIMEOUT, headers)
+            timeout = _SHORT_TIMEOUT if short_tries else REQUEST_TIMEOUT
+            return await self._watched(subject, data, timeout, headers, check)
         except (BusUnavailable, StoreFull):
             timeouts = itertools.repeat(_SHORT_TIMEOUT, short_tries - 1)
 
             async def again() -> dict[str, Any]:
-                return await self._watched(subject, data, next(timeouts, REQUEST_TIMEOUT), headers)
+                return await self._watched(subject, data, next(timeouts, REQUEST_TIMEOUT), headers, check)
 
             return await self.retry(again)
 
     async def ask_once(self, subject: str, data: bytes, timeout: float) -> dict[str, Any]:
         return _parse_answer(await self.request(subject, data, "", timeout))
 
-    async def try_writes(self, writes: Iterable[tuple[str, bytes, str]]) -> list[bool]:
-        """Send each subject, data and headers once, all together. Returns whether each is known to be stored."""
+    async def try_writes(self, writes: Iterable[tuple[str, bytes, str]]) -> list[int]:
+        """Send each subject, data and headers once, all together. Returns each sequence, or 0 where none is known."""
         if not self.client.is_connected:
-            return [False for _ in writes]
+            return [0 for _ in writes]
         answers = await asyncio.gather(*[self.request(*write) for write in writes], return_exceptions=True)
-        return [isinstance(answer, bytes) and "error" not in pydantic_core.from_json(answer) for answer in answers]
+        parsed = (pydantic_core.from_json(answer) if isinstance(answer, bytes) else None for answer in answers)
+        return [answer["seq"] if answer and "error" not in answer else 0 for answer in parsed]
 
     async def check_node(self, subject: str) -> None:
         """Write to a stream once, only to find out whether this node has lost the others."""
         with contextlib.suppress(BusError):
             await self._watched(subject, b"", _SHORT_TIMEOUT, "")
 
-    async def _watched(self, subject: str, data: bytes, timeout: float, headers: str) -> dict[str, Any]:
+    async def _watched(
+        self, subject: str, data: bytes, timeout: float, headers: str, check: Check | None = None
+    ) -> dict[str, Any]:
         asked_at, is_write = time.monotonic(), not subject.startswith("$JS.API")
         try:
             answer = _parse_answer(await self.request(subject, data, headers, timeout))
+            if check:
+                check(answer)
         except BusUnavailable:
             # One address may be a balancer's, with every node behind it.
             has_choice = self.is_clustered or len(self.client.servers) > 1

@@ -168,7 +168,7 @@ class Log:
         messages = [self._message(fact) for fact in facts if not self._is_too_large(fact)]
         await asyncio.gather(self.stream.write_all(messages), *map(self.append, filter(self._is_too_large, facts)))
 
-    async def try_to_begin(self, facts: Sequence[Fact]) -> list[bool]:
+    async def try_to_begin(self, facts: Sequence[Fact]) -> Sequence[bool]:
         """Send small drafts that each begin a journal, once and in order. Return which are known to be stored."""
         return await self.stream.try_all(list(map(self._message, facts)))
 
@@ -368,7 +368,9 @@ class Log:
 
         def heard(message: Received) -> None:
             if address := Address.parse(message.subject):
-                callback(Notification(address, message.headers, message.data or None))
+                notification = Notification(address, message.headers, message.data or None)
+                self.stream.freshness.note_stored(notification.seq)
+                callback(notification)
 
         return self.connection.listen(pattern.subject(self._echo), heard)
 

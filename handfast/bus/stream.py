@@ -8,13 +8,14 @@ import json
 import math
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from handfast.bus.connection import REQUEST_TIMEOUT, Connection, NotPermitted, Refused, TooFewNodes
-from handfast.contracts.exceptions import BusError, StoreReplaced
+from handfast.bus.freshness import Freshness
+from handfast.contracts.exceptions import BusError, BusUnavailable, StoreReplaced
 
 FORMAT = "1"
 """The format of the streams themselves. Each fact and each record also names its own."""
@@ -90,6 +91,9 @@ class Stream:
         self._identity: str | None = None
         self._clock_offset = time.time() - time.monotonic()
         self._clock_checked_at = -math.inf
+        self.freshness = Freshness(name)
+        self.witness: Stream | None = None
+        """The messages of that stream refer to this one's. So a node that is behind in it is not read here either."""
 
     async def ensure(self) -> None:
         """Create the stream unless it exists. An existing one keeps the limits that its operator gave it."""
@@ -163,6 +167,7 @@ class Stream:
 
     async def delete(self) -> None:
         await self.connection.api(f"STREAM.DELETE.{self.name}")
+        self.freshness = Freshness(self.name)
 
     async def purge(self, **which: str | int) -> None:
         """Remove the messages before a `seq`, or those that match a `filter`."""
@@ -192,12 +197,18 @@ class Stream:
             if error.code == _WRONG_LAST_SEQUENCE:
                 return None
             raise
+        self.freshness.note_stored(seq)
         return seq
 
-    async def try_all(self, messages: Sequence[Write]) -> list[bool]:
+    async def try_all(self, messages: Sequence[Write]) -> Sequence[bool]:
         """Send each message once, and return which are known to be stored."""
         guarded = ((subject, data, headers + _guarded(guard, 0)) for subject, data, headers, guard in messages)
-        return await self.connection.try_writes(guarded)
+        return await self._try_writes(guarded)
+
+    async def _try_writes(self, writes: Iterable[tuple[str, bytes, str]]) -> Sequence[bool]:
+        seqs = await self.connection.try_writes(writes)
+        self.freshness.note_stored(max(seqs, default=0))
+        return [seq > 0 for seq in seqs]
 
     async def write_all(self, messages: Sequence[Write]) -> None:
         """Store messages in any order, each unless its guard matches one."""
@@ -213,7 +224,7 @@ class Stream:
         """
         start = 0
         while start < len(messages):
-            stored = await self.connection.try_writes(_series(messages[start:]))
+            stored = await self._try_writes(_series(messages[start:]))
             for (subject, data, headers, guard), is_stored in zip(messages[start:], stored, strict=False):
                 if not is_stored:
                     await self.write(subject, data, headers, guard=guard, after=0)
@@ -221,6 +232,24 @@ class Stream:
 
     async def get(self, **request: str | int) -> Message | None:
         """One message, by `seq`, `last_by_subj`, or `next_by_subj` from `seq` on."""
+        while True:
+            while self._is_unchecked:
+                await self.info()
+            epoch, message = self.connection.epoch, await self._get(request)
+            if epoch == self.connection.epoch or not self._may_be_behind:
+                self.freshness.note_stored(message.seq if message else 0)
+                return message
+
+    @property
+    def _is_unchecked(self) -> bool:
+        return self.freshness.checked_in != self.connection.epoch and self._may_be_behind
+
+    @property
+    def _may_be_behind(self) -> bool:
+        """A stream in memory is left out, since its sequences begin again when every node has restarted."""
+        return self.connection.is_clustered and self._config["storage"] == "file"
+
+    async def _get(self, request: dict[str, str | int]) -> Message | None:
         try:
             found = (await self.connection.api(f"STREAM.MSG.GET.{self.name}", request))["message"]
         except Refused as error:
@@ -297,15 +326,29 @@ class Stream:
         return self.now()
 
     async def info(self, request: dict[str, Any] | None = None) -> dict[str, Any]:
-        asked = time.monotonic()
+        while True:
+            while self.witness and self.witness._is_unchecked:
+                await self.witness.info()
+            epoch, info = self.connection.epoch, await self._info(request)
+            if epoch == self.connection.epoch or not self._may_be_behind:
+                self.freshness.checked_in = epoch
+                return info
+
+    async def _info(self, request: dict[str, Any] | None) -> dict[str, Any]:
+        asked, known = time.monotonic(), self.freshness.newest
+
+        def check(info: dict[str, Any]) -> None:
+            if self._identity and info["config"].get("metadata", {}).get("identity") != self._identity:
+                raise StoreReplaced(f"the stream {self.name} was deleted and made anew. Restart this process.")
+            if self._may_be_behind and self.freshness.is_behind(info["state"]["last_seq"], known, time.monotonic()):
+                raise BusUnavailable("the node that answers is behind the others")
+
         try:
-            info = await self.connection.api(f"STREAM.INFO.{self.name}", request)
+            info = await self.connection.api(f"STREAM.INFO.{self.name}", request, check)
         except Refused as error:
             if error.code == NO_STREAM and self._identity:
                 raise BusError(f"the stream {self.name} is gone. If it was deleted, restart this process.") from None
             raise
-        if self._identity and info["config"].get("metadata", {}).get("identity") != self._identity:
-            raise StoreReplaced(f"the stream {self.name} was deleted and made anew. Restart this process.")
         # The server read its clock at some time between the question and the answer.
         server = timestamp(info["ts"])
         self._clock_offset = min(max(self._clock_offset, server - time.monotonic()), server - asked)

@@ -42,7 +42,8 @@ class Table:
 
     async def put(self, key: str, value: bytes, *, kept_for: int | None = None) -> None:
         """With `kept_for`, the server drops the row after so many seconds."""
-        await self._connection.jetstream(self._prefix + key, value, f"Nats-TTL: {kept_for}s\r\n" if kept_for else "")
+        headers = f"Nats-TTL: {kept_for}s\r\n" if kept_for else ""
+        self.stream.freshness.note_stored((await self._connection.jetstream(self._prefix + key, value, headers))["seq"])
 
     async def replace(self, row: Row, value: bytes) -> Row | None:
         """None if the row has changed since it was read. An empty value removes the row."""

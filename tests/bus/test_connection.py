@@ -225,7 +225,7 @@ async def test_a_fact_that_a_stale_leader_lacks_is_not_taken_for_a_missing_one(s
     run, log = await mesh.publish(Ask(text="stored")), mesh.bus.log
     root, ask, stale = (await run.root()).without_body(), mesh.bus.connection.api, iter(range(3))
 
-    async def api(operation, request=None):
+    async def api(operation, request=None, check=None):
         if next(stale, None) is None:
             return await ask(operation, request)
         if operation.startswith("STREAM.MSG.GET"):

@@ -16,7 +16,7 @@ from support import free_port
 class Cluster(contextlib.AsyncExitStack):
     def __init__(self, program, folder, users):
         super().__init__()
-        self.cut_off, self.ca = None, folder / "ca.pem"
+        self.cut_off, self.chosen, self.ca = None, None, folder / "ca.pem"
         authority = trustme.CA()
         authority.cert_pem.write_to_path(self.ca)
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := folder / "node.pem")
@@ -60,10 +60,10 @@ class Cluster(contextlib.AsyncExitStack):
         return self
 
     async def balancer(self):
-        """One address for all, as a Kubernetes service is. It chooses the first node that is not cut off."""
+        """One address for all, as a Kubernetes service is. It leads to `chosen`, or a node that is not cut off."""
 
         async def choose(*ends):
-            await self._carry((), self.nodes[self.cut_off == 0].port, *ends)
+            await self._carry((), (self.chosen or self.nodes[self.cut_off == 0]).port, *ends)
 
         proxy = await asyncio.start_server(choose, "127.0.0.1", port := free_port())
         self.callback(proxy.close)

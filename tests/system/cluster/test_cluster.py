@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import ssl
@@ -12,6 +13,7 @@ from nodes import Cluster
 
 from handfast import Mesh
 from handfast.contracts.exceptions import BusError
+from handfast.core.facts import DISPATCH, Address, matching, parse_token
 from handfast.ops import backup
 from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions
@@ -127,14 +129,51 @@ async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
     messages = await checker.read_log(cluster.nodes[0].url, **options)
     print(f"\n{len(accepted)} runs, {len(messages)} facts")
     assert checker.complaints(messages, accepted, emitter="legal") == []
+    # A step whose acknowledgement was lost is dispatched again beside its journal. That may be late, and runs nothing.
+    of_the_agent = [fact for message in messages if (fact := Address.parse(message.subject)).agent == "post"]
+    journals = [fact for fact in of_the_agent if not (fact.kind == DISPATCH and parse_token(fact.step)[2])]
     for account, numbers in entries.items():
         # One more entry may have been stored as its publisher was cancelled.
-        places = (message.subject.split(".")[2:5] for message in messages)
-        of_its_steps = [run for run, _, agent in places if (run[0], agent) == (account, "post")]
+        of_its_steps = [fact.run for fact in journals if fact.run[0] == account]
         turns = [run for run, _ in itertools.groupby(of_its_steps)]
         assert turns[: len(numbers)] == [f"{account}{number}" for number in numbers]
         posted = [note["number"] for note in admin.notes("posted") if note["account"] == account]
         assert list(dict.fromkeys(posted))[: len(numbers)] == numbers
+
+
+async def test_a_process_that_moves_to_a_leader_that_is_cut_off_does_not_unlearn_a_fact(cluster):
+    behind, current, _ = cluster.nodes
+    cluster.chosen, large = current, lines.Entry(account="a" * 2**20, number=1)
+    settings = cluster.user("anything") | {"url": await cluster.balancer(), "bus_timeout": 120}
+
+    async def is_led_by_the_first_node(stream):
+        if (await stream.info())["cluster"]["leader"] == "node-0":
+            return True
+        with contextlib.suppress(BusError):
+            await connection.api(f"STREAM.LEADER.STEPDOWN.{stream.name}", {"placement": {"preferred": "node-0"}})
+        return False
+
+    async with Mesh(**settings) as mesh, Mesh(**settings | {"url": current.url}) as other:
+        log, connection, heard = mesh.bus.log, mesh.bus.connection, []
+        await other.publish(large, run_id="before")
+        for stream in (log.stream, mesh.bus.blobs.stream):
+            await until(functools.partial(is_led_by_the_first_node, stream))
+        log.watch(matching("after"), heard.append)
+        await connection.flush()
+        cluster.cut_off = 0
+        await other.publish(large, run_id="after")
+        root = (await until(lambda: heard))[0].fact()
+
+        cluster.chosen = behind
+        await connection.client.force_reconnect()
+        await until(lambda: connection.client.is_connected and connection.server["server_name"] == "node-0")
+        cluster.chosen, whole_run = current, matching("after")
+        by_sequence, the_next, listed, data = await asyncio.gather(
+            log.at("after", root.seq), log.next(whole_run, 0), log.addresses(whole_run), log.data(root)
+        )
+        assert [by_sequence and by_sequence.address, the_next and the_next.address, *listed] == [root.address] * 3
+        assert lines.Entry.model_validate_json(data) == large
+        cluster.cut_off = None
 
 
 async def test_a_service_behind_a_balancer_leaves_a_node_that_is_cut_off(cluster, tmp_path):
