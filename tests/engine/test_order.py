@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field
 
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, Retry, agent, join
 from handfast.contracts.exceptions import DeclarationError
+from handfast.core.step import draft_second_dispatch
 from handfast.engine.journal import checkpoint_of
 from handfast.engine.publisher import Start
 from handfast.flows.format.source import FlowInvalid
@@ -455,3 +456,16 @@ async def test_a_flow_takes_a_missing_field_for_its_default(stack, mesh):
     await stack.serve(refuse, flow)
     first = await mesh.publish_json("test.ask", b"{}")
     assert (await waiting_in_line(await mesh.publish(Ask(text="")))).behind == first.id
+
+
+async def test_a_second_dispatch_of_a_finished_step_runs_nothing_and_holds_up_nothing(stack, mesh):
+    """A dispatcher stores that fact when a step's acknowledgement was lost, and later steps may have run by then."""
+    await stack.serve(post := ledger())
+    first, second = await publish(mesh, "a", range(2))
+    await settled(second)
+    [step] = (await first.tree()).steps
+    await mesh.bus.log.append(draft_second_dispatch(step))
+    await settled(*await publish(mesh, "a", [2]))
+    await stack.caught_up("post")
+    assert post.posted == {"a": [0, 1, 2]}
+    assert [step.status for step in (await first.show()).steps] == ["completed"]
