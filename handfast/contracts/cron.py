@@ -6,6 +6,7 @@ the plain form that it takes.
 
 from __future__ import annotations
 
+import heapq
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -32,6 +33,7 @@ _MONTHS = (
 )
 _RANGE = re.compile(r"([0-9]{1,2})-([0-9]{1,2})(?:/([1-9][0-9]?))?")
 _ANY_TIME = datetime(2030, 1, 1, tzinfo=UTC)
+_YEARS_TO_LOOK = 50
 
 
 class CronError(ValueError):
@@ -62,12 +64,13 @@ class Cron:
 
     def __init__(self, expression: str, timezone: str) -> None:
         self._fields = [_plain(field, text) for field, text in zip(_FIELDS, _split(expression), strict=True)]
+        self._of_minutes = " ".join(self._fields[1:])
         try:
             self.zone = ZoneInfo(timezone)
         except (KeyError, OSError, ValueError):
             raise CronError(f"timezone must be a name such as Europe/Paris or UTC, not {timezone!r:.80}") from None
         if not _is_accepted(self._fields) or next(self.after(_ANY_TIME), None) is None:
-            raise CronError(f"cron never ticks, since the month in {expression!r:.200} never has that day")
+            raise CronError(f"cron never ticks, since the month in {expression!r:.200} never has that day and time")
 
     def refuse_long_steps(self) -> None:
         """Raise CronError for a step such as `*/90`, which does not mean what it seems to. A stored one still ticks."""
@@ -82,15 +85,33 @@ class Cron:
         """Yield the times that are later than `start`, in UTC and in order."""
         latest = start.astimezone(UTC)
         for time in self._candidates(latest):
-            if time > latest:  # In the hour that comes twice, `cronsim` may go back to the first of the two.
+            if time > latest:  # A candidate may be earlier than `start`, or be there twice.
                 yield (latest := time)
 
     def _candidates(self, start: datetime) -> Iterator[datetime]:
         """`cronsim` allows for a change of the clocks only if there are five fields, so the seconds are added here."""
         seconds = sorted(cronsim.CronSim(f"{self._fields[0]} * * * * *", _ANY_TIME).seconds)
-        local = (start - timedelta(minutes=1)).astimezone(self.zone)
-        for minute in cronsim.CronSim(" ".join(self._fields[1:]), local):
-            yield from (minute.astimezone(UTC) + timedelta(seconds=second) for second in seconds)
+        for minute in self._minutes(start - timedelta(minutes=1)):
+            yield from (minute + timedelta(seconds=second) for second in seconds)
+
+    def _minutes(self, start: datetime) -> Iterator[datetime]:
+        if any(field.startswith("*") for field in self._fields[1:3]):
+            return heapq.merge(self._on_the_wall(start, fold=0), self._on_the_wall(start, fold=1))
+        return (time.astimezone(UTC) for time in cronsim.CronSim(self._of_minutes, start.astimezone(self.zone)))
+
+    def _on_the_wall(self, start: datetime, fold: int) -> Iterator[datetime]:
+        """Yield the times that the local clock shows. `fold` chooses the first or second of a time that comes twice.
+
+        `cronsim` is given no zone here, since it steps by whole hours and misses times after a change by half an hour.
+        """
+        offset = min((start + timedelta(days=days)).astimezone(self.zone).utcoffset() or timedelta() for days in (0, 1))
+        latest = start
+        for shown in cronsim.CronSim(self._of_minutes, (start + offset).replace(tzinfo=None)):
+            time = shown.replace(tzinfo=self.zone, fold=fold).astimezone(UTC)
+            if time.astimezone(self.zone).replace(tzinfo=None) == shown:
+                yield (latest := time)
+            elif time.year > latest.year + _YEARS_TO_LOOK:  # A change of the clocks skips every one of its times.
+                return
 
 
 def _split(expression: str) -> list[str]:

@@ -131,3 +131,37 @@ def test_the_times_do_not_depend_on_when_one_asks(cron, change, seconds):
     every = [time.timestamp() for time in times(cron, 40, start, timezone)]
     from_later = [time.timestamp() for time in times(cron, 3, later, timezone)]
     assert from_later == [time for time in every if time > later.timestamp()][:3]
+
+
+@pytest.mark.parametrize(
+    ("timezone", "day"),
+    [
+        ("Australia/Lord_Howe", "2030-04-07"),  # Its clocks change by half an hour.
+        ("Australia/Lord_Howe", "2030-10-06"),
+        ("Antarctica/Troll", "2030-10-27"),  # Its clocks change by two hours.
+        ("America/Santiago", "2030-04-07"),  # Its clocks change at midnight.
+        ("America/Santiago", "2030-09-08"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("cron", "matches"),
+    [
+        ("0 * * * *", lambda time: time.minute == 0),
+        ("45 * * * *", lambda time: time.minute == 45),
+        ("*/20 1-3 * * *", lambda time: time.minute % 20 == 0 and 1 <= time.hour <= 3),
+        ("10 */2 * * SUN", lambda time: (time.minute, time.hour % 2, time.weekday()) == (10, 0, 6)),
+    ],
+)
+def test_a_schedule_with_a_star_ticks_whenever_the_clock_on_the_wall_matches(timezone, day, cron, matches):
+    zone = ZoneInfo(timezone)
+    start = datetime.fromisoformat(day).replace(tzinfo=zone).astimezone(UTC) - timedelta(hours=3)
+    minutes = [start + timedelta(minutes=number) for number in range(0, 12 * 60, 5)]
+    for after in minutes[:96:3]:
+        expected = [time for time in minutes if time > after and matches(time.astimezone(zone))][:8]
+        found = times(cron, len(expected) + 1, after, timezone)[:-1]
+        assert [time.astimezone(UTC) for time in found] == expected
+
+
+def test_a_schedule_whose_every_time_is_skipped_by_a_change_of_the_clocks_is_refused():
+    with pytest.raises(DeclarationError, match="never ticks"):
+        Schedule("* 2 25-31 3 */7", timezone="Europe/Paris")
