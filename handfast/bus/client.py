@@ -23,14 +23,13 @@ class Bus:
         self.log = Log(self.connection, blobs)
         self.attachments = self.log.attachments
         self.ledger = Ledger(self.connection, blobs)
+        blobs.stream.witness = self.ledger.stream.witness = self.log.stream
         self.replies_to = functools.cache(functools.partial(Replies, self.log))
         self.trees = SharedTrees(self.log)
         self.presence = Presence(self.connection)
         self.stalls = Stalls(settings.ack_wait)
         self.table = Table(self.connection)
         self.lasting_streams = [self.log.stream, self.ledger.stream, self.table.stream, blobs.stream]
-        for stream in self.lasting_streams[1:]:
-            stream.witness = self.log.stream
         self.streams = [*self.lasting_streams, self.presence.stream]
 
     async def open(self) -> None:

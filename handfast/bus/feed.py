@@ -74,7 +74,7 @@ class Feed:
         """Every fact up to this sequence has been given out by `read`."""
         self.deliveries: dict[int, Delivered] = {}
         """The deliveries that nobody has taken from here, by sequence."""
-        self.late: list[Fact] = []
+        self.late: deque[Fact] = deque()
         """The deliveries of facts that had been given out already."""
         self.has_news = asyncio.Event()
         self._log, self._target = log, through

@@ -369,7 +369,7 @@ class Log:
         def heard(message: Received) -> None:
             if address := Address.parse(message.subject):
                 notification = Notification(address, message.headers, message.data or None)
-                self.stream.freshness.note_stored(notification.seq)
+                self.stream.freshness.note_heard(notification.seq)
                 callback(notification)
 
         return self.connection.listen(pattern.subject(self._echo), heard)

@@ -282,7 +282,7 @@ class Puller:
         deliveries, seq, number, nanoseconds = map(int, tokens[4:8] if len(tokens) == 9 else tokens[6:10])
         self._in_a_row = self._in_a_row + 1 if number == self._last_number + 1 else 0
         self._last_number = number
-        self._consumer.log.stream.freshness.note_stored(seq)
+        self._consumer.log.stream.freshness.note_heard(seq)
         address = Address.parse(message.subject)
         assert address, "the consumer's filter has the shape of an address"
         is_alone = self._in_a_row >= _IN_A_ROW_WHEN_ALONE

@@ -197,7 +197,7 @@ class Stream:
             if error.code == _WRONG_LAST_SEQUENCE:
                 return None
             raise
-        self.freshness.note_stored(seq)
+        self.note_shown(seq)
         return seq
 
     async def try_all(self, messages: Sequence[Write]) -> Sequence[bool]:
@@ -207,7 +207,7 @@ class Stream:
 
     async def _try_writes(self, writes: Iterable[tuple[str, bytes, str]]) -> Sequence[bool]:
         seqs = await self.connection.try_writes(writes)
-        self.freshness.note_stored(max(seqs, default=0))
+        self.note_shown(max(seqs, default=0))
         return [seq > 0 for seq in seqs]
 
     async def write_all(self, messages: Sequence[Write]) -> None:
@@ -232,17 +232,23 @@ class Stream:
 
     async def get(self, **request: str | int) -> Message | None:
         """One message, by `seq`, `last_by_subj`, or `next_by_subj` from `seq` on."""
+        if not self._may_be_behind:
+            return await self._get(request)
+        known = [(stream.freshness, stream.freshness.newest) for stream in (self, self.witness) if stream]
+        is_right_if_found = "last_by_subj" not in request
         while True:
-            while self._is_unchecked:
-                await self.info()
-            epoch, message = self.connection.epoch, await self._get(request)
-            if epoch == self.connection.epoch or not self._may_be_behind:
-                self.freshness.note_stored(message.seq if message else 0)
-                return message
+            epoch = self.connection.epoch
+            is_current = all(freshness.has_shown(seq, epoch) for freshness, seq in known)
+            if is_current or is_right_if_found:
+                message = await self._get(request)
+                if (message and is_right_if_found) or (is_current and epoch == self.connection.epoch):
+                    self.note_shown(message.seq if message else 0)
+                    return message
+            await self.info()
 
-    @property
-    def _is_unchecked(self) -> bool:
-        return self.freshness.checked_in != self.connection.epoch and self._may_be_behind
+    def note_shown(self, seq: int) -> None:
+        """Note a sequence that the leader has just answered with."""
+        self.freshness.note_shown(seq, self.connection.epoch)
 
     @property
     def _may_be_behind(self) -> bool:
@@ -326,12 +332,14 @@ class Stream:
         return self.now()
 
     async def info(self, request: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Wait for a node that has every message that this process has heard of, here and in the witness."""
+        witness = self.witness if self._may_be_behind else None
         while True:
-            while self.witness and self.witness._is_unchecked:
-                await self.witness.info()
-            epoch, info = self.connection.epoch, await self._info(request)
-            if epoch == self.connection.epoch or not self._may_be_behind:
-                self.freshness.checked_in = epoch
+            epoch = self.connection.epoch
+            if witness and not witness.freshness.has_shown(witness.freshness.newest, epoch):
+                await witness.info()
+            info = await self._info(request)
+            if not witness or epoch == self.connection.epoch:
                 return info
 
     async def _info(self, request: dict[str, Any] | None) -> dict[str, Any]:
@@ -342,6 +350,7 @@ class Stream:
                 raise StoreReplaced(f"the stream {self.name} was deleted and made anew. Restart this process.")
             if self._may_be_behind and self.freshness.is_behind(info["state"]["last_seq"], known, time.monotonic()):
                 raise BusUnavailable("the node that answers is behind the others")
+            self.note_shown(info["state"]["last_seq"])
 
         try:
             info = await self.connection.api(f"STREAM.INFO.{self.name}", request, check)

@@ -43,7 +43,7 @@ class Table:
     async def put(self, key: str, value: bytes, *, kept_for: int | None = None) -> None:
         """With `kept_for`, the server drops the row after so many seconds."""
         headers = f"Nats-TTL: {kept_for}s\r\n" if kept_for else ""
-        self.stream.freshness.note_stored((await self._connection.jetstream(self._prefix + key, value, headers))["seq"])
+        self.stream.note_shown((await self._connection.jetstream(self._prefix + key, value, headers))["seq"])
 
     async def replace(self, row: Row, value: bytes) -> Row | None:
         """None if the row has changed since it was read. An empty value removes the row."""

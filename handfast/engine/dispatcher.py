@@ -207,7 +207,7 @@ class _Dispatcher:
             feed.has_news.clear()
             self._has_dispatched.clear()
             while feed.late:
-                await self._take_in(feed.late.pop())
+                await self._take_in(feed.late.popleft())
             if not feed.is_behind:
                 if not await wait_at_most(feed.has_news, _BETWEEN_IDLE_READS):
                     feed.expect((await self._log.stream.bounds())[1])

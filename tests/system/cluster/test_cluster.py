@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import os
 import ssl
@@ -13,7 +12,8 @@ from nodes import Cluster
 
 from handfast import Mesh
 from handfast.contracts.exceptions import BusError
-from handfast.core.facts import DISPATCH, Address, matching, parse_token
+from handfast.core.entries import Fact
+from handfast.core.facts import DISPATCH, ROOT, Address, matching, parse_token
 from handfast.ops import backup
 from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions
@@ -141,23 +141,66 @@ async def test_no_loss_no_second_outcome_and_work_resumes(cluster, tmp_path):
         assert list(dict.fromkeys(posted))[: len(numbers)] == numbers
 
 
+async def lead_from_the_first_node(stream):
+    async def is_led_from_there():
+        if (await stream.info())["cluster"]["leader"] == "node-0":
+            return True
+        with contextlib.suppress(BusError):
+            await stream.connection.api(f"STREAM.LEADER.STEPDOWN.{stream.name}", {"placement": {"preferred": "node-0"}})
+        return False
+
+    await until(is_led_from_there, timeout=120)
+
+
+@pytest.mark.timeout(600)
+async def test_nothing_is_missed_that_was_stored_while_the_leader_was_cut_off(cluster, tmp_path):
+    """When the cut heals, a process hears of the new facts while the old leader still answers its reads."""
+
+    def posted(account):
+        return [note["number"] for note in stack.notes("posted") if note["account"] == account]
+
+    def read_at_once(notification):
+        reads.append(asyncio.create_task(reader.bus.log.next(notification.address, 0)))
+
+    near, far = (cluster.user("anything") | {"url": node.url, "bus_timeout": 120} for node in cluster.nodes[:2])
+    async with Stack(tmp_path, **far) as stack, Mesh(**near) as reader:
+        mesh, reads = stack.mesh, []
+        await stack.spawn("teams.lines:post", url=near["url"])
+        reader.bus.log.watch(matching(agent=ROOT), read_at_once)
+        for account in "abc":
+            await lead_from_the_first_node(mesh.bus.log.stream)
+            await (await mesh.call("post", lines.Entry(account="other", number=0))).answer(90)
+            await asyncio.gather(*reads)
+            cluster.cut_off = 0
+            for number in range(3):
+                await mesh.publish(lines.Entry(account=account, number=number))
+            await mesh.call("post", lines.Entry(account=account, number=3))
+            cluster.cut_off = None
+            await until(lambda account=account: len(posted(account)) >= 4, timeout=90)
+            assert posted(account) == [0, 1, 2, 3]
+            assert {type(fact) for fact in await asyncio.gather(*reads)} == {Fact}
+
+
+async def test_no_read_is_answered_without_a_fact_that_has_been_delivered(cluster):
+    """A follower's consumer can deliver a fact before a leader with a slow disk has written it."""
+    async with Mesh(**cluster.user("anything")) as mesh, Mesh(**cluster.user("anything")) as other:
+        log, whole_run = mesh.bus.log, matching("late")
+        log.stream.freshness.note_heard(seq := (await log.stream.bounds())[1] + 1)
+        reads = asyncio.gather(log.at("late", seq), log.next(whole_run, 0), log.last(whole_run))
+        await until(lambda: reads.done() or log.stream.freshness._behind_since)
+        root = await (await other.publish(lines.Entry(account="a", number=0), run_id="late")).root()
+        assert [fact and fact.address for fact in await reads] == [root.address] * 3
+
+
 async def test_a_process_that_moves_to_a_leader_that_is_cut_off_does_not_unlearn_a_fact(cluster):
     behind, current, _ = cluster.nodes
     cluster.chosen, large = current, lines.Entry(account="a" * 2**20, number=1)
     settings = cluster.user("anything") | {"url": await cluster.balancer(), "bus_timeout": 120}
-
-    async def is_led_by_the_first_node(stream):
-        if (await stream.info())["cluster"]["leader"] == "node-0":
-            return True
-        with contextlib.suppress(BusError):
-            await connection.api(f"STREAM.LEADER.STEPDOWN.{stream.name}", {"placement": {"preferred": "node-0"}})
-        return False
-
     async with Mesh(**settings) as mesh, Mesh(**settings | {"url": current.url}) as other:
         log, connection, heard = mesh.bus.log, mesh.bus.connection, []
         await other.publish(large, run_id="before")
         for stream in (log.stream, mesh.bus.blobs.stream):
-            await until(functools.partial(is_led_by_the_first_node, stream))
+            await lead_from_the_first_node(stream)
         log.watch(matching("after"), heard.append)
         await connection.flush()
         cluster.cut_off = 0
