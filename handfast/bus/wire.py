@@ -120,6 +120,12 @@ class WireClient(Client):
         self._closed_cb = self._disconnected_cb = None
         await self.close()
 
+    async def _attempt_reconnect(self) -> None:
+        """nats-py would first wait for the old server to take what is unsent, and up to 30 s for it to end TLS."""
+        if isinstance(self._transport, TcpTransport) and (socket := self._transport._bare_io_writer):
+            socket.transport.abort()
+        await super()._attempt_reconnect()
+
     def post(self, subject: str, reply: str, block: str, data: bytes) -> None:
         """Publish with a block of header lines. It never waits, so the caller must bound how much it sends at once."""
         _check(subject)

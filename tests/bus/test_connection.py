@@ -11,11 +11,13 @@ import pytest
 import trustme
 
 from handfast import Mesh, agent
+from handfast.bus.connection import Connection
 from handfast.bus.server import binary
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, BusUnavailable, UsageError
 from handfast.core.entries import Output, draft
 from handfast.core.facts import OUT, Address
+from handfast.settings import Settings
 
 from support import Stack, free_port, restart, until
 from support.events import Answer, Ask
@@ -236,3 +238,29 @@ async def test_a_fact_that_a_stale_leader_lacks_is_not_taken_for_a_missing_one(s
     monkeypatch.setattr(mesh.bus.connection, "api", api)
     assert await log.data(root) == b'{"text":"stored"}'
     assert next(stale, None) is None
+
+
+@pytest.mark.parametrize("is_encrypted", [True, False], ids=["tls", "plain"])
+async def test_a_connection_leaves_a_server_that_has_stopped_answering(nats_program, tmp_path, is_encrypted):
+    """Closing a link in good order waits for the server: to end a TLS session, or to take what is still unsent."""
+    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    config = {"tls": {"cert_file": str(pem), "key_file": str(pem)}} if is_encrypted else {}
+    with (
+        EmbeddedServer(nats_program, tmp_path / "one", **config) as one,
+        EmbeddedServer(nats_program, tmp_path / "other", **config) as other,
+    ):
+        connection = Connection(Settings(url=f"{one.url},{other.url}", tls_ca=ca if is_encrypted else None))
+        await connection.open()
+        frozen, left = (one, other) if connection.server["port"] == one.port else (other, one)
+        frozen.process.send_signal(signal.SIGSTOP)
+        try:
+            for _ in range(32):
+                connection.client.post("nowhere", "", "", bytes(2**19))
+            await asyncio.sleep(0)
+            await connection.client.force_reconnect()
+            await until(lambda: connection.client.is_connected and connection.server["port"] == left.port, timeout=20)
+        finally:
+            frozen.process.send_signal(signal.SIGCONT)
+            await connection.close()

@@ -7,6 +7,7 @@ import tomllib
 from importlib.metadata import version
 
 from nats.aio.client import Client
+from nats.aio.transport import TcpTransport
 from nats.protocol.command import hpub_cmd, pub_cmd
 from nats.protocol.parser import Parser
 
@@ -33,7 +34,7 @@ OUR_OWN = {
     "_is_sending_now",
     "_is_sending_soon",
 }
-NAMES = {*CLIENT_ATTRIBUTES, "_ps"}
+NAMES = {*CLIENT_ATTRIBUTES, "_ps", "_attempt_reconnect", "_bare_io_writer"}
 
 
 def private_names(path):
@@ -52,6 +53,12 @@ def test_the_private_attributes_exist():
 def test_the_client_still_reads_through_its_parser():
     assert type(Client()._ps) is Parser
     assert "await self._ps.parse(" in inspect.getsource(Client._read_loop)
+
+
+def test_the_client_still_reconnects_in_one_place_and_keeps_its_socket():
+    for method in (Client.force_reconnect, Client._process_op_err):
+        assert "self._attempt_reconnect()" in inspect.getsource(method)
+    assert TcpTransport()._bare_io_writer is None
 
 
 def test_the_publish_command_keeps_its_arguments():
