@@ -11,7 +11,8 @@ import psutil
 from rig import Rig, in_lanes, measure
 
 from handfast import Event, Mesh, agent
-from handfast.core.entries import Output, draft
+from handfast.core.encoding import draft
+from handfast.core.entries import Output
 from handfast.core.facts import OUT, Address
 
 import teams

@@ -21,7 +21,8 @@ from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, TooLarge
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Fact, Stopped, stored
+from handfast.core.encoding import stored
+from handfast.core.entries import Fact, Stopped
 from handfast.core.facts import ROOT, STOP, Address, matching
 from handfast.core.run import RunTree
 from handfast.settings import MEGABYTE

@@ -17,7 +17,8 @@ from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.stalls import Stalls
 from handfast.bus.wire import Received, from_block
 from handfast.contracts.exceptions import BusError, HandfastError
-from handfast.core.entries import Fact, stored
+from handfast.core.encoding import stored
+from handfast.core.entries import Fact
 from handfast.core.facts import Address
 
 logger = logging.getLogger("handfast")

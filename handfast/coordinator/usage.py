@@ -19,7 +19,8 @@ from handfast.bus.connection import NotPermitted
 from handfast.bus.table import Shared
 from handfast.contracts.errors import InvalidInput
 from handfast.contracts.exceptions import HandfastError, StoreFull, UsageError, suggestion
-from handfast.core.entries import LATEST_TIME, TURN, Fact, Memo, label_of
+from handfast.core.encoding import label_of
+from handfast.core.entries import LATEST_TIME, TURN, Fact, Memo
 from handfast.core.facts import NOTE, matching
 from handfast.core.usage import HOUR, Cursor, DayOfUsage, Spent, Totals, day_of
 from handfast.llm.history import ModelTurn

@@ -15,7 +15,8 @@ from handfast.contracts.errors import DeadlineExceeded, Failure, InputFailed, In
 from handfast.contracts.exceptions import listed
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
-from handfast.core.entries import GATHER, GATHERING, Closed, Fact, Failed, Memo, Wait, draft, label_of
+from handfast.core.encoding import draft, label_of
+from handfast.core.entries import GATHER, GATHERING, Closed, Fact, Failed, Memo, Wait
 from handfast.core.facts import KEYED, NOTE, TO, Address, beside, digest
 from handfast.core.late import late_events_for
 from handfast.core.run import RunTree

@@ -20,6 +20,7 @@ from pydantic import BaseModel
 
 from handfast.contracts.errors import ForeignMessage, WorkerCrashed
 from handfast.core.bodies import Closing, to_bytes
+from handfast.core.encoding import draft, label_of
 from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
@@ -43,8 +44,6 @@ from handfast.core.entries import (
     Started,
     Stopped,
     Wait,
-    draft,
-    label_of,
 )
 from handfast.core.facts import (
     ANNOUNCED,

@@ -12,20 +12,8 @@ from typing import Literal, NamedTuple
 
 from handfast.contracts.contract import undo_of
 from handfast.contracts.errors import BUILT_IN, InvalidOutput, Timeout, WorkerCrashed
-from handfast.core.entries import (
-    RETRY,
-    Decided,
-    Fact,
-    Failed,
-    Outcome,
-    Released,
-    Request,
-    Started,
-    Stopped,
-    Wait,
-    draft,
-    label_of,
-)
+from handfast.core.encoding import draft, label_of
+from handfast.core.entries import RETRY, Decided, Fact, Failed, Outcome, Released, Request, Started, Stopped, Wait
 from handfast.core.facts import ANSWER, CALL, KEYED, Address, addressed, beside, digest
 from handfast.core.run import RunTree
 from handfast.core.step import Step

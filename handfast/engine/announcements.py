@@ -12,7 +12,8 @@ from handfast.bus.table import Shared
 from handfast.contracts.events import ESCALATED, Escalated, encode
 from handfast.core.bodies import WaitDetail
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Fact, Output, Wait, draft
+from handfast.core.encoding import draft
+from handfast.core.entries import Fact, Output, Wait
 from handfast.core.facts import ANNOUNCED, OUT, beside
 from handfast.core.step import Step
 

@@ -20,7 +20,8 @@ from handfast.contracts.policies import Escalate
 from handfast.core.bodies import CallDetail, Order
 from handfast.core.catalog import Catalog
 from handfast.core.effects import Claim, Effect
-from handfast.core.entries import Call, Fact, Output, Request, Started, Wait, draft, label_of
+from handfast.core.encoding import draft, label_of
+from handfast.core.entries import Call, Fact, Output, Request, Started, Wait
 from handfast.core.facts import (
     ANSWER,
     ASK,

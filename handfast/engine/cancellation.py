@@ -8,7 +8,8 @@ from handfast.bus.paging import checked_in_batches, each
 from handfast.contracts.exceptions import Refusal
 from handfast.core.bodies import Order, to_bytes
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Cancelled, Stopped, draft, label_of
+from handfast.core.encoding import draft, label_of
+from handfast.core.entries import Cancelled, Stopped
 from handfast.core.facts import STOP, Address, digest, matching
 from handfast.core.step import Step
 from handfast.engine.journal import add_cancelled_row, emitted_address

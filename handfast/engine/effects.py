@@ -27,7 +27,8 @@ from handfast.contracts.references import with_blobs_of
 from handfast.core.bodies import Order, Ruling, to_bytes
 from handfast.core.catalog import Registered
 from handfast.core.effects import ANY_SCOPE, ENDED_SCOPE, Claim, Effect, EffectNote
-from handfast.core.entries import EFFECT, INPUT, TOOL, Fact, Memo, Redriven, draft, label_of
+from handfast.core.encoding import draft, label_of
+from handfast.core.entries import EFFECT, INPUT, TOOL, Fact, Memo, Redriven
 from handfast.core.facts import KEYED, NOTE, OUT, Address, beside, digest, matching, parse_token
 from handfast.core.step import Step
 from handfast.core.threads import Author, thread_key

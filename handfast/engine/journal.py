@@ -20,7 +20,8 @@ from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidOutput, carry_over
 from handfast.contracts.events import EventType
 from handfast.contracts.exceptions import InvalidEvent, StoreFull
-from handfast.core.entries import ESCALATION, Fact, Failed, Outcome, Output, Request, Wait, draft
+from handfast.core.encoding import draft
+from handfast.core.entries import ESCALATION, Fact, Failed, Outcome, Output, Request, Wait
 from handfast.core.facts import EMITTED, OUT, Address, beside, run_token, step_token
 from handfast.core.line import Checkpoint
 from handfast.core.step import Step

@@ -16,7 +16,8 @@ from handfast.bus.client import Bus
 from handfast.bus.pull import occupy
 from handfast.contracts.declarations import spoken
 from handfast.contracts.exceptions import HandfastError
-from handfast.core.entries import Fact, Memo, Wait, draft, label_of
+from handfast.core.encoding import draft, label_of
+from handfast.core.entries import Fact, Memo, Wait
 from handfast.core.facts import KEYED, NOTE, Address, beside, digest
 from handfast.core.step import Step
 from handfast.engine.slots import Slot

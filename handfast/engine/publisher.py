@@ -32,7 +32,8 @@ from handfast.contracts.schema import documents
 from handfast.contracts.versions.changes import is_declared
 from handfast.core.bodies import CallDetail
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Call, Fact, Output, draft, run_attributes
+from handfast.core.encoding import draft
+from handfast.core.entries import Call, Fact, Output, run_attributes
 from handfast.core.facts import ASK, OUT, ROOT, TO, Address, input_id, matching, root_id, run_token
 from handfast.core.snapshot import Party
 from handfast.core.step import Step

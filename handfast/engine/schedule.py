@@ -19,7 +19,8 @@ from handfast.contracts.events import encode, type_of
 from handfast.contracts.exceptions import HandfastError, Refusal, RunConflict
 from handfast.contracts.schedule import Schedule, Tick, TickSkipped
 from handfast.core.catalog import Registered
-from handfast.core.entries import Redriven, Resumed, label_of
+from handfast.core.encoding import label_of
+from handfast.core.entries import Redriven, Resumed
 from handfast.core.facts import OUT, ROOT, STOP, TO, matching, run_token
 from handfast.core.run import RunTree
 from handfast.core.schedule import (

@@ -14,7 +14,8 @@ from handfast.bus.log import Notification
 from handfast.contracts.exceptions import BusError
 from handfast.core.bodies import Order, to_bytes
 from handfast.core.catalog import Catalog
-from handfast.core.entries import Fact, Stopped, Wait, draft, label_of
+from handfast.core.encoding import draft, label_of
+from handfast.core.entries import Fact, Stopped, Wait
 from handfast.core.facts import KEYED, ROOT, STOP, Address, beside, fallback_step_id, matching
 from handfast.core.step import Step
 from handfast.engine.journal import cancelled_key, read_journal, remove_from_the_inbox

@@ -18,19 +18,8 @@ from handfast.contracts.errors import FlowError, InvalidInput
 from handfast.contracts.exceptions import InvalidEvent, TooLarge
 from handfast.contracts.references import with_blobs_of
 from handfast.core.bodies import Order
-from handfast.core.entries import (
-    DEADLINE,
-    Fact,
-    Failed,
-    Memo,
-    Output,
-    Progress,
-    Request,
-    Stopped,
-    Wait,
-    draft,
-    label_of,
-)
+from handfast.core.encoding import draft, label_of
+from handfast.core.entries import DEADLINE, Fact, Failed, Memo, Output, Progress, Request, Stopped, Wait
 from handfast.core.facts import (
     CALL,
     KEYED,

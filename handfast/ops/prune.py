@@ -15,7 +15,8 @@ from handfast.bus.paging import batches
 from handfast.contracts.exceptions import Refusal
 from handfast.coordinator.prune_lock import GRACE, PruneLock
 from handfast.coordinator.usage import Tally
-from handfast.core.entries import Fact, Redriven, label_of
+from handfast.core.encoding import label_of
+from handfast.core.entries import Fact, Redriven
 from handfast.core.facts import LATER, ROOT, matching
 from handfast.core.run import RunTree
 from handfast.core.undo import is_at_rest

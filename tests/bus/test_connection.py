@@ -15,7 +15,8 @@ from handfast.bus.connection import Connection
 from handfast.bus.server import binary
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, BusUnavailable, UsageError
-from handfast.core.entries import Output, draft
+from handfast.core.encoding import draft
+from handfast.core.entries import Output
 from handfast.core.facts import OUT, Address
 from handfast.settings import Settings
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from handfast.bus.wire import from_block, to_block
 from handfast.core import entries, transition
+from handfast.core.encoding import draft, stored
 from handfast.core.entries import (
     ESCALATION,
     FALLBACK,
@@ -28,8 +29,6 @@ from handfast.core.entries import (
     Started,
     Stopped,
     Wait,
-    draft,
-    stored,
 )
 from handfast.core.facts import Address, addressed
 from handfast.core.step import Step

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from handfast import AgentError, Breaker, Escalate, Fallback, RateLimit, Retry, agent
 from handfast.contracts.contract import Contract, ErrorSpec
 from handfast.contracts.errors import Failure, InvalidOutput
-from handfast.core.entries import Decided, Due, Fact, Output, Wait, label_of
+from handfast.core.encoding import label_of
+from handfast.core.entries import Decided, Due, Fact, Output, Wait
 from handfast.core.facts import Address
 from handfast.core.limits import Circuit, Pace
 from handfast.core.step import Step

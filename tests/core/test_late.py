@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from handfast.contracts.contract import JoinInput, JoinSpec
 from handfast.core.catalog import Catalog
-from handfast.core.entries import stored
+from handfast.core.encoding import stored
 from handfast.core.facts import FAILED, LATER, OUT, ROOT, Address, step_id
 from handfast.core.join import decide, due, gather, obstacles
 from handfast.core.records import Deployed

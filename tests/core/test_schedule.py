@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from handfast import Schedule
 from handfast.contracts.contract import FlowSpec
 from handfast.core.catalog import Catalog
-from handfast.core.entries import stored
+from handfast.core.encoding import stored
 from handfast.core.facts import FAILED, NONE, OUT, ROOT, TO, Address
 from handfast.core.records import Deployed, Retirement
 from handfast.core.schedule import MOST_QUEUED, Ticked, Work, adopted, carried_out, decided, due_ticks

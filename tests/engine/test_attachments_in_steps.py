@@ -25,7 +25,8 @@ from handfast import (
 )
 from handfast.contracts.errors import CallFailed
 from handfast.contracts.exceptions import InvalidEvent, NotFound, TooLarge
-from handfast.core.entries import Output, draft
+from handfast.core.encoding import draft
+from handfast.core.entries import Output
 from handfast.core.facts import OUT, ROOT, Address
 from handfast.ops.replay import Replay
 from handfast.testing import Sandbox

@@ -8,7 +8,8 @@ from aiohttp import web
 
 from handfast import Blob, Event, Flow, RunFailed, agent
 from handfast.contracts.exceptions import HandfastError
-from handfast.core.entries import Output, draft
+from handfast.core.encoding import draft
+from handfast.core.entries import Output
 from handfast.core.facts import OUT, ROOT, Address
 
 from support import on_loopback

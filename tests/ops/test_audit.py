@@ -12,7 +12,8 @@ from pydantic import AfterValidator
 
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, agent, join
 from handfast.contracts.exceptions import InvalidEvent
-from handfast.core.entries import Output, draft
+from handfast.core.encoding import draft
+from handfast.core.entries import Output
 from handfast.core.facts import LATER, OUT, Address
 from handfast.llm import Tool
 from handfast.ops.replay import Replay

@@ -27,7 +27,8 @@ from handfast import (
 from handfast.bus.connection import NotPermitted
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.coordinator.usage import Tally
-from handfast.core.entries import Cancelled, Output, draft
+from handfast.core.encoding import draft
+from handfast.core.entries import Cancelled, Output
 from handfast.core.facts import STOP
 from handfast.core.snapshot import Snapshot
 from handfast.core.step import Step

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from handfast.contracts.contract import Contract, EventSpec, JoinInput, JoinSpec
 from handfast.core.catalog import Catalog
-from handfast.core.entries import stored
+from handfast.core.encoding import stored
 from handfast.core.facts import FAILED, NONE, OUT, ROOT, Address, step_id
 from handfast.core.records import Deployed
 
