@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field
 from handfast import AgentError, Context, Escalate, Event, Fallback, Flow, Retry, agent, join
 from handfast.contracts.exceptions import DeclarationError
 from handfast.core.step import draft_second_dispatch
-from handfast.engine.journal import checkpoint_of
+from handfast.engine.journal import checkpoint_of, line_key
 from handfast.engine.publisher import Start
 from handfast.flows.format.source import FlowInvalid
 
@@ -469,3 +469,11 @@ async def test_a_second_dispatch_of_a_finished_step_runs_nothing_and_holds_up_no
     await stack.caught_up("post")
     assert post.posted == {"a": [0, 1, 2]}
     assert [step.status for step in (await first.show()).steps] == ["completed"]
+
+
+async def test_an_agent_without_an_order_stores_only_its_outcome_although_its_steps_wait_for_a_slot(stack, mesh):
+    await stack.serve(ledger(ordered_by=None, name="plain", concurrency=1), ledger(concurrency=1))
+    await asyncio.gather(*map(settled, await publish(mesh, "a", range(20))))
+    await stack.caught_up("plain", "post")
+    assert [fact.address.label for fact in await stack.facts(agent="plain")] == ["test.left"] * 20
+    assert await mesh.bus.table.get(line_key("plain")) is None
