@@ -476,4 +476,4 @@ async def test_an_agent_without_an_order_stores_only_its_outcome_although_its_st
     await asyncio.gather(*map(settled, await publish(mesh, "a", range(20))))
     await stack.caught_up("plain", "post")
     assert [fact.address.label for fact in await stack.facts(agent="plain")] == ["test.left"] * 20
-    assert await mesh.bus.table.get(line_key("plain")) is None
+    assert (await mesh.bus.table.get(line_key("plain"))).revision == 0
