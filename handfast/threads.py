@@ -31,6 +31,11 @@ async def wait_for_all(unfinished: Unfinished) -> None:
         await asyncio.wait([asyncio.wrap_future(one) if isinstance(one, Future) else one for one in running])
 
 
+def is_running(work: Future[Any] | asyncio.Task[Any]) -> bool:
+    """Any thread may ask this. A task whose event loop is closed is never done, and yet does nothing more."""
+    return not work.done() and (isinstance(work, Future) or not work.get_loop().is_closed())
+
+
 @contextmanager
 def containing_exits() -> Iterator[None]:
     """Raise SystemExit and KeyboardInterrupt inside a group, since asyncio stops its loop if either ends a task.

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import IO, Any
 
@@ -34,6 +35,7 @@ main(int(sys.argv[1]), int(sys.argv[2]))
 """
 _SHORTEST_LIFE = 1.0
 _TIME_TO_STOP = 5.0
+_BETWEEN_LOOKS = 0.1
 
 
 class Heartbeat:
@@ -52,12 +54,29 @@ class Heartbeat:
         self.release = self._keeper.table.remove
 
     async def start(self) -> None:
-        self._keeper.keep(self, {"settings": self._settings.with_secrets(), "replicas": self.replicas})
+        self._announce(self.replicas)
         await asyncio.shield(asyncio.wrap_future(self.started))
 
-    async def stop(self) -> None:
+    async def stop(self, is_at_work: Callable[[], bool]) -> None:
+        """Stop announcing the replicas. The process goes on answering pings for as long as it `is_at_work`.
+
+        Other replicas keep away from the step of a thread that runs on only while they get those answers. Nothing here
+        waits for such a thread, since it may never return.
+        """
+        if is_at_work() and not self.ended.done():
+            self._announce([])
+            threading.Thread(target=self._stop_after, args=[is_at_work], name="heartbeat", daemon=True).start()
+            return
         self._keeper.let_go(self)
         await asyncio.wait([asyncio.shield(asyncio.wrap_future(self.ended))], timeout=_TIME_TO_STOP)
+
+    def _stop_after(self, is_at_work: Callable[[], bool]) -> None:
+        while is_at_work():
+            time.sleep(_BETWEEN_LOOKS)
+        self._keeper.let_go(self)
+
+    def _announce(self, replicas: list[Replica]) -> None:
+        self._keeper.keep(self, {"settings": self._settings.with_secrets(), "replicas": replicas})
 
     def hold(self, reply: str) -> int:
         """Have the lease of a delivery renewed, until `release` is given what this returns."""

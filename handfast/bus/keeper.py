@@ -52,7 +52,7 @@ class KeptService:
 
     def __init__(self, order: dict[str, Any], parent: Parent, table: int) -> None:
         self._order, self._parent, self._table, self._id = order, parent, table, order["service"]
-        self._replicas = [Replica(*replica) for replica in order["replicas"]]
+        self.replicas = [Replica(*replica) for replica in order["replicas"]]
 
     async def run(self) -> None:
         """Tell the parent once the replicas are announced, and once this has ended."""
@@ -65,7 +65,7 @@ class KeptService:
                 await connection.retry(connection.open)
                 self._presence.answer_pings(self._id, self._parent.running)
                 await asyncio.gather(
-                    self._announce(), self._renew(), self._presence.keep_checking_the_node(self._replicas)
+                    self._announce(), self._renew(), self._presence.keep_checking_the_node(self.replicas)
                 )
         except Exception as error:
             problem = str(error) or repr(error)
@@ -80,13 +80,13 @@ class KeptService:
                 if epoch != connection.epoch:
                     await self._presence.stream.ensure()  # It is kept in memory, so a restart of the server removes it.
                     epoch = connection.epoch
-                for replica in self._replicas:
+                for replica in self.replicas:
                     await self._presence.announce(replica)
             if is_first:
                 await connection.flush()
                 _say({"service": self._id})
                 is_first = False
-            pause = max(self._interval, len(self._replicas) / _ANNOUNCEMENTS_A_SECOND)
+            pause = max(self._interval, len(self.replicas) / _ANNOUNCEMENTS_A_SECOND)
             await asyncio.sleep(min(pause, _LONGEST_SILENCE))
 
     async def _renew(self) -> None:
@@ -114,14 +114,19 @@ def _say(message: dict[str, Any]) -> None:
 
 
 async def _obey(parent: Parent, table: int) -> None:
-    orders, tasks = asyncio.StreamReader(_LONGEST_ORDER), dict[str, asyncio.Task[None]]()
+    orders, kept = asyncio.StreamReader(_LONGEST_ORDER), dict[str, tuple[KeptService, asyncio.Task[None]]]()
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), sys.stdin)
     async for line in orders:
-        if "settings" in (order := json.loads(line)):
-            tasks[order["service"]] = asyncio.create_task(KeptService(order, parent, table).run())
+        name = (order := json.loads(line))["service"]
+        if "settings" not in order:
+            if name not in kept or not kept.pop(name)[1].cancel():
+                _say({"service": name, "ended": True, "problem": None})
+        elif name in kept:
+            kept[name][0].replicas[:] = (Replica(*replica) for replica in order["replicas"])
+        else:
+            service = KeptService(order, parent, table)
+            kept[name] = service, asyncio.create_task(service.run())
             await asyncio.sleep(0)  # A task that is cancelled before it has begun would not say that it has ended.
-        elif (task := tasks.pop(order["service"], None)) is None or not task.cancel():
-            _say({"service": order["service"], "ended": True, "problem": None})
     os._exit(0)
 
 

@@ -134,7 +134,7 @@ class Service:
             await self._registry.refresh()
             self._add_workers(distinct([*self._agents, *await self._compiled_flows()]))
             await checked_in_batches(each(self._workers), self._check_permissions)
-            cleanup.push_async_callback(self._heartbeat.stop)
+            cleanup.push_async_callback(self._heartbeat.stop, self._runner.overruns.are_running)
             await self._heartbeat.start()
             self._bus.stalls.start()
             cleanup.callback(self._bus.stalls.stop)
@@ -344,7 +344,11 @@ class Service:
 
     async def _drain(self) -> None:
         stop_by = time.monotonic() + self.settings.drain_timeout
-        await asyncio.gather(*(worker.drain(self.settings.drain_timeout) for worker in self._workers))
+        try:
+            await asyncio.gather(*(worker.drain(self.settings.drain_timeout) for worker in self._workers))
+        except asyncio.CancelledError:  # Handlers must not go on once their leases are no longer renewed.
+            await asyncio.gather(*(worker.finish(0) for worker in self._workers))
+            raise
         self._stop_by = stop_by  # The resources get what is left of that time, unless the drain was cut short.
 
     async def _follow_registry(self) -> None:

@@ -107,11 +107,11 @@ class Attempts:
                         self._bus, step, step.draft(NOTE, Started(nonce=uuid.uuid4().hex, may_finish=may_finish))
                     )
                 ending = await self._run(step, work, slot)
+                if slot.unfinished:
+                    await self._overruns.take_over(self._agent, step, slot, self._concurrency)
             except (asyncio.CancelledError, RunCancelled):
                 await self._let_go(step, slot)
                 raise
-            if slot.unfinished:
-                await self._overruns.take_over(self._agent, step, slot, self._concurrency)
             return ending
         finally:
             slot.close()
@@ -164,10 +164,10 @@ class Attempts:
 
     async def _let_go(self, step: Step, slot: Slot) -> None:
         """The service is stopping or the step was stopped, and neither is the agent's fault."""
+        if slot.unfinished:  # However slow the server is, no other replica may get the step before this is noted.
+            await self._overruns.take_over(self._agent, step, slot, self._concurrency)
         with contextlib.suppress(TimeoutError, BusError):
             async with asyncio.timeout(_TIME_TO_LET_GO):
-                if slot.unfinished:
-                    await self._overruns.take_over(self._agent, step, slot, self._concurrency)
                 with contextlib.suppress(Overtaken):
                     await self._release(step)
                 if self._admission:

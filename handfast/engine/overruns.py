@@ -1,7 +1,8 @@
 """Keeps track of threads that outlive their attempt, as that of a plain `def` does when it passes its timeout.
 
 A thread cannot be cancelled. So until it returns it keeps its slot, and a note beside its step's journal names this
-process. No replica attempts the step again while that note stands and the process is alive.
+process. No replica attempts the step again while that note stands and the process answers a ping. It does so until the
+thread or the process ends, even if its service has stopped by then.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from handfast.core.entries import Fact, Memo, Wait
 from handfast.core.facts import KEYED, NOTE, Address, beside, digest
 from handfast.core.step import Step
 from handfast.engine.slots import Slot
-from handfast.threads import wait_for_all
+from handfast.threads import is_running, wait_for_all
 
 if TYPE_CHECKING:
     from handfast.agents.agent import Agent
@@ -42,8 +43,13 @@ class Overruns:
     def __init__(self, bus: Bus, process: str) -> None:
         self._bus, self._log, self._process = bus, bus.log, process
         self._tasks: set[asyncio.Task[None]] = set()
+        self._slots: set[Slot] = set()
         self.stuck: dict[Slot, str] = {}
         """This has a sentence for each thread that seems never to return."""
+
+    def are_running(self) -> bool:
+        """Return whether any thread still runs. Any thread may ask this, also after `close`."""
+        return any(is_running(work) for slot in self._slots.copy() for work in slot.unfinished.copy())
 
     async def holds_up(self, step: Step) -> bool:
         """Return whether a thread of an earlier attempt at a step is still running, on any replica."""
@@ -70,6 +76,7 @@ class Overruns:
     async def take_over(self, agent: Agent[..., Any], step: Step, slot: Slot, place: asyncio.Semaphore) -> None:
         """Keep an attempt's place among its agent's steps until its threads end. Returns once that is noted."""
         noted = asyncio.Event()
+        self._slots.add(slot)
         self._tasks.add(task := asyncio.create_task(self._outlast(agent, step, slot, noted)))
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: noted.set())
@@ -95,6 +102,7 @@ class Overruns:
             logger.warning("%s has returned at last in run %.200r.", agent.name, step.cause.short_run_id)
         finally:
             self.stuck.pop(slot, None)
+        self._slots.discard(slot)
         await self._note(step, _NOBODY)
 
     def _journal(self, step: Step) -> Address:

@@ -294,6 +294,10 @@ class Worker:
         await asyncio.gather(*(puller.stop() for puller in self._pullers.values()))
         await self._undos.stop_waiting()
         await self.decider.stop_waiting()
+        await self.finish(timeout)
+
+    async def finish(self, timeout: float) -> None:
+        """Let the work in hand finish, and hand back what takes longer."""
         await asyncio.gather(*(slots.finish(timeout) for slots in set(self._slots.values())))
 
     async def _on_input(self, delivery: Delivery) -> Later | None:

@@ -10,7 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from handfast import Context, Event, RunFailed, agent
+from handfast import Context, Event, Retry, RunFailed, agent
+from handfast.contracts.errors import Timeout
 from handfast.engine import overruns
 from handfast.engine.slots import Slot
 
@@ -79,6 +80,78 @@ async def test_a_thread_in_a_process_that_was_killed_holds_nothing_up(stack, mes
     first.kill()
     (stack.folder / "go").touch()
     await stack.spawn("teams.slow:overruns")
+    await run.result(Answer, timeout=30)
+
+
+async def deliveries_to(mesh, name):
+    api, stream = mesh.bus.connection.api, mesh.bus.log.stream.name
+    consumers = (await api(f"CONSUMER.LIST.{stream}"))["consumers"]
+    return sum(one["delivered"]["consumer_seq"] for one in consumers if one["name"].split("~")[0] == name)
+
+
+@pytest.mark.parametrize("how", ["the drain ends", "the drain is cut short", "it timed out before"])
+async def test_a_thread_that_outlives_its_service_holds_its_step_and_its_value(stack, mesh, how):
+    release, seen = threading.Event(), []
+    limit = {"timeout": 0.2, "errors": {Timeout: Retry(2, delay=0)}} if how == "it timed out before" else {}
+
+    @agent(owner="a", ordered_by="text", **limit)
+    def writes(ask: Ask, ctx: Context) -> Answer:
+        seen.append(f"{ctx.run_id} began")
+        release.wait(60)
+        seen.append(f"{ctx.run_id} ended")
+        return Answer()
+
+    old = await stack.service(writes, drain_timeout=600 if how == "the drain is cut short" else 0).__aenter__()
+    runs = [await mesh.publish(Ask(), run_id=run_id) for run_id in "12"]
+    await until(lambda: stack.facts(label="_due-1") if limit else seen)
+    stopping = asyncio.create_task(old.__aexit__())
+    if how == "the drain is cut short":
+        await until(lambda: old._workers[0].is_draining)
+        stopping.cancel()
+    await asyncio.wait([stopping])
+    await stack.serve(writes)
+    before = await deliveries_to(mesh, "writes")
+
+    async def was_handed_back():
+        return len(seen) > 1 or await deliveries_to(mesh, "writes") >= before + 3
+
+    await until(was_handed_back)
+    release.set()
+    await asyncio.gather(*(run.result(Answer, timeout=30) for run in runs))
+    assert seen == ["1 began", "1 ended", "1 began", "1 ended", "2 began", "2 ended"]
+
+
+async def test_a_service_that_has_stopped_is_no_replica_although_its_thread_runs_on(stack, mesh):
+    release, began = threading.Event(), threading.Event()
+
+    @agent(owner="a")
+    def hangs(ask: Ask) -> None:
+        began.set()
+        release.wait(60)
+
+    async with stack.service(hangs) as service:
+        await mesh.publish(Ask())
+        await until(began.is_set)
+
+    async def is_gone():
+        return not (await stack.agent("hangs")).replicas
+
+    await until(is_gone)
+    assert await mesh.bus.presence.answers(service._heartbeat.process)
+    release.set()
+    await until(service._heartbeat.ended.done)
+    assert not await mesh.bus.presence.answers(service._heartbeat.process)
+
+
+async def test_a_thread_holds_its_step_while_its_process_closes_resources_and_no_longer(stack, mesh):
+    old = await stack.spawn("teams.slow:borrows", drain_timeout=0)
+    run = await mesh.publish(Ask())
+    await until(stack.notes)
+    await stack.spawn("teams.slow:borrows")
+    old.terminate()
+    await until(lambda: len(stack.notes("began")) == 2)
+    assert old.poll() == 0
+    (stack.folder / "go").touch()
     await run.result(Answer, timeout=30)
 
 

@@ -4,8 +4,10 @@ import asyncio
 import ctypes
 import os
 import time
+from collections.abc import Iterator
+from typing import Annotated
 
-from handfast import Context, Escalate, Retry, agent
+from handfast import Context, Escalate, Resource, Retry, agent
 from handfast.contracts.errors import Timeout, WorkerCrashed
 
 from support.events import Answer, Ask, Left, Right
@@ -40,6 +42,17 @@ def held(ask: Ask, ctx: Context) -> Answer:
         time.sleep(0.02)
     note("ended", ctx)
     return Answer(text=str(os.getpid()))
+
+
+def slow_to_close() -> Iterator[None]:
+    yield
+    while not released():
+        time.sleep(0.02)
+
+
+@agent(owner="test")
+def borrows(ask: Ask, ctx: Context, pool: Annotated[None, Resource(slow_to_close)]) -> Answer:
+    return held.handler(ask, ctx)
 
 
 @agent(owner="test", concurrency=4)
