@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from handfast.bus.client import Bus
 from handfast.contracts.exceptions import NotFound, UsageError
 from handfast.contracts.schedule import cron_of
-from handfast.core.schedule import Due, utc_text
+from handfast.core.schedule import Due, tick_id
 from handfast.engine.schedule import Ticker
 from handfast.registry.gate.findings import Upcoming
 from handfast.registry.store import Registry
@@ -55,6 +55,6 @@ async def tick_by_hand(bus: Bus, registry: Registry, name: str, at: datetime | N
     zone = cron_of(schedule.cron, schedule.timezone).zone
     at = at or datetime.fromtimestamp(await bus.log.stream.checked_now(), UTC)
     local = at.astimezone(zone) if at.tzinfo else at.replace(tzinfo=zone)
-    due = Due.at(local, f"{agent.log_name}@{utc_text(local)}-by-hand-{uuid.uuid4().hex[:8]}")
+    due = Due.at(local, f"{tick_id(agent.log_name, local)}-by-hand-{uuid.uuid4().hex[:8]}")
     await Ticker(bus, registry, agent).start_by_hand(due, may_overlap=force or schedule.overlap == "allow")
     return due.run_id

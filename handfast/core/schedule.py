@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -60,7 +61,7 @@ class Ticked(BaseModel, frozen=True):
     running: tuple[str, ...] = ()
     """The ids of the runs in which the agent's step was open when it was last looked at, oldest first."""
     redrives_through: int = 0
-    """The log sequence up to which `running` has taken account of redrives."""
+    """The log sequence up to which `running` has taken account of redrives and cancellations."""
 
     def but(self, **fields: object) -> Ticked:
         return self.model_copy(update=fields)
@@ -72,16 +73,28 @@ class Work(NamedTuple):
     run_id: str
     step: Step
     lingers: bool = False
-    """The step has ended, but its handler is still running or its undo is not done."""
+    """The step has ended, but its handler is still running."""
+    undoing_since: float | None = None
+    """When its run was cancelled, if an undo of the step, its nodes or its calls is not done."""
 
-    def was_open(self, at: float) -> bool:
+    def was_open(self, at: float = math.inf) -> bool:
         step = self.step
         began = step.journal[0] if step.generation else step.cause
-        return began.at <= at and (self.lingers or step.is_open(at))
+        was_undoing = self.undoing_since is not None and self.undoing_since <= at
+        return began.at <= at and (self.lingers or was_undoing or step.is_open(at))
 
 
 def utc_text(time: datetime) -> str:
     return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def tick_id(name: str, tick: datetime) -> str:
+    """Return the id of a tick's run. `name` is the agent's log name."""
+    return f"{name}@{utc_text(tick)}"
+
+
+def is_a_tick_of(name: str, run_id: str) -> bool:
+    return run_id.startswith(f"{name}@")
 
 
 def due_ticks(schedule: Schedule, after: datetime, now: datetime) -> list[datetime]:
@@ -123,7 +136,7 @@ def decided(state: Ticked, name: str, schedule: Schedule, work: Sequence[Work], 
     zone, ticks = cron_of(schedule.cron, schedule.timezone).zone, due_ticks(schedule, state.through or now, now)
     queued, skipping = list(state.queued), list(state.skipping)
     for tick in ticks:
-        due = Due.at(tick.astimezone(zone), f"{name}@{utc_text(tick)}")
+        due = Due.at(tick.astimezone(zone), tick_id(name, tick))
         unfinished = [one.run_id for one in work if one.was_open(tick.timestamp())]
         behind = next(iter(unfinished + [one.run_id for one in state.queued]), None)
         if behind and schedule.overlap == "skip":
@@ -144,7 +157,7 @@ def decided(state: Ticked, name: str, schedule: Schedule, work: Sequence[Work], 
 
 
 def still_running(work: Sequence[Work]) -> tuple[str, ...]:
-    return tuple(one.run_id for one in work if one.lingers or one.step.is_open())[-_MOST_RUNNING:]
+    return tuple(one.run_id for one in work if one.was_open())[-_MOST_RUNNING:]
 
 
 def carried_out(state: Ticked) -> Ticked:

@@ -21,7 +21,7 @@ from handfast.contracts.schedule import Schedule, Tick, TickSkipped
 from handfast.core.catalog import Registered
 from handfast.core.encoding import label_of
 from handfast.core.entries import Redriven, Resumed
-from handfast.core.facts import OUT, ROOT, STOP, TO, matching, run_token
+from handfast.core.facts import OUT, ROOT, STOP, TO, Address, matching, run_token
 from handfast.core.run import RunTree
 from handfast.core.schedule import (
     Due,
@@ -32,6 +32,7 @@ from handfast.core.schedule import (
     carried_out,
     decided,
     due_ticks,
+    is_a_tick_of,
     still_running,
     utc_text,
 )
@@ -45,6 +46,8 @@ logger = logging.getLogger("handfast")
 
 _LONGEST_SLEEP = 5.0
 """A notification can be missed, and another process can die between deciding on a tick and starting it."""
+_MOST_UNREAD = 10_000
+"""Once the log has grown by so many facts, it is searched for earlier work, so that no tick waits for a long search."""
 
 
 async def keep_ticking(bus: Bus, registry: Registry, log_name: str) -> None:
@@ -109,14 +112,17 @@ class Ticker:
     async def _decide(self, state: Ticked) -> Ticked:
         state = await self._adopt(state)
         schedule, now = self._agent.schedule, self._now()
-        if not (schedule and (state.queued or due_ticks(schedule, state.through or now, now))):
+        if not schedule:
+            return state
+        is_far_behind = (await self._log.stream.bounds())[1] - state.redrives_through > _MOST_UNREAD
+        if not (is_far_behind or state.queued or due_ticks(schedule, state.through or now, now)):
             return state
         await self._registry.refresh()  # A tick must not outlive its schedule for want of a notification.
         if (self._agent.schedule, self._agent.schedule_since) != (schedule, state.since):
             return await self._adopt(state)
         work, last = await self._work(state)
         new = decided(state, self._name, schedule, work, self._now())
-        return state if new == state else new.but(redrives_through=last)
+        return state if new == state and not is_far_behind else new.but(redrives_through=last)
 
     async def _adopt(self, state: Ticked) -> Ticked:
         agent = self._agent
@@ -164,11 +170,18 @@ class Ticker:
     # Earlier work.
 
     async def _work(self, state: Ticked) -> tuple[list[Work], int]:
-        """Return the steps for earlier ticks that may be open, and the sequence up to which that includes redrives."""
+        """Return the steps for earlier ticks that may be open, and the sequence up to which the log was searched.
+
+        A redrive or a cancellation can bring new work to a tick that had finished.
+        """
         log, (_, last) = self._log, await self._log.stream.bounds()
-        pattern = matching(kind=TO, agent=self._name, label=label_of(Redriven(), 0))
-        redriven = [await log.run_id(fact) async for fact in log.walk(pattern, state.redrives_through + 1, last)]
-        return await self._work_in((*state.running, *redriven)), last
+
+        async def runs_with(pattern: Address) -> list[str]:
+            return [await log.run_id(fact) async for fact in log.walk(pattern, state.redrives_through + 1, last)]
+
+        redriven = await runs_with(matching(kind=TO, agent=self._name, label=label_of(Redriven(), 0)))
+        cancelled = [one for one in await runs_with(matching(kind=STOP, agent=ROOT)) if is_a_tick_of(self._name, one)]
+        return await self._work_in((*state.running, *redriven, *cancelled)), last
 
     async def _work_in(self, run_ids: tuple[str, ...]) -> list[Work]:
         return list(filter(None, await asyncio.gather(*map(self._step_in, dict.fromkeys(run_ids)))))
@@ -179,15 +192,20 @@ class Ticker:
         reads = await asyncio.gather(*(self._log.read(matching(token, agent=one)) for one in (ROOT, self._name)))
         tree = RunTree((fact for read in reads for fact in read.facts), self._registry.catalog)
         step = tree.step(tree.root.event_id, self._name) if tree.root else None
-        return Work(run_id, step, not step.is_open() and await self._lingers(step)) if step else None
+        if step is None or step.is_open():
+            return step and Work(run_id, step)
+        return Work(run_id, step, await self._lingers(step), await self._undoing_since(step))
+
+    async def _undoing_since(self, step: Step) -> float | None:
+        if step.cancellation is None:
+            return None
+        tree = await self._log.tree(step.run, self._registry.catalog)
+        whole = tree.find(step.agent, step.id)
+        return step.cancellation.at if whole and has_work_left(tree, {whole, *whole.descendants}) else None
 
     async def _lingers(self, step: Step) -> bool:
         if step.stopped and self._log.now() < (step.ended_at or 0) + TIME_TO_STOP:
             return True
-        if step.cancellation:
-            tree = await self._log.tree(step.run, self._registry.catalog)
-            if (whole := tree.find(step.agent, step.id)) and has_work_left(tree, {whole, *whole.descendants}):
-                return True
         is_plain = step.status == "completed" and step.attempts <= 1 and not step.journal[-1].output.answered_by
         return not is_plain and await self._overruns.holds_up_any_part(step)
 

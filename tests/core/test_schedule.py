@@ -66,6 +66,12 @@ def test_missed_ticks_and_clock_changes(cron, missed, after, hours, expected):
     assert [f"{tick:%H:%M}" for tick in due_ticks(schedule, start, start + timedelta(hours=hours))] == expected
 
 
+def test_a_missed_tick_from_before_a_cancellation_waits_for_the_undo_and_a_later_one_is_skipped():
+    undoing = work("old", 0, ended=1)._replace(undoing_since=at(15).timestamp())
+    state = decided(Ticked(through=at(0)), "job", every_ten_minutes(missed="all"), [undoing], at(25))
+    assert (minutes_of(state.queued), minutes_of(state.skipping), state.starting) == ([10], [20], ())
+
+
 def test_after_years_only_the_last_thousand_ticks_are_made_up_for():
     now = START + timedelta(days=3000)
     ticks = due_ticks(Schedule("* * * * * *", timezone="UTC", missed="all"), START, now)

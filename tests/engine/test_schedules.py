@@ -28,7 +28,8 @@ from handfast.bus.connection import Connection
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.bus.table import Shared
 from handfast.contracts.exceptions import ContractRefused, DeclarationError, Refusal, UsageError
-from handfast.core.schedule import Due, Ticked
+from handfast.core.schedule import Due, Ticked, utc_text
+from handfast.engine import schedule as schedule_module
 from handfast.engine.overruns import TIME_TO_STOP
 from handfast.engine.schedule import Ticker, keep_ticking
 from handfast.flows.format.document import Document, parse
@@ -347,6 +348,53 @@ async def test_a_cancelled_tick_is_unfinished_until_what_was_done_for_it_is_undo
         return not (await mesh.schedules())[0].running
 
     await until(is_finished)
+
+
+@pytest.mark.parametrize(("overlap", "most_unread"), [("skip", 10_000), ("queue", 0)])
+async def test_the_undo_of_an_old_tick_holds_back_new_ones(stack, mesh, monkeypatch, overlap, most_unread):
+    monkeypatch.setattr(schedule_module, "_MOST_UNREAD", most_unread)
+    gate, seen = asyncio.Event(), []
+
+    async def take_back(tick: Tick, answer: Answer) -> None:
+        seen.append("the undo began")
+        await gate.wait()
+        seen.append("the undo ended")
+
+    @agent(owner="c")
+    async def reader(answer: Answer) -> None: ...
+
+    await stack.register(reader)
+    await stack.serve(job(seen, EACH_SECOND, overlap=overlap, undo=take_back))
+    await until(lambda: len(seen) >= 3)
+    await mesh.cancel(old := f"job@{utc_text(seen[0])}")
+    cancelled_at = datetime.now(UTC)
+    await until(lambda: "the undo began" in seen)
+
+    async def has_decided_later_ticks():
+        return (await row(mesh).read()).through > cancelled_at + timedelta(seconds=2)
+
+    await until(has_decided_later_ticks)
+    assert not [tick for tick in seen if isinstance(tick, datetime) and tick > cancelled_at]
+    assert (await mesh.schedules())[0].running == [old]
+    with pytest.raises(Refusal, match=f"has not finished run {old}"):
+        await mesh.tick("job")
+    gate.set()
+    await until(lambda: "the undo ended" in seen[:-1])
+
+
+async def test_a_schedule_reads_a_growing_log_before_its_tick_is_due(stack, mesh, monkeypatch):
+    monkeypatch.setattr(schedule_module, "_MOST_UNREAD", 3)
+    await stack.serve(job([]))
+
+    async def has_read(facts):
+        state = await row(mesh).read()
+        return state.redrives_through >= facts
+
+    await mesh.publish(Ask())
+    await until(lambda: has_read(1))
+    for _ in range(10):
+        await mesh.publish(Ask())
+    await until(lambda: has_read(8))
 
 
 async def test_a_scheduled_agent_has_fallbacks_and_can_be_called(stack, mesh):
