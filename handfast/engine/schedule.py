@@ -193,7 +193,7 @@ class Ticker:
         tree = RunTree((fact for read in reads for fact in read.facts), self._registry.catalog)
         step = tree.step(tree.root.event_id, self._name) if tree.root else None
         if step is None or step.is_open():
-            return step and Work(run_id, step)
+            return Work(run_id, step) if step else None
         return Work(run_id, step, await self._lingers(step), await self._undoing_since(step))
 
     async def _undoing_since(self, step: Step) -> float | None:
