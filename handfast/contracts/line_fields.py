@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Collection, Mapping
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from typing import Annotated, Any, get_args, get_origin
@@ -19,6 +19,7 @@ from handfast.contracts.expressions import meaning_of
 from handfast.contracts.signature import Signature, union_members
 
 _LONGEST_KEY = 48
+_ANY_DAY = date(2000, 1, 1)
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
 
@@ -94,6 +95,8 @@ def as_far_as_valid(model: type[BaseModel], values: Any) -> BaseModel:
 
 def _plain(value: Any) -> Any:
     value = meaning_of(value.value if isinstance(value, Enum) else value)
+    if isinstance(value, time) and value.utcoffset() is not None:
+        value = datetime.combine(_ANY_DAY, value)
     if isinstance(value, datetime) and value.tzinfo:
         return value.astimezone(UTC)
     if isinstance(value, int | float | Decimal) and Decimal(value).is_finite():  # 1, 1.0 and 1.00 are one value.

@@ -81,6 +81,8 @@ NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
         (10, 10.0, True),
         (Decimal("-0.0"), 0, True),
         (NOON, NOON.astimezone(timezone(timedelta(hours=2))), True),
+        (NOON.timetz(), NOON.astimezone(timezone(timedelta(hours=2))).timetz(), True),
+        (NOON.timetz(), NOON.time(), False),
         (Kind.CAR, "car", True),
         ("x" * 500, "x" * 500, True),
         ("x" * 500, "x" * 499 + "y", False),
