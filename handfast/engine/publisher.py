@@ -181,7 +181,10 @@ class Publisher:
         if stored != sent:
             raise RunConflict(f"{subject} was already used for a {stored}. Use another for this {sent}.")
         if not _same(await self._log.data(standing), data, model):
-            raise RunConflict(f"{subject} was already used for a {sent} with other data. Use another for this one.")
+            raise RunConflict(
+                f"{subject} was already used for a {sent} with other data. If this is that event written in another "
+                "way, it is published already, so do not send it again. Only a new event needs another id or key."
+            )
         return written
 
     async def _append_with_attachments(self, fact: Fact, data: bytes) -> Written:
