@@ -47,6 +47,7 @@ class FakeContext(Context):
     """These are the events that the last attempt emitted. As on a mesh, an attempt that fails emits none."""
 
     _has_failed: bool = field(default=False, repr=False)
+    _is_of_an_undo: bool | None = field(default=None, repr=False)
 
     @property
     def calls(self) -> dict[str, list[Any]]:
@@ -85,6 +86,12 @@ class FakeContext(Context):
         return await (call() if self._memory.agent else self._attempt(call, agent))
 
     def _attempt(self, call: partial[T], agent: Agent[..., Any]) -> T:
+        if self._is_of_an_undo not in (None, is_an_undo := agent.served_contract.is_an_undo):
+            raise UsageError(
+                f"{agent.name} and its undo are two steps, each with its own idempotency key and effects. "
+                "Give each a context() of its own."
+            )
+        self._is_of_an_undo = is_an_undo
         with contextlib.ExitStack() as attempt:
             attempt.enter_context(self._failing_as_a_step(agent))
             attempt.enter_context(self._memory.surroundings.refusals.guarding())

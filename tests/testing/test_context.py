@@ -111,6 +111,14 @@ async def test_an_undo_is_checked_as_an_agent():
         await doing(lambda ctx: Answer(), undo=release).undo(Ask(), context())
 
 
+async def test_an_undo_cannot_share_the_context_of_its_step():
+    async def release(ask: Ask, ctx: Context) -> None: ...
+
+    await (book := doing(lambda ctx: Answer(), undo=release))(Ask(), ctx := context())
+    with pytest.raises(UsageError, match="Give each a context"):
+        await book.undo(Ask(), ctx)
+
+
 async def test_the_run_holds_the_input_and_converts_other_versions():
     seen = []
 
