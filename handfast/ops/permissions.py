@@ -14,6 +14,7 @@ from handfast.settings import UNNAMED
 Role = Literal["gateway", "operator", "admin"]
 
 _MOST_FALLBACKS_IN_A_STEP = 16
+_INDEX = "_index"
 
 
 class Permissions:
@@ -41,6 +42,7 @@ class Permissions:
                 f"{ns}.table.budget.*",
                 f"{ns}.table.usage.>",
                 f"{ns}.desk.*",
+                *self._indexing(),
             ]
             if any(contract.may_cancel for contract in own):
                 allow += [f"{ns}.table.cancelled.*"]
@@ -62,11 +64,12 @@ class Permissions:
         ns, allow = self._ns, self._reading()
         allow += [f"{ns}.run.*.{kind}.*.*.*" for kind in ("to", "answer", "stop")]
         allow += [f"{ns}.run.*.*._root.*.*", f"{ns}.run.*.out._later.*.*", f"{ns}.table.>"]
+        allow += self._indexing()
         if role != "gateway":  # Retiring and promoting, and failing what a retired agent leaves behind.
-            allow += [f"{ns}.registry.>", f"{ns}.run.*.*.*.*._failed", "$JS.API.INFO"]
+            allow += [f"{ns}.registry.>", f"{ns}.run.*.*.*.*._failed"]
             allow += [f"$JS.API.CONSUMER.LIST.{self._log}", f"$JS.API.CONSUMER.DELETE.{self._log}.*"]
         if role == "admin":
-            verbs = ("CREATE", "UPDATE", "DELETE", "PURGE", "SNAPSHOT", "RESTORE")
+            verbs = ("CREATE", "UPDATE", "DELETE", "PURGE", "SNAPSHOT", "RESTORE", "MSG.DELETE", "LEADER.STEPDOWN")
             allow += [f"$JS.API.STREAM.{verb}.{stream}" for verb in verbs for stream in self._streams]
             allow += [f"$JS.SNAPSHOT.{verb}.{stream}.>" for verb in ("ACK", "RESTORE") for stream in self._streams]
             allow += [f"$JS.API.CONSUMER.CREATE.{self._log}.*", f"{ns}.alive._prune", f"{ns}.stored._pruned"]
@@ -76,11 +79,17 @@ class Permissions:
         """And what anybody may have to write: attachments, large data, and the list of live replicas."""
         return [
             *(f"$JS.API.STREAM.{verb}.{stream}" for verb in ("INFO", "MSG.GET") for stream in self._streams),
+            "$JS.API.INFO",
             f"$JS.API.CONSUMER.INFO.{self._log}.*",
             f"$JS.API.STREAM.CREATE.{self._ns}_presence",
             f"$O.{self._ns}_blobs.*.*",
             f"{self._ns}.ping.*",
         ]
+
+    def _indexing(self) -> list[str]:
+        """Return what it takes to keep the index of runs, which follows the log through a consumer of its own."""
+        consumer = f"$JS.API.CONSUMER.DELETE.{self._log}.{_INDEX}"
+        return [f"{self._ns}.table.index.>", consumer, *self._consuming([_INDEX])]
 
     def _of_agent(self, contract: Contract) -> list[str]:
         ns, name = self._ns, contract.name
