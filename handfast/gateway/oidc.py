@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import quote_plus
 
 import httpx
 
@@ -20,6 +21,8 @@ _ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "E
 _KEYS_LAST = 600
 _BETWEEN_FETCHES = 5
 _CLOCK_SKEW = 30
+_BASIC, _POST, _NO_SECRET = "client_secret_basic", "client_secret_post", "none"
+_CLIENT_REFUSED = ("invalid_client", "unauthorized_client")
 
 
 class ProviderUnavailable(HandfastError):
@@ -38,6 +41,8 @@ class Provider:
         self.settings = settings
         self._endpoints: dict[str, str] = {}
         self._keys: list[dict[str, Any]] = []
+        self._secret_methods: list[str] = []
+        self._accepted_method: str | None = None
         self._tried = self._fetched = -math.inf
         self._fetching = asyncio.Lock()
 
@@ -62,13 +67,19 @@ class Provider:
             )
         except jwt.PyJWTError as error:
             raise NotSignedIn(f"the token is not valid: {error}") from None
-        name = claims.get(settings.oidc_name_claim)
-        # Some providers let anybody claim any address.
-        unverified = settings.oidc_name_claim == "email" and claims.get("email_verified") in (False, "false")
-        return Principal(
-            name=(name if name and isinstance(name, str) and not unverified else claims["sub"])[:200],
-            roles=self._roles(claims),
-        )
+        return Principal(name=self._name(claims)[:200], roles=self._roles(claims))
+
+    def _name(self, claims: dict[str, Any]) -> str:
+        """Return the name claim, or else the subject. Some providers let anybody claim any email address."""
+        subject: str = claims["sub"]
+        claim = self.settings.oidc_name_claim
+        if not (isinstance(name := claims.get(claim), str) and name):
+            return subject
+        if name.lower() != str(claims.get("email")).lower():
+            return name
+        if (verified := claims.get("email_verified")) is None:
+            return name if claim != "email" or self.settings.oidc_trust_email else subject
+        return name if str(verified).lower() == "true" else subject
 
     def _roles(self, claims: dict[str, Any]) -> tuple[str, ...]:
         """Return the roles that the claims grant, through the "handfast:" prefix or HANDFAST_OIDC_ROLES.
@@ -95,18 +106,51 @@ class Provider:
 
     async def exchange(self, code: str, verifier: str, redirect_uri: str) -> str:
         """Exchange an authorization code for an ID token, and verify that token."""
-        client, secret = self.settings.oidc_client_id or "", self.settings.oidc_client_secret
-        form = {"grant_type": "authorization_code", "code": code, "code_verifier": verifier, "client_id": client}
-        answer = await _json(
-            "POST",
-            await self.endpoint("token_endpoint"),
-            data=form | {"redirect_uri": redirect_uri},
-            auth=(client, secret.get_secret_value()) if secret else None,
-        )
+        url = await self.endpoint("token_endpoint")
+        form = {
+            "grant_type": "authorization_code",
+            "code": code,
+            "code_verifier": verifier,
+            "redirect_uri": redirect_uri,
+        }
+        # A provider that lists both methods may still allow this client only one, and no metadata says which.
+        for method in self._methods():
+            response = await _request("POST", url, **self._with_credentials(form, method))
+            answer = _object_in(response) if response.is_success else _error_in(response)
+            if response.status_code != 401 and answer.get("error") not in _CLIENT_REFUSED:
+                break
+        else:
+            raise NotSignedIn(
+                f"the identity provider refused the gateway's client: {_why(answer)}. "
+                "Check HANDFAST_OIDC_CLIENT_ID and HANDFAST_OIDC_CLIENT_SECRET."
+            )
+        if not response.is_success or "error" in answer:
+            raise NotSignedIn(f"the identity provider refused the sign-in: {_why(answer)}.")
         if not isinstance(token := answer.get("id_token"), str):
-            raise NotSignedIn(f"the identity provider refused the sign-in: {answer.get('error')!r:.100}")
+            raise NotSignedIn("the identity provider gave no ID token. HANDFAST_OIDC_SCOPE must include openid.")
+        self._accepted_method = method
         await self.principal(token)
         return token
+
+    def _methods(self) -> list[str]:
+        """Return the methods of client authentication to try, beginning with the one that worked last."""
+        if not self.settings.oidc_client_secret:
+            return [_NO_SECRET]
+        if not self._secret_methods:
+            raise ProviderUnavailable(
+                f"the identity provider takes a client secret neither by {_BASIC} nor by {_POST}. "
+                "Register the gateway as a public client, and unset HANDFAST_OIDC_CLIENT_SECRET."
+            )
+        return sorted(self._secret_methods, key=lambda method: method != self._accepted_method)
+
+    def _with_credentials(self, form: dict[str, str], method: str) -> dict[str, Any]:
+        """Return the options of a request that names the client in exactly one way (RFC 6749, section 2.3.1)."""
+        client, secret = self.settings.oidc_client_id or "", self.settings.oidc_client_secret
+        if not secret:
+            return {"data": form | {"client_id": client}}
+        if method == _POST:
+            return {"data": form | {"client_id": client, "client_secret": secret.get_secret_value()}}
+        return {"data": form, "auth": (quote_plus(client), quote_plus(secret.get_secret_value()))}
 
     async def _key(self, key_id: object) -> dict[str, Any]:
         for stale_after in (_KEYS_LAST, 0):  # The provider may have begun to use a new key.
@@ -128,20 +172,50 @@ class Provider:
             raise ProviderUnavailable("the identity provider did not answer a moment ago. Try again.")
 
     async def _fetch(self) -> None:
-        found = await _json("GET", f"{(self.settings.oidc_issuer or '').rstrip('/')}/.well-known/openid-configuration")
+        found = await _get(f"{(self.settings.oidc_issuer or '').rstrip('/')}/.well-known/openid-configuration")
         endpoints = {name: url for name, url in found.items() if isinstance(url, str) and is_safe(url)}
         if found.get("issuer") != self.settings.oidc_issuer or "jwks_uri" not in endpoints:
             raise ProviderUnavailable(
                 f"the identity provider's issuer is {found.get('issuer')!r}. Check HANDFAST_OIDC_ISSUER."
             )
-        keys = (await _json("GET", endpoints["jwks_uri"])).get("keys", [])
+        keys = (await _get(endpoints["jwks_uri"])).get("keys", [])
         self._keys = [key for key in keys if isinstance(key, dict) and key.get("use", "sig") == "sig"]
+        listed = found.get("token_endpoint_auth_methods_supported")
+        self._secret_methods = [one for one in (_BASIC, _POST) if not isinstance(listed, list) or one in listed]
         self._endpoints, self._fetched = endpoints, time.monotonic()
 
 
-async def _json(method: str, url: str, **options: Any) -> dict[str, Any]:
+async def _get(url: str) -> dict[str, Any]:
+    return _object_in(await _request("GET", url))
+
+
+async def _request(method: str, url: str, **options: Any) -> httpx.Response:
     try:
         async with httpx.AsyncClient(timeout=10) as client:
-            return dict((await client.request(method, url, **options)).json())
-    except (httpx.HTTPError, ValueError, TypeError) as error:
+            return await client.request(method, url, **options)
+    except httpx.HTTPError as error:
         raise ProviderUnavailable(f"the identity provider gave no answer at {url}: {type(error).__name__}") from None
+
+
+def _object_in(response: httpx.Response) -> dict[str, Any]:
+    try:
+        return dict(response.json())
+    except (ValueError, TypeError):
+        raise ProviderUnavailable(
+            f"the identity provider gave no JSON object at {response.url}. Its status was {response.status_code}."
+        ) from None
+
+
+def _error_in(response: httpx.Response) -> dict[str, Any]:
+    """Return an OAuth error. Some providers refuse a client with the status 401 and no JSON."""
+    try:
+        return _object_in(response)
+    except ProviderUnavailable:
+        if response.status_code != 401:
+            raise
+        return {"error": "invalid_client"}
+
+
+def _why(answer: dict[str, Any]) -> str:
+    description = answer.get("error_description")
+    return f"{answer.get('error')!r:.100}" + (f" ({description!r:.300})" if description else "")

@@ -22,6 +22,7 @@ class GatewaySettings(Environment, frozen=True):
     oidc_client_secret: SecretStr | None = None
     oidc_scope: str = "openid email profile"
     oidc_name_claim: str = "email"
+    oidc_trust_email: bool = False
     oidc_roles_claim: str = "roles"
     oidc_roles: Json[dict[str, list[Role]]] | None = None
 

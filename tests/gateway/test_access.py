@@ -154,7 +154,7 @@ async def test_oidc_tokens(stack, monkeypatch):
     settings = {"oidc_audience": "mesh", "oidc_roles_claim": "realm.roles", "oidc_roles": '{"law": ["approver:legal"]}'}
     async with identity.serving() as idp, serving(stack, oidc_issuer=idp.url, **settings) as gateway:
         realm = {"roles": ["admin", "handfast:viewer", "handfast:nonsense", "law", 7]}
-        assert await me(idp.token(email="a@example.com", realm=realm)) == (
+        assert await me(idp.token(email="a@example.com", email_verified=True, realm=realm)) == (
             "a@example.com",
             ["viewer", "approver:legal"],
         )

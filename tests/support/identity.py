@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import time
 import uuid
+from urllib.parse import unquote_plus
 
 import jwt
 import yarl
@@ -17,6 +18,9 @@ from support import on_loopback
 class Identity:
     def __init__(self):
         self.claims, self.codes, self.url = {}, {}, None
+        self.metadata, self.attempts = {}, []
+        self.credentials = None
+        """If this is set, a token request must carry exactly this method, client id and secret."""
         self.rotate()
 
     def rotate(self):
@@ -37,12 +41,28 @@ class Identity:
             raise web.HTTPFound(back)
         if request.path == "/token":
             form = await request.post()
+            self.attempts.append(sent := credentials_in(request.headers, form))
+            if self.credentials and sent != [self.credentials]:
+                return web.json_response({"error": "invalid_client", "error_description": "Who?"}, status=401)
             asked, proof = self.codes.pop(form["code"], {}), hashlib.sha256(form["code_verifier"].encode()).digest()
             if asked.get("code_challenge") != base64.urlsafe_b64encode(proof).decode().rstrip("="):
                 return web.json_response({"error": "invalid_grant"}, status=400)
             return web.json_response({"id_token": self.token(aud=asked["client_id"], **self.claims)})
         paths = {"jwks_uri": "keys", "authorization_endpoint": "authorize", "token_endpoint": "token"}
-        return web.json_response({"issuer": self.url} | {name: f"{self.url}/{path}" for name, path in paths.items()})
+        endpoints = {name: f"{self.url}/{path}" for name, path in paths.items()}
+        return web.json_response({"issuer": self.url} | endpoints | self.metadata)
+
+
+def credentials_in(headers, form):
+    """Return each way in which a request names its client, decoded as RFC 6749 says."""
+    found = []
+    if "Authorization" in headers:
+        pair = base64.b64decode(headers["Authorization"].removeprefix("Basic ")).decode().split(":", 1)
+        found.append(("client_secret_basic", *map(unquote_plus, pair)))
+    if "client_id" in form:
+        method = "client_secret_post" if "client_secret" in form else "none"
+        found.append((method, form["client_id"], form.get("client_secret")))
+    return found
 
 
 @contextlib.asynccontextmanager

@@ -74,7 +74,7 @@ async def test_signing_in_and_out(page, gateway):
 
 async def test_signing_in_at_an_identity_provider(page, stack):
     async with identity.serving() as idp, serving(stack, oidc_issuer=idp.url, oidc_client_id="console") as gateway:
-        idp.claims = {"email": "approver@example.com", "roles": ["handfast:approver:finance"]}
+        idp.claims = {"email": "approver@example.com", "email_verified": True, "roles": ["handfast:approver:finance"]}
         await page.goto(f"{gateway.url}/?state=forged&code=theirs")
         await expect(page.get_by_text("did not begin in this tab")).to_be_visible()
         await page.get_by_role("button", name="Sign in with your organisation").click()
