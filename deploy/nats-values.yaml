@@ -11,6 +11,8 @@ config:
     enabled: true
     fileStore:
       pvc: {size: 50Gi}
+      # Keep this a fifth below the volume. If the disk fills before JetStream's limit is met, even pruning fails.
+      maxSize: 40Gi
     memoryStore: {enabled: true, maxSize: 64Mi}
     merge:
       sync_interval: always

@@ -1,5 +1,17 @@
 # Built with deploy/Dockerfile.
 image: ""
+# The secrets for a private registry, such as [{name: registry}].
+imagePullSecrets: []
+
+# Every pod runs under this account.
+serviceAccount:
+  # Empty: the release's name if the chart creates the account, and otherwise the namespace's default account.
+  name: ""
+  create: false
+  # For an account that the chart creates, such as the role of a cloud's workload identity.
+  annotations: {}
+  # handfast never calls Kubernetes, so a pod gets the account's token only if you ask for it.
+  automount: false
 
 nats:
   url: tls://nats:4222
@@ -27,7 +39,12 @@ service:
     enabled: false
     maxReplicas: 10
     backlogPerReplica: 16
-    # The agents whose backlogs count, as name: input event type.
+    # The agents, joins and flows whose backlogs count. docs/deploying.md has every key.
+    #   legal: proposal.generated                   # It subscribes to this type, and may be called too.
+    #   sanctions: {}                               # It is only called, or runs on a schedule.
+    #   reserve: {input: claim.filed, line: true}   # It has ordered_by or fair_by.
+    #   renewal: {kind: join, input: proposal.generated, waitsFor: [discount.approved]}
+    #   triage: {kind: flow, input: claim.submitted}
     agents: {}
     monitor: nats-headless.default.svc:8222
     account: $G
@@ -46,4 +63,5 @@ prune:
   # Of a user with the role admin.
   secret: ""
   schedule: "17 3 * * *"
+  # An age, or a list that also has ages by the type of a run's first event, such as [90d, page.viewed=7d].
   olderThan: 90d

@@ -13,7 +13,10 @@ x-nats: &nats
     interval: 2s
     retries: 30
 
-x-passwords: &passwords
+x-node: &node
+  # The three volumes share Docker's disk, which needs four times this much free space.
+  # Without a limit, each node would count on three quarters of that disk.
+  STORE_LIMIT: "${STORE_LIMIT:-4GB}"
   SALES_PASSWORD: "${SALES_PASSWORD:?run prepare.py first}"
   FINANCE_PASSWORD: "${FINANCE_PASSWORD:?run prepare.py first}"
   LEGAL_PASSWORD: "${LEGAL_PASSWORD:?run prepare.py first}"
@@ -43,22 +46,22 @@ x-service: &service
 services:
   nats-1:
     <<: *nats
-    environment: {<<: *passwords, NODE: nats-1}
+    environment: {<<: *node, NODE: nats-1}
     volumes: ["nats-1:/data"]
   nats-2:
     <<: *nats
-    environment: {<<: *passwords, NODE: nats-2}
+    environment: {<<: *node, NODE: nats-2}
     volumes: ["nats-2:/data"]
   nats-3:
     <<: *nats
-    environment: {<<: *passwords, NODE: nats-3}
+    environment: {<<: *node, NODE: nats-3}
     volumes: ["nats-3:/data"]
 
   streams:
     image: handfast-demo
     pull_policy: build
     build: {context: ../.., dockerfile: deploy/Dockerfile, args: {EXTRAS: "[a2a,mcp,oidc]"}}
-    command: [admin, streams, --replicas, "3"]
+    command: [admin, streams, --replicas, "3", --max-size, "${MESH_SIZE:-1GB}"]
     environment: {<<: *mesh, HANDFAST_NATS_USER: admin, HANDFAST_NATS_PASSWORD: "${ADMIN_PASSWORD}"}
     depends_on:
       nats-1: {condition: service_healthy}

@@ -10,8 +10,21 @@ app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
 app.kubernetes.io/component: {{ .part }}
 {{- end }}
 
+{{- define "handfast.account" -}}
+{{- with .root.Values.serviceAccount }}{{ .name | default (ternary $.root.Release.Name "" .create) }}{{ end }}
+{{- end }}
+
 {{- define "handfast.pod" -}}
-automountServiceAccountToken: false
+automountServiceAccountToken: {{ (.root.Values.serviceAccount).automount | default false }}
+{{- with include "handfast.account" . }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+{{- with .root.Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - {{ ternary (dict "name" .) . (kindIs "string" .) | toJson }}
+  {{- end }}
+{{- end }}
 {{- /* A service named handfast-... would add variables that look like settings. */}}
 enableServiceLinks: false
 securityContext:

@@ -1,5 +1,8 @@
 {{- with .Values.prune }}{{ if .enabled }}
 {{- $it := dict "root" $ "part" "prune" "values" . }}
+{{- if or (not .olderThan) (kindIs "map" .olderThan) }}
+{{- fail "set prune.olderThan to an age or a list of them, such as [90d, page.viewed=7d]" }}
+{{- end }}
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -17,6 +20,11 @@ spec:
           restartPolicy: Never
           {{- include "handfast.pod" $it | nindent 10 }}
           containers:
-            - args: [prune, --older-than, {{ quote .olderThan }}]
+            - args:
+                - prune
+                {{- range ternary .olderThan (list .olderThan) (kindIs "slice" .olderThan) }}
+                - --older-than
+                - {{ quote . }}
+                {{- end }}
               {{- include "handfast.container" $it | nindent 14 }}
 {{- end }}{{ end }}

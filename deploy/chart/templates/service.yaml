@@ -13,7 +13,7 @@
 ---
 {{ include "handfast.budget" $it }}
 {{- if .scaling.enabled }}
-{{- if not .scaling.agents }}{{ fail "set service.scaling.agents, as name: input event type" }}{{ end }}
+{{- if not .scaling.agents }}{{ fail "set service.scaling.agents, such as {legal: proposal.generated}" }}{{ end }}
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -26,16 +26,8 @@ spec:
   minReplicaCount: {{ max .replicas 1 }}
   maxReplicaCount: {{ .scaling.maxReplicas }}
   triggers:
-    {{- range $agent, $type := .scaling.agents }}
-    {{- range list (printf "input~%s" (replace "." "~" $type)) "mail" }}
-    - type: nats-jetstream
-      metadata:
-        natsServerMonitoringEndpoint: {{ quote $.Values.service.scaling.monitor }}
-        account: {{ quote $.Values.service.scaling.account }}
-        stream: {{ printf "%s_log" $.Values.nats.namespace | quote }}
-        consumer: {{ printf "%s~%s" $agent . | quote }}
-        lagThreshold: {{ quote $.Values.service.scaling.backlogPerReplica }}
-    {{- end }}
+    {{- range $name, $agent := .scaling.agents }}
+    {{- include "handfast.triggers" (dict "root" $ "name" $name "agent" $agent) | trim | nindent 4 }}
     {{- end }}
 {{- end }}
 {{- end }}{{ end }}

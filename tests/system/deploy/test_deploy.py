@@ -16,42 +16,7 @@ import yaml
 from handfast.bus.server import child
 
 from support import ROOT, Stack, free_port, until
-
-DEPLOY = ROOT / "deploy"
-VALUES = {
-    "image": "registry.example/legal:1",
-    "nats": {"caSecret": "nats-tls"},
-    "env": {"OTEL_SDK_DISABLED": True, "HANDFAST_MAX_EVENT_BYTES": 134217728, "HANDFAST_MODEL": "m"},
-    "service": {"secret": "legal", "targets": ["a.py"], "scaling": {"enabled": True, "agents": {"legal": "a.b"}}},
-    "gateway": {"enabled": True, "secret": "gateway", "tokensSecret": "tokens"},
-    "prune": {"enabled": True, "secret": "admin"},
-}
-
-
-def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def test_the_chart(tmp_path):
-    (values := tmp_path / "values.json").write_text(json.dumps(VALUES))
-    run("helm", "lint", "--strict", DEPLOY / "chart", "-f", values)
-    made = list(filter(None, yaml.safe_load_all(run("helm", "template", "legal", DEPLOY / "chart", "-f", values))))
-    [scaler] = [one for one in made if one["kind"] == "ScaledObject"]
-    assert [one["metadata"]["consumer"] for one in scaler["spec"]["triggers"]] == ["legal~input~a~b", "legal~mail"]
-    assert {one["kind"] for one in made} == {"Deployment", "PodDisruptionBudget", "ScaledObject", "Service", "CronJob"}
-    pod = next(one for one in made if one["kind"] == "Deployment")["spec"]["template"]["spec"]
-    variables = {one["name"]: one.get("value") for one in pod["containers"][0]["env"]}
-    assert [variables[name] for name in VALUES["env"]] == ["true", "134217728", "m"]
-    (rendered := tmp_path / "rendered.yaml").write_text(yaml.safe_dump_all(one for one in made if one is not scaler))
-    validate = (f"{sysconfig.get_path('scripts')}/kubernetes-validate", "--strict", rendered)
-    run(*validate)
-    rendered.write_text(rendered.read_text().replace("readinessProbe", "readyProbe"))
-    with pytest.raises(AssertionError):
-        run(*validate)
-    with pytest.raises(AssertionError, match="set service.secret"):
-        run("helm", "template", DEPLOY / "chart", "--set", "image=a")
+from system.deploy.tools import DEPLOY, listening, run
 
 
 @pytest.mark.timeout(600)
@@ -71,6 +36,23 @@ def test_the_dockerfiles_script_builds_an_ordinary_project_and_leaves_its_secret
     copied = {str(file.relative_to(app)) for file in app.rglob("*") if file.is_file()}
     assert (kept <= copied, secret & copied) == (True, set())
     run(venv / "bin/handfast", "export", "app.py", cwd=app)
+
+
+def test_jetstreams_limit_lies_below_its_volume_and_has_room_for_the_manuals_mesh(tmp_path, nats_program):
+    """NATS's chart copies maxSize into the server's configuration as it is, so a real server reads it here."""
+    store = yaml.safe_load((DEPLOY / "nats-values.yaml").read_text())["config"]["jetstream"]["fileStore"]
+    volume = int(store["pvc"]["size"].removesuffix("Gi")) * 2**30
+    client, monitor = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
+    jetstream = f'{{store_dir: "{tmp_path}", sync_interval: always, max_file_store: {store["maxSize"]}}}'
+    (config := tmp_path / "nats.conf").write_text(f'listen: "{client}"\nhttp: "{monitor}"\njetstream: {jetstream}\n')
+    server = child.spawn([nats_program, "-c", config])
+    try:
+        environment = os.environ | {"HANDFAST_URL": f"nats://{client}"}
+        asyncio.run(until(lambda: listening(client)))
+        run(sys.executable, "-m", "handfast", "admin", "streams", "--max-size", "20GB", env=environment)
+        assert httpx.get(f"http://{monitor}/jsz").json()["config"]["max_storage"] <= volume * 0.8
+    finally:
+        child.stop(server)
 
 
 def test_the_systemd_unit(tmp_path):
@@ -123,6 +105,9 @@ async def test_composes_own_settings_run_the_demo_as_local_processes(tmp_path, n
             await until(healthy)
             assert "Check HANDFAST_NATS_USER" in (await stack.cli("runs", url=settings("streams")["url"])).err
             assert (await stack.cli(*services["streams"]["command"], **settings("streams"))).status == 0
+            for monitor in monitors:
+                store = (await web.get(f"{monitor}/jsz")).json()
+                assert 0 < store["reserved_storage"] < store["config"]["max_storage"] == 4 * 2**30
             teams = ("sales", "finance", "legal", "support", "renewals")
             await asyncio.gather(
                 *(stack.serving(stack.start(*services[team]["command"], **settings(team))) for team in teams)
