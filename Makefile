@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-soak docs test-docs console test-web test-edges test-cluster test-releases test-deploy test-model bench chaos lint requirements
+.PHONY: demo test test-soak docs test-docs console test-web test-edges test-cluster test-releases test-deploy test-collector test-model bench chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
@@ -53,9 +53,13 @@ test-releases: .venv/tools
 bench: .venv/tools
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 
-# Validates deploy/ without running it. Needs helm and docker-compose on PATH.
+# Checks deploy/, with no container and no Kubernetes. Needs helm and docker-compose on PATH.
 test-deploy: .venv/tools
 	$(BIN)/pytest tests/system/deploy $(ARGS)
+
+# Compose's collector.yaml on an OpenTelemetry Collector. One is built from Debian's packages, unless OTELCOL names one.
+test-collector: .venv/tools $(if $(OTELCOL),,.venv/otelcol)
+	$(BIN)/pytest tests/system/collector $(ARGS)
 
 # MODEL_SERVER is a command that takes a port, and serves an OpenAI-compatible API there.
 test-model: .venv/tools
@@ -87,6 +91,9 @@ $(BIN)/pip:
 .venv/tools: .venv/product
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	@touch $@
+
+.venv/otelcol: tests/system/collector/main.go tests/system/collector/build | $(BIN)/pip
+	tests/system/collector/build $@
 
 # Apart, since it needs an older jsonschema-rs than handfast does.
 .venv/schemathesis/bin/schemathesis: | $(BIN)/pip
