@@ -41,6 +41,7 @@ from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
 from handfast.faststream.checkpoint import Consumer, Keeper
 from handfast.faststream.jetstream import JetStreamConsumer
+from handfast.faststream.kafka import parse_record
 from handfast.flows.builder import Flow
 from handfast.settings import Settings
 from handfast.telemetry import traces
@@ -59,6 +60,7 @@ _RECLAIM_AFTER_MS = 5000
 _LONGEST_PULL = 1.0
 """A pull from a lost JetStream consumer may get no answer, and the next pull waits until that one has timed out."""
 _KEPT_OF_A_LARGE_MESSAGE = 512
+_KAFKA = {"kafka", "confluent"}
 _ROUTES: WeakValueDictionary[tuple[int, str, int], _Routes] = WeakValueDictionary()
 
 
@@ -159,9 +161,10 @@ def forward(
         sent = _headers(message).get("ce-type", wanted)
         await (bridge if sent == wanted else bridge.routes.get(sent, bridge)).carry(message)
 
+    parser = parse_record if _kinds(broker) & _KAFKA else _steadily_parsed
     subscribers = [
         broker.subscriber(
-            *arguments, **own, parser=_steadily_parsed, decoder=unopened, no_reply=True, ack_policy=AckPolicy.MANUAL
+            *arguments, **own, parser=parser, decoder=unopened, no_reply=True, ack_policy=AckPolicy.MANUAL
         )
         for arguments, own in _subscriptions(broker, topic, group, options)
     ]
@@ -251,7 +254,7 @@ def _subscriptions(
 
         queue = RabbitQueue(topic, durable=True) if isinstance(topic, str) else topic
         return [([queue], {"channel": Channel(prefetch_count=_IN_FLIGHT)} | options)]
-    return [([topic], ({"group_id": group} if kinds & {"kafka", "confluent"} else {}) | options)]
+    return [([topic], ({"group_id": group} if kinds & _KAFKA else {}) | options)]
 
 
 class _Routes(dict[str, "_Bridge"]):
