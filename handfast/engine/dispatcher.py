@@ -388,8 +388,10 @@ class _Dispatcher:
         """A long line is stored less often, so that this takes a twentieth of the time at most."""
         while True:
             if not (self._in_hand or await wait_at_most(self._has_changed, _BETWEEN_IDLE_READS)):
-                if (await self._bus.table.get(self._row.key)).revision != self._row.revision:
+                row = await self._bus.table.get(self._row.key)
+                if row.value != self._row.value:  # Erasing gives every row a new revision, and changes no value.
                     raise _Deposed
+                self._row = row
                 continue
             cost = await self._checkpoint(self._token)
             if not (self._contract.has_a_line or self._line.places or self._has_changed.is_set()):
@@ -426,7 +428,7 @@ class _Dispatcher:
     async def _store(self, checkpoint: Checkpoint) -> None:
         table, value = self._bus.table, checkpoint.to_bytes()
         if (row := await table.replace(self._row, value)) is None:
-            # The write may have been stored, with only its acknowledgement lost.
+            # The write may have been stored, with only its acknowledgement lost. Or erasing has moved the row.
             row = await table.get(self._row.key)
             if Checkpoint.parse(row.value).dispatcher != self._token:
                 raise _Deposed

@@ -1,0 +1,248 @@
+"""This module gets data out of the server's files, where removing a message would leave its bytes.
+
+The server keeps data in four places, and each needs something else:
+
+- A block of messages. Deleting a message by its sequence overwrites it there.
+- A block of the table, which also has the rows that were replaced. It goes once none of its rows is live.
+- A stream's index of subjects, which hold the ids of runs. A purge from the first sequence removes that file.
+- On a cluster, a stream's Raft log. It drops its old blocks once enough entries have followed them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+import json
+import math
+import os
+import secrets
+import time
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from handfast.bus import copies
+from handfast.bus.client import Bus
+from handfast.bus.connection import Refused
+from handfast.bus.stream import Message, Stream, timestamp
+from handfast.bus.wire import header
+from handfast.contracts.exceptions import Refusal, StoreFull
+
+# These are constants of nats-server.
+_LARGEST_BLOCK = 8 * 2**20
+_RAFT_BLOCK, _RAFT_COMPACTED_AFTER = 4 * 2**20, 8 * 2**20
+_RAFT_RETRIES_AFTER = 15
+"""A leader that could not compact its Raft log, because a node was catching up, tries again after so many seconds."""
+_INDEX_FIRST_WRITTEN_AFTER, _INDEX_WRITTEN_WITHIN = 120, 150
+_LARGEST_INDEX = 1_000_000
+"""With more subjects or more gaps than this, the server no longer writes a stream's index by itself."""
+_NO_SUCH_SEQUENCE, _NOT_DELETED, _WRONG_LAST_SEQUENCE = 10043, 10057, 10071
+
+_TIME_TO_WRITE_A_FILE = 2
+_LARGEST_RAFT_PADDING, _SMALLEST_PADDING = 512 * 1024, 256
+_PADDING = "_scrub"
+"""This is the last token of the subjects that nothing reads: they are too short for a fact, a row or a chunk."""
+
+
+async def refuse_unless_erasable(bus: Bus) -> None:
+    """Raise Refusal if what is removed now might stay in a file."""
+    if (await bus.log.stream.info())["config"].get("deny_delete"):
+        raise Refusal(
+            "an older release created the log, and the server lets nobody delete from it. "
+            "Stop the services, and run `handfast admin upgrade`."
+        )
+    for stream in _streams_with_data(bus):
+        offline = [node["name"] for node in copies.followers(await stream.info()) if node.get("offline")]
+        _refuse_for(offline or await copies.nodes_that_stay_behind(stream), stream)
+
+
+def _refuse_for(nodes: list[str], stream: Stream) -> None:
+    if nodes:
+        raise Refusal(
+            f"the copy of {stream.name} on {', '.join(nodes)} is offline or stays behind, so it would keep the data "
+            "on its disk. Bring the node back or replace it, and try again once `handfast doctor` finds no problem."
+        )
+
+
+def _streams_with_data(bus: Bus) -> dict[Stream, str]:
+    """Return the streams that hold the data of runs, each with a subject of its own that nothing reads."""
+    return {
+        bus.log.stream: f"{bus.log.prefix}.{_PADDING}",
+        bus.table.stream: f"{bus.settings.namespace}.table.{_PADDING}",
+        bus.blobs.stream: f"{_objects(bus)}.C.{_PADDING}",
+    }
+
+
+# Overwriting.
+
+
+async def overwrite(stream: Stream, seqs: Iterable[int]) -> None:
+    """Overwrite and remove messages, in order. Those that are gone already are passed over.
+
+    The server writes a whole block again for each, so they go one at a time and other writes come between them.
+    A node that misses too much catches up without overwriting anything, so this waits for any that falls behind.
+    """
+    is_replicated = copies.is_replicated(await stream.info())
+    for seq in seqs:
+        if is_replicated:
+            _refuse_for(await copies.nodes_that_stay_behind(stream), stream)
+        await _delete(stream, seq, overwriting=True)
+
+
+async def _delete(stream: Stream, seq: int, *, overwriting: bool) -> None:
+    try:
+        await stream.connection.api(f"STREAM.MSG.DELETE.{stream.name}", {"seq": seq, "no_erase": not overwriting})
+    except Refused as error:
+        # The server has one code for a message that is missing and for one that it will not delete.
+        if error.code != _NO_SUCH_SEQUENCE and (error.code != _NOT_DELETED or await stream.get(seq=seq)):
+            raise
+
+
+async def overwrite_objects(bus: Bus, run_tokens: Collection[str], through: int) -> int:
+    """Overwrite the messages of some runs' objects up to a sequence of the object store, and count the objects.
+
+    An object's metadata goes after its chunks, so a second call finds whatever an interrupted one has left.
+    """
+    stream, prefix, runs, count = bus.blobs.stream, _objects(bus), set(run_tokens), 0
+    for subject in (await stream.list(f"{prefix}.M.*")).subjects:
+        if _run_of(subject) not in runs:
+            continue
+        versions = [message async for message in stream.walk(subject)]
+        chunks = [f"{prefix}.C.{nuid}" for nuid in set(filter(None, map(_nuid_in, versions)))]
+        seqs = [chunk.seq for pattern in chunks async for chunk in stream.walk(pattern, end=through)]
+        seqs += [version.seq for version in versions if version.seq <= through]
+        await overwrite(stream, seqs)
+        count += bool(seqs)
+    return count
+
+
+def _objects(bus: Bus) -> str:
+    return f"$O.{bus.settings.namespace}_blobs"
+
+
+def _run_of(metadata_subject: str) -> str | None:
+    with contextlib.suppress(ValueError):
+        return base64.urlsafe_b64decode(metadata_subject.rpartition(".")[2]).decode().partition("/")[0]
+    return None
+
+
+def _nuid_in(metadata: Message) -> str | None:
+    """Return the last token of the subject of an object's chunks. Any team can write metadata, so it is checked."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        if isinstance(nuid := json.loads(metadata.data)["nuid"], str) and nuid.isalnum():
+            return nuid
+    return None
+
+
+# Scrubbing.
+
+
+async def scrub(bus: Bus) -> None:
+    """Clear every node's files of the messages that were overwritten, and of every earlier version of a table row.
+
+    Each live row gets a new revision. The mesh may go on working, and this is safe to interrupt and to repeat.
+    """
+    began, streams = time.monotonic(), _streams_with_data(bus)
+    await _move_rows_to_new_blocks(bus.table.stream, streams[bus.table.stream], bus.blobs.largest_body)
+    with_an_old_index = [stream for stream in streams if not await _remove_index(stream)]
+    if replicated := [stream for stream in streams if copies.is_replicated(await stream.info())]:
+        await _compact_raft_logs({stream: streams[stream] for stream in replicated})
+        began = time.monotonic()  # Only now is every node known to have overwritten its messages.
+    if any([_awaits_a_new_index(await stream.info()) for stream in with_an_old_index]):
+        await asyncio.sleep(began + _INDEX_WRITTEN_WITHIN + _TIME_TO_WRITE_A_FILE - time.monotonic())
+
+
+async def _move_rows_to_new_blocks(table: Stream, padding: str, largest_body: int) -> None:
+    """Nothing is purged here. The server removes a block by itself when its last row has moved."""
+    end = await _fill_a_block(table, padding, largest_body)
+    await _delete(table, end, overwriting=False)
+    while (await table.bounds())[0] < end:
+        async for row in table.walk(">", end=end):
+            await _write_again(table, row)
+
+
+async def _fill_a_block(table: Stream, subject: str, size: int) -> int:
+    """Write one row again and again, which takes the room of only one. Return a sequence in a later block."""
+    info, written, seq = await table.info(), 0, 0
+    if (limit := info["config"]["max_bytes"]) > 0:  # Most of the room is left to the mesh.
+        size = max(min(size, (limit - info["state"]["bytes"]) // 4), _SMALLEST_PADDING)
+    while written <= _LARGEST_BLOCK + size:
+        try:
+            seq = (await table.connection.jetstream(subject, os.urandom(size), "Nats-TTL: 60s\r\n"))["seq"]
+            written += size
+        except StoreFull:
+            if (size := size // 2) < _SMALLEST_PADDING:
+                raise
+    table.note_shown(seq)
+    return seq
+
+
+async def _write_again(table: Stream, row: Message) -> None:
+    """Give a row a new revision, unless it has one by now. A row that was removed or has expired is dropped."""
+    seconds_left = math.inf
+    if kept_for := header(row.headers, "Nats-TTL"):
+        seconds_left = row.at + int(kept_for.removesuffix("s")) - table.now()
+    if not row.data or seconds_left <= 0:
+        await _delete(table, row.seq, overwriting=False)
+        return
+    # A full stream takes a row that is no larger than the one that it replaces, so the guard is short and never grows.
+    headers = f"Nats-Expected-Last-Subject-Sequence: {row.seq:018}\r\n"
+    if kept_for:
+        headers += f"Nats-TTL: {math.ceil(seconds_left)}s\r\n"
+    try:
+        table.note_shown((await table.connection.jetstream(row.subject, row.data, headers))["seq"])
+    except Refused as error:
+        if error.code != _WRONG_LAST_SEQUENCE:
+            raise
+
+
+async def _remove_index(stream: Stream) -> bool:
+    """Purge what lies before the first message, which is nothing. Return False if the server would ignore that."""
+    while (first := (await stream.bounds())[0]) > 1:
+        await stream.connection.api(f"STREAM.PURGE.{stream.name}", {"seq": first})
+        if (await stream.bounds())[0] == first:  # The server also ignores a purge that the first message has passed.
+            return True
+    return first == 0
+
+
+def _awaits_a_new_index(info: dict[str, Any]) -> bool:
+    """Return whether a stream that begins at sequence 1 has an index that the server is yet to write again."""
+    state = info["state"]
+    if not (gaps := state["last_seq"] - state["messages"]):  # Nothing was ever removed from it.
+        return False
+    if max(state.get("num_subjects", 0), gaps) > _LARGEST_INDEX:
+        raise Refusal(
+            f"the data is overwritten, but the server's index of {info['config']['name']} may still hold the ids of "
+            "the runs. At this size the server keeps that file for as long as it has the stream's very first message. "
+            "Prune the oldest runs, and try again."
+        )
+    return timestamp(info["ts"]) - timestamp(info["created"]) > _INDEX_FIRST_WRITTEN_AFTER
+
+
+async def _compact_raft_logs(streams: dict[Stream, str]) -> None:
+    for stream in streams:
+        _refuse_for(await copies.nodes_that_stay_behind(stream), stream)
+    retried_at = time.monotonic() + _RAFT_RETRIES_AFTER
+    for stream, subject in streams.items():
+        await _pad_raft_log(stream)
+        await copies.until_every_copy_has(stream, await _mark_the_end(stream, subject))
+    # A node compacts in the background, and does not tell when it has.
+    await asyncio.sleep(max(retried_at - time.monotonic(), 0) + _TIME_TO_WRITE_A_FILE)
+
+
+async def _pad_raft_log(stream: Stream) -> None:
+    """Purge long subjects that no message has. Each request is an entry of the Raft log, and needs no room to store.
+
+    The first block of padding ends the one that has the data. A compaction must then follow, and one block is spare.
+    """
+    size = min(_LARGEST_RAFT_PADDING, stream.connection.client.max_payload // 2)
+    for _ in range(0, _RAFT_BLOCK + _RAFT_COMPACTED_AFTER + _RAFT_BLOCK, size):
+        subject = f"{_PADDING}.{secrets.token_hex(size // 2)}"
+        await stream.connection.api(f"STREAM.PURGE.{stream.name}", {"filter": subject})
+
+
+async def _mark_the_end(stream: Stream, subject: str) -> int:
+    """Use up a sequence, which a node reaches only after it has carried out every earlier request."""
+    seq: int = (await stream.connection.jetstream(subject, b""))["seq"]
+    await stream.connection.api(f"STREAM.PURGE.{stream.name}", {"filter": subject})
+    return seq
