@@ -14,11 +14,13 @@ from handfast.bus.attachments import Attachments
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
 from handfast.bus.recent import RecentFacts
+from handfast.bus.scan import Scanner
 from handfast.bus.stream import Message, Stream, Write, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, TooLarge
+from handfast.core import labels
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
 from handfast.core.encoding import stored
@@ -83,7 +85,9 @@ class Log:
             deny_delete=True,
             max_consumers=MOST_CONSUMERS,
             republish=self._republish,
+            allow_direct=True,
         )
+        self._scanner = Scanner(self.stream)
         self.now = self.stream.now
         self._seen = RecentFacts(_CACHE_BYTES, _CACHE_SECONDS)
         self._stashed: LRUCache[str, str] = LRUCache(_CACHE_BYTES // 4, getsizeof=len)
@@ -110,10 +114,13 @@ class Log:
             changes["max_consumers"] = MOST_CONSUMERS
         if before.get("republish") != self._republish:
             changes["republish"] = self._republish
+        if not before["allow_direct"]:
+            changes["allow_direct"] = True
         after = (await self.stream.change(**changes))["config"] if changes else before
         said = {
             "max_consumers": f"The log now has room for {after['max_consumers']:,} consumers.",
             "republish": "The log now announces each fact with its data, which saves a read for each result.",
+            "allow_direct": "The log can now be read in batches, which the index of runs does.",
         }
         return [said[name] for name in changes if after[name] != before.get(name)]
 
@@ -281,6 +288,18 @@ class Log:
             if fact := _decode(message):
                 yield fact
 
+    async def scan(self, start: int, end: int) -> AsyncGenerator[list[Fact]]:
+        """Yield every fact from sequence `start` up to and including `end`, some hundreds at a time."""
+        async for messages in self._scanner.batches(start, end):
+            yield list(filter(None, map(_decode, messages)))
+
+    async def runs_in(self, start: int, end: int) -> AsyncGenerator[tuple[int, str]]:
+        """Yield the sequence and the run's token of each of those facts. This is much quicker than `scan`."""
+        async for messages in self._scanner.batches(start, end):
+            for message in messages:
+                if len(tokens := message.subject.split(".")) == 2 + len(Address._fields):
+                    yield message.seq, tokens[2]
+
     async def walk_back(self, pattern: Address, before: int | None = None) -> AsyncGenerator[Fact]:
         async for message in self.stream.walk_back(pattern.subject(self.prefix), before):
             if fact := _decode(message):
@@ -351,6 +370,9 @@ class Log:
     async def metadata(self, fact: Fact) -> str:
         """Return the run's metadata as JSON."""
         return await self._unstash(fact, "metadata") or "{}"
+
+    async def labels(self, root: Fact) -> dict[str, str]:
+        return labels.from_text(await self._unstash(root, "labels"))
 
     async def emits(self, outcome: Fact) -> str:
         """Return the events that are stored with an outcome, as JSON."""

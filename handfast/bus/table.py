@@ -1,4 +1,4 @@
-"""A small key-value table: the index of escalations and failures, and the state of breakers and rate limits."""
+"""A key-value table, which holds the indexes and the state that replicas share, such as that of a breaker."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from handfast.bus.stream import Message, Stream
 from handfast.contracts.exceptions import StoreFull
 
 S = TypeVar("S", bound=BaseModel)
+_LARGEST_VALUE = 500_000
 
 
 class Row(NamedTuple):
@@ -32,8 +33,25 @@ class Table:
         self.changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         """A process changes a row one change at a time, since each that loses a race must read the row again."""
         self.stream = Stream(
-            connection, f"{namespace}_table", subjects=[f"{self._prefix}>"], max_msgs_per_subject=1, allow_msg_ttl=True
+            connection,
+            f"{namespace}_table",
+            subjects=[f"{self._prefix}>"],
+            max_msgs_per_subject=1,
+            allow_msg_ttl=True,
+            allow_direct=True,
         )
+
+    def subject(self, key: str) -> str:
+        return self._prefix + key
+
+    @property
+    def largest_value(self) -> int:
+        return min(_LARGEST_VALUE, self._connection.client.max_payload // 2)
+
+    async def upgrade(self) -> None:
+        """Let a table that an older release created be read in batches."""
+        if not self.stream.stored_config["allow_direct"]:
+            await self.stream.change(allow_direct=True)
 
     async def get(self, key: str) -> Row:
         """A row that is not there has an empty value."""

@@ -42,7 +42,7 @@ COMMANDS = {
     "retire": Command(
         "status", "End an agent's subscription. Stopping it is not enough: events wait for a stopped agent."
     ),
-    "runs": Command("status", "List runs, newest first."),
+    "runs": Command("status", "List the runs that match every filter that is given, newest first."),
     "show": Command(
         "status",
         "Draw one run: its steps, how long each took, and whom it waits for. With --json, the events' data too.",

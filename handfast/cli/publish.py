@@ -10,6 +10,7 @@ from handfast.contracts.fields import with_fields
 from handfast.coordinator.answers import is_unhandled
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
+from handfast.core.labels import from_pairs
 
 
 async def publish(
@@ -19,6 +20,7 @@ async def publish(
     *,
     attach: Attached = None,
     run_id: str | None = None,
+    label: list[str] | None = None,
     to_run: str | None = None,
     key: str | None = None,
     wait: str | None = None,
@@ -33,6 +35,7 @@ async def publish(
         type: The event's type.
         file: Its data, as JSON. - is standard input. It may be left out if --attach gives every field.
         run_id: The run's id. Publishing the same event with the same id again starts nothing new.
+        label: A label by which to find and erase the run, as NAME=VALUE. Repeat it for several.
         to_run: Add the event to this run, instead of starting one. It needs --key.
         key: With --to-run, a name for the event. Adding the same event with the same key again adds nothing.
         wait: Wait for an event of this type that follows from this one, and print its data instead.
@@ -42,6 +45,8 @@ async def publish(
     """
     check_the_wait(wait, timeout)
     _check_the_run(to_run, key, run_id, token_budget)
+    if (labels := from_pairs(label)) and to_run is not None:
+        raise UsageError("--label is for a new run, since a run's labels never change.")
     if file is None and not attach:
         raise UsageError(
             "name a file of JSON with the event's data, or - for standard input. See `handfast publish --help`."
@@ -57,7 +62,9 @@ async def publish(
         if to_run is not None and key:
             run = await mesh.run(to_run).publish_json(type, data, key=key, version=version)
         else:
-            run = await mesh.publish_json(type, data, version=version, run_id=run_id, token_budget=token_budget)
+            run = await mesh.publish_json(
+                type, data, version=version, run_id=run_id, labels=labels, token_budget=token_budget
+            )
         for remark in await mesh.publisher.unknown_fields(type, data):
             complain(remark, "warning")
         if wait:

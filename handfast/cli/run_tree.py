@@ -17,6 +17,7 @@ from handfast.contracts.exceptions import HandfastError
 from handfast.coordinator.run import Run
 from handfast.coordinator.views.models import EventView, Moment, RunView, StepView, Usage
 from handfast.coordinator.views.models import Text as Spoken
+from handfast.core.labels import as_pairs
 
 _MARKS = {"completed": "✓", "waiting": "…", "failed": "✗", "cancelled": "-"}
 _WAITS = {
@@ -57,7 +58,7 @@ def draw(run: RunView) -> Text:
             Text(f"{spoken(run.duration)}, started {local_time(run.started)}", "dim"),
         ]
     )
-    lines = [heading, *_tree(run)]
+    lines = [heading, *[one_line(as_pairs(run.labels), "dim")] * bool(run.labels), *_tree(run)]
     if run.status == "unhandled":
         lines.append(one_line(f"No agent was subscribed to {run.type}."))
     if stop := run.cancellation:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from rich.text import Text
 
 from handfast.cli import output
 from handfast.cli.output import COLOURS, AsJson, local_time, plural, print_json, print_table, printable
 from handfast.cli.run_tree import draw
 from handfast.contracts.declarations import spoken
+from handfast.contracts.exceptions import suggestion
 from handfast.coordinator.mesh import Mesh
+from handfast.coordinator.times import time_from
 from handfast.coordinator.views.models import Text as Spoken
+from handfast.core.catalog import Catalog
+from handfast.core.labels import as_pairs, from_pairs
+from handfast.core.run import Status
 
 
 async def agents(*, retired: bool = False, json: AsJson = False) -> None:
@@ -90,18 +97,51 @@ async def retire(agent: str, /, *, abandon: bool = False) -> None:
         )
 
 
-async def runs(*, limit: int = 50, before: str | None = None, failed: bool = False, json: AsJson = False) -> None:
-    """List runs, newest first.
+async def runs(
+    *,
+    label: list[str] | None = None,
+    status: Status | None = None,
+    type: str | None = None,
+    waiting_on: str | None = None,
+    code: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
+    id_prefix: str | None = None,
+    limit: int = 50,
+    before: str | None = None,
+    failed: bool = False,
+    json: AsJson = False,
+) -> None:
+    """List the runs that match every filter that is given, newest first.
 
     Args:
+        label: A label that the run has, as NAME=VALUE. Repeat it for several.
+        status: The run's status.
+        type: The type of the run's first event.
+        waiting_on: An agent that has an open step in the run.
+        code: The code of a failure that counts against the run.
+        since: The earliest start, as a time such as 2030-01-31T09:00Z or an age such as 24h.
+        until: A time or an age before which the run started.
+        id_prefix: The start of the run's id.
         limit: How many to list.
         before: List the runs that are older than this one.
         failed: List only the runs that have a failure to redrive.
     """
+    filters: dict[str, Any] = {
+        "labels": from_pairs(label) or None,
+        "status": status,
+        "type": type,
+        "waiting_on": waiting_on,
+        "code": code,
+        "since": None if since is None else time_from(since, "--since"),
+        "until": None if until is None else time_from(until, "--until"),
+        "id_prefix": id_prefix,
+    }
     async with Mesh() as mesh:
-        found = await mesh.runs(limit, before=before, failed=failed)
+        found = await mesh.runs(limit, before=before, failed=failed, **filters)
     if json:
         return print_json(found)
+    has_labels = any(run.labels for run in found)
     rows = [
         [
             run.run_id,
@@ -110,10 +150,22 @@ async def runs(*, limit: int = 50, before: str | None = None, failed: bool = Fal
             local_time(run.started),
             spoken(run.duration),
             ", ".join(run.codes + run.waiting_on) or "-",
+            *[as_pairs(run.labels) or "-"] * has_labels,
         ]
         for run in found
     ]
-    return print_table(["run", "type", "status", "started", "took", "why"], rows, empty="There are no runs.")
+    columns = ["run", "type", "status", "started", "took", "why", *["labels"] * has_labels]
+    is_a_search = any(value is not None for value in filters.values())
+    empty = f"No run matches.{_misspelling(mesh.registry.catalog, type, waiting_on)}"
+    return print_table(columns, rows, empty=empty if is_a_search else "There are no runs.")
+
+
+def _misspelling(catalog: Catalog, event_type: str | None, agent: str | None) -> str:
+    if event_type and event_type not in (types := catalog.lineages.names):
+        return f" The registry has no event type {event_type!r:.200}.{suggestion(event_type, types)}"
+    if agent and not catalog.find(agent):
+        return f" No agent is registered as {agent!r:.200}.{suggestion(agent, map(catalog.name_of, catalog.agents))}"
+    return ""
 
 
 async def show(run: str, /, *, json: AsJson = False) -> None:

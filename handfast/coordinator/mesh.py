@@ -33,17 +33,17 @@ from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.roster import Roster
 from handfast.coordinator.run import Run
 from handfast.coordinator.schedules import ScheduleView, schedule_views, tick_by_hand
+from handfast.coordinator.search import Finder, search_for
 from handfast.coordinator.usage import USUAL_GROUPING, Tally, UsageRow
 from handfast.coordinator.views.audit import Audit, AuditRow
-from handfast.coordinator.views.description import Description
-from handfast.coordinator.views.models import AgentView, FailedRun, Reopened, RunSummary, UseView, moment
+from handfast.coordinator.views.models import AgentView, Reopened, RunSummary, UseView, moment
 from handfast.coordinator.views.versions import TypeView, VersionView, others_of, type_view, versions
 from handfast.core.bodies import Decision, Order, Ruling
-from handfast.core.entries import Fact
 from handfast.core.facts import ROOT, matching, run_token
 from handfast.core.lineage import Lineages
-from handfast.core.run import RunTree
+from handfast.core.run import RunTree, Status
 from handfast.core.uses import Use
+from handfast.engine.index import RunIndex
 from handfast.engine.publisher import Publisher, Start, model_of
 from handfast.registry import asyncapi
 from handfast.registry.gate.proposal import Proposal
@@ -89,6 +89,7 @@ class Mesh:
         self.registry = Registry(self.bus)
         self.reader = Reader(self.bus.log, self.registry, accepted=accept or {})
         gate = functools.partial(Baseline(self.bus, self.registry).admit_publisher, accept or {})
+        self.index = RunIndex(self.bus, self.registry)
         self.publisher = Publisher(self.bus.log, self.registry, self.settings.publisher, gate)
         self._inbox, self._recovery = Inbox(self.bus, self.registry), Recovery(self.bus, self.registry)
         self.early_views = EarlyViews(self.bus.log)
@@ -110,16 +111,18 @@ class Mesh:
         event: Event,
         *,
         run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
         metadata: Mapping[str, Any] | None = None,
         token_budget: int | None = None,
     ) -> Run:
         """Start a run. When this returns, the event is on disk.
 
         A `run_id` that was used before gives that run if the event is the same, and raises RunConflict if not.
+        `labels` are what `runs` and `handfast erase` find the run by, such as `{"customer": "C-7"}`.
         `token_budget` bounds what all the run's requests to models may use together.
         """
         sent, data = await self.publisher.encode(event)
-        return await self._start(Start(_or_new(run_id), metadata, token_budget), sent, data, type(event))
+        return await self._start(Start(_or_new(run_id), metadata, token_budget, labels=labels), sent, data, type(event))
 
     async def publish_json(
         self,
@@ -128,13 +131,14 @@ class Mesh:
         *,
         version: int | None = None,
         run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
         metadata: Mapping[str, Any] | None = None,
         token_budget: int | None = None,
         by: str | None = None,
     ) -> Run:
         """Like `publish`, for callers that have no model. The version is by default the highest registered."""
         sent, data = await self.publisher.accept_json(event_type, data, version)
-        return await self._start(Start(_or_new(run_id), metadata, token_budget, by), sent, data)
+        return await self._start(Start(_or_new(run_id), metadata, token_budget, by, labels=labels), sent, data)
 
     async def call(
         self,
@@ -142,6 +146,7 @@ class Mesh:
         event: Event | bytes,
         *,
         run_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
         metadata: Mapping[str, Any] | None = None,
         token_budget: int | None = None,
         by: str | None = None,
@@ -160,7 +165,9 @@ class Mesh:
             await self._prepare_call(agent, model)
         only = None if contract.join else contract
         sent, data = await self.publisher.accept_json(contract.input.name, event, version, only)
-        return await self._start(Start(_or_new(run_id), metadata, token_budget, by, contract), sent, data)
+        return await self._start(
+            Start(_or_new(run_id), metadata, token_budget, by, contract, labels=labels), sent, data
+        )
 
     async def tick(self, agent: str, *, at: datetime | None = None, force: bool = False) -> Run:
         """Run a scheduled agent or flow once, now, as a tick of its schedule would. Subscribers receive its output.
@@ -236,37 +243,49 @@ class Mesh:
         return await attachments_in(self.bus.log, (await self.run(run_id).tree()).facts, sha256)
 
     async def runs(
-        self, limit: int = 50, *, before: str | None = None, failed: bool = False, position: int | None = None
+        self,
+        limit: int = 50,
+        *,
+        labels: Mapping[str, str] | None = None,
+        status: Status | None = None,
+        type: str | None = None,
+        waiting_on: str | None = None,
+        code: str | None = None,
+        since: datetime | float | None = None,
+        until: datetime | float | None = None,
+        id_prefix: str | None = None,
+        before: str | None = None,
+        failed: bool = False,
+        position: int | None = None,
     ) -> list[RunSummary]:
-        """List the newest runs. `before` is the id of the last run of the previous page.
+        """List the newest runs that match every filter that is given.
 
-        With `failed`, the runs that have a failure to redrive, latest failure first. Each of those has a `position`,
-        which serves as `before` does even once its run has been redriven.
+        Args:
+            limit: How many runs to list.
+            labels: The labels that a run must have.
+            status: One of waiting, failed, completed, unhandled and cancelled.
+            type: The type of the run's first event.
+            waiting_on: An agent that has an open step in the run, also one that was called.
+            code: The code of a failure that counts against the run.
+            since: The earliest start, as a datetime or a POSIX time.
+            until: A time before which the run must have started.
+            id_prefix: The start of the run's id.
+            before: The id of the last run of the previous page.
+            failed: List only the runs that have a failure to redrive, latest failure first.
+            position: With `failed`, the `position` of the previous page's last run. It serves as `before` does, even
+                once that run has been redriven.
         """
         if position is not None and not failed:
             raise UsageError("only the failed runs are paged by position.")
-        previous = None if before is None else await self.run(before).tree()
-        catalog, alive = await self.registry.refresh(), await self.replicas()
-
-        async def of_failure(found: tuple[RunTree, int]) -> RunSummary | None:
-            tree, place = found
-            if tree.root is None:
-                return None
-            return FailedRun(**dict(await Description(self.bus, self.reader, tree, alive).summary()), position=place)
-
-        async def of_root(root: Fact) -> RunSummary | None:
-            if not root.address.is_root:
-                return None
-            known = [] if root.is_malformed else [root]
-            tree = RunTree((await self.bus.log.read(matching(root.address.run), known)).facts, catalog)
-            is_first = tree.root and tree.root.seq == root.seq  # A stray message may look like a second root.
-            return await Description(self.bus, self.reader, tree, alive).summary() if is_first else None
-
+        catalog = await self.registry.refresh()
+        search = search_for(catalog, labels, status, type, waiting_on, code, since, until, id_prefix)
+        finder = Finder(self.bus.log, self.index, self._recovery, catalog)
         if failed:
-            past = await self._recovery.position_of(previous) if previous and position is None else position
-            return await checked_in_batches(self._recovery.failed_runs(past=past), of_failure, limit)
-        roots = self.bus.log.walk_back(matching(agent=ROOT), previous.root.seq if previous and previous.root else None)
-        return await checked_in_batches(roots, of_root, limit)
+            previous = None if before is None or position is not None else await self.run(before).tree()
+            past = await self._recovery.position_of(previous) if previous else position
+            return await finder.failed(search, limit, past, await self.replicas())
+        seq = None if before is None else (await self.run(before).root()).seq
+        return await finder.newest(search, limit, seq, await self.replicas())
 
     async def calls_of(self, agent: str, *, by: str | None, among: int) -> AsyncGenerator[Run]:
         """Yield the runs that began with a call of an agent, newest first, among the latest of its input type."""

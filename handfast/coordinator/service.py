@@ -26,6 +26,7 @@ from handfast.coordinator.roster import Roster
 from handfast.coordinator.sidecar import SidecarApi
 from handfast.coordinator.usage import Tally
 from handfast.core.facts import NONE, OUT, ROOT, Address
+from handfast.engine.index import RunIndex
 from handfast.engine.joins import JoinDecider
 from handfast.engine.runner import Runner
 from handfast.engine.schedule import keep_ticking
@@ -152,6 +153,7 @@ class Service:
             cleanup.callback(
                 asyncio.create_task(Tally(self._bus, self._registry).keep_up(self._clients.has_asked)).cancel
             )
+            cleanup.callback(asyncio.create_task(RunIndex(self._bus, self._registry).keep_up()).cancel)
             cleanup.push_async_callback(SidecarApi(self._bus, self._registry).open().drain)
             if metrics.instruments:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
@@ -172,6 +174,7 @@ class Service:
         """Pass the gate and create the consumers first, so that an agent which cannot start is not left registered."""
         with contextlib.suppress(BusError):  # A team's user may not do this, and `handfast admin upgrade` then does.
             await self._bus.log.upgrade(keep_limit=True)
+            await self._bus.table.upgrade()
         deployed = [worker for worker in self._workers if worker.agent.name not in self._former]
         gate = LiveGate(self._bus, self._registry, [worker.agent for worker in deployed], backfill=self._backfill)
         reserved: list[Consumer] = []

@@ -165,6 +165,7 @@ class Catalog:
         self._reach: dict[tuple[frozenset[str], str | None, int], frozenset[str]] = {}
         self._certain: dict[tuple[str, str], bool] = {}
         self._changes: list[int] = []
+        self._first_affected: list[int] = []
         self.retirements = 0
         """Counts the retirements, after each of which a process stores its uses again."""
         self.revision = 0
@@ -177,6 +178,7 @@ class Catalog:
         self._reach.clear()
         self._certain.clear()
         bisect.insort(self._changes, record.at)
+        self._first_affected.append(NEXT if isinstance(record, Published) else record.at + 1)
         vars(self).pop("lineages", None)
         match record:
             case Deployed():
@@ -260,6 +262,7 @@ class Catalog:
         if contract.subscribes and all(subscription.until is not None for subscription in earlier):
             since = resumes_from or (1 if record.backfill and not earlier else record.at + 1)
             agent.subscriptions.append(Subscription(event_type, since))
+            self._first_affected[-1] = min(self._first_affected[-1], since)
             self._subscribers[event_type][log_name] = agent
 
     def _with_their_meanings(self, contract: Contract) -> list[Party]:
@@ -323,6 +326,10 @@ class Catalog:
 
     def reads_format_2(self, name: str) -> bool:
         return name in self.agents and self.agents[name].reads_format_2
+
+    def first_affected_since(self, revision: int) -> int:
+        """Return the first log sequence whose steps the records after this revision may have changed."""
+        return min(self._first_affected[revision:], default=NEXT)
 
     def owing(self, event_type: str, seq: int) -> list[str]:
         """The agents that owe a step for the event of this type at this log sequence."""

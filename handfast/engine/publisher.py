@@ -30,6 +30,7 @@ from handfast.contracts.exceptions import (
 from handfast.contracts.references import may_hold_files, with_inline_files
 from handfast.contracts.schema import documents
 from handfast.contracts.versions.changes import is_declared
+from handfast.core import labels
 from handfast.core.bodies import CallDetail
 from handfast.core.catalog import Catalog
 from handfast.core.encoding import draft
@@ -60,6 +61,7 @@ class Start(NamedTuple):
     called: Contract | None = None
     is_a_tick: bool = False
     """The event is for the `called` agent alone, and yet subscribers receive what comes of it."""
+    labels: Mapping[str, str] | None = None
 
 
 class Publisher:
@@ -138,9 +140,11 @@ class Publisher:
             raise UsageError(f"the token budget is {token_budget!r}, and must be a whole number, zero or more.")
         if not isinstance(run_id, str):
             raise UsageError(f"run_id={run_id!r} must be text. Pass it through str().")
-        token = run_token(run_id)
+        token, given = run_token(run_id), labels.checked(start.labels)
         attributes = await self._log.stash(token, "metadata", metadata_json(start.metadata)) if start.metadata else {}
         attributes |= await self._log.stash(token, "correlationid", run_id)
+        if given:
+            attributes |= await self._log.stash(token, "labels", labels.to_text(given))
         attributes |= run_attributes(token_budget)
         entry = Output(
             type=sent.name, version=sent.version, called=self._registry.catalog.log_name(called.name) if called else ""
@@ -154,6 +158,11 @@ class Publisher:
             written = await self.store(address, entry, data, attributes, f"the run id {run_id!r:.200}", model)
         if is_private:
             await self._log.append(Step(entry.called, written.fact).draft(TO, Call(), CallDetail()))
+        if given and not written.ours and not given.items() <= (await self._log.labels(written.fact)).items():
+            raise RunConflict(
+                f"this event is published already as run {run_id!r:.200}, but with other labels, and a run's labels "
+                "never change. Do not send it again."
+            )
         return written
 
     async def store(

@@ -43,6 +43,8 @@ from handfast.core.entries import TOOL, TURN, Fact
 from handfast.core.facts import LATER, ROOT
 from handfast.core.run import RunTree
 from handfast.core.step import Status, Step
+from handfast.core.summary import Summary, summarise
+from handfast.engine.index import with_text
 from handfast.llm.budget import budget_of
 from handfast.llm.history import ModelTurn, ToolCall
 from handfast.registry.reader import Reader
@@ -50,6 +52,20 @@ from handfast.telemetry import traces
 
 if TYPE_CHECKING:
     from handfast.flows.path import Visit
+
+
+def summary_view(summary: Summary, catalog: Catalog, alive: Counter[str], now: float) -> RunSummary:
+    state = summary.state
+    return RunSummary(
+        run_id=summary.run_id or "",
+        type=state.type,
+        status=state.status,
+        started=moment(summary.at),
+        duration=round((now if state.working or state.gathering else summary.last_at) - summary.at, 6),
+        waiting_on=state.waiting_on(catalog, alive),
+        codes=list(state.codes),
+        labels=dict(summary.labels),
+    )
 
 
 @dataclass
@@ -68,29 +84,9 @@ class Description:
         return undo.undoings(self.tree)
 
     async def summary(self) -> RunSummary:
-        tree, root = self.tree, self.tree.root
-        assert root
-        undos = [one.undo for one in self._undoings if one.undo]
-        open_steps = [step for step in (*tree.steps, *undos) if step.is_open()]
-        # A live join that waits for others is not itself what the run is waiting on.
-        names = {step: tree.name_of(step) for step in open_steps}
-        waiting_on = {
-            name for step, name in names.items() if not (self.alive[name] and self._waits.is_for_other_agents(step))
-        }
-        if not names:  # An undo that is due and has not begun waits for its agent, and a cancelled call may finish.
-            open_steps = [one.step for one in undo.Plan(tree).due()]
-            open_steps += [step for step in tree.calls.values() if tree.cancellation and step.is_finishing]
-            waiting_on = {tree.catalog.name_of(step.agent) for step in open_steps}
-        return RunSummary(
-            run_id=await self.bus.log.run_id(root),
-            type=root.address.label,
-            status=tree.status,
-            started=moment(root.at),
-            duration=round((self.bus.log.now() if open_steps else tree.facts[-1].at) - root.at, 6),
-            waiting_on=sorted(waiting_on or set(names.values())),
-            codes=list(dict.fromkeys(step.code or "?" for step in (*tree.failures, *undos) if step.failed))
-            + [Retired.__error_code__] * any(one.is_abandoned and not one.undo for one in self._undoings),
-        )
+        assert self.tree.root
+        summary = await with_text(self.bus.log, summarise(self.tree), self.tree.root)
+        return summary_view(summary, self.tree.catalog, self.alive, self.bus.log.now())
 
     async def whole(self, *, data: bool) -> RunView:
         log, root = self.bus.log, self.tree.root

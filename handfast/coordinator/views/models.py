@@ -202,6 +202,7 @@ class RunSummary(BaseModel):
     waiting_on: list[str]
     codes: list[str]
     """The codes of the failures that count against the run."""
+    labels: dict[str, str]
 
 
 class FailedRun(RunSummary):

@@ -16,7 +16,7 @@ from handfast.coordinator.views.steps import (
     LADDER_WAITS,
 )
 from handfast.core.entries import QUEUED, Wait
-from handfast.core.join import due, waits_for, waits_only_for_agents
+from handfast.core.join import due, waits_for
 from handfast.core.run import RunTree
 from handfast.core.step import Step, opens_a_step
 from handfast.engine.admission import circuit_of, pace_of
@@ -31,10 +31,6 @@ class Waits:
     alive: Counter[str]
     _heads: dict[str, dict[int, int]] = field(default_factory=dict)
     """For each line that has been read, the place that each of its places is behind."""
-
-    def is_for_other_agents(self, step: Step) -> bool:
-        spec = self.tree.join_of(step)
-        return spec is not None and step.gathering and waits_only_for_agents(spec, step, self.tree)
 
     def _awaited(self, step: Step) -> list[str]:
         spec = self.tree.join_of(step)

@@ -1,0 +1,186 @@
+"""The stored form of the index of runs.
+
+A page holds the summaries of the runs that began in one fixed range of the log. Its outline is a small row that says
+what a search could find there, so a search reads every outline and only the pages that may have a match. The head says
+how far into the log the pages go.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from hashlib import blake2b
+
+from pydantic import BaseModel
+
+from handfast.core.summary import Search, State, Summary
+
+FORMAT = 1
+FACTS_IN_A_PAGE = 4096
+_HASH_BYTES = 3
+_EXTRA_CHARACTERS = 2
+"""An outline keeps this much more of an id than tells it from its neighbours, so that few pages match by chance."""
+_USUAL_GROWTH = 8.0
+"""Until a run of a type has completed, one is expected to take this many times the room of its first event."""
+
+
+class Head(BaseModel, frozen=True):
+    format: int = FORMAT
+    through: int = 0
+    """The pages have every run as it stood at this log sequence, or later. What they have past it does not count."""
+    revision: int = 0
+    """This is the revision of the catalog by which the runs were summarised."""
+    removals: int = 0
+    """This goes up when runs are removed or the index is rebuilt, so that nobody stores what they read before."""
+    in_doubt: int = 0
+    """The runs that began up to this sequence may have been removed, and are looked for in the log when found."""
+    keeper: str = ""
+    """This process has lately brought the index up to date, so the others leave that to it."""
+    growth: dict[str, float] = {}
+    """For each event type, this is how many times the room of its first event a completed run takes."""
+    needed: int = 0
+    """The open runs are expected to add this many bytes to the log."""
+
+    def growth_of(self, event_type: str) -> float:
+        return self.growth.get(event_type, _USUAL_GROWTH)
+
+    def still_needed_by(self, summary: Summary) -> float:
+        state = summary.state
+        return 0 if state.is_at_rest else max(summary.first_size * self.growth_of(state.type) - summary.size, 0)
+
+    def with_sizes_of(self, outlines: Iterable[Outline]) -> Head:
+        totals: dict[str, list[int]] = {}
+        for outline in outlines:
+            for event_type, sizes in outline.sizes.items():
+                totals[event_type] = list(map(sum, zip(totals.get(event_type, [0] * 4), sizes, strict=True)))
+        known = self.growth | {name: round(done / first, 2) for name, (*_, first, done) in totals.items() if first}
+        head = self.model_copy(update={"growth": known})
+        needed = sum(max(first * head.growth_of(name) - so_far, 0) for name, (first, so_far, *_) in totals.items())
+        return head.model_copy(update={"needed": int(needed)})
+
+
+def page_of(seq: int) -> int:
+    return seq // FACTS_IN_A_PAGE
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _states(stored: list[list[object]]) -> list[State]:
+    return [State._make(tuple(field) if isinstance(field, list) else field for field in state) for state in stored]
+
+
+def encode_page(summaries: Sequence[Summary], largest: int) -> bytes:
+    """Return a page of at most `largest` bytes. If it has to, it leaves out the longest ids and labels."""
+    states = {state: number for number, state in enumerate(dict.fromkeys(one.state for one in summaries))}
+    rows = [[*one[:6], states[one.state], *one[7:]] for one in summaries]
+    with_text = None
+    while len(page := zlib.compress(_json([list(states), *zip(*rows, strict=True)]), 1)) > largest:
+        if with_text is None:
+            with_text = sorted(rows, key=lambda row: len(_json(row[7:])))
+        if not with_text:
+            break
+        for row in with_text[len(with_text) // 2 :]:
+            row[7:] = None, {}, ""
+        del with_text[len(with_text) // 2 :]
+    return page
+
+
+def decode_page(page: bytes) -> list[Summary]:
+    """Return a page's summaries, oldest first. Raises ValueError if it is damaged."""
+    try:
+        stored_states, *columns = json.loads(zlib.decompress(page))
+        columns[6] = map(_states(stored_states).__getitem__, columns[6])
+        return list(map(Summary._make, zip(*columns, strict=True)))
+    except (zlib.error, TypeError, IndexError) as error:
+        raise ValueError from error
+
+
+@lru_cache(1024)
+def _hash(name: str, value: str, status: str) -> bytes:
+    """The status is part of the hash, so a common label with a rare status matches few pages."""
+    return blake2b(f"{name}={value}\0{status}".encode(errors="surrogatepass"), digest_size=_HASH_BYTES).digest()
+
+
+def _as_a_line(run_id: str) -> bytes:
+    return run_id.encode(errors="surrogatepass").replace(b"\n", b"\0")
+
+
+def _shortened(ids: list[bytes]) -> Iterator[bytes]:
+    shared = [0, *(len(os.path.commonprefix(pair)) for pair in itertools.pairwise(ids)), 0]  # noqa: RUF071
+    for run_id, neighbours in zip(ids, itertools.pairwise(shared), strict=True):
+        yield run_id[: max(neighbours) + 1 + _EXTRA_CHARACTERS]
+
+
+def encode_outline(summaries: Sequence[Summary], largest: int) -> bytes:
+    """Return the outline of a page that is not empty, given whole summaries."""
+    sizes: dict[str, list[int]] = {}
+    for one in summaries:
+        if not one.state.is_at_rest or one.state.status == "completed":
+            sums, place = sizes.setdefault(one.state.type, [0] * 4), 2 * one.state.is_at_rest
+            sums[place] += one.first_size
+            sums[place + 1] += one.size
+    hashes = b"".join(sorted({_hash(*pair, one.state.status) for one in summaries for pair in one.labels.items()}))
+    ids = sorted({_as_a_line(one.run_id or "") for one in summaries})
+    start = os.path.commonprefix(ids) or b""  # noqa: RUF071
+    rest = b"\n".join(_shortened([run_id[len(start) :] for run_id in ids]))
+    times = min(one.at for one in summaries), max(one.at for one in summaries)
+    states = _json(list(dict.fromkeys(one.state for one in summaries)))
+    # What has no room is left out, and then any label or id may be on the page.
+    for kept in ((hashes, start, rest), (hashes, b"", b""), (b"", b"", b"")):
+        lead = _json([*times, len(kept[0]) if kept[0] == hashes else -1, sizes])
+        if len(outline := b"%b\n%b\n%b%b\n%b" % (lead, states, *kept)) <= largest:
+            break
+    return outline
+
+
+_states_in = lru_cache(1024)(lambda text: _states(json.loads(text)))
+
+
+class Outline:
+    """Raises ValueError if the row is damaged."""
+
+    def __init__(self, row: bytes) -> None:
+        lead, states, self._rest = row.split(b"\n", 2)
+        try:
+            self.first_at, self.last_at, self._hashes, sizes = json.loads(lead.decode())
+            self.states: list[State] = _states_in(states)
+        except TypeError as error:
+            raise ValueError from error
+        self.sizes: dict[str, list[int]] = sizes
+        """For each type, these are the sums of `first_size` and `size` over the open runs, and the completed ones."""
+
+    def may_match(self, search: Search) -> bool:
+        if self.last_at < search.since or self.first_at >= search.until:
+            return False
+        statuses = {state.status for state in self.states if search.allows(state)}
+        if not any(all(self._may_have(*pair, status) for pair in search.labels.items()) for status in statuses):
+            return False
+        return not search.id_prefix or self._may_have_an_id(_as_a_line(search.id_prefix))
+
+    def _may_have(self, name: str, value: str, status: str) -> bool:
+        return self._hashes < 0 or self._rest.find(_hash(name, value, status), 0, self._hashes) >= 0
+
+    @cached_property
+    def _start_of_every_id(self) -> bytes:
+        return self._rest[max(self._hashes, 0) : self._rest.index(b"\n", max(self._hashes, 0))]
+
+    def _may_have_an_id(self, prefix: bytes) -> bool:
+        """Search the sorted lines where they lie, since splitting them would take most of a search's time."""
+        start, lines = self._start_of_every_id, self._rest
+        if not prefix.startswith(start):
+            return start.startswith(prefix)
+        prefix, low, high = prefix[len(start) :], max(self._hashes, 0) + len(start) + 1, len(lines)
+        while low <= high:
+            begin = lines.rfind(b"\n", low - 1, (low + high) // 2) + 1
+            end = found if (found := lines.find(b"\n", begin, high)) >= 0 else high
+            line = lines[begin:end]
+            if line.startswith(prefix) or prefix.startswith(line):
+                return True
+            low, high = (end + 1, high) if line < prefix else (low, begin - 1)
+        return False
