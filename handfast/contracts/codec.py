@@ -3,6 +3,8 @@
 Pydantic does the work. On its own it rounds each fractional number to a float before any field sees it, and it carries
 only bytes that are valid UTF-8. So a codec gives the rare document that needs more to a copy of the type's schema,
 which reads numbers from their digits, and other bytes from the object `{"base64": ...}`.
+
+A large document goes to a copy of the schema that stops early, so that refusing it costs no more than reading it.
 """
 
 from __future__ import annotations
@@ -25,19 +27,16 @@ from pydantic_core import PydanticSerializationUnexpectedValue, SchemaSerializer
 
 from handfast.contracts import jsontext
 from handfast.contracts.blobs import JsonWithBlobs, may_refer, reading_from, with_source_of, with_written_blobs
+from handfast.contracts.core_schemas import CONTAINERS, REFUSED, Core, failing_fast, rewritten, without_errors
 from handfast.contracts.equality import Change, Comparison, ComparisonAsText
-from handfast.contracts.exceptions import FieldProblem, InvalidEvent
+from handfast.contracts.exceptions import LARGE_DOCUMENT, FieldProblem, InvalidEvent
 from handfast.contracts.jsontext import START_OF_A_NUMBER
 
-Core = dict[str, Any]
-
 BASE64 = "base64"
-_NOT_SCHEMAS = frozenset({"metadata", "serialization", "default", "config", "expected", "members"})
 _STRICT_IN_JSON_TOO = frozenset({"str", "int", "float", "bool"})
 _WRITTEN_AS_TEXT = frozenset({"date", "time", "datetime", "timedelta", "uuid", "url", "multi-host-url", "enum"})
-_CONTAINERS = {"list", "tuple", "set", "frozenset", "deque", "dict", "frozendict", "ordered-dict", "counter"}
 _MAY_BE_STRICT = (
-    _WRITTEN_AS_TEXT | _CONTAINERS | {"bytes", "decimal", "fraction", "complex", "model", "dataclass", "typed-dict"}
+    _WRITTEN_AS_TEXT | CONTAINERS | {"bytes", "decimal", "fraction", "complex", "model", "dataclass", "typed-dict"}
 )
 
 # For each kind of field, these patterns match the JSON that Pydantic alone may misread.
@@ -67,7 +66,7 @@ class Codec:
         self._schema, self._config, self._model = schema, config, model
         self._validate = model.model_validate_json if model else SchemaValidator(schema, config).validate_json
         self._kinds = kinds = set[str]()
-        _rewritten(schema, functools.partial(_note_kind, kinds))
+        rewritten(schema, functools.partial(_note_kind, kinds))
         beyond = [pattern for kind, pattern in _BEYOND_PYDANTIC.items() if kind in kinds]
         suspect = sorted({pattern for kind, pattern in _SUSPECT.items() if kind in kinds})
         self._is_suspect, self._is_beyond = _searcher(*beyond, *suspect), _searcher(*beyond)
@@ -82,9 +81,17 @@ class Codec:
         if type(data) is JsonWithBlobs:
             with reading_from(data.source):
                 return self.read(bytes(data))
+        is_large = len(data) > LARGE_DOCUMENT
         if self._is_suspect and self._is_suspect(data) and (parsed := self._parse_if_needed(data)):
-            return self._exact_validator.validate_python(parsed[0])
-        return self._validate(data)
+            return (self._exact_validator_of_large if is_large else self._exact_validator).validate_python(parsed[0])
+        return self._read_large(data) if is_large else self._validate(data)
+
+    def _read_large(self, data: bytes) -> Any:
+        """Take the errors from the parsed document, since each error in JSON gets its own copy of what it is about."""
+        if (value := self._validate_large(data)) is not REFUSED:
+            return value
+        self._exact_validator_of_large.validate_python(pydantic_core.from_json(data))
+        return self._validator_for(self._failing_fast).validate_json(data)  # Only its JSON form is refused.
 
     def _parse_if_needed(self, data: bytes) -> list[Any]:
         """Return a list of the parsed document, or an empty list if Pydantic reads it well by itself."""
@@ -140,17 +147,41 @@ class Codec:
 
     @functools.cached_property
     def _exact_validator(self) -> SchemaValidator:
-        exact = functools.partial(_exact, self._schema.get("definitions", []))
-        return SchemaValidator(_rewritten(self._schema, exact, self._config), self._config, _use_prebuilt=False)
+        return self._exact_validator_for(self._schema)
+
+    @functools.cached_property
+    def _exact_validator_of_large(self) -> SchemaValidator:
+        return self._exact_validator_for(self._failing_fast)
+
+    def _exact_validator_for(self, schema: Core) -> SchemaValidator:
+        exact = functools.partial(_exact, schema.get("definitions", []))
+        return self._validator_for(rewritten(schema, exact, self._config))
+
+    def _validator_for(self, copy: Core) -> SchemaValidator:
+        return SchemaValidator(copy, self._config, _use_prebuilt=False)
+
+    @functools.cached_property
+    def _failing_fast(self) -> Core:
+        return failing_fast(self._schema, self._config)
+
+    @functools.cached_property
+    def _validate_large(self) -> Callable[[bytes], Any]:
+        if self._model and _reads_in_its_own_way(self._model):
+            return self._validate
+        return self._validator_for(without_errors(self._failing_fast)).validate_json
 
     @functools.cached_property
     def _binary_serializer(self) -> SchemaSerializer:
-        return SchemaSerializer(_rewritten(self._schema, _binary, self._config), self._config, _use_prebuilt=False)
+        return SchemaSerializer(rewritten(self._schema, _binary, self._config), self._config, _use_prebuilt=False)
 
     @functools.cached_property
     def has_generated_defaults(self) -> bool:
         """Whether a field anywhere in the type has a default factory that may give another value each time."""
         return "generated" in self._kinds
+
+
+def _reads_in_its_own_way(model: type[BaseModel]) -> bool:
+    return any("model_validate_json" in vars(base) for base in model.__mro__ if base is not BaseModel)
 
 
 def codec_of(model: type[BaseModel]) -> Codec:
@@ -250,19 +281,6 @@ def _searcher(*patterns: str) -> Callable[[bytes], bool] | None:
     return jsontext.json_searcher("|".join(patterns)) if patterns else None
 
 
-def _rewritten(node: Any, rewrite: Callable[[Core, Core, Mapping[str, Any]], Any], config: Any = None) -> Any:
-    """Return a copy of a core schema. `rewrite` is given each part's copy, its original, and its model's settings."""
-    if isinstance(node, list | tuple):
-        return type(node)(_rewritten(item, rewrite, config) for item in node)
-    if not isinstance(node, dict):
-        return node
-    if not isinstance(node.get("type"), str):
-        return {key: _rewritten(item, rewrite, config) for key, item in node.items()}
-    config = node.get("config", config) or {}
-    copy = {key: item if key in _NOT_SCHEMAS else _rewritten(item, rewrite, config) for key, item in node.items()}
-    return rewrite(copy, node, config)
-
-
 def _note_kind(kinds: set[str], node: Core, _: Core, config: Mapping[str, Any]) -> Core:
     kinds.add(node["type"])
     if node.get("default_factory") not in (None, list, dict, set, frozenset, tuple):
@@ -282,7 +300,7 @@ def _exact(definitions: list[Core], node: Core, original: Core, config: Any) -> 
     if kind in _MAY_BE_STRICT:
         node["strict"] = False
     if keys := node.get("keys_schema"):  # A key is text in JSON, whatever its type.
-        node["keys_schema"] = _rewritten(keys, _lax)
+        node["keys_schema"] = rewritten(keys, _lax)
     if before := _BEFORE.get(kind):
         return core_schema.no_info_before_validator_function(before, node, ref=node.pop("ref", None))
     if kind == "union" or (kind in _WRITTEN_AS_TEXT and original.get("strict", config.get("strict"))):

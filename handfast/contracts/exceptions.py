@@ -6,9 +6,15 @@ import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 MOST_PROBLEMS_SHOWN = 20
+MOST_PROBLEMS_KEPT = 100
+LARGE_DOCUMENT = 8 * 1024
+"""A document of more bytes than this is not searched for all its problems, but only for the first few."""
+
+_LONGEST_KEY = 200
+_LONGEST_MESSAGE = 2000
 
 _PYDANTIC_KINDS = {
     "missing": "missing",
@@ -35,6 +41,16 @@ class FieldProblem(BaseModel, frozen=True):
     expected: str | int | None = None
     """This is the type, format, pattern or number of items that a JSON Schema asks for, if the kind has one."""
 
+    @field_validator("path")
+    @classmethod
+    def _with_short_keys(cls, path: tuple[str | int, ...]) -> tuple[str | int, ...]:
+        return tuple(cut(part, _LONGEST_KEY) if isinstance(part, str) else part for part in path)
+
+    @field_validator("message")
+    @classmethod
+    def _short(cls, message: str) -> str:
+        return cut(message, _LONGEST_MESSAGE)
+
     def __str__(self) -> str:
         return f"{field_path(self.path)}: {self.message}"
 
@@ -44,6 +60,10 @@ class FieldProblem(BaseModel, frozen=True):
         name = error["type"]
         kind = "type" if name.endswith(("_type", "_parsing")) else _PYDANTIC_KINDS.get(name, "invalid")
         return cls(path=error["loc"], kind=kind, message=error["msg"])
+
+
+def cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"
 
 
 class HandfastError(Exception):
@@ -165,13 +185,14 @@ def field_path(parts: Iterable[str | int]) -> str:
 def listed(problems: Sequence[str | FieldProblem], separator: str = "; ") -> str:
     hidden = len(problems) - MOST_PROBLEMS_SHOWN
     shown = [str(problem) for problem in problems[:MOST_PROBLEMS_SHOWN]]
-    return separator.join(shown + ([f"and {hidden} more"] if hidden > 0 else []))
+    more = "many" if len(problems) >= MOST_PROBLEMS_KEPT else hidden
+    return separator.join(shown + ([f"and {more} more"] if hidden > 0 else []))
 
 
 def field_problems(error: ValidationError) -> list[FieldProblem]:
-    """Return a problem for each field that Pydantic refused."""
+    """Return a problem for each of the first fields that Pydantic refused."""
     found = error.errors(include_url=False, include_input=False, include_context=False)
-    return [FieldProblem.from_pydantic(one) for one in found]
+    return [FieldProblem.from_pydantic(one) for one in found[:MOST_PROBLEMS_KEPT]]
 
 
 def explain(error: ValidationError) -> str:

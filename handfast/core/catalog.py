@@ -287,7 +287,7 @@ class Catalog:
         """Do as `find` does, and raise NotFound with the nearest name if there is none."""
         if (agent := self.find(name)) is None:
             hint = suggestion(name, self._log_names) or " `handfast agents` lists them."
-            raise NotFound(f"no agent is registered as {name!r}.{hint}")
+            raise NotFound(f"no agent is registered as {name!r:.200}.{hint}")
         return agent
 
     def contract(self, name: str) -> Contract | None:

@@ -21,23 +21,10 @@ from pydantic import AnyUrl, Field, TypeAdapter, ValidationError
 
 from handfast.contracts import jsontext
 from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, FieldProblem, InvalidEvent, field_problems, suggestion
-from handfast.contracts.schema import rebuilt
+from handfast.contracts.schema import rebuilt, violations
 from handfast.contracts.schema.json_schema import Schema, resolve, with_other_forms
 from handfast.contracts.schema.navigation import field_of, inlined, items_of, kinds, options, union
 
-_LONGEST_MESSAGE = 200
-_KINDS = {
-    "type": "type",
-    "format": "format",
-    "pattern": "pattern",
-    "minItems": "too_few_items",
-    "maxItems": "too_many_items",
-    **dict.fromkeys(("additionalProperties", "unevaluatedProperties"), "unknown"),
-    **dict.fromkeys(("minLength", "maxLength"), "length"),
-    **dict.fromkeys(("enum", "const"), "choice"),
-    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "range"),
-}
-"""This maps a keyword of JSON Schema to the kind of problem that breaking it is."""
 _FORMATS: dict[str, Any] = {
     "date-time": datetime,
     "date": date,
@@ -73,7 +60,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise InvalidEvent(f"the key {key!r} appears twice in one object. Remove one of them.")
+        raise InvalidEvent(f"the key {key!r:.200} appears twice in one object. Remove one of them.")
     return value
 
 
@@ -135,7 +122,9 @@ def _worded(refused: list[FieldProblem], by_schema: list[FieldProblem]) -> list[
     for problem in refused:
         path = tuple(part for part in problem.path if part not in (rebuilt.MEMBER, "[key]"))
         alike = worded.get((path, problem.kind)) or (at_a_path.get(path) if problem.kind in _OF_FORM else None)
-        if alike or rebuilt.MEMBER not in problem.path:
+        if not alike and problem.kind == "invalid" and (inside := _inside(path, by_schema)):
+            found += inside
+        elif alike or rebuilt.MEMBER not in problem.path:
             found.append(alike or problem.model_copy(update={"path": path}))
         else:
             in_unions.setdefault((path, problem.kind in _OF_FORM), problem.model_copy(update={"path": path}))
@@ -144,19 +133,36 @@ def _worded(refused: list[FieldProblem], by_schema: list[FieldProblem]) -> list[
     return list(dict.fromkeys(found or in_unions.values()))
 
 
+def _inside(path: tuple[str | int, ...], found: list[FieldProblem]) -> list[FieldProblem]:
+    return [problem for problem in found if len(problem.path) > len(path) and problem.path[: len(path)] == path]
+
+
 def problems(schema: Schema, value: Any) -> list[FieldProblem]:
-    """Return a problem for each field of `value` that the schema refuses."""
+    """Return a problem for each field of `value` that the schema refuses, or the first few if the value is large."""
     return checker(schema)(value)
 
 
 def checker(schema: Schema) -> Callable[[Any], list[FieldProblem]]:
-    errors_in = validator(schema).iter_errors
-    return lambda value: list(dict.fromkeys(found for one in errors_in(value) for found in _describe(one)))
+    whole = validator(schema)
+
+    def check(value: Any) -> list[FieldProblem]:
+        if whole.is_valid(value):
+            return []
+        if not violations.is_large(value):
+            return list(dict.fromkeys(violations.in_a_small_value(whole, value)))
+        root = with_other_forms(schema)
+        return violations.Search(root, jsonschema_rs.validator_map_for(root, **_options())).first_problems(value)
+
+    return check
 
 
 def validator(schema: Schema) -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for(with_other_forms(schema), **_options())
+
+
+def _options() -> dict[str, Any]:
     formats = {name: _as_pydantic_reads(kind) for name, kind in _FORMATS.items()}
-    return jsonschema_rs.validator_for(with_other_forms(schema), formats=formats, validate_formats=True, offline=True)
+    return {"formats": formats, "validate_formats": True, "offline": True}
 
 
 @functools.cache
@@ -172,42 +178,6 @@ def _as_pydantic_reads(kind: type) -> Callable[[str], bool]:
         return True
 
     return accepts
-
-
-def _distance(errors: list[jsonschema_rs.ValidationError]) -> tuple[bool, int, int]:
-    """Of a union's members, the one that was meant has the right tag, and got deepest with the fewest complaints."""
-    has_another_tag = any(isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Constant) for error in errors)
-    return has_another_tag, -max(len(error.instance_path) for error in errors), len(errors)
-
-
-def _describe(error: jsonschema_rs.ValidationError) -> Iterator[FieldProblem]:
-    kind, path = error.kind, error.instance_path
-    if isinstance(kind, jsonschema_rs.ValidationErrorKind.Required):
-        yield FieldProblem(path=(*path, kind.property), kind="missing", message="is required")
-    elif isinstance(kind, jsonschema_rs.ValidationErrorKind.AnyOf | jsonschema_rs.ValidationErrorKind.OneOfNotValid):
-        meant = min(kind.context, key=_distance)
-        for inner in meant:
-            yield from _describe(inner)
-    else:
-        message = error.message
-        if len(message) > _LONGEST_MESSAGE:
-            message = f"{message[:60]}…{message[-120:]}"
-        word = _KINDS.get(kind.name, "invalid")
-        yield FieldProblem(path=tuple(path), kind=word, message=message, expected=_expected(kind))
-
-
-def _expected(kind: jsonschema_rs.ValidationErrorKind) -> str | int | None:
-    """Return what the schema asks for, so that a form can say it in its own words."""
-    kinds = jsonschema_rs.ValidationErrorKind
-    if isinstance(kind, kinds.Type):
-        return " or ".join(kind.types)
-    if isinstance(kind, kinds.Format):
-        return kind.format
-    if isinstance(kind, kinds.Pattern):
-        return kind.pattern
-    if isinstance(kind, kinds.MinItems | kinds.MaxItems):
-        return kind.limit
-    return None
 
 
 def with_integers(value: Any) -> Any:
