@@ -23,6 +23,7 @@ from handfast.demo import traffic
 from handfast.settings import Settings
 
 TEAMS = ("sales", "finance", "legal", "support", "renewals")
+_TOKEN_SETTINGS = ("HANDFAST_TOKEN", "HANDFAST_TOKENS_FILE")
 _PATIENCE = 120
 _MOST_WAITING = 5
 _SECONDS_BETWEEN_RENEWALS = 3
@@ -58,8 +59,8 @@ def demo(*, data: Path | None = None, console: bool = False, port: int | None = 
         asyncio.run(_renew(Mesh(settings=Settings(url=server.url)), services, folder))
         if console:
             show("\nMore customers now ask to renew, and some wait for you in the inbox. Ctrl-C ends the demo.")
-            token = {name: os.environ[name] for name in ("HANDFAST_TOKEN",) if name in os.environ}
-            services["gateway"] = start_gateway(port, environment | token)
+            tokens = {name: os.environ[name] for name in _TOKEN_SETTINGS if name in os.environ}
+            services["gateway"] = start_gateway(port, environment | tokens)
             with contextlib.suppress(KeyboardInterrupt):
                 asyncio.run(_keep_renewing(Mesh(settings=Settings(url=server.url)), services["gateway"]))
 

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -64,9 +65,19 @@ async def _serve(host: str, port: int, or_any_port: bool) -> None:
                 say(app.NO_CONSOLE)
             if len(secret) < _SHORTEST_SAFE_TOKEN:
                 complain("HANDFAST_TOKEN is short enough to guess. Use what `openssl rand -hex 32` prints.", "warning")
-            say(f"The gateway is at {url}" + ("" if settings.token else f". Sign in with: {sign_in_link(url, secret)}"))
+            say(f"The gateway is at {url}" + ("" if settings.token else _way_in(url, secret, settings.tokens_file)))
             quiet_collector()
             await app.server_for(application).serve([listener])
+
+
+def _way_in(url: str, secret: str, tokens_file: Path) -> str:
+    """Say how to sign in. Only a terminal is shown the administrator's token, since any other output may be a log."""
+    if sys.stderr.isatty():
+        return f". Sign in with: {sign_in_link(url, secret)}"
+    return (
+        ". To sign in, make a token with `handfast token NAME --role admin`. "
+        f"This gateway reads such tokens from {tokens_file.absolute()}. Or start it with HANDFAST_TOKEN set."
+    )
 
 
 async def _say_where_the_console_is(mesh: Mesh, address: ConsoleAddress) -> None:

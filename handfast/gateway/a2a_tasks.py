@@ -19,9 +19,12 @@ from a2a.utils import errors
 from a2a.utils.task import apply_history_length, validate_history_length
 from fastapi import Request, Response
 from google.protobuf.json_format import ParseDict
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from handfast.contracts import jsontext
-from handfast.contracts.exceptions import HandfastError, NotFound, Refusal, UsageError
+from handfast.contracts.exceptions import HandfastError, NotFound, Refusal, TooLarge, UsageError
+from handfast.contracts.ids import LONGEST_ID, too_long
 from handfast.contracts.schema import documents
 from handfast.contracts.schema.documents import fits_protobuf, with_integers
 from handfast.contracts.schema.json_schema import Schema, resolve
@@ -31,9 +34,12 @@ from handfast.coordinator.views.description import metadata_of
 from handfast.coordinator.views.models import moment, parsed
 from handfast.core.facts import digest
 from handfast.core.run import RunTree
+from handfast.gateway import a2a_envelope
 from handfast.gateway.exposed import Exposed, Standing, standing_of, standings
 from handfast.gateway.publish import LONGEST_WAIT
 from handfast.gateway.roles import OPERATOR, PUBLISHER, VIEWER, Forbidden, Principal
+from handfast.gateway.routing import while_connected
+from handfast.threads import to_the_end
 
 JSON = "application/json"
 
@@ -84,18 +90,29 @@ def card(exposed: Exposed, base_url: str) -> dict[str, Any]:
     }
 
 
-async def answer(request: Request, mesh: Mesh, exposed: Exposed) -> Response:
+async def answer(request: Request, mesh: Mesh, exposed: Exposed, version: str | None) -> Response:
     if not request.headers.get("content-type", "").lower().startswith((JSON, "application/a2a+json")):
-        error = {"code": -32005, "message": f"send the request as {JSON}"}
-        return Response(json.dumps({"jsonrpc": "2.0", "id": None, "error": error}), media_type=JSON)
-    tasks = Tasks(mesh, exposed, request.user, await request.body())
-    response: Response = await JsonRpcDispatcher(tasks, _Headers()).handle_requests(request)
+        return _refusal(-32005, f"send the request as {JSON}")
+    tasks = Tasks(mesh, exposed, request.user, body := await request.body(), request.receive)
+    try:
+        request = a2a_envelope.reduced(request, body)
+    except TooLarge as error:
+        return _refusal(-32600, str(error))
+    response: Response = await JsonRpcDispatcher(tasks, _Headers(version)).handle_requests(request)
     return response
 
 
+def _refusal(code: int, message: str) -> Response:
+    error = {"code": code, "message": message}
+    return Response(json.dumps({"jsonrpc": "2.0", "id": None, "error": error}), media_type=JSON)
+
+
 class _Headers(ServerCallContextBuilder):
+    def __init__(self, version: str | None) -> None:
+        self._from_the_query = {"a2a-version": version} if version else {}
+
     def build(self, request: Request) -> ServerCallContext:
-        return ServerCallContext(state={"headers": dict(request.headers)})
+        return ServerCallContext(state={"headers": self._from_the_query | dict(request.headers)})
 
 
 @contextlib.contextmanager
@@ -108,17 +125,21 @@ def _as_a2a_errors() -> Iterator[None]:
 
 
 class Tasks(RequestHandler):
-    def __init__(self, mesh: Mesh, exposed: Exposed, caller: Principal, body: bytes) -> None:
+    def __init__(self, mesh: Mesh, exposed: Exposed, caller: Principal, body: bytes, receive: Receive) -> None:
         self._mesh, self._exposed, self._caller, self._agent = mesh, exposed, caller, exposed.contract.name
-        self._body = body
+        self._body, self._receive = body, receive
 
     @validate_request_params
     async def on_message_send(self, params: a2a.SendMessageRequest, context: ServerCallContext) -> a2a.Task:
         with _as_a2a_errors():
             run = await self._start(params)
             if not params.configuration.return_immediately:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(LONGEST_WAIT), aclosing(standings(run, self._caller)) as changes:
+                with contextlib.suppress(TimeoutError, ClientDisconnect):
+                    async with (
+                        while_connected(self._receive),
+                        asyncio.timeout(LONGEST_WAIT),
+                        aclosing(standings(run, self._caller)) as changes,
+                    ):
                         async for _ in changes:
                             pass
             return apply_history_length(await self._task(run, await run.tree()), params.configuration)
@@ -208,11 +229,17 @@ class Tasks(RequestHandler):
             raise errors.UnsupportedOperationError(
                 message="a task takes one message. Leave out taskId to begin another."
             )
+        for name, value in (("the messageId", message.message_id), ("the contextId", message.context_id)):
+            if len(value) > LONGEST_ID:
+                raise too_long(name, value)
         data = self._data_of(message)
         # The same message again is the same task.
         run_id = f"a2a-{digest(self._caller.name, self._agent, message.context_id, message.message_id, data.decode())}"
         metadata = {"a2a": {"context_id": message.context_id or run_id, "message_id": message.message_id}}
-        return await self._mesh.call(self._agent, data, run_id=run_id, metadata=metadata, by=self._caller.name)
+        # A call takes two writes, and a stream's client may leave between them.
+        return await to_the_end(
+            self._mesh.call(self._agent, data, run_id=run_id, metadata=metadata, by=self._caller.name)
+        )
 
     def _data_of(self, message: a2a.Message) -> bytes:
         kinds = [part.WhichOneof("content") for part in message.parts]
@@ -223,7 +250,7 @@ class Tasks(RequestHandler):
             raise errors.InvalidParamsError(message=wanted)
         exact = [part.text for part in message.parts if part.HasField("text") and part.media_type == JSON]
         if "data" in kinds and not exact:
-            # Protobuf has made a double of each number, so the part is taken from the request's own JSON.
+            # Protobuf would make a double of each number, so the part is taken from the request's own JSON.
             sent = documents.parse(documents.as_utf8(self._body, "the body"), as_written=True)["params"]["message"]
             return jsontext.dumps(with_integers(sent["parts"][kinds.index("data")]["data"]), sort_keys=True)
         text = (exact[0] if exact else "\n".join(part.text for part in message.parts)).removeprefix("\ufeff")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import socket
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -16,6 +18,7 @@ from starlette.exceptions import HTTPException
 from handfast.contracts.exceptions import HandfastError, StoreReplaced, UsageError
 from handfast.coordinator.mesh import Mesh
 from handfast.gateway import attachments, contracts, inbox, openapi, problems, protocols, publish, runs, sign_in, usage
+from handfast.gateway.connections import Connection, Connections
 from handfast.gateway.guard import Authenticator, Guard
 from handfast.gateway.settings import GatewaySettings
 
@@ -66,6 +69,7 @@ def create_app(mesh: Mesh, settings: GatewaySettings, administrators_token: str)
     )
     app.state.mesh, app.state.settings, app.state.lost = mesh, settings, False
     app.state.authenticator = Authenticator(settings, administrators_token)
+    app.state.connections = Connections()
     for module in (publish, runs, attachments, usage, inbox, contracts, sign_in, openapi, protocols):
         app.include_router(module.router)
     app.include_router(sign_in.open_router)
@@ -74,7 +78,7 @@ def create_app(mesh: Mesh, settings: GatewaySettings, administrators_token: str)
         app.mount("/assets", StaticFiles(directory=CONSOLE / "assets"))
     for kind in (HandfastError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, problems.handle)
-    app.add_middleware(Guard, app.state.authenticator, mesh.settings.max_event_bytes)
+    app.add_middleware(Guard, app.state.authenticator, app.state.connections, mesh.settings.max_event_bytes)
     return app
 
 
@@ -95,9 +99,11 @@ def url_of(listener: socket.socket) -> str:
 
 def server_for(app: FastAPI) -> uvicorn.Server:
     """Return a uvicorn server for the application. Run it with `await server.serve([listener])`."""
+    protocol: Any = functools.partial(Connection, app.state.connections)
     return uvicorn.Server(
         uvicorn.Config(
             app,
+            http=protocol,
             ws="none",
             lifespan="on",
             log_config=None,

@@ -14,6 +14,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from handfast.gateway import oauth_metadata, problems
+from handfast.gateway.connections import Connections
 from handfast.gateway.oidc import Provider
 from handfast.gateway.roles import ADMIN, NotSignedIn, Principal
 from handfast.gateway.settings import GatewaySettings
@@ -31,6 +32,8 @@ OPEN_PATHS = (
 )
 """Only these paths and the console's files under /assets/ need no token. None reveals anything about the mesh."""
 
+_PROBES = ("/healthz", "/readyz")
+_BUSY = "the gateway has too many requests open. Try again. Its operator can run more gateways, or raise `ulimit -n`."
 _LARGEST_OPEN_BODY = 16 * 1024
 _HEADERS = {
     "Content-Security-Policy": (
@@ -69,8 +72,9 @@ class Authenticator:
 class Guard:
     """This ASGI middleware authenticates each request, limits its size, and adds security headers to the response."""
 
-    def __init__(self, app: ASGIApp, authenticator: Authenticator, largest_body: int) -> None:
+    def __init__(self, app: ASGIApp, authenticator: Authenticator, connections: Connections, largest_body: int) -> None:
         self._app, self._authenticator, self._largest_body = app, authenticator, largest_body
+        self._connections = connections
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -93,6 +97,8 @@ class Guard:
             await send(message)
 
         try:
+            if path not in _PROBES and self._connections.is_busy():
+                raise HTTPException(503, _BUSY, {"Retry-After": "1", "Connection": "close"})
             limit = _LARGEST_OPEN_BODY
             if not (is_asset or path in OPEN_PATHS):
                 scope["user"] = await self._authenticator.principal(headers.get("authorization", ""), path)

@@ -12,12 +12,12 @@ from handfast.contracts.exceptions import UsageError
 from handfast.contracts.schema import documents
 from handfast.coordinator.inbox import Escalation
 from handfast.gateway.roles import APPROVER, VIEWER
-from handfast.gateway.routing import Caller, Limit, TheMesh, guarded_router, page, reply, roles
+from handfast.gateway.routing import Caller, Closed, Limit, TheMesh, guarded_router, page, reply, roles
 
 router = guarded_router()
 
 
-class Decision(BaseModel, extra="forbid"):
+class Decision(Closed):
     action: Literal["result", "retry", "approve", "reject"]
     result: dict[str, Any] | None = None
     type: str | None = None

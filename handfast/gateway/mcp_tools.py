@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from handfast.contracts import jsontext
 from handfast.contracts.contract import Contract
@@ -32,6 +32,8 @@ from handfast.coordinator.views.models import to_json
 from handfast.gateway.exposed import Exposed, exposed_agents, standings
 from handfast.gateway.mcp_schemas import has_one_shape, of_an_object, of_results
 from handfast.gateway.roles import PUBLISHER, VIEWER, Forbidden, Principal
+from handfast.gateway.routing import Closed
+from handfast.threads import to_the_end
 
 RUN_ID = "handfast/run_id"
 """In a result's `_meta`, the run. In a request's, the id to give the run, which makes the call safe to repeat."""
@@ -52,7 +54,7 @@ _Request = ServerRequestContext[Any, Any]
 _AS_WRITTEN = "handfast/arguments"
 
 
-class _Arguments(BaseModel, extra="forbid"): ...
+class _Arguments(Closed): ...
 
 
 class _OfARun(_Arguments):
@@ -129,7 +131,8 @@ class Tools:
             if unknown := documents.unknown_keys(call.arguments, [agents[call.name].input.accepts]):
                 raise UsageError(" ".join(f"{key!r} is not an argument.{hint}" for key, hint in unknown))
             data = str(dict(request.meta or {}).get(_AS_WRITTEN) or json.dumps(call.arguments or {})).encode()
-            run = await self._mesh.call(call.name, data, run_id=run_id, by=self._caller.name)
+            # A call takes two writes, and its client may leave between them.
+            run = await to_the_end(self._mesh.call(call.name, data, run_id=run_id, by=self._caller.name))
             return await self._result(run, request, agents[call.name].contract)
         except ValidationError as error:
             return _error("INVALID_INPUT", explain(error))

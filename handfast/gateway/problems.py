@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from handfast.contracts import exceptions
 from handfast.contracts.errors import InvalidInput
-from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, field_path, listed
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, cut, field_path, listed
 from handfast.coordinator.views.models import to_json
 from handfast.gateway.exposed import NotInstalled
 from handfast.gateway.oidc import ProviderUnavailable
@@ -25,6 +25,7 @@ logger = logging.getLogger("handfast")
 
 MEDIA_TYPE = "application/problem+json"
 
+_LONGEST_DETAIL = 8000
 _STATUSES = {
     NotSignedIn: 401,
     Forbidden: 403,
@@ -75,7 +76,13 @@ def problem(
     status: int, detail: str, problems: Sequence[exceptions.FieldProblem] = (), failure: Failure | None = None
 ) -> Response:
     errors = [FieldProblem(field=field_path(one.path), **dict(one)) for one in problems[:MOST_PROBLEMS_SHOWN]]
-    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors, failure=failure)
+    body = Problem(
+        title=HTTPStatus(status).phrase,
+        status=status,
+        detail=cut(detail, _LONGEST_DETAIL),
+        errors=errors,
+        failure=failure,
+    )
     return Response(to_json(body), status, media_type=MEDIA_TYPE)
 
 

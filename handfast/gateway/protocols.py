@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import importlib
 import sys
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import Request, Response
+from fastapi import Query, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from handfast.coordinator.mesh import Mesh
@@ -19,6 +19,8 @@ from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, rol
 router = guarded_router("")
 
 _OPTIONS: dict[str, Any] = {"include_in_schema": False, "openapi_extra": roles(VIEWER, PUBLISHER)}
+_A2aVersion = Annotated[str | None, Query(alias="A2A-Version")]
+"""A2A lets a client name its version in the query, as well as in a header."""
 
 
 async def _load(feature: str, extra: str, module: str) -> None:
@@ -67,8 +69,8 @@ async def a2a_card(agent: str, request: Request, mesh: TheMesh) -> Response:
 
 @router.post("/a2a/{agent:text}", **_OPTIONS)
 @router.post("/a2a/{agent:text}/", **_OPTIONS)
-async def a2a(agent: str, request: Request, mesh: TheMesh) -> Response:
+async def a2a(agent: str, request: Request, mesh: TheMesh, version: _A2aVersion = None) -> Response:
     await _load("A2A", "a2a", "a2a_tasks")
     from handfast.gateway.a2a_tasks import answer
 
-    return await answer(request, mesh, await exposed_agent(mesh, agent))
+    return await answer(request, mesh, await exposed_agent(mesh, agent), version)

@@ -27,7 +27,7 @@ from handfast.coordinator.run import Run
 from handfast.coordinator.views.models import Answer
 from handfast.gateway import forms
 from handfast.gateway.roles import ADMIN, OPERATOR, PUBLISHER, VIEWER, Forbidden, Principal
-from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles, run_path
+from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles, run_path, while_connected
 from handfast.telemetry import traces
 
 STRUCTURED = "application/cloudevents+json"
@@ -181,7 +181,7 @@ async def publish(
     version: Version = None,
 ) -> Response:
     """Start a run with an event. The body is its data."""
-    return await _publish(mesh, caller, await incoming(request, mesh, type, version), given, wait, timeout)
+    return await _publish(request, mesh, caller, await incoming(request, mesh, type, version), given, wait, timeout)
 
 
 @router.post("/events", responses=ANSWERS, openapi_extra=roles(PUBLISHER, requestBody=_CLOUD))
@@ -189,7 +189,7 @@ async def publish_cloudevent(
     request: Request, mesh: TheMesh, caller: Caller, given: Given, wait: Wait = None, timeout: Timeout = 30
 ) -> Response:
     """Start a run with a CloudEvent, structured or binary. Its source and id make the run's id."""
-    return await _publish(mesh, caller, await incoming(request, mesh), given, wait, timeout)
+    return await _publish(request, mesh, caller, await incoming(request, mesh), given, wait, timeout)
 
 
 @router.post(
@@ -224,7 +224,7 @@ async def publish_later(
     added = await run.publish_json(type, event.data, key=key, version=event.version, by=caller.name)
     warnings = await mesh.publisher.unknown_fields(type, event.data)
     if wait is not None:
-        return await _await(added, caller, wait, timeout, warnings)
+        return await _await(request, added, caller, wait, timeout, warnings)
     return _answer(Started(run_id=run.id, status="accepted", warnings=warnings))
 
 
@@ -239,12 +239,13 @@ async def call(
 
     run = await mesh.call(agent, data := await body_of(request, schemas), **given.keywords(caller))
     warnings = await mesh.publisher.unknown_fields(mesh.registry.catalog.agent(agent).contract.input.name, data)
-    return await _await(run, caller, None, timeout, warnings)
+    return await _await(request, run, caller, None, timeout, warnings)
 
 
 @router.get("/runs/{run_id:text}/result", responses=ANSWERS, openapi_extra=roles(VIEWER, PUBLISHER))
 async def result(
     run_id: str,
+    request: Request,
     mesh: TheMesh,
     caller: Caller,
     type: Annotated[str | None, Query(description="An event type. For a call, leave it out.")] = None,
@@ -253,7 +254,7 @@ async def result(
     """Wait for a run's result. A publisher may do so for the runs that it started."""
     if type is not None:
         await _check_awaited(mesh, caller, type)
-    return await _await(mesh.run(run_id), caller, type, timeout, [])
+    return await _await(request, mesh.run(run_id), caller, type, timeout, [])
 
 
 async def _check_awaited(mesh: Mesh, caller: Principal, event_type: str) -> None:
@@ -264,7 +265,7 @@ async def _check_awaited(mesh: Mesh, caller: Principal, event_type: str) -> None
 
 
 async def _publish(
-    mesh: Mesh, caller: Principal, event: Incoming, given: Options, wait: str | None, timeout: float
+    request: Request, mesh: Mesh, caller: Principal, event: Incoming, given: Options, wait: str | None, timeout: float
 ) -> Response:
     if wait is not None:
         await _check_awaited(mesh, caller, wait)
@@ -274,17 +275,20 @@ async def _publish(
         run = await mesh.publish_json(event.type, event.data, version=event.version, **keywords)
     warnings = await mesh.publisher.unknown_fields(event.type, event.data)
     if wait is not None:
-        return await _await(run, caller, wait, timeout, warnings)
+        return await _await(request, run, caller, wait, timeout, warnings)
     return _answer(Started(run_id=run.id, status="unhandled" if run.unhandled else "accepted", warnings=warnings))
 
 
-async def _await(run: Run, caller: Principal, event_type: str | None, timeout: float, warnings: list[str]) -> Response:
+async def _await(
+    request: Request, run: Run, caller: Principal, event_type: str | None, timeout: float, warnings: list[str]
+) -> Response:
     caller.need_run(await run.published_by(), VIEWER)
     try:
-        if event_type is None:
-            answer = await run.answer(timeout)
-        else:
-            answer = Answer(type=event_type, data=await run.result_json(event_type, timeout))
+        async with while_connected(request.receive):
+            if event_type is None:
+                answer = await run.answer(timeout)
+            else:
+                answer = Answer(type=event_type, data=await run.result_json(event_type, timeout))
     except TimeoutError:
         return _answer(Started(run_id=run.id, status="waiting", warnings=warnings))
     except RunFailed as failure:

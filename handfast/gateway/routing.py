@@ -1,16 +1,23 @@
-"""This module holds what the routes share: role checks, the encoding of ids in paths, and pagination."""
+"""This module holds what the routes share: checks of roles and queries, ids in paths, waits and pagination."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Sequence
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote, unquote, urlencode
 
 from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
+from pydantic import BaseModel, model_validator
 from starlette.convertors import Convertor, register_url_convertor
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
-from handfast.contracts.exceptions import NotFound
+from handfast.contracts.exceptions import MOST_PROBLEMS_SHOWN, FieldProblem, InvalidEvent, NotFound, suggestion
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.views.models import to_json
 from handfast.gateway.roles import Principal
@@ -49,16 +56,72 @@ def run_path(run_id: str) -> str:
 
 
 class _Guarded(APIRoute):
-    """This route checks the caller's roles before it reads the body. If it names no role, it requires admin."""
+    """This route checks the caller's roles and the query before it reads the body. With no role, it requires admin."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler, roles = super().get_route_handler(), (self.openapi_extra or {}).get(ROLES, [])
+        parameters = list(dict.fromkeys(_query_parameters(self.dependant)))
 
         async def guarded(request: Request) -> Response:
             request.user.need(roles)
+            _check_query(request, parameters)
             return await handler(request)
 
         return guarded
+
+
+def _query_parameters(dependant: Dependant) -> Iterator[str]:
+    yield from (parameter.alias for parameter in dependant.query_params)
+    for dependency in dependant.dependencies:
+        yield from _query_parameters(dependency)
+
+
+def _check_query(request: Request, known: list[str]) -> None:
+    """Refuse an unknown parameter. A misspelt filter would otherwise be ignored, and the answer would look right."""
+    if not (unknown := [name for name in request.query_params if name not in known][:MOST_PROBLEMS_SHOWN]):
+        return
+    found = [FieldProblem(path=(name[:80],), kind="unknown", message="is not a query parameter") for name in unknown]
+    names = ", ".join(f"{name!r:.80}" for name in unknown)
+    takes = f"It takes: {', '.join(known)}." if known else "It takes none."
+    raise InvalidEvent(f"this route has no query parameter {names}.{suggestion(unknown[0], known)} {takes}", found)
+
+
+class Closed(BaseModel, extra="forbid"):
+    """This is the base of a request's model that refuses unknown keys, however many there are."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_few_unknown_keys(cls, given: Any) -> Any:
+        """Leave out all but the first unknown keys, since Pydantic makes an error for each."""
+        if not isinstance(given, dict):
+            return given
+        unknown = itertools.islice((key for key in given if key not in cls.model_fields), MOST_PROBLEMS_SHOWN)
+        return {key: given[key] for key in (*cls.model_fields, *unknown) if key in given}
+
+
+@contextlib.asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Cancel the block and raise ClientDisconnect if the client leaves. The request's body must have been read.
+
+    Put only a wait in the block. A write that has begun should finish, whether or not its client stays.
+    """
+
+    async def listen() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        departure.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as departure:
+            listening = asyncio.create_task(listen())
+            try:
+                yield
+            finally:
+                listening.cancel()
+    except TimeoutError:
+        if departure.expired():
+            raise ClientDisconnect from None
+        raise
 
 
 def guarded_router(prefix: str = "/api") -> APIRouter:
@@ -95,5 +158,6 @@ def page(request: Request, items: Sequence[T], limit: int, **cursor: Callable[[T
     """Return one page, with a Link header if there is another. Pass `limit + 1` items to show that there is."""
     if len(items) <= limit:
         return reply(items)
-    query = dict(request.query_params) | {name: str(read(items[limit - 1])) for name, read in cursor.items()}
+    query = [(name, value) for name, value in request.query_params.multi_items() if name not in cursor]
+    query += [(name, str(read(items[limit - 1]))) for name, read in cursor.items()]
     return reply(items[:limit], link=f'<{request.scope["path"]}?{urlencode(query, errors="replace")}>; rel="next"')

@@ -27,7 +27,7 @@ from handfast.coordinator.views.models import (
     to_json,
 )
 from handfast.gateway.roles import OPERATOR, VIEWER
-from handfast.gateway.routing import Caller, Limit, TheMesh, guarded_router, page, reply, roles
+from handfast.gateway.routing import Caller, Closed, Limit, TheMesh, guarded_router, page, reply, roles
 
 LONGEST_STREAM = 300
 """A client then connects again, and so its token is checked again."""
@@ -35,7 +35,7 @@ LONGEST_STREAM = 300
 router = guarded_router()
 
 
-class Why(BaseModel, extra="forbid"):
+class Why(Closed):
     reason: str = ""
 
 

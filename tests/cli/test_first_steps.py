@@ -99,7 +99,8 @@ async def test_init_then_dev_then_publish(tmp_path, nats_program):
     try:
         dev = await start_dev()
         assert (await stack.cli(*command, cwd=project)).json == {"item": "kettle", "total_cents": 7800}
-        url, token = (await until(lambda: re.search(r"(http\S+)/#token=(\S+)", dev.log.read_text()))).groups()
+        url = (await until(lambda: re.search(r"(http\S+)\. To sign in", dev.log.read_text())))[1]
+        token = (await stack.cli("token", "me", "--role", "admin", "--json", cwd=project)).json["token"]
         assert len(httpx.get(f"{url}/api/runs", headers={"Authorization": f"Bearer {token}"}).json()) == 1
         assert json.loads((project / ".handfast/nats.conf").read_text())["jetstream"]["sync_interval"] == "always"
         await edit("(order: OrderPlaced)", "(order)", "has no annotation")

@@ -45,7 +45,7 @@ async def serving(stack, mesh=None, port=0, **settings):
         task = asyncio.create_task(running.serve([listener]))
         try:
             async with Gateway(base_url=url, headers=bearer(ADMIN), timeout=60, verify=False) as client:
-                client.url, client.app, client.settings = url, app, settings
+                client.url, client.app, client.settings, client.server = url, app, settings, running
                 yield client
         finally:
             running.should_exit = True

@@ -365,8 +365,11 @@ async def test_a_flows_rounds_and_items_are_named(page, stack, gateway):
 
 
 async def test_the_demo_stays_open_with_live_traffic(page, stack):
-    demo = stack.start("demo", "--console", "--port", 0)
-    await page.goto((await until(lambda: re.search(r"http://\S+#token=\S+", demo.log.read_text())))[0])
+    demo = stack.start("demo", "--console", "--port", 0, tokens_file=(tokens := stack.folder / "tokens.json"))
+    url = (await until(lambda: re.search(r"(http\S+)\. To sign in", demo.log.read_text())))[1]
+    await page.goto(
+        (await stack.cli("token", "me", "--role=admin", "--json", tokens_file=tokens, public_url=url)).json["link"]
+    )
     await expect(page.get_by_text("6 teams")).to_be_visible()
     await page.get_by_role("link", name="Inbox").click()
     await expect(page.get_by_role("link", name="finance asks finance").first).to_be_visible()
