@@ -129,7 +129,12 @@ def _without_refused_keys(kind: str, error: str | PydanticCustomError, is_closed
 
 def _references_in(definition: Core) -> list[str]:
     found: list[str] = []
-    rewritten(definition, lambda node, *_: node["type"] == "definition-ref" and found.append(node["schema_ref"]))
+
+    def note(node: Core, *_: object) -> None:
+        if node["type"] == "definition-ref":
+            found.append(node["schema_ref"])
+
+    rewritten(definition, note)
     return found
 
 

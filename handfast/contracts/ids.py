@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from handfast.contracts.exceptions import UsageError
+from handfast.contracts.exceptions import InvalidEvent
 
 LONGEST_ID = 1024
 
 
-def too_long(what: str, value: str) -> UsageError:
-    return UsageError(
+def too_long(what: str, value: str) -> InvalidEvent:
+    return InvalidEvent(
         f"{what} {value[:40]!r}… has {len(value):,} characters, and the limit is {LONGEST_ID:,}. "
         "Use a shorter one, such as its SHA-256."
     )

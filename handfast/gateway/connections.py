@@ -42,7 +42,7 @@ class _OnceAMinute(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._said = TTLCache[str, bool](maxsize=100, ttl=60)
+        self._said: TTLCache[str, bool] = TTLCache(maxsize=100, ttl=60)
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno != logging.WARNING:
