@@ -14,7 +14,7 @@ import inspect
 import logging
 import socket
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, ParamSpec, TypeVar, Unpack
+from typing import Any, NamedTuple, ParamSpec, TypeVar, Unpack
 from weakref import WeakValueDictionary
 
 from faststream import AckPolicy, FastStream, StreamMessage
@@ -39,6 +39,7 @@ from handfast.contracts.resources import ResourceFailed
 from handfast.contracts.schema import documents
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.service import Service
+from handfast.core.labels import Labels, checked
 from handfast.faststream.checkpoint import Consumer, Keeper
 from handfast.faststream.jetstream import JetStreamConsumer
 from handfast.faststream.kafka import parse_record
@@ -131,21 +132,24 @@ def forward(
     *,
     run_id: Callable[..., str],
     metadata: Callable[..., Mapping[str, Any]] | None = None,
+    labels: Callable[..., Mapping[str, str]] | None = None,
     group: str | None = None,
     mesh: Mesh | None = None,
     **options: Any,
 ) -> None:
     """Start a run for each message on a topic, and acknowledge the message only once the mesh has stored that.
 
-    `run_id` and `metadata` get the event and, if they take two arguments, the message. The id must be the same when a
-    message is delivered again. Replicas with the same `group` share the messages. `options` go to `broker.subscriber`.
+    `run_id`, `metadata` and `labels` get the event and, if they take two arguments, the message. The id must be the
+    same when a message is delivered again. Replicas with the same `group` share the messages. `options` go to
+    `broker.subscriber`.
     """
-    if not callable(run_id) or any(map(inspect.iscoroutinefunction, (run_id, metadata))):
-        raise Site.here().mistake(
-            'run_id= and metadata= take a plain function of the event, like lambda order: f"order-{order.id}".'
-        )
+    start = _Start(
+        _given_both("run_id", run_id),
+        _given_both("metadata", _nothing if metadata is None else metadata),
+        _given_both("labels", _nothing if labels is None else labels),
+    )
     name, wanted = str(getattr(topic, "name", topic)), type_of(event).name
-    bridge = _Bridge(broker, name, event, _given_both(run_id), _given_both(metadata or (lambda _: {})), mesh)
+    bridge = _Bridge(broker, name, event, start, mesh)
     known = mesh or broker.context.get("mesh")
     bridge.routes = _ROUTES.setdefault((id(broker), name, id(known)), _Routes())
     bridge.routes.setdefault(wanted, bridge)
@@ -201,7 +205,14 @@ def _headers(message: StreamMessage[Any]) -> dict[str, str]:
     return {str(name).lower().replace("ce_", "ce-"): str(value) for name, value in message.headers.items()}
 
 
-def _given_both(function: Callable[..., R]) -> Callable[[Event, StreamMessage[Any]], R]:
+def _nothing(_: Event) -> Mapping[str, str]:
+    return {}
+
+
+def _given_both(option: str, function: Callable[..., R]) -> Callable[[Event, StreamMessage[Any]], R]:
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        example = 'f"order-{order.id}"' if option == "run_id" else '{"customer": order.customer}'
+        raise Site.here().mistake(f"{option}= takes a plain function of the event, like lambda order: {example}.")
     wanted = sum(one.default is one.empty for one in inspect.signature(function).parameters.values())
     return function if wanted > 1 else lambda event, _: function(event)
 
@@ -261,19 +272,19 @@ class _Routes(dict[str, "_Bridge"]):
     """This maps each event type to its bridge, for one topic and one mesh."""
 
 
+class _Start(NamedTuple):
+    """These are the user's functions that describe the run of a message."""
+
+    run_id: Callable[[Event, StreamMessage[Any]], str]
+    metadata: Callable[[Event, StreamMessage[Any]], Mapping[str, Any]]
+    labels: Callable[[Event, StreamMessage[Any]], Mapping[str, str]]
+
+
 class _Bridge:
     """A bridge starts a run for each message of one event type on one topic. Each `forward` call creates one."""
 
-    def __init__(
-        self,
-        broker: Any,
-        topic: str,
-        model: type[Event],
-        run_id: Callable[[Event, StreamMessage[Any]], str],
-        metadata: Callable[[Event, StreamMessage[Any]], Mapping[str, Any]],
-        mesh: Mesh | None,
-    ) -> None:
-        self._broker, self._topic, self._model, self._run_id, self._metadata = broker, topic, model, run_id, metadata
+    def __init__(self, broker: Any, topic: str, model: type[Event], start: _Start, mesh: Mesh | None) -> None:
+        self._broker, self._topic, self._model, self._start = broker, topic, model, start
         self._mesh, self._opening = mesh, asyncio.Lock()
         self.routes = _Routes()
         self.namespace: str | None = None
@@ -282,13 +293,16 @@ class _Bridge:
     async def carry(self, message: StreamMessage[Any]) -> None:
         try:
             mesh = await self.connected()
+            labels: Labels = {}
             try:
-                await self._publish(mesh, message)
+                event, twin = await self._read(mesh, message)
+                labels = self._labels_of(event, message)
+                await self._publish(mesh, message, event, twin, labels)
             except (UsageError, RunConflict) as error:
                 # A Redis entry stays in its stream, and has no dead-letter queue to be rejected to.
                 entry = _redis_id(message.raw_message)
                 reason = f"{str(error).removesuffix('.')}. Its Redis stream entry is {entry}." if entry else str(error)
-                if not await self._keep(mesh, message, reason) and not entry:
+                if not await self._keep(mesh, message, reason, labels) and not entry:
                     return await message.reject()  # A dead-letter queue, if there is one, then gets the whole message.
         except Exception as error:
             logger.error(
@@ -309,7 +323,8 @@ class _Bridge:
                 registered = await mesh.schemas_of(own.name, int(version))
         return registered or [own.accepts]
 
-    async def _publish(self, mesh: Mesh, message: StreamMessage[Any]) -> None:
+    async def _read(self, mesh: Mesh, message: StreamMessage[Any]) -> tuple[Event, Event]:
+        """Return a message's event twice. The two differ if the model generates a default."""
         headers = _headers(message)
         if (sent := headers.get("ce-type", wanted := type_of(self._model).name)) != wanted:
             raise InvalidEvent(f"its ce-type is {sent!r:.100}")
@@ -327,9 +342,21 @@ class _Bridge:
             raise InvalidEvent(f"it is version {version!r:.20}, which nothing converts to this model's") from None
         except AgentError as error:
             raise InvalidEvent(str(error)) from None
+        return event, twin
+
+    def _labels_of(self, event: Event, message: StreamMessage[Any]) -> Labels:
         try:
-            run_id, metadata = self._run_id(event, message), {**self._metadata(event, message)}
-            is_steady = run_id == self._run_id(twin, message)
+            labels = self._start.labels(event, message)
+        except Exception as error:
+            raise InvalidEvent(f"labels= raised {error!r}") from None
+        return checked(labels)
+
+    async def _publish(
+        self, mesh: Mesh, message: StreamMessage[Any], event: Event, twin: Event, labels: Labels
+    ) -> None:
+        try:
+            run_id, metadata = self._start.run_id(event, message), {**self._start.metadata(event, message)}
+            is_steady = run_id == self._start.run_id(twin, message)
         except Exception as error:
             raise InvalidEvent(f"run_id= or metadata= raised {error!r}") from None
         if not (is_steady and run_id):
@@ -338,8 +365,8 @@ class _Bridge:
             )
         source = {"topic": self._topic, "sha256": hashlib.sha256(message.body).hexdigest()}
         try:
-            with traces.continuing(headers):
-                run = await mesh.publish(event, run_id=run_id, metadata=metadata | {"forwarded": source})
+            with traces.continuing(_headers(message)):
+                run = await mesh.publish(event, run_id=run_id, metadata=metadata | {"forwarded": source}, labels=labels)
         except RunConflict:
             # The same message can give a different event after a deploy, or through a default such as the time.
             if (await mesh.run(run_id).metadata()).get("forwarded") != source:
@@ -349,8 +376,11 @@ class _Bridge:
             if isinstance(first, dict) and first.get("sha256") != source["sha256"]:
                 raise RunConflict(f"the run id {run_id!r:.200} was already used for another message with these fields.")
 
-    async def _keep(self, mesh: Mesh, message: StreamMessage[Any], reason: str) -> bool:
-        """Publish a message that cannot be forwarded as an `Unforwarded` event. Return whether its whole body fit."""
+    async def _keep(self, mesh: Mesh, message: StreamMessage[Any], reason: str, labels: Labels) -> bool:
+        """Publish a message that cannot be forwarded as an `Unforwarded` event. Return whether its whole body fit.
+
+        It has the labels that its own run would have had, if those are known, so that erasing by label finds it.
+        """
         body, wanted = message.body, type_of(self._model).name
         run_id = f"unforwarded-{hashlib.sha256(f'{self._topic} {wanted} '.encode() + body).hexdigest()[:24]}"
         logger.warning("a message on %s is kept as run %s, since: %s", self._topic, run_id, reason)
@@ -364,7 +394,7 @@ class _Bridge:
                 event.base64 = base64.b64encode(kept).decode()
             with contextlib.suppress(TooLarge):
                 with contextlib.suppress(RunConflict):  # The message was stored before, with a different reason.
-                    await mesh.publish(event, run_id=run_id)
+                    await mesh.publish(event, run_id=run_id, labels=labels)
                 return event.is_whole
         return False
 

@@ -111,6 +111,37 @@ async def test_each_namespace_gets_every_message_of_each_type_and_drops_none(sta
             assert await stored(one) == {"test.left": 4, "test.right": 4, "handfast.unforwarded": 3}
 
 
+async def test_forward_labels_its_runs_and_keeps_a_message_whose_labels_are_wrong(stack):
+    name = stack.settings["namespace"] + "x"
+    app = FastStream(broker := NatsBroker(stack.settings["url"], logger=None))
+    AppMesh(app, **stack.settings)
+
+    def labels(ask, message):
+        return {"customer": json.loads(message.headers["customer"]), "text": ask.text}
+
+    forward(broker, name, Ask, stream=JStream(name), run_id=lambda ask: ask.text, labels=labels)
+
+    async def all_kept():
+        return facts if len(facts := await stack.facts(label="handfast.unforwarded")) == 3 else None
+
+    async with app:
+        # The second "a" is the same message again, as if a deploy had changed its labels meanwhile.
+        for text, customer in (("a", "C-7"), ("b", "C-8"), ("c", "C-7"), ("a", "C-9"), ("d", 7)):
+            await broker.publish({"text": text}, name, headers={"customer": json.dumps(customer)})
+        await broker.publish({"text": "e"}, name)
+        await broker.publish({"text": "b", "more": 1}, name, headers={"customer": '"C-6"'})
+        not_text, missing, _ = [json.loads(fact.data)["reason"] for fact in await until(all_kept)]
+    assert sorted(run.run_id for run in await stack.mesh.runs(labels={"customer": "C-7"})) == ["a", "c"]
+    assert [run.type for run in await stack.mesh.runs(labels={"customer": "C-6"})] == ["handfast.unforwarded"]
+    assert "customer" in not_text
+    assert "labels= raised KeyError('customer')" in missing
+
+
+def test_labels_that_are_not_a_function_are_refused():
+    with pytest.raises(DeclarationError, match="test_faststream.py.*labels= takes a plain function"):
+        forward(NatsBroker(), "orders", Ask, stream="orders", run_id=lambda ask: ask.text, labels={"from": "shop"})
+
+
 def test_a_source_that_would_lose_messages_is_refused():
     with pytest.raises(DeclarationError, match="test_faststream.py.*Name a JetStream stream"):
         forward(NatsBroker(), "orders", Ask, run_id=lambda ask: ask.text)
