@@ -22,7 +22,6 @@ _KEYS_LAST = 600
 _BETWEEN_FETCHES = 5
 _CLOCK_SKEW = 30
 _BASIC, _POST, _NO_SECRET = "client_secret_basic", "client_secret_post", "none"
-_CLIENT_REFUSED = ("invalid_client", "unauthorized_client")
 
 
 class ProviderUnavailable(HandfastError):
@@ -114,14 +113,16 @@ class Provider:
             "redirect_uri": redirect_uri,
         }
         # A provider that lists both methods may still allow this client only one, and no metadata says which.
+        refusals = []
         for method in self._methods():
             response = await _request("POST", url, **self._with_credentials(form, method))
             answer = _object_in(response) if response.is_success else _error_in(response)
-            if response.status_code != 401 and answer.get("error") not in _CLIENT_REFUSED:
+            if not _is_about_the_client(response.status_code, answer.get("error")):
                 break
+            refusals.append(_why(answer))
         else:
             raise NotSignedIn(
-                f"the identity provider refused the gateway's client: {_why(answer)}. "
+                f"the identity provider refused the gateway's client: {', then '.join(dict.fromkeys(refusals))}. "
                 "Check HANDFAST_OIDC_CLIENT_ID and HANDFAST_OIDC_CLIENT_SECRET."
             )
         if not response.is_success or "error" in answer:
@@ -214,6 +215,13 @@ def _error_in(response: httpx.Response) -> dict[str, Any]:
         if response.status_code != 401:
             raise
         return {"error": "invalid_client"}
+
+
+def _is_about_the_client(status: int, error: object) -> bool:
+    """Return whether a refusal may mean that the provider did not find the client's credentials."""
+    if error == "invalid_request":  # With 400, this is how a provider that reads only the form misses a parameter.
+        return status == 400
+    return error in ("invalid_client", "unauthorized_client") or (status == 401 and error != "invalid_grant")
 
 
 def _why(answer: dict[str, Any]) -> str:

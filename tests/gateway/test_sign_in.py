@@ -46,6 +46,13 @@ async def test_the_secret_is_sent_in_the_one_way_that_the_provider_allows(listed
         assert idp.attempts == [[(method, CLIENT, SECRET)] for method in tried]
 
 
+@pytest.mark.parametrize("refusal", [(400, "invalid_client"), (400, "invalid_request"), (401, "access_denied")])
+async def test_the_other_method_is_tried_however_the_provider_words_its_refusal(refusal):
+    async with identity.serving() as idp:
+        idp.credentials, idp.refusal = (POST, CLIENT, SECRET), refusal
+        assert (await sign_in(idp, provider_for(idp, oidc_client_secret=SECRET))).name == "user-1"
+
+
 async def test_a_public_client_sends_only_its_id():
     async with identity.serving() as idp:
         idp.credentials = ("none", CLIENT, None)

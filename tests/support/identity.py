@@ -19,6 +19,7 @@ class Identity:
     def __init__(self):
         self.claims, self.codes, self.url = {}, {}, None
         self.metadata, self.attempts = {}, []
+        self.refusal = (401, "invalid_client")
         self.credentials = None
         """If this is set, a token request must carry exactly this method, client id and secret."""
         self.rotate()
@@ -43,7 +44,9 @@ class Identity:
             form = await request.post()
             self.attempts.append(sent := credentials_in(request.headers, form))
             if self.credentials and sent != [self.credentials]:
-                return web.json_response({"error": "invalid_client", "error_description": "Who?"}, status=401)
+                return web.json_response(
+                    {"error": self.refusal[1], "error_description": "Who?"}, status=self.refusal[0]
+                )
             asked, proof = self.codes.pop(form["code"], {}), hashlib.sha256(form["code_verifier"].encode()).digest()
             if asked.get("code_challenge") != base64.urlsafe_b64encode(proof).decode().rstrip("="):
                 return web.json_response({"error": "invalid_grant"}, status=400)
