@@ -195,6 +195,12 @@ class Blobs:
                     found.setdefault(run, []).append(name)
         return found
 
+    async def chunk_subjects(self) -> set[str]:
+        return set((await self.stream.list(f"$O.{self._bucket}.C.*")).subjects)
+
+    def chunk_subject(self, stored: StoredObject) -> str:
+        return self._chunks(stored.info)
+
     async def last_written(self, names: Iterable[str]) -> list[StoredObject]:
         """Return objects, each with the time at which its metadata or a chunk of it was last written."""
         objects = []

@@ -20,14 +20,14 @@ class Bus:
         self.settings = settings
         self.connection = Connection(settings, patient=patient)
         self.blobs = blobs = Blobs(self.connection)
-        self.log = Log(self.connection, blobs)
+        self.stalls = Stalls(settings.ack_wait)
+        self.log = Log(self.connection, blobs, self.stalls)
         self.attachments = self.log.attachments
         self.ledger = Ledger(self.connection, blobs)
         blobs.stream.witness = self.ledger.stream.witness = self.log.stream
         self.replies_to = functools.cache(functools.partial(Replies, self.log))
         self.trees = SharedTrees(self.log)
         self.presence = Presence(self.connection)
-        self.stalls = Stalls(settings.ack_wait)
         self.table = Table(self.connection)
         self.lasting_streams = [self.log.stream, self.ledger.stream, self.table.stream, blobs.stream]
         self.streams = [*self.lasting_streams, self.presence.stream]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import itertools
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
@@ -13,20 +16,23 @@ from pydantic import BaseModel, ValidationError
 from handfast.bus.attachments import Attachments
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
+from handfast.bus.gauge import Gauge, fill_of
 from handfast.bus.recent import RecentFacts
 from handfast.bus.scan import Scanner
+from handfast.bus.stalls import Stalls
 from handfast.bus.stream import Message, Stream, Write, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
 from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
-from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, TooLarge
+from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, StoreFull, TooLarge
 from handfast.core import labels
 from handfast.core.bodies import Closing
 from handfast.core.catalog import Catalog
 from handfast.core.encoding import stored
-from handfast.core.entries import Fact, Stopped
+from handfast.core.entries import Decided, Fact, Stopped
 from handfast.core.facts import ROOT, STOP, Address, matching
 from handfast.core.run import RunTree
+from handfast.core.summary import stored_size
 from handfast.settings import MEGABYTE
 from handfast.telemetry import traces
 
@@ -35,6 +41,8 @@ M = TypeVar("M", bound=BaseModel)
 MOST_CONSUMERS = 200_000
 """An agent has four or five consumers, and a join a few more. The server's own default is 1,000 for a stream."""
 _LONGEST_ATTRIBUTE = 4096
+_SHARE_FOR_STEPS = 0.95
+"""Steps fill a limit only so far. The rest is for deciding, cancelling and undoing, which let runs end."""
 _READS_AT_ONCE = 64
 _CACHE_BYTES = 24 * MEGABYTE
 _CACHE_SECONDS = 60
@@ -71,7 +79,7 @@ class Written(NamedTuple):
 
 
 class Log:
-    def __init__(self, connection: Connection, blobs: Blobs) -> None:
+    def __init__(self, connection: Connection, blobs: Blobs, stalls: Stalls) -> None:
         namespace = connection.settings.namespace
         self.connection, self._blobs = connection, blobs
         self.attachments = Attachments(connection, blobs)
@@ -94,14 +102,28 @@ class Log:
         """What this process has lately put in the object store, which it usually needs again at once."""
         self.on_pruning: list[Callable[[], None]] = [self._seen.clear]
         """Whoever caches facts must forget them when runs are pruned, since a new run may take an old one's id."""
+        self._removed_through = 0
+        """A fact up to this sequence that this process holds may since have been removed."""
+        self._stalls, self._awake_since = stalls, time.monotonic()
+        self._room = Gauge(self._free_for_steps)
 
     def hear_of_pruning(self) -> None:
-        def forget(*_: object) -> None:
-            for callback in self.on_pruning:
-                callback()
+        def heard(message: Received) -> None:
+            self._forget(int(message.data) if message.data.isdigit() else self.stream.freshness.newest)
 
-        self.connection.listen(f"{self._echo}._pruned", forget)
-        self.connection.on_reconnect.append(forget)
+        self.connection.listen(f"{self._echo}._pruned", heard)
+        self.connection.on_reconnect.append(lambda: self._forget(self.stream.freshness.newest))
+
+    def _forget(self, through: int) -> None:
+        self._removed_through = max(self._removed_through, through)
+        for callback in self.on_pruning:
+            callback()
+
+    async def announce_removal(self, through: int) -> None:
+        """Tell every process that facts up to this sequence are about to be removed or, with 0, that some have been."""
+        self._forget(through)
+        await self.connection.send(f"{self._echo}._pruned", b"%d" % through)
+        await self.connection.flush()
 
     async def upgrade(self, *, keep_limit: bool = False) -> list[str]:
         """Give a log that an older release created today's settings, and return a sentence for each that has changed.
@@ -124,11 +146,6 @@ class Log:
         }
         return [said[name] for name in changes if after[name] != before.get(name)]
 
-    async def purge(self, **which: str | int) -> None:
-        await self.stream.purge(**which)
-        self._seen.clear()
-        await self.connection.send(f"{self._echo}._pruned")
-
     def check_size(self, size: int) -> None:
         limit = self.connection.settings.max_event_bytes
         if size > limit:
@@ -141,6 +158,55 @@ class Log:
 
     async def append(self, fact: Fact, after: int = 0) -> Written:
         """Add a draft to its journal, if that still ends at sequence `after`. With 0, the journal must be empty."""
+        size = await self._admit([fact])
+        try:
+            return await self._append(fact, after)
+        finally:
+            self._room.release(size)
+
+    async def _admit(self, facts: Sequence[Fact]) -> int:
+        """Wait until drafts may be written, and return the room that is set aside for them."""
+        size = sum(self._room_for(fact) for fact in facts)
+        if size and not self._room.take_at_once(size) and not await self._room.take(size):
+            await self.connection.retry(functools.partial(self._take_room, size))
+        if self._stalls.any_since(self._awake_since):  # A frozen process may have missed the announcement.
+            self._awake_since = time.monotonic()
+            self._removed_through = max(self._removed_through, self.stream.freshness.newest)
+        try:
+            for run, seq in {
+                (one.address.run, one.follows) for one in facts if 0 < one.follows <= self._removed_through
+            }:
+                if not await self.at(run, seq):
+                    raise NotFound(f"run {run} has been pruned or erased.")
+        except BaseException:
+            self._room.release(size)
+            raise
+        return size
+
+    def _room_for(self, fact: Fact) -> int:
+        if fact.address.agent == ROOT or isinstance(fact.entry, Stopped | Decided) or fact.is_undoing:
+            return 0
+        return stored_size(0 if self._is_too_large(fact) else len(fact.data or b""))
+
+    async def _take_room(self, size: int) -> None:
+        if not await self._room.take(size):
+            raise StoreFull(
+                "the NATS store is full, and nothing stored is lost. Run `handfast prune`, or give it more room with "
+                "`handfast admin streams --max-size`."
+            )
+
+    async def _free_for_steps(self) -> float:
+        return (await fill_of(self.stream)).free_below(_SHARE_FOR_STEPS)
+
+    @contextlib.asynccontextmanager
+    async def _admitted(self, facts: Sequence[Fact]) -> AsyncIterator[list[Write]]:
+        size = await self._admit(facts)
+        try:
+            yield list(map(self._message, facts))
+        finally:
+            self._room.release(size)
+
+    async def _append(self, fact: Fact, after: int) -> Written:
         address = fact.address
         if self._is_too_large(fact):
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
@@ -163,8 +229,8 @@ class Log:
         if (standing := await self._first_after(journal, after)) is None:
             # A malformed message was written over one of the journal's facts, and is hidden behind that fact.
             if (last := await self.last(journal)) is None:
-                raise NotFound(f"run {address.run} has been pruned.")
-            return await self.append(fact, last.seq) if last.is_malformed else Written(last, False)
+                raise NotFound(f"run {address.run} has been pruned or erased.")
+            return await self._append(fact, last.seq) if last.is_malformed else Written(last, False)
         # The fact is ours if an earlier try was stored and only its acknowledgement was lost.
         ours = standing.attributes == fact.attributes
         if not ours and fact.is_large:
@@ -173,8 +239,8 @@ class Log:
 
     async def append_all(self, facts: Sequence[Fact]) -> None:
         """Store drafts that each begin a journal, unless they are stored. This is much quicker than one at a time."""
-        messages = [self._message(fact) for fact in facts if not self._is_too_large(fact)]
-        await asyncio.gather(self.stream.write_all(messages), *map(self.append, filter(self._is_too_large, facts)))
+        async with self._admitted([fact for fact in facts if not self._is_too_large(fact)]) as messages:
+            await asyncio.gather(self.stream.write_all(messages), *map(self.append, filter(self._is_too_large, facts)))
 
     async def try_to_begin(self, facts: Sequence[Fact]) -> Sequence[bool]:
         """Send small drafts that each begin a journal, once and in order. Return which are known to be stored."""
@@ -187,7 +253,8 @@ class Log:
                 for fact in group:
                     await self.append(fact)
             else:
-                await self.stream.write_in_order(list(map(self._message, group)))
+                async with self._admitted(list(group)) as messages:
+                    await self.stream.write_in_order(messages)
 
     def _message(self, fact: Fact) -> Write:
         address = fact.address

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from handfast.bus.connection import Connection, Listener, Refused
 from handfast.bus.stream import NO_STREAM, Stream
+from handfast.bus.wire import header
 from handfast.contracts.exceptions import BusUnavailable
 
 NEW_PROCESS = "v2-"
@@ -70,19 +71,23 @@ class Presence:
         answers = dict(zip(processes, await asyncio.gather(*map(self.answers, processes)), strict=True))
         return [replica for replica in announced if answers[replica.process]]
 
-    async def prune_lock(self) -> tuple[int, int]:
-        """The log sequence at which a live `prune` is cutting, or 0, and the revision of that."""
+    async def prune_lock(self) -> tuple[range, int]:
+        """Return the runs' sequences that the prune lock covers, which end at 0 if it is free, and its revision."""
         try:
             message = await self.stream.get(last_by_subj=self._prune_lock)
         except Refused as error:
             if error.code == NO_STREAM:
-                return 0, 0
+                return range(0), 0
             raise
-        return (int(message.data) if message.data.isdigit() else 0, message.seq) if message else (0, 0)
+        if message is None:
+            return range(0), 0
+        start, stop = header(message.headers, "From") or "", message.data.decode(errors="replace")
+        return range(*(int(text) if text.isdecimal() else 0 for text in (start, stop))), message.seq
 
-    async def set_prune_lock(self, cut: int, revision: int) -> int | None:
-        """The new revision, or None if that one no longer stands. It is forgotten as a replica is."""
-        return await self.stream.write(self._prune_lock, b"%d" % cut, "", guard=self._prune_lock, after=revision)
+    async def set_prune_lock(self, runs: range, revision: int) -> int | None:
+        """Return the new revision, or None if that one no longer stands. The lock is forgotten as a replica is."""
+        subject, start = self._prune_lock, f"From: {runs.start}\r\n"
+        return await self.stream.write(subject, b"%d" % runs.stop, start, guard=subject, after=revision)
 
     async def answers(self, process: str) -> bool:
         try:

@@ -89,9 +89,10 @@ COMMANDS = {
     "doctor": Command(
         "admin", "Check the server and the mesh, and say how to mend what is wrong. Exits with 1 if there is a problem."
     ),
-    "prune": Command(
-        "admin",
-        "Remove, for good, the runs that ended more than so long ago, oldest first, up to the first that must stay.",
+    "prune": Command("removal", "Remove, for good, each run that ended more than so long ago."),
+    "erase": Command(
+        "removal", "Erase a run, or a label's runs, with all that was derived from them, down to the server's disk."
     ),
+    "erasures": Command("removal", "List who has erased how much, and when."),
     "admin": Command("admin", "Set up streams, generate permissions, and make and restore backups."),
 }

@@ -43,7 +43,6 @@ from handfast.core.facts import ROOT, matching, run_token
 from handfast.core.lineage import Lineages
 from handfast.core.run import RunTree, Status
 from handfast.core.uses import Use
-from handfast.engine.index import RunIndex
 from handfast.engine.publisher import Publisher, Start, model_of
 from handfast.registry import asyncapi
 from handfast.registry.gate.proposal import Proposal
@@ -89,8 +88,8 @@ class Mesh:
         self.registry = Registry(self.bus)
         self.reader = Reader(self.bus.log, self.registry, accepted=accept or {})
         gate = functools.partial(Baseline(self.bus, self.registry).admit_publisher, accept or {})
-        self.index = RunIndex(self.bus, self.registry)
-        self.publisher = Publisher(self.bus.log, self.registry, self.settings.publisher, gate)
+        self.publisher = Publisher(self.bus, self.registry, self.settings.publisher, gate)
+        self.index = self.publisher.index
         self._inbox, self._recovery = Inbox(self.bus, self.registry), Recovery(self.bus, self.registry)
         self.early_views = EarlyViews(self.bus.log)
         self._said_unhandled: set[str] = set()
@@ -511,7 +510,7 @@ class Mesh:
 
     async def cancel(self, run_id: str, *, reason: str = "", by: str | None = None) -> int:
         """Stop a run's open steps, running or waiting, and return how many there were."""
-        return await self._recovery.cancel((await self.run(run_id).root()).address.run, _order(by, reason))
+        return await self._recovery.cancel(await self.run(run_id).root(), _order(by, reason))
 
 
 def _or_new(run_id: str | None) -> str:

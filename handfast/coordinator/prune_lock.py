@@ -1,84 +1,96 @@
-"""The prune lock keeps `prune` from removing an ended run while somebody adds to it.
+"""The prune lock keeps `prune` and `erase` from removing a run while somebody adds to it.
 
-`prune` takes the lock and then looks for additions. A writer adds its fact and then checks the lock. So at least one of
-them sees the other, and no addition is confirmed and then removed.
+A remover has the lock cover some runs, and then looks for additions to them. A writer adds its fact and then checks the
+lock. So at least one of them sees the other, and no addition is confirmed and then pruned.
 
 The server keeps the lock in memory and lets it expire. So it needs no room in a full store, and does not outlast its
-prune.
+holder.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
 from handfast.bus.client import Bus
 from handfast.contracts.exceptions import BusError, NotFound, Refusal
 from handfast.core.entries import Fact
 
-_RENEWED_AFTER = 2.0
+_RENEWED_AFTER, _SURELY_HELD_FOR = 2.0, 9.0
 _BETWEEN_LOOKS = 0.1
-GRACE = 1.0
-"""`prune` waits this many seconds for writers that checked the lock just before it was taken.
-
-A write that lands later than that may be left behind when its run is removed.
-"""
+_LONGEST_WAIT = 12.0
+"""This is longer than a dead holder's lock lasts."""
+_NO_RUNS = range(1, 1)
 
 
 class PruneLock:
-    """While this lock is held, nothing can be added to the runs that began before `cut`."""
-
-    def __init__(self, bus: Bus, cut: int) -> None:
-        self._presence, self._cut, self._revision = bus.presence, cut, 0
-        self._writing = asyncio.Lock()
+    def __init__(self, bus: Bus) -> None:
+        self._presence, self._runs, self._revision = bus.presence, _NO_RUNS, 0
+        self._writing, self._held_until = asyncio.Lock(), 0.0
 
     async def __aenter__(self) -> PruneLock:
-        standing, self._revision = await self._presence.prune_lock()
-        if standing or not await self._write(self._cut):
-            raise Refusal("another prune is under way, so nothing was removed.")
-        self._renewing = asyncio.create_task(self._renew())
-        return self
+        give_up_at = time.monotonic() + _LONGEST_WAIT
+        while True:
+            standing, self._revision = await self._presence.prune_lock()
+            if not standing.stop and await self._write():
+                self._renewing = asyncio.create_task(self._renew())
+                return self
+            if time.monotonic() > give_up_at:
+                raise Refusal("another prune or erase is under way, so nothing was removed. Try again after it.")
+            await asyncio.sleep(_BETWEEN_LOOKS)
 
     async def __aexit__(self, *_: object) -> None:
         async with self._writing:
             self._renewing.cancel()
+        self._runs = range(0)
         with contextlib.suppress(BusError):
-            await self._write(0)
+            await self._write()
+
+    async def cover(self, runs: range = _NO_RUNS) -> None:
+        """Let nothing be added to the runs that began at these sequences, and let go of any others."""
+        self._runs = runs or _NO_RUNS
+        await self.confirm()
 
     async def confirm(self) -> None:
         """Check that the lock has been held all along, and renew it for some seconds more."""
-        if not await self._write(self._cut):
-            raise Refusal("the prune was interrupted, and has removed only whole runs. Prune again.")
+        await self._write()
+        self.check()
+
+    def check(self) -> None:
+        """Do as `confirm` does, without asking the server."""
+        if time.monotonic() > self._held_until:
+            raise Refusal("the command was held up for so long that it lost its lock. Run it again.")
 
     async def _renew(self) -> None:
         with contextlib.suppress(BusError):
-            while await self._write(self._cut):
+            while await self._write():
                 await asyncio.sleep(_RENEWED_AFTER)
 
-    async def _write(self, cut: int) -> bool:
+    async def _write(self) -> bool:
         async with self._writing:
-            revision = await self._presence.set_prune_lock(cut, self._revision)
+            asked_at = time.monotonic()
+            revision = await self._presence.set_prune_lock(self._runs, self._revision)
+            self._held_until = asked_at + _SURELY_HELD_FOR if revision else 0
             self._revision = revision or self._revision
             return revision is not None
 
 
 @contextlib.asynccontextmanager
 async def adding_to(bus: Bus, root: Fact) -> AsyncIterator[None]:
-    """Guard a write to the run that begins with `root`. Raise if the run is being pruned or has been pruned."""
+    """Guard a write to the run that begins with `root`. Raise if the run is being removed or has been removed."""
 
-    async def is_locked() -> bool:
-        return root.seq < (await bus.presence.prune_lock())[0]
-
-    async def refuse_if_gone() -> None:
-        """Call this after `is_locked`, since the lock is released only once its runs are gone."""
+    async def wait_for_the_lock(seconds: float) -> None:
+        give_up_at = time.monotonic() + seconds
+        while root.seq in (await bus.presence.prune_lock())[0]:
+            if time.monotonic() > give_up_at:
+                raise Refusal("the run is being pruned or erased, so nothing was added to it. Try again after that.")
+            await asyncio.sleep(_BETWEEN_LOOKS)
+        # The lock lets go of a run only once that is gone, or is to stay.
         if not await bus.log.at(root.address.run, root.seq):
-            raise NotFound("the run has been pruned. Start a new one.")
+            raise NotFound("the run has been pruned or erased. Start a new one.")
 
-    if await is_locked():
-        raise Refusal("the run is being pruned, so nothing was added to it. Try again when the prune has ended.")
-    await refuse_if_gone()
+    await wait_for_the_lock(_LONGEST_WAIT)
     yield
-    while await is_locked():  # If the prune has seen the addition, it removes nothing.
-        await asyncio.sleep(_BETWEEN_LOOKS)
-    await refuse_if_gone()
+    await wait_for_the_lock(float("inf"))

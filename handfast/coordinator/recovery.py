@@ -9,7 +9,7 @@ from handfast.contracts.errors import DeadlineExceeded, InputFailed, Rejected
 from handfast.contracts.exceptions import Refusal
 from handfast.coordinator import prune_lock
 from handfast.core.bodies import Order
-from handfast.core.entries import Redriven
+from handfast.core.entries import Fact, Redriven
 from handfast.core.facts import TO, matching, step_token
 from handfast.core.run import RunTree
 from handfast.core.step import Step
@@ -101,13 +101,14 @@ class Recovery:
             await self._bus.table.remove(row_key(step.journal[-1]))
         return reopened
 
-    async def cancel(self, run: str, order: Order) -> int:
+    async def cancel(self, root: Fact, order: Order) -> int:
         """Cancel a run that is not over, and return how many of its steps were open.
 
         A cancellation spares what follows from an undo. If such a step has failed, cancelling again gives it up.
         """
-        catalog = await self._registry.refresh()
-        failures = (await self.tree(run)).failures if await self._log.is_cancelled(run) else []
-        for step in failures:
-            await stop_step(self._bus, _next_generation(step), order)
-        return len(failures) + await cancel_run(self._bus, catalog, run, order)
+        run, catalog = root.address.run, await self._registry.refresh()
+        async with prune_lock.adding_to(self._bus, root):
+            failures = (await self.tree(run)).failures if await self._log.is_cancelled(run) else []
+            for step in failures:
+                await stop_step(self._bus, _next_generation(step), order)
+            return len(failures) + await cancel_run(self._bus, catalog, run, order)

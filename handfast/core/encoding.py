@@ -18,6 +18,7 @@ from operator import attrgetter, ne
 from typing import Any, TypeVar
 
 from handfast.core.entries import (
+    FOLLOWS,
     FORMATS,
     LATEST_TIME,
     MOST_EMITS,
@@ -85,7 +86,7 @@ def draft(address: Address, entry: Entry, data: bytes, inherited: Attributes) ->
     """Encode an entry as a fact that is yet to be stored."""
     _, kind, agent, step, label = address
     fact, codec = Fact(address, entry, attributes := inherited.copy(), data), _CODECS[type(entry)]
-    values = codec.values_of(entry)
+    fact.follows, values = int(attributes.pop(FOLLOWS, 0)), codec.values_of(entry)
     for attribute, value in compress(zip(codec.attributes, values, strict=False), map(ne, values, codec.defaults)):
         attributes[attribute] = "1" if value is True else f"{value:.6f}" if type(value) is float else f"{value}"
     attributes["specversion"] = "1.0"

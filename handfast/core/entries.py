@@ -302,6 +302,10 @@ class Memo(Note):
     """For a turn, the language model that answered."""
     team: str = ""
     """For a turn, the team that owned the agent then."""
+    summarises_a_thread: bool = False
+    """The turn holds what other runs have said in a thread, so it goes when one of them is erased."""
+    thread: str = ""
+    """For an exchange, the key of its thread."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -329,6 +333,8 @@ _INHERITED = (
     "undoing",
 )
 _OF_A_JOURNAL = (*_INHERITED, "causationid", "causationagent", "causationseq", "lineage", "hops")
+FOLLOWS = "follows"
+"""A draft moves this from the attributes that it inherits to its own field, so it is never stored."""
 _ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
 
 
@@ -345,6 +351,8 @@ class Fact:
     seq: int = 0
     at: float = 0.0
     """When the server stored the fact, by the server's clock."""
+    follows: int = 0
+    """For a draft, this is the sequence of a fact of its run. If that has been removed, the draft is not stored."""
     # These follow from the fields above. They are read many times for each fact, so they are worked out once.
     is_malformed: bool = field(init=False, repr=False)
     is_event: bool = field(init=False, repr=False)
@@ -456,13 +464,15 @@ class Fact:
 
     def sibling_attributes(self) -> Attributes:
         """Return the attributes that every fact in the same journal has."""
-        return {name: self.attributes[name] for name in _OF_A_JOURNAL if name in self.attributes}
+        own = self.attributes
+        return {name: own[name] for name in _OF_A_JOURNAL if name in own} | {FOLLOWS: str(self.seq)}
 
     def child_attributes(self, *, locating: bool = False, undoing: bool = False) -> Attributes:
         """Return the attributes of a fact that this event causes. With `locating`, they also say where this one is."""
         own = self.attributes
         attributes = {name: own[name] for name in _INHERITED if name in own}
         attributes["causationid"], attributes["hops"] = self.event_id, str(self.hops + 1)
+        attributes[FOLLOWS] = str(self.seq)
         if isinstance(self.entry, Request):  # The input of a call is no ancestor: joins and `ctx.get` never see it.
             attributes["lineage"] = own.get("lineage", "")
         else:

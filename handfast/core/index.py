@@ -48,6 +48,10 @@ class Head(BaseModel, frozen=True):
     def growth_of(self, event_type: str) -> float:
         return self.growth.get(event_type, _USUAL_GROWTH)
 
+    @property
+    def highest_growth(self) -> float:
+        return max([_USUAL_GROWTH, *self.growth.values()])
+
     def still_needed_by(self, summary: Summary) -> float:
         state = summary.state
         return 0 if state.is_at_rest else max(summary.first_size * self.growth_of(state.type) - summary.size, 0)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from handfast.contracts.errors import WorkerCrashed
 from handfast.core.entries import RETRY, Fact, Wait
-from handfast.core.facts import Address, digest, run_token
+from handfast.core.facts import Address, digest, is_run_token, run_token
 
 THREADS = "thread"
 """The section of the table that holds the threads."""
@@ -20,6 +20,11 @@ THREADS = "thread"
 
 def thread_key(team: str, name: str) -> str:
     return f"{THREADS}.{run_token(team)}.{digest(name)}"
+
+
+def is_a_thread_key(text: str) -> bool:
+    section, *tokens = text.split(".")
+    return section == THREADS and len(tokens) == 2 and all(map(is_run_token, tokens))
 
 
 class Author(BaseModel, frozen=True):
@@ -68,11 +73,24 @@ class Thread(BaseModel, frozen=True):
     links: tuple[Link, ...] = ()
     summarised_through: int = 0
     """This is the sequence of the latest exchange that a summary has replaced."""
+    summaries: tuple[tuple[str, int], ...] = ()
+    """This has the run and the sequence of every summary that is still stored, so that erasing can find them."""
     line: tuple[Place, ...] = ()
 
     @property
-    def last_seq(self) -> int:
-        return max((*(link.seq for link in self.links), *(place.since for place in self.line)), default=0)
+    def runs(self) -> set[str]:
+        """Return the tokens of the runs that the row names."""
+        linked = (link.address.run for link in self.links)
+        return {*linked, *(run for run, _ in self.summaries), *(place.run for place in self.line)}
+
+    def without_runs(self, runs: Collection[str]) -> Thread:
+        return self.model_copy(
+            update={
+                "links": tuple(link for link in self.links if link.address.run not in runs),
+                "summaries": tuple((run, seq) for run, seq in self.summaries if run not in runs),
+                "line": tuple(place for place in self.line if place.run not in runs),
+            }
+        )
 
     def position_of(self, place: Place) -> int | None:
         return next((position for position, one in enumerate(self.line) if one == place), None)
@@ -110,7 +128,12 @@ class Thread(BaseModel, frozen=True):
     def with_summary(self, summary: Link, replaced: Collection[int]) -> Thread:
         gone = [link.seq for link in self.links if link.seq in replaced and link.author]
         links = (summary, *(link for link in self.links if link.seq not in replaced and link != summary))
-        return self.model_copy(update={"links": links, "summarised_through": max([*gone, self.summarised_through])})
+        summaries = tuple(dict.fromkeys((*self.summaries, (summary.address.run, summary.seq))))
+        through = max([*gone, self.summarised_through])
+        return self.model_copy(update={"links": links, "summarised_through": through, "summaries": summaries})
 
     def without(self, lost: Collection[int]) -> Thread:
-        return self.model_copy(update={"links": tuple(link for link in self.links if link.seq not in lost)})
+        links = tuple(link for link in self.links if link.seq not in lost)
+        return self.model_copy(
+            update={"links": links, "summaries": tuple(s for s in self.summaries if s[1] not in lost)}
+        )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import random
@@ -91,7 +92,8 @@ class RunIndex:
         self._outlines_through = self._outlines_since = 0
         self._reading_outlines = asyncio.Lock()
         self._row, self.head = Row(_HEAD, b"", 0), Head()
-        self._base = self._through = self._first = 0
+        self._first = self._in_doubt = 0
+        self._base = self._through = 0
         """The facts after `_base` and up to `_through` are folded into `_changed`, and not yet into the pages."""
         self._changed: dict[int, Summary] = {}
         self._open: dict[str, _Run] = {}
@@ -112,15 +114,19 @@ class RunIndex:
         async with contextlib.aclosing(found):
             async for page in found:
                 for summary in page:
-                    if (whole := await self._confirmed(summary)) and search.may_match(whole):
+                    if (whole := await self._confirmed(self._in_doubt, summary)) and search.may_match(whole):
                         yield whole
 
     async def oldest_first(
         self, is_wanted: Callable[[Summary], bool], may_have_any: Callable[[Outline], bool]
     ) -> AsyncGenerator[list[Summary]]:
-        """Yield the wanted runs of each page, as they stood at the last `catch_up`. Some may have been removed."""
+        """Yield the wanted runs of each page, as they stood at the last `catch_up` or later."""
+        in_doubt = self._in_doubt
         async for page in self._select(is_wanted, may_have_any, self._through, newest_first=False):
-            yield await checked_in_batches(each(page), self._whole)
+            if any(one.run_id is None or one.seq <= in_doubt for one in page):
+                yield await checked_in_batches(each(page), functools.partial(self._confirmed, in_doubt))
+            else:
+                yield page
 
     async def _select(
         self,
@@ -149,8 +155,8 @@ class RunIndex:
             for page in await asyncio.gather(*map(read, some)):
                 yield page
 
-    async def _confirmed(self, summary: Summary) -> Summary | None:
-        if summary.seq <= self.head.in_doubt and not await self._log.by_seq(summary.seq):
+    async def _confirmed(self, in_doubt: int, summary: Summary) -> Summary | None:
+        if summary.seq <= in_doubt and not await self._log.by_seq(summary.seq):
             return None
         return await self._whole(summary)
 
@@ -209,7 +215,7 @@ class RunIndex:
             while True:
                 await self._read_head()
                 self._first, newest = await self._log.stream.bounds()
-                last = newest if last is None else last
+                last, self._in_doubt = newest if last is None else last, self.head.in_doubt
                 is_stale = await self._continue_from_the_head()
                 await self._fold(max(min(max(self._through, self._first) + _FACTS_IN_A_ROUND, last), self._through))
                 if self._through - self._base > longest_tail or (is_stale and not longest_tail):
@@ -340,16 +346,15 @@ class RunIndex:
         await self._read_head()
         self._first, _ = await self._log.stream.bounds()
         await self._read_outlines()
+
+        async def if_gone(run: Summary) -> int | None:
+            is_gone = run.seq < self._first or (run.seq <= in_doubt_before and not await self._log.by_seq(run.seq))
+            return run.seq if is_gone else None
+
+        gone: list[int] = []
         for number in sorted(one for one in self._outlines if one <= page_of(max(in_doubt_before, self._first))):
-            doubtful = (await self._page(number))[1]
-
-            async def is_gone(summary: Summary) -> int | None:
-                if summary.seq < self._first:
-                    return summary.seq
-                return None if summary.seq > in_doubt_before or await self._log.by_seq(summary.seq) else summary.seq
-
-            if gone := await checked_in_batches(each(doubtful), is_gone):
-                await self.remove(gone)
+            gone += await checked_in_batches(each((await self._page(number))[1]), if_gone)
+        await self.remove(gone)
         await self._until_stored(lambda: self._replace_head(in_doubt=0))
 
     async def rebuild(self) -> int:

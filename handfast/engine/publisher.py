@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from handfast.bus.attachments import Upload
-from handfast.bus.log import Log, Written
+from handfast.bus.client import Bus
+from handfast.bus.log import Written
 from handfast.contracts import jsontext
 from handfast.contracts.blobs import JsonWithBlobs
 from handfast.contracts.contract import Contract, EventSpec
@@ -40,6 +41,8 @@ from handfast.core.snapshot import Party
 from handfast.core.step import Step
 from handfast.core.uses import Use
 from handfast.engine import spans
+from handfast.engine.index import RunIndex
+from handfast.engine.room import Room
 from handfast.registry.conversions import Conversions
 from handfast.registry.store import Registry
 from handfast.registry.uses import Renewals, program_name
@@ -65,9 +68,11 @@ class Start(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, log: Log, registry: Registry, name: str, gate: Gate | None = None) -> None:
+    def __init__(self, bus: Bus, registry: Registry, name: str, gate: Gate | None = None) -> None:
         """Without a `gate`, this publishes only JSON."""
-        self._log, self._registry, self.name, self._gate = log, registry, name, gate
+        self._log, self._registry, self.name, self._gate = bus.log, registry, name, gate
+        self.index = RunIndex(bus, registry)
+        self._room = Room(bus, self.index)
         self.program = program_name()
         self._registered: set[type[Event]] = set()
         self._renewals = Renewals(registry.catalog)
@@ -135,17 +140,25 @@ class Publisher:
         return [f"no agent reads the field {key!r}.{hint}" for key, hint in unknown]
 
     async def start_run(self, start: Start, sent: EventType, data: bytes, model: type[Event] | None = None) -> Written:
-        run_id, token_budget, called = start.run_id, start.token_budget, start.called
+        run_id, token_budget = start.run_id, start.token_budget
         if token_budget is not None and (type(token_budget) is not int or not 0 <= token_budget < 10**15):
             raise UsageError(f"the token budget is {token_budget!r}, and must be a whole number, zero or more.")
         if not isinstance(run_id, str):
             raise UsageError(f"run_id={run_id!r} must be text. Pass it through str().")
-        token, given = run_token(run_id), labels.checked(start.labels)
-        attributes = await self._log.stash(token, "metadata", metadata_json(start.metadata)) if start.metadata else {}
+        given, metadata = labels.checked(start.labels), metadata_json(start.metadata) if start.metadata else ""
+        attached = sum(blob.size for blob in data.blobs) if type(data) is JsonWithBlobs else 0
+        async with self._room.for_a_run(run_token(run_id), sent.name, len(data), attached):
+            return await self._begin(start, given, metadata, sent, data, model)
+
+    async def _begin(
+        self, start: Start, given: labels.Labels, metadata: str, sent: EventType, data: bytes, model: type[Event] | None
+    ) -> Written:
+        run_id, token, called = start.run_id, run_token(start.run_id), start.called
+        attributes = await self._log.stash(token, "metadata", metadata) if metadata else {}
         attributes |= await self._log.stash(token, "correlationid", run_id)
         if given:
             attributes |= await self._log.stash(token, "labels", labels.to_text(given))
-        attributes |= run_attributes(token_budget)
+        attributes |= run_attributes(start.token_budget)
         entry = Output(
             type=sent.name, version=sent.version, called=self._registry.catalog.log_name(called.name) if called else ""
         )

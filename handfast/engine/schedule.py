@@ -67,7 +67,7 @@ class Ticker:
         self._table, self._log, self._registry = bus.table, bus.log, registry
         self._agent, self._name = agent, agent.log_name
         self._overruns = Overruns(bus, "")
-        self._publisher = Publisher(bus.log, registry, agent.log_name)
+        self._publisher = Publisher(bus, registry, agent.log_name)
 
     async def keep_ticking(self) -> None:
         while True:

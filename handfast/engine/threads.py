@@ -8,20 +8,18 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Self
 
-from pydantic import ValidationError
-
 from handfast.bus.client import Bus
 from handfast.bus.log import Notification
 from handfast.bus.table import Shared, Table
 from handfast.contracts.declarations import spoken
 from handfast.contracts.errors import LlmBadRequest, LlmLimit
-from handfast.contracts.exceptions import BusError, StoreFull
+from handfast.contracts.exceptions import BusError
 from handfast.core.catalog import Catalog
 from handfast.core.effects import Effect
 from handfast.core.entries import EXCHANGE, QUEUED, Fact, Memo, Started
 from handfast.core.facts import Address, digest, matching, parse_token
 from handfast.core.step import Step
-from handfast.core.threads import THREADS, Author, Link, Place, Thread
+from handfast.core.threads import Author, Link, Place, Thread
 from handfast.engine.slots import Slot
 from handfast.llm.thread import Exchange
 
@@ -34,14 +32,6 @@ Store = Callable[[str, bytes, Memo], Awaitable[Fact]]
 
 def thread_at(table: Table, key: str) -> Shared[Thread]:
     return Shared(table, key, Thread)
-
-
-async def forget_threads_before(table: Table, seq: int) -> None:
-    """Remove the rows of the threads whose facts have all been pruned."""
-    async for row in table.rows(f"{THREADS}.*.*"):
-        with contextlib.suppress(ValidationError, StoreFull):
-            if Thread.model_validate_json(row.value).last_seq < seq:
-                await table.replace(row, b"")
 
 
 class ThreadTurn:
@@ -170,7 +160,7 @@ class ThreadTurn:
 
     async def add(self, key: str, messages: bytes, *, in_place_of: Sequence[Exchange] = ()) -> None:
         self._log.check_size(len(messages))
-        fact = await self._store(f"{key} exchange", messages, Memo(topic=EXCHANGE))
+        fact = await self._store(f"{key} exchange", messages, Memo(topic=EXCHANGE, thread=self._key))
         link = Link(address=fact.address, seq=fact.seq, author=None if in_place_of else self._place.author)
 
         def added(old: Thread) -> Thread:

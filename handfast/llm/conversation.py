@@ -75,7 +75,7 @@ class Conversation:
         self._replaying = bool(failures) or not (self._host.fresh and self.claim.is_new)
         self._tools_are_done = not self.tools
         self._failures: list[errors.AgentError] = []
-        self._turns = Turns(self._host, self.provider, self.limits.timeout, self._time_left)
+        self._turns = Turns(self._host, self.provider, self.limits.timeout, self._time_left, self.is_a_summary)
         self._summaries_are_long = False
         self._bytes: dict[str, bytes] = {}
 

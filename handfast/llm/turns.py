@@ -39,6 +39,7 @@ class Turns:
     timeout: float
     time_left: Callable[[], float]
     """This returns the conversation's seconds, or raises LlmLimit if it has none left."""
+    summarises_a_thread: bool = False
 
     def __post_init__(self) -> None:
         self._rooms = self.host.clients.thinking_rooms
@@ -148,6 +149,7 @@ class Turns:
     def _memo_of(self, turn: ModelTurn) -> Memo:
         """The usage goes into the entry, so that totals can be added up without reading any body."""
         memo = Memo(topic=TURN, model=turn.author[:200], team=self.host.team)
+        memo.summarises_a_thread = self.summarises_a_thread
         memo.input_tokens, memo.output_tokens = turn.input_tokens or 0, turn.output_tokens or 0
         prices, names = self.host.clients.settings.prices, (turn.model, turn.model.partition(":")[2], turn.author)
         price = next((prices[name] for name in names if name in prices), None)

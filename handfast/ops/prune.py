@@ -1,143 +1,195 @@
-"""Removes the oldest runs. The log is cut at one sequence, so a run that must stay keeps all that came after it."""
+"""Removes each finished run that is old enough.
+
+The oldest runs go in one cut of the log, as far as the first that must stay. Each run past that is purged by itself. A
+run always goes whole, so a crash leaves only rows and objects, which the next prune finds.
+"""
 
 from __future__ import annotations
 
-import asyncio
-import heapq
+import contextlib
+import math
+from collections.abc import Mapping
 from contextlib import aclosing
-from typing import Any
 
 from pydantic import BaseModel
 
-from handfast.bus import attachments
 from handfast.bus.client import Bus
-from handfast.bus.paging import batches
-from handfast.contracts.exceptions import Refusal
-from handfast.coordinator.prune_lock import GRACE, PruneLock
+from handfast.bus.paging import checked_in_batches, each
+from handfast.contracts.exceptions import StoreFull, UsageError, suggestion
+from handfast.coordinator.prune_lock import PruneLock
 from handfast.coordinator.usage import Tally
-from handfast.core.encoding import label_of
-from handfast.core.entries import Fact, Redriven
-from handfast.core.facts import LATER, ROOT, matching
-from handfast.core.run import RunTree
-from handfast.core.undo import is_at_rest
-from handfast.engine.journal import cancelled_key
-from handfast.engine.threads import forget_threads_before
-from handfast.llm.budget import budget_key
+from handfast.core.facts import matching
+from handfast.core.index import Outline
+from handfast.core.summary import Summary
+from handfast.engine.index import RunIndex
+from handfast.ops import leftovers
+from handfast.ops.erase import Eraser
 from handfast.registry.store import Registry
 
 MOST_NAMED = 20
-
-_MOST_PAST_A_HOLDER = 5000
-_ORPHANED_AFTER = 3600
+_RUNS_UNDER_THE_LOCK = 2000
+"""Whoever adds to a run among these has to wait, so they are few enough to be gone in about a second."""
 
 
 class Holder(BaseModel):
     run_id: str
     why: str
-    """waiting, failed, or recent: it began before the cut-off and has a later fact."""
+    """This is waiting, failed, or recent if the run has a fact that is not old enough."""
 
 
 class Pruned(BaseModel):
-    runs: int
-    held_back_by: list[Holder]
-    """The oldest that must stay. The first is where the log is cut."""
+    runs: int = 0
+    kept: int = 0
+    """So many runs began long enough ago, and have to stay."""
+    held_back_by: list[Holder] = []
+    """These are the oldest of them."""
 
 
 class Pruner:
-    def __init__(self, bus: Bus, registry: Registry, age: float, *, failed_too: bool) -> None:
-        self._bus, self._log, self._registry, self._age, self._failed_too = bus, bus.log, registry, age, failed_too
-        self._straddling: list[tuple[int, str]] = []
-        """The runs to remove that have facts past the cut, by their last sequence."""
-        self._rows: list[str] = []
+    """`ages` has the age for the runs that began with an event type, and `age` is for all others."""
+
+    def __init__(
+        self, bus: Bus, registry: Registry, age: float, *, failed_too: bool, ages: Mapping[str, float] | None = None
+    ) -> None:
+        self._bus, self._log, self._registry, self._index = bus, bus.log, registry, RunIndex(bus, registry)
+        self._age, self._ages, self._failed_too = age, ages or {}, failed_too
+        self._lock, self._result = PruneLock(bus), Pruned()
+        self._now = 0.0
+        self._touched: set[str] = set()
+        """These runs have been added to since the index was read."""
+        self._touched_through = self._in_doubt = 0
+        self._removed: set[str] = set()
+        self._rows: dict[str, list[str]] = {}
 
     async def prune(self, *, dry_run: bool) -> Pruned:
-        log, (first, last) = self._log, await self._log.stream.bounds()
-        cutoff = log.now() - self._age
-        blobs = await self._bus.blobs.older_than(cutoff)
-        cut, pruned, removed = await self._scan(cutoff, set(blobs))
+        known = (await self._registry.refresh()).lineages.names
+        for name in self._ages.keys() - set(known):
+            if not name.startswith("handfast."):  # A misspelt type's runs would go at the age of all the others.
+                raise UsageError(f"the registry has no event type {name!r:.200}.{suggestion(name, known)}")
         if dry_run:
-            return pruned
-        await self._remove_leftovers()
-        # Whole runs first. If this process dies among them, the next prune finds no part of a run without its root.
-        purges: list[dict[str, Any]] = [{"filter": matching(run).subject(log.prefix)} for _, run in self._straddling]
-        if cut > max(first, 1):
-            purges.append({"seq": cut})
-        tally = Tally(self._bus, self._registry)
-        uncounted = await tally.catch_up()  # A full store has room for the totals only afterwards.
-        async with PruneLock(self._bus, cut) as lock:
-            await asyncio.sleep(GRACE if purges else 0)
-            await self._refuse_if_reopened(last, cut)
-            for which in purges:
-                await lock.confirm()
-                await log.purge(**which)
-        await tally.store(uncounted)
-        await forget_threads_before(self._bus.table, cut)
-        for key in self._rows:
-            await self._bus.table.remove(key)
-        for run in removed:
-            if not await log.count(run):
-                await self._bus.blobs.purge(blobs[run])
-        return pruned
+            await self._read_the_index()
+            async for page in self._index.oldest_first(self._began_long_ago, self._may_have_any):
+                self._result.runs += sum(bool(one.state.type) for one in page if self._can_go(one))
+            return self._result
+        async with self._lock:
+            await Eraser(self._bus, self._registry).finish_what_was_cut_short(self._lock)
+            await self._read_the_index()
+            self._in_doubt, self._rows = self._index.head.in_doubt, await leftovers.rows_by_run(self._bus)
+            tally = Tally(self._bus, self._registry)
+            uncounted = await tally.catch_up()  # A full store has room for the totals only afterwards.
+            await self._purge_from(await self._cut())
+            await self._lock.cover()
+            await leftovers.sweep_the_object_store(self._bus, self._removed, self._now)
+            await tally.store(uncounted)
+            await leftovers.sweep_the_table(self._bus)
+            with contextlib.suppress(StoreFull):
+                await self._index.settle(self._in_doubt)
+        return self._result
 
-    async def _remove_leftovers(self) -> None:
-        """Remove the objects of runs that have no fact, unless an upload is still adding to them."""
-        log, blobs = self._log, self._bus.blobs
-        names = await blobs.names_by_run()
-        begun = {address.run for address in await log.addresses(matching(agent=ROOT))} if names else set()
-        for run in names.keys() - begun:
-            objects = await blobs.last_written(names[run])
-            idle = log.now() - max((stored.at for stored in objects), default=0)
-            if idle > attachments.ABANDONED_AFTER and not await log.count(run):
-                # A publisher that was only held up stores its attachments again, but not its other large data.
-                await blobs.purge(one for one in objects if attachments.is_an_attachment(one) or idle > _ORPHANED_AFTER)
+    async def _read_the_index(self) -> None:
+        self._touched_through = await self._index.catch_up(longest_tail=0)
+        await self._log.stream.info()
+        self._now = self._log.now()
 
-    async def _scan(self, cutoff: float, with_blobs: set[str]) -> tuple[int, Pruned, set[str]]:
-        """Where to cut, what that removes, and which of those runs have blobs."""
-        cut, pruned, removed = await self._log.stream.first_since(cutoff), Pruned(runs=0, held_back_by=[]), set[str]()
-        past_a_holder = 0
-        async with aclosing(batches(self._log.walk(matching(agent=ROOT), 1, cut - 1), self._tree)) as trees:
-            async for root, tree in trees:
-                if why := self._why_it_stays(tree, cutoff):
-                    cut = min(cut, root.seq)
-                    pruned.held_back_by.append(Holder(run_id=await self._log.run_id(root), why=why))
-                elif not pruned.held_back_by:
-                    pruned.runs += 1
-                    removed |= with_blobs & {root.address.run}
-                    if root.token_budget is not None:
-                        self._rows.append(budget_key(root.address.run))
-                    if tree.cancellation:
-                        self._rows.append(cancelled_key(root.address.run))
-                    heapq.heappush(self._straddling, (tree.facts[-1].seq, root.address.run))
-                    self._forget_those_before(root.seq)
-                past_a_holder += bool(pruned.held_back_by)
-                if len(pruned.held_back_by) == MOST_NAMED or past_a_holder > _MOST_PAST_A_HOLDER:
-                    break
-        self._forget_those_before(cut)
-        return cut, pruned, removed
+    def _cutoff(self, event_type: str) -> float:
+        """Stray facts, which have no type, go at any age."""
+        return self._now - self._ages.get(event_type, self._age) if event_type else math.inf
 
-    def _forget_those_before(self, seq: int) -> None:
-        while self._straddling and self._straddling[0][0] < seq:
-            heapq.heappop(self._straddling)
+    def _began_long_ago(self, run: Summary) -> bool:
+        return run.at < self._cutoff(run.state.type)
 
-    async def _tree(self, root: Fact) -> tuple[Fact, RunTree] | None:
-        if not root.address.is_root:
-            return None
-        tree = RunTree((await self._log.read(matching(root.address.run), [root])).facts, await self._registry.current())
-        return (root, tree) if tree.root and tree.root.address == root.address else None
+    def _may_have_any(self, outline: Outline) -> bool:
+        return any(outline.first_at < self._cutoff(state.type) for state in outline.states)
 
-    def _why_it_stays(self, tree: RunTree, cutoff: float) -> str | None:
-        if not is_at_rest(tree) or any(call.is_open() for call in tree.calls.values()):
+    def _why_it_stays(self, run: Summary) -> str | None:
+        if not run.state.is_at_rest:
             return "waiting"
-        if tree.failures and not self._failed_too:
+        if run.state.has_failures and not self._failed_too:
             return "failed"
-        return "recent" if tree.facts[-1].at >= cutoff else None
+        return "recent" if run.last_at >= self._cutoff(run.state.type) or run.run in self._touched else None
 
-    async def _refuse_if_reopened(self, since: int, cut: int) -> None:
-        """Only a redrive or a later event adds to a run that has ended."""
+    def _can_go(self, run: Summary) -> bool:
+        """Decide on a run, and note it if it stays."""
+        if (why := self._why_it_stays(run)) and run.state.type:
+            self._result.kept += 1
+            if len(self._result.held_back_by) < MOST_NAMED:
+                self._result.held_back_by.append(Holder(run_id=run.run_id or "", why=why))
+        return why is None
+
+    async def _cut(self) -> int:
+        """Remove the runs before the first that stays, and return the sequence from which others are left."""
+        runs: dict[str, tuple[int, int, bool]] = {}
+        cut = self._touched_through + 1
+        async with aclosing(self._index.oldest_first(lambda _: True, lambda _: True)) as pages:
+            async for page in pages:
+                cut = next((one.seq for one in page if self._why_it_stays(one)), cut)
+                runs |= {one.run: (one.seq, one.last_seq, bool(one.state.type)) for one in page if one.seq < cut}
+                if cut <= self._touched_through:
+                    break
+        if not runs:
+            return cut
+        # The cut takes whatever lies before it, so the log itself must show that nothing else does.
+        async with aclosing(self._log.runs_in(1, cut - 1)) as facts:
+            async for seq, token in facts:
+                if token not in runs or seq > runs[token][1]:
+                    cut = seq
+                    break
+        await self._lock_out(range(1, cut), max(last for _, last, _ in runs.values()))
+        cut = min([cut, *(runs[token][0] for token in self._touched & runs.keys())])
+        runs = {token: run for token, run in runs.items() if run[0] < cut}
+        # If this process dies among the runs that reach past the cut, none is left without its first event.
+        await self._purge({token: last for token, (_, last, _) in runs.items() if last >= cut})
+        if cut > 1:
+            await self._lock.confirm()
+            await self._log.stream.purge(seq=cut)
+        await self._note_removed({token: is_a_run for token, (*_, is_a_run) in runs.items()})
+        return cut
+
+    async def _purge_from(self, start: int) -> None:
+        runs: list[Summary] = []
+        pages = self._index.oldest_first(lambda one: one.seq >= start and self._began_long_ago(one), self._may_have_any)
+        async for page in pages:
+            if len(runs := runs + [one for one in page if self._can_go(one)]) >= _RUNS_UNDER_THE_LOCK:
+                await self._purge_some(runs)
+                runs = []
+        if runs:
+            await self._purge_some(runs)
+
+    async def _purge_some(self, runs: list[Summary]) -> None:
+        await self._lock_out(range(runs[0].seq, runs[-1].seq + 1), max(one.last_seq for one in runs))
+        runs = list(filter(self._can_go, runs))
+        await self._purge({one.run: one.last_seq for one in runs})
+        await self._note_removed({one.run: bool(one.state.type) for one in runs})
+        try:
+            await self._index.remove([one.seq for one in runs])
+        except StoreFull:
+            self._in_doubt = max([self._in_doubt, *(one.seq for one in runs)])
+
+    async def _lock_out(self, runs: range, last_seq: int) -> None:
+        """Keep additions away from some runs, and find those that came first."""
+        await self._lock.cover(runs)
+        await self._log.announce_removal(last_seq)
         _, last = await self._log.stream.bounds()
-        patterns = (matching(label=label_of(Redriven(), 0)), matching(agent=LATER))
-        for fact in [fact for pattern in patterns async for fact in self._log.walk(pattern, since + 1, last)]:
-            roots = (await self._log.read(matching(fact.address.run, agent=ROOT))).facts
-            if roots and roots[0].seq < cut:
-                run_id = await self._log.run_id(fact)
-                raise Refusal(f"run {run_id!r:.200} was added to just now, so nothing was removed. Prune again.")
+        self._touched |= {token async for _, token in self._log.runs_in(self._touched_through + 1, last)}
+        self._touched_through = last
+        with contextlib.suppress(StoreFull):
+            await self._index.doubt(runs.stop - 1)
+
+    async def _purge(self, last_seqs: Mapping[str, int]) -> None:
+        """Purge each run up to its last fact, which spares a new run that has taken its id."""
+
+        async def purge(token: str) -> None:
+            self._lock.check()
+            await self._log.stream.purge(filter=matching(token).subject(self._log.prefix), seq=last_seqs[token] + 1)
+
+        await checked_in_batches(each(last_seqs), purge)
+
+    async def _note_removed(self, runs: Mapping[str, bool]) -> None:
+        """`runs` says for each token whether it was a run's, and not that of stray facts."""
+        await self._log.announce_removal(0)
+        await self._lock.cover()
+        self._result.runs += sum(runs.values())
+        self._removed.update(runs)
+        # A new run that takes one of these ids must not find the old one's budget.
+        gone = await leftovers.without_facts(self._bus, self._rows.keys() & runs.keys())
+        await leftovers.remove_rows(self._bus, [key for token in gone for key in self._rows.pop(token)])

@@ -1,18 +1,16 @@
 """Streams, backups, the stores of earlier releases, pruning and the doctor."""
 
 import asyncio
-import contextlib
 import json
 import zipfile
 
 import pytest
 
-from handfast import Flow, Mesh, agent, join
+from handfast import Flow, Mesh, agent
 from handfast.bus.server.embedded import EmbeddedServer
-from handfast.contracts.exceptions import BusError, NotFound, Refusal, StoreFull, UsageError
+from handfast.contracts.exceptions import Refusal, UsageError
 from handfast.ops import backup
 from handfast.ops.doctor import examine
-from handfast.ops.prune import Pruner
 
 from support import TESTS, Stack, free_port, settled, until
 from support.events import Answer, Ask, Left, Right
@@ -89,164 +87,6 @@ async def test_a_bad_backup_changes_nothing(stack, server, tmp_path):
             with pytest.raises(UsageError, match=says):
                 await backup.restore(mesh.bus, tmp_path / f"{name}.zip")
         assert await mesh.runs() == []
-
-
-async def test_prune_stops_at_the_first_run_that_must_stay(stack, mesh):
-    async def prune(age=0, **options):
-        pruned = await Pruner(mesh.bus, mesh.registry, age, failed_too=options.pop("failed", False)).prune(
-            **{"dry_run": False} | options
-        )
-        return pruned.runs, [(holder.run_id, holder.why) for holder in pruned.held_back_by]
-
-    await stack.serve(*AGENTS[:2])
-    early = await mesh.publish(parked.Ask(how="person", padding="x" * 200_000), run_id="early")
-    [case] = await until(mesh.inbox)
-    await settled(await mesh.publish(parked.Ask(how="failed"), run_id="failed"))
-    held = await mesh.publish(parked.Ask(how="person", padding="y" * 200_000), run_id="held")
-    await settled(await mesh.publish(parked.Ask(how="finished"), run_id="late"))
-    await mesh.decide(case.id, result=parked.Checked(size=1))
-    await settled(early)
-    assert await prune(3600) == (0, [])
-    assert await prune(dry_run=True) == await prune() == (1, [("failed", "failed"), ("held", "waiting")])
-    assert (await stack.facts(run="early"), list(await mesh.bus.blobs.older_than(2**40))) == ([], ["held"])
-    done = await stack.cli("prune", "--older-than", "0s", "--failed")
-    assert done.out == "Removed 1 run.\nHeld back by run held, which is still open. Let it finish, or cancel it.\n"
-    assert [run.run_id for run in await mesh.runs()] == ["late", "held"]
-    (stack.folder / "go").touch()
-    await mesh.decide((await mesh.inbox())[0].id, retry=True)
-    assert ((await held.result(parked.Joined)).size, await prune(), await stack.facts()) == (200_000, (2, []), [])
-    with pytest.raises(NotFound):
-        await early.show()
-    assert await (await mesh.publish(parked.Ask(how="finished"))).result(parked.Joined, 30)
-
-
-async def test_a_run_that_is_reopened_while_prune_looks_is_not_cut(stack, mesh, monkeypatch):
-    await settled(run := await mesh.publish(Ask()))
-    pruner = Pruner(mesh.bus, mesh.registry, 0, failed_too=False)
-    scan = pruner._scan
-
-    async def scan_and_reopen(*given):
-        found = await scan(*given)
-        await run.publish(Left(), key="late")
-        return found
-
-    monkeypatch.setattr(pruner, "_scan", scan_and_reopen)
-    with pytest.raises(Refusal, match="was added to just now"):
-        await pruner.prune(dry_run=False)
-    assert len(await stack.facts()) == 2
-    await run.publish(Left(), key="still open to more")
-
-
-async def test_nothing_is_added_to_a_run_that_is_being_pruned_or_is_gone(stack, mesh, monkeypatch):
-    await stack.serve(*AGENTS[:2])
-    await settled(run := await mesh.publish(parked.Ask(how="failed")))
-    await stack.caught_up("check", "joined")
-    purge = mesh.bus.log.stream.purge
-
-    async def add_and_purge(**which):
-        for adding in (run.publish(Left(), key="late"), mesh.redrive(run.id)):
-            with pytest.raises(Refusal, match="being pruned"):
-                await adding
-        await purge(**which)
-
-    monkeypatch.setattr(mesh.bus.log.stream, "purge", add_and_purge)
-    assert (await Pruner(mesh.bus, mesh.registry, 0, failed_too=True).prune(dry_run=False)).runs == 1
-    with pytest.raises(NotFound, match="has been pruned"):
-        await run.publish(Left(), key="later")
-    assert await stack.facts() == []
-
-
-async def test_an_addition_that_a_prune_overtakes_is_not_confirmed(mesh, monkeypatch):
-    await settled(run := await mesh.publish(Ask()))
-    store = mesh.publisher.store
-
-    async def prune_and_store(*given):
-        await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)
-        return await store(*given)
-
-    monkeypatch.setattr(mesh.publisher, "store", prune_and_store)
-    with pytest.raises(NotFound, match="has been pruned"):
-        await run.publish(Left(), key="late")
-
-
-async def test_an_addition_that_is_under_way_as_the_prune_lock_is_taken_stands(mesh, monkeypatch):
-    await settled(run := await mesh.publish(Ask()))
-    store, pruning = mesh.publisher.store, []
-
-    async def is_raised():
-        return (await mesh.bus.presence.prune_lock())[0]
-
-    async def store_behind_the_lock(*given):
-        pruning.append(asyncio.create_task(Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)))
-        await until(is_raised)
-        return await store(*given)
-
-    monkeypatch.setattr("handfast.ops.prune.GRACE", 5)
-    monkeypatch.setattr(mesh.publisher, "store", store_behind_the_lock)
-    await run.publish(Left(), key="late")
-    with pytest.raises(Refusal, match="was added to just now"):
-        await pruning[0]
-    assert len((await run.show()).events) == 2
-
-
-async def test_a_prune_that_fails_leaves_its_runs_open_to_more(mesh, monkeypatch):
-    async def refuse(**_):
-        with pytest.raises(Refusal, match="another prune"):
-            await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)
-        raise BusError("refused")
-
-    await settled(run := await mesh.publish(Ask()))
-    monkeypatch.setattr(mesh.bus.log.stream, "purge", refuse)
-    with pytest.raises(BusError):
-        await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)
-    await run.publish(Left(), key="late")
-    assert len((await run.show()).events) == 2
-
-
-async def test_prune_makes_room_in_a_server_that_is_full(nats_program, tmp_path):
-    async def fill(write):
-        with contextlib.suppress(StoreFull):
-            for number in range(1000):
-                await write(number)
-            pytest.fail("there is still room")
-
-    with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_file_store": 1_000_000}) as server:
-        async with Mesh(server.url) as mesh:
-            for size in (50_000, 1000, 0):
-                await fill(lambda _, size=size: mesh.publish(Ask(text="x" * size)))
-            await fill(lambda number: mesh.bus.table.put(str(number), b""))
-            assert (await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)).runs > 10
-            await mesh.publish(Ask(text="x" * 50_000))
-
-
-async def test_a_pruned_runs_id_starts_a_run_that_has_nothing_of_the_old_one(stack, mesh):
-    gate = asyncio.Event()
-
-    @agent(owner="a")
-    async def left(ask: Ask) -> Left:
-        if ask.text == "new":
-            await gate.wait()
-        return Left(text=ask.text)
-
-    @agent(owner="a")
-    async def right(ask: Ask) -> Right:
-        if ask.text == "old":
-            await asyncio.Event().wait()
-        return Right(text=ask.text)
-
-    @join(owner="b", deadline=60)
-    def both(ask: Ask, left: Left, right: Right) -> Answer:
-        return Answer(text=f"{ask.text} {left.text} {right.text}")
-
-    await stack.serve(left, right, both)
-    await (await mesh.publish(Ask(text="old"), run_id="r")).result(Left)
-    await mesh.cancel("r")
-    await stack.caught_up("left", "right")
-    assert (await stack.cli("prune", "--older-than", "0s")).out == "Removed 1 run.\n"
-    run = await mesh.publish(Ask(text="new"), run_id="r")
-    assert await run.result(Right, 30) == Right(text="new")
-    gate.set()
-    assert await run.result(Answer, 30) == Answer(text="new new new")
 
 
 async def test_a_server_with_no_store_in_memory_and_a_mistyped_namespace_are_named(stack, nats_program, tmp_path):

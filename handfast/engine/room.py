@@ -1,0 +1,69 @@
+"""Refuses new runs while the store still has room for the open ones to finish.
+
+A run is expected to grow as the completed runs of its type did, which the index of runs knows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import AsyncIterator
+
+from handfast.bus.client import Bus
+from handfast.bus.gauge import Gauge, fill_of
+from handfast.contracts.exceptions import StoreFull
+from handfast.core.summary import stored_size
+from handfast.engine.index import RunIndex
+
+SHARE_FOR_RUNS = 0.8
+"""The stored runs, and what the open ones have yet to add, may take this share of a limit."""
+_FIX = "Run `handfast prune`, or give the store more room with `handfast admin streams --max-size`."
+
+
+class Room:
+    def __init__(self, bus: Bus, index: RunIndex) -> None:
+        self._bus, self._index = bus, index
+        self._log, self._blobs = Gauge(self._free_in_the_log), Gauge(self._free_for_blobs)
+
+    @contextlib.asynccontextmanager
+    async def for_a_run(self, run: str, event_type: str, size: int, attached: int) -> AsyncIterator[None]:
+        """Hold room while a run's first event is stored. Raises StoreFull, unless the run has begun already."""
+        is_large = size > self._bus.blobs.largest_body
+        needs = {
+            self._log: stored_size(0 if is_large else size) * self._index.head.growth_of(event_type),
+            self._blobs: size * is_large + attached,
+        }
+        held: list[Gauge] = []
+        try:
+            for gauge, need in needs.items():
+                if not need or await gauge.take(need):
+                    held.append(gauge)
+                elif not await self._bus.log.count(run):
+                    raise StoreFull(self._why_not(gauge, need))
+            yield
+        finally:
+            for gauge in held:
+                gauge.release(needs[gauge])
+
+    def _why_not(self, gauge: Gauge, need: float) -> str:
+        if gauge is self._blobs:
+            what = f"the event's {need:,.0f} bytes of large data do not fit in the object store, which is too full"
+        else:
+            what = "the NATS store is too full for a new run"
+        return f"{what}. The room that is left is for the open runs to finish, and nothing stored is lost. {_FIX}"
+
+    async def _free_in_the_log(self) -> float:
+        log, index = self._bus.log.stream, self._index
+        fill = await fill_of(log)
+        if math.isinf(free := fill.free_below(SHARE_FOR_RUNS)) or free <= 0:
+            return free
+        needed = await index.room_needed(exactly=False)
+        # Each fact that the index has yet to see is taken for the first event of an open run.
+        state = (await log.info())["state"]
+        unseen: float = min(state["last_seq"] - index.head.through, state["messages"]) / max(state["messages"], 1)
+        if (estimate := free - needed - unseen * fill.used * index.head.highest_growth) > free / 2:
+            return estimate
+        return free - await index.room_needed(exactly=True)
+
+    async def _free_for_blobs(self) -> float:
+        return (await fill_of(self._bus.blobs.stream)).free_below(SHARE_FOR_RUNS)

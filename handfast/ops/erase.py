@@ -1,0 +1,251 @@
+"""Erases runs, so that nothing of them is left in the mesh or on the server's disk, and keeps a record of that.
+
+Before it touches a batch of runs, an erasure lists them in its record. So the next `erase` or `prune` can finish what a
+crash has cut short. Each run's first event goes first, which hides the run and keeps anything from being added to it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from pydantic import BaseModel, ValidationError
+
+from handfast.bus import scrub
+from handfast.bus.client import Bus
+from handfast.bus.paging import checked_in_batches, each
+from handfast.contracts.errors import storable
+from handfast.contracts.exceptions import NotFound, Refusal, StoreFull
+from handfast.coordinator.prune_lock import PruneLock
+from handfast.coordinator.recovery import Recovery
+from handfast.coordinator.usage import Tally
+from handfast.coordinator.views.models import moment
+from handfast.core.bodies import Order
+from handfast.core.entries import EXCHANGE, TURN, Fact, Memo
+from handfast.core.facts import NOTE, matching, run_token
+from handfast.core.run import RunTree
+from handfast.core.summary import Search, Summary, summarise
+from handfast.core.threads import Thread, is_a_thread_key
+from handfast.engine.index import RunIndex, with_text
+from handfast.engine.threads import thread_at
+from handfast.ops import leftovers
+from handfast.registry.store import Registry
+
+_RUNS_IN_A_BATCH = 32
+_BETWEEN_LOOKS = 0.1
+_RECORD = "erasure.{}"
+
+
+class Contents(BaseModel):
+    """This says what the runs that are to be erased hold."""
+
+    runs: int
+    open_runs: int
+    facts: int
+    objects: int
+    """These are attachments, and other data that was too large for a fact."""
+    model_turns: int
+    threads: int
+    inbox_cases: int
+
+
+class Erasure(BaseModel):
+    """This is the record of one erasure. It names no run and no label."""
+
+    id: str
+    time: datetime
+    by: str
+    runs: int = 0
+    facts: int = 0
+    objects: int = 0
+    is_finished: bool = False
+
+
+class _Record(Erasure):
+    format: int = 1
+    under_way: dict[str, int] = {}
+    """This has the token and the first sequence of each run in the batch that is being overwritten."""
+    facts_through: int = 0
+    objects_through: int = 0
+    """What was stored after these sequences belongs to a new run that has taken an erased one's id."""
+
+
+async def erasures(bus: Bus) -> list[Erasure]:
+    """Return the record of each erasure, oldest first."""
+    return [Erasure(**dict(record)) for record in await _records(bus)]
+
+
+async def _records(bus: Bus) -> list[_Record]:
+    found = []
+    for row in await checked_in_batches(each((await bus.table.keys(_RECORD.format("*")))[0]), bus.table.get):
+        with contextlib.suppress(ValidationError):
+            found.append(_Record.model_validate_json(row.value))
+    return sorted(found, key=lambda record: record.time)
+
+
+class Eraser:
+    def __init__(self, bus: Bus, registry: Registry) -> None:
+        self._bus, self._log, self._registry, self._index = bus, bus.log, registry, RunIndex(bus, registry)
+
+    async def find(self, run_id: str | None, labels: Mapping[str, str]) -> list[Summary]:
+        """Return the run with this id, or else the runs with these labels, oldest first."""
+        if run_id is None:
+            assert labels
+            return sorted([run async for run in self._index.find(Search(labels))])
+        tree = await self._tree(run_token(run_id))
+        return [await with_text(self._log, summarise(tree), tree.root or tree.facts[0])] if tree.facts else []
+
+    async def contents(self, runs: Sequence[Summary]) -> Contents:
+        async def count(run: Summary) -> tuple[int, int, set[str]]:
+            addresses = await self._log.addresses(matching(run.run))
+            turns = sum((one.kind, one.verb) == (NOTE, TURN) for one in addresses)
+            exchanges = [await self._log.get(one) for one in addresses if (one.kind, one.verb) == (NOTE, EXCHANGE)]
+            return len(addresses), turns, set(_threads_of(list(filter(None, exchanges))))
+
+        counts = await checked_in_batches(each(runs), count)
+        objects, rows = await self._bus.blobs.names_by_run(), await leftovers.rows_by_run(self._bus)
+        waiting = [run for run in runs if not run.state.is_at_rest]
+        return Contents(
+            runs=len(runs),
+            open_runs=len(waiting),
+            facts=sum(facts for facts, _, _ in counts),
+            objects=sum(len(objects.get(run.run, ())) for run in runs),
+            model_turns=sum(turns for _, turns, _ in counts),
+            threads=len({key for _, _, keys in counts for key in keys}),
+            inbox_cases=sum(map(leftovers.is_a_case, (key for run in waiting for key in rows.get(run.run, ())))),
+        )
+
+    async def erase(self, runs: Sequence[Summary], by: str, wait: float) -> tuple[Erasure, list[Summary]]:
+        """Return the record, and the runs that stay because they had not come to rest within `wait` seconds."""
+        await scrub.refuse_unless_erasable(self._bus)
+        record = _Record(id=secrets.token_hex(6), time=moment(self._log.now()), by=storable(by, 200))
+        await self._bring_to_rest(runs, Order(by=record.by, reason="the run is being erased"), wait)
+        left: list[Summary] = []
+        async with PruneLock(self._bus) as lock:
+            cut_short = await self._finish_batches(lock)
+            await self._index.catch_up(longest_tail=0)
+            in_doubt, tally = self._index.head.in_doubt, Tally(self._bus, self._registry)
+            uncounted = await tally.catch_up()
+            for start in range(0, len(runs), _RUNS_IN_A_BATCH):
+                left += await self._erase_a_batch(runs[start : start + _RUNS_IN_A_BATCH], record, lock)
+            await tally.store(uncounted)
+            await self._scrub([*cut_short, *[record] * bool(record.facts)], in_doubt)
+        return Erasure(**dict(record)), left
+
+    async def finish_what_was_cut_short(self, lock: PruneLock) -> list[Erasure]:
+        """Finish each erasure whose process died, as far as the runs that it had begun with, and return those."""
+        if records := await self._finish_batches(lock):
+            await self._index.catch_up(longest_tail=0)
+            await self._scrub(records, self._index.head.in_doubt)
+        return [Erasure(**dict(record)) for record in records]
+
+    async def _tree(self, run: str) -> RunTree:
+        return await self._log.tree(run, await self._registry.current())
+
+    async def _bring_to_rest(self, runs: Sequence[Summary], order: Order, wait: float) -> None:
+        """Cancel the open runs, and wait for their undos, which need the data. A run that has ended is not undone."""
+        recovery, give_up_at = Recovery(self._bus, self._registry), time.monotonic() + wait
+
+        async def if_still_open(run: Summary) -> Summary | None:
+            tree = await self._tree(run.run)
+            if not (tree.root and tree.root.seq == run.seq) or summarise(tree).state.is_at_rest:
+                return None
+            if tree.status == "waiting":
+                with contextlib.suppress(Refusal, NotFound):  # It has just ended.
+                    await recovery.cancel(tree.root, order)
+            return run
+
+        runs = await checked_in_batches(each(runs), if_still_open)  # Those that need no undo are at rest after this.
+        while (runs := await checked_in_batches(each(runs), if_still_open)) and time.monotonic() < give_up_at:
+            await asyncio.sleep(_BETWEEN_LOOKS)
+
+    async def _erase_a_batch(self, runs: Sequence[Summary], record: _Record, lock: PruneLock) -> list[Summary]:
+        await lock.cover(range(runs[0].seq, runs[-1].seq + 1))
+        _, record.facts_through = await self._log.stream.bounds()
+        _, record.objects_through = await self._bus.blobs.stream.bounds()
+        await self._log.announce_removal(record.facts_through)
+        left = []
+        for run, tree in zip(runs, await asyncio.gather(*(self._tree(run.run) for run in runs)), strict=True):
+            if not tree.facts or (now := summarise(tree)).seq != run.seq:
+                continue
+            if not now.state.is_at_rest:
+                left.append(run._replace(state=now.state))
+                continue
+            await self._erase_summaries(tree.facts)
+            record.under_way[run.run] = run.seq
+            record.runs, record.facts = record.runs + bool(tree.root), record.facts + len(tree.facts)
+        if record.under_way:
+            await self._overwrite(record, lock)
+        return left
+
+    async def _erase_summaries(self, facts: Sequence[Fact]) -> None:
+        """A later run may have had a model summarise this run's part of a thread, and then holds that summary."""
+        for key, first in _threads_of(facts).items():
+            thread = thread_at(self._bus.table, key)
+            later = {(run, seq) for run, seq in (await thread.read()).summaries if seq > first}
+            for run, seq in sorted(later):
+                notes = (await self._log.read(matching(run, NOTE))).facts
+                turns = [one.seq for one in notes if isinstance(one.entry, Memo) and one.entry.summarises_a_thread]
+                await scrub.overwrite(self._log.stream, [*(turn for turn in turns if turn < seq), seq])
+            with contextlib.suppress(StoreFull):
+                await thread.change(functools.partial(Thread.without, lost={seq for _, seq in later}))
+
+    async def _overwrite(self, record: _Record, lock: PruneLock) -> None:
+        """Overwrite the record's batch of runs. Doing so twice changes nothing."""
+        runs, stream = record.under_way, self._log.stream
+        with contextlib.suppress(StoreFull):
+            await self._index.doubt(max(runs.values()))
+        if is_recorded := await self._save(record):
+            await scrub.overwrite(stream, runs.values())
+            await lock.cover()
+        record.objects += await scrub.overwrite_objects(self._bus, runs, record.objects_through)
+        for run in runs:
+            lock.check()
+            while seqs := await self._left_of(run, record.facts_through):
+                # A cause goes before its outcome, so no step runs again. With no record, the first event stays longest.
+                await scrub.overwrite(stream, seqs if is_recorded else [*seqs[1:], seqs[0]])
+        await self._log.announce_removal(0)
+        await lock.cover()
+        await self._index.remove(list(runs.values()))
+        record.under_way = {}
+        await self._save(record)
+
+    async def _left_of(self, run: str, through: int) -> list[int]:
+        """Return the sequences of a run's facts, with any that came late, and none of a new run with the same id."""
+        facts = (await self._log.read(matching(run))).facts
+        new = next((fact.seq for fact in facts if fact.address.is_root and fact.seq > through), None)
+        return [fact.seq for fact in facts if new is None or fact.seq < new]
+
+    async def _save(self, record: _Record) -> bool:
+        try:
+            await self._bus.table.put(_RECORD.format(record.id), record.model_dump_json().encode())
+        except StoreFull:
+            return False
+        return True
+
+    async def _finish_batches(self, lock: PruneLock) -> list[_Record]:
+        records = [record for record in await _records(self._bus) if not record.is_finished]
+        for record in (record for record in records if record.under_way):
+            await self._overwrite(record, lock)
+        return records
+
+    async def _scrub(self, records: Sequence[_Record], in_doubt: int) -> None:
+        if not records:
+            return
+        await leftovers.sweep_the_table(self._bus)
+        await self._index.settle(in_doubt)
+        await scrub.scrub(self._bus)
+        for record in records:
+            record.is_finished = True
+            await self._save(record)
+
+
+def _threads_of(facts: Sequence[Fact]) -> dict[str, int]:
+    """Return the key of each thread that some facts add to, with the first sequence at which they do."""
+    memos = ((fact.entry, fact.seq) for fact in reversed(facts) if isinstance(fact.entry, Memo))
+    return {memo.thread: seq for memo, seq in memos if is_a_thread_key(memo.thread)}

@@ -1,0 +1,150 @@
+import asyncio
+import threading
+
+import pytest
+
+from handfast import AgentError, Event, agent
+from handfast.bus import scrub
+from handfast.contracts.exceptions import BusError
+from handfast.ops.erase import Eraser, erasures
+
+from support import settled, until
+from support.customers import AGENTS, CUSTOMER, files_with, publish_for
+from support.events import Answer, Ask, Left, Middle
+
+
+async def erase(mesh, wait=30, **labels):
+    eraser = Eraser(mesh.bus, mesh.registry)
+    return await eraser.erase(await eraser.find(None, labels), "dpo", wait)
+
+
+async def test_after_an_erase_the_servers_files_have_none_of_the_customers_text(own_stack, tmp_path):
+    stack, mesh = own_stack, own_stack.mesh
+    await stack.serve(*AGENTS)
+    await publish_for(mesh, "Someone-Else")
+    runs = await publish_for(mesh, CUSTOMER)
+    await publish_for(mesh, "Another")
+    assert files_with(tmp_path / "nats", CUSTOMER)
+    label = f"customer={CUSTOMER}"
+    facts = len(await stack.facts())
+    for answer in (b"", b"no\n"):
+        refused = await stack.cli("erase", "--label", label, stdin=answer)
+        assert refused.status == 1
+    assert f"erase {len(runs)} runs for good" in refused.err
+    assert "cancel 1 open run" in refused.err
+    shown = (await stack.cli("erase", "--label", label, "--dry-run", "--json")).json
+    assert (shown["runs"], shown["inbox_cases"], len(await stack.facts())) == (len(runs), 1, facts)
+    done = await stack.cli("erase", "--label", label, "--by", "dpo", stdin=b"y\n")
+    assert (done.status, done.out.startswith(f"Erased {len(runs)} runs")) == (0, True), done.err
+    assert files_with(tmp_path / "nats", CUSTOMER) == []
+    [record] = (await stack.cli("erasures", "--json")).json
+    assert (record["by"], record["runs"], record["is_finished"]) == ("dpo", len(runs), True)
+    assert record["objects"] == shown["objects"] > 0
+    assert len(await mesh.runs()) == 2 * len(runs)
+    assert len(await mesh.runs(failed=True)) == len(await mesh.inbox()) == 2
+    for case in await mesh.inbox():
+        await mesh.decide(case.id, reject="no")
+    assert (await stack.cli("erase", "--label", label, "--yes")).out.startswith("Erased 0 runs")
+    assert (await stack.cli("erase", runs[0].id, "--yes")).status == 2
+    assert (await stack.cli("erase", "Another-plain", "--yes", "--json")).json["runs"] == 1
+
+
+@pytest.mark.parametrize("deletes", [0, 2, 9])
+@pytest.mark.parametrize("then", ["erase", "prune"])
+async def test_an_erase_that_dies_is_finished_by_the_next_erase_or_prune(
+    own_stack, tmp_path, monkeypatch, deletes, then
+):
+    stack, mesh = own_stack, own_stack.mesh
+    await stack.serve(*AGENTS)
+    await publish_for(mesh, "Another")
+    runs = await publish_for(mesh, CUSTOMER)
+    delete, allowed = scrub._delete, iter(range(deletes))
+
+    async def die(*given, **options):
+        if next(allowed, None) is None:
+            raise BusError("died")
+        await delete(*given, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(scrub, "_delete", die)
+        with pytest.raises(BusError, match="died"):
+            await erase(mesh, customer=CUSTOMER)
+    assert len(await mesh.runs(labels={"customer": CUSTOMER})) == max(len(runs) - deletes, 0)
+    assert [one.is_finished for one in await erasures(mesh.bus)] == [False]
+    again = ["erase", runs[0].id, "--yes"] if then == "erase" else ["prune", "--older-than", "1d"]
+    assert (await stack.cli(*again)).status == 0
+    assert files_with(tmp_path / "nats", CUSTOMER) == []
+    assert [(one.runs, one.is_finished) for one in await erasures(mesh.bus)] == [(len(runs), True)]
+    assert len(await mesh.runs()) == len(runs)
+
+
+async def test_an_open_run_is_undone_before_it_is_erased_and_an_ended_one_is_not(stack, mesh):
+    released = []
+
+    class Declined(AgentError, code="DECLINED"): ...
+
+    async def release(ask: Ask, held: Middle) -> None:
+        released.append(ask.text)
+
+    @agent(owner="a", undo=release)
+    async def reserve(ask: Ask) -> Middle:
+        return Middle(text=ask.text)
+
+    @agent(owner="b", errors={Declined: []})
+    async def pay(middle: Middle) -> Answer:
+        if middle.text == "failed":
+            raise Declined
+        if middle.text == "open":
+            await asyncio.Event().wait()
+        return Answer()
+
+    await stack.serve(pay)
+    async with stack.service(reserve):
+        for how in ("completed", "failed"):
+            await settled(await mesh.publish(Ask(text=how), run_id=how, labels={"c": "7"}))
+        await (await mesh.publish(Ask(text="open"), run_id="open", labels={"c": "7"})).result(Middle)
+    done = await stack.cli("erase", "--label", "c=7", "--yes", "--wait", "0")
+    assert (done.status, done.out.startswith("Erased 2 runs")) == (1, True)
+    assert "Run open stays, because it is waiting on reserve" in done.err
+    await stack.serve(reserve)
+    record, left = await erase(mesh, c="7")
+    assert (record.runs, left, released, await stack.facts()) == (1, [], ["open"], [])
+
+
+async def test_a_thread_that_outlives_its_erased_run_stores_nothing(stack, mesh):
+    began, go, ended = (threading.Event() for _ in range(3))
+
+    @agent(owner="a")
+    def stubborn(ask: Ask) -> Left:
+        began.set()
+        go.wait(60)
+        ended.set()
+        return Left(text=ask.text)
+
+    async with stack.service(stubborn, drain_timeout=10):
+        await mesh.publish(Ask(text=CUSTOMER), labels={"c": "7"})
+        await until(began.is_set)
+        await erase(mesh, c="7")
+        go.set()
+        await until(ended.is_set)
+    assert await stack.facts() == []
+
+
+async def test_erasing_a_failed_run_frees_its_place_in_an_ordered_line(stack, mesh):
+    class Declined(AgentError, code="DECLINED"): ...
+
+    class Payment(Event, name="test.payment"):
+        account: str
+        amount: int
+
+    @agent(owner="a", ordered_by="account", errors={Declined: []})
+    async def book(payment: Payment) -> Answer:
+        if not payment.amount:
+            raise Declined
+        return Answer()
+
+    await stack.serve(book)
+    await settled(await mesh.publish(Payment(account="a", amount=0), labels={"c": "7"}))
+    behind = await mesh.publish(Payment(account="a", amount=1))
+    await erase(mesh, c="7")
+    assert await behind.result(Answer, 60)

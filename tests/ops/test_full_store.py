@@ -1,0 +1,143 @@
+"""A store with a limit: new runs are refused early, and everything that ends runs or frees room goes on working."""
+
+import asyncio
+import contextlib
+import itertools
+
+import pytest
+
+from handfast import AgentError, Blob, Escalate, Event, agent
+from handfast.contracts.exceptions import StoreFull
+from handfast.ops.prune import Pruner
+
+from support import settled, until
+from support.events import Answer, Ask, Left, Middle
+
+SIZE = 2_000_000
+
+
+class Risky(AgentError, code="RISKY"): ...
+
+
+class Upload(Event, name="test.upload"):
+    file: Blob
+
+
+@agent(owner="a", errors={Risky: Escalate("people")})
+async def first(ask: Ask) -> Middle:
+    if ask.text == "park":
+        raise Risky
+    return Middle(text=ask.text)
+
+
+@agent(owner="a")
+async def second(middle: Middle) -> Answer:
+    return Answer(text=middle.text)
+
+
+async def limit(mesh):
+    for stream in (mesh.bus.log.stream, mesh.bus.blobs.stream):
+        await stream.change(max_bytes=SIZE)
+
+
+async def fill(mesh, event):
+    """Publish many at once until they are refused, and return the runs that were accepted."""
+    runs = []
+    while True:
+        tried = await asyncio.gather(*(mesh.publish(event) for _ in range(20)), return_exceptions=True)
+        runs += [one for one in tried if not isinstance(one, StoreFull)]
+        if isinstance(tried[0], StoreFull):
+            return runs
+
+
+async def prune(mesh):
+    return (await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)).runs
+
+
+async def test_every_run_that_was_accepted_while_its_agents_were_down_has_room_to_finish(stack, mesh):
+    await limit(mesh)
+    await stack.register(first, second)
+    runs = await fill(mesh, event := Ask(text="x" * 10_000))
+    assert len(runs) > 10
+    assert (await mesh.publish(event, run_id=runs[0].id)).id == runs[0].id
+    async with stack.service(first, second):
+        await asyncio.gather(*(run.result(Answer, 60) for run in runs))
+    # By now the mesh knows how much such a run grows, and takes as many more as fit.
+    runs += await fill(mesh, event)
+    await stack.serve(first, second)
+    await asyncio.gather(*(run.result(Answer, 60) for run in runs))
+    assert 0.7 < (await mesh.bus.log.stream.info())["state"]["bytes"] / SIZE < 0.85
+
+
+async def test_deciding_cancelling_pruning_and_erasing_work_when_steps_have_filled_the_store(stack, mesh):
+    @agent(owner="a")
+    async def greedy(left: Left) -> Answer:
+        return Answer(text="x" * int(left.text))
+
+    await limit(mesh)
+    await stack.register(greedy)
+    await stack.serve(first, second)
+    parked = [await mesh.publish(Ask(text="park"), labels={"n": str(number)}) for number in range(3)]
+    for run in parked:
+        await until(lambda run=run: mesh.inbox(run_id=run.id))
+    await asyncio.gather(*(mesh.publish(Left(text=str(size))) for size in [100_000] * 25 + [2000] * 50))
+    await stack.serve(greedy)
+
+    async def is_full():
+        return (await mesh.bus.log.stream.info())["state"]["bytes"] > 0.9 * SIZE
+
+    await until(is_full)
+    refused = await stack.cli("publish", "test.ask", "-", stdin=b"{}")
+    assert (refused.status, "too full for a new run" in refused.err) == (1, True)
+    await mesh.decide((await mesh.inbox(run_id=parked[0].id))[0].id, result=Middle(text="decided"))
+    assert await mesh.cancel(parked[1].id) == 1
+    assert (await stack.cli("erase", "--label", "n=2", "--yes")).status == 0
+    assert await prune(mesh) > 15
+
+    async def all_have_finished():
+        return not await mesh.runs(status="waiting") and not await mesh.runs(status="failed")
+
+    await until(all_have_finished)
+
+
+async def test_attachments_leave_room_for_those_of_the_open_runs(stack, mesh):
+    await limit(mesh)
+    for number in range(7):
+        await mesh.publish(Upload(file=Blob(bytes([number]) * 200_000, name="f")))
+    with pytest.raises(StoreFull, match="object store"):
+        await mesh.publish(Upload(file=Blob(b"x" * 200_000, name="f")))
+    assert (await mesh.bus.blobs.stream.info())["state"]["bytes"] <= 0.8 * SIZE
+    await mesh.publish(Ask())
+
+
+async def test_a_small_store_with_a_parked_run_takes_ten_times_its_size_and_loses_nothing(stack, mesh):
+    answered, numbers = set(), itertools.count()
+
+    @agent(owner="b")
+    async def last(answer: Answer) -> None:
+        answered.add(int(answer.text.split()[0]))
+
+    async def publish():
+        while (number := next(numbers)) < count:
+            event = Ask(text=f"{number} " + "x" * 20_000)
+
+            async def accepted(event=event, number=number):
+                with contextlib.suppress(StoreFull):
+                    return await mesh.publish(event, run_id=str(number))
+
+            await until(accepted)
+
+    async def prune_on_a_schedule():
+        nonlocal pruned
+        while pruned < count:
+            pruned += await prune(mesh)
+            await asyncio.sleep(0.1)
+
+    count, pruned = 10 * SIZE // 60_000, 0
+    await limit(mesh)
+    await stack.serve(first, second, last)
+    parked = await mesh.publish(Ask(text="park"))
+    await asyncio.wait_for(asyncio.gather(prune_on_a_schedule(), *(publish() for _ in range(4))), 120)
+    assert (answered, pruned) == (set(range(count)), count)
+    await mesh.decide((await mesh.inbox())[0].id, result=Middle(text="-1"))
+    assert (await settled(parked)).status == "completed"
