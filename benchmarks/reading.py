@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import random
 import re
+import secrets
 import statistics
 import time
 
@@ -23,8 +24,9 @@ async def main(stored):
     async with Rig() as rig:
         await rig.fill(stored)
         await rig.serve("teams.py")
-        gateway = await rig.start("-m", "handfast", "gateway", "--port=0", ready="#token=")
-        url, token = re.search(r"(http\S+)/#token=(\S+)", gateway.log.read_text()).groups()
+        token = secrets.token_hex(32)
+        gateway = await rig.start("-m", "handfast", "gateway", "--port=0", ready="The gateway is at", token=token)
+        url = re.search(r"The gateway is at (\S+)", gateway.log.read_text())[1]
         async with httpx.AsyncClient(base_url=url, headers={"Authorization": f"Bearer {token}"}) as client:
 
             async def report(what, paths, check):

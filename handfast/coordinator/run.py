@@ -18,6 +18,7 @@ from handfast.contracts.declarations import Duration, as_seconds, spoken
 from handfast.contracts.errors import AgentError, Failure, storable
 from handfast.contracts.events import E, Event, EventType, type_of
 from handfast.contracts.exceptions import NotFound, Refusal, RunFailed, UsageError
+from handfast.contracts.ids import LONGEST_ID, too_long
 from handfast.coordinator import prune_lock
 from handfast.coordinator.answers import consequences_of, direct_answer, may_yet_be_gathered
 from handfast.coordinator.views.audit import Audit, AuditRow
@@ -142,6 +143,8 @@ class Run:
         if await self._log.is_cancelled(self._token):
             raise Refusal(f"run {self.id!r:.200} was cancelled, and takes no more events.")
         address = Address(self._token, OUT, LATER, digest(root.address.step, LATER, key), sent.name)
+        if len(key) > LONGEST_ID and not await self._log.addresses(address.journal):  # A stored key may be longer.
+            raise too_long("the key", key)
         entry = Output(type=sent.name, version=sent.version, published_by=storable(by or "", 200))
         attributes = root.child_attributes()
         async with prune_lock.adding_to(self._mesh.bus, root):

@@ -28,6 +28,7 @@ from handfast.contracts.exceptions import (
     listed,
     suggestion,
 )
+from handfast.contracts.ids import LONGEST_ID, too_long
 from handfast.contracts.references import may_hold_files, with_inline_files
 from handfast.contracts.schema import documents
 from handfast.contracts.versions.changes import is_declared
@@ -145,6 +146,8 @@ class Publisher:
             raise UsageError(f"the token budget is {token_budget!r}, and must be a whole number, zero or more.")
         if not isinstance(run_id, str):
             raise UsageError(f"run_id={run_id!r} must be text. Pass it through str().")
+        if len(run_id) > LONGEST_ID and not await self._log.count(run_token(run_id)):  # A stored id may be longer.
+            raise too_long("the run id", run_id)
         given, metadata = labels.checked(start.labels), metadata_json(start.metadata) if start.metadata else ""
         attached = sum(blob.size for blob in data.blobs) if type(data) is JsonWithBlobs else 0
         async with self._room.for_a_run(run_token(run_id), sent.name, len(data), attached):

@@ -25,7 +25,7 @@ async def test_any_text_is_a_run_id(stack, mesh):
 
     await stack.serve(identify)
     header = "x\r\nNats-Expected-Last-Subject-Sequence: 9"
-    ids = ["", " ", "a.b", "a_b", "*", ">", "a b", "%41", "A", "заказ №7 🙂", "\0\ud800", header, "é" * 100_000]
+    ids = ["", " ", "a.b", "a_b", "*", ">", "a b", "%41", "A", "заказ №7 🙂", "\0\ud800", header, "é" * 1024]
     for run_id in ids:
         run = await mesh.publish(Ask(), run_id=run_id)
         assert (await run.result(Answer, timeout=30)).text == ascii(run_id)
