@@ -50,11 +50,17 @@ function base64url(bytes: Uint8Array): string {
     .replaceAll("=", "");
 }
 
-/** OpenID Connect's authorization code flow, with PKCE. */
+/** The nonce in an ID token whose signature the gateway has verified. */
+function nonceOf(idToken: string): unknown {
+  const [, claims = ""] = idToken.split(".");
+  return JSON.parse(atob(claims.replaceAll("-", "+").replaceAll("_", "/"))).nonce;
+}
+
+/** OpenID Connect's authorization code flow, with PKCE and a nonce. Some providers refuse a request without either. */
 export async function goToProvider(provider: Provider): Promise<void> {
-  const [state, verifier] = [0, 1].map(() => base64url(crypto.getRandomValues(new Uint8Array(32))));
+  const [state, nonce, verifier] = [0, 1, 2].map(() => base64url(crypto.getRandomValues(new Uint8Array(32))));
   const redirect_uri = location.origin + location.pathname;
-  sessionStorage.setItem(SIGN_IN, JSON.stringify({ state, verifier, redirect_uri, back: location.hash }));
+  sessionStorage.setItem(SIGN_IN, JSON.stringify({ state, nonce, verifier, redirect_uri, back: location.hash }));
   const challenge = await crypto.subtle.digest("SHA-256", new TextEncoder().encode(verifier));
   const url = new URL(provider.url);
   const query = {
@@ -63,6 +69,7 @@ export async function goToProvider(provider: Provider): Promise<void> {
     scope: provider.scope,
     redirect_uri,
     state,
+    nonce,
     code_challenge: base64url(new Uint8Array(challenge)),
     code_challenge_method: "S256",
   };
@@ -74,7 +81,7 @@ export async function goToProvider(provider: Provider): Promise<void> {
 export async function returnFromProvider(): Promise<string | undefined> {
   const query = new URLSearchParams(location.search);
   if (!query.has("state")) return;
-  const { state, back, ...began } = JSON.parse(sessionStorage.getItem(SIGN_IN) ?? "{}");
+  const { state, nonce, back, ...began } = JSON.parse(sessionStorage.getItem(SIGN_IN) ?? "{}");
   sessionStorage.removeItem(SIGN_IN);
   history.replaceState(null, "", location.pathname + (back ?? ""));
   if (query.get("state") !== state) return "That sign-in did not begin in this tab. Please try again.";
@@ -86,5 +93,6 @@ export async function returnFromProvider(): Promise<string | undefined> {
   });
   const answer = await response.json();
   if (!response.ok) return answer.detail;
+  if (nonceOf(answer.token) !== nonce) return "The provider's token is for another sign-in. Please try again.";
   setToken(answer.token);
 }

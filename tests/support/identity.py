@@ -50,7 +50,8 @@ class Identity:
             asked, proof = self.codes.pop(form["code"], {}), hashlib.sha256(form["code_verifier"].encode()).digest()
             if asked.get("code_challenge") != base64.urlsafe_b64encode(proof).decode().rstrip("="):
                 return web.json_response({"error": "invalid_grant"}, status=400)
-            return web.json_response({"id_token": self.token(aud=asked["client_id"], **self.claims)})
+            claims = {"aud": asked["client_id"], "nonce": asked.get("nonce")} | self.claims
+            return web.json_response({"id_token": self.token(**claims)})
         paths = {"jwks_uri": "keys", "authorization_endpoint": "authorize", "token_endpoint": "token"}
         endpoints = {name: f"{self.url}/{path}" for name, path in paths.items()}
         return web.json_response({"issuer": self.url} | endpoints | self.metadata)

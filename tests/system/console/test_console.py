@@ -77,6 +77,10 @@ async def test_signing_in_at_an_identity_provider(page, stack):
         idp.claims = {"email": "approver@example.com", "email_verified": True, "roles": ["handfast:approver:finance"]}
         await page.goto(f"{gateway.url}/?state=forged&code=theirs")
         await expect(page.get_by_text("did not begin in this tab")).to_be_visible()
+        idp.claims["nonce"] = "of another sign-in"
+        await page.get_by_role("button", name="Sign in with your organisation").click()
+        await expect(page.get_by_text("token is for another sign-in")).to_be_visible()
+        del idp.claims["nonce"]
         await page.get_by_role("button", name="Sign in with your organisation").click()
         await expect(page.get_by_text("approver@example.com")).to_be_visible()
         await expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Inbox"])
