@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-soak docs test-docs console test-web test-edges test-cluster test-releases test-deploy test-collector test-model bench chaos lint requirements
+.PHONY: demo test test-soak docs test-docs console test-web test-edges test-cluster test-releases test-deploy test-collector test-sign-in test-model bench chaos lint requirements
 
 demo: .venv/product
 	@$(BIN)/handfast demo
@@ -61,6 +61,10 @@ test-deploy: .venv/tools
 test-collector: .venv/tools $(if $(OTELCOL),,.venv/otelcol)
 	$(BIN)/pytest tests/system/collector $(ARGS)
 
+# The console's sign-in at a real identity provider, Debian's Glewlwyd. GLEWLWYD may name a folder where it is unpacked.
+test-sign-in: console $(if $(GLEWLWYD),,.venv/glewlwyd/unpacked)
+	$(BIN)/pytest tests/system/sign_in $(ARGS)
+
 # MODEL_SERVER is a command that takes a port, and serves an OpenAI-compatible API there.
 test-model: .venv/tools
 	@test -n "$(MODEL_SERVER)" || { echo "Set MODEL_SERVER: see docs/contributing.md."; exit 2; }
@@ -94,6 +98,11 @@ $(BIN)/pip:
 
 .venv/otelcol: tests/system/collector/main.go tests/system/collector/build | $(BIN)/pip
 	tests/system/collector/build $@
+
+# Installing the package would set up a database and start a service.
+.venv/glewlwyd/unpacked: | $(BIN)/pip
+	.ci/unpack-debian "$$(. /etc/os-release && echo $$VERSION_CODENAME)" $(@D) glewlwyd dbconfig-no-thanks
+	@touch $@
 
 # Apart, since it needs an older jsonschema-rs than handfast does.
 .venv/schemathesis/bin/schemathesis: | $(BIN)/pip

@@ -1,0 +1,3 @@
+from system.console.conftest import page
+
+__all__ = ["page"]
