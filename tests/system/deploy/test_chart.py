@@ -6,6 +6,8 @@ import sysconfig
 import pytest
 import yaml
 
+from support import ROOT
+from support.manual import blocks
 from system.deploy.tools import DEPLOY, rendered, run
 
 VALUES = {
@@ -50,6 +52,13 @@ def test_what_it_makes_is_valid(tmp_path):
     file.write_text(file.read_text().replace("readinessProbe", "readyProbe"))
     with pytest.raises(AssertionError):
         run(*validate)
+
+
+def test_the_manuals_values_render():
+    page = (ROOT / "docs/deploying.md").read_text()
+    values, scaled = (yaml.safe_load(text) for language, text in blocks(page) if language == "yaml")
+    values["service"] |= scaled["service"]
+    assert {"ServiceAccount", "CronJob", "ScaledObject"} <= {one["kind"] for one in rendered(values)}
 
 
 def test_every_workload_takes_the_pull_secrets():
