@@ -90,7 +90,6 @@ class Log:
             connection,
             f"{namespace}_log",
             subjects=[f"{self.prefix}.>"],
-            deny_delete=True,
             max_consumers=MOST_CONSUMERS,
             republish=self._republish,
             allow_direct=True,
