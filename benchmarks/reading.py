@@ -23,6 +23,7 @@ TRIES = 20
 async def main(stored):
     async with Rig() as rig:
         await rig.fill(stored)
+        await rig.mesh.index.catch_up(longest_tail=0)
         await rig.serve("teams.py")
         token = secrets.token_hex(32)
         gateway = await rig.start("-m", "handfast", "gateway", "--port=0", ready="The gateway is at", token=token)

@@ -26,8 +26,12 @@ HERE = Path(__file__).parent
 class Rig(contextlib.AsyncExitStack):
     """One server, a client of it, and the processes that a benchmark starts."""
 
+    def __init__(self, folder=None):
+        super().__init__()
+        self.folder = folder
+
     async def __aenter__(self):
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.folder = self.folder or Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.server = self.enter_context(EmbeddedServer(find_server(None, print), self.folder / "nats"))
         self.mesh = await self.enter_async_context(Mesh(self.server.url))
         return self
@@ -53,25 +57,32 @@ class Rig(contextlib.AsyncExitStack):
     async def serve_teams(self, **settings):
         return await asyncio.gather(*(self.serve(f"teams.py:{name}", **settings) for name in teams.NAMES))
 
-    async def fill(self, runs):
-        """Store finished runs of workload R, old-0 and so on, as copies of a real one's facts with ids of their own.
+    async def fill(self, runs, name="old-{}".format, between=None):
+        """Store finished runs of workload R, as copies of a real one's facts with ids and labels of their own.
 
-        Running them all would take a quarter of an hour for each 200,000. Call this before any agent is registered.
+        Running them all would take a quarter of an hour for each 200,000. Call this before its agents are registered.
+        `name` gives each run's id from its number, and `between` is awaited before each ten thousand.
         """
         messages, ids = await self._template()
         self.restart(jetstream={"sync_interval": "2m"})
         await self.mesh.bus.log.stream.bounds()
         connection = self.mesh.bus.connection
 
-        async def copy(number):
-            new = {"template": f"old-{number}"}
+        def copy(number):
+            new = {"template": name(number), "thecustomer": f"C-{number % 20_000}", "theregion": f"R-{number % 4}"}
             for old, (cause, agent) in ids.items():
                 new[old] = step_id(new[cause], agent) if cause else digest(new["template"], ROOT)
             for text, data in messages:
-                subject, headers = re.sub("|".join(new), lambda found: new[found[0]], text).split("\r\n", 1)
-                await connection.jetstream(subject, data, headers)
+                for old, replacement in new.items():
+                    text = text.replace(old, replacement)
+                subject, headers = text.split("\r\n", 1)
+                yield subject, data, headers
 
-        await in_lanes(copy, range(runs))
+        for start in range(0, runs, 100):
+            if between and not start % 10_000:
+                await between(start // 10_000)
+            writes = [write for number in range(start, min(start + 100, runs)) for write in copy(number)]
+            assert all(await connection.try_writes(writes))
         self.restart()
         await self.mesh.bus.log.stream.bounds()
 
@@ -83,7 +94,9 @@ class Rig(contextlib.AsyncExitStack):
     async def _template(self):
         async with Rig() as other:
             await other.serve(str(HERE / "teams.py"))
-            await (run := await other.mesh.publish(teams.Requested(), run_id="template")).result(teams.Packaged)
+            labels = {"customer": "thecustomer", "region": "theregion"}
+            run = await other.mesh.publish(teams.Requested(), run_id="template", labels=labels)
+            await run.result(teams.Packaged)
             log, tree = other.mesh.bus.log, await run.tree()
             ids = {tree.root.address.step: (None, ROOT)} | {s.id: (s.cause.address.step, s.agent) for s in tree.steps}
             messages = [

@@ -1,9 +1,8 @@
-"""How the mesh holds up at size: a full store, a service's memory, replicas, and the limit of one stream's leader."""
+"""How the mesh holds up at size: a service's memory, replicas, and the limit of one stream's leader."""
 
 import argparse
 import asyncio
 import gc
-import statistics
 import time
 import uuid
 
@@ -33,22 +32,6 @@ async def sleeper(nap: Nap) -> Rested:
 def megabytes(process):
     parent = psutil.Process(process.pid)
     return sum(one.memory_info().rss for one in (parent, *parent.children())) / 1e6
-
-
-async def stored(runs):
-    """Workload R on an empty store and on a full one, in turn."""
-    async with Rig() as empty, Rig() as full:
-        await full.fill(runs)
-        await asyncio.gather(empty.serve_teams(), full.serve_teams())
-        pairs = [
-            [(await measure(lambda rig=rig: teams.one_run(rig.mesh), seconds))[0] for rig in (empty, full)]
-            for seconds in (2, 5, 5, 5, 5, 5)
-        ][1:]
-        print(f"runs/s with none and with {runs:,} stored:", *(f"{one:.0f}/{other:.0f}" for one, other in pairs))
-        print(f"median ratio {statistics.median(other / one for one, other in pairs):.2f}")
-        print(
-            f"nats-server's memory: {megabytes(empty.server.process):.0f} and {megabytes(full.server.process):.0f} MB"
-        )
 
 
 async def memory(runs):
@@ -99,7 +82,7 @@ async def leader(_):
 
 
 if __name__ == "__main__":
-    parts = {"stored": (stored, 200_000), "memory": (memory, 100_000), "replicas": (replicas, 0), "leader": (leader, 0)}
+    parts = {"memory": (memory, 100_000), "replicas": (replicas, 0), "leader": (leader, 0)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--runs", type=int)

@@ -28,7 +28,10 @@ from handfast.contracts.exceptions import (
 from handfast.contracts.schema import documents
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
+from handfast.coordinator.times import time_from
 from handfast.coordinator.views.models import to_json
+from handfast.core.labels import MOST_LABELS
+from handfast.core.run import Status
 from handfast.gateway.exposed import Exposed, exposed_agents, standings
 from handfast.gateway.mcp_schemas import has_one_shape, of_an_object, of_results
 from handfast.gateway.roles import PUBLISHER, VIEWER, Forbidden, Principal
@@ -37,6 +40,8 @@ from handfast.threads import to_the_end
 
 RUN_ID = "handfast/run_id"
 """In a result's `_meta`, the run. In a request's, the id to give the run, which makes the call safe to repeat."""
+LABELS = "handfast/labels"
+"""In a request's `_meta`, the labels to give the run."""
 
 USUAL_WAIT = 50.0
 """Clients commonly give a tool a minute."""
@@ -67,6 +72,15 @@ class _OfAName(_Arguments):
 
 class _OfRuns(_Arguments):
     limit: int = Field(default=20, ge=1, le=200)
+    labels: dict[str, str] = Field(default={}, max_length=MOST_LABELS, description="Labels that the run has")
+    status: Status | None = None
+    type: str | None = Field(default=None, description="The type of the run's first event")
+    waiting_on: str | None = Field(default=None, description="An agent that has an open step in the run")
+    code: str | None = Field(default=None, description="The code of a failure that counts against the run")
+    since: str | None = Field(default=None, description="The earliest start, as an ISO 8601 time or an age such as 24h")
+    until: str | None = Field(default=None, description="A time or an age before which the run started")
+    id_prefix: str | None = Field(default=None, description="The start of the run's id")
+    before: str | None = Field(default=None, description="For the next page, the id of the last run that was listed")
     failed: bool = Field(default=False, description="Only runs with a failure to redrive")
 
 
@@ -90,7 +104,9 @@ class Tools:
                 "Get an agent's contract, or an event type's versions, with their JSON Schemas.",
                 *(_OfAName, both, self._get_contract),
             ),
-            "handfast_list_runs": _Reader("List the newest runs.", _OfRuns, (VIEWER,), self._list_runs),
+            "handfast_list_runs": _Reader(
+                "List the newest runs that match every filter.", _OfRuns, (VIEWER,), self._list_runs
+            ),
             "handfast_show_run": _Reader(
                 "Read a run: its status, what it waits for, each step with its errors, and each event's data.",
                 *(_OfARun, (VIEWER,), self._show_run),
@@ -127,12 +143,13 @@ class Tools:
             if call.name not in (agents := await exposed_agents(self._mesh)):
                 hint = suggestion(call.name, [*agents, *self._readers])
                 raise MCPError(types.INVALID_PARAMS, f"there is no tool {call.name!r:.100}.{hint}")
-            run_id: Any = dict(request.meta or {}).get(RUN_ID)
+            meta: dict[str, Any] = dict(request.meta or {})
             if unknown := documents.unknown_keys(call.arguments, [agents[call.name].input.accepts]):
                 raise UsageError(" ".join(f"{key!r} is not an argument.{hint}" for key, hint in unknown))
-            data = str(dict(request.meta or {}).get(_AS_WRITTEN) or json.dumps(call.arguments or {})).encode()
+            data = str(meta.get(_AS_WRITTEN) or json.dumps(call.arguments or {})).encode()
             # A call takes two writes, and its client may leave between them.
-            run = await to_the_end(self._mesh.call(call.name, data, run_id=run_id, by=self._caller.name))
+            run_id, labels = meta.get(RUN_ID), meta.get(LABELS)
+            run = await to_the_end(self._mesh.call(call.name, data, run_id=run_id, labels=labels, by=self._caller.name))
             return await self._result(run, request, agents[call.name].contract)
         except ValidationError as error:
             return _error("INVALID_INPUT", explain(error))
@@ -179,7 +196,9 @@ class Tools:
         return _success((await self._mesh.event_types([given.name]))[0])
 
     async def _list_runs(self, given: _OfRuns, _: _Request) -> types.CallToolResult:
-        return _success({"runs": await self._mesh.runs(given.limit, failed=given.failed)})
+        filters = given.model_dump(exclude_none=True)
+        filters |= {name: time_from(filters[name], name) for name in ("since", "until") if name in filters}
+        return _success({"runs": await self._mesh.runs(**filters)})
 
     async def _show_run(self, given: _OfARun, _: _Request) -> types.CallToolResult:
         return _success(await self._mesh.run(given.run_id).show())

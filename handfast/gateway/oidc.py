@@ -22,6 +22,8 @@ _KEYS_LAST = 600
 _BETWEEN_FETCHES = 5
 _CLOCK_SKEW = 30
 _BASIC, _POST, _NO_SECRET = "client_secret_basic", "client_secret_post", "none"
+_UNENCODED = "unencoded"
+"""Some providers do not decode Basic credentials as RFC 6749 says, so they are also tried as they are."""
 
 
 class ProviderUnavailable(HandfastError):
@@ -142,7 +144,11 @@ class Provider:
                 f"the identity provider takes a client secret neither by {_BASIC} nor by {_POST}. "
                 "Register the gateway as a public client, and unset HANDFAST_OIDC_CLIENT_SECRET."
             )
-        return sorted(self._secret_methods, key=lambda method: method != self._accepted_method)
+        credentials = (self.settings.oidc_client_id or "") + self.settings.oidc_client_secret.get_secret_value()
+        methods = list(self._secret_methods)
+        if _BASIC in methods and quote_plus(credentials) != credentials:
+            methods.append(_UNENCODED)
+        return sorted(methods, key=lambda method: method != self._accepted_method)
 
     def _with_credentials(self, form: dict[str, str], method: str) -> dict[str, Any]:
         """Return the options of a request that names the client in exactly one way (RFC 6749, section 2.3.1)."""
@@ -151,7 +157,8 @@ class Provider:
             return {"data": form | {"client_id": client}}
         if method == _POST:
             return {"data": form | {"client_id": client, "client_secret": secret.get_secret_value()}}
-        return {"data": form, "auth": (quote_plus(client), quote_plus(secret.get_secret_value()))}
+        pair = client, secret.get_secret_value()
+        return {"data": form, "auth": pair if method == _UNENCODED else tuple(map(quote_plus, pair))}
 
     async def _key(self, key_id: object) -> dict[str, Any]:
         for stale_after in (_KEYS_LAST, 0):  # The provider may have begun to use a new key.

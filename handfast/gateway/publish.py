@@ -25,6 +25,7 @@ from handfast.contracts.schema.json_schema import Schema
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.run import Run
 from handfast.coordinator.views.models import Answer
+from handfast.core.labels import from_pairs
 from handfast.gateway import forms
 from handfast.gateway.roles import ADMIN, OPERATOR, PUBLISHER, VIEWER, Forbidden, Principal
 from handfast.gateway.routing import Caller, TheMesh, guarded_router, reply, roles, run_path, while_connected
@@ -144,6 +145,7 @@ class Options:
         str | None, Header(description="The run's id. The same request with it again starts nothing new.")
     ] = None
     handfast_metadata: Annotated[str | None, Header(description="The run's metadata, as a JSON object.")] = None
+    label: Annotated[list[str] | None, Query(description="A label of the run, as NAME=VALUE.")] = None
     token_budget: Annotated[int | None, Query(ge=0, lt=10**15)] = None
 
     def keywords(self, caller: Principal, run_id: str | None = None) -> dict[str, Any]:
@@ -153,7 +155,8 @@ class Options:
         # An empty key comes from an unset variable. Ignore it, or all such requests would share one run.
         if self.idempotency_key:
             run_id = _text(self.idempotency_key)
-        return {"run_id": run_id, "metadata": metadata, "token_budget": self.token_budget, "by": caller.name}
+        options = {"labels": from_pairs(self.label), "metadata": metadata, "token_budget": self.token_budget}
+        return {"run_id": run_id, "by": caller.name, **options}
 
 
 Given = Annotated[Options, Depends()]

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from handfast.contracts.exceptions import HandfastError, Refusal
 from handfast.coordinator.run import Run
+from handfast.coordinator.times import time_from
 from handfast.coordinator.views.audit import AuditRow
 from handfast.coordinator.views.models import (
     EventView,
@@ -26,6 +27,8 @@ from handfast.coordinator.views.models import (
     Text,
     to_json,
 )
+from handfast.core.labels import from_pairs
+from handfast.core.run import Status
 from handfast.gateway.roles import OPERATOR, VIEWER
 from handfast.gateway.routing import Caller, Closed, Limit, TheMesh, guarded_router, page, reply, roles
 
@@ -53,13 +56,34 @@ class Cancelled(BaseModel):
 async def list_runs(
     request: Request,
     mesh: TheMesh,
+    label: Annotated[list[str] | None, Query(description="A label that the run has, as NAME=VALUE.")] = None,
+    status: Status | None = None,
+    type: Annotated[str | None, Query(description="The type of the run's first event.")] = None,
+    waiting_on: Annotated[str | None, Query(description="An agent that has an open step in the run.")] = None,
+    code: Annotated[str | None, Query(description="The code of a failure that counts against the run.")] = None,
+    since: Annotated[str | None, Query(description="The earliest start, as a time or an age such as 24h.")] = None,
+    until: Annotated[str | None, Query(description="A time or an age before which the run started.")] = None,
+    id_prefix: Annotated[str | None, Query(description="The start of the run's id.")] = None,
     limit: Limit = 50,
     before: str | None = None,
     failed: bool = False,
     position: Annotated[int | None, Query(ge=1, lt=10**18)] = None,
 ) -> Response:
-    """Newest first. With `failed`, the runs that have a failure to redrive."""
-    found = await mesh.runs(limit + 1, before=before, failed=failed, position=position)
+    """The runs that match every filter, newest first. With `failed`, only those that have a failure to redrive."""
+    found = await mesh.runs(
+        limit + 1,
+        labels=from_pairs(label),
+        status=status,
+        type=type,
+        waiting_on=waiting_on,
+        code=code,
+        since=None if since is None else time_from(since, "since"),
+        until=None if until is None else time_from(until, "until"),
+        id_prefix=id_prefix,
+        before=before,
+        failed=failed,
+        position=position,
+    )
     cursor = {"position": attrgetter("position")} if failed else {"before": attrgetter("run_id")}
     return page(request, found, limit, **cursor)
 

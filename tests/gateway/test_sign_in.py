@@ -53,6 +53,14 @@ async def test_the_other_method_is_tried_however_the_provider_words_its_refusal(
         assert (await sign_in(idp, provider_for(idp, oidc_client_secret=SECRET))).name == "user-1"
 
 
+async def test_a_provider_that_does_not_decode_basic_credentials_gets_them_as_they_are(monkeypatch):
+    monkeypatch.setattr(identity, "unquote_plus", str)
+    monkeypatch.setitem(globals(), "CLIENT", "console")
+    async with identity.serving() as idp:
+        idp.credentials = (BASIC, CLIENT, SECRET)
+        assert (await sign_in(idp, provider_for(idp, oidc_client_secret=SECRET))).name == "user-1"
+
+
 async def test_a_public_client_sends_only_its_id():
     async with identity.serving() as idp:
         idp.credentials = ("none", CLIENT, None)

@@ -12,6 +12,7 @@ from handfast.ops.prune import Pruner
 from handfast.ops.replay import Replay
 
 from support import Stack, settled, until
+from support.customers import CUSTOMER, files_with
 from support.events import Answer, Ask, Left, Right
 from support.openai_server import calls, error, says
 from teams.thinking import chatting
@@ -145,6 +146,32 @@ async def test_a_long_thread_is_summarised_once_and_stays_within_its_budget(stac
     assert [last.count(f"fact{number:02}") for number in range(30)] == [1] * 30
     assert len(last) < 1800
     assert 30 < len(provider.requests) < 45
+
+
+async def test_erasing_a_run_takes_its_words_out_of_the_summaries_that_later_runs_hold(own_stack, provider, tmp_path):
+    @agent(owner="a")
+    async def brief(ask: Ask, ctx: Context) -> Answer:
+        return Answer(text=await ctx.llm.ask(ask.text, thread="chat", context_budget=600))
+
+    def answer(request):
+        is_a_summary = request["messages"][0]["role"] == "system"
+        return says(CUSTOMER if is_a_summary and CUSTOMER in request["messages"][1]["content"] else "noted")
+
+    provider.answer, mesh = answer, own_stack.mesh
+    await own_stack.serve(brief)
+    await reply(mesh, f"I am {CUSTOMER}", run_id="first")
+    for number in range(25):
+        await reply(mesh, f"Keep fact{number:02} in mind, " + "please " * 10)
+    assert CUSTOMER in json.dumps(provider.requests[-1])
+    spent = await mesh.usage()
+    done = await own_stack.cli("erase", "first", "--yes")
+    assert (done.status, "1 model turn, 1 thread" in done.err) == (0, True)
+    assert files_with(tmp_path / "nats", CUSTOMER) == []
+    assert await mesh.usage() == spent
+    await reply(mesh, "And now?")
+    assert CUSTOMER not in (sent := json.dumps(provider.requests[-1]))
+    assert "fact24" in sent
+    assert {run.status for run in await mesh.runs()} == {"completed"}
 
 
 async def test_a_thread_keeps_files_and_tool_calls_but_no_repair_and_no_credential(stack, mesh, provider, monkeypatch):

@@ -217,15 +217,15 @@ async def test_chunks_that_no_metadata_names_are_removed(mesh, monkeypatch):
 @pytest.mark.soak
 async def test_a_replica_that_was_frozen_writes_nothing_into_a_run_that_has_been_pruned(stack, mesh):
     (stack.folder / "slow.py").write_text(
-        "from handfast import agent\n"
+        "from handfast import Context, agent\n"
         "from support.events import Ask, Left\n"
         "from teams import note, released\n"
         "from teams.waiting import until\n"
         "@agent(owner='a')\n"
-        "async def slow(ask: Ask) -> Left:\n"
-        "    note('began')\n"
+        "async def slow(ask: Ask, ctx: Context) -> Left:\n"
+        "    note('began', ctx)\n"
         "    await until(released)\n"
-        "    note('ended')\n"
+        "    note('ended', ctx)\n"
         "    return Left()\n"
     )
     frozen = await stack.spawn(stack.folder / "slow.py", ack_wait=1)
