@@ -72,6 +72,8 @@ class Settings(Environment, frozen=True):
     tls_cert: FilePath | None = None
     tls_key: FilePath | None = None
     nats_server: str | None = None
+    fsync: Literal["required", "assumed", "optional"] = "required"
+    monitor: str = Field(default="", repr=False)
     replicas: int | None = Field(default=None, ge=1, le=5)
     model: str | None = None
     prices: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = {}
@@ -123,6 +125,11 @@ class Settings(Environment, frozen=True):
     @property
     def servers(self) -> list[str]:
         return self.url.split(",")
+
+    @property
+    def monitors(self) -> list[str]:
+        """Return the URLs of the nodes' monitoring ports."""
+        return [url for url in map(str.strip, self.monitor.split(",")) if url]
 
     @property
     def address(self) -> str:

@@ -1,6 +1,7 @@
 import gc
 import os
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--nats-in-docker", action="store_true", help="start the shared server with testcontainers")
+    parser.addoption("--older-nats", help="the path of a nats-server 2.12 or 2.14, for the tests that need one")
 
 
 def pytest_collection_finish():
@@ -28,6 +30,12 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def nats_program():
     return find_server(os.environ.get("HANDFAST_NATS_SERVER"), print)
+
+
+@pytest.fixture(scope="session")
+def older_nats_program(request):
+    """Debian has no build of a supported version before 2.15."""
+    return Path(request.config.getoption("--older-nats") or pytest.skip("needs --older-nats")).resolve()
 
 
 @pytest.fixture(autouse=True)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
 import hashlib
 import json
+import math
+import time
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
@@ -13,19 +16,21 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-import nats.errors
-import nats.js.errors
-from nats.js.api import ObjectMeta, ObjectMetaOptions
-from nats.js.object_store import ObjectStore
-
-from handfast.bus.connection import Connection, NotPermitted, Refused, classify
+from handfast.bus.connection import Connection
+from handfast.bus.refusals import NotPermitted, Refused, store_full
 from handfast.bus.stream import Stream
-from handfast.contracts.exceptions import BusError, BusUnavailable, InvalidEvent, StoreFull
+from handfast.contracts.exceptions import BusError, InvalidEvent, StoreFull
 from handfast.core.facts import is_run_token
 
 # This is small enough that a full pull of such messages stays well below what the server will queue for one client.
 _LARGEST_BODY = 128 * 1024
 _ROLLUP = "Nats-Rollup: sub\r\n"
+_EXPIRING = "Nats-TTL: 1s\r\n"
+_BESIDE_A_CHUNK = 400
+_BESIDE_AN_OBJECT = 4096
+"""A chunk's subject and headers take less room than the first, and an object's metadata less than the second."""
+_RESERVE_LASTS = 2
+_BETWEEN_TRIES_TO_WITHDRAW = 0.05
 _WRITING, _PRUNING = "being written", "being pruned"
 """An object that `put_once` stores has one of these as its description while its chunks are not all there."""
 
@@ -59,7 +64,9 @@ class Blobs:
             f"OBJ_{self._bucket}",
             subjects=[f"$O.{self._bucket}.C.>", f"$O.{self._bucket}.M.>"],
             allow_rollup_hdrs=True,
+            allow_msg_ttl=True,
         )
+        self._reserved_at = -math.inf
 
     @property
     def largest_body(self) -> int:
@@ -70,20 +77,22 @@ class Blobs:
         """
         return min(_LARGEST_BODY, self._connection.client.max_payload // 2)
 
-    async def put(self, folder: str, data: bytes) -> str:
-        async def attempt() -> str:
-            # Use a new name for each attempt, because two puts of one name leak chunks.
-            name = f"{folder}/{uuid.uuid4().hex}"
-            meta = ObjectMeta(name=name, options=ObjectMetaOptions(max_chunk_size=self.largest_body))
-            try:
-                await self._store().put(name, data, meta)
-            except nats.js.errors.APIError as error:
-                raise classify(error.err_code or 0, error.code or 503, error.description or "") from None
-            except nats.errors.Error as error:
-                raise BusUnavailable(str(error)) from None
-            return name
+    async def upgrade(self) -> list[str]:
+        """Give an object store that an older release created today's settings, and say what has changed."""
+        if self._can_expire:
+            return []
+        self.stream.stored_config = (await self.stream.change(allow_msg_ttl=True))["config"]
+        return ["A team's large event that does not fit now leaves nothing in the object store."]
 
-        return await self._connection.retry(attempt)
+    @property
+    def _can_expire(self) -> bool:
+        return bool(self.stream.stored_config.get("allow_msg_ttl"))
+
+    async def put(self, folder: str, data: bytes) -> str:
+        """Store data under a new name, and return that. Raises StoreFull, having removed what it had stored."""
+        name = f"{folder}/{uuid.uuid4().hex}"
+        await self.put_once(name, data, hashlib.sha256(data).hexdigest())
+        return name
 
     async def put_once(self, name: str, data: bytes, sha256: str) -> StoredObject | None:
         """Store data under a name that only this data can have. Writers that race or crash leave one copy.
@@ -103,12 +112,51 @@ class Blobs:
                 if found and (found.is_whole or (is_ours and has_chunks)):
                     if whole := await self._complete(found, data, sha256):
                         return None if found.is_whole else whole
+                elif not (found and _is_begun(found)) and not await self._wait_for_room(name, found, len(data)):
+                    continue
                 elif again := await self._begin(name, found, may_join=not is_ours):
                     begun = again
                     has_chunks = await self._write_chunks(begun.info, data)
         except StoreFull:
             await self.withdraw([begun] if begun else [])
             raise
+
+    async def _wait_for_room(self, name: str, found: StoredObject | None, size: int) -> bool:
+        """Raise StoreFull if an object would pass the stream's limit. A service waits instead, having taken no room.
+
+        Return False if the room that is lacking may be this object's own, since another writer has begun it.
+        """
+        needed = size + -(-size // self.largest_body) * _BESIDE_A_CHUNK + _BESIDE_AN_OBJECT
+
+        async def look() -> bool:
+            info = await self.stream.info()
+            self.stream.stored_config = info["config"]
+            limit, used = info["config"]["max_bytes"], info["state"]["bytes"]
+            if limit <= 0 or used + needed <= limit:
+                return True
+            if await self._find(name) != found:
+                return False
+            room = max(limit - used, 0)
+            raise store_full(f"{size:,} bytes do not fit in {self.stream.name}, which has {room:,} of {limit:,} left")
+
+        try:
+            return await look()
+        except StoreFull:
+            return await self._connection.retry(look)
+
+    async def _keep_a_reserve(self) -> None:
+        """Hold a little room that frees itself, while an upload may run into a limit that cannot be seen.
+
+        A server that is past its own limit takes no write at all. A user who may not purge removes chunks by writing,
+        so without the reserve, one large event could fill the server until an administrator pruned it.
+        """
+        connection, now = self._connection, time.monotonic()
+        if now - self._reserved_at < _RESERVE_LASTS / 2 or self.stream.stored_config["max_bytes"] > 0:
+            return
+        if self._can_expire and connection.server.get("auth_required") and not connection.patient:
+            headers = f"{_ROLLUP}Nats-TTL: {_RESERVE_LASTS}s\r\n"
+            await connection.jetstream(f"$O.{self._bucket}.C._reserve", bytes(self.largest_body * 5 // 4), headers)
+            self._reserved_at = now
 
     async def _begin(self, name: str, found: StoredObject | None, *, may_join: bool) -> StoredObject | None:
         """Join the writers of an object, or begin it anew. Return None if its metadata has changed meanwhile."""
@@ -134,6 +182,8 @@ class Blobs:
         subject, size, last = self._chunks(info), _chunk_size(info), 0
         for start in range(0, len(data), size):
             chunk = data[start : start + size]
+            if len(data) > size:
+                await self._keep_a_reserve()
             if (seq := await self.stream.write(subject, chunk, "", guard=subject, after=last)) is None:
                 standing = await self.stream.get(next_by_subj=subject, seq=last + 1)
                 if standing is None or standing.data != chunk:
@@ -142,10 +192,10 @@ class Blobs:
             last = seq
         return True
 
-    async def _describe(self, info: dict[str, Any], after: int) -> int | None:
+    async def _describe(self, info: dict[str, Any], after: int, headers: str = "") -> int | None:
         """Replace an object's metadata, if that is still the message at `after`, and return the new sequence."""
         subject, data = self._meta(info["name"]), json.dumps(info | {"mtime": datetime.now(UTC).isoformat()})
-        return await self.stream.write(subject, data.encode(), _ROLLUP, guard=subject, after=after)
+        return await self.stream.write(subject, data.encode(), _ROLLUP + headers, guard=subject, after=after)
 
     async def size_of(self, name: str, *, renew: bool = False) -> int | None:
         """Return the size of a whole object, or None. With `renew`, a prune that has begun will not remove it."""
@@ -173,13 +223,13 @@ class Blobs:
 
     async def discard(self, name: str) -> None:
         """Remove a blob that no fact refers to. If that fails, it only takes up room."""
-        with contextlib.suppress(nats.errors.Error):
-            await self._store().delete(name)
+        with contextlib.suppress(BusError):
+            await self.withdraw(filter(None, [await self._find(name)]))
 
-    async def older_than(self, time: float) -> dict[str, list[StoredObject]]:
-        """Return the objects that were stored before `time`, by run. Those that belong to no run are left out."""
+    async def older_than(self, moment: float) -> dict[str, list[StoredObject]]:
+        """Return the objects that were stored before `moment`, by run. Those that belong to no run are left out."""
         found: dict[str, list[StoredObject]] = {}
-        async for meta in self.stream.walk(f"$O.{self._bucket}.M.*", end=await self.stream.first_since(time) - 1):
+        async for meta in self.stream.walk(f"$O.{self._bucket}.M.*", end=await self.stream.first_since(moment) - 1):
             name = (info := _parse(meta.data)).get("name", "")
             if is_run_token(run := name.partition("/")[0]) and meta.subject == self._meta(name):
                 found.setdefault(run, []).append(StoredObject(meta.at, meta.seq, info))
@@ -228,32 +278,55 @@ class Blobs:
                 await self.stream.purge(filter=self._meta(info["name"]), seq=marked + 1)
 
     async def withdraw(self, objects: Iterable[StoredObject]) -> None:
-        """Purge what a failed upload has stored, as far as this NATS user may. Pruning removes the rest."""
+        """Remove what a failed upload has stored, with no more permission than it took. Pruning removes any rest."""
         for stored in objects:
             with contextlib.suppress(BusError):
-                await self.purge([stored])
+                try:
+                    await self.purge([stored])
+                except NotPermitted:
+                    await self._withdraw_by_writing(stored)
+
+    async def _withdraw_by_writing(self, stored: StoredObject) -> None:
+        """Replace an object's chunks, and then its metadata, with a message that expires."""
+        gone = stored.info | {"deleted": True, "description": _PRUNING}
+        while True:
+            try:
+                found = await self._find(stored.info["name"])
+                if not found or found.info.get("nuid") != stored.info["nuid"]:
+                    return
+                is_marked = found.info.get("description") == _PRUNING
+                if marked := found.seq if is_marked else await self._describe(gone, stored.seq):
+                    await self._empty_chunks(gone)
+                    if self._can_expire:
+                        await self._describe(gone, marked, _EXPIRING)
+                return
+            except StoreFull:
+                if time.monotonic() > self._reserved_at + 2 * _RESERVE_LASTS:
+                    raise
+                await asyncio.sleep(_BETWEEN_TRIES_TO_WITHDRAW)
 
     async def _drop_chunks(self, info: dict[str, Any]) -> None:
-        subject = self._chunks(info)
-        try:
-            await self.stream.purge(filter=subject)
-        except NotPermitted:  # Only an administrator may purge. A writer may replace its chunks with an empty one.
-            if last := await self.stream.get(last_by_subj=subject):
-                await self.stream.write(subject, b"", _ROLLUP, guard=subject, after=last.seq)
+        await self.stream.purge(filter=self._chunks(info))
+
+    async def _empty_chunks(self, info: dict[str, Any]) -> None:
+        """Only an administrator may purge. A writer may replace its chunks with an empty one."""
+        subject, headers = self._chunks(info), _ROLLUP + (_EXPIRING if self._can_expire else "")
+        while (last := await self.stream.get(last_by_subj=subject)) and last.data:
+            await self.stream.write(subject, b"", headers, guard=subject, after=last.seq)
 
     async def _try_to_drop_chunks(self, info: dict[str, Any]) -> None:
         """Remove chunks that no metadata names any longer, and that pruning therefore would not find."""
         with contextlib.suppress(BusError):
-            await self._drop_chunks(info)
+            try:
+                await self._drop_chunks(info)
+            except NotPermitted:
+                await self._empty_chunks(info)
 
     def _meta(self, name: str) -> str:
         return f"$O.{self._bucket}.M.{base64.urlsafe_b64encode(name[:200].encode(errors='replace')).decode()}"
 
     def _chunks(self, info: dict[str, Any]) -> str:
         return f"$O.{self._bucket}.C.{info['nuid']}"
-
-    def _store(self) -> ObjectStore:
-        return ObjectStore(self._bucket, self.stream.name, self._connection.client.jetstream())
 
 
 def _is_begun(stored: StoredObject) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -15,11 +16,15 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import nats.errors
-import pydantic_core
 import tenacity
-from nats.aio.client import Client, RawCredentials
+from nats.aio.client import RawCredentials
 
 from handfast.bus.failover import Failover
+from handfast.bus.refusals import NoResponders, TooBusy, TooFewNodes, parse_answer
+from handfast.bus.refusals import NotPermitted as NotPermitted
+from handfast.bus.refusals import Refused as Refused
+from handfast.bus.versions import Version, check_version
+from handfast.bus.window import Window
 from handfast.bus.wire import Received, WireClient
 from handfast.contracts.exceptions import BusError, BusUnavailable, StoreFull, UsageError
 from handfast.settings import Settings
@@ -32,40 +37,12 @@ Check = Callable[[dict[str, Any]], None]
 # Python 3.11 says this whenever a connection that was upgraded to TLS ends.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
-OLDEST_SERVER = (2, 12)
 REQUEST_TIMEOUT = 5.0
 ACK = b"+ACK"
 _RECONNECT_WAIT = 0.25
 _SHORT_TIMEOUT, _SHORT_TRIES = 1.0, 12
 _ANSWERS_AT_ONCE = 256
 _BETWEEN_EXPIRIES = 0.1
-
-_WRITE_IN_FLIGHT = 10164
-_TOO_FEW_NODES_YET = 10005
-_NO_JETSTREAM = (10039, 10076)
-_NO_ROOM = (10002, 10023, 10047)
-_NO_MEMORY = 10028
-_STORE_FAILED = 10077
-
-
-class Refused(BusError):
-    """JetStream answered, and the answer is an error."""
-
-    def __init__(self, code: int, description: str) -> None:
-        super().__init__(f"NATS refused the request: {description} (error {code})")
-        self.code = code
-
-
-class TooFewNodes(BusUnavailable):
-    """The cluster cannot place so many copies, though more nodes may be starting."""
-
-
-class NoResponders(BusUnavailable):
-    """Nobody was listening at the subject, so the request was not delivered."""
-
-
-class NotPermitted(BusError):
-    """The server's permissions refuse this user a subject."""
 
 
 class Listener:
@@ -102,10 +79,12 @@ class Connection:
         self.listeners: set[Listener] = set()
         self.epoch = 0
         """Goes up whenever the link drops or comes back: whatever was only listened for may have been missed."""
+        self.has_checked_syncing = False
         self._inbox = self.new_inbox()
         self._deaf: str | None = None
         """Why no answer can be heard, if the inbox was refused."""
         self._failover = Failover()
+        self._window = Window()
         self._numbers = itertools.count()
         self._asked: dict[str, tuple[str, asyncio.Future[bytes], float]] = {}
         """The subject, the answer and the deadline of each request, by the subject that its answer comes on."""
@@ -126,6 +105,10 @@ class Connection:
     def server(self) -> dict[str, Any]:
         """What the server said of itself."""
         return self.client.server_info
+
+    @property
+    def version(self) -> Version:
+        return Version.parse(self.server["version"])
 
     @property
     def is_clustered(self) -> bool:
@@ -209,6 +192,8 @@ class Connection:
         now = time.monotonic()
         for reply, (_, answer, deadline) in list(self._asked.items()):
             if answer.done() or deadline <= now:
+                if not answer.done():
+                    self._window.turn_away("no answer in time")
                 _fail(answer, BusUnavailable, "no answer in time")
                 del self._asked[reply]
         later = asyncio.get_running_loop().call_later
@@ -237,15 +222,41 @@ class Connection:
             return await self.retry(again)
 
     async def ask_once(self, subject: str, data: bytes, timeout: float) -> dict[str, Any]:
-        return _parse_answer(await self.request(subject, data, "", timeout))
+        return parse_answer(await self.request(subject, data, "", timeout))
 
     async def try_writes(self, writes: Iterable[tuple[str, bytes, str]]) -> list[int]:
-        """Send each subject, data and headers once, all together. Returns each sequence, or 0 where none is known."""
-        if not self.client.is_connected:
-            return [0 for _ in writes]
-        answers = await asyncio.gather(*[self.request(*write) for write in writes], return_exceptions=True)
-        parsed = (pydantic_core.from_json(answer) if isinstance(answer, bytes) else None for answer in answers)
-        return [answer["seq"] if answer and "error" not in answer else 0 for answer in parsed]
+        """Send each subject, data and headers once, without waiting for answers while the window has room.
+
+        Return each sequence, or 0 where none is known. The server may drop any of them and store the next.
+        """
+        window, writes = self._window, list(writes)
+        answers: list[asyncio.Future[bytes]] = []
+        seqs = [0] * len(writes)
+
+        def answered(place: int, size: int, sent_in_round: int, answer: asyncio.Future[bytes]) -> None:
+            try:
+                seqs[place] = parse_answer(answer.result())["seq"]
+                window.widen()
+            except TooBusy:
+                window.narrow(sent_in_round)
+            except (BusError, asyncio.CancelledError):
+                pass
+            finally:
+                window.leave(size)
+
+        with contextlib.suppress(BusUnavailable):
+            for place, (subject, data, headers) in enumerate(writes):
+                if not window.try_enter(size := len(data) + len(headers)):
+                    await window.enter(size)
+                try:
+                    answers.append(self.request(subject, data, headers))
+                except BaseException:
+                    window.leave(size)
+                    raise
+                answers[-1].add_done_callback(functools.partial(answered, place, size, window.round))
+        await asyncio.gather(*answers, return_exceptions=True)
+        await asyncio.sleep(0)  # The callback of an answer that has only just come has yet to run.
+        return seqs
 
     async def check_node(self, subject: str) -> None:
         """Write to a stream once, only to find out whether this node has lost the others."""
@@ -255,11 +266,24 @@ class Connection:
     async def _watched(
         self, subject: str, data: bytes, timeout: float, headers: str, check: Check | None = None
     ) -> dict[str, Any]:
-        asked_at, is_write = time.monotonic(), not subject.startswith("$JS.API")
+        is_write, window, size = not subject.startswith("$JS.API"), self._window, len(data) + len(headers)
+        if is_write and not window.try_enter(size):
+            await window.enter(size)
+        asked_at, sent_in_round = time.monotonic(), window.round
         try:
-            answer = _parse_answer(await self.request(subject, data, headers, timeout))
+            try:
+                answer = parse_answer(await self.request(subject, data, headers, timeout))
+            except TooBusy:
+                window.narrow(sent_in_round)
+                raise
+            finally:
+                if is_write:
+                    window.leave(size)
             if check:
                 check(answer)
+        except TooBusy:  # The node is in touch with the stream's leader, so another would be no better.
+            self._failover.answered(is_write=is_write)
+            raise
         except BusUnavailable:
             # One address may be a balancer's, with every node behind it.
             has_choice = self.is_clustered or len(self.client.servers) > 1
@@ -267,6 +291,8 @@ class Connection:
                 await self.client.force_reconnect()
             raise
         self._failover.answered(is_write=is_write)
+        if is_write:
+            window.widen()
         return answer
 
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -281,6 +307,11 @@ class Connection:
         except tenacity.RetryError as error:
             if isinstance(last := error.last_attempt.exception(), TooFewNodes):
                 raise last from None
+            if isinstance(last, TooBusy):
+                raise BusUnavailable(
+                    f"NATS at {self.settings.address} was too busy to take a write for {self.settings.bus_timeout:g} s."
+                    " Send less at once, or raise the server's max_buffered_msgs and max_buffered_size."
+                ) from None
             raise BusUnavailable(
                 f"NATS at {self.settings.address} did not answer within {self.settings.bus_timeout:g} s "
                 f"({last}). Check that the server is running."
@@ -336,13 +367,8 @@ class Connection:
             return BusError(f"{start} Check HANDFAST_NATS_USER and _PASSWORD, or _TOKEN, _CREDS or _NKEY.")
         return BusUnavailable(f"{start} Start a server with `handfast dev`, or set HANDFAST_URL.")
 
-    def _check_version(self, client: Client) -> None:
-        version = client.connected_server_version
-        if (version.major, version.minor) < OLDEST_SERVER:
-            raise BusError(
-                f"the server at {self.settings.address} is nats-server {version.major}.{version.minor}. Upgrade it to "
-                "2.12 or newer: older ones ignore the guard that gives a step one outcome, and would store two."
-            )
+    def _check_version(self, client: WireClient) -> None:
+        check_version(Version.parse(client.server_info["version"]), self.settings.address)
 
     def _answered(self, message: Received) -> None:
         if (asked := self._asked.pop(message.subject, None)) is None or asked[1].done():
@@ -379,6 +405,7 @@ class Connection:
         self.epoch += 1
         if self.patient and not self._closing:
             logger.warning("lost the connection to NATS at %s; reconnecting", self.settings.address)
+        self._window.turn_away("the connection dropped")
         for _, answer, _ in self._asked.values():
             _fail(answer, BusUnavailable, "the connection dropped")
 
@@ -411,38 +438,6 @@ class Connection:
         for listener in list(self.listeners):
             listener.attach()
         await self._reconnected()
-
-
-def _parse_answer(data: bytes) -> dict[str, Any]:
-    answer: dict[str, Any] = pydantic_core.from_json(data)
-    if error := answer.get("error"):
-        raise classify(error.get("err_code", 0), error["code"], error["description"])
-    if (cluster := answer.get("cluster")) and cluster.get("replicas") and not cluster.get("leader"):
-        raise BusUnavailable("it has no leader")  # A replica has answered from its own copy, which may be behind.
-    return answer
-
-
-def classify(code: int, status: int, description: str) -> BusError:
-    """Sort JetStream's errors into definite refusals and the ones after which a request must be tried again."""
-    if code in _NO_ROOM or (code == _STORE_FAILED and "maximum" in description):
-        return StoreFull(
-            f"the NATS store is full ({description}); nothing stored is lost. Run `handfast prune`, or give it more "
-            "room with `handfast admin streams --max-size` or the server's max_file_store."
-        )
-    if code in _NO_JETSTREAM:
-        return BusError(f"NATS says: {description}. Start nats-server with JetStream on (-js), for this account.")
-    if code == _NO_MEMORY:
-        return BusError(
-            "JetStream has no room in memory, where handfast lists the live replicas. Set its max_memory_store to 64MB."
-        )
-    if code == _TOO_FEW_NODES_YET:
-        return TooFewNodes(
-            f"too few nodes are up, or have the room, for that many copies ({description}). "
-            "Start more, or ask for fewer replicas or a smaller size."
-        )
-    if code == _WRITE_IN_FLIGHT or status == 503:
-        return BusUnavailable(description)
-    return Refused(code, description)
 
 
 def _credentials(settings: Settings) -> RawCredentials | None:

@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, NamedTuple
 
 from handfast.bus.connection import Refused
+from handfast.bus.creation import TOO_MANY_CONSUMERS
 from handfast.bus.log import Log
-from handfast.bus.stream import TOO_MANY_CONSUMERS
+from handfast.bus.stream import Stream
 from handfast.contracts.contract import Contract
 from handfast.contracts.exceptions import BusError
 from handfast.core.catalog import Catalog
@@ -50,6 +51,7 @@ Purpose = Literal["input", "calls", "mail", "soon", "parked", "replies", "watch"
 _TIMERS_HELD = 256
 """A join's triggers fall due in order, so only the oldest need to be held as timers."""
 _NO_CONSUMER = 10014
+_TOO_MANY_HELD = 10121
 
 
 class Progress(NamedTuple):
@@ -65,6 +67,10 @@ class Consumer:
         self.log, self.agent, self.purpose = log, agent, purpose
         self.name = f"{agent}~{purpose}" + ("" if label == "*" else f"~{label_token(label)}")
         self.path = f"{log.stream.name}.{self.name}"
+        self.largest_batch: int | None = None
+        """A pull may ask for so many facts, if the server had a limit when `ensure` last looked."""
+        self.longest_pull: float | None = None
+        """Likewise, a pull may wait for so many seconds."""
         if purpose in ("input", "watch", "deadline"):
             self.patterns = [matching(kind=OUT, label=label)]
         elif purpose in ("calls", "replies"):
@@ -91,6 +97,7 @@ class Consumer:
     async def ensure(self, start: Callable[[], Awaitable[int | None]]) -> bool:
         """Create the consumer unless it exists. `start` gives its first sequence, or None to leave it missing."""
         if info := await self._info():
+            self._note_limits(info)
             config = self.config(info["config"]["opt_start_seq"])
             if info["config"]["ack_wait"] != config["ack_wait"]:
                 await self._create(config)
@@ -116,16 +123,11 @@ class Consumer:
                 await self._create(self.config(start))
 
     async def _create(self, config: dict[str, Any]) -> None:
-        request = {"stream_name": self.log.stream.name, "config": config}
-        try:
-            await self.log.connection.api(f"CONSUMER.CREATE.{self.path}", request)
-        except Refused as error:
-            if error.code != TOO_MANY_CONSUMERS:
-                raise
-            raise BusError(
-                f"the server has no room for the consumers of {self.agent}. Retire unused agents, or run `handfast "
-                "admin upgrade` to raise the log's limit. If the NATS account has a max_consumers, raise that first."
-            ) from None
+        self._note_limits(await create_consumer(self.log.stream, config))
+
+    def _note_limits(self, info: dict[str, Any]) -> None:
+        self.largest_batch = info["config"].get("max_batch")
+        self.longest_pull = info["config"].get("max_expires", 0) / 1e9 or None
 
     async def delete(self) -> None:
         with self._if_it_exists():
@@ -149,6 +151,24 @@ class Consumer:
         except Refused as error:
             if error.code != _NO_CONSUMER:
                 raise
+
+
+async def create_consumer(stream: Stream, config: dict[str, Any]) -> dict[str, Any]:
+    """Create or update a durable consumer, and return what the server says of it."""
+    name = config["durable_name"]
+    try:
+        request = {"stream_name": stream.name, "config": config}
+        return await stream.connection.api(f"CONSUMER.CREATE.{stream.name}.{name}", request)
+    except Refused as error:
+        if error.code == _TOO_MANY_HELD and config["max_ack_pending"] > 0:  # The limit binds only one that has its own.
+            return await create_consumer(stream, config | {"max_ack_pending": -1})
+        if error.code != TOO_MANY_CONSUMERS:
+            raise
+        raise BusError(
+            f"the server has no room for the consumers of {name.partition('~')[0]}. Retire unused agents, or run "
+            "`handfast admin upgrade` to raise the log's limit. If the NATS account has a max_consumers, raise that "
+            "first."
+        ) from None
 
 
 def consumers_of(log: Log, name: str, contract: Contract, catalog: Catalog) -> list[Consumer]:

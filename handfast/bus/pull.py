@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar, copy_context
@@ -32,6 +33,8 @@ _IDLE_PULLS_A_SECOND = 200
 _LONGEST_DELAY = 86_400
 """A longer delay could overflow the server's nanoseconds. A timer that comes back early is only handed back again."""
 _PULL_EXPIRED = "408"
+_BATCH_TOO_LARGE = re.compile(r"NATS/1\.0 409 Exceeded MaxRequestBatch of ([1-9]\d*)")
+_REFUSALS_WORTH_A_WARNING = 20
 
 
 class Delivery(NamedTuple):
@@ -185,7 +188,8 @@ class Puller:
         self._stalls, self._handler, self._shortcut = stalls, handler, shortcut
         self._connection = consumer.log.stream.connection
         self._held: dict[int, _Hold] = {}
-        self._credit = 0
+        self._credit = self._refusals = 0
+        self._largest_batch = LARGEST_PULL
         self._spent = asyncio.Event()
         self._pulled_at = self._silent_at = 0.0
         self._rest_until = 0.0
@@ -226,7 +230,7 @@ class Puller:
                     self._slots.freed.clear()
                     await self._slots.freed.wait()
                 if not self._must_attach:
-                    await self._pull(min(self._slots.limit - len(self._slots.busy), LARGEST_PULL))
+                    await self._pull(min(self._slots.limit - len(self._slots.busy), self._largest_batch))
             except BusError as error:
                 logger.error("%s cannot take work: %s", self._consumer.name, error)
                 await asyncio.sleep(self._connection.settings.ack_wait)
@@ -238,6 +242,7 @@ class Puller:
         if not await self._consumer.ensure(self._start):
             self._rest_until = time.monotonic() + _PAUSE_WHILE_RETIRED
             return
+        self._largest_batch = min(self._consumer.largest_batch or LARGEST_PULL, LARGEST_PULL)
         _, self._old_through = await self._consumer.log.stream.bounds()
         self._inbox = self._connection.listen(self._connection.new_inbox(), self._arrived)
         self._inbox.on_reconnect = self._start_over
@@ -248,6 +253,7 @@ class Puller:
         ack_wait = self._connection.settings.ack_wait
         # A pull that is lost shows only when it fails to expire, so pulls are short unless there are very many.
         expires = max(min(2.0, ack_wait * 0.3), self._heartbeat.pull_loops / _IDLE_PULLS_A_SECOND)
+        expires = min(expires, self._consumer.longest_pull or expires)
         self._credit, self._pulled_at = batch, time.monotonic()
         self._silent_at = self._pulled_at + expires + ack_wait * 0.4
         self._spent.clear()
@@ -266,11 +272,9 @@ class Puller:
 
     def _arrived(self, message: Received) -> None:
         if not message.reply:
-            if message.status != _PULL_EXPIRED:
-                self._must_attach = True
-            self._spent.set()
+            self._ended(message)
             return
-        now = time.monotonic()
+        now, self._refusals = time.monotonic(), 0
         is_old = now - self._pulled_at > self._connection.settings.ack_wait * 0.7
         if now > self._silent_at or (is_old and self._stalls.any_since(self._pulled_at)):
             # This process was frozen or blocked, and the server may since have given the fact to another replica.
@@ -288,6 +292,22 @@ class Puller:
         assert address, "the consumer's filter has the shape of an address"
         is_alone = self._in_a_row >= _IN_A_ROW_WHEN_ALONE
         self.deliver(Arrival(address, seq, nanoseconds / 1e9, is_alone, message), deliveries, seq <= self._old_through)
+
+    def _ended(self, message: Received) -> None:
+        """Take in the status with which the server has ended a pull."""
+        self._spent.set()
+        if message.status == _PULL_EXPIRED:
+            self._refusals = 0
+        elif (limit := _BATCH_TOO_LARGE.match(message.headers)) and int(limit[1]) < self._largest_batch:
+            self._largest_batch = int(limit[1])
+        else:
+            self._must_attach = True  # That also reads the consumer's limits again.
+            self._refusals += 1
+            if self._refusals % _REFUSALS_WORTH_A_WARNING == 0:
+                said = message.headers.partition("\r")[0].removeprefix("NATS/1.0 ")
+                logger.warning(
+                    "%s cannot take work, because the server refuses its pulls: %s", self._consumer.name, said
+                )
 
     def holds(self, seq: int) -> bool:
         return seq in self._held

@@ -8,13 +8,24 @@ from typing import IO, Any
 
 import tenacity
 
-from handfast.bus.connection import Connection, NoResponders
+from handfast.bus.connection import Connection
+from handfast.bus.refusals import NoResponders
 from handfast.bus.wire import Received
 from handfast.contracts.exceptions import BusError
 
 _CHUNK = 128 * 1024
 _LONGEST_SILENCE = 60
 _LONGEST_RESTORE = 3600
+_NEW_FORMAT = b"NATSARC1"
+_ROOM_FOR_FRAMING = 64
+
+
+def is_in_the_new_format(file: IO[bytes]) -> bool:
+    """Return whether a snapshot is one that only nats-server 2.15 and later restore.
+
+    Such a snapshot begins with a mark. It is compressed with S2, which leaves the first bytes as they are.
+    """
+    return _NEW_FORMAT in file.read(_ROOM_FOR_FRAMING)
 
 
 async def save(connection: Connection, stream: str, file: IO[bytes]) -> dict[str, Any]:
@@ -51,8 +62,9 @@ async def _send(connection: Connection, subject: str, chunk: bytes) -> bytes:
 
 
 async def restore(connection: Connection, info: dict[str, Any], file: IO[bytes]) -> None:
+    """Create a stream from a snapshot, with the `config` in `info`, which need not be the one that it had."""
     subject = (await connection.api(f"STREAM.RESTORE.{info['config']['name']}", info))["deliver_subject"]
-    while chunk := file.read(_CHUNK):
+    while chunk := file.read(min(_CHUNK, connection.client.max_payload)):
         if trouble := await _send(connection, subject, chunk):
             raise BusError(f"the server refused a part of the backup: {trouble.decode(errors='replace')}")
     await connection.ask_once(subject, b"", _LONGEST_RESTORE)

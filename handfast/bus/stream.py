@@ -8,27 +8,28 @@ import json
 import math
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from handfast.bus.connection import REQUEST_TIMEOUT, Connection, NotPermitted, Refused, TooFewNodes
+from handfast.bus import durability
+from handfast.bus.account import keep_consumers_within
+from handfast.bus.connection import REQUEST_TIMEOUT, Connection
+from handfast.bus.creation import TOO_MANY_CONSUMERS, create_stream
 from handfast.bus.freshness import Freshness
+from handfast.bus.refusals import NoRoomForStream, Refused, TooFewNodes
+from handfast.bus.versions import Version, check_version
 from handfast.contracts.exceptions import BusError, BusUnavailable, StoreReplaced
 
 FORMAT = "1"
 """The format of the streams themselves. Each fact and each record also names its own."""
-TOO_MANY_CONSUMERS = 10026
 _NO_MESSAGE = 10037
-_NAME_IN_USE = 10058
 NO_STREAM = 10059
 _WRONG_LAST_SEQUENCE = 10071
-_NOT_A_CLUSTER = 10074
 _EXPECTED = "Nats-Expected-Last-Subject-Sequence"
 _MOST_IN_A_WINDOW = 128
 _PAST_EVERY_SUBJECT = 2**31 - 1
-_MOST_PADDING = 512
 _NEVER = 10**17
 _LONGEST_PURGE = 600
 _CLOCK_TRUSTED_FOR = 1.0
@@ -68,20 +69,6 @@ def _guarded(guard: str, after: int) -> str:
     return f"{_EXPECTED}: {after}\r\n{_EXPECTED}-Subject: {guard}\r\n"
 
 
-def _series(messages: Sequence[Write]) -> Iterator[tuple[str, bytes, str]]:
-    """Yield the first messages, padded so that none is smaller than the one before it.
-
-    Otherwise a store that is nearly full could refuse one message, and take the next.
-    """
-    largest = 0
-    for subject, data, headers, guard in messages:
-        headers += _guarded(guard, 0)
-        size = len(subject) + len(data) + len(headers)
-        if (largest := max(largest, size)) - size > _MOST_PADDING:
-            return
-        yield subject, data, f"{headers}Padding: {'.' * (1 + largest - size)}\r\n"
-
-
 class Stream:
     def __init__(self, connection: Connection, name: str, **config: Any) -> None:
         self.connection, self.name = connection, name
@@ -96,13 +83,21 @@ class Stream:
         """The messages of that stream refer to this one's. So a node that is behind in it is not read here either."""
 
     async def ensure(self) -> None:
-        """Create the stream unless it exists. An existing one keeps the limits that its operator gave it."""
+        """Create the stream unless it exists. An existing one keeps the limits that its operator gave it.
+
+        Raises BusError if the stream must last, and is seen not to be synced to the disk.
+        """
+        is_lasting = self._config["storage"] == "file"
+        if is_lasting and not self.connection.has_checked_syncing:
+            await durability.check_server(self.connection)
+            self.connection.has_checked_syncing = True
         try:
             info = await self.connection.api(f"STREAM.INFO.{self.name}")
         except Refused as error:
             if error.code != NO_STREAM:
                 raise
-            await self._create(self.connection.settings.replicas or 3)
+            metadata = {"format": FORMAT, **({"identity": uuid.uuid4().hex} if is_lasting else {})}
+            await create_stream(self.connection, self._config | {"metadata": metadata})
             info = await self.connection.api(f"STREAM.INFO.{self.name}")
         self._clock_offset, self.stored_config = timestamp(info["ts"]) - time.monotonic(), info["config"]
         metadata = info["config"].get("metadata", {})
@@ -112,37 +107,20 @@ class Stream:
                 f"the stream {self.name} is in format {found}, and this release reads format {FORMAT}. "
                 "Upgrade handfast, or set HANDFAST_NAMESPACE to use streams of your own."
             )
+        check_version(self.server_version, self.connection.settings.address)
+        if is_lasting:
+            durability.check_stream(self.connection, info["config"])
 
-    async def _create(self, replicas: int) -> None:
-        lasting = self._config["storage"] == "file"
-        metadata = {"format": FORMAT, **({"identity": uuid.uuid4().hex} if lasting else {})}
-        try:
-            config = {**self._config, "num_replicas": replicas, "metadata": metadata}
-            await self.connection.api(f"STREAM.CREATE.{self.name}", config)
-        except NotPermitted:
-            raise NotPermitted(
-                f"the stream {self.name} does not exist, and this NATS user has no permission to create it. "
-                "Have an administrator run `handfast admin streams`, or check HANDFAST_NAMESPACE."
-            ) from None
-        except Refused as error:
-            if error.code == _NOT_A_CLUSTER and not self.connection.settings.replicas:
-                await self._create(1)
-            elif error.code == TOO_MANY_CONSUMERS and await self._keep_within_the_account(self._config):
-                await self._create(replicas)
-            elif error.code != _NAME_IN_USE:
-                raise BusError(f"cannot create {self.name} with HANDFAST_REPLICAS={replicas}. {error}") from None
-
-    async def _keep_within_the_account(self, config: dict[str, Any]) -> bool:
-        """Lower a configuration's limit of consumers to the NATS account's, and return whether it was higher."""
-        account = await self.connection.api("INFO")
-        limits = [tier["limits"]["max_consumers"] for tier in (account, *account.get("tiers", {}).values())]
-        before = config["max_consumers"]
-        config["max_consumers"] = min([before, *(limit for limit in limits if limit > 0)])
-        return bool(config["max_consumers"] != before)
+    @property
+    def server_version(self) -> Version:
+        """Return the version of the node that led this stream at `ensure`, which need not be the connection's."""
+        said = self.stored_config.get("metadata", {}).get("_nats.ver")
+        return Version.parse(said) if said else self.connection.version
 
     async def update(self, replicas: int | None, max_bytes: int | None) -> dict[str, Any]:
         """Also puts back the policy that nothing is dropped. Returns what `info` does."""
         config = _KEEPING | self._config
+        del config["storage"]  # It cannot be changed, and an account without memory has it all on disk.
         config |= {name: value for name, value in (("num_replicas", replicas), ("max_bytes", max_bytes)) if value}
         return await self.change(**config)
 
@@ -154,8 +132,10 @@ class Stream:
             try:
                 return await self.connection.ask_once(subject, json.dumps(config).encode(), REQUEST_TIMEOUT)
             except (Refused, TooFewNodes) as error:  # The cluster is up, so no more nodes are waited for.
+                if isinstance(error, NoRoomForStream):
+                    raise
                 is_over = isinstance(error, Refused) and error.code == TOO_MANY_CONSUMERS
-                if is_over and await self._keep_within_the_account(config):
+                if is_over and await keep_consumers_within(self.connection, config):
                     return await once()
                 raise BusError(f"cannot change {self.name}: {error}") from None
 
@@ -203,10 +183,7 @@ class Stream:
     async def try_all(self, messages: Sequence[Write]) -> Sequence[bool]:
         """Send each message once, and return which are known to be stored."""
         guarded = ((subject, data, headers + _guarded(guard, 0)) for subject, data, headers, guard in messages)
-        return await self._try_writes(guarded)
-
-    async def _try_writes(self, writes: Iterable[tuple[str, bytes, str]]) -> Sequence[bool]:
-        seqs = await self.connection.try_writes(writes)
+        seqs = await self.connection.try_writes(guarded)
         self.note_shown(max(seqs, default=0))
         return [seq > 0 for seq in seqs]
 
@@ -219,16 +196,10 @@ class Stream:
     async def write_in_order(self, messages: Sequence[Write]) -> None:
         """Store messages in order, each unless its guard matches one.
 
-        They are sent without waiting for answers. If the server misses some, those are the last ones, and they are
-        written again one at a time.
+        Each waits for the one before it, because a server that is busy or nearly full may drop one and store the next.
         """
-        start = 0
-        while start < len(messages):
-            stored = await self._try_writes(_series(messages[start:]))
-            for (subject, data, headers, guard), is_stored in zip(messages[start:], stored, strict=False):
-                if not is_stored:
-                    await self.write(subject, data, headers, guard=guard, after=0)
-                start += 1
+        for subject, data, headers, guard in messages:
+            await self.write(subject, data, headers, guard=guard, after=0)
 
     async def get(self, **request: str | int) -> Message | None:
         """One message, by `seq`, `last_by_subj`, or `next_by_subj` from `seq` on."""
@@ -252,7 +223,7 @@ class Stream:
 
     @property
     def _may_be_behind(self) -> bool:
-        """A stream in memory is left out, since its sequences begin again when every node has restarted."""
+        """The stream of live replicas is left out, since in memory its sequences begin again after a restart."""
         return self.connection.is_clustered and self._config["storage"] == "file"
 
     async def _get(self, request: dict[str, str | int]) -> Message | None:

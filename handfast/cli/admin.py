@@ -11,20 +11,22 @@ from cyclopts import App
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.text import Text
 
+from handfast.cli.local import log_to_stderr
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
 from handfast.contracts.contract import Contract
 from handfast.contracts.declarations import AGENT_NAME, is_event_name
-from handfast.contracts.exceptions import Refusal, StoreFull, UsageError, suggestion
+from handfast.contracts.exceptions import Refusal, UsageError, suggestion
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.times import age
 from handfast.core.snapshot import Snapshot
 from handfast.flows.format.source import UnknownAgent
-from handfast.ops.backup import back_up
+from handfast.ops.backup import back_up, oldest_server_for
 from handfast.ops.backup import restore as restore_backup
 from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions, Role
 from handfast.ops.prune import Pruner
+from handfast.ops.sizes import NO_LIMIT, update_streams
 from handfast.settings import Settings
 
 admin = App(
@@ -50,21 +52,10 @@ async def streams(*, replicas: int | None = None, max_size: str | None = None, j
         max_size: How large the log may grow, and likewise the large events: such as 20GB, or none.
     """
     size = None if max_size is None else _size(max_size)
+    if not json:  # Whoever sets a server up should hear if it cannot be seen to sync.
+        log_to_stderr(Settings.load())
     async with Mesh(replicas=replicas) as mesh:
-        sized = (mesh.bus.log.stream, mesh.bus.blobs.stream)
-        before = {stream: await stream.info() for stream in sized}
-        for stream, info in before.items():
-            if 0 < (size or 0) < (used := info["state"]["bytes"]):
-                raise Refusal(f"{stream.name} holds {used:,} bytes, and a lower limit would drop some. Prune it first.")
-        try:
-            infos = [await stream.update(replicas, size if stream in sized else None) for stream in mesh.bus.streams]
-        except StoreFull:
-            for stream, info in before.items():
-                await stream.update(None, info["config"]["max_bytes"])
-            raise Refusal(
-                "the server lacks the room. It sets aside --max-size twice, for the log and for large events. "
-                "Give a smaller size, or raise its max_file_store. The limits are as they were."
-            ) from None
+        infos = await update_streams(mesh.bus, replicas, size)
     found = [
         {
             "name": info["config"]["name"],
@@ -86,16 +77,16 @@ async def upgrade() -> None:
     A flow that an older release began needs no command: it is migrated when it is next woken.
     """
     async with Mesh() as mesh:
-        changes = await mesh.bus.log.upgrade()
+        changes = await mesh.bus.log.upgrade() + await mesh.bus.blobs.upgrade()
     print("\n".join(changes) or "The store is up to date.")
 
 
 def _size(text: str) -> int:
     try:
-        size = -1 if text == "none" else int(TypeAdapter(ByteSize).validate_python(text))
+        size = NO_LIMIT if text == "none" else int(TypeAdapter(ByteSize).validate_python(text))
     except ValidationError:
         size = 0
-    if size != -1 and not 10**6 <= size < 2**63:
+    if size != NO_LIMIT and not 10**6 <= size < 2**63:
         raise UsageError("--max-size takes a size of 1MB or more, such as 20GB, or the word none.")
     return size
 
@@ -160,11 +151,12 @@ async def backup(file: Path, /) -> None:
     Args:
         file: A new file.
     """
-    async with Mesh() as mesh:
+    async with Mesh(fsync="optional") as mesh:  # A backup is the way off a server that does not sync.
         if not any([(await stream.bounds())[1] for stream in mesh.bus.lasting_streams]):
             raise Refusal(f"the namespace {mesh.settings.namespace} has never held anything. Check HANDFAST_NAMESPACE.")
         manifest = await back_up(mesh.bus, file)
     say(f"Wrote {plural(manifest.facts, 'fact')} to {file}. It holds every event's data, unencrypted.")
+    say(f"It was taken on nats-server {manifest.server}, and restores on {oldest_server_for(file)} or newer.")
 
 
 @admin.command
@@ -184,9 +176,11 @@ async def doctor(*, monitor: list[str] | None = None, json: AsJson = False) -> N
 
     Args:
         monitor: A node's monitoring URL, such as http://nats-0:8222, which shows fsync and its disk. Repeat it.
+            By default, those in HANDFAST_MONITOR.
     """
-    async with Mesh() as mesh:
-        checks = await examine(mesh, monitor or [])
+    settings = Settings.load()
+    async with Mesh(fsync="optional") as mesh:
+        checks = await examine(mesh, monitor or settings.monitors, fsync=settings.fsync)
     if json:
         print_json(checks)
     for check in () if json else checks:

@@ -19,8 +19,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from handfast.bus import snapshots
+from handfast.bus.account import read_account
 from handfast.bus.client import Bus
+from handfast.bus.consumer import create_consumer
 from handfast.bus.stream import Stream
+from handfast.bus.versions import NEW_SNAPSHOTS, OLDEST_SERVER, Version
 from handfast.contracts.exceptions import BusError, Refusal, UsageError
 from handfast.core.entries import ESCALATION, Cancelled, Failed, Wait
 from handfast.core.facts import matching
@@ -30,12 +33,19 @@ FORMAT = 1
 
 _MANIFEST = "manifest.json"
 _TRIES = 3
+_OF_A_CONSUMER = (
+    *("durable_name", "filter_subject", "filter_subjects", "deliver_policy", "opt_start_seq"),
+    *("ack_policy", "ack_wait", "max_ack_pending", "max_deliver", "max_waiting"),
+)
+"""The rest of a consumer's configuration is what its server added, which another server may refuse."""
 
 
 class Manifest(BaseModel):
     format: int = FORMAT
     namespace: str
     time: datetime
+    server: str | None = None
+    """This is the version of nats-server that the backup was taken on. Release 0.2.0 did not record it."""
     consumers: list[dict[str, Any]]
     """Each one's configuration, starting after what it had acknowledged."""
     indexed_through: int
@@ -86,22 +96,39 @@ async def _copy(bus: Bus, archive: zipfile.ZipFile) -> Manifest | None:
             return None
     namespace, now = bus.settings.namespace, datetime.now(UTC)
     manifest = Manifest(
-        namespace=namespace, time=now, consumers=consumers, indexed_through=indexed_through, streams=streams
+        namespace=namespace,
+        time=now,
+        server=str(bus.log.stream.server_version),
+        consumers=consumers,
+        indexed_through=indexed_through,
+        streams=streams,
     )
     archive.writestr(_MANIFEST, manifest.model_dump_json())
     return manifest
 
 
+def oldest_server_for(path: Path) -> Version:
+    """Return the oldest nats-server on which a backup can be restored."""
+    with zipfile.ZipFile(path) as archive:
+        for name in set(archive.namelist()) - {_MANIFEST}:
+            with archive.open(name) as file:
+                if snapshots.is_in_the_new_format(file):
+                    return NEW_SNAPSHOTS
+    return OLDEST_SERVER
+
+
 async def restore(bus: Bus, path: Path) -> Manifest:
-    """Into a server whose streams of this namespace are empty. If it fails, they are removed again."""
+    """Restore into streams that are empty. If that fails, they are made empty again."""
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = Manifest.model_validate_json(archive.read(_MANIFEST))
             _check(manifest, bus, damaged=archive.testzip())
+            _check_server(manifest, bus, oldest_server_for(path))
             # The registry is last, so that nothing takes a part of a mesh for the whole.
             streams = [bus.blobs.stream, bus.table.stream, bus.log.stream, bus.ledger.stream]
-            sizes = {stream: await _size_here(stream, manifest) for stream in streams}
-            await _replace(bus, sizes, manifest, archive)
+            configs = {stream: await _config_here(stream, manifest) for stream in streams}
+            await _check_room(manifest, bus, configs[bus.log.stream])
+            await _replace(bus, configs, manifest, archive)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except (zipfile.BadZipFile, zlib.error, KeyError, ValidationError):
@@ -120,43 +147,70 @@ def _check(manifest: Manifest, bus: Bus, damaged: str | None) -> None:
         raise zipfile.BadZipFile
 
 
-async def _size_here(stream: Stream, manifest: Manifest) -> dict[str, int]:
-    """The copies and the limit are this server's, not those of the one that the backup came from."""
+def _check_server(manifest: Manifest, bus: Bus, needed: Version) -> None:
+    if (here := min(stream.server_version for stream in bus.lasting_streams)) < needed:
+        raise Refusal(
+            f"the backup was taken on nats-server {manifest.server or f'{needed} or newer'}, whose snapshots "
+            f"nats-server {here} cannot read, and nothing was changed. Restore it on {needed} or newer."
+        )
+
+
+async def _config_here(stream: Stream, manifest: Manifest) -> dict[str, Any]:
+    """Return the stream's configuration on this server, which may not accept that of the backup's."""
     info, needed = await stream.info(), manifest.streams[stream.name]["state"]["bytes"]
     if info["state"]["last_seq"]:
         raise Refusal(f"{stream.name} is not empty, and nothing was changed. Restore to a fresh server.")
     if 0 < info["config"]["max_bytes"] < needed:
         raise Refusal(f"{stream.name} needs {needed:,} bytes. Raise its limit: `handfast admin streams --max-size`.")
-    return {name: info["config"][name] for name in ("num_replicas", "max_bytes", "max_consumers")}
+    return dict(info["config"])
+
+
+async def _check_room(manifest: Manifest, bus: Bus, log: dict[str, Any]) -> None:
+    account = await read_account(bus.connection, log["num_replicas"])
+    needed = sum(info["state"]["bytes"] for info in manifest.streams.values())
+    if account.max_bytes is not None and needed > (room := max(account.max_bytes - account.stored, 0)):
+        raise Refusal(
+            f"the backup holds {needed:,} bytes, and the NATS account has room for {room:,}. Nothing was changed."
+        )
+    if 0 < log["max_consumers"] < len(manifest.consumers):
+        raise Refusal(
+            f"the backup's agents need {len(manifest.consumers):,} consumers, and the log has room for "
+            f"{log['max_consumers']:,}. Raise the NATS account's max_consumers, and run `handfast admin upgrade`."
+        )
 
 
 async def _replace(
-    bus: Bus, streams: dict[Stream, dict[str, int]], manifest: Manifest, archive: zipfile.ZipFile
+    bus: Bus, configs: dict[Stream, dict[str, Any]], manifest: Manifest, archive: zipfile.ZipFile
 ) -> None:
+    replaced: list[Stream] = []
     try:
-        for stream, size in streams.items():
+        for stream, config in configs.items():
+            replaced.append(stream)
             await stream.delete()
             info = manifest.streams[stream.name]
             # With a new identity, a process that knew the old store stops instead of trusting what it remembers.
             metadata = {"format": info["config"]["metadata"]["format"], "identity": uuid.uuid4().hex}
-            config = info["config"] | size | {"metadata": metadata}
             with archive.open(stream.name) as file:
-                await snapshots.restore(bus.connection, info | {"config": config}, file)
+                await snapshots.restore(bus.connection, info | {"config": config | {"metadata": metadata}}, file)
             await stream.ensure()
             if stream is bus.log.stream:
                 await _catch_up(bus, manifest)
-    except BaseException:
-        for stream in streams:
+    except BaseException as error:
+        for stream in replaced:
             with contextlib.suppress(BusError):
                 await stream.delete()
+        for stream in replaced:
+            with contextlib.suppress(BusError):
+                await bus.connection.api(f"STREAM.CREATE.{stream.name}", configs[stream])
+                await stream.ensure()
+        if isinstance(error, BusError):
+            raise BusError(f"cannot restore {replaced[-1].name}, so nothing was restored. {error}") from None
         raise
 
 
 async def _catch_up(bus: Bus, manifest: Manifest) -> None:
-    name = bus.log.stream.name
     for config in manifest.consumers:
-        request = {"stream_name": name, "config": {key: value for key, value in config.items() if key != "metadata"}}
-        await bus.connection.api(f"CONSUMER.CREATE.{name}.{config['durable_name']}", request)
+        await create_consumer(bus.log.stream, {name: config[name] for name in _OF_A_CONSUMER if name in config})
     async for fact in bus.log.walk(matching(), manifest.indexed_through + 1):
         if isinstance(entry := fact.entry, Failed) or (isinstance(entry, Wait) and entry.reason == ESCALATION):
             await add_row(bus.table, fact)

@@ -9,19 +9,28 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from handfast.bus.connection import NotPermitted
+from handfast.bus import durability
+from handfast.bus.account import Account, read_account
+from handfast.bus.client import Bus
+from handfast.bus.durability import Node
+from handfast.bus.refusals import NotPermitted
+from handfast.bus.server.binary import RELEASE
 from handfast.bus.stream import Stream
+from handfast.bus.versions import faults_of
 from handfast.contracts.declarations import spoken
 from handfast.coordinator.mesh import Mesh
 from handfast.coordinator.roster import Roster
+from handfast.coordinator.views.models import AgentView
 from handfast.core.step import Step
+from handfast.engine.admission import pace_of
 
 _NEARLY_FULL, _FULL = 0.8, 0.95
 _DEFAULT_CONSUMERS = 1000
 _LONG_OPEN = 24 * 3600
+_LONG_QUEUE = 60
+"""A rate limit is also named if its agent's backlog would take so many seconds at that rate."""
 _OLDEST_SHOWN = 5
 _RUNS_FOR_EACH_QUEUE = 25
-_FSYNC = "set `jetstream { sync_interval: always }` on every node, and restart each."
 
 
 class Check(BaseModel):
@@ -31,63 +40,83 @@ class Check(BaseModel):
     fix: str | None = None
 
 
-async def examine(mesh: Mesh, monitors: list[str]) -> list[Check]:
-    """`monitors` are the URLs of the nodes' monitoring ports."""
-    server = mesh.bus.connection.server
-    checks = [Check(check="version", verdict="ok", found=f"nats-server {server['version']}")]
-    nodes = {url: await _jetstream_of(url) for url in monitors}
-    streams = [await stream.info() for stream in mesh.bus.lasting_streams]
-    account = {}
+async def examine(mesh: Mesh, monitors: list[str], *, fsync: str = "required") -> list[Check]:
+    """`monitors` are the URLs of the nodes' monitoring ports, and `fsync` is the setting of that name."""
+    bus = mesh.bus
+    nodes = await durability.read_nodes(bus.connection, monitors)
+    streams = [await stream.info() for stream in bus.lasting_streams]
+    account = Account()
     with contextlib.suppress(NotPermitted):
-        account = await mesh.bus.connection.api("INFO")
-    checks += [*_fsync(nodes), *_replicas(streams, mesh.bus.connection.is_clustered)]
-    checks += _limits(mesh.bus.lasting_streams, streams)
+        account = await read_account(bus.connection, streams[0]["config"]["num_replicas"])
+    checks = [*_versions(bus), *_fsync(bus, nodes, streams, fsync), *_replicas(streams, bus.connection.is_clustered)]
+    checks += _limits(bus.lasting_streams, streams)
     checks += _consumers(streams[0], account)
-    checks += _memory(nodes)
+    checks += _streams(account)
+    checks += _memory(bus.presence.stream)
     checks += _headroom(streams, account, nodes)
-    return checks + [check async for check in _agents(mesh)] + await _open_steps(mesh)
+    agents = await mesh.agents()
+    checks += _agents(mesh, agents)
+    return checks + [check async for check in _rate_limits(mesh, agents)] + await _open_steps(mesh)
 
 
-async def _jetstream_of(url: str) -> dict[str, Any]:
-    import httpx
+def _versions(bus: Bus) -> Iterator[Check]:
+    """The nodes that lead the streams may have other versions than the one that this client talks to."""
+    for version in sorted({bus.connection.version, *(stream.server_version for stream in bus.streams)}):
+        if not (faults := faults_of(version, is_clustered=bus.connection.is_clustered)):
+            yield Check(check="version", verdict="ok", found=f"nats-server {version}")
+        for fault in faults:
+            found = f"nats-server {version} has a known fault: {fault}"
+            fix = f"upgrade it to {RELEASE.removeprefix('v')} or newer."
+            yield Check(check="version", verdict="warning", found=found, fix=fix)
 
-    try:
-        async with httpx.AsyncClient(timeout=5) as client:
-            return dict((await client.get(f"{'' if '://' in url else 'http://'}{url.rstrip('/')}/jsz")).json())
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError, TypeError):
-        return {}
 
-
-def _fsync(nodes: dict[str, dict[str, Any]]) -> Iterator[Check]:
-    if not nodes:
-        fix = "give each node's monitoring port with --monitor http://HOST:8222."
-        yield Check(check="fsync", verdict="unknown", found="a client cannot see it", fix=fix)
-    for url, node in nodes.items():
-        if "config" not in node:
-            yield Check(check="fsync", verdict="problem", found=f"{url} does not answer", fix="check its `http` port.")
-        elif node["config"].get("sync_always"):
-            yield Check(check="fsync", verdict="ok", found=f"{url} syncs every write")
+def _fsync(bus: Bus, nodes: list[Node], streams: list[dict[str, Any]], setting: str) -> Iterator[Check]:
+    loses: Any = "warning" if setting == "optional" else "problem"
+    for config in (info["config"] for info in streams):
+        if why := durability.why_not_synced(config):
+            found, fix = f"{config['name']} {why}, and can lose writes", "back it up, and restore to a fresh server."
+            yield Check(check="fsync", verdict=loses, found=found, fix=fix)
+    for node in nodes:
+        if node.problem:
+            yield Check(check="fsync", verdict="problem", found=f"{node.name} {node.problem}", fix="check the URL.")
+        elif node.syncs:
+            yield Check(check="fsync", verdict="ok", found=f"{node.name} syncs every write")
         else:
-            yield Check(check="fsync", verdict="problem", found=f"{url} loses writes if its power fails", fix=_FSYNC)
+            found = f"{node.name} loses writes if its power fails"
+            yield Check(check="fsync", verdict=loses, found=found, fix=f"{durability.SYNC_FIX}.")
+    if not nodes and durability.is_known_to_sync(bus.connection):
+        yield Check(check="fsync", verdict="ok", found="the server is handfast's own, which syncs every write")
+    elif not durability.are_all_seen(nodes) and not any(node.problem for node in nodes):
+        found = "some nodes' monitoring ports are not named" if nodes else "a client cannot see it"
+        fix = "give each node's monitoring port with --monitor http://HOST:8222."
+        yield Check(check="fsync", verdict="unknown", found=found, fix=fix)
 
 
-def _consumers(log: dict[str, Any], account: dict[str, Any]) -> Iterator[Check]:
+def _verdict(used: int, limit: int) -> Any:
+    return "ok" if used < limit * _NEARLY_FULL else "warning" if used < limit * _FULL else "problem"
+
+
+def _consumers(log: dict[str, Any], account: Account) -> Iterator[Check]:
     """Each agent needs four or five consumers of the log."""
-    limits = [log["config"]["max_consumers"], account.get("limits", {}).get("max_consumers", 0)]
+    limits = [log["config"]["max_consumers"], account.max_consumers or 0]
     limit, used = min((one for one in limits if one > 0), default=_DEFAULT_CONSUMERS), log["state"]["consumer_count"]
-    found = f"the log has {used:,} consumers, and room for {limit:,}"
-    if used < limit * _NEARLY_FULL:
-        yield Check(check="consumers", verdict="ok", found=found)
-    else:
-        fix = "run `handfast admin upgrade`, raise max_consumers of the NATS account, or retire unused agents."
-        yield Check(check="consumers", verdict="problem" if used >= limit * _FULL else "warning", found=found, fix=fix)
+    found, verdict = f"the log has {used:,} consumers, and room for {limit:,}", _verdict(used, limit)
+    fix = "run `handfast admin upgrade`, raise max_consumers of the NATS account, or retire unused agents."
+    yield Check(check="consumers", verdict=verdict, found=found, fix=None if verdict == "ok" else fix)
 
 
-def _memory(nodes: dict[str, dict[str, Any]]) -> Iterator[Check]:
-    for url, node in nodes.items():
-        if node.get("config", {}).get("max_memory") == 0:
-            found, fix = f"{url} has no store in memory, for the list of replicas", "set its max_memory_store to 64MB."
-            yield Check(check="memory", verdict="problem", found=found, fix=fix)
+def _streams(account: Account) -> Iterator[Check]:
+    """A restart of the server removes the stream of live replicas, and another may then take its place."""
+    if account.max_streams and _verdict(account.streams, account.max_streams) != "ok":
+        found = f"the account has {account.streams:,} streams, and room for {account.max_streams:,}"
+        yield Check(check="streams", verdict="warning", found=found, fix="raise its max_streams before you add any.")
+
+
+def _memory(presence: Stream) -> Iterator[Check]:
+    if presence.stored_config["storage"] != "memory":
+        found = "the list of live replicas is on disk, which costs a write for each replica every second"
+        fix = f"give the server and the account 64MB in memory, delete {presence.name}, and restart the services."
+        yield Check(check="memory", verdict="warning", found=found, fix=fix)
 
 
 def _replicas(streams: list[dict[str, Any]], clustered: bool) -> Iterator[Check]:
@@ -111,23 +140,38 @@ def _limits(streams: list[Stream], infos: list[dict[str, Any]]) -> Iterator[Chec
             yield Check(check="retention", verdict="problem", found=found, fix=fix)
 
 
-def _headroom(streams: list[dict[str, Any]], account: dict[str, Any], nodes: dict[str, dict[str, Any]]) -> list[Check]:
+def _headroom(streams: list[dict[str, Any]], account: Account, nodes: list[Node]) -> Iterator[Check]:
+    """Name each store that is nearly full, or else the fullest."""
     stores = {info["config"]["name"]: (info["state"]["bytes"], info["config"]["max_bytes"]) for info in streams}
-    stores["the account"] = account.get("storage", 0), account.get("limits", {}).get("max_storage", -1)
-    stores |= {url: (node["storage"], node["config"]["max_storage"]) for url, node in nodes.items() if "config" in node}
+    stores["the account"] = account.stored, account.max_bytes or 0
+    for node in (node for node in nodes if node.report):
+        stores[node.name] = node.report["storage"], node.report["config"]["max_storage"]
     if not (shares := {name: used / limit for name, (used, limit) in stores.items() if limit > 0}):
-        found = f"{sum(used for used, _ in list(stores.values())[:-1]) / 1e6:,.0f} MB used, and no limit is in sight"
-        return [Check(check="headroom", verdict="unknown", found=found, fix="give --monitor, to see the server's own.")]
-    name = max(shares, key=lambda name: shares[name])
-    found = f"{name} is {shares[name]:.0%} full"
-    if shares[name] < _NEARLY_FULL:
-        return [Check(check="headroom", verdict="ok", found=found)]
-    fix = "run `handfast prune`, or raise `handfast admin streams --max-size` or the server's max_file_store."
-    return [Check(check="headroom", verdict="problem" if shares[name] >= _FULL else "warning", found=found, fix=fix)]
+        found = f"{sum(info['state']['bytes'] for info in streams) / 1e6:,.0f} MB used, and no limit is in sight"
+        yield Check(check="headroom", verdict="unknown", found=found, fix="give --monitor, to see the server's own.")
+    fix = "run `handfast prune`, or raise `handfast admin streams --max-size`, the account's limit or max_file_store."
+    for place, name in enumerate(sorted(shares, key=lambda name: -shares[name])):
+        found, verdict = f"{name} is {shares[name]:.0%} full", _verdict(*stores[name])
+        if verdict != "ok" or place == 0:
+            yield Check(check="headroom", verdict=verdict, found=found, fix=None if verdict == "ok" else fix)
 
 
-async def _agents(mesh: Mesh) -> AsyncGenerator[Check]:
-    agents = await mesh.agents()
+async def _rate_limits(mesh: Mesh, agents: list[AgentView]) -> AsyncGenerator[Check]:
+    catalog = mesh.registry.catalog
+    for agent in (agent for agent in agents if agent.backlog):
+        name = catalog.log_name(agent.name)
+        if (contract := catalog.contract(name)) and (limit := contract.rate_limit):
+            wait = (await pace_of(mesh.bus.table, name).read()).wait(limit, mesh.bus.log.now())
+            if wait or (agent.replicas and agent.backlog > limit.burst + limit.calls / limit.per * _LONG_QUEUE):
+                found = (
+                    f"{agent.name} may start {limit.calls:,} in {spoken(limit.per)}, so its backlog of "
+                    f"{agent.backlog:,} takes {spoken(wait + (agent.backlog - 1) * limit.per / limit.calls)} or so"
+                )
+                fix = f"if that is too slow, have team {agent.owner} raise its rate_limit."
+                yield Check(check="rate limits", verdict="warning", found=found, fix=fix)
+
+
+def _agents(mesh: Mesh, agents: list[AgentView]) -> Iterator[Check]:
     for agent in (unwell := [agent for agent in agents if not agent.replicas or agent.breaker == "open"]):
         if agent.replicas:
             found, fix = (
@@ -157,7 +201,7 @@ async def _open_steps(mesh: Mesh) -> list[Check]:
     checks = []
     for step in sorted(steps, key=lambda step: step.cause.seq)[:_OLDEST_SHOWN]:
         run_id, age = await log.run_id(step.cause), log.now() - step.cause.at
-        fix = "`handfast show RUN` says what it waits for. It also holds back `prune`." if age > _LONG_OPEN else None
+        fix = "`handfast show RUN` says what it waits for." if age > _LONG_OPEN else None
         said = f"{step.agent} in run {run_id!r:.100}, for {spoken(age)}"
         checks.append(Check(check="open steps", verdict="warning" if fix else "ok", found=said, fix=fix))
     return checks or [Check(check="open steps", verdict="ok", found="none")]

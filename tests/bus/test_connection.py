@@ -1,9 +1,7 @@
 """Servers that are old, guarded, small or gone."""
 
 import asyncio
-import base64
-import json
-import os
+import re
 import signal
 
 import nkeys
@@ -21,6 +19,7 @@ from handfast.core.facts import OUT, Address
 from handfast.settings import Settings
 
 from support import Stack, free_port, restart, until
+from support.accounts import jwt, key_pair
 from support.events import Answer, Ask
 
 
@@ -48,7 +47,7 @@ async def test_a_server_that_ignores_the_write_guard_is_refused(tmp_path, monkey
     monkeypatch.setattr(binary, "DEBIAN_SUITE", "trixie")
     old = await asyncio.to_thread(binary._from_debian, tmp_path)
     with EmbeddedServer(old, tmp_path / "data") as server:
-        assert "is nats-server 2.10. Upgrade it to 2.12 or newer" in await refusal(server.url)
+        assert re.search(r"is nats-server 2\.10\.\d+\. Upgrade it to 2\.12\.2 or newer", await refusal(server.url))
 
 
 async def test_of_racing_outcomes_of_different_types_one_is_stored(mesh):
@@ -79,19 +78,6 @@ async def test_a_token_or_password_comes_from_settings(nats_program, tmp_path, a
     with EmbeddedServer(nats_program, tmp_path, authorization=authorization) as server:
         assert await round_trip(tmp_path, url=server.url, **right)
         assert "Authorization Violation'. Check HANDFAST_NATS_USER" in await refusal(server.url, **wrong)
-
-
-def key_pair(prefix):
-    return nkeys.from_seed(nkeys.encode_seed(os.urandom(32), prefix))
-
-
-def jwt(issuer, subject, **claims):
-    def encoded(data):
-        return base64.urlsafe_b64encode(data).rstrip(b"=")
-
-    body = {"iss": issuer.public_key.decode(), "sub": subject.public_key.decode(), "nats": {"version": 2, **claims}}
-    signed = b".".join(encoded(json.dumps(part).encode()) for part in ({"typ": "JWT", "alg": "ed25519-nkey"}, body))
-    return (signed + b"." + encoded(issuer.sign(signed))).decode()
 
 
 async def test_an_nkey_comes_from_settings(nats_program, tmp_path):

@@ -58,17 +58,17 @@ def test_the_release_is_fetched_once_and_that_is_said(release, tmp_path):
 )
 def test_a_bad_download_installs_nothing_and_says_what_to_install(release, tmp_path, damage, cause):
     release.unlink() if damage == "remove" else release.write_bytes(release.read_bytes() + b"x")
-    with pytest.raises(UsageError, match=f"{cause}.*Install nats-server 2.12 or newer"):
+    with pytest.raises(UsageError, match=f"{cause}.*Install nats-server 2.12.2 or newer"):
         binary.find_server(None, print)
     assert not (tmp_path / "cache/nats-server").exists()
 
 
 def test_a_new_enough_server_on_path_is_used(release, tmp_path):
-    on_path = program_that_says(tmp_path / "bin/nats-server", "2.12.0")
+    on_path = program_that_says(tmp_path / "bin/nats-server", "2.12.2")
     assert binary.find_server(None, pytest.fail) == on_path
 
 
 def test_the_setting_comes_first_and_is_never_quietly_replaced(release, tmp_path):
     assert binary.find_server(str(tmp_path / "new"), pytest.fail) == tmp_path / "new"
-    with pytest.raises(UsageError, match="HANDFAST_NATS_SERVER.*not nats-server 2.12 or newer"):
+    with pytest.raises(UsageError, match="HANDFAST_NATS_SERVER.*not nats-server 2.12.2 or newer"):
         binary.find_server("nats-server", pytest.fail)

@@ -1,12 +1,13 @@
-"""A step's emitted events are stored once each and in order, though they are sent without waiting for each other."""
+"""A step's emitted events are stored once each and in order, whatever the server drops."""
 
 import asyncio
 import random
 
 from handfast import Context, agent
+from handfast.bus.server.embedded import EmbeddedServer
 from handfast.bus.stream import Stream
 
-from support import restart, settled, until
+from support import Stack, restart, settled, until
 from support.events import Ask, Middle
 
 
@@ -58,3 +59,15 @@ async def test_a_nearly_full_store_does_not_take_a_small_event_before_a_larger_o
     await log.change(max_bytes=-1)
     await settled(run)
     assert await stored_numbers(stack) == [0, 1]
+
+
+async def test_events_keep_their_order_on_a_server_that_drops_what_it_cannot_queue(nats_program, tmp_path):
+    with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_buffered_msgs": 2}) as server:
+        async with Stack(tmp_path, url=server.url) as stack:
+            await stack.serve(emitter([5] * 100))
+            runs = await asyncio.gather(*(stack.mesh.publish(Ask()) for _ in range(8)))
+            for run in runs:
+                await settled(run)
+                facts = await stack.facts(run=run.id, kind="out", label="test.middle")
+                assert [int(Middle.model_validate_json(fact.data).text) for fact in facts] == list(range(100))
+        assert "Dropping messages" in server.log.read_text()

@@ -89,12 +89,8 @@ async def test_a_bad_backup_changes_nothing(stack, server, tmp_path):
         assert await mesh.runs() == []
 
 
-async def test_a_server_with_no_store_in_memory_and_a_mistyped_namespace_are_named(stack, nats_program, tmp_path):
-    monitor = f"127.0.0.1:{free_port()}"
-    with EmbeddedServer(nats_program, tmp_path / "other", http=monitor, jetstream={"max_memory_store": 0}) as server:
-        assert "max_memory_store" in (await stack.cli("admin", "streams", url=server.url)).err
-        verdicts = {(one.check, one.verdict) for one in await examine(stack.mesh, [monitor])}
-    assert verdicts >= {("memory", "problem"), ("agents", "warning")}
+async def test_a_mistyped_namespace_is_named(stack, tmp_path):
+    assert ("agents", "warning") in {(one.check, one.verdict) for one in await examine(stack.mesh, [])}
     refused = await stack.cli("admin", "backup", "mesh.zip")
     assert (refused.status, "HANDFAST_NAMESPACE" in refused.err, (tmp_path / "mesh.zip").exists()) == (1, True, False)
 

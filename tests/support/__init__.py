@@ -101,7 +101,8 @@ class Stack:
 
     def environment(self, **settings):
         ours = {f"HANDFAST_{name.upper()}": str(value) for name, value in (self.settings | settings).items()}
-        return os.environ | ours | {"TEST_FOLDER": str(self.folder), "PYTHONPATH": str(TESTS)}
+        path = os.pathsep.join([str(TESTS), str(ROOT)])  # The installed package may be another checkout's.
+        return os.environ | ours | {"TEST_FOLDER": str(self.folder), "PYTHONPATH": path}
 
     def service(self, *agents, **settings):
         return Service(*agents, **{"drain_timeout": 0} | self.settings | settings)

@@ -20,7 +20,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from handfast.bus.connection import OLDEST_SERVER
+from handfast.bus.versions import OLDEST_SERVER, Version
 from handfast.contracts.exceptions import UsageError
 
 RELEASE = "v2.15.1"
@@ -41,7 +41,7 @@ def find_server(chosen: str | None, say: Callable[[str], None]) -> Path:
         path = shutil.which(chosen)
         if not path or not is_new_enough(path):
             raise UsageError(
-                f"HANDFAST_NATS_SERVER is {chosen}, which is not nats-server 2.12 or newer. "
+                f"HANDFAST_NATS_SERVER is {chosen}, which is not nats-server {OLDEST_SERVER} or newer. "
                 "Point it at one, or unset it."
             )
         return Path(path)
@@ -58,8 +58,7 @@ def is_new_enough(program: str | Path) -> bool:
         output = subprocess.run([program, "--version"], capture_output=True, timeout=20, check=False).stdout
     except (OSError, subprocess.TimeoutExpired):
         return False
-    found = re.search(rb"nats-server: v(\d+)\.(\d+)", output)
-    return found is not None and (int(found[1]), int(found[2])) >= OLDEST_SERVER
+    return b"nats-server: v" in output and Version.parse(output.decode(errors="replace")) >= OLDEST_SERVER
 
 
 def install(target: Path, say: Callable[[str], None]) -> None:
@@ -70,7 +69,7 @@ def install(target: Path, say: Callable[[str], None]) -> None:
         with filelock.FileLock(f"{target}.lock"), tempfile.TemporaryDirectory(dir=target.parent) as work:
             if is_new_enough(target):
                 return
-            say(f"No nats-server 2.12 or newer was found. Getting {source}, once, into {target.parent}")
+            say(f"No nats-server {OLDEST_SERVER} or newer was found. Getting {source}, once, into {target.parent}")
             program = _from_debian(Path(work)) if debian else _from_release(Path(work))
             program.chmod(0o755)
             if not is_new_enough(program):
@@ -78,8 +77,8 @@ def install(target: Path, say: Callable[[str], None]) -> None:
             program.replace(target)
     except (_Failed, OSError, http.client.HTTPException) as error:
         raise UsageError(
-            f"could not get {source}: {error}. Install nats-server 2.12 or newer (https://nats.io/download), "
-            "and put it on PATH or name it in HANDFAST_NATS_SERVER."
+            f"could not get {source}: {error}. Install nats-server {OLDEST_SERVER} or newer "
+            "(https://nats.io/download), and put it on PATH or name it in HANDFAST_NATS_SERVER."
         ) from None
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import filelock
 
+from handfast.bus.durability import SYNCING_SERVER
 from handfast.bus.server import child
 from handfast.contracts.exceptions import BusError, UsageError
 
@@ -67,6 +68,8 @@ class EmbeddedServer:
         # The server's own default syncs every two minutes, and loses acknowledged writes if the power fails.
         jetstream = {"store_dir": ".", "sync_interval": "always", **self.config.get("jetstream", {})}
         config = {"host": self.host, "port": self.port or -1, **self.config, "jetstream": jetstream}
+        if jetstream["sync_interval"] == "always" and "cluster" not in config:
+            config.setdefault("server_name", SYNCING_SERVER)
         (self.folder / "nats.conf").write_text(json.dumps(config, indent=2))
         with self.log.open("wb") as log:
             self.process = child.spawn([self.program, "-c", "nats.conf"], cwd=self.folder, stdout=log, stderr=log)

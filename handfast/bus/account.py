@@ -1,0 +1,67 @@
+"""This module reads the limits that a NATS account puts on its streams, as on a shared or a hosted server."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from handfast.bus.connection import Connection
+
+
+class Account(NamedTuple):
+    """These are the account's limits for streams with some number of copies. None means that there is no limit.
+
+    Each size is in bytes of one copy, so it can be compared with a stream's own `bytes` and `max_bytes`.
+    """
+
+    stored: int = 0
+    reserved: int = 0
+    """The account's streams have set aside so much with their `max_bytes`."""
+    max_bytes: int | None = None
+    largest_stream: int | None = None
+    requires_sizes: bool = False
+    streams: int = 0
+    max_streams: int | None = None
+    max_consumers: int | None = None
+    """This limit is for each stream."""
+
+    @property
+    def unreserved(self) -> int | None:
+        return None if self.max_bytes is None else max(self.max_bytes - self.reserved, 0)
+
+
+async def read_account(connection: Connection, replicas: int) -> Account:
+    """Raises NotPermitted for a user who may not ask."""
+    info = await connection.api("INFO")
+    # An account has one set of limits, against which every copy counts, or else a tier for each number of copies.
+    if "tiers" not in info:
+        return _account(info, replicas, copies_counted=replicas)
+    if tier := info["tiers"].get(f"R{replicas}"):
+        return _account(tier, replicas, copies_counted=1)
+    return Account(max_bytes=0)
+
+
+def _account(usage: dict[str, Any], replicas: int, copies_counted: int) -> Account:
+    limits = usage["limits"]
+
+    def limit(name: str) -> int | None:
+        return limits[name] if limits[name] > 0 else None
+
+    return Account(
+        stored=usage["storage"] // replicas,
+        reserved=usage["reserved_storage"],
+        max_bytes=limits["max_storage"] // copies_counted if limits["max_storage"] >= 0 else None,
+        largest_stream=limit("storage_max_stream_bytes"),
+        requires_sizes=limits["max_bytes_required"],
+        streams=usage["streams"],
+        max_streams=limit("max_streams"),
+        max_consumers=limit("max_consumers"),
+    )
+
+
+async def keep_consumers_within(connection: Connection, config: dict[str, Any]) -> bool:
+    """Lower a stream configuration's limit of consumers to the account's, and return whether it was higher."""
+    limit = (await read_account(connection, config["num_replicas"])).max_consumers
+    if limit is None or 0 < config.get("max_consumers", 0) <= limit:
+        return False
+    config["max_consumers"] = limit
+    return True

@@ -1,0 +1,142 @@
+"""Accounts as hosted servers have them: sizes are required, limits come in tiers, and there may be no memory."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from handfast import Mesh, agent
+from handfast.bus.account import read_account
+from handfast.bus.server.embedded import EmbeddedServer
+from handfast.contracts.exceptions import BusError, Refusal
+from handfast.ops.doctor import examine
+from handfast.ops.permissions import Permissions
+from handfast.ops.sizes import NO_LIMIT, update_streams
+
+from support import Stack, free_port, restart, until
+from support.accounts import account, tiered_account
+from support.events import Answer, Ask
+
+MB = 10**6
+
+
+@agent(owner="a")
+async def echo(ask: Ask) -> Answer:
+    return Answer(text=ask.text)
+
+
+async def assert_that_it_works(stack):
+    await stack.serve(echo)
+    run = await stack.mesh.publish(Ask(text=(text := "x" * 200_000)))
+    assert (await run.result(Answer, 60)).text == text
+    assert (await stack.agent("echo")).replicas == 1
+
+
+async def configs(mesh, name):
+    return {stream.name.rpartition("_")[2]: (await stream.info())["config"][name] for stream in mesh.bus.streams}
+
+
+@pytest.mark.parametrize(
+    ("config", "presence"),
+    [
+        (account(max_bytes_required=True, max_file=1000 * MB, max_mem=100 * MB), "memory"),
+        (account(max_bytes_required=True, disk_max_stream_bytes=5 * MB, memory_max_stream_bytes=2 * MB), "memory"),
+        (account(max_bytes_required=True) | {"jetstream": {"max_file_store": 100 * MB}}, "memory"),
+        (account(max_bytes_required=True, max_file=10 * MB, max_mem=0), "file"),
+        (account(max_file=1000 * MB, max_mem=0), "file"),
+        ({"jetstream": {"max_memory_store": 0}}, "file"),
+    ],
+    ids=["sizes", "largest stream", "small server", "small account", "no memory", "server without memory"],
+)
+async def test_a_mesh_starts_with_no_step_by_hand(nats_program, tmp_path, config, presence):
+    with EmbeddedServer(nats_program, tmp_path / "nats", **config) as server:
+        async with Stack(tmp_path, url=server.url) as stack:
+            await assert_that_it_works(stack)
+            assert (await configs(stack.mesh, "storage"))["presence"] == presence
+            await update_streams(stack.mesh.bus, None, None)
+            checks = {check.check for check in await examine(stack.mesh, []) if check.verdict == "warning"}
+            assert ("memory" in checks) == (presence == "file")
+
+
+async def test_meshes_that_start_at_once_share_an_account(nats_program, tmp_path):
+    with EmbeddedServer(nats_program, tmp_path, **account(max_bytes_required=True, max_file=1000 * MB)) as server:
+        async with contextlib.AsyncExitStack() as cleanup:
+            first, *_ = await asyncio.gather(*(cleanup.enter_async_context(Mesh(server.url)) for _ in range(4)))
+            sizes = {"log": 200 * MB, "blobs": 200 * MB, "table": 100 * MB, "registry": 20 * MB}
+            assert (await configs(first, "max_bytes")).items() >= sizes.items()
+            for namespace in ("staging", "review"):
+                await (await cleanup.enter_async_context(Mesh(server.url, namespace=namespace))).publish(Ask())
+
+
+async def test_the_size_can_be_chosen_up_to_what_the_account_allows(nats_program, tmp_path):
+    limits = account(max_bytes_required=True, max_file=1000 * MB, disk_max_stream_bytes=600 * MB)
+    with EmbeddedServer(nats_program, tmp_path / "nats", **limits) as server:
+        async with Stack(tmp_path, url=server.url) as stack:
+            listed = (await stack.cli("admin", "streams", "--max-size", "100MB", "--json")).json
+            assert [one["max_bytes"] for one in listed[:4]] == [100 * MB, 10 * MB, 50 * MB, 100 * MB]
+            await update_streams(stack.mesh.bus, None, 480 * MB)
+            before = await configs(stack.mesh, "max_bytes")
+            assert (before["log"], before["blobs"]) == (480 * MB, 480 * MB)
+            for size, says in ((550 * MB, "lacks the room"), (700 * MB, "600,000,000 bytes"), (NO_LIMIT, "requires")):
+                with pytest.raises(Refusal, match=says):
+                    await update_streams(stack.mesh.bus, None, size)
+                assert await configs(stack.mesh, "max_bytes") == before
+            await assert_that_it_works(stack)
+
+
+async def test_too_few_streams_are_named(nats_program, tmp_path):
+    server = EmbeddedServer(nats_program, tmp_path, **account(max_streams=3))
+    with server, pytest.raises(BusError, match=r"needs five streams.*max_streams"):
+        await Mesh(server.url).__aenter__()
+
+
+async def test_a_teams_user_brings_the_list_of_replicas_back_with_a_size(nats_program, tmp_path):
+    team = {"user": "a", "password": "p"}
+    team["permissions"] = Permissions("handfast").of_team([echo.contract], [], "a", [])
+    config = account(max_bytes_required=True, max_file=1000 * MB, max_mem=2 * MB)
+    config["accounts"]["A"]["users"].append(team)
+    with EmbeddedServer(nats_program, tmp_path / "nats", **config) as server:
+        async with Stack(tmp_path, url=server.url) as stack:
+            await stack.serve(echo, nats_user="a", nats_password="p")
+            await asyncio.to_thread(restart, server)
+            await until(stack.mesh.replicas)
+
+
+def tier(size):
+    return {"disk_storage": size, "streams": 10, "consumer": 20, "max_bytes_required": True, "max_ack_pending": 100}
+
+
+async def test_a_single_server_uses_the_tier_of_one_copy(nats_program, tmp_path):
+    config = tiered_account(creds := tmp_path / "creds", R1=tier(100 * MB), R3=tier(10 * MB) | {"consumer": 1})
+    with EmbeddedServer(nats_program, tmp_path / "nats", **config) as server:
+        async with Stack(tmp_path, url=server.url, nats_creds=creds) as stack:
+            await assert_that_it_works(stack)
+            assert (await configs(stack.mesh, "max_bytes"))["log"] == 20 * MB
+            assert (await read_account(stack.mesh.bus.connection, 1)).max_consumers == 20
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("tiers", "copies"),
+    [
+        ({"R1": tier(10 * MB), "R3": tier(100 * MB)}, 3),
+        ({"R1": tier(100 * MB)}, 1),
+        ({"R1": tier(100 * MB), "R3": tier(0)}, 1),
+    ],
+)
+async def test_a_cluster_keeps_three_copies_if_the_account_has_that_tier(nats_program, tmp_path, caplog, tiers, copies):
+    config, ports = tiered_account(creds := tmp_path / "creds", **tiers), [free_port() for _ in range(3)]
+    with contextlib.ExitStack() as cleanup:
+        for port in ports:
+            routes = [f"nats://127.0.0.1:{other}" for other in ports]
+            cluster = {"name": "c", "listen": f"127.0.0.1:{port}", "routes": routes}
+            node = EmbeddedServer(nats_program, tmp_path / str(port), server_name=f"n{port}", cluster=cluster, **config)
+            cleanup.enter_context(node)
+        async with Stack(tmp_path, url=node.url, nats_creds=creds) as stack:
+            await assert_that_it_works(stack)
+            assert set((await configs(stack.mesh, "num_replicas")).values()) == {copies}
+            assert (await configs(stack.mesh, "max_bytes"))["log"] == 20 * MB
+            assert ("has only one copy" in caplog.text) == (copies == 1)
+            await update_streams(stack.mesh.bus, None, 45 * MB)
+            with pytest.raises(Refusal, match="lacks the room"):
+                await update_streams(stack.mesh.bus, None, 60 * MB)
