@@ -60,9 +60,12 @@ async def create_stream(connection: Connection, config: dict[str, Any]) -> None:
 
 class _Creation:
     def __init__(self, connection: Connection, config: dict[str, Any]) -> None:
-        self._connection, self._wanted, self.config = connection, config, dict(config)
+        self._connection, self.config = connection, config
         self.is_presence = config["storage"] == "memory"
         """A team's user may have to create this stream, so nothing about it depends on reading the account."""
+        if self.is_presence and connection.is_clustered:  # Without a size, a cluster puts it on nodes with no memory.
+            self.config["max_bytes"] = _PRESENCE_BYTES
+        self._wanted = dict(self.config)
 
     async def adapt_to(self, error: Refused) -> bool:
         """Change the configuration, and return False if nothing is left to try."""

@@ -25,6 +25,7 @@ from handfast.contracts.exceptions import BusError, BusUnavailable, StoreReplace
 FORMAT = "1"
 """The format of the streams themselves. Each fact and each record also names its own."""
 _NO_MESSAGE = 10037
+_INVALID_CONFIG = 10052
 NO_STREAM = 10059
 _WRONG_LAST_SEQUENCE = 10071
 _EXPECTED = "Nats-Expected-Last-Subject-Sequence"
@@ -125,7 +126,8 @@ class Stream:
         return await self.change(**config)
 
     async def change(self, **settings: Any) -> dict[str, Any]:
-        config = (await self.info())["config"] | settings
+        before = (await self.info())["config"]
+        config = before | settings
         subject = f"$JS.API.STREAM.UPDATE.{self.name}"
 
         async def once() -> dict[str, Any]:
@@ -136,6 +138,10 @@ class Stream:
                     raise
                 is_over = isinstance(error, Refused) and error.code == TOO_MANY_CONSUMERS
                 if is_over and await keep_consumers_within(self.connection, config):
+                    return await once()
+                is_invalid = isinstance(error, Refused) and error.code == _INVALID_CONFIG
+                if is_invalid and config["max_consumers"] != before["max_consumers"]:
+                    config["max_consumers"] = before["max_consumers"]  # No server before 2.12.5 can change it.
                     return await once()
                 raise BusError(f"cannot change {self.name}: {error}") from None
 

@@ -13,8 +13,8 @@ from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions
 from handfast.ops.sizes import NO_LIMIT, update_streams
 
-from support import Stack, free_port, restart, until
-from support.accounts import account, tiered_account
+from support import Stack, restart, until
+from support.accounts import account, three_nodes, tiered_account
 from support.events import Answer, Ask
 
 MB = 10**6
@@ -125,13 +125,8 @@ async def test_a_single_server_uses_the_tier_of_one_copy(nats_program, tmp_path)
     ],
 )
 async def test_a_cluster_keeps_three_copies_if_the_account_has_that_tier(nats_program, tmp_path, caplog, tiers, copies):
-    config, ports = tiered_account(creds := tmp_path / "creds", **tiers), [free_port() for _ in range(3)]
-    with contextlib.ExitStack() as cleanup:
-        for port in ports:
-            routes = [f"nats://127.0.0.1:{other}" for other in ports]
-            cluster = {"name": "c", "listen": f"127.0.0.1:{port}", "routes": routes}
-            node = EmbeddedServer(nats_program, tmp_path / str(port), server_name=f"n{port}", cluster=cluster, **config)
-            cleanup.enter_context(node)
+    config = tiered_account(creds := tmp_path / "creds", **tiers)
+    with three_nodes(nats_program, tmp_path, [config] * 3) as (node, *_):
         async with Stack(tmp_path, url=node.url, nats_creds=creds) as stack:
             await assert_that_it_works(stack)
             assert set((await configs(stack.mesh, "num_replicas")).values()) == {copies}
@@ -140,3 +135,14 @@ async def test_a_cluster_keeps_three_copies_if_the_account_has_that_tier(nats_pr
             await update_streams(stack.mesh.bus, None, 45 * MB)
             with pytest.raises(Refusal, match="lacks the room"):
                 await update_streams(stack.mesh.bus, None, 60 * MB)
+
+
+@pytest.mark.soak
+async def test_a_cluster_with_no_memory_and_short_queues_works(nats_program, tmp_path):
+    config = {"jetstream": {"max_memory_store": 0, "max_buffered_msgs": 3}}
+    with three_nodes(nats_program, tmp_path, [config] * 3) as (node, *_):
+        async with Stack(tmp_path, url=node.url) as stack:
+            await asyncio.gather(*(stack.mesh.publish(Answer()) for _ in range(300)))
+            assert len(await stack.facts()) == 300
+            await assert_that_it_works(stack)
+            assert (await configs(stack.mesh, "storage"))["presence"] == "file"

@@ -1,7 +1,5 @@
 """A process refuses a server that it sees not to sync, and says once if it cannot see."""
 
-import contextlib
-
 import pytest
 
 from handfast import Mesh, Service, agent
@@ -11,6 +9,7 @@ from handfast.contracts.exceptions import BusError
 from handfast.ops.doctor import examine
 
 from support import Stack, free_port
+from support.accounts import three_nodes
 from support.events import Answer, Ask
 
 CARELESS = {"sync_interval": "2m"}
@@ -112,18 +111,10 @@ async def test_a_stream_that_is_not_synced_is_refused(stack, mesh, setting):
 
 @pytest.mark.soak
 async def test_every_node_of_a_cluster_counts(nats_program, tmp_path, caplog):
-    ports, monitors = [free_port() for _ in range(3)], [f"127.0.0.1:{free_port()}" for _ in range(3)]
-    with contextlib.ExitStack() as cleanup:
-        nodes = []
-        for number, port in enumerate(ports):
-            routes = [f"nats://127.0.0.1:{other}" for other in ports]
-            config = {"cluster": {"name": "c", "listen": f"127.0.0.1:{port}", "routes": routes}, **exporting_reports()}
-            config |= {
-                "server_name": f"n{number}",
-                "http": monitors[number],
-                "jetstream": CARELESS if number == 2 else {},
-            }
-            nodes.append(cleanup.enter_context(EmbeddedServer(nats_program, tmp_path / str(port), **config)))
+    monitors = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    configs = [{"http": monitor, **exporting_reports()} for monitor in monitors]
+    configs[2]["jetstream"] = CARELESS
+    with three_nodes(nats_program, tmp_path, configs) as nodes:
         await start(nodes[0].url, fsync="optional")
         for named, culprit in (("", "n2"), (",".join(monitors), monitors[2])):
             with pytest.raises(BusError, match=f"does not sync its writes on {culprit},"):

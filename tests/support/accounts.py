@@ -1,10 +1,15 @@
 """The configurations of servers whose accounts have limits, as hosted ones have."""
 
 import base64
+import contextlib
 import json
 import os
 
 import nkeys
+
+from handfast.bus.server.embedded import EmbeddedServer
+
+from support import free_port
 
 
 def key_pair(prefix):
@@ -43,3 +48,15 @@ def tiered_account(creds, **tiers):
             ours.public_key.decode(): jwt(operator, ours, type="account", limits=limits),
         },
     }
+
+
+@contextlib.contextmanager
+def three_nodes(program, folder, configs):
+    """Yield the nodes of a cluster, n0 to n2, each with its own configuration."""
+    routes, nodes = [f"127.0.0.1:{free_port()}" for _ in configs], []
+    with contextlib.ExitStack() as cleanup:
+        for number, config in enumerate(configs):
+            cluster = {"name": "c", "listen": routes[number], "routes": [f"nats://{route}" for route in routes]}
+            node = EmbeddedServer(program, folder / f"n{number}", server_name=f"n{number}", cluster=cluster, **config)
+            nodes.append(cleanup.enter_context(node))
+        yield nodes
