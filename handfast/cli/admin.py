@@ -11,7 +11,6 @@ from cyclopts import App
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.text import Text
 
-from handfast.cli.local import log_to_stderr
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
 from handfast.contracts.contract import Contract
@@ -52,8 +51,6 @@ async def streams(*, replicas: int | None = None, max_size: str | None = None, j
         max_size: How large the log may grow, and likewise the large events: such as 20GB, or none.
     """
     size = None if max_size is None else _size(max_size)
-    if not json:  # Whoever sets a server up should hear if it cannot be seen to sync.
-        log_to_stderr(Settings.load())
     async with Mesh(replicas=replicas) as mesh:
         infos = await update_streams(mesh.bus, replicas, size)
     found = [
