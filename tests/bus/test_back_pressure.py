@@ -134,3 +134,19 @@ async def test_limits_that_an_operator_puts_on_running_consumers_are_kept_to(sta
         request = {"stream_name": log.name, "config": info["config"] | {"max_batch": 1, "max_expires": 10**8}}
         await mesh.bus.connection.api(f"CONSUMER.CREATE.{log.name}.{info['name']}", request)
     assert await answers(mesh, 60) == ["00", "11", "22"] * 20
+
+
+async def test_retries_lines_and_joins_work_on_a_busy_server(busy):
+    handled = []
+
+    @agent(owner="a", ordered_by="text")
+    async def noted(ask: Ask, ctx: Context) -> None:
+        handled.append((ask.text, ctx.run_id))
+
+    await busy.serve(retried, ordered, both, noted)
+    assert await answers(busy.mesh, 90) == ["00", "11", "22"] * 30
+    await until(lambda: len(handled) == 90)
+    place = {fact.address.run: fact.seq for fact in await busy.facts(label="test.ask")}
+    for key in "012":
+        places = [place[run] for text, run in handled if text == key]
+        assert places == sorted(places)
