@@ -1,11 +1,9 @@
 from handfast import agent
-from handfast.gateway import mcp_tools
 
 from support.events import Answer, Ask
-from support.gateway import ADMIN, bearer, over_mcp
 
 
-@agent(owner="a", expose=True)
+@agent(owner="a")
 async def echo(ask: Ask) -> Answer:
     return Answer()
 
@@ -25,14 +23,3 @@ async def test_runs_are_labelled_and_found_over_http(stack, gateway):
         assert (await gateway.get(f"/api/runs?{wrong}")).status_code in (400, 422), wrong
     assert (await gateway.post("/api/events/test.ask?label=a", json={})).status_code in (400, 422)
     assert len((await gateway.get("/api/runs")).json()) == 5
-
-
-async def test_runs_are_labelled_and_found_over_mcp(stack, gateway):
-    await stack.serve(echo)
-    async with over_mcp(gateway, bearer(ADMIN)) as client:
-        for name in "ab":
-            await client.call_tool("echo", {}, meta={mcp_tools.RUN_ID: name, mcp_tools.LABELS: {"customer": name}})
-        filters = {"labels": {"customer": "a"}, "status": "completed", "since": "1h"}
-        found = await client.call_tool("handfast_list_runs", filters)
-        assert [run["run_id"] for run in found.structured_content["runs"]] == ["a"]
-        assert (await client.call_tool("handfast_list_runs", {"label": "a"})).is_error

@@ -358,3 +358,18 @@ async def test_a_missing_extra_is_named(gateway, monkeypatch):
     monkeypatch.delitem(sys.modules, "handfast.gateway.a2a_tasks", raising=False)
     refused = await gateway.post("/a2a/echo", json={})
     assert (refused.status_code, "pip install 'handfast[a2a]'" in refused.text) == (501, True)
+
+
+async def test_runs_are_labelled_and_found_over_mcp(stack, gateway):
+    @agent(owner="a", expose=True)
+    async def echo(ask: Ask) -> Answer:
+        return Answer()
+
+    await stack.serve(echo)
+    async with over_mcp(gateway) as client:
+        for name in "ab":
+            await client.call_tool("echo", {}, meta={mcp_tools.RUN_ID: name, mcp_tools.LABELS: {"customer": name}})
+        filters = {"labels": {"customer": "a"}, "status": "completed", "since": "1h"}
+        found = await client.call_tool("handfast_list_runs", filters)
+        assert [run["run_id"] for run in found.structured_content["runs"]] == ["a"]
+        assert (await client.call_tool("handfast_list_runs", {"label": "a"})).is_error
