@@ -7,14 +7,17 @@ and several processes together still do not go far past it.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from handfast.bus.account import read_account
 from handfast.bus.stream import Stream
+from handfast.contracts.exceptions import BusError
 
-_TRUSTED_FOR = 1.0
+_TRUSTED_FOR, _SECONDS_WITHOUT_A_LIMIT = 1.0, 60.0
 _PART = 1 / 8
 
 
@@ -26,11 +29,26 @@ class Fill(NamedTuple):
         return self.limit * share - self.used
 
 
-async def fill_of(stream: Stream) -> Fill:
-    """Return how many bytes a stream holds, and how many it could."""
-    info = await stream.info()
-    limit = info["config"]["max_bytes"]
-    return Fill(info["state"]["bytes"], limit if limit > 0 else math.inf)
+class Limit:
+    """Reads how full a stream is, by its own limit or else by that of the NATS account."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._ask_the_account_at = stream, 0.0
+
+    async def fill(self) -> Fill:
+        info = await self._stream.info()
+        config, used = info["config"], info["state"]["bytes"]
+        if config["max_bytes"] > 0:
+            return Fill(used, config["max_bytes"])
+        if time.monotonic() >= self._ask_the_account_at:
+            # Only the cluster's own leader answers this, and writes go on while there is none.
+            with contextlib.suppress(BusError, TimeoutError):
+                async with asyncio.timeout(_TRUSTED_FOR):
+                    account = await read_account(self._stream.connection, config["num_replicas"])
+                if account.max_bytes:
+                    return Fill(account.stored, account.max_bytes)
+            self._ask_the_account_at = time.monotonic() + _SECONDS_WITHOUT_A_LIMIT
+        return Fill(used, math.inf)
 
 
 class Gauge:
@@ -42,19 +60,25 @@ class Gauge:
         self._measuring: asyncio.Task[None] | None = None
 
     def take_at_once(self, size: float) -> bool:
-        if size > self._allowance or time.monotonic() > self._trusted_until:
-            return False
-        return self._take(size)
+        if (overdue := time.monotonic() - self._trusted_until) > 0:
+            if math.isfinite(self._free) or overdue > _TRUSTED_FOR:
+                return False
+            self._start_to_look()  # While there is no limit, a busy process need not wait for the answer.
+        return size <= self._allowance and self._take(size)
 
     async def take(self, size: float) -> bool:
         """Set room aside for a write, and return False if there is not enough."""
         if self.take_at_once(size):
             return True
-        if self._measuring is None or self._measuring.done():
-            self._trusted_until, self._measuring = 0, asyncio.create_task(self._look())
-            self._measuring.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.shield(self._measuring)
+        self._trusted_until = -math.inf
+        await asyncio.shield(self._start_to_look())
         return size <= self._free and self._take(size)
+
+    def _start_to_look(self) -> asyncio.Task[None]:
+        if self._measuring is None or self._measuring.done():
+            self._measuring = asyncio.create_task(self._look())
+            self._measuring.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._measuring
 
     def _take(self, size: float) -> bool:
         self._free -= size

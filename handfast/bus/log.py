@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from handfast.bus.attachments import Attachments
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
-from handfast.bus.gauge import Gauge, fill_of
+from handfast.bus.gauge import Gauge, Limit
 from handfast.bus.recent import RecentFacts
 from handfast.bus.scan import Scanner
 from handfast.bus.stalls import Stalls
@@ -104,6 +104,7 @@ class Log:
         self._removed_through = 0
         """A fact up to this sequence that this process holds may since have been removed."""
         self._stalls, self._awake_since = stalls, time.monotonic()
+        self.limit = Limit(self.stream)
         self._room = Gauge(self._free_for_steps)
 
     def hear_of_pruning(self) -> None:
@@ -195,7 +196,7 @@ class Log:
             )
 
     async def _free_for_steps(self) -> float:
-        return (await fill_of(self.stream)).free_below(_SHARE_FOR_STEPS)
+        return (await self.limit.fill()).free_below(_SHARE_FOR_STEPS)
 
     @contextlib.asynccontextmanager
     async def _admitted(self, facts: Sequence[Fact]) -> AsyncIterator[list[Write]]:

@@ -48,10 +48,12 @@ class Table:
     def largest_value(self) -> int:
         return min(_LARGEST_VALUE, self._connection.client.max_payload // 2)
 
-    async def upgrade(self) -> None:
-        """Let a table that an older release created be read in batches."""
-        if not self.stream.stored_config["allow_direct"]:
-            await self.stream.change(allow_direct=True)
+    async def upgrade(self) -> list[str]:
+        """Give a table that an older release created today's settings, and say what has changed."""
+        if self.stream.stored_config["allow_direct"]:
+            return []
+        await self.stream.change(allow_direct=True)
+        return ["The table can now be read in batches, which a search does."]
 
     async def get(self, key: str) -> Row:
         """A row that is not there has an empty value."""

@@ -1,4 +1,4 @@
-"""The commands for whoever runs the server: `admin`, `doctor` and `prune`."""
+"""The commands for whoever runs the server: `admin` and `doctor`."""
 
 from __future__ import annotations
 
@@ -17,14 +17,12 @@ from handfast.contracts.contract import Contract
 from handfast.contracts.declarations import AGENT_NAME, is_event_name
 from handfast.contracts.exceptions import Refusal, UsageError, suggestion
 from handfast.coordinator.mesh import Mesh
-from handfast.coordinator.times import age
 from handfast.core.snapshot import Snapshot
 from handfast.flows.format.source import UnknownAgent
 from handfast.ops.backup import back_up, oldest_server_for
 from handfast.ops.backup import restore as restore_backup
 from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions, Role
-from handfast.ops.prune import Pruner
 from handfast.ops.sizes import NO_LIMIT, update_streams
 from handfast.settings import Settings
 
@@ -35,11 +33,6 @@ admin = App(
 )
 
 _COLOURS = {"ok": "green", "unknown": "dim", "warning": "yellow", "problem": "red"}
-_WHY = {
-    "waiting": "is still open. Let it finish, or cancel it",
-    "failed": "has a failure. Redrive or cancel it, or add --failed",
-    "recent": "changed more recently than that",
-}
 
 
 @admin.command
@@ -76,6 +69,14 @@ async def upgrade() -> None:
     async with Mesh() as mesh:
         changes = await mesh.bus.log.upgrade() + await mesh.bus.blobs.upgrade()
     print("\n".join(changes) or "The store is up to date.")
+
+
+@admin.command
+async def reindex() -> None:
+    """Build the index of runs again from the log. The mesh may go on running."""
+    async with Mesh() as mesh:
+        count = await mesh.index.rebuild()
+    print(f"The index has been rebuilt, and has {plural(count, 'run')}.")
 
 
 def _size(text: str) -> int:
@@ -186,23 +187,3 @@ async def doctor(*, monitor: list[str] | None = None, json: AsJson = False) -> N
             show(one_line(f"        Fix: {check.fix}"))
     if count := sum(check.verdict == "problem" for check in checks):
         raise Refusal(f"found {plural(count, 'problem')}.")
-
-
-async def prune(*, older_than: str, failed: bool = False, dry_run: bool = False, json: AsJson = False) -> None:
-    """Remove, for good, the runs that ended more than so long ago, oldest first, up to the first that must stay.
-
-    Args:
-        older_than: An age, such as 90d or 12h.
-        failed: Also remove runs with a failure that nobody has redriven.
-        dry_run: Only say what would be removed.
-    """
-    if (seconds := age(older_than)) is None:
-        raise UsageError("--older-than takes a number and one of s, m, h, d and w, such as 90d.")
-    async with Mesh() as mesh:
-        pruned = await Pruner(mesh.bus, mesh.registry, seconds, failed_too=failed).prune(dry_run=dry_run)
-    if json:
-        return print_json(pruned)
-    show(f"{'Would remove' if dry_run else 'Removed'} {plural(pruned.runs, 'run')}.")
-    for holder in pruned.held_back_by:
-        show(one_line(f"Held back by run {holder.run_id}, which {_WHY[holder.why]}."))
-    return None

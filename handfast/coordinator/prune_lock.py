@@ -38,7 +38,7 @@ class PruneLock:
                 self._renewing = asyncio.create_task(self._renew())
                 return self
             if time.monotonic() > give_up_at:
-                raise Refusal("another prune or erase is under way, so nothing was removed. Try again after it.")
+                raise Refusal("another prune, erase or backup is under way, so this did nothing. Try again after it.")
             await asyncio.sleep(_BETWEEN_LOOKS)
 
     async def __aexit__(self, *_: object) -> None:

@@ -175,6 +175,7 @@ class Service:
         with contextlib.suppress(BusError):  # A team's user may not do this, and `handfast admin upgrade` then does.
             await self._bus.log.upgrade(keep_limit=True)
             await self._bus.table.upgrade()
+            await self._bus.blobs.upgrade()
         deployed = [worker for worker in self._workers if worker.agent.name not in self._former]
         gate = LiveGate(self._bus, self._registry, [worker.agent for worker in deployed], backfill=self._backfill)
         reserved: list[Consumer] = []

@@ -214,7 +214,10 @@ class RunIndex:
             last = None
             while True:
                 await self._read_head()
+                self._log.stream.freshness.note_heard(self.head.through)
                 self._first, newest = await self._log.stream.bounds()
+                if newest < self.head.through:  # A server that does not sync has lost facts.
+                    self.head, self._basis = self.head.model_copy(update={"through": 0}), None
                 last, self._in_doubt = newest if last is None else last, self.head.in_doubt
                 is_stale = await self._continue_from_the_head()
                 await self._fold(max(min(max(self._through, self._first) + _FACTS_IN_A_ROUND, last), self._through))
@@ -361,6 +364,7 @@ class RunIndex:
         """Summarise every run again from the log, and return how many there are."""
         await self._until_stored(lambda: self._replace_head(through=0, removals=self.head.removals + 1))
         await self.catch_up(longest_tail=0)
+        await self._until_stored(self._replace_head)  # If the index could not be stored, this says why.
         return sum([len(page) async for page in self.oldest_first(lambda one: bool(one.state.type), lambda _: True)])
 
     async def keep_up(self) -> None:

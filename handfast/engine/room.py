@@ -10,7 +10,7 @@ import math
 from collections.abc import AsyncIterator
 
 from handfast.bus.client import Bus
-from handfast.bus.gauge import Gauge, fill_of
+from handfast.bus.gauge import Gauge, Limit
 from handfast.contracts.exceptions import StoreFull
 from handfast.core.summary import stored_size
 from handfast.engine.index import RunIndex
@@ -22,7 +22,7 @@ _FIX = "Run `handfast prune`, or give the store more room with `handfast admin s
 
 class Room:
     def __init__(self, bus: Bus, index: RunIndex) -> None:
-        self._bus, self._index = bus, index
+        self._bus, self._index, self._blob_limit = bus, index, Limit(bus.blobs.stream)
         self._log, self._blobs = Gauge(self._free_in_the_log), Gauge(self._free_for_blobs)
 
     @contextlib.asynccontextmanager
@@ -54,16 +54,16 @@ class Room:
 
     async def _free_in_the_log(self) -> float:
         log, index = self._bus.log.stream, self._index
-        fill = await fill_of(log)
+        fill = await self._bus.log.limit.fill()
         if math.isinf(free := fill.free_below(SHARE_FOR_RUNS)) or free <= 0:
             return free
         needed = await index.room_needed(exactly=False)
         # Each fact that the index has yet to see is taken for the first event of an open run.
         state = (await log.info())["state"]
         unseen: float = min(state["last_seq"] - index.head.through, state["messages"]) / max(state["messages"], 1)
-        if (estimate := free - needed - unseen * fill.used * index.head.highest_growth) > free / 2:
+        if (estimate := free - needed - unseen * state["bytes"] * index.head.highest_growth) > free / 2:
             return estimate
         return free - await index.room_needed(exactly=True)
 
     async def _free_for_blobs(self) -> float:
-        return (await fill_of(self._bus.blobs.stream)).free_below(SHARE_FOR_RUNS)
+        return (await self._blob_limit.fill()).free_below(SHARE_FOR_RUNS)

@@ -2,7 +2,8 @@
 
 The streams cannot be copied at one instant, so the order makes up for it. Consumers' places are read first: whatever
 was acknowledged by then has its effects in the log that is copied later. The index comes before the log, and is brought
-up to it on restoring. Blobs come last, since a fact is only written after its blob.
+up to it on restoring. Blobs come last, since a fact is only written after its blob. Nothing is removed
+meanwhile, because the backup holds the prune lock.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from handfast.bus.consumer import create_consumer
 from handfast.bus.stream import Stream
 from handfast.bus.versions import NEW_SNAPSHOTS, OLDEST_SERVER, Version
 from handfast.contracts.exceptions import BusError, Refusal, UsageError
+from handfast.coordinator.prune_lock import PruneLock
 from handfast.core.entries import ESCALATION, Cancelled, Failed, Wait
 from handfast.core.facts import matching
 from handfast.engine.journal import add_cancelled_row, add_row
@@ -65,7 +67,8 @@ async def back_up(bus: Bus, path: Path) -> Manifest:
         for _ in range(_TRIES):
             with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 with zipfile.ZipFile(file, "w") as archive:
-                    manifest = await _copy(bus, archive)
+                    async with PruneLock(bus):
+                        manifest = await _copy(bus, archive)
                 file.flush()
                 os.fsync(file.fileno())
             if manifest:
