@@ -13,7 +13,8 @@ import re
 import time
 from collections.abc import AsyncGenerator
 
-from handfast.bus.connection import REQUEST_TIMEOUT, NoResponders, NotPermitted
+from handfast.bus.connection import REQUEST_TIMEOUT
+from handfast.bus.refusals import NoResponders, NotPermitted
 from handfast.bus.stream import Message, Stream, timestamp
 from handfast.bus.wire import Received
 from handfast.contracts.exceptions import BusUnavailable

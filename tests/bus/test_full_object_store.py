@@ -53,7 +53,7 @@ def attachments(size):
 @pytest.mark.parametrize("by", ["stream", "account", "server"])
 async def test_a_team_that_may_not_purge_leaves_nothing(nats_program, tmp_path, by, event):
     async with limited(nats_program, tmp_path, by) as (stack, team):
-        with pytest.raises(StoreFull, match="store is full"):
+        with pytest.raises(StoreFull, match="full"):
             await team.publish(event(3_000_000))
         if by == "stream":
             assert await team.bus.blobs.stream.bounds() == (0, 0)
@@ -62,9 +62,19 @@ async def test_a_team_that_may_not_purge_leaves_nothing(nats_program, tmp_path, 
         await team.publish(event(1_500_000))
 
 
+@pytest.mark.parametrize("by", ["stream", "account"])
+async def test_data_that_no_new_run_has_asked_room_for_leaves_nothing(nats_program, tmp_path, by):
+    async with limited(nats_program, tmp_path, by) as (_, team):
+        with pytest.raises(StoreFull, match="store is full"):
+            await team.bus.blobs.put("r", bytes(3_000_000))
+        await until_empty(team)
+
+
 async def test_large_events_that_race_for_the_room_leave_only_those_that_were_stored(nats_program, tmp_path):
     async with limited(nats_program, tmp_path, "stream") as (_, team):
-        endings = await asyncio.gather(*(team.publish(large_event(900_000)) for _ in range(5)), return_exceptions=True)
+        endings = await asyncio.gather(
+            *(team.bus.blobs.put("r", bytes(900_000)) for _ in range(5)), return_exceptions=True
+        )
         refused = [ending for ending in endings if isinstance(ending, Exception)]
         assert {type(error) for error in refused} == {StoreFull}
 

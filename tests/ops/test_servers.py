@@ -151,11 +151,11 @@ async def test_the_doctor_names_each_limit_that_is_near(nats_program, tmp_path):
     with EmbeddedServer(nats_program, tmp_path / "nats", **tiered_account(tmp_path / "creds", R1=tier)) as server:
         async with Stack(tmp_path, url=server.url, nats_creds=tmp_path / "creds") as stack:
             await stack.register(away)
-            await stack.mesh.bus.log.stream.change(max_bytes=850_000)
-            for _ in range(7):
-                await stack.mesh.publish(Ask(text="x" * 120_000))
+            await stack.mesh.bus.table.stream.change(max_bytes=850_000)
+            for number in range(7):
+                await stack.mesh.bus.table.put(f"row.{number}", bytes(120_000))
             near = [(one.verdict, one.found) for one in await examine(stack.mesh, []) if one.verdict != "ok"]
-    assert ("problem", "handfast_log is 99% full") in near
+    assert ("problem", "handfast_table is 99% full") in near
     assert any(verdict == "warning" and said.startswith("the account is 8") for verdict, said in near)
     assert ("warning", "the account has 5 streams, and room for 6") in near
     assert any(said.endswith("consumers, and room for 6") for _, said in near)
