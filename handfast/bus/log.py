@@ -207,22 +207,31 @@ class Log:
             self._room.release(size)
 
     async def _append(self, fact: Fact, after: int) -> Written:
-        address = fact.address
+        address, moved = fact.address, None
         if self._is_too_large(fact):
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
-            fact.data = b""
+            moved, fact.data = fact.data, b""
         elif type(fact.data) is JsonWithBlobs:  # A fact is cached, and must not keep its attachments in memory.
             fact.data = bytes(fact.data)
         traces.stamp(address.run, fact.attributes)
         # A run has one root, whether it was published or began with a call.
         journal = matching(address.run, agent=ROOT) if address.is_root else address.journal
-        seq = await self.stream.write(
-            address.subject(self.prefix),
-            fact.data or b"",
-            to_block(fact.attributes),
-            guard=journal.subject(self.prefix),
-            after=after,
-        )
+        try:
+            seq = await self.stream.write(
+                address.subject(self.prefix),
+                fact.data or b"",
+                to_block(fact.attributes),
+                guard=journal.subject(self.prefix),
+                after=after,
+            )
+        except StoreFull:
+            # An earlier try may have been stored, and only its acknowledgement lost.
+            if moved and not (
+                (found := await self._first_after(journal, after)) and found.attributes == fact.attributes
+            ):
+                fact.data = moved
+                await self._blobs.discard(fact.attributes.pop("dataref"))
+            raise
         if seq is not None:
             fact.seq, fact.at = seq, self.now()
             return Written(fact, True)

@@ -8,6 +8,9 @@ import pytest
 from handfast import Blob, Mesh, agent
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import StoreFull
+from handfast.core.encoding import draft
+from handfast.core.entries import Output
+from handfast.core.facts import OUT, ROOT, Address
 from handfast.ops.permissions import Permissions
 
 from support import Stack, until
@@ -102,3 +105,14 @@ async def test_a_team_can_discard_what_no_fact_refers_to(nats_program, tmp_path)
     async with limited(nats_program, tmp_path, "stream") as (_, team):
         await team.bus.blobs.discard(await team.bus.blobs.put("r", bytes(300_000)))
         await until_empty(team)
+
+
+async def test_a_large_event_that_the_log_refuses_leaves_no_data(nats_program, tmp_path):
+    async with limited(nats_program, tmp_path, "stream") as (stack, team):
+        await stack.mesh.bus.log.stream.change(max_bytes=100)
+        fact = draft(Address("r", OUT, ROOT, "s", "test.ask"), Output(), data := b"x" * 300_000, {})
+        with pytest.raises(StoreFull):
+            await team.bus.log.append(fact)
+        await until_empty(team)
+        await stack.mesh.bus.log.stream.change(max_bytes=-1)
+        assert await team.bus.log.data((await team.bus.log.append(fact)).fact) == data
