@@ -61,7 +61,7 @@ class Room:
         # Each fact that the index has yet to see is taken for the first event of an open run.
         state = (await log.info())["state"]
         unseen: float = min(state["last_seq"] - index.head.through, state["messages"]) / max(state["messages"], 1)
-        if (estimate := free - needed - unseen * state["bytes"] * index.head.highest_growth) > free / 2:
+        if (estimate := free - needed - unseen * int(state["bytes"]) * index.head.highest_growth) > free / 2:
             return estimate
         return free - await index.room_needed(exactly=True)
 

@@ -43,7 +43,7 @@ async def write_the_indexes(server):
 async def test_no_file_holds_what_was_erased_and_the_rest_survives_a_crash(own_stack, server):
     mesh, bus = own_stack.mesh, own_stack.mesh.bus
     await store_others(mesh, "pruned")
-    await bus.log.purge(seq=2)
+    await bus.log.stream.purge(seq=2)
     await bus.blobs.stream.purge(seq=2)
     await store_others(mesh, "before")
     await store_the_customer(mesh)

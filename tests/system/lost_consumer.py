@@ -65,7 +65,8 @@ async def forwarded(stack, topic, *numbers):
 
 
 async def prune(stack):
-    await stack.mesh.bus.log.purge(seq=(await stack.mesh.bus.log.stream.bounds())[1] + 1)
+    await stack.mesh.bus.log.stream.purge(seq=(await stack.mesh.bus.log.stream.bounds())[1] + 1)
+    await stack.mesh.bus.log.announce_removal(0)
 
 
 class LostConsumer:
