@@ -32,6 +32,7 @@ from handfast.engine.journal import (
     row_pattern,
 )
 from handfast.engine.stops import interrupt, withdraw
+from handfast.engine.watches import SharedWatch
 
 _OF_WORK: tuple[Purpose, ...] = ("mail", "calls", "dispatches")
 _OF_WAITS: tuple[Purpose, ...] = ("soon", "parked", "replies")
@@ -123,12 +124,14 @@ class Roster:
 
     async def free(self, agent: Registered) -> None:
         """Remove what a retired agent holds on the server: its consumers, its breaker and its rate limit."""
-        contracts = agent.history.values()
+        contracts, shared = agent.history.values(), SharedWatch(self._log, agent.log_name)
         consumers = {
             one.name: one
             for contract in contracts
             for one in consumers_of(self._log, agent.log_name, contract, self._catalog)
         }
+        if any(contract.join or contract.flow for contract in contracts):
+            consumers[shared.name] = shared
         await checked_in_batches(each(consumers.values()), Consumer.delete)
         if any(contract.breaker or contract.rate_limit for contract in contracts):
             for key in state_keys(agent.log_name):

@@ -33,6 +33,9 @@ STOP = "stop"
 NONE, FAILED = "_none", "_failed"
 """The labels of the outcomes that are not events. Any other label that begins with "_" is `_<verb>-<position>`."""
 
+DECISION_LABELS = tuple(f"_decision-{number}" for number in range(100))
+"""Only these labels make a fact a person's decision. They are few, so that permissions can deny every one to a team."""
+
 ROOT, LATER = "_root", "_later"
 """These stand in the agent's place for a run's first event, and for one that was published to the run later."""
 

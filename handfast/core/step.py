@@ -19,7 +19,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from handfast.contracts.errors import ForeignMessage, WorkerCrashed
-from handfast.core.bodies import Closing, to_bytes
+from handfast.contracts.exceptions import Refusal
+from handfast.core.bodies import Closing, Decision, to_bytes
 from handfast.core.encoding import draft, label_of
 from handfast.core.entries import (
     ESCALATION,
@@ -29,6 +30,7 @@ from handfast.core.entries import (
     RETRY,
     Call,
     Closed,
+    Decided,
     Dispatched,
     Due,
     Entry,
@@ -49,6 +51,7 @@ from handfast.core.facts import (
     ANNOUNCED,
     ANSWER,
     ASK,
+    DECISION_LABELS,
     DISPATCH,
     EMITTED,
     KEYED,
@@ -401,6 +404,22 @@ def draft_answer(
     """Return a draft of the prompt that ends a wait. Append it after the wait's sequence."""
     address = wait.address._replace(kind=kind, label=label or label_of(prompt, wait.address.position + 1))
     return draft(address, prompt, to_bytes(body), wait.sibling_attributes())
+
+
+def draft_decision(step: Step, wait: Fact, decision: Decision) -> Fact:
+    """Return a draft of a person's answer to a wait. Raises Refusal if the step's journal has no label left for it.
+
+    The label has the fact's position if it can, and is otherwise the first that is free. The last is for a rejection.
+    """
+    used = {fact.address.label for fact in step.journal}
+    free = [label for label in DECISION_LABELS if label not in used]
+    if len(free) <= (decision.action != "reject"):
+        raise Refusal(
+            f"this step has had {len(DECISION_LABELS) - len(free)} decisions, and takes only a rejection now. "
+            "Reject it, and then redrive its run."
+        )
+    label = usual if (usual := label_of(Decided(), wait.address.position + 1)) in free else free[0]
+    return draft_answer(wait, TO if decision.action == "retry" else ANSWER, Decided(), decision, label)
 
 
 def draft_due(wait: Fact) -> Fact:

@@ -15,7 +15,7 @@ from handfast.contracts.contract import Contract, ErrorSpec
 from handfast.contracts.declarations import LONGEST_DURATION
 from handfast.contracts.errors import Failure, WorkerCrashed
 from handfast.contracts.policies import Escalate, Retry, Rung, Undo
-from handfast.core.entries import ESCALATION, FALLBACK, Decided, Fact, Started, Wait
+from handfast.core.entries import ESCALATION, FALLBACK, Decided, Due, Fact, Started, Wait
 from handfast.core.facts import digest
 from handfast.core.step import Step
 
@@ -66,6 +66,13 @@ class ApplyDecision:
 
 
 @dataclass(frozen=True)
+class AskAgain:
+    """What has answered the escalation is neither a person's decision nor its time limit, so it opens again."""
+
+    wait: Fact
+
+
+@dataclass(frozen=True)
 class CollectFallback:
     """Adopt the fallback's outcome if that was stored in time and is valid, and otherwise go on to the next rung."""
 
@@ -89,6 +96,7 @@ Action = (
     | CountCrash
     | AskApproval
     | ApplyDecision
+    | AskAgain
     | CollectFallback
     | NextRung
 )
@@ -111,9 +119,9 @@ def next_action(step: Step, contract: Contract, now: float) -> Action:
         if wait.entry.reason == FALLBACK:
             return CollectFallback(wait)
         if wait.entry.reason == ESCALATION:
-            if isinstance(prompt.entry, Decided) and is_in_time(prompt, wait):
-                return ApplyDecision(wait, prompt)
-            return NextRung(wait, min(prompt.at, wait.entry.due or prompt.at))
+            if _has_expired(wait, prompt):
+                return NextRung(wait, min(prompt.at, wait.entry.due or prompt.at))
+            return ApplyDecision(wait, prompt) if isinstance(prompt.entry, Decided) else AskAgain(wait)
     return AskApproval() if step.call and step.call.approval else Attempt()
 
 
@@ -131,6 +139,10 @@ def reminders_due(wait: Fact, now: float) -> int:
 def is_in_time(fact: Fact, wait: Fact) -> bool:
     """Return whether the server stored a fact before a wait's limit."""
     return not isinstance(wait.entry, Wait) or wait.entry.due is None or fact.at <= wait.entry.due
+
+
+def _has_expired(escalation: Fact, answer: Fact) -> bool:
+    return isinstance(answer.entry, Due) or not is_in_time(answer, escalation)
 
 
 class Climb(NamedTuple):
@@ -155,7 +167,7 @@ def climb(error: ErrorSpec, failure: Failure, step: Step) -> Climb | None:
         for wait, answer in pairwise(step.journal)
         if isinstance(wait.entry, Wait)
         and (wait.entry.reason, wait.entry.code) == (ESCALATION, failure.code)
-        and not (isinstance(answer.entry, Decided) and is_in_time(answer, wait))
+        and _has_expired(wait, answer)
     }
     ordinals = Counter[str]()
     for rung in error.rungs:

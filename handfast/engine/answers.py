@@ -6,10 +6,14 @@ after a fallback or a person had answered it.
 
 from __future__ import annotations
 
+import contextlib
+
 from handfast.bus.log import Log
+from handfast.contracts.errors import InvalidInput
 from handfast.core.bodies import Decision
 from handfast.core.entries import Decided, Fact, Progress, Request, Wait
 from handfast.core.facts import call_step_id, fallback_step_id, step_token
+from handfast.core.run import RunTree
 from handfast.core.step import Step
 from handfast.core.transition import is_in_time
 from handfast.engine.journal import read_journal
@@ -27,6 +31,21 @@ async def unused_answer(log: Log, step: Step) -> Fact | Decision | None:
         if (answer := await _answer_in(log, earlier)) or earlier.attempts:
             return answer
     return None
+
+
+async def who_answered(log: Log, tree: RunTree, step: Step) -> str | None:
+    """Return the person or the fallback whose answer a step took. A name that only the step's agent gives is marked."""
+    if not (name := step.outcome and step.outcome.output.answered_by):
+        return None
+    tries = [step] if step.is_owed else [one for one in tree.calls.values() if one.identity == step.identity]
+    for other in (other for one in tries for other in (one, *one.descendants)):
+        if other.kind == "fallback" and other.outcome and tree.name_of(other) == name:
+            return name
+        for fact in (fact for journal in other.journals.values() for fact in journal):
+            with contextlib.suppress(InvalidInput):
+                if isinstance(fact.entry, Decided) and (await log.body(fact, Decision)).by == name:
+                    return name
+    return f"{name} (unverified)"
 
 
 def _earlier_tokens(step: Step) -> list[str]:

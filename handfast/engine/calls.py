@@ -171,7 +171,7 @@ class Caller:
         return called
 
     async def _open(self, called: Step, view: LiveView, kind: str, call: Call, detail: CallDetail) -> None:
-        call.caller, call.attempt_id = self._step.id, self._attempt_id
+        call.caller, call.callers, call.attempt_id = self._step.id, callers_of(self._step), self._attempt_id
         first, ours = await self._store(called.draft(kind, call, detail))
         called.add(first)
         view.is_stale = not ours

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from handfast.bus.client import Bus
+from handfast.bus.connection import NotPermitted
 from handfast.bus.follow import LiveView
 from handfast.bus.paging import checked_in_batches, each
 from handfast.contracts.exceptions import Refusal
@@ -13,6 +16,7 @@ from handfast.core.entries import Cancelled, Stopped
 from handfast.core.facts import STOP, Address, digest, matching
 from handfast.core.step import Step
 from handfast.engine.journal import add_cancelled_row, emitted_address
+from handfast.engine.stop_requests import store_stop
 from handfast.engine.stops import stop_step
 
 _PASSES = 4
@@ -23,7 +27,7 @@ async def cancel_run(bus: Bus, catalog: Catalog, run: str, order: Order) -> int:
 
     One fact ends the run. Every replica looks for that before it starts a handler, and the agents that have undos
     receive it. The stops that follow take the steps out of the inbox, and are what a service that speaks only format 1
-    goes by.
+    goes by. A team's user may not store another team's stops, so it wakes that team's agents, which do.
     """
     with LiveView(bus.log, matching(run)) as view:
         await view.sync()
@@ -56,7 +60,8 @@ async def _stop(bus: Bus, step: Step, order: Order) -> bool:
 
     async def take(place: Address) -> None:
         stop = place._replace(kind=STOP)
-        await bus.log.append(draft(stop, Stopped(), to_bytes(order), step.cause.child_attributes()))
+        with contextlib.suppress(NotPermitted):  # Another team's relay ends once it sees the cancellation.
+            await store_stop(bus, draft(stop, Stopped(), to_bytes(order), step.cause.child_attributes()))
 
     await checked_in_batches(each(place for place in places if place.step not in relayed), take)
     return False

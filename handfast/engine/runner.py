@@ -81,6 +81,9 @@ logger = logging.getLogger("handfast")
 
 _QUESTIONS = (ApprovalRequired.__error_code__, ANSWER_NEEDED)
 """The codes with which a step that has met no trouble asks a person."""
+_NO_DECISION = (
+    "its answer was not stored as a person's decision. If a client of release 0.2.0 gave it, upgrade that client"
+)
 
 
 Attempted = Result | Failure | Fact | Denied | None
@@ -108,7 +111,8 @@ class Runner:
 
     def __init__(self, bus: Bus, registry: Registry, clients: Clients, process: str, accepted: Collection[str]) -> None:
         self.bus, self.log, self.registry, self.clients = bus, bus.log, registry, clients
-        self.reader, self.stops, self.isolation = Reader(bus.log, registry, accepted=accepted), Stops(bus), Isolation()
+        self.reader, self.isolation = Reader(bus.log, registry, accepted=accepted), Isolation()
+        self.stops = Stops(bus, registry.catalog)
         self.overruns = Overruns(bus, process)
 
     async def respond(self, decider: Decider, step: Step, prompt: Fact | None, *, again: bool) -> Denied | None:
@@ -228,6 +232,9 @@ class _Response:
                         return await self._attempt(decider, again)
                     step.decided_at = fact.at
                     return await self._apply(wait, decision)
+                case transition.AskAgain(wait):
+                    assert isinstance(wait.entry, Wait)
+                    return await self._ask_again(wait, wait.entry, InvalidOutput(_NO_DECISION))
                 case transition.CollectFallback(wait):
                     return await self._collect(wait)
                 case transition.NextRung(wait, expired_at):
@@ -400,7 +407,7 @@ class _Response:
         return await self._finish(result)
 
     async def _ask_again(self, wait: Fact, old: Wait, error: AgentError) -> Fact:
-        """Only the model's own validators can refuse an answer that fits the schema, so the escalation opens again."""
+        """Open the escalation again. The model's own validators have refused its answer, or that was no decision."""
         problems = tuple(
             problem.model_copy(update={"message": storable(redact(problem.message))})
             for problem in error.__problems__[:MOST_PROBLEMS_SHOWN]

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from handfast.bus.client import Bus
+from handfast.bus.connection import NotPermitted
 from handfast.bus.log import Notification
 from handfast.contracts.exceptions import BusError
 from handfast.core.bodies import Order, to_bytes
@@ -19,6 +20,7 @@ from handfast.core.entries import Fact, Stopped, Wait
 from handfast.core.facts import KEYED, ROOT, STOP, Address, beside, fallback_step_id, matching
 from handfast.core.step import Step
 from handfast.engine.journal import cancelled_key, read_journal, remove_from_the_inbox
+from handfast.engine.stop_requests import Refusals, ask_to_stop, order_of, step_woken_by, stop_request, store_stop, wake
 
 _STOPS_REMEMBERED = 50_000
 _CANCELLATIONS_TRUSTED_FOR = 0.5
@@ -31,7 +33,8 @@ async def stop_step(bus: Bus, step: Step, order: Order) -> bool:
     """End a step's journal with a stop, and take back what it asked of a person or a fallback.
 
     Returns False if the step had an outcome already. Unless the caller stops the run's other steps too, it wants
-    `stop_with_its_calls`. In a cancelled run, an attempt whose result an undo needs is left to finish.
+    `stop_with_its_calls`. In a cancelled run, an attempt whose result an undo needs is left to finish. If this NATS
+    user may not write to the journal, the step's own agent is asked to.
     """
     while not step.end:
         if step.is_finishing and await bus.log.is_cancelled(step.run):
@@ -39,12 +42,38 @@ async def stop_step(bus: Bus, step: Step, order: Order) -> bool:
             if step.is_finishing:
                 return True
             continue
-        step.add((await bus.log.append(step.draft(STOP, Stopped(), order), step.last_seq)).fact)
+        try:
+            step.add(await store_stop(bus, step.draft(STOP, Stopped(), order), step.last_seq))
+        except NotPermitted:
+            if not step.is_undoing and await bus.log.is_cancelled(step.run):
+                await wake(bus.log, step)
+                return True
+            if step.is_owed:
+                raise
+            await ask_to_stop(bus, step, order)
     if step.outcome:
         return False
     if wait := step.answered_by(step.end):
         await withdraw(bus, step, wait, order)
     return True
+
+
+async def stop_if_asked(bus: Bus, step: Step) -> None:
+    """Stop one of this service's steps, whose journal has been read, if one of its callers has asked for that."""
+    if request := await stop_request(bus.log, step):
+        await stop_step(bus, step, await order_of(bus.log, request))
+
+
+async def stop_after_a_wake_up(bus: Bus, wake_up: Fact) -> None:
+    """Stop the step that a wake-up points to, if its run is cancelled or one of its callers has asked for that."""
+    if (step := await step_woken_by(bus.log, wake_up)) is None:
+        return
+    if not step.is_undoing and (cancellation := await bus.log.cancellation(step.run)):
+        await stop_step(bus, step, await order_of(bus.log, cancellation))
+        return
+    await stop_if_asked(bus, step)
+    if step.end and step.stopped:  # The caller may have gone on before the step made its last call.
+        await stop_with_its_calls(bus, [step], Order(by=step.agent, reason="the step that asked was stopped"))
 
 
 async def stop_with_its_calls(bus: Bus, steps: list[Step], order: Order) -> None:
@@ -99,8 +128,9 @@ class _Running(NamedTuple):
 class Stops:
     """What one service knows of stopped steps and cancelled runs. It spares a read of the log before each handler."""
 
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, catalog: Catalog) -> None:
         self._bus = bus
+        Refusals.of(bus).catalog = catalog
         self._agents: Collection[str] = ()
         self._stopped: dict[str, int] = {}
         """The sequence of each stop. One from before a step's cause was for a run that has since been pruned."""

@@ -10,7 +10,8 @@ import math
 from typing import Any
 
 from handfast.agents.agent import Agent
-from handfast.bus.consumer import Consumer, Purpose, consumers_of
+from handfast.bus.connection import NotPermitted
+from handfast.bus.consumer import Consumer, Purpose
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.pull import LET_GO, Delivery, Handler, Later, Puller, Shortcut, Slots
 from handfast.contracts.codec import codec_of
@@ -34,8 +35,10 @@ from handfast.engine.journal import Overtaken, Result, append, checkpoint_of, in
 from handfast.engine.line_keys import refuse_without_a_key
 from handfast.engine.runner import Attempted, Runner
 from handfast.engine.slots import Slot
-from handfast.engine.stops import stop_step
+from handfast.engine.stop_requests import is_a_wake_up
+from handfast.engine.stops import stop_after_a_wake_up, stop_if_asked, stop_step
 from handfast.engine.undos import RUNS_AT_ONCE, Undos
+from handfast.engine.watches import SharedWatch, split_consumers, watched_label
 
 _REST_WHILE_RETIRED = 2.0
 _LONGEST_REST = 1.0
@@ -206,6 +209,8 @@ class Worker:
         self._log, self._registry, self._stops = decider.log, decider.registry, decider.runner.stops
         self._heartbeat = heartbeat
         self._pullers: dict[str, Puller] = {}
+        self._shared_watch = SharedWatch(self._log, self.log_name)
+        self._watched_without_permission: set[str] = set()
         self._revision = -1
         self._election: asyncio.Task[None] | None = None
         self._undos = Undos(self._log, self._registry, self.log_name, decider.undo_input)
@@ -237,20 +242,27 @@ class Worker:
     async def follow_registry(self) -> None:
         """Start whichever pull loops the registry now calls for."""
         await self.decider.tidy_up()
+        await self._start_pullers()
+        if (shared := self._shared_watch).name in self._pullers:
+            await shared.widen(functools.partial(self._start_of, shared))
+        elif shared.labels:
+            await self._start_puller(shared)
+
+    async def _start_pullers(self) -> None:
         catalog = self._registry.catalog
         # Two engines must not share a flow or a join, so this one waits until the last replica of format 1 has gone.
         must_wait = (self.contract.flow or self.contract.join) and not catalog.reads_format_2(self.log_name)
         if self._revision == catalog.revision or must_wait:
             return
         revision = catalog.revision
-        consumers = consumers_of(self._log, self.log_name, self.contract, catalog)
+        consumers, other_types = split_consumers(self._log, self.log_name, self.contract, catalog)
+        self._shared_watch.add(other_types)
         consumers = [one for one in consumers if self.may_take_requests or one.purpose != "calls"]
         # If the agent has a line, only its dispatcher takes what begins a step.
         of_the_line = [one for one in consumers if self.contract.has_a_line and one.purpose in ("input", "calls")]
         for consumer in consumers:
             if consumer.name not in self._pullers and consumer not in of_the_line:
-                await (puller := self._puller_for(consumer)).start()
-                self._pullers[consumer.name] = puller
+                await (self._watch if consumer.purpose == "watch" else self._start_puller)(consumer)
         if not self._election and any(consumer.purpose == "dispatches" for consumer in consumers):
             for consumer in of_the_line:
                 await consumer.ensure(functools.partial(self._start_of, consumer))
@@ -266,6 +278,19 @@ class Worker:
             )
             self._election = asyncio.create_task(stand_for_election(served))
         self._revision = revision
+
+    async def _start_puller(self, consumer: Consumer) -> None:
+        await (puller := self._puller_for(consumer)).start()
+        self._pullers[consumer.name] = puller
+
+    async def _watch(self, consumer: Consumer) -> None:
+        """A type that the contract has gained since the team's permissions were generated shares a consumer."""
+        if (label := watched_label(consumer)) not in self._watched_without_permission:
+            try:
+                await self._start_puller(consumer)
+            except NotPermitted:
+                self._watched_without_permission.add(label)
+                self._shared_watch.add([label])
 
     def _puller_for(self, consumer: Consumer) -> Puller:
         start, purpose = functools.partial(self._start_of, consumer), consumer.purpose
@@ -354,6 +379,8 @@ class Worker:
         if not (opens_the_journal and self.is_first_sight(step, delivery)):
             await read_journal(self._log, step)
             await self._stop_if_overlooked(step)
+        elif step.kind == "fallback":  # Its caller may have given up on it before the call was stored.
+            await stop_if_asked(self.decider.bus, step)
         if opens_a_step(prompt):
             is_new = self.contract.has_a_line and len(step.journal) == 1
             if is_new or any(isinstance(fact.entry, InLine) for fact in step.journal):
@@ -377,6 +404,9 @@ class Worker:
         return Later(min(max((self._log.now() - prompt.at) / 4, _UNTIL_A_CHECKPOINT), _LONGEST_DELAY_FOR_MAIL))
 
     async def _on_mail_or_timer(self, delivery: Delivery) -> Later | None:
+        if is_a_wake_up(delivery.fact):
+            await stop_after_a_wake_up(self.decider.bus, delivery.fact)
+            return None
         is_timer = isinstance(delivery.fact.entry, Wait)
         return await (self.decider.on_timer if is_timer else self._handlers["mail"])(delivery)
 
@@ -409,7 +439,11 @@ class Worker:
             await stop_step(self.decider.bus, step, Order(by=step.agent, reason="the run was cancelled"))
 
     async def _stop_if_overlooked(self, step: Step) -> None:
-        """A client of release 0.2.0 cancels a run without listing it, or stopping the steps that requests began."""
+        """Stop a step whose caller gave up on it while the agent was down, or whose cancellation left no stop.
+
+        A client of release 0.2.0 cancels a run without listing it, or stopping the steps that requests began.
+        """
+        await stop_if_asked(self.decider.bus, step)
         may_be_stopped = isinstance(step.cause.entry, Request) and not (step.end or step.is_undoing)
         if may_be_stopped and await self._log.is_cancelled(step.run):
             await stop_step(self.decider.bus, step, Order(by=step.agent, reason="the run was cancelled"))

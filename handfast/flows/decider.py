@@ -32,6 +32,7 @@ from handfast.engine.admission import Denied
 from handfast.engine.journal import Overtaken, Result, keep_attachments
 from handfast.engine.runner import Attempted, Runner
 from handfast.engine.slots import Slot
+from handfast.engine.stop_requests import end_if_given_up
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows import upgrade, waits
 from handfast.flows.advance import Advance, Ending, Move, can_move, only_awaits_one_loop
@@ -394,7 +395,9 @@ class FlowDecider(AgentDecider):
         began = self.log.now() if instance.version.contract.ordered_by and not state else (step.prompt or step.cause).at
         advance.change(Began(instance.version.contract.digest, began))
         outcomes = []
-        for call, called in await instance.find_all():
+        found = await instance.find_all()
+        await asyncio.gather(*(end_if_given_up(self.log, called) for call, called in found if called and call.agent))
+        for call, called in found:
             if called is None:
                 advance.start_again(call)
             elif called.stopped or (called.code and not graph.handles(call.node, called.code)):
