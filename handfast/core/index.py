@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import operator
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +22,7 @@ from handfast.core.summary import Search, State, Summary
 
 FORMAT = 1
 FACTS_IN_A_PAGE = 4096
-_HASH_BYTES = 3
+_HASH_BYTES, _SUMS = 3, 6
 _EXTRA_CHARACTERS = 2
 """An outline keeps this much more of an id than tells it from its neighbours, so that few pages match by chance."""
 _USUAL_GROWTH = 8.0
@@ -40,30 +41,40 @@ class Head(BaseModel, frozen=True):
     """The runs that began up to this sequence may have been removed, and are looked for in the log when found."""
     keeper: str = ""
     """This process has lately brought the index up to date, so the others leave that to it."""
-    growth: dict[str, float] = {}
-    """For each event type, this is how many times the room of its first event a completed run takes."""
+    rewinds: int = 0
+    """This goes up before the pages are set back to an earlier sequence, at which an open run may have been over."""
+    usual: dict[str, tuple[int, int]] = {}
+    """For each event type, these are the mean sizes of a completed run's first event and of the whole run."""
     needed: int = 0
     """The open runs are expected to add this many bytes to the log."""
 
-    def growth_of(self, event_type: str) -> float:
-        return self.growth.get(event_type, _USUAL_GROWTH)
+    def expected_size(self, event_type: str, first_size: int, runs: int = 1) -> float:
+        """Return how large some runs will be in the end, given the size of their first events together.
+
+        Whatever a first event has beyond the usual may be copied a few times, but makes the run no longer.
+        """
+        if event_type not in self.usual:
+            return first_size * _USUAL_GROWTH
+        usual_first, usual_size = self.usual[event_type]
+        growth, within = usual_size / max(usual_first, 1), min(first_size, runs * usual_first)
+        return within * growth + (first_size - within) * min(growth, _USUAL_GROWTH)
 
     @property
     def highest_growth(self) -> float:
-        return max([_USUAL_GROWTH, *self.growth.values()])
+        return max([_USUAL_GROWTH, *(size / max(first, 1) for first, size in self.usual.values())])
 
-    def still_needed_by(self, summary: Summary) -> float:
-        state = summary.state
-        return 0 if state.is_at_rest else max(summary.first_size * self.growth_of(state.type) - summary.size, 0)
+    def still_needed_by(self, run: Summary) -> float:
+        return 0 if run.state.is_at_rest else max(self.expected_size(run.state.type, run.first_size) - run.size, 0)
 
     def with_sizes_of(self, outlines: Iterable[Outline]) -> Head:
         totals: dict[str, list[int]] = {}
         for outline in outlines:
-            for event_type, sizes in outline.sizes.items():
-                totals[event_type] = list(map(sum, zip(totals.get(event_type, [0] * 4), sizes, strict=True)))
-        known = self.growth | {name: round(done / first, 2) for name, (*_, first, done) in totals.items() if first}
-        head = self.model_copy(update={"growth": known})
-        needed = sum(max(first * head.growth_of(name) - so_far, 0) for name, (first, so_far, *_) in totals.items())
+            for event_type, sums in outline.sizes.items():
+                totals[event_type] = list(map(operator.add, totals.get(event_type, [0] * _SUMS), sums))
+        means = {name: (first // runs, size // runs) for name, (*_, runs, first, size) in totals.items() if runs}
+        head, needed = self.model_copy(update={"usual": self.usual | means}), 0.0
+        for name, (runs, first, size, *_) in totals.items():
+            needed += max(head.expected_size(name, first, runs) - size, 0)
         return head.model_copy(update={"needed": int(needed)})
 
 
@@ -126,9 +137,10 @@ def encode_outline(summaries: Sequence[Summary], largest: int) -> bytes:
     sizes: dict[str, list[int]] = {}
     for one in summaries:
         if not one.state.is_at_rest or one.state.status == "completed":
-            sums, place = sizes.setdefault(one.state.type, [0] * 4), 2 * one.state.is_at_rest
-            sums[place] += one.first_size
-            sums[place + 1] += one.size
+            sums, place = sizes.setdefault(one.state.type, [0] * _SUMS), _SUMS // 2 * one.state.is_at_rest
+            sums[place] += 1
+            sums[place + 1] += one.first_size
+            sums[place + 2] += one.size
     hashes = b"".join(sorted({_hash(*pair, one.state.status) for one in summaries for pair in one.labels.items()}))
     ids = sorted({_as_a_line(one.run_id or "") for one in summaries})
     start = os.path.commonprefix(ids) or b""  # noqa: RUF071
@@ -154,10 +166,12 @@ class Outline:
         try:
             self.first_at, self.last_at, self._hashes, sizes = json.loads(lead.decode())
             self.states: list[State] = _states_in(states)
-        except TypeError as error:
+            if any(len(sums) != _SUMS for sums in sizes.values()):
+                raise ValueError
+        except (TypeError, AttributeError) as error:
             raise ValueError from error
         self.sizes: dict[str, list[int]] = sizes
-        """For each type, these are the sums of `first_size` and `size` over the open runs, and the completed ones."""
+        """For each type, this has the count, `first_size` and `size` of the open runs, and then of the completed."""
 
     def may_match(self, search: Search) -> bool:
         if self.last_at < search.since or self.first_at >= search.until:

@@ -283,8 +283,9 @@ class RunIndex:
         """Raises _Overtaken, and then has stored only pages that are right."""
         if (basis := self._basis) is None:
             raise _Overtaken
-        if self.head.keeper != self._name:  # From here on, the process that was the keeper writes no more pages.
-            await self._replace_head(keeper=self._name)
+        goes_back = self._through < self.head.through
+        if goes_back or self.head.keeper != self._name:  # From here on, a former keeper writes no more pages.
+            await self._replace_head(keeper=self._name, rewinds=self.head.rewinds + goes_back)
         await self._read_outlines()
         base, through, changed = self._base, self._through, _by_page(self._changed.values())
         folded = (number for number in self._outlines if page_of(base + 1) <= number <= page_of(through))
@@ -362,7 +363,11 @@ class RunIndex:
 
     async def rebuild(self) -> int:
         """Summarise every run again from the log, and return how many there are."""
-        await self._until_stored(lambda: self._replace_head(through=0, removals=self.head.removals + 1))
+
+        async def rewind() -> None:
+            await self._replace_head(through=0, removals=self.head.removals + 1, rewinds=self.head.rewinds + 1)
+
+        await self._until_stored(rewind)
         await self.catch_up(longest_tail=0)
         await self._until_stored(self._replace_head)  # If the index could not be stored, this says why.
         return sum([len(page) async for page in self.oldest_first(lambda one: bool(one.state.type), lambda _: True)])

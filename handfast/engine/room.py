@@ -30,7 +30,7 @@ class Room:
         """Hold room while a run's first event is stored. Raises StoreFull, unless the run has begun already."""
         is_large = size > self._bus.blobs.largest_body
         needs = {
-            self._log: stored_size(0 if is_large else size) * self._index.head.growth_of(event_type),
+            self._log: self._index.head.expected_size(event_type, stored_size(0 if is_large else size)),
             self._blobs: size * is_large + attached,
         }
         held: list[Gauge] = []
@@ -61,8 +61,9 @@ class Room:
         # Each fact that the index has yet to see is taken for the first event of an open run.
         state = (await log.info())["state"]
         unseen: float = min(state["last_seq"] - index.head.through, state["messages"]) / max(state["messages"], 1)
-        if (estimate := free - needed - unseen * int(state["bytes"]) * index.head.highest_growth) > free / 2:
-            return estimate
+        needed += unseen * state["bytes"] * index.head.highest_growth
+        if needed < free / 2:
+            return free - needed
         return free - await index.room_needed(exactly=True)
 
     async def _free_for_blobs(self) -> float:

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from handfast.bus.client import Bus
 from handfast.bus.paging import checked_in_batches, each
-from handfast.contracts.exceptions import StoreFull, UsageError, suggestion
+from handfast.contracts.exceptions import Refusal, StoreFull, UsageError, suggestion
 from handfast.coordinator.prune_lock import PruneLock
 from handfast.coordinator.usage import Tally
 from handfast.core.facts import matching
@@ -54,7 +54,7 @@ class Pruner:
         self._bus, self._log, self._registry, self._index = bus, bus.log, registry, RunIndex(bus, registry)
         self._age, self._ages, self._failed_too = age, ages or {}, failed_too
         self._lock, self._result = PruneLock(bus), Pruned()
-        self._now = 0.0
+        self._now, self._basis = 0.0, (0, 0)
         self._touched: set[str] = set()
         """These runs have been added to since the index was read."""
         self._touched_through = self._in_doubt = 0
@@ -88,6 +88,7 @@ class Pruner:
 
     async def _read_the_index(self) -> None:
         self._touched_through = await self._index.catch_up(longest_tail=0)
+        self._basis = self._index.head.rewinds, self._registry.catalog.revision
         await self._log.stream.info()
         self._now = self._log.now()
 
@@ -174,6 +175,9 @@ class Pruner:
         self._touched_through = last
         with contextlib.suppress(StoreFull):
             await self._index.doubt(runs.stop - 1)
+        rewinds, revision = self._basis
+        if rewinds != self._index.head.rewinds or (await self._registry.refresh()).first_affected_since(revision) <= 1:
+            raise Refusal("a backfill or a reindex has just begun, so the prune has stopped. Prune again.")
 
     async def _purge(self, last_seqs: Mapping[str, int]) -> None:
         """Purge each run up to its last fact, which spares a new run that has taken its id."""

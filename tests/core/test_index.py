@@ -63,8 +63,12 @@ def test_open_runs_are_expected_to_grow_as_completed_ones_of_their_type_did():
     page = [summary(1, "a", sizes=(10, 30)), summary(2, "b", state=waiting("x"), sizes=(100, 120))]
     page.append(summary(3, "c", state=waiting("new"), sizes=(1, 1)))
     head = Head().with_sizes_of([Outline(encode_outline(page, 10**6))])
-    assert (head.growth, head.needed) == ({"x": 3.0}, 180 + 7)
-    assert head.with_sizes_of([]).growth == {"x": 3.0}
+    assert head.needed == 180 + 7
+    assert head.with_sizes_of([]).expected_size("x", 5) == 15
+
+
+def test_a_first_event_that_is_unusually_large_is_not_expected_to_grow_in_proportion():
+    assert Head(usual={"x": (10, 10_000)}).expected_size("x", 1010) == 10_000 + 8 * 1000
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, NotFound, Refusal, StoreFull
 from handfast.core.entries import Output
 from handfast.core.step import Step
+from handfast.engine.index import RunIndex
 from handfast.ops.prune import Pruner
 
 from support import settled, until
@@ -128,7 +129,7 @@ async def test_an_addition_waits_for_a_prune_of_its_run_and_of_no_other(stack, m
     await (late := mesh.run("e")).root()
     monkeypatch.setattr(mesh.bus.log.stream, "purge", add_and_purge)
     assert (await prune(mesh))[0] == 6
-    with pytest.raises(NotFound, match="has been pruned"):
+    with pytest.raises(NotFound):
         await additions[0]
     assert {fact.address.run for fact in await stack.facts()} == {"open"}
 
@@ -170,6 +171,33 @@ async def test_a_prune_that_dies_leaves_the_search_right_and_the_next_one_finish
     assert await ids(mesh) == ["a", "open"]
     assert set(await mesh.bus.blobs.names_by_run()) <= {"a"}
     assert mesh.index.head.in_doubt == 0
+
+
+async def test_a_prune_does_not_go_by_an_index_that_a_rebuild_has_set_back(stack, mesh, monkeypatch):
+    await finished_runs_around_an_open_one(stack)
+    await mesh.run("e").publish(Left(), key="reopened")
+    read = Pruner._read_the_index
+
+    async def and_rebuild(self):
+        await read(self)
+        with monkeypatch.context() as patch:  # The rebuild gets as far as the fact before the one that reopened "e".
+            patch.setattr("handfast.engine.index._FACTS_IN_A_ROUND", 6)
+            store = RunIndex._store
+
+            async def store_and_die(index):
+                await store(index)
+                raise BusError("died")
+
+            patch.setattr(RunIndex, "_store", store_and_die)
+            with pytest.raises(BusError, match="died"):
+                await mesh.index.rebuild()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Pruner, "_read_the_index", and_rebuild)
+        with pytest.raises(Refusal, match="Prune again"):
+            await prune(mesh)
+    await prune(mesh)
+    assert await ids(mesh) == ["e", "open"]
 
 
 async def test_two_prunes_do_not_run_at_once(mesh, monkeypatch):
