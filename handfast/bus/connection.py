@@ -81,6 +81,7 @@ class Connection:
         """Goes up whenever the link drops or comes back: whatever was only listened for may have been missed."""
         self.has_checked_syncing = False
         self._inbox = self.new_inbox()
+        self._private_inbox, self._pings = f"{self._inbox}.p", f"{settings.namespace}.ping."
         self._deaf: str | None = None
         """Why no answer can be heard, if the inbox was refused."""
         self._failover = Failover()
@@ -119,7 +120,7 @@ class Connection:
             await self.retry(self._connect)
         else:
             await self._connect()
-        self.listen(f"{self._inbox}.*", self._answered)
+        self.listen(f"{self._inbox}.>", self._answered)
         self.loop = asyncio.get_running_loop()
 
     async def close(self) -> None:
@@ -181,7 +182,9 @@ class Connection:
         if not self.client.is_connected:
             raise BusUnavailable("not connected")
         answer: asyncio.Future[bytes] = asyncio.Future()
-        self.client.post(subject, reply := f"{self._inbox}.{next(self._numbers)}", headers, data)
+        # Teams answer pings, and their permissions end at that length of subject. So they can forge no other answer.
+        inbox = self._inbox if subject.startswith(self._pings) else self._private_inbox
+        self.client.post(subject, reply := f"{inbox}.{next(self._numbers)}", headers, data)
         self._asked[reply] = subject, answer, time.monotonic() + timeout
         if self._expiry is None:
             self._expiry = answer.get_loop().call_later(_BETWEEN_EXPIRIES, self._expire_requests)
@@ -393,7 +396,7 @@ class Connection:
         # nats-py has put the subject in lower case.
         subject = next((asked for asked, *_ in self._asked.values() if asked.lower() == denied[2]), denied[2])
         message = f"this NATS user has no permission for {denied[1]} to {subject}. {fix}"
-        if denied[2] == f"{self._inbox}.*".lower():
+        if denied[2] == f"{self._inbox}.>".lower():
             self._deaf = message
         refused = [answer for asked, answer, _ in self._asked.values() if self._deaf or asked.lower() == denied[2]]
         for answer in refused:

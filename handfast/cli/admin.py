@@ -11,6 +11,7 @@ from cyclopts import App
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.text import Text
 
+from handfast.agents.agent import Agent
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
 from handfast.contracts.contract import Contract
@@ -96,6 +97,7 @@ async def permissions(
     *targets: str,
     publishes: list[str] | None = None,
     publisher: str | None = None,
+    sidecar: bool = False,
     role: Role | None = None,
     json: AsJson = True,
 ) -> None:
@@ -106,25 +108,29 @@ async def permissions(
         targets: Files or modules with the team's agents, and any others'. By default, the registry's.
         publishes: An event type that it publishes from outside any agent. Repeat it for several.
         publisher: Its HANDFAST_PUBLISHER. By default, the team's name.
+        sidecar: Let its services register and convert for agents in other languages.
         role: Instead of a team.
     """
     making = Permissions(Settings.load().namespace)
-    if (team is None) == (role is None) or (role and (publishes or publisher)):
+    if (team is None) == (role is None) or (role and (publishes or publisher or sidecar)):
         raise UsageError("name a team, or give --role alone.")
     if team is None:
         return print_json(making.of_role(role or "gateway"))
     if publishes and not (all(map(is_event_name, publishes)) and re.fullmatch(AGENT_NAME, publisher or team)):
         raise UsageError("--publishes takes an event type, and --publisher a name of letters, digits, _ and -.")
-    known = await _contracts(targets)
+    known, in_format_1 = await _contracts(targets)
     own, others = [one for one in known if one.owner == team], [one for one in known if one.owner != team]
     if not (own or publishes):
         hint = suggestion(team, {one.owner for one in known}) or " Before its first deploy, name its files."
         raise UsageError(f"team {team!r} has no agent, and publishes nothing.{hint}")
-    return print_json(making.of_team(own, others, publisher or team, publishes or ()))
+    if sidecar and not own:
+        raise UsageError(f"--sidecar is for a team that runs a Python service, and {team!r} has no agent.")
+    made = making.of_team(own, others, publisher or team, publishes or (), sidecar=sidecar, in_format_1=in_format_1)
+    return print_json(made)
 
 
-async def _contracts(targets: Sequence[str]) -> list[Contract]:
-    """Return the contracts under their log names.
+async def _contracts(targets: Sequence[str]) -> tuple[list[Contract], set[str]]:
+    """Return the contracts under their log names, and the log names of the agents that speak only format 1.
 
     The registry is read if there are no files, or if a flow in them needs agents that they do not have. Without it,
     any of an agent's names may be its log name.
@@ -133,13 +139,18 @@ async def _contracts(targets: Sequence[str]) -> list[Contract]:
     def declared_over(base: Snapshot) -> list[Contract]:
         return [one.contract for found in compiled(declared, base).values() for one in found]
 
-    if declared := load_apart(targets):
+    declared = load_apart(targets)
+    foreign = {
+        one.name for found in declared.values() for one in found if isinstance(one, Agent) and one.runs_elsewhere
+    }
+    if declared:
         with contextlib.suppress(UnknownAgent):
-            return [one.but(name=name) for one in declared_over(Snapshot()) for name in one.names]
+            return [one.but(name=name) for one in declared_over(Snapshot()) for name in one.names], foreign
     async with Mesh() as mesh:
         catalog = await mesh.registry.refresh()
     contracts = (*catalog.current().values(), *declared_over(catalog.snapshot()))
-    return [one.but(name=name) for name, one in {catalog.log_name_for(one): one for one in contracts}.items()]
+    known = [one.but(name=name) for name, one in {catalog.log_name_for(one): one for one in contracts}.items()]
+    return known, foreign | {name for name, one in catalog.agents.items() if not one.reads_format_2}
 
 
 @admin.command

@@ -33,11 +33,12 @@ from handfast.contracts.schema.json_schema import Schema
 from handfast.coordinator.views.models import moment, parsed
 from handfast.core.bodies import Decision, WaitDetail
 from handfast.core.entries import ESCALATION, Decided, Due, Fact, Request, Wait
-from handfast.core.facts import ANSWER, PARKED, TO, WAIT, escalation_id, is_run_token, matching
-from handfast.core.step import Step, draft_answer
+from handfast.core.facts import PARKED, WAIT, escalation_id, is_run_token, matching
+from handfast.core.step import Step, draft_decision
 from handfast.core.transition import Expire, is_in_time, timer_action
 from handfast.engine import spans
 from handfast.engine.journal import INBOX, index_malformed, read_journal, row_address, row_key, row_pattern
+from handfast.engine.stop_requests import is_given_up
 from handfast.registry.store import Registry
 
 _SECONDS_TO_HEAR_BACK = 5
@@ -157,7 +158,7 @@ class Inbox:
         step, wait, entry = await self._find_open(escalation)
         _check_action(entry, decision.action)
         with LiveView(self._log, step.pattern) as view:
-            fact = draft_answer(wait, TO if decision.action == "retry" else ANSWER, Decided(), decision)
+            fact = draft_decision(step, wait, decision)
             with spans.decision_on(wait, self._registry.catalog.name_of(step.agent), decision.action) as span:
                 standing, ours = await self._log.append(fact, wait.seq)
                 if not ours:
@@ -210,6 +211,8 @@ class Inbox:
             raise await self._too_late(escalation, case.wait, answer)
         if not case.step.is_undoing and await self._log.is_cancelled(case.step.run):
             raise AlreadyAnswered(f"{escalation} was withdrawn, as its run was cancelled.")
+        if await is_given_up(self._log, case.wait):
+            raise AlreadyAnswered(f"{escalation} was withdrawn, as its caller has given up on it.")
         return case
 
     async def _find(self, escalation: str) -> _Case:
@@ -247,7 +250,8 @@ class Inbox:
             if not (wait and isinstance(wait.entry, Wait) and wait.entry.escalation):
                 return None
             # A client of release 0.2.0 may have overlooked the step.
-            if not wait.is_undoing and await self._log.is_cancelled(address.run):
+            is_cancelled = not wait.is_undoing and await self._log.is_cancelled(address.run)
+            if is_cancelled or await is_given_up(self._log, wait):
                 await self._bus.table.remove(row.key)
                 return None
             with contextlib.suppress(InvalidInput, InvalidEvent):  # One damaged case must not hide the others.

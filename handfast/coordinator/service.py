@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from handfast.agents.agent import Agent
 from handfast.bus.client import Bus
 from handfast.bus.connection import NotPermitted
-from handfast.bus.consumer import Consumer, consumers_of
+from handfast.bus.consumer import Consumer
 from handfast.bus.heartbeat import Heartbeat
 from handfast.bus.paging import checked_in_batches, each
 from handfast.bus.presence import Replica
@@ -30,6 +30,7 @@ from handfast.engine.index import RunIndex
 from handfast.engine.joins import JoinDecider
 from handfast.engine.runner import Runner
 from handfast.engine.schedule import keep_ticking
+from handfast.engine.watches import split_consumers
 from handfast.engine.worker import AgentDecider, Worker
 from handfast.flows.builder import Flow
 from handfast.flows.check.compiling import as_served, is_an_earlier_version
@@ -154,7 +155,7 @@ class Service:
                 asyncio.create_task(Tally(self._bus, self._registry).keep_up(self._clients.has_asked)).cancel
             )
             cleanup.callback(asyncio.create_task(RunIndex(self._bus, self._registry).keep_up()).cancel)
-            cleanup.push_async_callback(SidecarApi(self._bus, self._registry).open().drain)
+            await cleanup.enter_async_context(SidecarApi(self._bus, self._registry).offered())
             if metrics.instruments:
                 cleanup.callback(asyncio.create_task(self._keep_gauges(metrics.instruments)).cancel)
             self._cleanup, self._phase = cleanup.pop_all(), None
@@ -209,7 +210,7 @@ class Service:
                 return await self._try_requests(worker)
             is_backfilled = self._backfill and not (known and known.subscriptions_to(worker.contract.input.name))
             back_to = 1 if is_backfilled else known.resumes_from(worker.contract) if known else None
-            for consumer in consumers_of(log, worker.log_name, worker.contract, catalog):
+            for consumer in split_consumers(log, worker.log_name, worker.contract, catalog)[0]:
                 start = back_to if consumer.purpose in ("input", "deadline", "watch") else None
                 if consumer.purpose == "cancelled" and known:  # It does the undos that fell due while it was retired.
                     start = known.first_seq

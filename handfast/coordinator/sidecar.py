@@ -1,4 +1,4 @@
-"""The sidecar API, which every service offers on the subjects `NAMESPACE.desk.*`.
+"""The sidecar API, which a service offers on the subjects `NAMESPACE.desk.*` if its NATS user is allowed to.
 
 Agents in other languages have no gate and no converters of their own, so they ask a service. The service only answers,
 and writes nothing. The agent stores its record itself, with its own permissions.
@@ -6,20 +6,21 @@ and writes nothing. The agent stores its record itself, with its own permissions
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from handfast.bus.client import Bus
-from handfast.bus.connection import Listener
+from handfast.bus.connection import NotPermitted
 from handfast.bus.consumer import Consumer
 from handfast.contracts.errors import AgentError, Failure, InvalidInput
 from handfast.contracts.events import encode
-from handfast.contracts.exceptions import BusError, HandfastError, NotFound, UsageError, explain
+from handfast.contracts.exceptions import BusError, BusUnavailable, HandfastError, NotFound, UsageError, explain
 from handfast.coordinator.foreign import foreign_agent
 from handfast.coordinator.live_gate import LiveGate
 from handfast.flows.data import model_of
@@ -27,6 +28,11 @@ from handfast.registry.reader import Reader
 from handfast.registry.store import Deployment, Registry
 
 logger = logging.getLogger("handfast")
+
+QUESTIONS = ("register", "standing", "convert")
+_PROBE = "permitted"
+"""Only a user that may answer the questions may also send a request with this name."""
+_PROBE_TIMEOUT = 1.0
 
 
 class _Registering(BaseModel):
@@ -48,8 +54,16 @@ class SidecarApi:
     def __init__(self, bus: Bus, registry: Registry) -> None:
         self._bus, self._registry, self._reader = bus, registry, Reader(bus.log, registry)
 
-    def open(self) -> Listener:
-        return self._bus.connection.answer(f"{self._bus.settings.namespace}.desk.*", self._answer)
+    @contextlib.asynccontextmanager
+    async def offered(self) -> AsyncIterator[None]:
+        """Answer requests for as long as the block lasts, unless this NATS user may not."""
+        connection, prefix = self._bus.connection, f"{self._bus.settings.namespace}.desk"
+        async with contextlib.AsyncExitStack() as cleanup:
+            with contextlib.suppress(NotPermitted):
+                with contextlib.suppress(BusUnavailable):  # The server refuses at once, so silence is consent.
+                    await connection.request(f"{prefix}.{_PROBE}", timeout=_PROBE_TIMEOUT)
+                cleanup.push_async_callback(connection.answer(f"{prefix}.*", self._answer).drain)
+            yield
 
     async def _answer(self, subject: str, data: bytes) -> bytes:
         questions: dict[str, tuple[type[BaseModel], Callable[[Any], Awaitable[dict[str, Any]]]]] = {

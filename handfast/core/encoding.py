@@ -47,12 +47,14 @@ from handfast.core.entries import (
     Resumed,
     Started,
     Stopped,
+    Unverified,
     Wait,
 )
 from handfast.core.facts import (
     ANSWER,
     ASK,
     CALL,
+    DECISION_LABELS,
     DISPATCH,
     FAILED,
     NONE,
@@ -149,6 +151,8 @@ def _decode(address: Address, attributes: Attributes) -> Entry:
         return _read(Wait(reason=verb), attributes)
     if kind in (TO, DISPATCH) and verb == Dispatched.verb:
         return _read(Dispatched(), attributes)
+    if kind in (TO, ANSWER) and verb == Decided.verb and address.label not in DECISION_LABELS:
+        return Unverified()
     if kind in (TO, ANSWER):
         return _read(_PROMPTS[verb](), attributes)
     raise ValueError

@@ -220,6 +220,13 @@ class Decided(Prompt):
 
 
 @dataclass(slots=True, kw_only=True)
+class Unverified(Prompt):
+    """It reads as a decision, but under a label that a team may write too. So no agent acts on it."""
+
+    verb = "decision"
+
+
+@dataclass(slots=True, kw_only=True)
 class Note(Entry):
     is_note = True
 

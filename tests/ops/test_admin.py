@@ -104,7 +104,8 @@ async def test_a_new_flows_permissions_need_only_its_own_file(stack):
     (stack.folder / "route.json").write_text(json.dumps(route.document()))
     await stack.register(helper)
     made = (await stack.cli("admin", "permissions", "a", "route.json")).json["publish"]
-    assert (".route." in str(made["allow"]), "helper~mail" in str(made["deny"])) == (True, True)
+    assert ".route." in str(made["allow"])
+    assert "helper" not in str(made["allow"])
 
 
 async def test_size_limits_follow_the_server_at_hand(stack, nats_program, tmp_path):

@@ -17,7 +17,7 @@ from handfast.contracts.exceptions import InvalidEvent
 from handfast.coordinator.views.models import moment
 from handfast.coordinator.views.steps import gathered_by, usage_of
 from handfast.core.bodies import CallDetail, Decision, Order
-from handfast.core.entries import Cancelled, Decided, Fact, Outcome, Redriven, Stopped, Wait
+from handfast.core.entries import Cancelled, Decided, Fact, Outcome, Redriven, Stopped, Unverified, Wait
 from handfast.core.facts import LATER, matching, parse_token, step_token
 from handfast.core.run import RunTree
 from handfast.core.step import Step
@@ -172,9 +172,10 @@ class Audit:
         deeds: list[tuple[str, str]] = []
         for position, fact in enumerate(journal):
             with contextlib.suppress(InvalidInput):
-                if isinstance(fact.entry, Decided) and _counts(journal, position):
+                if isinstance(fact.entry, Decided | Unverified) and _counts(journal, position):
                     decision = await self.log.body(fact, Decision)
-                    deeds.append((decision.by, decision.action))
+                    mark = " (unverified)" if isinstance(fact.entry, Unverified) else ""
+                    deeds.append((decision.by + mark, decision.action))
                 elif isinstance(fact.entry, Redriven | Stopped):
                     deeds.append(((await self.log.body(fact, Order)).by, fact.entry.verb))
         return deeds

@@ -44,6 +44,7 @@ from handfast.core.facts import LATER, ROOT
 from handfast.core.run import RunTree
 from handfast.core.step import Status, Step
 from handfast.core.summary import Summary, summarise
+from handfast.engine.answers import who_answered
 from handfast.engine.index import with_text
 from handfast.llm.budget import budget_of
 from handfast.llm.history import ModelTurn, ToolCall
@@ -196,7 +197,7 @@ class Description:
             gathered=[fact.event_id for fact in await gathered_by(log, self.tree, step.journal)],
             duration=round(max((log.now() if is_open else step.ended_at or 0) - step.cause.at, 0), 6),
             attempts=step.attempts,
-            answered_by=outcome.output.answered_by or None if outcome else None,
+            answered_by=await who_answered(log, self.tree, step),
             history=await history(log, step),
             calls=[await self._call(call, places.get(call.id)) for call in calls],
             tool_calls=[await log.body(memo, ToolCall) for memo in memos_of(step, TOOL)],
