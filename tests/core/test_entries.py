@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handfast.bus.wire import from_block, to_block
+from handfast.contracts.exceptions import Refusal
 from handfast.core import entries, transition
+from handfast.core.bodies import Decision
 from handfast.core.encoding import draft, stored
 from handfast.core.entries import (
     ESCALATION,
@@ -30,8 +32,8 @@ from handfast.core.entries import (
     Stopped,
     Wait,
 )
-from handfast.core.facts import Address, addressed
-from handfast.core.step import Step
+from handfast.core.facts import DECISION_LABELS, Address, addressed
+from handfast.core.step import Step, draft_decision
 from handfast.core.transition import next_action
 
 from support.simulation import contract
@@ -107,6 +109,8 @@ ASKED = (Wait(reason=ESCALATION, due=10.0), 0)
         ([ASKED, (Decided(), 9)], 1000, transition.ApplyDecision),
         ([ASKED, (Decided(), 11)], 11, transition.NextRung),
         ([ASKED, (Due(), 10)], 10, transition.NextRung),
+        ([ASKED, (Replied(), 9)], 1000, transition.AskAgain),
+        ([ASKED, (Replied(), 11)], 11, transition.NextRung),
         ([(Wait(reason=FALLBACK, due=10.0), 0), (Due(), 10)], 10, transition.CollectFallback),
         ([(Call(approval=True), 0)], 0, transition.AskApproval),
         ([ASKED, (Stopped(), 1), (Decided(), 2)], 2, transition.Finished),
@@ -114,3 +118,20 @@ ASKED = (Wait(reason=ESCALATION, due=10.0), 0)
 )
 def test_the_next_action_follows_from_the_journal_and_from_when_its_facts_were_stored(journal, now, action):
     assert type(next_action(step_with(*journal), contract("a", "test.ask"), now)) is action
+
+
+def test_every_decision_has_a_label_that_teams_are_denied_and_the_last_is_kept_for_a_rejection():
+    step, retry = step_with(), Decision(action="retry", by="a")
+
+    def ask_and_answer(decision):
+        if not step.wait:
+            step.add(dataclasses.replace(step.draft("parked", ASKED[0]), seq=step.last_seq + 2))
+        answer = through_the_wire(draft_decision(step, step.wait, decision))
+        step.add(dataclasses.replace(answer, seq=step.last_seq + 1))
+
+    for _ in range(len(DECISION_LABELS) - 1):
+        ask_and_answer(retry)
+    with pytest.raises(Refusal, match="99 decisions, and takes only a rejection"):
+        ask_and_answer(retry)
+    ask_and_answer(Decision(action="reject", by="a"))
+    assert sorted(fact.address.label for fact in step.journal if fact.entry == Decided()) == sorted(DECISION_LABELS)

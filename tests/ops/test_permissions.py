@@ -40,7 +40,7 @@ from handfast.ops.permissions import Permissions
 from handfast.ops.prune import Pruner
 from handfast.registry.store import Deployment
 
-from support import settled, step_when, until
+from support import ROOT, settled, step_when, until
 from support.events import Answer, Ask, Left, Middle, Right
 from support.openai_server import says
 
@@ -165,6 +165,26 @@ async def test_a_team_that_takes_an_agent_over_is_given_its_first_name(stack):
     await stack.spawn(str(stack.folder / "app.py"))
     for done in (from_files, await stack.cli("admin", "permissions", "new")):
         assert f"{stack.settings['namespace']}.run.*.*.spare.*.*" in done.json["publish"]["allow"]
+
+
+async def test_the_command_allows_the_sidecar_api_only_if_asked_and_stops_only_of_agents_that_read_no_request(stack):
+    (stack.folder / "app.py").write_text(
+        'from handfast import *\nclass Go(Event, name="test.ask"): pass\nclass No(AgentError, code="NO"): pass\n'
+        '@agent(owner="a", errors={No: Fallback("between")})\ndef start(go: Go) -> None: ...\n'
+        '@agent(owner="b", subscribe=False, errors={No: Fallback("support")})\ndef between(go: Go) -> None: ...\n'
+        '@agent(owner="c")\ndef apart(go: Go) -> None: ...\n'
+    )
+    namespace, files = stack.settings["namespace"], ("app.py", ROOT / "examples/typescript/support.contract.json")
+    calling, apart, *refused = await asyncio.gather(
+        stack.cli("admin", "permissions", "a", *files),
+        stack.cli("admin", "permissions", "c", *files, "--sidecar"),
+        stack.cli("admin", "permissions", "--role", "gateway", "--sidecar"),
+        stack.cli("admin", "permissions", "shop", *files, "--publishes", "test.ask", "--sidecar"),
+    )
+    stops = [[one for one in done.json["publish"]["allow"] if ".stop." in one] for done in (calling, apart)]
+    assert stops == [[f"{namespace}.run.*.stop.support.*.*"], []]
+    assert [f"{namespace}.desk.*" in done.json["subscribe"]["allow"] for done in (calling, apart)] == [False, True]
+    assert [done.status for done in refused] == [2, 2]
 
 
 async def test_a_team_is_refused_anothers_outcome_contract_and_decision(user):

@@ -53,19 +53,22 @@ export async function serve(contract: Contract, handler: Handler): Promise<void>
     user,
     pass,
     tls: caFile ? { caFile } : undefined,
+    inboxPrefix: `_INBOX.${namespace}.agent`,
     maxReconnectAttempts: -1,
     reconnectTimeWait: 250,
   };
   const connection = await patiently(() =>
-    connect({ servers: HANDFAST_URL.split(","), pingInterval: 2000, inboxPrefix: `_INBOX.${namespace}`, ...options }),
+    connect({ servers: HANDFAST_URL.split(","), pingInterval: 2000, ...options }),
   );
   const log = await openLog(connection, namespace);
   const ajv = new Ajv2020({ strict: false, useDefaults: true, validateFormats: false });
 
   async function desk(question: string, request: object) {
-    const answer = (
-      await connection.request(`${namespace}.desk.${question}`, JSON.stringify(request), { timeout: 30_000 })
-    ).json<any>();
+    const asked = connection.request(`${namespace}.desk.${question}`, JSON.stringify(request), { timeout: 30_000 });
+    const reply = await asked.catch((error) => {
+      throw new Error(`${error.message}. Start a Python service whose NATS user has permissions made with --sidecar.`);
+    });
+    const answer = reply.json<any>();
     if (answer.refused || answer.unavailable)
       throw answer.refused ? new Refused(answer.refused) : new Error(answer.unavailable);
     return answer;
