@@ -16,6 +16,8 @@ serviceAccount:
 nats:
   url: tls://nats:4222
   namespace: handfast
+  # Each node's monitoring URL, such as http://nats-0.nats-headless:8222, by which a process sees that the node syncs.
+  monitors: []
   # A secret whose ca.crt signed the servers' certificates. Empty: the system's authorities.
   caSecret: ""
 

@@ -31,6 +31,7 @@ x-node: &node
 
 x-mesh: &mesh
   HANDFAST_URL: nats://nats-1:4222,nats://nats-2:4222,nats://nats-3:4222
+  HANDFAST_MONITOR: http://nats-1:8222,http://nats-2:8222,http://nats-3:8222
   OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
 
 x-service: &service

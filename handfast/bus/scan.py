@@ -1,7 +1,7 @@
 """Reads a long stretch of a stream in order, many times faster than a request for each message.
 
 Any node that has a copy may send a batch. A copy can be behind, but it never has a gap, so only the leader is believed
-that nothing more follows. The leader also serves a stream or a NATS user of release 0.2.0, which has no batches.
+that nothing more follows. The leader also serves a team's user, which may not ask for batches, and an older stream.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from handfast.bus.wire import Received
 from handfast.contracts.exceptions import BusUnavailable
 
 _IN_A_BATCH, _BYTES_IN_A_BATCH, _READS_AT_ONCE = 256, 2 * 1024 * 1024, 64
-_SECONDS_WITHOUT_BATCHES = 60
+_SECONDS_WITHOUT_BATCHES = 600
 _PLACE = re.compile(r"Nats-Subject: (\S+)\r\nNats-Sequence: (\d+)\r\nNats-Time-Stamp: (\S+)\r\n")
 
 

@@ -50,6 +50,8 @@ _LONGEST_TAIL = 2000
 """A search that had to fold in more facts than this stores the result, since no service seems to."""
 _MOST_FACTS_HELD = 20_000
 _PAGES_AT_ONCE, _RUNS_IN_A_TURN = 8, 64
+_RUNS_IN_HAND = 256
+"""With many more trees than this in memory, the garbage collector takes most of the time."""
 _SECONDS_BETWEEN_ROUNDS, _SECONDS_BETWEEN_LOOKS, _SECONDS_AFTER_A_REFUSAL = 0.5, 3.0, 60.0
 _DAMAGED = "the index of runs is damaged. Rebuild it with `handfast admin reindex`."
 
@@ -246,6 +248,9 @@ class RunIndex:
     async def _fold(self, end: int) -> None:
         changed: dict[str, None] = {}
         async for facts in self._log.scan(self._through + 1, end):
+            if len(changed) > _RUNS_IN_HAND:
+                await self._summarise(changed)
+                changed = {}
             for fact in facts:
                 run = fact.address.run
                 if run not in self._open and run not in changed and fact.address.is_root and not fact.is_malformed:

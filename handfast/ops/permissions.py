@@ -22,7 +22,6 @@ from handfast.settings import UNNAMED
 Role = Literal["gateway", "operator", "admin"]
 
 _MOST_FALLBACKS_IN_A_STEP = 16
-_INDEX = "_index"
 
 
 class Permissions:
@@ -75,7 +74,7 @@ class Permissions:
         ns, allow = self._ns, self._reading()
         allow += [f"{ns}.run.*.{kind}.*.*.*" for kind in ("to", "answer", "stop")]
         allow += [f"{ns}.run.*.*._root.*.*", f"{ns}.run.*.out._later.*.*", f"{ns}.table.>"]
-        allow += [*self._indexing(), *(f"$JS.API.DIRECT.GET.{ns}_{part}" for part in ("log", "table"))]
+        allow += [f"$JS.API.DIRECT.GET.{ns}_{part}" for part in ("log", "table")]
         if role != "gateway":  # Retiring and promoting, and failing what a retired agent leaves behind.
             allow += [f"{ns}.registry.>", f"{ns}.run.*.*.*.*._failed"]
             allow += [f"$JS.API.CONSUMER.LIST.{self._log}", f"$JS.API.CONSUMER.DELETE.{self._log}.*"]
@@ -91,6 +90,7 @@ class Permissions:
         return [
             *(f"$JS.API.STREAM.{verb}.{stream}" for verb in ("INFO", "MSG.GET") for stream in self._streams),
             "$JS.API.INFO",
+            "$SYS.REQ.SERVER.PING.JSZ",  # It shows whether the server syncs, and is answered only if it is imported.
             f"$JS.API.CONSUMER.INFO.{self._log}.*",
             f"$JS.API.STREAM.CREATE.{self._ns}_presence",
             f"$O.{self._ns}_blobs.*.*",
@@ -107,15 +107,10 @@ class Permissions:
             f"{ns}.run.*.answer.*.*.{WAKE_LABEL}",
             f"{ns}.table.budget.*",
             f"{ns}.table.usage.>",
+            f"{ns}.table.index.>",
             *(f"{ns}.desk.{question}" for question in QUESTIONS),
             f"_INBOX.{ns}.*.*",  # A ping is answered there. Every other answer goes to a longer subject.
-            *self._indexing(),
         ]
-
-    def _indexing(self) -> list[str]:
-        """Return what it takes to keep the index of runs, which follows the log through a consumer of its own."""
-        consumer = f"$JS.API.CONSUMER.DELETE.{self._log}.{_INDEX}"
-        return [f"{self._ns}.table.index.>", consumer, *self._consuming([_INDEX])]
 
     def _of_agent(self, contract: Contract) -> list[str]:
         ns, name = self._ns, contract.name

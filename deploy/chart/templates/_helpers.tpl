@@ -62,6 +62,9 @@ envFrom:
 env:
   - {name: HANDFAST_URL, value: {{ quote .root.Values.nats.url }}}
   - {name: HANDFAST_NAMESPACE, value: {{ quote .root.Values.nats.namespace }}}
+  {{- with .root.Values.nats.monitors }}
+  - {name: HANDFAST_MONITOR, value: {{ join "," . | quote }}}
+  {{- end }}
   {{- if .root.Values.nats.caSecret }}
   - {name: HANDFAST_TLS_CA, value: /etc/handfast/ca/ca.crt}
   {{- end }}
