@@ -15,10 +15,13 @@ logger = logging.getLogger("handfast")
 TOO_MANY_CONSUMERS = 10026
 _TOO_MANY_STREAMS = 10027
 _NAME_IN_USE = 10058
+_SUBJECTS_IN_USE = 10065
 _NOT_A_CLUSTER = 10074
 _SIZE_REQUIRED = 10113
 _NO_SUCH_TIER = 10120
 _SIZE_TOO_LARGE = 10122
+
+WAIT_FOR_THE_UPGRADE = "Wait for `handfast admin upgrade` to end, or run it again if it was interrupted."
 
 _SHARES = {"log": 0.2, "blobs": 0.2, "table": 0.1, "registry": 0.02}
 """Where sizes are required, a mesh takes about half of the account, and leaves the rest to the user's other streams."""
@@ -52,7 +55,8 @@ async def create_stream(connection: Connection, config: dict[str, Any]) -> None:
     except NotPermitted:
         raise NotPermitted(
             f"the stream {name} does not exist, and this NATS user has no permission to create it. "
-            "Have an administrator run `handfast admin streams`, or check HANDFAST_NAMESPACE."
+            "Have an administrator run `handfast admin streams`, or check HANDFAST_NAMESPACE. "
+            "If the log is being rebuilt, `handfast admin upgrade` must end first."
         ) from None
     if connection.is_clustered and not chosen and creation.config["num_replicas"] == 1 and not creation.is_presence:
         logger.warning("%s has only one copy, because the NATS account allows no stream with three", name)
@@ -81,6 +85,8 @@ class _Creation:
         return False
 
     def fix_for(self, error: Refused) -> str:
+        if error.code == _SUBJECTS_IN_USE:
+            return f"Either the log is being rebuilt, or HANDFAST_NAMESPACE is taken. {WAIT_FOR_THE_UPGRADE}"
         if error.code == _TOO_MANY_STREAMS:
             return "A mesh needs five streams. Remove others, or raise the NATS account's max_streams."
         if error.code in (_NOT_A_CLUSTER, _NO_SUCH_TIER):

@@ -28,12 +28,17 @@ def is_in_the_new_format(file: IO[bytes]) -> bool:
     return _NEW_FORMAT in file.read(_ROOM_FOR_FRAMING)
 
 
-async def save(connection: Connection, stream: str, file: IO[bytes]) -> dict[str, Any]:
-    """Write a stream to a file, without its consumers, and return its `config` and `state`."""
+async def save(connection: Connection, stream: str, file: IO[bytes], *, with_consumers: bool = False) -> dict[str, Any]:
+    """Write a stream to a file, and return its `config` and `state`."""
     chunks: asyncio.Queue[Received] = asyncio.Queue()
     inbox, epoch = connection.listen(connection.new_inbox(), chunks.put_nowait), connection.epoch
     try:
-        request = {"deliver_subject": inbox.subject, "no_consumers": True, "chunk_size": _CHUNK, "jsck": True}
+        request = {
+            "deliver_subject": inbox.subject,
+            "no_consumers": not with_consumers,
+            "chunk_size": _CHUNK,
+            "jsck": True,
+        }
         info = await connection.ask_once(
             f"$JS.API.STREAM.SNAPSHOT.{stream}", json.dumps(request).encode(), _LONGEST_RESTORE
         )

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from handfast.bus import durability
 from handfast.bus.account import keep_consumers_within
 from handfast.bus.connection import REQUEST_TIMEOUT, Connection
-from handfast.bus.creation import TOO_MANY_CONSUMERS, create_stream
+from handfast.bus.creation import TOO_MANY_CONSUMERS, WAIT_FOR_THE_UPGRADE, create_stream
 from handfast.bus.freshness import Freshness
 from handfast.bus.refusals import NoRoomForStream, Refused, TooFewNodes
 from handfast.bus.versions import Version, check_version
@@ -24,6 +24,8 @@ from handfast.contracts.exceptions import BusError, BusUnavailable, StoreReplace
 
 FORMAT = "1"
 """The format of the streams themselves. Each fact and each record also names its own."""
+BEING_REBUILT = "none (`handfast admin upgrade` is rebuilding it, and must be run again if it was interrupted)"
+"""This stands in for the log's format meanwhile. Release 0.2.0 prints it when it refuses to start."""
 _NO_MESSAGE = 10037
 _INVALID_CONFIG = 10052
 NO_STREAM = 10059
@@ -103,6 +105,8 @@ class Stream:
         self._clock_offset, self.stored_config = timestamp(info["ts"]) - time.monotonic(), info["config"]
         metadata = info["config"].get("metadata", {})
         found, self._identity = metadata.get("format"), metadata.get("identity")
+        if found == BEING_REBUILT:
+            raise BusError(f"the stream {self.name} is being rebuilt. {WAIT_FOR_THE_UPGRADE}")
         if found != FORMAT:
             raise BusError(
                 f"the stream {self.name} is in format {found}, and this release reads format {FORMAT}. "

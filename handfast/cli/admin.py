@@ -25,6 +25,7 @@ from handfast.ops.backup import restore as restore_backup
 from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions, Role
 from handfast.ops.sizes import NO_LIMIT, update_streams
+from handfast.ops.upgrade import upgrade_store
 from handfast.settings import Settings
 
 admin = App(
@@ -65,11 +66,10 @@ async def streams(*, replicas: int | None = None, max_size: str | None = None, j
 async def upgrade() -> None:
     """Bring a store that an older release created up to date. It is safe to repeat, and to interrupt.
 
+    A log of release 0.2.0 is rebuilt, so that runs can be erased. Stop the services for that.
     A flow that an older release began needs no command: it is migrated when it is next woken.
     """
-    async with Mesh() as mesh:
-        changes = await mesh.bus.log.upgrade() + await mesh.bus.blobs.upgrade()
-    print("\n".join(changes) or "The store is up to date.")
+    await upgrade_store(Settings.load(), print)
 
 
 @admin.command

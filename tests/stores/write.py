@@ -94,4 +94,5 @@ async def main(version, checkout=TESTS.parent):
                 process.wait()
 
 
-asyncio.run(main(*sys.argv[1:]))
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

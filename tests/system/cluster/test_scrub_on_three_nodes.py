@@ -1,7 +1,8 @@
-"""After a scrub, no node of a cluster has a file with what was removed."""
+"""After a scrub, no node of a cluster has a file with what was removed. An old log is rebuilt so that it can be."""
 
 import asyncio
 import itertools
+import sys
 
 import pytest
 from nodes import Cluster
@@ -11,7 +12,8 @@ from handfast.contracts.exceptions import Refusal
 
 from support import Stack, until
 from support.erasing import EVERYTHING, RUN, VALUE, erase_the_customer, found_in, messages, store_the_customer
-from teams import lines
+from support.upgrading import KILLED_AFTER, everything_in
+from teams import lines, parked
 
 
 @pytest.fixture
@@ -91,3 +93,38 @@ async def test_overwriting_outlasts_its_leader_and_an_offline_node_is_refused(cl
         await admin.mesh.publish(lines.Entry(account="other", number=0))
         with pytest.raises(Refusal, match=f"{leader.config['server_name']} is offline"):
             await scrub.refuse_unless_erasable(bus)
+
+
+@pytest.mark.timeout(900)
+async def test_a_log_that_denies_deleting_is_rebuilt_wherever_that_is_killed(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
+    agents = (parked.check, parked.joined, parked.last)
+
+    async def what_is_kept():
+        """A cluster restores a consumer at its first unacknowledged fact, and delivers the later ones again."""
+        kept = await everything_in(log)
+        return kept._replace(consumers={name: place[:2] for name, place in kept.consumers.items()})
+
+    async with stack_of(cluster, tmp_path, "anything") as stack:
+        log = stack.mesh.bus.log.stream
+        async with stack.service(*agents):
+            await parked.park(stack.mesh, until)
+        before = await what_is_kept()
+        for steps in itertools.count(1):
+            await log.change(deny_delete=True)
+            killed = stack.start(steps, program=[sys.executable, "-c", KILLED_AFTER], nats_user="admin")
+            if await asyncio.to_thread(killed.wait):
+                assert killed.returncode == -9, killed.log.read_text()
+                await stack.mesh.bus.presence.stream.purge(filter="handfast.alive.>")  # The lock would soon expire.
+                done = await stack.cli("admin", "upgrade", nats_user="admin")
+                assert done.status == 0, (steps, done.err)
+            assert await what_is_kept() == before, steps
+            if killed.returncode == 0:
+                break
+        assert steps > 10
+        assert {len(one["cluster"]["replicas"]) for one in await log.consumers() if "~" in one["name"]} == {2}
+        await start_again(cluster.nodes[int((await log.info())["cluster"]["leader"][-1])])
+        assert (await everything_in(log)).messages == before.messages
+        (tmp_path / "go").touch()
+        await stack.serve(*agents)
+        assert await parked.finish(stack.mesh) == parked.SIZES
