@@ -14,6 +14,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import logging
 import math
 import os
 import secrets
@@ -27,6 +28,8 @@ from handfast.bus.connection import Refused
 from handfast.bus.stream import Message, Stream, timestamp
 from handfast.bus.wire import header
 from handfast.contracts.exceptions import Refusal, StoreFull
+
+logger = logging.getLogger("handfast")
 
 # These are constants of nats-server.
 _LARGEST_BLOCK = 8 * 2**20
@@ -211,11 +214,12 @@ def _awaits_a_new_index(info: dict[str, Any]) -> bool:
     if not (gaps := state["last_seq"] - state["messages"]):  # Nothing was ever removed from it.
         return False
     if max(state.get("num_subjects", 0), gaps) > _LARGEST_INDEX:
-        raise Refusal(
-            f"the data is overwritten, but the server's index of {info['config']['name']} may still hold the ids of "
-            "the runs. At this size the server keeps that file for as long as it has the stream's very first message. "
-            "Prune the oldest runs, and try again."
+        logger.warning(
+            "the data is overwritten, but the server's index of %s may hold the ids of the runs until each node has "
+            "been restarted. That is so for a stream of this size until its very first message is pruned.",
+            info["config"]["name"],
         )
+        return False
     return timestamp(info["ts"]) - timestamp(info["created"]) > _INDEX_FIRST_WRITTEN_AFTER
 
 
