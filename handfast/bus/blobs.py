@@ -193,9 +193,14 @@ class Blobs:
         return True
 
     async def _describe(self, info: dict[str, Any], after: int, headers: str = "") -> int | None:
-        """Replace an object's metadata, if that is still the message at `after`, and return the new sequence."""
+        """Add a version of an object's metadata, if the last is still at `after`, and return the new sequence.
+
+        The earlier versions stay until the object is pruned. They name its run, and erasing could not overwrite them
+        on the disk once they had been rolled up.
+        """
+        headers += _ROLLUP if info.get("description") == _PRUNING else ""
         subject, data = self._meta(info["name"]), json.dumps(info | {"mtime": datetime.now(UTC).isoformat()})
-        return await self.stream.write(subject, data.encode(), _ROLLUP + headers, guard=subject, after=after)
+        return await self.stream.write(subject, data.encode(), headers, guard=subject, after=after)
 
     async def size_of(self, name: str, *, renew: bool = False) -> int | None:
         """Return the size of a whole object, or None. With `renew`, a prune that has begun will not remove it."""
@@ -228,12 +233,12 @@ class Blobs:
 
     async def older_than(self, moment: float) -> dict[str, list[StoredObject]]:
         """Return the objects that were stored before `moment`, by run. Those that belong to no run are left out."""
-        found: dict[str, list[StoredObject]] = {}
+        found: dict[str, dict[str, StoredObject]] = {}
         async for meta in self.stream.walk(f"$O.{self._bucket}.M.*", end=await self.stream.first_since(moment) - 1):
             name = (info := _parse(meta.data)).get("name", "")
             if is_run_token(run := name.partition("/")[0]) and meta.subject == self._meta(name):
-                found.setdefault(run, []).append(StoredObject(meta.at, meta.seq, info))
-        return found
+                found.setdefault(run, {})[name] = StoredObject(meta.at, meta.seq, info)
+        return {run: list(objects.values()) for run, objects in found.items()}
 
     async def names_by_run(self) -> dict[str, list[str]]:
         """Return the names of each run's objects. This reads no message, so it is quick in a large store."""

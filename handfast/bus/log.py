@@ -208,14 +208,16 @@ class Log:
 
     async def _append(self, fact: Fact, after: int) -> Written:
         address, moved = fact.address, None
+        # A run has one root, whether it was published or began with a call.
+        journal = matching(address.run, agent=ROOT) if address.is_root else address.journal
         if self._is_too_large(fact):
+            if standing := await self._first_after(journal, after):
+                return Written(standing, False)
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
             moved, fact.data = fact.data, b""
         elif type(fact.data) is JsonWithBlobs:  # A fact is cached, and must not keep its attachments in memory.
             fact.data = bytes(fact.data)
         traces.stamp(address.run, fact.attributes)
-        # A run has one root, whether it was published or began with a call.
-        journal = matching(address.run, agent=ROOT) if address.is_root else address.journal
         try:
             seq = await self.stream.write(
                 address.subject(self.prefix),
@@ -241,10 +243,8 @@ class Log:
                 raise NotFound(f"run {address.run} has been pruned or erased.")
             return await self._append(fact, last.seq) if last.is_malformed else Written(last, False)
         # The fact is ours if an earlier try was stored and only its acknowledgement was lost.
-        ours = standing.attributes == fact.attributes
-        if not ours and fact.is_large:
-            await self._blobs.discard(fact.attributes["dataref"])
-        return Written(standing, ours)
+        # A loser's blob stays with the run, since erasing could not overwrite one that had been removed.
+        return Written(standing, standing.attributes == fact.attributes)
 
     async def append_all(self, facts: Sequence[Fact]) -> None:
         """Store drafts that each begin a journal, unless they are stored. This is much quicker than one at a time."""

@@ -34,12 +34,17 @@ def crash_at(monkeypatch, stream, method, number):
     monkeypatch.setattr(stream, method, dying)
 
 
+async def subjects_and_chunks(stream):
+    """An object has one subject for its chunks, and one for the versions of its metadata."""
+    return (await stream.info())["state"]["num_subjects"], len([chunk async for chunk in stream.walk("$O.*.C.*")])
+
+
 async def test_racing_writers_leave_one_copy_that_any_nats_client_reads(stack, mesh):
     async with Mesh(**stack.settings) as other:
         puts = [one.bus.attachments.put("r", DATA) for one in (mesh, other) * 4]
         assert await asyncio.gather(*puts) == [SHA256] * 8
     assert await mesh.bus.attachments.get("r", SHA256) == DATA
-    assert (await mesh.bus.blobs.stream.info())["state"]["messages"] == 4 + 1
+    assert await subjects_and_chunks(mesh.bus.blobs.stream) == (2, 4)
     name = mesh.bus.blobs.stream.name
     plain = ObjectStore(name.removeprefix("OBJ_"), name, mesh.bus.connection.client.jetstream())
     assert (await plain.get_info(f"r/sha256-{SHA256}")).chunks == 4
@@ -69,7 +74,7 @@ async def test_a_put_goes_on_from_a_crash_and_pruning_finds_what_that_left(mesh,
             await mesh.bus.attachments.get(run, SHA256)
     await blobs.purge((await blobs.older_than(2**40))["abandoned"])
     assert await mesh.bus.attachments.get("r", await mesh.bus.attachments.put("r", DATA)) == DATA
-    assert (await blobs.stream.info())["state"]["messages"] == 4 + 1
+    assert await subjects_and_chunks(blobs.stream) == (2, 4)
 
 
 async def test_pruning_takes_nothing_from_a_new_run_with_an_old_id(mesh, monkeypatch):

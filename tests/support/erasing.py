@@ -34,8 +34,8 @@ def found_in(folder):
 async def store_the_customer(mesh):
     bus = mesh.bus
     await mesh.publish(lines.Entry(account=TEXT, number=0), run_id=RUN)
-    objects = await bus.connection.client.jetstream().object_store(f"{bus.settings.namespace}_blobs")
-    await objects.put(f"{RUN}/large", os.urandom(150_000) + FILE.encode())
+    name = await bus.blobs.put(RUN, os.urandom(150_000) + FILE.encode())
+    await bus.blobs.size_of(name, renew=True)
     await bus.table.put(f"test.{KEY}", b"1")
     await bus.table.put("test.shared", VALUE.encode())
 
