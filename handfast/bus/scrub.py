@@ -147,7 +147,7 @@ async def scrub(bus: Bus) -> None:
     """
     began, streams = time.monotonic(), _streams_with_data(bus)
     await _move_rows_to_new_blocks(bus.table.stream, streams[bus.table.stream], bus.blobs.largest_body)
-    with_an_old_index = [stream for stream in streams if not await _remove_index(stream)]
+    with_an_old_index = [stream for stream in streams if not await _remove_index(stream, streams[stream])]
     if replicated := [stream for stream in streams if copies.is_replicated(await stream.info())]:
         await _compact_raft_logs({stream: streams[stream] for stream in replicated})
         began = time.monotonic()  # Only now is every node known to have overwritten its messages.
@@ -199,13 +199,20 @@ async def _write_again(table: Stream, row: Message) -> None:
             raise
 
 
-async def _remove_index(stream: Stream) -> bool:
+async def _remove_index(stream: Stream, subject: str) -> bool:
     """Purge what lies before the first message, which is nothing. Return False if the server would ignore that."""
-    while (first := (await stream.bounds())[0]) > 1:
+    while True:
+        first, last = await stream.bounds()
+        if first <= 1:
+            break
+        if first > last:  # The server would remove the files of an empty stream only in the background.
+            await stream.connection.jetstream(subject, b"")
+            continue
         await stream.connection.api(f"STREAM.PURGE.{stream.name}", {"seq": first})
         if (await stream.bounds())[0] == first:  # The server also ignores a purge that the first message has passed.
-            return True
-    return first == 0
+            break
+    await stream.connection.api(f"STREAM.PURGE.{stream.name}", {"filter": subject})
+    return first != 1
 
 
 def _awaits_a_new_index(info: dict[str, Any]) -> bool:
