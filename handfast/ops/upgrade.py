@@ -37,7 +37,6 @@ _SIZE_REQUIRED = 10113
 _RESTORE_ABANDONED_WITHIN = 7
 """The server gives a restore up after five seconds without a chunk, and then deletes the stream of that name."""
 _BETWEEN_LOOKS = 0.2
-_OF_THE_STATE = ("messages", "first_seq", "last_seq")
 _MOST_NAMED = 5
 
 
@@ -242,8 +241,9 @@ class _Rebuild:
             await stream.delete()
 
 
-def _summary(state: dict[str, Any]) -> list[int]:
-    return [state[name] for name in _OF_THE_STATE]
+def _summary(state: dict[str, Any]) -> tuple[int, int, int]:
+    """A stream that was never written to begins at 0, and may begin at 1 once it is restored."""
+    return state["messages"], max(state["first_seq"], 1), state["last_seq"]
 
 
 @contextlib.contextmanager

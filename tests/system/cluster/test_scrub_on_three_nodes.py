@@ -95,6 +95,23 @@ async def test_overwriting_outlasts_its_leader_and_an_offline_node_is_refused(cl
             await scrub.refuse_unless_erasable(bus)
 
 
+@pytest.mark.timeout(400)
+async def test_a_log_is_rebuilt_with_its_gaps_on_every_node(cluster, tmp_path):
+    async with stack_of(cluster, tmp_path, "anything") as stack:
+        log = stack.mesh.bus.log.stream
+        for published, pruned in (("", ""), ("abcde", "ace"), ("", "bd")):
+            for run in published:
+                await stack.mesh.publish(parked.Ask(how="finished"), run_id=run)
+            for run in pruned:
+                await log.purge(filter=f"handfast.run.{run}.>")
+            before = await messages(log), (await log.bounds())[1]
+            await log.change(deny_delete=True)
+            done = await stack.cli("admin", "upgrade", nats_user="admin")
+            assert "has been rebuilt" in done.out, done.err
+            await start_again(cluster.nodes[int((await log.info())["cluster"]["leader"][-1])])
+            assert (await messages(log), (await log.bounds())[1]) == before
+
+
 @pytest.mark.timeout(900)
 async def test_a_log_that_denies_deleting_is_rebuilt_wherever_that_is_killed(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))

@@ -48,7 +48,7 @@ async def test_the_log_is_rebuilt_as_it_was_and_its_runs_go_on(old, server):
         for run in ("middle", "kept", "end"):
             await new.mesh.publish(parked.Ask(how="finished"), run_id=run)
         for run in ("middle", "end"):
-            await bus.log.purge(filter=matching(run).subject(bus.log.prefix))
+            await log.purge(filter=matching(run).subject(bus.log.prefix))
         await log.change(max_bytes=50_000_000)
         await bus.log.upgrade()
         restart(server)  # After a purge, the server miscounts what its consumers have left.
@@ -65,6 +65,21 @@ async def test_the_log_is_rebuilt_as_it_was_and_its_runs_go_on(old, server):
         await scrub.refuse_unless_erasable(bus)
         await finish_the_parked_runs(new)
         await new.mesh.run("kept").result(parked.Done, timeout=60)
+
+
+@pytest.mark.parametrize("pruned", [0, 3])
+async def test_an_empty_log_is_rebuilt(old, server, pruned):
+    assert (await old.cli("runs")).status == 0
+    async with Stack(old.folder, url=server.url) as new:
+        log = new.mesh.bus.log.stream
+        for _ in range(pruned):
+            await new.mesh.publish(parked.Ask(how="finished"))
+        await log.purge(filter="handfast.run.>")
+        done = await new.cli("admin", "upgrade", bus_timeout=3)
+        assert done.status == 0, done.err
+        await scrub.refuse_unless_erasable(new.mesh.bus)
+        await new.mesh.publish(parked.Ask(how="finished"))
+        assert [fact.seq for fact in await new.facts()] == [pruned + 1]
 
 
 async def test_the_rebuild_waits_until_the_services_are_stopped(old, server):
