@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 from collections.abc import Iterable, Mapping
+from urllib.parse import parse_qsl, urlencode
 
 from handfast.contracts.exceptions import UsageError
 
@@ -53,12 +53,13 @@ def as_pairs(labels: Labels) -> str:
 
 
 def to_text(labels: Labels) -> str:
-    return json.dumps(labels, separators=(",", ":"))
+    """Return labels as a URL's query has them. Unlike JSON, that seldom has to be escaped in a header."""
+    return urlencode(labels, errors="surrogatepass")
 
 
 def from_text(text: str | None) -> dict[str, str]:
     """Read stored labels. Another program may have written something else there, and the run then has none."""
     if text:
-        with contextlib.suppress(ValueError, RecursionError, UsageError):
-            return checked(json.loads(text))
+        with contextlib.suppress(ValueError, UsageError):
+            return checked(dict(parse_qsl(text, errors="surrogatepass", max_num_fields=MOST_LABELS)))
     return {}

@@ -124,6 +124,8 @@ class Eraser:
         """Return the record, and the runs that stay because they had not come to rest within `wait` seconds."""
         await scrub.refuse_unless_erasable(self._bus)
         record = _Record(id=secrets.token_hex(6), time=moment(self._log.now()), by=storable(by, 200))
+        async with PruneLock(self._bus):  # Whoever may not erase, or not now, finds out before anything is cancelled.
+            pass
         await self._bring_to_rest(runs, Order(by=record.by, reason="the run is being erased"), wait)
         left: list[Summary] = []
         async with PruneLock(self._bus) as lock:

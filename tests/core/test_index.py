@@ -88,6 +88,11 @@ def test_a_label_that_is_not_allowed_is_refused_with_the_reason(pairs, said):
         labels.from_pairs(pairs)
 
 
-@pytest.mark.parametrize("stored", ["[1]", "{", '{"a": 1}', "[" * 100_000, None])
+@given(st.dictionaries(st.sampled_from("kl"), st.text("a +%&=;\n\0é\ud800", min_size=1)))
+def test_labels_are_read_as_they_were_written(given):
+    assert labels.from_text(labels.to_text(given)) == given
+
+
+@pytest.mark.parametrize("stored", ["[1]", "a=", '{"a": 1}', "a=%ff", "a=1&" * 100_000, None], ids=range(6))
 def test_labels_that_another_program_wrote_wrongly_are_none(stored):
     assert labels.from_text(stored) == {}
