@@ -83,7 +83,19 @@ class Permissions:
             allow += [f"$JS.API.STREAM.{verb}.{stream}" for verb in verbs for stream in self._streams]
             allow += [f"$JS.SNAPSHOT.{verb}.{stream}.>" for verb in ("ACK", "RESTORE") for stream in self._streams]
             allow += [f"$JS.API.CONSUMER.CREATE.{self._log}.*", f"{ns}.alive._prune", f"{ns}.stored._pruned"]
+            allow += self._scrubbing() + self._rebuilding_the_log()
         return self._block(allow, [], [])
+
+    def _scrubbing(self) -> list[str]:
+        """Erasing marks the end of the log, and asks each node how far it has come through a short-lived consumer."""
+        streams = (f"{self._ns}_table", f"OBJ_{self._ns}_blobs")
+        probes = [f"$JS.API.CONSUMER.{verb}.{stream}.*" for verb in ("CREATE", "DELETE") for stream in streams]
+        return [f"{self._ns}.run._scrub", *probes]
+
+    def _rebuilding_the_log(self) -> list[str]:
+        """`handfast admin upgrade` keeps a copy of the log in a stream of its own meanwhile."""
+        verbs = ("CREATE", "INFO", "MSG.GET", "DELETE")
+        return [f"{self._ns}.upgrade.>", *(f"$JS.API.STREAM.{verb}.{self._ns}_upgrade" for verb in verbs)]
 
     def _reading(self) -> list[str]:
         """And what anybody may have to write: attachments, large data, and the list of live replicas."""

@@ -9,6 +9,7 @@ from nodes import Cluster
 
 from handfast.bus import scrub
 from handfast.contracts.exceptions import Refusal
+from handfast.ops.permissions import Permissions
 
 from support import Stack, until
 from support.erasing import EVERYTHING, RUN, VALUE, erase_the_customer, found_in, messages, store_the_customer
@@ -18,7 +19,7 @@ from teams import lines, parked
 
 @pytest.fixture
 async def cluster(nats_program, tmp_path):
-    admin = {"user": "admin", "password": "p"}
+    admin = {"user": "admin", "password": "p", "permissions": Permissions("handfast").of_role("admin")}
     async with Cluster(nats_program, tmp_path / "nodes", [admin, {"user": "anything", "password": "p"}]) as cluster:
         yield cluster
 
