@@ -19,7 +19,7 @@ import httpx
 import psutil
 from rig import Rig, measure
 
-from handfast import AgentError, Escalate, Event, Mesh, agent
+from handfast import AgentError, Escalate, Event, Mesh, Service, agent
 from handfast.core.facts import digest
 from handfast.ops.erase import Eraser
 from handfast.ops.prune import Pruner
@@ -49,8 +49,15 @@ async def fill(rig, runs):
     async def dispute(number):
         await rig.mesh.publish(Disputed(is_hopeless=bool(number % 2)), labels={"region": f"R-{number % 4}"})
 
-    await rig.serve("stored.py:disputes")
+    async with Service(disputes, url=rig.server.url):
+        pass
     await rig.fill(runs, run_id, dispute)
+    async with Service(disputes, url=rig.server.url):
+        while (await rig.mesh.agents())[0].backlog:
+            await asyncio.sleep(0.1)
+
+
+async def reindex(rig, _):
     began = time.perf_counter()
     count = await rig.mesh.index.rebuild()
     print(f"rebuilding the index: {count / (time.perf_counter() - began):,.0f} runs/s")
@@ -141,7 +148,7 @@ async def main(parts, runs, folder):
 
 
 if __name__ == "__main__":
-    known = {part.__name__: part for part in (fill, search, throughput, erase, prune)}
+    known = {part.__name__: part for part in (fill, reindex, search, throughput, erase, prune)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=known, default=list(known))
     parser.add_argument("--runs", type=int, default=1_000_000)
