@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 import uuid
 from typing import Any
 
+from handfast.bus.refusals import Refused
 from handfast.bus.stream import Stream
 from handfast.contracts.exceptions import Refusal
 
@@ -72,5 +74,6 @@ async def _look_at_any_copy(stream: Stream) -> tuple[str, int]:
     }
     request = {"stream_name": stream.name, "config": config}
     probe = await stream.connection.api(f"CONSUMER.CREATE.{stream.name}.{name}", request)
-    await stream.connection.send(f"$JS.API.CONSUMER.DELETE.{stream.name}.{name}")
+    with contextlib.suppress(Refused):  # It may be gone already.
+        await stream.connection.api(f"CONSUMER.DELETE.{stream.name}.{name}")
     return probe["cluster"]["leader"], probe["delivered"]["stream_seq"]

@@ -86,7 +86,7 @@ async def test_the_rebuild_waits_until_the_services_are_stopped(old, server):
     service = await old.spawn("teams.parked:check")
     async with Stack(old.folder, url=server.url) as new:
         done = await new.cli("admin", "upgrade")
-        assert (done.status, "now has room" in done.out) == (1, True)
+        assert (done.status, "now announces each fact" in done.out) == (1, True)
         assert "(check). Stop the services" in " ".join(done.err.split())
         await (await new.mesh.publish(parked.Ask(how="finished"))).result(parked.Checked)
         service.kill()
