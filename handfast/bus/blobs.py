@@ -63,6 +63,7 @@ class Blobs:
             connection,
             f"OBJ_{self._bucket}",
             subjects=[f"$O.{self._bucket}.C.>", f"$O.{self._bucket}.M.>"],
+            spare_subject=f"$O.{self._bucket}.C._scrub",
             allow_rollup_hdrs=True,
             allow_msg_ttl=True,
         )

@@ -90,6 +90,7 @@ class Log:
             connection,
             f"{namespace}_log",
             subjects=[f"{self.prefix}.>"],
+            spare_subject=f"{self.prefix}._scrub",
             max_consumers=MOST_CONSUMERS,
             republish=self._republish,
             allow_direct=True,

@@ -25,7 +25,7 @@ from typing import Any
 from handfast.bus import copies
 from handfast.bus.client import Bus
 from handfast.bus.connection import Refused
-from handfast.bus.stream import Message, Stream, timestamp
+from handfast.bus.stream import Message, Stream
 from handfast.bus.wire import header
 from handfast.contracts.exceptions import Refusal, StoreFull
 
@@ -36,7 +36,7 @@ _LARGEST_BLOCK = 8 * 2**20
 _RAFT_BLOCK, _RAFT_COMPACTED_AFTER = 4 * 2**20, 8 * 2**20
 _RAFT_RETRIES_AFTER = 15
 """A leader that could not compact its Raft log, because a node was catching up, tries again after so many seconds."""
-_INDEX_FIRST_WRITTEN_AFTER, _INDEX_WRITTEN_WITHIN = 120, 150
+_INDEX_WRITTEN_WITHIN = 150
 _LARGEST_INDEX = 1_000_000
 """With more subjects or more gaps than this, the server no longer writes a stream's index by itself."""
 _NO_SUCH_SEQUENCE, _NOT_DELETED, _WRONG_LAST_SEQUENCE = 10043, 10057, 10071
@@ -44,7 +44,6 @@ _NO_SUCH_SEQUENCE, _NOT_DELETED, _WRONG_LAST_SEQUENCE = 10043, 10057, 10071
 _TIME_TO_WRITE_A_FILE = 2
 _LARGEST_RAFT_PADDING, _SMALLEST_PADDING = 512 * 1024, 256
 _PADDING = "_scrub"
-"""This is the last token of the subjects that nothing reads: they are too short for a fact, a row or a chunk."""
 
 
 async def refuse_unless_erasable(bus: Bus) -> None:
@@ -70,9 +69,9 @@ def _refuse_for(nodes: list[str], stream: Stream) -> None:
 def _streams_with_data(bus: Bus) -> dict[Stream, str]:
     """Return the streams that hold the data of runs, each with a subject of its own that nothing reads."""
     return {
-        bus.log.stream: f"{bus.log.prefix}.{_PADDING}",
+        bus.log.stream: bus.log.stream.spare_subject,
         bus.table.stream: f"{bus.settings.namespace}.table.{_PADDING}",
-        bus.blobs.stream: f"{_objects(bus)}.C.{_PADDING}",
+        bus.blobs.stream: bus.blobs.stream.spare_subject,
     }
 
 
@@ -227,7 +226,7 @@ def _awaits_a_new_index(info: dict[str, Any]) -> bool:
             info["config"]["name"],
         )
         return False
-    return timestamp(info["ts"]) - timestamp(info["created"]) > _INDEX_FIRST_WRITTEN_AFTER
+    return True
 
 
 async def _compact_raft_logs(streams: dict[Stream, str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import contextlib
 import json
 import math
 import time
@@ -64,6 +65,11 @@ class Count(NamedTuple):
     now: float
 
 
+def has_been_used(state: dict[str, Any]) -> bool:
+    """Return whether a stream has ever held a message. A new one may have passed over sequence 1."""
+    return bool(state["messages"] or state["last_seq"] > 1)
+
+
 def timestamp(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
 
@@ -73,8 +79,10 @@ def _guarded(guard: str, after: int) -> str:
 
 
 class Stream:
-    def __init__(self, connection: Connection, name: str, **config: Any) -> None:
+    def __init__(self, connection: Connection, name: str, *, spare_subject: str = "", **config: Any) -> None:
         self.connection, self.name = connection, name
+        self.spare_subject = spare_subject
+        """A stream that holds the data of runs has one subject that nothing reads."""
         self._config = {"name": name, "storage": "file", "discard": "new", **config}
         self.stored_config: dict[str, Any] = {}
         """The configuration that the server had when this process connected."""
@@ -101,6 +109,7 @@ class Stream:
                 raise
             metadata = {"format": FORMAT, **({"identity": uuid.uuid4().hex} if is_lasting else {})}
             await create_stream(self.connection, self._config | {"metadata": metadata})
+            await self.pass_over_sequence_1()
             info = await self.connection.api(f"STREAM.INFO.{self.name}")
         self._clock_offset, self.stored_config = timestamp(info["ts"]) - time.monotonic(), info["config"]
         metadata = info["config"].get("metadata", {})
@@ -115,6 +124,13 @@ class Stream:
         check_version(self.server_version, self.connection.settings.address)
         if is_lasting:
             durability.check_stream(self.connection, info["config"])
+
+    async def pass_over_sequence_1(self) -> None:
+        """While a stream has a message at sequence 1, erasing must wait minutes for the server to rewrite its index."""
+        if self.spare_subject:
+            with contextlib.suppress(BusError):
+                await self.connection.jetstream(self.spare_subject, b"", "Nats-Expected-Last-Sequence: 0\r\n")
+                await self.connection.api(f"STREAM.PURGE.{self.name}", {"filter": self.spare_subject})
 
     @property
     def server_version(self) -> Version:

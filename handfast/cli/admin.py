@@ -12,6 +12,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.text import Text
 
 from handfast.agents.agent import Agent
+from handfast.bus.stream import has_been_used
 from handfast.cli.output import AsJson, local_time, one_line, plural, print_json, print_table, say, show
 from handfast.cli.targets import compiled, load_apart
 from handfast.contracts.contract import Contract
@@ -161,7 +162,7 @@ async def backup(file: Path, /) -> None:
         file: A new file.
     """
     async with Mesh(fsync="optional") as mesh:  # A backup is the way off a server that does not sync.
-        if not any([(await stream.bounds())[1] for stream in mesh.bus.lasting_streams]):
+        if not any([has_been_used((await stream.info())["state"]) for stream in mesh.bus.lasting_streams]):
             raise Refusal(f"the namespace {mesh.settings.namespace} has never held anything. Check HANDFAST_NAMESPACE.")
         manifest = await back_up(mesh.bus, file)
     say(f"Wrote {plural(manifest.facts, 'fact')} to {file}. It holds every event's data, unencrypted.")

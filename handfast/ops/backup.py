@@ -23,7 +23,7 @@ from handfast.bus import snapshots
 from handfast.bus.account import read_account
 from handfast.bus.client import Bus
 from handfast.bus.consumer import create_consumer
-from handfast.bus.stream import Stream
+from handfast.bus.stream import Stream, has_been_used
 from handfast.bus.versions import NEW_SNAPSHOTS, OLDEST_SERVER, Version
 from handfast.contracts.exceptions import BusError, Refusal, UsageError
 from handfast.coordinator.prune_lock import PruneLock
@@ -161,7 +161,7 @@ def _check_server(manifest: Manifest, bus: Bus, needed: Version) -> None:
 async def _config_here(stream: Stream, manifest: Manifest) -> dict[str, Any]:
     """Return the stream's configuration on this server, which may not accept that of the backup's."""
     info, needed = await stream.info(), manifest.streams[stream.name]["state"]["bytes"]
-    if info["state"]["last_seq"]:
+    if has_been_used(info["state"]):
         raise Refusal(f"{stream.name} is not empty, and nothing was changed. Restore to a fresh server.")
     if 0 < info["config"]["max_bytes"] < needed:
         raise Refusal(f"{stream.name} needs {needed:,} bytes. Raise its limit: `handfast admin streams --max-size`.")
@@ -205,6 +205,7 @@ async def _replace(
         for stream in replaced:
             with contextlib.suppress(BusError):
                 await bus.connection.api(f"STREAM.CREATE.{stream.name}", configs[stream])
+                await stream.pass_over_sequence_1()
                 await stream.ensure()
         if isinstance(error, BusError):
             raise BusError(f"cannot restore {replaced[-1].name}, so nothing was restored. {error}") from None

@@ -7,6 +7,7 @@ import pytest
 
 from handfast import Blob, Mesh, agent
 from handfast.bus.server.embedded import EmbeddedServer
+from handfast.bus.stream import has_been_used
 from handfast.contracts.exceptions import StoreFull
 from handfast.core.encoding import draft
 from handfast.core.entries import Output
@@ -59,7 +60,7 @@ async def test_a_team_that_may_not_purge_leaves_nothing(nats_program, tmp_path, 
         with pytest.raises(StoreFull, match="full"):
             await team.publish(event(3_000_000))
         if by == "stream":
-            assert await team.bus.blobs.stream.bounds() == (0, 0)
+            assert not has_been_used((await team.bus.blobs.stream.info())["state"])
         await until_empty(team)
         assert await stack.facts() == []
         await team.publish(event(1_500_000))

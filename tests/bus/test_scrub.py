@@ -42,9 +42,6 @@ async def write_the_indexes(server):
 
 async def test_no_file_holds_what_was_erased_and_the_rest_survives_a_crash(own_stack, server):
     mesh, bus = own_stack.mesh, own_stack.mesh.bus
-    await store_others(mesh, "pruned")
-    await bus.log.stream.purge(seq=2)
-    await bus.blobs.stream.purge(seq=2)
     await store_others(mesh, "before")
     await store_the_customer(mesh)
     await store_others(mesh, "after")
@@ -54,7 +51,7 @@ async def test_no_file_holds_what_was_erased_and_the_rest_survives_a_crash(own_s
     assert found_in(server.folder) == {}
     left = await messages(bus.log.stream), await messages(bus.blobs.stream), await rows(bus.table)
     assert [message.subject.split(".")[2] for message in left[0]] == ["before", "after"]
-    assert [key for key, _ in left[2]] == ["test.pruned", "test.before", "test.after", "test.shared"]
+    assert [key for key, _ in left[2]] == ["test.before", "test.after", "test.shared"]
     restart(server)
     assert (await messages(bus.log.stream), await messages(bus.blobs.stream), await rows(bus.table)) == left
     (name,) = (await bus.blobs.names_by_run())["after"]
@@ -72,7 +69,10 @@ async def test_a_mesh_that_holds_nothing_else_is_scrubbed(own_stack, server):
 @pytest.mark.soak
 @pytest.mark.timeout(400)
 async def test_the_index_is_cleared_while_the_very_first_message_stands(own_stack, server):
-    mesh = own_stack.mesh
+    mesh, log = own_stack.mesh, own_stack.mesh.bus.log.stream
+    config = (await log.info())["config"]
+    await log.delete()
+    await mesh.bus.connection.api(f"STREAM.CREATE.{log.name}", config)  # It begins at 1, as in release 0.2.0.
     await store_others(mesh, "first")
     await store_the_customer(mesh)
     await until(lambda: any(path.endswith("_log/msgs/index.db") for path in found_in(server.folder)[RUN]), 180)
