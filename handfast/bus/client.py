@@ -43,6 +43,10 @@ class Bus:
             await self.close()
             raise
 
+    async def upgrade(self, *, keep_limit: bool = False) -> list[str]:
+        """Give the streams of an older release today's settings, and return a sentence for each change."""
+        return await self.log.upgrade(keep_limit=keep_limit) + await self.table.upgrade() + await self.blobs.upgrade()
+
     async def delete_streams(self) -> None:
         """Remove the whole mesh. Only for the throw-away ones of tests."""
         for stream in self.streams:

@@ -151,6 +151,7 @@ async def scrub(bus: Bus) -> None:
         await _compact_raft_logs({stream: streams[stream] for stream in replicated})
         began = time.monotonic()  # Only now is every node known to have overwritten its messages.
     if any([_awaits_a_new_index(await stream.info()) for stream in with_an_old_index]):
+        logger.warning("the data is overwritten. The server drops the runs' ids from its index within three minutes.")
         await asyncio.sleep(began + _INDEX_WRITTEN_WITHIN + _TIME_TO_WRITE_A_FILE - time.monotonic())
 
 

@@ -174,9 +174,7 @@ class Service:
     async def _register(self) -> None:
         """Pass the gate and create the consumers first, so that an agent which cannot start is not left registered."""
         with contextlib.suppress(BusError):  # A team's user may not do this, and `handfast admin upgrade` then does.
-            await self._bus.log.upgrade(keep_limit=True)
-            await self._bus.table.upgrade()
-            await self._bus.blobs.upgrade()
+            await self._bus.upgrade(keep_limit=True)
         deployed = [worker for worker in self._workers if worker.agent.name not in self._former]
         gate = LiveGate(self._bus, self._registry, [worker.agent for worker in deployed], backfill=self._backfill)
         reserved: list[Consumer] = []

@@ -93,7 +93,7 @@ class Tally:
         # The rows hold whole hours, so the part of the first hour is read from the log, unless it has been pruned.
         stream, began = self._log.stream, since // HOUR * HOUR
         start, end = await stream.first_since(since), await stream.first_since(began + HOUR)
-        if start == (await stream.bounds())[0] > 1:
+        if start == (await stream.bounds())[0] > 2:  # A new log begins at 2.
             return [hour for hour in hours if hour.at >= began]
         part = [spent async for _, spent in self._turns(start, end - 1)]
         return part + [hour for hour in hours if hour.at > began]

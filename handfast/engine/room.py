@@ -49,19 +49,19 @@ class Room:
         if gauge is self._blobs:
             what = f"the event's {need:,.0f} bytes of large data do not fit in the object store, which is too full"
         else:
-            what = "the NATS store is too full for a new run"
+            what = "the NATS store is full, and takes no new run"
         return f"{what}. The room that is left is for the open runs to finish, and nothing stored is lost. {_FIX}"
 
     async def _free_in_the_log(self) -> float:
         log, index = self._bus.log.stream, self._index
-        fill = await self._bus.log.limit.fill()
-        if math.isinf(free := fill.free_below(SHARE_FOR_RUNS)) or free <= 0:
+        free = (await self._bus.log.limit.fill()).free_below(SHARE_FOR_RUNS)
+        if math.isinf(free) or free <= 0:
             return free
         needed = await index.room_needed(exactly=False)
         # Each fact that the index has yet to see is taken for the first event of an open run.
         state = (await log.info())["state"]
-        unseen: float = min(state["last_seq"] - index.head.through, state["messages"]) / max(state["messages"], 1)
-        needed += unseen * state["bytes"] * index.head.highest_growth
+        facts, size, last = (int(state[name]) for name in ("messages", "bytes", "last_seq"))
+        needed += min(last - index.head.through, facts) * size / max(facts, 1) * index.head.highest_growth
         if needed < free / 2:
             return free - needed
         return free - await index.room_needed(exactly=True)

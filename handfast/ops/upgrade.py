@@ -49,7 +49,7 @@ async def upgrade_store(settings: Settings, say: Callable[[str], None]) -> None:
         has_rebuilt = await _Rebuild(early).resume()
         await bus.open()
         cleanup.push_async_callback(bus.close)
-        for sentence in await bus.log.upgrade() + await bus.blobs.upgrade():
+        for sentence in await bus.upgrade():
             say(sentence)
         if await _Rebuild(early).begin() or has_rebuilt:
             say("The log has been rebuilt, so runs can now be erased.")

@@ -31,7 +31,9 @@ async def echo(ask: Ask) -> Answer:
 async def round_trip(folder, text="hello", **settings):
     async with Stack(folder, **settings) as stack:
         await stack.serve(echo)
-        run = await stack.mesh.publish(Ask(text=text), run_id=text[:1000], metadata={"text": text[:60_000]})
+        run = await stack.mesh.publish(
+            Ask(text=text), run_id=f"{len(text)}{text[:1000]}", metadata={"text": text[:60_000]}
+        )
         return (await run.result(Answer, timeout=30)).text == text
 
 

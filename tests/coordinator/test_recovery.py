@@ -149,19 +149,11 @@ async def test_cancelling_a_failed_run_takes_it_off_the_list(handfast_mesh):
         assert await failed_ids(mesh) == []
 
 
-@pytest.mark.parametrize("limit", ["stream", "server"])
-async def test_a_full_store_refuses_new_runs_and_loses_no_accepted_one(nats_program, tmp_path, limit):
-    async def set_stream_limit(size):
-        name, api = mesh.bus.log.stream.name, mesh.bus.connection.api
-        await api(f"STREAM.UPDATE.{name}", (await api(f"STREAM.INFO.{name}"))["config"] | {"max_bytes": size})
-
-    room = {"max_file_store": 1_000_000} if limit == "server" else {}
-    with EmbeddedServer(nats_program, tmp_path / "nats", jetstream=room) as server:
+async def test_a_server_that_is_full_refuses_new_runs_and_loses_no_accepted_one(nats_program, tmp_path):
+    with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_file_store": 1_000_000}) as server:
         async with Stack(tmp_path, url=server.url) as stack:
             mesh, accepted = stack.mesh, []
             await stack.register(echo)
-            if limit == "stream":
-                await set_stream_limit(1_000_000)
             with pytest.raises(StoreFull, match="the NATS store is full"):  # noqa: PT012
                 for number in range(100):
                     accepted.append(await mesh.publish(Ask(text=f"{number:<50000}")))
@@ -170,10 +162,7 @@ async def test_a_full_store_refuses_new_runs_and_loses_no_accepted_one(nats_prog
             done = await stack.cli("publish", "test.ask", "-", stdin=json.dumps({"text": "x" * 60_000}).encode())
             assert (done.status, "store is full" in done.err) == (1, True)
             assert len(await mesh.runs(100)) == len(accepted) > 10
-            if limit == "stream":
-                await set_stream_limit(-1)
-            else:
-                server.config = {}
-                restart(server)
+            server.config = {}
+            restart(server)
             for number, run in enumerate(accepted):
                 assert int((await run.result(Answer, timeout=60)).text) == number

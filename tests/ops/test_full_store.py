@@ -88,7 +88,7 @@ async def test_deciding_cancelling_pruning_and_erasing_work_when_steps_have_fill
 
     await until(is_full)
     refused = await stack.cli("publish", "test.ask", "-", stdin=b"{}")
-    assert (refused.status, "too full for a new run" in refused.err) == (1, True)
+    assert (refused.status, "takes no new run" in refused.err) == (1, True)
     await mesh.decide((await mesh.inbox(run_id=parked[0].id))[0].id, result=Middle(text="decided"))
     assert await mesh.cancel(parked[1].id) == 1
     assert (await stack.cli("erase", "--label", "n=2", "--yes")).status == 0
