@@ -65,9 +65,16 @@ def without_settings() -> dict[str, str]:
 
 def exit_on_signals(status: int) -> None:
     """Turn a request to stop into an exception, so that the children are stopped on the way out."""
+
+    def leave(*_: object) -> None:
+        try:  # An exception in the middle of an event loop's own work could be lost, or leave a task waiting for ever.
+            asyncio.get_running_loop().call_soon_threadsafe(sys.exit, status)
+        except RuntimeError:
+            sys.exit(status)
+
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: sys.exit(status))
+            signal.signal(getattr(signal, name), leave)
 
 
 class _Lines(logging.Formatter):

@@ -23,8 +23,11 @@ from handfast.coordinator.roster import Roster
 from handfast.coordinator.views.models import AgentView
 from handfast.core.step import Step
 from handfast.engine.admission import pace_of
+from handfast.engine.room import SHARE_FOR_RUNS
+from handfast.ops.erase import Erasure, erasures
 
 _NEARLY_FULL, _FULL = 0.8, 0.95
+_SOON_REFUSING, _MARGIN = 0.65, 0.05
 _DEFAULT_CONSUMERS = 1000
 _LONG_OPEN = 24 * 3600
 _LONG_QUEUE = 60
@@ -53,7 +56,8 @@ async def examine(mesh: Mesh, monitors: list[str], *, fsync: str = "required") -
     checks += _consumers(streams[0], account)
     checks += _streams(account)
     checks += _memory(bus.presence.stream)
-    checks += _headroom(streams, account, nodes)
+    checks += _headroom(bus, streams, account, nodes)
+    checks += _erasures(await erasures(bus))
     agents = await mesh.agents()
     checks += _agents(mesh, agents)
     return checks + [check async for check in _rate_limits(mesh, agents)] + await _open_steps(mesh)
@@ -140,9 +144,10 @@ def _limits(streams: list[Stream], infos: list[dict[str, Any]]) -> Iterator[Chec
             yield Check(check="retention", verdict="problem", found=found, fix=fix)
 
 
-def _headroom(streams: list[dict[str, Any]], account: Account, nodes: list[Node]) -> Iterator[Check]:
+def _headroom(bus: Bus, streams: list[dict[str, Any]], account: Account, nodes: list[Node]) -> Iterator[Check]:
     """Name each store that is nearly full, or else the fullest."""
     stores = {info["config"]["name"]: (info["state"]["bytes"], info["config"]["max_bytes"]) for info in streams}
+    for_runs = (bus.log.stream.name, bus.blobs.stream.name, "the account")
     stores["the account"] = account.stored, account.max_bytes or 0
     for node in (node for node in nodes if node.report):
         stores[node.name] = node.report["storage"], node.report["config"]["max_storage"]
@@ -152,8 +157,17 @@ def _headroom(streams: list[dict[str, Any]], account: Account, nodes: list[Node]
     fix = "run `handfast prune`, or raise `handfast admin streams --max-size`, the account's limit or max_file_store."
     for place, name in enumerate(sorted(shares, key=lambda name: -shares[name])):
         found, verdict = f"{name} is {shares[name]:.0%} full", _verdict(*stores[name])
+        if name in for_runs and shares[name] >= _SOON_REFUSING:
+            found += f", and new runs are refused at {SHARE_FOR_RUNS:.0%}"
+            verdict = "problem" if shares[name] >= SHARE_FOR_RUNS - _MARGIN else "warning"
         if verdict != "ok" or place == 0:
             yield Check(check="headroom", verdict=verdict, found=found, fix=None if verdict == "ok" else fix)
+
+
+def _erasures(records: list[Erasure]) -> Iterator[Check]:
+    for record in (record for record in records if not record.is_finished):
+        found = f"the erasure that {record.by} began on {record.time:%Y-%m-%d} has not finished"
+        yield Check(check="erasures", verdict="warning", found=found, fix="if it has died, run that command again.")
 
 
 async def _rate_limits(mesh: Mesh, agents: list[AgentView]) -> AsyncGenerator[Check]:

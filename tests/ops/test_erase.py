@@ -6,6 +6,7 @@ import pytest
 from handfast import AgentError, Event, agent
 from handfast.bus import scrub
 from handfast.contracts.exceptions import BusError
+from handfast.ops.doctor import examine
 from handfast.ops.erase import Eraser, erasures
 
 from support import settled, until
@@ -71,6 +72,7 @@ async def test_an_erase_that_dies_is_finished_by_the_next_erase_or_prune(
             await erase(mesh, customer=CUSTOMER)
     assert len(await mesh.runs(labels={"customer": CUSTOMER})) == max(len(runs) - deletes, 0)
     assert [one.is_finished for one in await erasures(mesh.bus)] == [False]
+    assert [check.verdict for check in await examine(mesh, []) if check.check == "erasures"] == ["warning"]
     again = ["erase", runs[0].id, "--yes"] if then == "erase" else ["prune", "--older-than", "1d"]
     assert (await stack.cli(*again)).status == 0
     assert files_with(tmp_path / "nats", CUSTOMER) == []

@@ -8,6 +8,7 @@ import pytest
 
 from handfast import AgentError, Blob, Escalate, Event, agent
 from handfast.contracts.exceptions import StoreFull
+from handfast.ops.doctor import examine
 from handfast.ops.prune import Pruner
 
 from support import settled, until
@@ -67,6 +68,8 @@ async def test_every_run_that_was_accepted_while_its_agents_were_down_has_room_t
     await stack.serve(first, second)
     await asyncio.gather(*(run.result(Answer, 60) for run in runs))
     assert 0.7 < (await mesh.bus.log.stream.info())["state"]["bytes"] / SIZE < 0.85
+    [check] = [check for check in await examine(mesh, []) if check.check == "headroom"]
+    assert (check.verdict, "new runs are refused at 80%" in check.found) == ("problem", True)
 
 
 async def test_deciding_cancelling_pruning_and_erasing_work_when_steps_have_filled_the_store(stack, mesh):

@@ -156,7 +156,7 @@ async def test_the_doctor_names_each_limit_that_is_near(nats_program, tmp_path):
                 await stack.mesh.bus.table.put(f"row.{number}", bytes(120_000))
             near = [(one.verdict, one.found) for one in await examine(stack.mesh, []) if one.verdict != "ok"]
     assert ("problem", "handfast_table is 99% full") in near
-    assert any(verdict == "warning" and said.startswith("the account is 8") for verdict, said in near)
+    assert any(verdict == "problem" and said.startswith("the account is 8") for verdict, said in near)
     assert ("warning", "the account has 5 streams, and room for 6") in near
     assert any(said.endswith("consumers, and room for 6") for _, said in near)
 
