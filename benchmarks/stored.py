@@ -127,15 +127,23 @@ async def erase(rig, _):
 
 
 async def prune(rig, runs):
-    """A fifth of the runs go from behind the open run. Then the disputes are cancelled, and the rest go in one cut."""
+    """A fiftieth of the runs, and then up to a fifth, go from behind the open run.
+
+    Then the disputes are cancelled, and the rest go in one cut.
+    """
 
     async def timed(what, age):
         began = time.perf_counter()
         pruned = await Pruner(rig.mesh.bus, rig.mesh.registry, age, failed_too=True).prune(dry_run=False)
         print(f"pruning {pruned.runs:,} runs {what}: {pruned.runs / (time.perf_counter() - began):,.0f} runs/s")
 
-    [fifth] = await rig.mesh.runs(1, id_prefix=run_id(runs // 5))
-    await timed("behind an open one", time.time() - fifth.started.timestamp())
+    async def age_of(number):
+        [run] = await rig.mesh.runs(1, id_prefix=run_id(number))
+        return time.time() - run.started.timestamp()
+
+    await timed("behind an open one, while an agent is down", await age_of(runs // 50))
+    await asyncio.gather(rig.serve_teams(), rig.serve("stored.py:disputes"))
+    await timed("behind an open one", await age_of(runs // 5))
     for run in await rig.mesh.runs(1000, status="waiting"):
         await rig.mesh.cancel(run.run_id)
     await timed("with none open", 0)

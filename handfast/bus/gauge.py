@@ -14,10 +14,11 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from handfast.bus.account import read_account
+from handfast.bus.durability import read_nodes
 from handfast.bus.stream import Stream
 from handfast.contracts.exceptions import BusError
 
-_TRUSTED_FOR, _SECONDS_WITHOUT_A_LIMIT = 1.0, 60.0
+_TRUSTED_FOR, _SECONDS_BETWEEN_WIDER_LOOKS = 1.0, 60.0
 _PART = 1 / 8
 
 
@@ -30,25 +31,37 @@ class Fill(NamedTuple):
 
 
 class Limit:
-    """Reads how full a stream is, by its own limit or else by that of the NATS account."""
+    """Reads how full a stream is, by its own limit, or else by that of the account or of a node that can be seen."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._ask_the_account_at = stream, 0.0
+        self._stream, self._connection, self._look_further_at = stream, stream.connection, 0.0
+        self._of_the_nodes = math.inf
+        """This is how much the account could hold before the fullest node was full."""
+        self._has_a_wider_limit = False
 
     async def fill(self) -> Fill:
         info = await self._stream.info()
         config, used = info["config"], info["state"]["bytes"]
         if config["max_bytes"] > 0:
             return Fill(used, config["max_bytes"])
-        if time.monotonic() >= self._ask_the_account_at:
-            # Only the cluster's own leader answers this, and writes go on while there is none.
+        if (is_due := time.monotonic() >= self._look_further_at) or self._has_a_wider_limit:
+            if is_due:
+                self._look_further_at = time.monotonic() + _SECONDS_BETWEEN_WIDER_LOOKS
+            # Only the cluster's own leader answers for the account, and writes go on while there is none.
             with contextlib.suppress(BusError, TimeoutError):
                 async with asyncio.timeout(_TRUSTED_FOR):
-                    account = await read_account(self._stream.connection, config["num_replicas"])
-                if account.max_bytes:
-                    return Fill(account.stored, account.max_bytes)
-            self._ask_the_account_at = time.monotonic() + _SECONDS_WITHOUT_A_LIMIT
+                    return await self._wider_fill(config["num_replicas"], with_the_nodes=is_due)
         return Fill(used, math.inf)
+
+    async def _wider_fill(self, replicas: int, *, with_the_nodes: bool) -> Fill:
+        account, monitors = await read_account(self._connection, replicas), self._connection.settings.monitors
+        if with_the_nodes and monitors:
+            reports = [node.report for node in await read_nodes(self._connection, monitors) if node.report]
+            left = (report["config"]["max_storage"] - report["storage"] for report in reports)
+            self._of_the_nodes = account.stored + min(left, default=math.inf)
+        limit = min(account.max_bytes or math.inf, self._of_the_nodes)
+        self._has_a_wider_limit = math.isfinite(limit)
+        return Fill(account.stored, limit)
 
 
 class Gauge:
@@ -70,7 +83,7 @@ class Gauge:
         """Set room aside for a write, and return False if there is not enough."""
         if self.take_at_once(size):
             return True
-        self._trusted_until = -math.inf
+        self.distrust()
         await asyncio.shield(self._start_to_look())
         return size <= self._free and self._take(size)
 
@@ -85,6 +98,14 @@ class Gauge:
         self._allowance -= size
         self._in_flight += size
         return True
+
+    @property
+    def is_idle(self) -> bool:
+        return self._in_flight < 1
+
+    def distrust(self) -> None:
+        """Look again before the next write."""
+        self._trusted_until = -math.inf
 
     def release(self, size: float) -> None:
         self._in_flight -= size

@@ -170,19 +170,20 @@ class Log:
         size = sum(self._room_for(fact) for fact in facts)
         if size and not self._room.take_at_once(size) and not await self._room.take(size):
             await self.connection.retry(functools.partial(self._take_room, size))
-        if self._stalls.any_since(self._awake_since):  # A frozen process may have missed the announcement.
-            self._awake_since = time.monotonic()
-            self._removed_through = max(self._removed_through, self.stream.freshness.newest)
         try:
-            for run, seq in {
-                (one.address.run, one.follows) for one in facts if 0 < one.follows <= self._removed_through
-            }:
-                if not await self.at(run, seq):
-                    raise NotFound(f"run {run} has been pruned or erased.")
+            await self._refuse_if_removed(facts)
         except BaseException:
             self._room.release(size)
             raise
         return size
+
+    async def _refuse_if_removed(self, facts: Sequence[Fact]) -> None:
+        if self._stalls.any_since(self._awake_since):  # A frozen process may have missed the announcement.
+            self._awake_since = time.monotonic()
+            self._removed_through = max(self._removed_through, self.stream.freshness.newest)
+        for run, seq in {(one.address.run, one.follows) for one in facts if 0 < one.follows <= self._removed_through}:
+            if not await self.at(run, seq):
+                raise NotFound(f"run {run} has been pruned or erased.")
 
     def _room_for(self, fact: Fact) -> int:
         if fact.address.agent == ROOT or isinstance(fact.entry, Stopped | Decided) or fact.is_undoing:
@@ -254,6 +255,10 @@ class Log:
 
     async def try_to_begin(self, facts: Sequence[Fact]) -> Sequence[bool]:
         """Send small drafts that each begin a journal, once and in order. Return which are known to be stored."""
+        try:
+            await self._refuse_if_removed(facts)
+        except NotFound:
+            return [False] * len(facts)
         return await self.stream.try_all(list(map(self._message, facts)))
 
     async def append_in_order(self, facts: Iterable[Fact]) -> None:

@@ -88,10 +88,11 @@ async def overwrite(stream: Stream, seqs: Iterable[int]) -> None:
     for seq in seqs:
         if is_replicated:
             _refuse_for(await copies.nodes_that_stay_behind(stream), stream)
-        await _delete(stream, seq, overwriting=True)
+        await delete(stream, seq, overwriting=True)
 
 
-async def _delete(stream: Stream, seq: int, *, overwriting: bool) -> None:
+async def delete(stream: Stream, seq: int, *, overwriting: bool) -> None:
+    """Remove one message, unless it is gone already."""
     try:
         await stream.connection.api(f"STREAM.MSG.DELETE.{stream.name}", {"seq": seq, "no_erase": not overwriting})
     except Refused as error:
@@ -158,7 +159,7 @@ async def scrub(bus: Bus) -> None:
 async def _move_rows_to_new_blocks(table: Stream, padding: str, largest_body: int) -> None:
     """Nothing is purged here. The server removes a block by itself when its last row has moved."""
     end = await _fill_a_block(table, padding, largest_body)
-    await _delete(table, end, overwriting=False)
+    await delete(table, end, overwriting=False)
     while (await table.bounds())[0] < end:
         async for row in table.walk(">", end=end):
             await _write_again(table, row)
@@ -186,7 +187,7 @@ async def _write_again(table: Stream, row: Message) -> None:
     if kept_for := header(row.headers, "Nats-TTL"):
         seconds_left = row.at + int(kept_for.removesuffix("s")) - table.now()
     if not row.data or seconds_left <= 0:
-        await _delete(table, row.seq, overwriting=False)
+        await delete(table, row.seq, overwriting=False)
         return
     # A full stream takes a row that is no larger than the one that it replaces, so the guard is short and never grows.
     headers = f"Nats-Expected-Last-Subject-Sequence: {row.seq:018}\r\n"

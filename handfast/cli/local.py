@@ -23,6 +23,8 @@ from handfast.settings import Settings
 from handfast.telemetry.place import log_fields
 from handfast.telemetry.secrets import redact
 
+_TIME_TO_LEAVE = 10
+
 
 def run_loop(work: Coroutine[Any, Any, None]) -> None:
     if sys.platform == "win32":
@@ -68,9 +70,12 @@ def exit_on_signals(status: int) -> None:
 
     def leave(*_: object) -> None:
         try:  # An exception in the middle of an event loop's own work could be lost, or leave a task waiting for ever.
-            asyncio.get_running_loop().call_soon_threadsafe(sys.exit, status)
+            loop = asyncio.get_running_loop()
         except RuntimeError:
             sys.exit(status)
+        loop.call_soon_threadsafe(sys.exit, status)
+        # On Python 3.11, nats-py loses a cancellation that comes just as it connects.
+        loop.call_soon_threadsafe(loop.call_later, _TIME_TO_LEAVE, sys.exit, status)
 
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):

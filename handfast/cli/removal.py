@@ -16,7 +16,7 @@ from handfast.coordinator.times import age
 from handfast.coordinator.views.models import moment
 from handfast.core.labels import from_pairs
 from handfast.core.summary import Summary
-from handfast.ops.erase import Contents, Eraser
+from handfast.ops.erase import Contents, Eraser, Erasure
 from handfast.ops.erase import erasures as read_erasures
 from handfast.ops.prune import MOST_NAMED, Pruner
 from handfast.threads import in_thread
@@ -41,6 +41,8 @@ async def prune(*, older_than: list[str], failed: bool = False, dry_run: bool = 
     async with Mesh() as mesh:
         pruner = Pruner(mesh.bus, mesh.registry, ages.pop("", math.inf), failed_too=failed, ages=ages)
         pruned = await pruner.prune(dry_run=dry_run)
+    for erasure in pruned.erasures:
+        _say_finished(erasure)
     if json:
         return print_json(pruned)
     show(f"{'Would remove' if dry_run else 'Removed'} {plural(pruned.runs, 'run')}.")
@@ -94,8 +96,8 @@ async def erase(
         raise UsageError("--wait takes seconds, zero or more.")
     async with Mesh() as mesh:
         eraser = Eraser(mesh.bus, mesh.registry)
-        runs = await eraser.find(run, labels)
         is_resumed = not dry_run and await _finish_earlier_erasures(mesh, eraser)
+        runs = await eraser.find(run, labels)
         if run is not None and not runs and not is_resumed:
             raise NotFound(f"there is no run {run!r:.200}. It may have been pruned or erased already.")
         contents = await eraser.contents(runs)
@@ -131,8 +133,12 @@ async def _finish_earlier_erasures(mesh: Mesh, eraser: Eraser) -> bool:
         return False
     async with PruneLock(mesh.bus) as lock:
         for one in await eraser.finish_what_was_cut_short(lock):
-            say(f"Finished the erasure that {one.by} began at {local_time(one.time)}, which was cut short.")
+            _say_finished(one)
     return True
+
+
+def _say_finished(erasure: Erasure) -> None:
+    say(f"Finished the erasure that {erasure.by} began at {local_time(erasure.time)}, which was cut short.")
 
 
 def _preview(runs: Sequence[Summary], contents: Contents, write: Callable[[str], None]) -> None:

@@ -18,11 +18,12 @@ from hashlib import blake2b
 
 from pydantic import BaseModel
 
-from handfast.core.summary import Search, State, Summary
+from handfast.core.summary import PLACES, Place, Search, State, Summary
 
 FORMAT = 1
 FACTS_IN_A_PAGE = 4096
 _HASH_BYTES, _SUMS = 3, 6
+_STATE, _TEXT = Summary._fields.index("state"), Summary._fields.index("run_id")
 _EXTRA_CHARACTERS = 2
 """An outline keeps this much more of an id than tells it from its neighbours, so that few pages match by chance."""
 _USUAL_GROWTH = 8.0
@@ -44,38 +45,42 @@ class Head(BaseModel, frozen=True):
     rewinds: int = 0
     """This goes up before the pages are set back to an earlier sequence, at which an open run may have been over."""
     usual: dict[str, tuple[int, int]] = {}
-    """For each event type, these are the mean sizes of a completed run's first event and of the whole run."""
-    needed: int = 0
-    """The open runs are expected to add this many bytes to the log."""
+    """For each place and event type, these are the mean sizes of a completed run's first event and of the whole run."""
+    needed: dict[Place, int] = {}
+    """The open runs are expected to add this many bytes to each place."""
 
-    def expected_size(self, event_type: str, first_size: int, runs: int = 1) -> float:
+    def expected_size(self, place: Place, event_type: str, first_size: int, runs: int = 1) -> float:
         """Return how large some runs will be in the end, given the size of their first events together.
 
-        Whatever a first event has beyond the usual may be copied a few times, but makes the run no longer.
+        Whatever a first event has beyond the usual may be copied a few times, but makes the run no longer. Only the
+        log shows how many times, since the completed runs need not have had any large data.
         """
-        if event_type not in self.usual:
+        if (usual := self.usual.get(f"{place} {event_type}")) is None:
             return first_size * _USUAL_GROWTH
-        usual_first, usual_size = self.usual[event_type]
-        growth, within = usual_size / max(usual_first, 1), min(first_size, runs * usual_first)
-        return within * growth + (first_size - within) * min(growth, _USUAL_GROWTH)
+        in_the_log = self.usual.get(f"log {event_type}", usual)
+        copies, within = min(in_the_log[1] / max(in_the_log[0], 1), _USUAL_GROWTH), min(first_size, runs * usual[0])
+        return within * usual[1] / max(usual[0], 1) + (first_size - within) * copies
 
     @property
     def highest_growth(self) -> float:
-        return max([_USUAL_GROWTH, *(size / max(first, 1) for first, size in self.usual.values())])
+        in_the_log = (sizes for name, sizes in self.usual.items() if name.startswith("log "))
+        return max([_USUAL_GROWTH, *(size / max(first, 1) for first, size in in_the_log)])
 
-    def still_needed_by(self, run: Summary) -> float:
-        return 0 if run.state.is_at_rest else max(self.expected_size(run.state.type, run.first_size) - run.size, 0)
+    def still_needed_by(self, run: Summary, place: Place) -> float:
+        first, size = run.sizes_in(place)
+        return 0 if run.state.is_at_rest else max(self.expected_size(place, run.state.type, first) - size, 0)
 
     def with_sizes_of(self, outlines: Iterable[Outline]) -> Head:
         totals: dict[str, list[int]] = {}
         for outline in outlines:
-            for event_type, sums in outline.sizes.items():
-                totals[event_type] = list(map(operator.add, totals.get(event_type, [0] * _SUMS), sums))
+            for name, sums in outline.sizes.items():
+                totals[name] = list(map(operator.add, totals.get(name, [0] * _SUMS), sums))
         means = {name: (first // runs, size // runs) for name, (*_, runs, first, size) in totals.items() if runs}
-        head, needed = self.model_copy(update={"usual": self.usual | means}), 0.0
+        head, needed = self.model_copy(update={"usual": self.usual | means}), dict.fromkeys(PLACES, 0)
         for name, (runs, first, size, *_) in totals.items():
-            needed += max(head.expected_size(name, first, runs) - size, 0)
-        return head.model_copy(update={"needed": int(needed)})
+            for place in (place for place in PLACES if name.startswith(f"{place} ")):
+                needed[place] += int(max(head.expected_size(place, name.partition(" ")[2], first, runs) - size, 0))
+        return head.model_copy(update={"needed": needed})
 
 
 def page_of(seq: int) -> int:
@@ -93,15 +98,15 @@ def _states(stored: list[list[object]]) -> list[State]:
 def encode_page(summaries: Sequence[Summary], largest: int) -> bytes:
     """Return a page of at most `largest` bytes. If it has to, it leaves out the longest ids and labels."""
     states = {state: number for number, state in enumerate(dict.fromkeys(one.state for one in summaries))}
-    rows = [[*one[:6], states[one.state], *one[7:]] for one in summaries]
+    rows = [[*one[:_STATE], states[one.state], *one[_TEXT:]] for one in summaries]
     with_text = None
     while len(page := zlib.compress(_json([list(states), *zip(*rows, strict=True)]), 1)) > largest:
         if with_text is None:
-            with_text = sorted(rows, key=lambda row: len(_json(row[7:])))
+            with_text = sorted(rows, key=lambda row: len(_json(row[_TEXT:])))
         if not with_text:
             break
         for row in with_text[len(with_text) // 2 :]:
-            row[7:] = None, {}, ""
+            row[_TEXT:] = None, {}, ""
         del with_text[len(with_text) // 2 :]
     return page
 
@@ -110,7 +115,7 @@ def decode_page(page: bytes) -> list[Summary]:
     """Return a page's summaries, oldest first. Raises ValueError if it is damaged."""
     try:
         stored_states, *columns = json.loads(zlib.decompress(page))
-        columns[6] = map(_states(stored_states).__getitem__, columns[6])
+        columns[_STATE] = map(_states(stored_states).__getitem__, columns[_STATE])
         return list(map(Summary._make, zip(*columns, strict=True)))
     except (zlib.error, TypeError, IndexError) as error:
         raise ValueError from error
@@ -137,10 +142,10 @@ def encode_outline(summaries: Sequence[Summary], largest: int) -> bytes:
     sizes: dict[str, list[int]] = {}
     for one in summaries:
         if not one.state.is_at_rest or one.state.status == "completed":
-            sums, place = sizes.setdefault(one.state.type, [0] * _SUMS), _SUMS // 2 * one.state.is_at_rest
-            sums[place] += 1
-            sums[place + 1] += one.first_size
-            sums[place + 2] += one.size
+            for place in PLACES:
+                sums, half = sizes.setdefault(f"{place} {one.state.type}", [0] * _SUMS), 3 * one.state.is_at_rest
+                first, size = one.sizes_in(place)
+                sums[half : half + 3] = sums[half] + 1, sums[half + 1] + first, sums[half + 2] + size
     hashes = b"".join(sorted({_hash(*pair, one.state.status) for one in summaries for pair in one.labels.items()}))
     ids = sorted({_as_a_line(one.run_id or "") for one in summaries})
     start = os.path.commonprefix(ids) or b""  # noqa: RUF071
@@ -171,7 +176,7 @@ class Outline:
         except (TypeError, AttributeError) as error:
             raise ValueError from error
         self.sizes: dict[str, list[int]] = sizes
-        """For each type, this has the count, `first_size` and `size` of the open runs, and then of the completed."""
+        """For each place and type, this has the count and the two sizes of the open runs, and then of the completed."""
 
     def may_match(self, search: Search) -> bool:
         if self.last_at < search.since or self.first_at >= search.until:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from handfast.contracts.errors import Retired
 from handfast.core import undo
@@ -15,6 +15,8 @@ from handfast.core.join import waits_only_for_agents
 from handfast.core.run import RunTree, Status
 from handfast.core.step import Step
 
+Place = Literal["log", "objects"]
+PLACES: tuple[Place, ...] = ("log", "objects")
 _BYTES_BESIDE_THE_DATA = 700
 """This is about what a fact's subject and headers take on disk."""
 
@@ -50,6 +52,9 @@ class Summary(NamedTuple):
     first_size: int
     size: int
     """This is about how many bytes of the log the run takes, and `first_size` is the same for its first event."""
+    first_large: int
+    large: int
+    """These are the same for the large data that its facts keep in the object store."""
     state: State
     run_id: str | None
     """This is None if the index had no room for the id and the labels, which must then be read from the log."""
@@ -62,6 +67,10 @@ class Summary(NamedTuple):
         assert self.run_id is not None
         return self.token or run_token(self.run_id)
 
+    def sizes_in(self, place: Place) -> tuple[int, int]:
+        """Return what the first event and the whole run take there. A small event counts, as its run may grow."""
+        return (self.first_size, self.size) if place == "log" else (max(self.first_large, 1), self.large)
+
     def with_text(self, token: str, run_id: str, labels: Mapping[str, str]) -> Summary:
         return self._replace(run_id=run_id, labels=labels, token="" if run_token(run_id) == token else token)
 
@@ -71,12 +80,12 @@ def stored_size(data: int) -> int:
     return data + _BYTES_BESIDE_THE_DATA
 
 
-def summarise(tree: RunTree, size: int = 0, first_size: int = 0) -> Summary:
+def summarise(tree: RunTree, first_size: int = 0, size: int = 0, first_large: int = 0, large: int = 0) -> Summary:
     """Return a run's summary without its id and labels, which may have to be read from the object store."""
     facts = tree.facts
     first, last = tree.root or facts[0], facts[-1]
     state = _state_of(tree) if tree.root else State("", "unhandled")
-    return Summary(first.seq, last.seq, first.at, last.at, first_size, size, state, None, {})
+    return Summary(first.seq, last.seq, first.at, last.at, first_size, size, first_large, large, state, None, {})
 
 
 def _state_of(tree: RunTree) -> State:

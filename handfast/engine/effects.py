@@ -52,6 +52,7 @@ class StepHost:
 
     _last_effect_note: Fact | None = None
     _registers_uses = True
+    _thread_turns: tuple[ThreadTurn, ...] = ()
 
     def __init__(self, bus: Bus, reader: Reader, clients: Clients, step: Step, slot: Slot) -> None:
         self.clients, self.fresh = clients, step.is_fresh
@@ -185,6 +186,8 @@ class StepHost:
         return decode(type(event), await self.keep(_INPUT + spec.digest, data, Memo(topic=INPUT)))
 
     async def _store(self, key: str, value: bytes, memo: Memo) -> Fact:
+        for turn in self._thread_turns if memo.summarises_a_thread else ():
+            await turn.refuse_if_forgotten()
         memo.for_step = self._step.id
         fact = draft(self._memo(key, label_of(memo)), memo, value, self._step.cause.child_attributes())
         return (await self._log.append(fact)).fact
@@ -306,6 +309,7 @@ class StepHost:
     ) -> AbstractAsyncContextManager[HeldThread]:
         author = Author(step=digest(self.identity, conversation.scope), attempt=self._nonce)
         turn = ThreadTurn(self._bus, self._step, thread_key(self.team, name), author, conversation, self._store)
+        self._thread_turns = (*self._thread_turns, turn)
         return turn.taken(self._slot, self._reader.registry.catalog, within, is_stopped)
 
     async def is_stopped(self) -> bool:

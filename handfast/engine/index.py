@@ -39,7 +39,7 @@ from handfast.core.index import (
     page_of,
 )
 from handfast.core.run import RunTree
-from handfast.core.summary import Search, State, Summary, stored_size, summarise
+from handfast.core.summary import Place, Search, State, Summary, stored_size, summarise
 from handfast.registry.store import Registry
 
 logger = logging.getLogger("handfast")
@@ -64,7 +64,10 @@ class _Run:
     """This holds a run's facts without their bodies, for as long as more are expected."""
 
     def __init__(self, tree: RunTree) -> None:
-        self.tree, self.size, self.first_size, self.seqs = tree, 0, 0, set[int]()
+        self.tree, self.seqs = tree, set[int]()
+        self.size = self.first_size = self.large = self.first_large = 0
+        self.unmeasured: list[Fact] = []
+        """These facts have their data in the object store, which has yet to be asked for its size."""
 
     def add(self, fact: Fact) -> None:
         if fact.seq not in self.seqs:
@@ -72,6 +75,8 @@ class _Run:
             self.size += (size := stored_size(len(fact.data or b"") + len(fact.attributes.get("metadata", ""))))
             self.first_size = self.first_size or size
             fact.data = None
+            if fact.is_large:
+                self.unmeasured.append(fact)
             self.tree.add(fact)
 
 
@@ -167,14 +172,15 @@ class RunIndex:
             return summary
         return await with_text(self._log, summary, first) if (first := await self._log.by_seq(summary.seq)) else None
 
-    async def room_needed(self, *, exactly: bool) -> float:
-        """Return how many bytes the open runs are expected to add to the log, with the latest ones if `exactly`."""
+    async def room_needed(self, place: Place, *, exactly: bool) -> float:
+        """Return how many bytes the open runs are expected to add to a place, with the latest runs if `exactly`."""
         if not exactly:
             async with self._lock:
                 await self._read_head()
-                return self.head.needed
+                return self.head.needed.get(place, 0)
         await self.catch_up(longest_tail=0)
-        return self.head.needed + sum(map(self.head.still_needed_by, self._changed.values()))
+        latest = (self.head.still_needed_by(run, place) for run in self._changed.values())
+        return self.head.needed.get(place, 0) + sum(latest)
 
     # Reading the rows.
 
@@ -266,7 +272,12 @@ class RunIndex:
         for count, token in enumerate(runs):
             if (run := self._open.pop(token, None)) and run.seqs:
                 first = run.tree.root or run.tree.facts[0]
-                summary = await with_text(self._log, summarise(run.tree, run.size, run.first_size), first)
+                while run.unmeasured:
+                    size = await self._bus.blobs.size_of(run.unmeasured[-1].attributes["dataref"]) or 0
+                    run.large += size
+                    run.first_large += size * (run.unmeasured.pop() is first)
+                sizes = run.first_size, run.size, run.first_large, run.large
+                summary = await with_text(self._log, summarise(run.tree, *sizes), first)
                 self._changed[summary.seq] = summary
                 if not summary.state.is_at_rest:
                     self._open[token] = run
@@ -350,20 +361,24 @@ class RunIndex:
 
         await self._until_stored(write)
 
-    async def settle(self, in_doubt_before: int) -> None:
-        """End a removal. If an earlier one was cut short, first take out the runs that it removed."""
+    async def vanished(self, in_doubt: int) -> list[Summary]:
+        """Return the runs that the pages still have and whose first event has left the log, up to a sequence in doubt.
+
+        Those before the log's first fact are found at any sequence.
+        """
         await self._read_head()
         self._first, _ = await self._log.stream.bounds()
         await self._read_outlines()
+        found: list[Summary] = []
+        for number in sorted(one for one in self._outlines if one <= page_of(max(in_doubt, self._first))):
+            page, present = (await self._page(number))[1], set[int]()
+            if doubtful := [run.seq for run in page if self._first <= run.seq <= in_doubt]:
+                present = {seq async for seq, _ in self._log.runs_in(doubtful[0], doubtful[-1])}
+            found += [run for run in page if run.seq <= max(in_doubt, self._first - 1) and run.seq not in present]
+        return found
 
-        async def if_gone(run: Summary) -> int | None:
-            is_gone = run.seq < self._first or (run.seq <= in_doubt_before and not await self._log.by_seq(run.seq))
-            return run.seq if is_gone else None
-
-        gone: list[int] = []
-        for number in sorted(one for one in self._outlines if one <= page_of(max(in_doubt_before, self._first))):
-            gone += await checked_in_batches(each((await self._page(number))[1]), if_gone)
-        await self.remove(gone)
+    async def settle(self) -> None:
+        """End a removal, once every run that it removed has been taken out."""
         await self._until_stored(lambda: self._replace_head(in_doubt=0))
 
     async def rebuild(self) -> int:

@@ -23,27 +23,36 @@ _FIX = "Run `handfast prune`, or give the store more room with `handfast admin s
 class Room:
     def __init__(self, bus: Bus, index: RunIndex) -> None:
         self._bus, self._index, self._blob_limit = bus, index, Limit(bus.blobs.stream)
+        self._needed_for_blobs = 0.0
         self._log, self._blobs = Gauge(self._free_in_the_log), Gauge(self._free_for_blobs)
 
     @contextlib.asynccontextmanager
     async def for_a_run(self, run: str, event_type: str, size: int, attached: int) -> AsyncIterator[None]:
         """Hold room while a run's first event is stored. Raises StoreFull, unless the run has begun already."""
-        is_large = size > self._bus.blobs.largest_body
-        needs = {
-            self._log: self._index.head.expected_size(event_type, stored_size(0 if is_large else size)),
-            self._blobs: size * is_large + attached,
+        large, head = size * (size > self._bus.blobs.largest_body), self._index.head
+        own = {self._log: stored_size(size - large), self._blobs: large + attached}
+        expected = {
+            self._log: head.expected_size("log", event_type, own[self._log]),
+            self._blobs: (large and max(head.expected_size("objects", event_type, large), large)) + attached,
         }
-        held: list[Gauge] = []
+        held: dict[Gauge, float] = {}
         try:
-            for gauge, need in needs.items():
+            for gauge, need in expected.items():
                 if not need or await gauge.take(need):
-                    held.append(gauge)
+                    held[gauge] = need
+                elif self._is_alone(gauge) and await gauge.take(own[gauge]):  # Or it could never be admitted.
+                    held[gauge] = own[gauge]
+                    gauge.distrust()
                 elif not await self._bus.log.count(run):
-                    raise StoreFull(self._why_not(gauge, need))
+                    raise StoreFull(self._why_not(gauge, own[gauge]))
             yield
         finally:
-            for gauge in held:
-                gauge.release(needs[gauge])
+            for gauge, need in held.items():
+                gauge.release(need)
+
+    def _is_alone(self, gauge: Gauge) -> bool:
+        """Return whether a run is the only one that would need room in the object store."""
+        return gauge is self._blobs and gauge.is_idle and self._needed_for_blobs < self._bus.blobs.largest_body
 
     def _why_not(self, gauge: Gauge, need: float) -> str:
         if gauge is self._blobs:
@@ -57,14 +66,17 @@ class Room:
         free = (await self._bus.log.limit.fill()).free_below(SHARE_FOR_RUNS)
         if math.isinf(free) or free <= 0:
             return free
-        needed = await index.room_needed(exactly=False)
+        needed = await index.room_needed("log", exactly=False)
         # Each fact that the index has yet to see is taken for the first event of an open run.
         state = (await log.info())["state"]
         facts, size, last = (int(state[name]) for name in ("messages", "bytes", "last_seq"))
         needed += min(last - index.head.through, facts) * size / max(facts, 1) * index.head.highest_growth
         if needed < free / 2:
             return free - needed
-        return free - await index.room_needed(exactly=True)
+        return free - await index.room_needed("log", exactly=True)
 
     async def _free_for_blobs(self) -> float:
-        return (await self._blob_limit.fill()).free_below(SHARE_FOR_RUNS)
+        if math.isinf(free := (await self._blob_limit.fill()).free_below(SHARE_FOR_RUNS)):
+            return free
+        self._needed_for_blobs = await self._index.room_needed("objects", exactly=True)
+        return free - self._needed_for_blobs

@@ -21,7 +21,7 @@ from handfast.core.facts import Address, digest, matching, parse_token
 from handfast.core.step import Step
 from handfast.core.threads import Author, Link, Place, Thread
 from handfast.engine.slots import Slot
-from handfast.llm.thread import Exchange
+from handfast.llm.thread import Exchange, Forgotten
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 2.0
 _LONGEST_LAG = 15.0
@@ -40,6 +40,7 @@ class ThreadTurn:
     def __init__(self, bus: Bus, step: Step, key: str, author: Author, conversation: Effect, store: Store) -> None:
         self._bus, self._log, self._step, self._key, self._store = bus, bus.log, step, key, store
         self._row, self._state = thread_at(bus.table, key), Thread()
+        self._was_read: list[Exchange] = []
         self._is_nested = bool(conversation.scope)
         self._place = Place(
             conversation=digest(conversation.id),
@@ -64,6 +65,7 @@ class ThreadTurn:
                     await self._wait(within if is_nested else None)
             yield self
         finally:
+            self._was_read = []
             if not is_interrupted():
                 with contextlib.suppress(BusError):  # The next in line finds out when the step has ended.
                     await asyncio.shield(self._row.change(lambda old: old.left_by(self._place)))
@@ -152,7 +154,14 @@ class ThreadTurn:
         found = await asyncio.gather(*map(self._exchange, links))
         if pruned := {link.seq for link, exchange in zip(links, found, strict=True) if exchange is None}:
             _, self._state = await self._row.change(lambda old: old.without(pruned))
-        return list(filter(None, found))
+        self._was_read = list(filter(None, found))
+        return self._was_read
+
+    async def refuse_if_forgotten(self) -> None:
+        """Raise Forgotten if an exchange that this conversation has read has since left the log."""
+        if not all(await asyncio.gather(*(self._log.at(one.run, one.seq) for one in self._was_read))):
+            self._was_read = []
+            raise Forgotten
 
     async def _exchange(self, link: Link) -> Exchange | None:
         fact = await self._unless_pruned(lambda: self._log.get(link.address, link.seq), link.seq)

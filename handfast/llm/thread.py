@@ -29,6 +29,10 @@ class Exchange(NamedTuple):
     messages: list[Message]
 
 
+class Forgotten(Exception):
+    """One of the exchanges that a model has summarised was erased meanwhile, so the summary is not stored."""
+
+
 class HeldThread(Protocol):
     """This is a thread for as long as one conversation has it to itself."""
 
@@ -61,7 +65,11 @@ async def recall(thread: HeldThread, own_key: str, context_budget: int, summaris
     while count := _overflow(exchanges, context_budget * BYTES_IN_A_TOKEN):
         oldest = exchanges[:count]
         key = f"{own_key}.summary.{digest(*(str(exchange.seq) for exchange in oldest))}"
-        summary = await summarise(key, await _fetched(thread, oldest))
+        try:
+            summary = await summarise(key, await _fetched(thread, oldest))
+        except Forgotten:
+            exchanges = await thread.read()
+            continue
         # Some chat templates want the roles to alternate.
         said = [summary_message(summary), {"role": "assistant", "content": "Understood."}]
         await thread.add(key, json.dumps(said).encode(), in_place_of=oldest)

@@ -1,6 +1,6 @@
 """Erases runs, so that nothing of them is left in the mesh or on the server's disk, and keeps a record of that.
 
-Before it touches a batch of runs, an erasure lists them in its record. So the next `erase` or `prune` can finish what a
+Before it touches any run, an erasure lists them all in its record. So the next `erase` or `prune` can finish what a
 crash has cut short. Each run's first event goes first, which hides the run and keeps anything from being added to it.
 """
 
@@ -19,6 +19,7 @@ from pydantic import BaseModel, ValidationError
 from handfast.bus import scrub
 from handfast.bus.client import Bus
 from handfast.bus.paging import checked_in_batches, each
+from handfast.bus.table import Shared
 from handfast.contracts.errors import storable
 from handfast.contracts.exceptions import NotFound, Refusal, StoreFull
 from handfast.coordinator.prune_lock import PruneLock
@@ -36,8 +37,10 @@ from handfast.engine.threads import thread_at
 from handfast.ops import leftovers
 from handfast.registry.store import Registry
 
+MOST_RUNS = 40_000
+"""The record has room for the sequences of so many runs."""
 _RUNS_IN_A_BATCH = 32
-_BETWEEN_LOOKS = 0.1
+_BETWEEN_LOOKS, _TIME_TO_LIST_A_SUMMARY = 0.1, 2.0
 _RECORD = "erasure.{}"
 
 
@@ -68,6 +71,10 @@ class Erasure(BaseModel):
 
 class _Record(Erasure):
     format: int = 1
+    to_do: list[int] = []
+    """These are the first sequences of the runs that no batch has taken yet."""
+    threads: dict[str, int] = {}
+    """This has the key of each thread that the batch took part in, and the first sequence at which it did."""
     under_way: dict[str, int] = {}
     """This has the token and the first sequence of each run in the batch that is being overwritten."""
     facts_through: int = 0
@@ -123,28 +130,45 @@ class Eraser:
     async def erase(self, runs: Sequence[Summary], by: str, wait: float) -> tuple[Erasure, list[Summary]]:
         """Return the record, and the runs that stay because they had not come to rest within `wait` seconds."""
         await scrub.refuse_unless_erasable(self._bus)
+        if len(runs) > MOST_RUNS:
+            raise Refusal(
+                f"{len(runs):,} runs match, and one erasure takes {MOST_RUNS:,}. Add a label, or prune the old ones."
+            )
         record = _Record(id=secrets.token_hex(6), time=moment(self._log.now()), by=storable(by, 200))
         async with PruneLock(self._bus):  # Whoever may not erase, or not now, finds out before anything is cancelled.
             pass
         await self._bring_to_rest(runs, Order(by=record.by, reason="the run is being erased"), wait)
-        left: list[Summary] = []
         async with PruneLock(self._bus) as lock:
-            cut_short = await self._finish_batches(lock)
-            await self._index.catch_up(longest_tail=0)
-            in_doubt, tally = self._index.head.in_doubt, Tally(self._bus, self._registry)
-            uncounted = await tally.catch_up()
-            for start in range(0, len(runs), _RUNS_IN_A_BATCH):
-                left += await self._erase_a_batch(runs[start : start + _RUNS_IN_A_BATCH], record, lock)
-            await tally.store(uncounted)
-            await self._scrub([*cut_short, *[record] * bool(record.facts)], in_doubt)
+            await self.finish_what_was_cut_short(lock)
+            record.to_do = [run.seq for run in runs]
+            left = await self._carry_out(record, lock) if runs else []
+        record.is_finished = True
         return Erasure(**dict(record)), left
 
     async def finish_what_was_cut_short(self, lock: PruneLock) -> list[Erasure]:
-        """Finish each erasure whose process died, as far as the runs that it had begun with, and return those."""
-        if records := await self._finish_batches(lock):
-            await self._index.catch_up(longest_tail=0)
-            await self._scrub(records, self._index.head.in_doubt)
-        return [Erasure(**dict(record)) for record in records]
+        """Finish each erasure whose process died, and return those."""
+        records = [record for record in await _records(self._bus) if not record.is_finished]
+        for record in records:
+            with contextlib.suppress(StoreFull):  # A prune makes the room, and the next command finishes this.
+                await self._carry_out(record, lock)
+        return [Erasure(**dict(record)) for record in records if record.is_finished]
+
+    async def _carry_out(self, record: _Record, lock: PruneLock) -> list[Summary]:
+        if record.under_way:
+            await self._overwrite(record, lock)
+        await self._save(record)
+        await self._index.catch_up(longest_tail=0)
+        await leftovers.clear_up_after_a_crash(self._bus, self._index, lock)
+        await Tally(self._bus, self._registry).catch_up()
+        left: list[Summary] = []
+        while record.to_do:
+            left += await self._erase_a_batch(record, lock)
+        await leftovers.sweep_the_table(self._bus)
+        await self._index.settle()
+        await scrub.scrub(self._bus)
+        await self._save(record.model_copy(update={"is_finished": True}))
+        record.is_finished = True
+        return left
 
     async def _tree(self, run: str) -> RunTree:
         return await self._log.tree(run, await self._registry.current())
@@ -166,56 +190,60 @@ class Eraser:
         while (runs := await checked_in_batches(each(runs), if_still_open)) and time.monotonic() < give_up_at:
             await asyncio.sleep(_BETWEEN_LOOKS)
 
-    async def _erase_a_batch(self, runs: Sequence[Summary], record: _Record, lock: PruneLock) -> list[Summary]:
-        await lock.cover(range(runs[0].seq, runs[-1].seq + 1))
+    async def _erase_a_batch(self, record: _Record, lock: PruneLock) -> list[Summary]:
+        seqs, record.to_do = record.to_do[:_RUNS_IN_A_BATCH], record.to_do[_RUNS_IN_A_BATCH:]
+        await lock.cover(range(seqs[0], seqs[-1] + 1))
         _, record.facts_through = await self._log.stream.bounds()
         _, record.objects_through = await self._bus.blobs.stream.bounds()
         await self._log.announce_removal(record.facts_through)
         left = []
-        for run, tree in zip(runs, await asyncio.gather(*(self._tree(run.run) for run in runs)), strict=True):
-            if not tree.facts or (now := summarise(tree)).seq != run.seq:
+        for first in await checked_in_batches(each(seqs), self._log.by_seq):
+            tree = await self._tree(first.address.run)
+            if not (run := await with_text(self._log, summarise(tree), first)).state.is_at_rest:
+                left.append(run)
                 continue
-            if not now.state.is_at_rest:
-                left.append(run._replace(state=now.state))
-                continue
-            await self._erase_summaries(tree.facts)
-            record.under_way[run.run] = run.seq
+            record.under_way[first.address.run] = first.seq
+            for key, seq in _threads_of(tree.facts).items():
+                record.threads[key] = min(seq, record.threads.get(key, seq))
             record.runs, record.facts = record.runs + bool(tree.root), record.facts + len(tree.facts)
         if record.under_way:
+            await self._index.doubt(max(record.under_way.values()))
+            await self._save(record)
             await self._overwrite(record, lock)
         return left
-
-    async def _erase_summaries(self, facts: Sequence[Fact]) -> None:
-        """A later run may have had a model summarise this run's part of a thread, and then holds that summary."""
-        for key, first in _threads_of(facts).items():
-            thread = thread_at(self._bus.table, key)
-            later = {(run, seq) for run, seq in (await thread.read()).summaries if seq > first}
-            for run, seq in sorted(later):
-                notes = (await self._log.read(matching(run, NOTE))).facts
-                turns = [one.seq for one in notes if isinstance(one.entry, Memo) and one.entry.summarises_a_thread]
-                await scrub.overwrite(self._log.stream, [*(turn for turn in turns if turn < seq), seq])
-            with contextlib.suppress(StoreFull):
-                await thread.change(functools.partial(Thread.without, lost={seq for _, seq in later}))
 
     async def _overwrite(self, record: _Record, lock: PruneLock) -> None:
         """Overwrite the record's batch of runs. Doing so twice changes nothing."""
         runs, stream = record.under_way, self._log.stream
-        with contextlib.suppress(StoreFull):
-            await self._index.doubt(max(runs.values()))
-        if is_recorded := await self._save(record):
-            await scrub.overwrite(stream, runs.values())
-            await lock.cover()
+        await scrub.overwrite(stream, runs.values())
+        await lock.cover()
         record.objects += await scrub.overwrite_objects(self._bus, runs, record.objects_through)
         for run in runs:
             lock.check()
             while seqs := await self._left_of(run, record.facts_through):
-                # A cause goes before its outcome, so no step runs again. With no record, the first event stays longest.
-                await scrub.overwrite(stream, seqs if is_recorded else [*seqs[1:], seqs[0]])
+                await scrub.overwrite(stream, seqs)  # A cause goes before its outcome, so no step runs again.
         await self._log.announce_removal(0)
-        await lock.cover()
+        for key, first in record.threads.items():
+            await self._erase_summaries(thread_at(self._bus.table, key), first)
         await self._index.remove(list(runs.values()))
-        record.under_way = {}
+        record.under_way, record.threads = {}, {}
         await self._save(record)
+
+    async def _erase_summaries(self, thread: Shared[Thread], first: int) -> None:
+        """A later run may have had a model summarise what was said from this sequence on, and then holds that.
+
+        A conversation stores no summary of facts that are gone. One that has just stored one gets a moment to list it.
+        """
+        holder, give_up_at = (await thread.read()).line[:1], time.monotonic() + _TIME_TO_LIST_A_SUMMARY
+        while holder and (await thread.read()).line[:1] == holder and time.monotonic() < give_up_at:
+            await asyncio.sleep(_BETWEEN_LOOKS)
+        later = sorted((run, seq) for run, seq in (await thread.read()).summaries if seq > first)
+        for run, seq in later:
+            notes = (await self._log.read(matching(run, NOTE))).facts
+            turns = [one.seq for one in notes if isinstance(one.entry, Memo) and one.entry.summarises_a_thread]
+            await scrub.overwrite(self._log.stream, [*(turn for turn in turns if turn < seq), seq])
+        await thread.change(functools.partial(Thread.without, lost={seq for _, seq in later}))
+        await self._log.announce_removal(0)
 
     async def _left_of(self, run: str, through: int) -> list[int]:
         """Return the sequences of a run's facts, with any that came late, and none of a new run with the same id."""
@@ -223,28 +251,11 @@ class Eraser:
         new = next((fact.seq for fact in facts if fact.address.is_root and fact.seq > through), None)
         return [fact.seq for fact in facts if new is None or fact.seq < new]
 
-    async def _save(self, record: _Record) -> bool:
+    async def _save(self, record: _Record) -> None:
         try:
             await self._bus.table.put(_RECORD.format(record.id), record.model_dump_json().encode())
-        except StoreFull:
-            return False
-        return True
-
-    async def _finish_batches(self, lock: PruneLock) -> list[_Record]:
-        records = [record for record in await _records(self._bus) if not record.is_finished]
-        for record in (record for record in records if record.under_way):
-            await self._overwrite(record, lock)
-        return records
-
-    async def _scrub(self, records: Sequence[_Record], in_doubt: int) -> None:
-        if not records:
-            return
-        await leftovers.sweep_the_table(self._bus)
-        await self._index.settle(in_doubt)
-        await scrub.scrub(self._bus)
-        for record in records:
-            record.is_finished = True
-            await self._save(record)
+        except StoreFull as error:
+            raise StoreFull(f"there is no room to record the erasure, so erase again once there is: {error}") from None
 
 
 def _threads_of(facts: Sequence[Fact]) -> dict[str, int]:

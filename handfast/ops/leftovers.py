@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from pydantic import ValidationError
 
@@ -15,8 +15,11 @@ from handfast.bus import attachments
 from handfast.bus.blobs import StoredObject
 from handfast.bus.client import Bus
 from handfast.bus.paging import checked_in_batches, each
+from handfast.bus.removal import remove_runs
 from handfast.contracts.exceptions import StoreFull
+from handfast.coordinator.prune_lock import PruneLock
 from handfast.core.threads import THREADS, Thread
+from handfast.engine.index import RunIndex
 from handfast.engine.journal import FAILURES, INBOX, cancelled_key, row_pattern
 from handfast.llm.budget import budget_key
 
@@ -64,18 +67,38 @@ async def sweep_the_table(bus: Bus) -> None:
     await checked_in_batches(each((await bus.table.keys(f"{THREADS}.*.*"))[0]), sweep_a_thread)
 
 
-async def sweep_the_object_store(bus: Bus, removed: Collection[str], began_at: float) -> None:
+async def remove_objects(bus: Bus, names: Iterable[list[str]], stored_before: float) -> None:
+    """Remove the objects of runs that have been removed, except those of a new run with the same id."""
+
+    async def remove(of_a_run: list[str]) -> None:
+        await bus.blobs.purge(one for one in await bus.blobs.last_written(of_a_run) if one.at < stored_before)
+
+    await checked_in_batches(each(names), remove)
+
+
+async def clear_up_after_a_crash(bus: Bus, index: RunIndex, lock: PruneLock) -> None:
+    """Remove what is left of the runs that a prune had begun to remove. The index must be up to date."""
+    if not (vanished := await index.vanished(index.head.in_doubt)):
+        return
+    (first, _), objects, now = await bus.log.stream.bounds(), await bus.blobs.names_by_run(), bus.log.now()
+    known = [run for run in vanished if run.run_id is not None]
+    rests = {run.run: range(run.seq, run.last_seq + 1) for run in known if run.last_seq >= first}
+    gone = set(await without_facts(bus, rests))
+    await remove_runs(bus.log, {run: seqs for run, seqs in rests.items() if run not in gone}, lock.check)
+    with_objects = await without_facts(bus, objects.keys() & {run.run for run in known})
+    await remove_objects(bus, map(objects.__getitem__, with_objects), now)
+    with contextlib.suppress(StoreFull):
+        await index.remove([run.seq for run in vanished])
+
+
+async def sweep_the_object_store(bus: Bus) -> None:
     """Remove the objects of runs that have no fact, unless an upload may still be adding to them."""
     blobs, chunks = bus.blobs, await bus.blobs.chunk_subjects()
 
     async def sweep(item: tuple[str, list[str]]) -> list[StoredObject]:
         run, objects = item[0], await blobs.last_written(item[1])
-        if await bus.log.count(run):
-            return objects
         idle = bus.log.now() - max((stored.at for stored in objects), default=0)
-        if run in removed:
-            await blobs.purge(one for one in objects if one.at < began_at)
-        elif idle > attachments.ABANDONED_AFTER:
+        if idle > attachments.ABANDONED_AFTER and not await bus.log.count(run):
             # A publisher that was only held up stores its attachments again, but not its other large data.
             await blobs.purge(one for one in objects if attachments.is_an_attachment(one) or idle > _ORPHANED_AFTER)
         return objects

@@ -1,7 +1,7 @@
 """Removes each finished run that is old enough.
 
-The oldest runs go in one cut of the log, as far as the first that must stay. Each run past that is purged by itself. A
-run always goes whole, so a crash leaves only rows and objects, which the next prune finds.
+The oldest runs go in one cut of the log, as far as the first that must stay. Each run past that is removed by itself. A
+run leaves the index last, so the next prune finds whatever a crash has left of it.
 """
 
 from __future__ import annotations
@@ -14,21 +14,20 @@ from contextlib import aclosing
 from pydantic import BaseModel
 
 from handfast.bus.client import Bus
-from handfast.bus.paging import checked_in_batches, each
+from handfast.bus.removal import remove_runs
 from handfast.contracts.exceptions import Refusal, StoreFull, UsageError, suggestion
 from handfast.coordinator.prune_lock import PruneLock
 from handfast.coordinator.usage import Tally
-from handfast.core.facts import matching
 from handfast.core.index import Outline
 from handfast.core.summary import Summary
 from handfast.engine.index import RunIndex
 from handfast.ops import leftovers
-from handfast.ops.erase import Eraser
+from handfast.ops.erase import Eraser, Erasure
 from handfast.registry.store import Registry
 
 MOST_NAMED = 20
 _RUNS_UNDER_THE_LOCK = 2000
-"""Whoever adds to a run among these has to wait, so they are few enough to be gone in about a second."""
+"""Whoever adds to a run among these has to wait, so they are few enough to be gone in a few seconds."""
 
 
 class Holder(BaseModel):
@@ -43,6 +42,8 @@ class Pruned(BaseModel):
     """So many runs began long enough ago, and have to stay."""
     held_back_by: list[Holder] = []
     """These are the oldest of them."""
+    erasures: list[Erasure] = []
+    """These had been cut short, and the prune has finished them."""
 
 
 class Pruner:
@@ -57,8 +58,10 @@ class Pruner:
         self._now, self._basis = 0.0, (0, 0)
         self._touched: set[str] = set()
         """These runs have been added to since the index was read."""
-        self._touched_through = self._in_doubt = 0
-        self._removed: set[str] = set()
+        self._touched_through = 0
+        self._still_listed: list[int] = []
+        """These runs are gone, but the store had no room to take them out of the index."""
+        self._objects: dict[str, list[str]] = {}
         self._rows: dict[str, list[str]] = {}
 
     async def prune(self, *, dry_run: bool) -> Pruned:
@@ -72,18 +75,20 @@ class Pruner:
                 self._result.runs += sum(bool(one.state.type) for one in page if self._can_go(one))
             return self._result
         async with self._lock:
-            await Eraser(self._bus, self._registry).finish_what_was_cut_short(self._lock)
+            self._result.erasures = await Eraser(self._bus, self._registry).finish_what_was_cut_short(self._lock)
             await self._read_the_index()
-            self._in_doubt, self._rows = self._index.head.in_doubt, await leftovers.rows_by_run(self._bus)
+            await leftovers.clear_up_after_a_crash(self._bus, self._index, self._lock)
+            self._rows, self._objects = await leftovers.rows_by_run(self._bus), await self._bus.blobs.names_by_run()
             tally = Tally(self._bus, self._registry)
             uncounted = await tally.catch_up()  # A full store has room for the totals only afterwards.
             await self._purge_from(await self._cut())
             await self._lock.cover()
-            await leftovers.sweep_the_object_store(self._bus, self._removed, self._now)
+            await leftovers.sweep_the_object_store(self._bus)
             await tally.store(uncounted)
             await leftovers.sweep_the_table(self._bus)
             with contextlib.suppress(StoreFull):
-                await self._index.settle(self._in_doubt)
+                await self._index.remove([*self._still_listed, *(run.seq for run in await self._index.vanished(0))])
+                await self._index.settle()
         return self._result
 
     async def _read_the_index(self) -> None:
@@ -138,8 +143,8 @@ class Pruner:
         await self._lock_out(range(1, cut), max(last for _, last, _ in runs.values()))
         cut = min([cut, *(runs[token][0] for token in self._touched & runs.keys())])
         runs = {token: run for token, run in runs.items() if run[0] < cut}
-        # If this process dies among the runs that reach past the cut, none is left without its first event.
-        await self._purge({token: last for token, (_, last, _) in runs.items() if last >= cut})
+        straddling = {token: range(first, last + 1) for token, (first, last, _) in runs.items() if last >= cut}
+        await remove_runs(self._log, straddling, self._lock.check)
         if cut > 1:
             await self._lock.confirm()
             await self._log.stream.purge(seq=cut)
@@ -159,12 +164,12 @@ class Pruner:
     async def _purge_some(self, runs: list[Summary]) -> None:
         await self._lock_out(range(runs[0].seq, runs[-1].seq + 1), max(one.last_seq for one in runs))
         runs = list(filter(self._can_go, runs))
-        await self._purge({one.run: one.last_seq for one in runs})
+        await remove_runs(self._log, {one.run: range(one.seq, one.last_seq + 1) for one in runs}, self._lock.check)
         await self._note_removed({one.run: bool(one.state.type) for one in runs})
         try:
             await self._index.remove([one.seq for one in runs])
         except StoreFull:
-            self._in_doubt = max([self._in_doubt, *(one.seq for one in runs)])
+            self._still_listed += [one.seq for one in runs]
 
     async def _lock_out(self, runs: range, last_seq: int) -> None:
         """Keep additions away from some runs, and find those that came first."""
@@ -179,21 +184,12 @@ class Pruner:
         if rewinds != self._index.head.rewinds or (await self._registry.refresh()).first_affected_since(revision) <= 1:
             raise Refusal("a backfill or a reindex has just begun, so the prune has stopped. Prune again.")
 
-    async def _purge(self, last_seqs: Mapping[str, int]) -> None:
-        """Purge each run up to its last fact, which spares a new run that has taken its id."""
-
-        async def purge(token: str) -> None:
-            self._lock.check()
-            await self._log.stream.purge(filter=matching(token).subject(self._log.prefix), seq=last_seqs[token] + 1)
-
-        await checked_in_batches(each(last_seqs), purge)
-
     async def _note_removed(self, runs: Mapping[str, bool]) -> None:
         """`runs` says for each token whether it was a run's, and not that of stray facts."""
         await self._log.announce_removal(0)
         await self._lock.cover()
         self._result.runs += sum(runs.values())
-        self._removed.update(runs)
         # A new run that takes one of these ids must not find the old one's budget.
-        gone = await leftovers.without_facts(self._bus, self._rows.keys() & runs.keys())
-        await leftovers.remove_rows(self._bus, [key for token in gone for key in self._rows.pop(token)])
+        gone = await leftovers.without_facts(self._bus, runs.keys() & {*self._rows, *self._objects})
+        await leftovers.remove_objects(self._bus, (self._objects.pop(token, []) for token in gone), self._now)
+        await leftovers.remove_rows(self._bus, [key for token in gone for key in self._rows.pop(token, ())])

@@ -14,12 +14,12 @@ LABELS = st.dictionaries(st.sampled_from("kl"), TEXT, max_size=2)
 STATES = st.builds(State, st.sampled_from("xy"), st.sampled_from(["waiting", "failed"]), st.sampled_from([(), ("a",)]))
 TIMES = st.integers(0, 9).map(float)
 PAGES = st.lists(st.tuples(TIMES, STATES, TEXT, LABELS), min_size=1, max_size=30).map(
-    lambda runs: [Summary(seq, seq, at, at, 1, 2, *rest) for seq, (at, *rest) in enumerate(runs, 1)]
+    lambda runs: [Summary(seq, seq, at, at, 1, 2, 0, 0, *rest) for seq, (at, *rest) in enumerate(runs, 1)]
 )
 
 
 def summary(seq, run_id, labels=None, state=State("x", "completed"), sizes=(1, 2)):  # noqa: B008
-    return Summary(seq, seq, 1.0, 1.0, *sizes, state, run_id, labels or {})
+    return Summary(seq, seq, 1.0, 1.0, *sizes, 0, 0, state, run_id, labels or {})
 
 
 @given(PAGES)
@@ -27,7 +27,7 @@ def test_a_page_is_read_as_it_was_written(page):
     assert decode_page(encode_page(page, 10**6)) == page
 
 
-@given(PAGES, st.sampled_from([10**6, 200, 0]), st.data())
+@given(PAGES, st.sampled_from([10**6, 260, 0]), st.data())
 def test_an_outline_never_hides_a_match(page, largest, data):
     one = data.draw(st.sampled_from(page))
     prefix = one.run_id[: data.draw(st.integers(0, 7))]
@@ -63,12 +63,12 @@ def test_open_runs_are_expected_to_grow_as_completed_ones_of_their_type_did():
     page = [summary(1, "a", sizes=(10, 30)), summary(2, "b", state=waiting("x"), sizes=(100, 120))]
     page.append(summary(3, "c", state=waiting("new"), sizes=(1, 1)))
     head = Head().with_sizes_of([Outline(encode_outline(page, 10**6))])
-    assert head.needed == 180 + 7
-    assert head.with_sizes_of([]).expected_size("x", 5) == 15
+    assert head.needed["log"] == 180 + 7
+    assert head.with_sizes_of([]).expected_size("log", "x", 5) == 15
 
 
 def test_a_first_event_that_is_unusually_large_is_not_expected_to_grow_in_proportion():
-    assert Head(usual={"x": (10, 10_000)}).expected_size("x", 1010) == 10_000 + 8 * 1000
+    assert Head(usual={"log x": (10, 10_000)}).expected_size("log", "x", 1010) == 10_000 + 8 * 1000
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 from handfast import Blob, Context, Escalate, Event, Flow, Mesh, Retry, RunFailed, agent, join, prompt, testing
 from handfast.llm import File, Image, Tool
+from handfast.llm.turns import Turns
 from handfast.ops import backup
 from handfast.ops.prune import Pruner
 from handfast.ops.replay import Replay
@@ -172,6 +173,33 @@ async def test_erasing_a_run_takes_its_words_out_of_the_summaries_that_later_run
     assert CUSTOMER not in (sent := json.dumps(provider.requests[-1]))
     assert "fact24" in sent
     assert {run.status for run in await mesh.runs()} == {"completed"}
+
+
+async def test_a_summary_that_is_being_made_when_a_run_is_erased_is_not_stored(own_stack, provider, tmp_path):
+    @agent(owner="a")
+    async def brief(ask: Ask, ctx: Context) -> Answer:
+        return Answer(text=await ctx.llm.ask(ask.text, thread="chat", context_budget=600))
+
+    async def after_an_erase(self, request, *given, **options):
+        if request.messages[0]["role"] == "system" and not erased:
+            erased.append(await own_stack.cli("erase", "first", "--yes"))
+        return await complete(self, request, *given, **options)
+
+    def answer(request):
+        is_a_summary = request["messages"][0]["role"] == "system"
+        return says(CUSTOMER if is_a_summary and CUSTOMER in request["messages"][1]["content"] else "noted")
+
+    provider.answer, mesh, erased = answer, own_stack.mesh, []
+    await own_stack.serve(brief)
+    await reply(mesh, f"I am {CUSTOMER}", run_id="first")
+    with pytest.MonkeyPatch.context() as patch:
+        complete = Turns._traced
+        patch.setattr(Turns, "_traced", after_an_erase)
+        for number in range(15):
+            await reply(mesh, f"Keep fact{number:02} in mind, " + "please " * 10)
+    assert [done.status for done in erased] == [0]
+    assert files_with(tmp_path / "nats", CUSTOMER) == []
+    assert CUSTOMER not in json.dumps(provider.requests[-1])
 
 
 async def test_a_thread_keeps_files_and_tool_calls_but_no_repair_and_no_credential(stack, mesh, provider, monkeypatch):

@@ -1,15 +1,18 @@
 import asyncio
+import contextlib
+import itertools
 import threading
 
 import pytest
 
 from handfast import AgentError, Event, agent
 from handfast.bus import scrub
-from handfast.contracts.exceptions import BusError
+from handfast.bus.server.embedded import EmbeddedServer
+from handfast.contracts.exceptions import BusError, StoreFull
 from handfast.ops.doctor import examine
 from handfast.ops.erase import Eraser, erasures
 
-from support import settled, until
+from support import Stack, settled, until
 from support.customers import AGENTS, CUSTOMER, files_with, publish_for
 from support.events import Answer, Ask, Left, Middle
 
@@ -59,7 +62,8 @@ async def test_an_erase_that_dies_is_finished_by_the_next_erase_or_prune(
     await stack.serve(*AGENTS)
     await publish_for(mesh, "Another")
     runs = await publish_for(mesh, CUSTOMER)
-    delete, allowed = scrub._delete, iter(range(deletes))
+    monkeypatch.setattr("handfast.ops.erase._RUNS_IN_A_BATCH", 2)
+    delete, allowed = scrub.delete, iter(range(deletes))
 
     async def die(*given, **options):
         if next(allowed, None) is None:
@@ -67,14 +71,16 @@ async def test_an_erase_that_dies_is_finished_by_the_next_erase_or_prune(
         await delete(*given, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(scrub, "_delete", die)
+        patch.setattr(scrub, "delete", die)
         with pytest.raises(BusError, match="died"):
             await erase(mesh, customer=CUSTOMER)
-    assert len(await mesh.runs(labels={"customer": CUSTOMER})) == max(len(runs) - deletes, 0)
+    roots = [fact for fact in await stack.facts(agent="_root") if fact.address.is_root]
+    assert len(await mesh.runs()) == len(roots) > len(runs)
     assert [one.is_finished for one in await erasures(mesh.bus)] == [False]
     assert [check.verdict for check in await examine(mesh, []) if check.check == "erasures"] == ["warning"]
     again = ["erase", runs[0].id, "--yes"] if then == "erase" else ["prune", "--older-than", "1d"]
-    assert (await stack.cli(*again)).status == 0
+    done = await stack.cli(*again)
+    assert (done.status, "Finished the erasure that dpo began" in done.err) == (0, True)
     assert files_with(tmp_path / "nats", CUSTOMER) == []
     assert [(one.runs, one.is_finished) for one in await erasures(mesh.bus)] == [(len(runs), True)]
     assert len(await mesh.runs()) == len(runs)
@@ -150,3 +156,36 @@ async def test_erasing_a_failed_run_frees_its_place_in_an_ordered_line(stack, me
     behind = await mesh.publish(Payment(account="a", amount=1))
     await erase(mesh, c="7")
     assert await behind.result(Answer, 60)
+
+
+@pytest.mark.parametrize("line", ["ordered_by", "fair_by"])
+async def test_a_run_that_waited_in_a_line_is_not_written_to_after_it_is_erased(stack, mesh, line):
+    go = asyncio.Event()
+
+    @agent(owner="a", concurrency=1, **{line: "text"})
+    async def slow(ask: Ask) -> Answer:
+        await go.wait()
+        return Answer()
+
+    await stack.serve(slow)
+    others = [await mesh.publish(Ask(text="one")) for _ in range(4)]
+    for number in range(3):
+        await mesh.publish(Ask(text="one"), run_id=f"erased{number}", labels={"c": "7"})
+    others.append(await mesh.publish(Ask(text="one")))
+    await erase(mesh, c="7")
+    go.set()
+    for run in others:
+        await run.result(Answer, 60)
+    assert {fact.address.run for fact in await stack.facts()} == {run.id for run in others}
+
+
+async def test_at_a_limit_that_cannot_be_seen_an_erase_changes_nothing_and_says_so(nats_program, tmp_path):
+    with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_file_store": 500_000}) as server:
+        async with Stack(tmp_path, url=server.url) as stack:
+            await stack.mesh.publish(Ask(), run_id="r")
+            for size in (50_000, 0):
+                with contextlib.suppress(StoreFull):
+                    for number in itertools.count():
+                        await stack.mesh.bus.table.put(f"{size}.{number}", bytes(size))
+            refused = await stack.cli("erase", "r", "--yes")
+            assert (refused.status, "no room to record" in refused.err, len(await stack.facts())) == (1, True, 1)

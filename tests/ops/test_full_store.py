@@ -7,11 +7,12 @@ import itertools
 import pytest
 
 from handfast import AgentError, Blob, Escalate, Event, agent
+from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import StoreFull
 from handfast.ops.doctor import examine
 from handfast.ops.prune import Pruner
 
-from support import settled, until
+from support import Stack, free_port, settled, until
 from support.events import Answer, Ask, Left, Middle
 
 SIZE = 2_000_000
@@ -70,6 +71,33 @@ async def test_every_run_that_was_accepted_while_its_agents_were_down_has_room_t
     assert 0.7 < (await mesh.bus.log.stream.info())["state"]["bytes"] / SIZE < 0.85
     [check] = [check for check in await examine(mesh, []) if check.check == "headroom"]
     assert (check.verdict, "new runs are refused at 80%" in check.found) == ("problem", True)
+
+
+async def test_runs_with_large_events_have_room_to_finish_too(stack, mesh):
+    await mesh.bus.blobs.stream.change(max_bytes=5 * SIZE)
+    async with stack.service(first, second):
+        await (await mesh.publish(Ask(text="small"))).result(Answer, 60)
+    runs = await fill(mesh, Ask(text="x" * 200_000))
+    assert len(runs) > 3
+    await stack.serve(first, second)
+    await asyncio.gather(*(run.result(Answer, 60) for run in runs))
+
+
+@pytest.mark.parametrize("whose", ["account", "node"])
+async def test_room_is_kept_within_the_limit_of_an_account_or_of_a_node_that_is_seen(nats_program, tmp_path, whose):
+    monitor, account = f"127.0.0.1:{free_port()}", {"users": [{"user": "u"}], "jetstream": {"max_file": SIZE}}
+    config = {"accounts": {"A": account}, "no_auth_user": "u"}
+    if whose == "node":
+        config = {"jetstream": {"max_file_store": SIZE}}
+    with EmbeddedServer(nats_program, tmp_path / "nats", http=monitor, **config) as server:
+        async with Stack(tmp_path, url=server.url, monitor=monitor) as stack:
+            await stack.serve(first, second)
+            parked = await stack.mesh.publish(Ask(text="park"))
+            for _ in range(4):
+                for run in await fill(stack.mesh, Ask(text="x" * 20_000)):
+                    await run.result(Answer, 60)
+            assert await stack.mesh.cancel(parked.id) == 1
+            assert (await stack.cli("erase", parked.id, "--yes")).status == 0
 
 
 async def test_deciding_cancelling_pruning_and_erasing_work_when_steps_have_filled_the_store(stack, mesh):

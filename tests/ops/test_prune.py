@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from handfast import Blob, Event, Mesh, agent, join
+from handfast.bus import scrub
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, NotFound, Refusal, StoreFull
 from handfast.core.entries import Output
@@ -25,6 +26,11 @@ class Upload(Event, name="test.upload"):
 @pytest.fixture(autouse=True)
 def _folder(monkeypatch, tmp_path):
     monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
+
+
+@pytest.fixture
+def _as_if_an_agent_were_far_behind(monkeypatch):
+    monkeypatch.setattr("handfast.bus.removal._LAG_FOR_PURGING", -1)
 
 
 async def prune(mesh, age=0, *, failed=False, dry_run=False, **options):
@@ -166,11 +172,39 @@ async def test_a_prune_that_dies_leaves_the_search_right_and_the_next_one_finish
     await mesh.publish(Left(), run_id="a")
     async with Mesh(**stack.settings) as other:
         assert await ids(other) == [fact.address.run for fact in reversed(await stack.facts())]
-    monkeypatch.setattr("handfast.bus.attachments.ABANDONED_AFTER", 0)
     await prune(mesh)
     assert await ids(mesh) == ["a", "open"]
     assert set(await mesh.bus.blobs.names_by_run()) <= {"a"}
     assert mesh.index.head.in_doubt == 0
+
+
+@pytest.mark.usefixtures("_as_if_an_agent_were_far_behind")
+@pytest.mark.parametrize("scanned", [0, 100])
+@pytest.mark.parametrize("deletes", [0, 1, 2, 4, 100])
+async def test_a_run_that_is_deleted_fact_by_fact_goes_whole_even_after_a_crash(
+    stack, mesh, monkeypatch, deletes, scanned
+):
+    monkeypatch.setattr("handfast.bus.removal._FACTS_SCANNED_FOR_A_RUN", scanned)
+    await stack.serve(parked.check, parked.joined)
+    await mesh.publish(parked.Ask(how="person"), run_id="open")
+    for run_id in "ab":
+        await settled(await mesh.publish(parked.Ask(how="finished", padding="x" * 200_000), run_id=run_id))
+    delete, allowed = scrub.delete, iter(range(deletes))
+
+    async def die(*given, **options):
+        if next(allowed, None) is None:
+            raise BusError("died")
+        await delete(*given, **options)
+
+    with monkeypatch.context() as patch, contextlib.suppress(BusError):
+        patch.setattr(scrub, "delete", die)
+        await prune(mesh)
+    roots = [fact.address.run for fact in await stack.facts(agent="_root")]
+    assert (len(roots) < 3) == (deletes > 0)
+    assert await ids(mesh) == roots[::-1]
+    await prune(mesh)
+    assert {fact.address.run for fact in await stack.facts()} == {"open"}
+    assert (await mesh.bus.blobs.stream.info())["state"]["messages"] == 0
 
 
 async def test_a_prune_does_not_go_by_an_index_that_a_rebuild_has_set_back(stack, mesh, monkeypatch):
