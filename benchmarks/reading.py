@@ -40,11 +40,6 @@ async def main(stored):
                     report.last = response
                 print(f"{what}: median {statistics.median(took):.0f} ms, slowest {max(took):.0f} ms")
 
-            async def newest():
-                for _ in range(TRIES):
-                    await in_lanes(lambda _: teams.one_run(rig.mesh), range(51))
-                    yield "/api/runs"
-
             async def anywhere(path):
                 for number in random.sample(range(100, stored), TRIES):
                     yield path.format(number)
@@ -57,13 +52,8 @@ async def main(stored):
                 for _ in range(TRIES - 1):
                     yield report.last.links["next"]["url"]
 
-            def finished(runs):
-                return [run["status"] for run in runs] == ["completed"] * 50
-
             await client.get("/api/me")
             print(f"With {stored:,} runs stored:")
-            await report("the newest 50 runs", newest(), finished)
-            await report("50 runs from anywhere", anywhere("/api/runs?before=old-{}"), finished)
             await report("one run from anywhere", anywhere("/api/runs/old-{}"), lambda run: len(run["steps"]) == 5)
             await report("50 of the inbox", inbox(), lambda page: len(page) == 50)
 

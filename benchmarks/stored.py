@@ -65,7 +65,7 @@ async def reindex(rig, _):
 
 async def search(rig, runs):
     """Each try asks for other runs, where the filter allows it. A new client has read nothing of the index yet."""
-    [first] = await rig.mesh.runs(1, id_prefix=run_id(0))
+    first = (await rig.mesh.runs(1000, type="disputed"))[-1]
     [last] = await rig.mesh.runs(1, id_prefix=run_id(runs - 1))
     filters = {
         "none": dict,
@@ -85,6 +85,7 @@ async def search(rig, runs):
     url = re.search(r"The gateway is at (\S+)", gateway.log.read_text())[1]
 
     async def as_a_new_client(given):
+        gc.collect()  # A new client would not have the garbage of the one before.
         async with Mesh(rig.server.url) as mesh:
             began = time.perf_counter()
             return len(await mesh.runs(**given)), time.perf_counter() - began

@@ -7,6 +7,7 @@ by one costs a sync for each, and no such count.
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -18,7 +19,8 @@ from handfast.core.facts import matching
 
 _LAG_FOR_PURGING, _MOST_LAG = 4000, 500_000
 """These count the facts that the consumers have yet to look at, all together."""
-_FACTS_SCANNED_FOR_A_RUN = 100
+_RUNS_READ_AHEAD = 250
+_FACTS_SCANNED_FOR_A_RUN = 20
 """Reading one run takes as long as scanning so many facts."""
 
 
@@ -45,7 +47,10 @@ async def remove_runs(log: Log, runs: Mapping[str, range], check: Callable[[], N
     behind = (one for one in consumers if one["num_pending"] or not one["num_waiting"])
     lag = sum(max(last - one["delivered"]["stream_seq"], 0) for one in behind)
     if lag > _LAG_FOR_PURGING and not info["config"].get("deny_delete"):
-        await checked_in_batches(each((await _facts_of(log, runs)).items()), delete)
+        ordered, found = sorted(runs.items(), key=lambda item: item[1].start), dict[str, list[int]]()
+        for start in range(0, len(ordered) + _RUNS_READ_AHEAD, _RUNS_READ_AHEAD):  # Reading overlaps the syncs.
+            ahead = _facts_of(log, dict(ordered[start : start + _RUNS_READ_AHEAD]))
+            found, _ = await asyncio.gather(ahead, checked_in_batches(each(found.items()), delete))
     elif lag <= _MOST_LAG:
         await checked_in_batches(each(runs), purge)
     else:
@@ -56,7 +61,7 @@ async def remove_runs(log: Log, runs: Mapping[str, range], check: Callable[[], N
 
 
 async def _facts_of(log: Log, runs: Mapping[str, range]) -> dict[str, list[int]]:
-    found, start = defaultdict[str, list[int]](list), min(seqs.start for seqs in runs.values())
+    found, start = defaultdict[str, list[int]](list), min((seqs.start for seqs in runs.values()), default=1)
     limit = start + _FACTS_SCANNED_FOR_A_RUN * len(runs)
     near = {run for run, seqs in runs.items() if seqs.stop <= limit}
     async for seq, run in log.runs_in(start, max((runs[run].stop for run in near), default=0) - 1):

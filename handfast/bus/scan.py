@@ -19,7 +19,8 @@ from handfast.bus.stream import Message, Stream, timestamp
 from handfast.bus.wire import Received
 from handfast.contracts.exceptions import BusUnavailable
 
-_IN_A_BATCH, _BYTES_IN_A_BATCH, _READS_AT_ONCE = 256, 2 * 1024 * 1024, 64
+_IN_A_BATCH, _BYTES_IN_A_BATCH, _READS_AT_ONCE = 256, 2 * 1024 * 1024, 128
+_CHEAP_TO_COUNT = 50_000
 _SECONDS_WITHOUT_BATCHES = 600
 _PLACE = re.compile(r"Nats-Subject: (\S+)\r\nNats-Sequence: (\d+)\r\nNats-Time-Stamp: (\S+)\r\n")
 
@@ -36,10 +37,22 @@ class Scanner:
         """Yield the messages from sequence `start` up to and including `end`, or until there are no more."""
         while end is None or start <= end:
             most = _IN_A_BATCH if end is None else min(_IN_A_BATCH, end - start + 1)
-            if not (batch := await self._from_any_copy(start, most) or await self._from_the_leader(start, most)):
+            batch = await self._from_any_copy(start, most) if await self._is_a_batch_cheap(start) else []
+            if not (batch := batch or await self._from_the_leader(start, most)):
                 return
             start = batch[-1].seq + 1
             yield batch if end is None or start <= end else [one for one in batch if one.seq <= end]
+
+    async def _is_a_batch_cheap(self, start: int) -> bool:
+        """For each batch the server counts what follows, and writers wait meanwhile.
+
+        From an old sequence in a stream that has gaps, it goes through every subject, a second's work in a large log.
+        """
+        if self._pattern:
+            return True
+        state = (await self._stream.info())["state"]
+        has_gaps = state["messages"] <= state["last_seq"] - state["first_seq"]
+        return not has_gaps or min(state["messages"], state["last_seq"] - start) <= _CHEAP_TO_COUNT
 
     async def _from_the_leader(self, start: int, most: int) -> list[Message]:
         if (first := await self._stream.get(next_by_subj=self._pattern or ">", seq=start)) is None:

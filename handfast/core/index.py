@@ -12,11 +12,12 @@ import json
 import operator
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from hashlib import blake2b
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, TypeAdapter
 
 from handfast.core.summary import PLACES, Place, Search, State, Summary
 
@@ -111,12 +112,12 @@ def encode_page(summaries: Sequence[Summary], largest: int) -> bytes:
     return page
 
 
-def decode_page(page: bytes) -> list[Summary]:
-    """Return a page's summaries, oldest first. Raises ValueError if it is damaged."""
+def decode_page(page: bytes, is_wanted: Callable[[Summary], bool] | None = None) -> list[Summary]:
+    """Return those of a page's summaries that are wanted, oldest first. Raises ValueError if it is damaged."""
     try:
         stored_states, *columns = json.loads(zlib.decompress(page))
         columns[_STATE] = map(_states(stored_states).__getitem__, columns[_STATE])
-        return list(map(Summary._make, zip(*columns, strict=True)))
+        return list(filter(is_wanted, map(Summary._make, zip(*columns, strict=True))))
     except (zlib.error, TypeError, IndexError) as error:
         raise ValueError from error
 
@@ -160,6 +161,7 @@ def encode_outline(summaries: Sequence[Summary], largest: int) -> bytes:
     return outline
 
 
+_SIZES = TypeAdapter(dict[str, Annotated[list[int], Field(min_length=_SUMS, max_length=_SUMS)]])
 _states_in = lru_cache(1024)(lambda text: _states(json.loads(text)))
 
 
@@ -168,15 +170,20 @@ class Outline:
 
     def __init__(self, row: bytes) -> None:
         lead, states, self._rest = row.split(b"\n", 2)
+        first_at, last_at, hashes, self._sizes = lead[1:-1].split(b",", 3)
+        self.first_at, self.last_at, self._hashes = float(first_at), float(last_at), int(hashes)
         try:
-            self.first_at, self.last_at, self._hashes, sizes = json.loads(lead.decode())
             self.states: list[State] = _states_in(states)
-            if any(len(sums) != _SUMS for sums in sizes.values()):
-                raise ValueError
-        except (TypeError, AttributeError) as error:
+        except TypeError as error:
             raise ValueError from error
-        self.sizes: dict[str, list[int]] = sizes
+
+    @cached_property
+    def sizes(self) -> dict[str, list[int]]:
         """For each place and type, this has the count and the two sizes of the open runs, and then of the completed."""
+        try:
+            return _SIZES.validate_json(self._sizes)
+        except ValueError:
+            return {}
 
     def may_match(self, search: Search) -> bool:
         if self.last_at < search.since or self.first_at >= search.until:

@@ -49,7 +49,7 @@ _FACTS_IN_A_ROUND = 20_000
 _LONGEST_TAIL = 2000
 """A search that had to fold in more facts than this stores the result, since no service seems to."""
 _MOST_FACTS_HELD = 20_000
-_PAGES_AT_ONCE, _RUNS_IN_A_TURN = 8, 64
+_PAGES_AT_ONCE, _RUNS_IN_A_TURN = 16, 64
 _RUNS_IN_HAND = 256
 """With many more trees than this in memory, the garbage collector takes most of the time."""
 _SECONDS_BETWEEN_ROUNDS, _SECONDS_BETWEEN_LOOKS, _SECONDS_AFTER_A_REFUSAL = 0.5, 3.0, 60.0
@@ -146,9 +146,10 @@ class RunIndex:
         base, first, changed = self._base, self._first, _by_page(self._changed.values())
 
         async def read(number: int) -> list[Summary]:
-            stored = {one.seq: one for one in (await self._page(number))[1] if one.seq <= base}
-            summaries = sorted((stored | changed.get(number, {})).values(), reverse=newest_first)
-            return [one for one in summaries if first <= one.seq <= last and is_wanted(one)]
+            newer, (_, stored) = changed.get(number, {}), await self._page(number, is_wanted)
+            found = [one for one in stored if one.seq <= base and one.seq not in newer]
+            found += filter(is_wanted, newer.values())
+            return sorted((one for one in found if first <= one.seq <= last), reverse=newest_first)
 
         end = page_of(last)
         if newest_first:  # Most searches end among the newest runs, and then need no outline.
@@ -193,10 +194,10 @@ class RunIndex:
         if self.head.format != FORMAT:
             raise BusError(f"the index of runs is in format {self.head.format}. Upgrade handfast to read it.")
 
-    async def _page(self, number: int) -> tuple[Row, list[Summary]]:
+    async def _page(self, number: int, is_wanted: Callable[[Summary], bool] | None = None) -> tuple[Row, list[Summary]]:
         row = await self._table.get(_PAGE.format(number))
         try:
-            return row, decode_page(row.value) if row.value else []
+            return row, decode_page(row.value, is_wanted) if row.value else []
         except ValueError:
             if max(number * FACTS_IN_A_PAGE, 1) > self._base:  # None of it counts, as when the index is being rebuilt.
                 return row, []
