@@ -128,5 +128,5 @@ async def test_every_route_refuses_an_unknown_query_parameter_and_names_its_own(
             for parameter in described.get(route.path_format, {}).get(method.lower(), {}).get("parameters", ()):
                 assert parameter["in"] != "query" or parameter["name"] in refused.json()["detail"]
     detail = (await gateway.post("/api/events/x?timout=1")).json()["detail"]
-    assert "Did you mean 'timeout'? It takes: wait, timeout, version, token_budget." in detail
+    assert "Did you mean 'timeout'? It takes: wait, timeout, version, label, token_budget." in detail
     assert (await gateway.get("/?code=a&state=b")).status_code == 200, "a provider sends the browser back with these"
