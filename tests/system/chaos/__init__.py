@@ -187,9 +187,11 @@ class Chaos:
 
     async def run(self, runs, runs_between_faults=40, patience=120):
         """Return the checker's complaints."""
-        self.services = [self.start(name) for name in self.names[:2]]
-        await self.serving()  # A flow is checked against the agents that it calls, so those are registered first.
-        self.services += map(self.start, self.names[2:])
+        # A flow is checked against the agents that it calls, and a second producer against its join, so those go first.
+        first = self.names.index("lone") + 1 if "lone" in self.names else 2
+        self.services = [self.start(name) for name in self.names[:first]]
+        await self.serving()
+        self.services += map(self.start, self.names[first:])
         await self.serving()
         plan = self.plan()
         async with asyncio.TaskGroup() as background:

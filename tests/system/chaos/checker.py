@@ -62,9 +62,9 @@ async def read_log(url, **options):
     """Return every message, in order."""
     async with await nats.connect(url, **options) as client:
         jetstream = client.jetstream(timeout=30)
-        last = (await jetstream.stream_info("handfast_log")).state.last_seq
+        count = (await jetstream.stream_info("handfast_log")).state.messages
         subscription = await jetstream.subscribe("handfast.run.>", ordered_consumer=True)
-        messages = [await subscription.next_msg(30) for _ in range(last)]
+        messages = [await subscription.next_msg(30) for _ in range(count)]
     return [Message(one.subject, one.data, one.metadata.timestamp.timestamp(), one.headers) for one in messages]
 
 
