@@ -232,15 +232,6 @@ class Blobs:
         with contextlib.suppress(BusError):
             await self.withdraw(filter(None, [await self._find(name)]))
 
-    async def older_than(self, moment: float) -> dict[str, list[StoredObject]]:
-        """Return the objects that were stored before `moment`, by run. Those that belong to no run are left out."""
-        found: dict[str, dict[str, StoredObject]] = {}
-        async for meta in self.stream.walk(f"$O.{self._bucket}.M.*", end=await self.stream.first_since(moment) - 1):
-            name = (info := _parse(meta.data)).get("name", "")
-            if is_run_token(run := name.partition("/")[0]) and meta.subject == self._meta(name):
-                found.setdefault(run, {})[name] = StoredObject(meta.at, meta.seq, info)
-        return {run: list(objects.values()) for run, objects in found.items()}
-
     async def names_by_run(self) -> dict[str, list[str]]:
         """Return the names of each run's objects. This reads no message, so it is quick in a large store."""
         found: dict[str, list[str]] = {}

@@ -13,7 +13,7 @@ from handfast.contracts.exceptions import InvalidEvent, NotFound, StoreFull, Too
 from handfast.ops import backup
 from handfast.ops.prune import Pruner
 
-from support.attachments import PDF, Read, Upload, bytes_stored, stored
+from support.attachments import PDF, Read, Upload, bytes_stored, objects_by_run, stored
 
 DATA = bytes(range(256)) * 2000
 SHA256 = hashlib.sha256(DATA).hexdigest()
@@ -72,7 +72,7 @@ async def test_a_put_goes_on_from_a_crash_and_pruning_finds_what_that_left(mesh,
             await mesh.bus.attachments.put(run, DATA)
         with pytest.raises(NotFound):
             await mesh.bus.attachments.get(run, SHA256)
-    await blobs.purge((await blobs.older_than(2**40))["abandoned"])
+    await blobs.purge((await objects_by_run(blobs))["abandoned"])
     assert await mesh.bus.attachments.get("r", await mesh.bus.attachments.put("r", DATA)) == DATA
     assert await subjects_and_chunks(blobs.stream) == (2, 4)
 
@@ -80,14 +80,14 @@ async def test_a_put_goes_on_from_a_crash_and_pruning_finds_what_that_left(mesh,
 async def test_pruning_takes_nothing_from_a_new_run_with_an_old_id(mesh, monkeypatch):
     blobs = mesh.bus.blobs
     await mesh.bus.attachments.put("r", content := await PDF.read())
-    listed = (await blobs.older_than(2**40))["r"]
+    listed = (await objects_by_run(blobs))["r"]
     await mesh.publish(Upload(document=PDF), run_id="r")
     await blobs.purge(listed)
     assert await mesh.bus.attachments.get("r", PDF.sha256) == content
 
     crash_at(monkeypatch, blobs.stream, "purge", 2)
     with pytest.raises(Crash):
-        await blobs.purge((await blobs.older_than(2**40))["r"])
+        await blobs.purge((await objects_by_run(blobs))["r"])
     assert await mesh.bus.attachments.get("r", await mesh.bus.attachments.put("r", content)) == content
 
 
@@ -98,7 +98,7 @@ async def test_a_full_store_refuses_the_event_and_can_still_be_emptied(stack, me
     with pytest.raises(StoreFull):
         await mesh.publish(Upload(document=PDF))
     assert await stack.facts() == []
-    await blobs.purge((await blobs.older_than(2**40))["old"])
+    await blobs.purge((await objects_by_run(blobs))["old"])
     assert await bytes_stored(mesh) == 0
 
 

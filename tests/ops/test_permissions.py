@@ -41,6 +41,7 @@ from handfast.ops.prune import Pruner
 from handfast.registry.store import Deployment
 
 from support import ROOT, settled, step_when, until
+from support.attachments import objects_by_run
 from support.events import Answer, Ask, Left, Middle, Right
 from support.openai_server import says
 
@@ -151,7 +152,7 @@ async def test_each_user_can_do_all_of_its_own_work(user, provider, tmp_path, ca
         assert await examine(meshes["operator"], [])
         await backup.back_up(admin.bus, tmp_path / "backup")
         assert (await Pruner(admin.bus, admin.registry, 0, failed_too=False).prune(dry_run=False)).runs == 4
-        assert await admin.bus.blobs.older_than(2**40) == {}
+        assert await objects_by_run(admin.bus.blobs) == {}
     assert "no permission" not in caplog.text
 
 

@@ -21,9 +21,13 @@ def stranger(content=b"never sent"):
     return Blob.from_reference(Blob(content, name="other.txt").reference())
 
 
+async def objects_by_run(blobs):
+    return {run: await blobs.last_written(names) for run, names in (await blobs.names_by_run()).items()}
+
+
 async def stored(mesh):
     """Return the sizes of each run's objects."""
-    found = await mesh.bus.blobs.older_than(2**40)
+    found = await objects_by_run(mesh.bus.blobs)
     return {run: sorted(one.info["size"] for one in objects) for run, objects in found.items()}
 
 
