@@ -412,7 +412,8 @@ async def test_a_step_that_is_redriven_and_fails_again_keeps_its_one_place(handf
 
 async def test_retiring_an_agent_counts_and_abandons_its_line(stack, mesh):
     async with stack.service(ledger(lambda entry, _: True)):
-        *_, last = await publish(mesh, "a", range(3))
+        first, _, last = await publish(mesh, "a", range(3))
+        await step_when(first, "post", "failed")
         await waiting_in_line(last)
     assert (await mesh.retire("post")).owed == 2
     await mesh.retire("post", abandon=True)
