@@ -1,11 +1,14 @@
 import gc
+import math
 import os
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from handfast.bus import gauge
 from handfast.bus.server.binary import RELEASE, find_server
 from handfast.bus.server.embedded import EmbeddedServer
 
@@ -97,3 +100,9 @@ async def provider(monkeypatch):
 async def gateway(stack):
     async with serving(stack) as client:
         yield client
+
+
+@pytest.fixture
+def unseen_limit(monkeypatch):
+    """This process does not find a single server's limit, as it would not find a cluster's."""
+    monkeypatch.setattr(gauge, "probe_the_servers_limit", mock.AsyncMock(return_value=math.inf))

@@ -1,10 +1,16 @@
-"""This module reads the limits that a NATS account puts on its streams, as on a shared or a hosted server."""
+"""This module reads the limits that a NATS account, or the server itself, puts on the streams."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from handfast.bus.connection import Connection
+from handfast.bus.refusals import NoRoomForStream, Refused
+
+_SMALLEST_LIMIT, _PRECISION = 1024, 1.02
+_FAR_OFF, _MOST_GROWTH = 2**30, 16
+"""A limit does not matter yet if it is above this size, and would hold what is stored after that had grown so much."""
 
 
 class Account(NamedTuple):
@@ -56,6 +62,32 @@ def _account(usage: dict[str, Any], replicas: int, copies_counted: int) -> Accou
         max_streams=limit("max_streams"),
         max_consumers=limit("max_consumers"),
     )
+
+
+async def probe_the_servers_limit(connection: Connection, account: Account) -> float:
+    """Return about how many bytes a single server has for an account that has no limit of its own.
+
+    A server tells no client its limit. But it checks a new stream's size before the rest of its configuration, so a
+    request that can never succeed shows whether a size would fit. A cluster checks in the other order. For a cluster,
+    and for a limit that is too high to matter yet, this returns infinity.
+    """
+    name = f"{connection.settings.namespace}_presence"  # Every user may ask to create this stream.
+    invalid = {"name": name, "storage": "file", "duplicate_window": -1}
+
+    async def fits(size: int) -> bool:
+        try:
+            await connection.api(f"STREAM.CREATE.{name}", invalid | {"max_bytes": size})
+        except Refused as error:
+            return not isinstance(error, NoRoomForStream)
+        return True
+
+    low, high = _SMALLEST_LIMIT, max(_FAR_OFF, account.stored * _MOST_GROWTH)
+    if account.max_bytes is not None or connection.is_clustered or await fits(high):
+        return math.inf
+    while high > low * _PRECISION:
+        middle = math.isqrt(low * high)
+        low, high = (middle, high) if await fits(middle) else (low, middle)
+    return low + account.reserved
 
 
 async def keep_consumers_within(connection: Connection, config: dict[str, Any]) -> bool:

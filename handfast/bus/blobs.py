@@ -82,7 +82,7 @@ class Blobs:
         """Give an object store that an older release created today's settings, and say what has changed."""
         if self._can_expire:
             return []
-        self.stream.stored_config = (await self.stream.change(allow_msg_ttl=True))["config"]
+        await self.stream.change(allow_msg_ttl=True)
         return ["A team's large event that does not fit now leaves nothing in the object store."]
 
     @property

@@ -12,7 +12,7 @@ import re
 import secrets
 import ssl
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import nats.errors
@@ -175,12 +175,7 @@ class Connection:
         self, subject: str, data: bytes = b"", headers: str = "", timeout: float = REQUEST_TIMEOUT
     ) -> asyncio.Future[bytes]:
         """Ask once. Unlike nats-py's own request, this gives up at once if the link drops or permission is refused."""
-        if self._closing:
-            raise BusError("the connection to NATS is closed")
-        if self._deaf:
-            raise NotPermitted(self._deaf)
-        if not self.client.is_connected:
-            raise BusUnavailable("not connected")
+        self._check_the_link()
         answer: asyncio.Future[bytes] = asyncio.Future()
         # Teams answer pings, and their permissions end at that length of subject. So they can forge no other answer.
         inbox = self._inbox if subject.startswith(self._pings) else self._private_inbox
@@ -189,6 +184,14 @@ class Connection:
         if self._expiry is None:
             self._expiry = answer.get_loop().call_later(_BETWEEN_EXPIRIES, self._expire_requests)
         return answer
+
+    def _check_the_link(self) -> None:
+        if self._closing:
+            raise BusError("the connection to NATS is closed")
+        if self._deaf:
+            raise NotPermitted(self._deaf)
+        if not self.client.is_connected:
+            raise BusUnavailable("not connected")
 
     def _expire_requests(self) -> None:
         """One timer serves all requests, which is much cheaper than a timer for each."""
@@ -260,6 +263,27 @@ class Connection:
         await asyncio.gather(*answers, return_exceptions=True)
         await asyncio.sleep(0)  # The callback of an answer that has only just come has yet to run.
         return seqs
+
+    async def try_batch(self, writes: Sequence[tuple[str, bytes, str]]) -> int:
+        """Send each subject, data and headers once, as an atomic batch, which is stored in order or not at all.
+
+        Return the last sequence, or 0 unless the batch is known to be stored.
+        """
+        window, size = self._window, sum(len(data) + len(headers) for _, data, headers in writes)
+        batch, seq = f"Nats-Batch-Id: {secrets.token_hex(8)}\r\nNats-Batch-Sequence:", 0
+        with contextlib.suppress(BusError):
+            if not window.try_enter(size):
+                await window.enter(size)
+            try:
+                self._check_the_link()
+                for place, (subject, data, headers) in enumerate(writes[:-1], 1):
+                    self.client.post(subject, "", f"{headers}{batch} {place}\r\n", data)
+                subject, data, headers = writes[-1]
+                commit = f"{headers}{batch} {len(writes)}\r\nNats-Batch-Commit: 1\r\n"
+                seq = parse_answer(await self.request(subject, data, commit))["seq"]
+            finally:
+                window.leave(size)
+        return seq
 
     async def check_node(self, subject: str) -> None:
         """Write to a stream once, only to find out whether this node has lost the others."""

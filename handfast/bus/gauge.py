@@ -13,12 +13,14 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from handfast.bus.account import read_account
+from handfast.bus.account import Account, probe_the_servers_limit, read_account
 from handfast.bus.durability import read_nodes
 from handfast.bus.stream import Stream
 from handfast.contracts.exceptions import BusError
 
-_TRUSTED_FOR, _SECONDS_BETWEEN_WIDER_LOOKS = 1.0, 60.0
+_TRUSTED_FOR = 1.0
+_SECONDS_BETWEEN_WIDER_LOOKS, _SECONDS_BETWEEN_LOOKS_WHEN_HALF_FULL = 60.0, 10.0
+_BYTES_BETWEEN_WIDER_LOOKS = 64 * 2**20
 _PART = 1 / 8
 
 
@@ -31,37 +33,53 @@ class Fill(NamedTuple):
 
 
 class Limit:
-    """Reads how full a stream is, by its own limit, or else by that of the account or of a node that can be seen."""
+    """Reads how full a stream is, by its own limit, or else by that of the account or of the server."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._connection, self._look_further_at = stream, stream.connection, 0.0
-        self._of_the_nodes = math.inf
-        """This is how much the account could hold before the fullest node was full."""
-        self._has_a_wider_limit = False
+        self._stream, self._connection = stream, stream.connection
+        self._looked_at, self._used_then, self._epoch_then = -math.inf, 0, 0
+        """These say when the server's limit was last read, how many bytes the stream had, and over which link."""
+        self._of_the_server = math.inf
+        """This is how much the account could hold before the server, or its fullest node, was full."""
+        self._has_a_wider_limit = self._is_half_full = False
 
     async def fill(self) -> Fill:
         info = await self._stream.info()
         config, used = info["config"], info["state"]["bytes"]
         if config["max_bytes"] > 0:
             return Fill(used, config["max_bytes"])
-        if (is_due := time.monotonic() >= self._look_further_at) or self._has_a_wider_limit:
-            if is_due:
-                self._look_further_at = time.monotonic() + _SECONDS_BETWEEN_WIDER_LOOKS
+        if is_due := self._is_due(used):
+            self._looked_at, self._used_then, self._epoch_then = time.monotonic(), used, self._connection.epoch
+        if is_due or self._has_a_wider_limit:
             # Only the cluster's own leader answers for the account, and writes go on while there is none.
             with contextlib.suppress(BusError, TimeoutError):
                 async with asyncio.timeout(_TRUSTED_FOR):
-                    return await self._wider_fill(config["num_replicas"], with_the_nodes=is_due)
+                    return await self._wider_fill(config["num_replicas"], with_the_server=is_due)
         return Fill(used, math.inf)
 
-    async def _wider_fill(self, replicas: int, *, with_the_nodes: bool) -> Fill:
-        account, monitors = await read_account(self._connection, replicas), self._connection.settings.monitors
-        if with_the_nodes and monitors:
-            reports = [node.report for node in await read_nodes(self._connection, monitors) if node.report]
-            left = (report["config"]["max_storage"] - report["storage"] for report in reports)
-            self._of_the_nodes = account.stored + min(left, default=math.inf)
-        limit = min(account.max_bytes or math.inf, self._of_the_nodes)
-        self._has_a_wider_limit = math.isfinite(limit)
+    def _is_due(self, used: int) -> bool:
+        """Return whether to read the server's limit again. An operator may raise it, with a restart or without."""
+        pause = _SECONDS_BETWEEN_LOOKS_WHEN_HALF_FULL if self._is_half_full else _SECONDS_BETWEEN_WIDER_LOOKS
+        return (
+            time.monotonic() >= self._looked_at + pause
+            or used >= self._used_then + _BYTES_BETWEEN_WIDER_LOOKS
+            or self._connection.epoch != self._epoch_then
+        )
+
+    async def _wider_fill(self, replicas: int, *, with_the_server: bool) -> Fill:
+        account = await read_account(self._connection, replicas)
+        if with_the_server:
+            self._of_the_server = await self._read_the_servers_limit(account)
+        limit = min(account.max_bytes or math.inf, self._of_the_server)
+        self._has_a_wider_limit, self._is_half_full = math.isfinite(limit), account.stored > self._of_the_server / 2
         return Fill(account.stored, limit)
+
+    async def _read_the_servers_limit(self, account: Account) -> float:
+        monitors = self._connection.settings.monitors
+        nodes = await read_nodes(self._connection, monitors) if monitors else []
+        if left := [node.report["config"]["max_storage"] - node.report["storage"] for node in nodes if node.report]:
+            return float(account.stored + min(left))
+        return await probe_the_servers_limit(self._connection, account)
 
 
 class Gauge:

@@ -94,6 +94,7 @@ class Log:
             max_consumers=MOST_CONSUMERS,
             republish=self._republish,
             allow_direct=True,
+            allow_atomic=True,
         )
         self._scanner = Scanner(self.stream)
         self.now = self.stream.now
@@ -137,15 +138,15 @@ class Log:
             changes["max_consumers"] = MOST_CONSUMERS
         if before.get("republish") != self._republish:
             changes["republish"] = self._republish
-        if not before["allow_direct"]:
-            changes["allow_direct"] = True
+        changes |= {name: True for name in ("allow_direct", "allow_atomic") if not before.get(name)}
         after = (await self.stream.change(**changes))["config"] if changes else before
         said = {
             "max_consumers": f"The log now has room for {after['max_consumers']:,} consumers.",
             "republish": "The log now announces each fact with its data, which saves a read for each result.",
             "allow_direct": "The log can now be read in batches, which the index of runs does.",
+            "allow_atomic": "The log can now be written in batches, which speeds up loops and emitted events.",
         }
-        return [said[name] for name in changes if after[name] != before.get(name)]
+        return [said[name] for name in changes if after.get(name) != before.get(name)]
 
     def check_size(self, size: int) -> None:
         limit = self.connection.settings.max_event_bytes

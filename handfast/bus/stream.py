@@ -20,7 +20,7 @@ from handfast.bus.connection import REQUEST_TIMEOUT, Connection
 from handfast.bus.creation import TOO_MANY_CONSUMERS, WAIT_FOR_THE_UPGRADE, create_stream
 from handfast.bus.freshness import Freshness
 from handfast.bus.refusals import NoRoomForStream, Refused, TooFewNodes
-from handfast.bus.versions import Version, check_version
+from handfast.bus.versions import QUICK_BATCHES, Version, check_version
 from handfast.contracts.exceptions import BusError, BusUnavailable, StoreReplaced
 
 FORMAT = "1"
@@ -37,6 +37,8 @@ _PAST_EVERY_SUBJECT = 2**31 - 1
 _NEVER = 10**17
 _LONGEST_PURGE = 600
 _CLOCK_TRUSTED_FOR = 1.0
+_BATCH_LENGTHS, _LARGEST_BATCH = range(12, 1001), 4 * 2**20
+"""A single server stages a batch in files, which costs as much as a dozen writes. By default it takes 1,000 in one."""
 _KEEPING = {"max_age": 0, "max_msgs_per_subject": -1, "discard": "new"}
 
 
@@ -78,6 +80,10 @@ def _guarded(guard: str, after: int) -> str:
     return f"{_EXPECTED}: {after}\r\n{_EXPECTED}-Subject: {guard}\r\n"
 
 
+def _each_guarded(messages: Sequence[Write]) -> list[tuple[str, bytes, str]]:
+    return [(subject, data, headers + _guarded(guard, 0)) for subject, data, headers, guard in messages]
+
+
 class Stream:
     def __init__(self, connection: Connection, name: str, *, spare_subject: str = "", **config: Any) -> None:
         self.connection, self.name = connection, name
@@ -85,7 +91,7 @@ class Stream:
         """A stream that holds the data of runs has one subject that nothing reads."""
         self._config = {"name": name, "storage": "file", "discard": "new", **config}
         self.stored_config: dict[str, Any] = {}
-        """The configuration that the server had when this process connected."""
+        """The configuration that the server had when this process connected, or last changed it."""
         self._identity: str | None = None
         self._clock_offset = time.time() - time.monotonic()
         self._clock_checked_at = -math.inf
@@ -148,6 +154,8 @@ class Stream:
     async def change(self, **settings: Any) -> dict[str, Any]:
         before = (await self.info())["config"]
         config = before | settings
+        if config.get("persist_mode") == "async":  # The server takes no batches for such a stream.
+            config.pop("allow_atomic", None)
         subject = f"$JS.API.STREAM.UPDATE.{self.name}"
 
         async def once() -> dict[str, Any]:
@@ -165,7 +173,9 @@ class Stream:
                     return await once()
                 raise BusError(f"cannot change {self.name}: {error}") from None
 
-        return await self.connection.retry(once)
+        info = await self.connection.retry(once)
+        self.stored_config = info["config"]
+        return info
 
     def drops_messages(self, config: dict[str, Any]) -> bool:
         """Whether the server's configuration of this stream has a limit that `update` would remove."""
@@ -208,13 +218,14 @@ class Stream:
 
     async def try_all(self, messages: Sequence[Write]) -> Sequence[bool]:
         """Send each message once, and return which are known to be stored."""
-        guarded = ((subject, data, headers + _guarded(guard, 0)) for subject, data, headers, guard in messages)
-        seqs = await self.connection.try_writes(guarded)
+        seqs = await self.connection.try_writes(_each_guarded(messages))
         self.note_shown(max(seqs, default=0))
         return [seq > 0 for seq in seqs]
 
     async def write_all(self, messages: Sequence[Write]) -> None:
         """Store messages in any order, each unless its guard matches one."""
+        if await self._try_as_a_batch(messages):
+            return
         stored = await self.try_all(messages)
         in_doubt = (message for message, is_stored in zip(messages, stored, strict=True) if not is_stored)
         await asyncio.gather(*(self.write(*message[:3], guard=message[3], after=0) for message in in_doubt))
@@ -222,10 +233,21 @@ class Stream:
     async def write_in_order(self, messages: Sequence[Write]) -> None:
         """Store messages in order, each unless its guard matches one.
 
-        Each waits for the one before it, because a server that is busy or nearly full may drop one and store the next.
+        A server that is busy or nearly full may drop one message and store the next. So unless they go as a batch, each
+        waits for the one before it.
         """
+        if await self._try_as_a_batch(messages):
+            return
         for subject, data, headers, guard in messages:
             await self.write(subject, data, headers, guard=guard, after=0)
+
+    async def _try_as_a_batch(self, messages: Sequence[Write]) -> bool:
+        """Store messages with one sync, if that is possible and quicker. Return whether they are known to be stored."""
+        is_worth_it = len(messages) in _BATCH_LENGTHS and sum(len(one[1]) for one in messages) <= _LARGEST_BATCH
+        if not (is_worth_it and self.stored_config.get("allow_atomic") and self.server_version >= QUICK_BATCHES):
+            return False
+        self.note_shown(seq := await self.connection.try_batch(_each_guarded(messages)))
+        return seq > 0
 
     async def get(self, **request: str | int) -> Message | None:
         """One message, by `seq`, `last_by_subj`, or `next_by_subj` from `seq` on."""

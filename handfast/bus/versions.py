@@ -26,6 +26,8 @@ class Version(NamedTuple):
 OLDEST_SERVER = Version(2, 12, 2)
 NEW_SNAPSHOTS = Version(2, 15, 0)
 """From this version on, a snapshot has a format that earlier ones cannot restore."""
+QUICK_BATCHES = Version(2, 15, 0)
+"""From this version on, an atomic batch is synced once, and not after each of its messages."""
 _FIRST_WITH_THE_GUARD = Version(2, 12, 0)
 
 

@@ -28,7 +28,7 @@ from handfast.core.step import Step
 
 INBOX, FAILURES, CANCELLED = "inbox", "failed", "cancelled"
 """The sections of the index."""
-_EMITS_AT_ONCE = 32
+_EMITS_AT_ONCE = 128
 _ROW = b'{"format":1}'
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from handfast.bus import durability
-from handfast.bus.account import Account, read_account
+from handfast.bus.account import Account, probe_the_servers_limit, read_account
 from handfast.bus.client import Bus
 from handfast.bus.durability import Node
 from handfast.bus.refusals import NotPermitted
@@ -48,15 +49,16 @@ async def examine(mesh: Mesh, monitors: list[str], *, fsync: str = "required") -
     bus = mesh.bus
     nodes = await durability.read_nodes(bus.connection, monitors)
     streams = [await stream.info() for stream in bus.lasting_streams]
-    account = Account()
+    account, of_the_server = Account(), math.inf
     with contextlib.suppress(NotPermitted):
         account = await read_account(bus.connection, streams[0]["config"]["num_replicas"])
+        of_the_server = await probe_the_servers_limit(bus.connection, account)
     checks = [*_versions(bus), *_fsync(bus, nodes, streams, fsync), *_replicas(streams, bus.connection.is_clustered)]
     checks += _limits(bus.lasting_streams, streams)
     checks += _consumers(streams[0], account)
     checks += _streams(account)
     checks += _memory(bus.presence.stream)
-    checks += _headroom(bus, streams, account, nodes)
+    checks += _headroom(bus, streams, account, nodes, of_the_server)
     checks += _erasures(await erasures(bus))
     agents = await mesh.agents()
     checks += _agents(mesh, agents)
@@ -144,13 +146,17 @@ def _limits(streams: list[Stream], infos: list[dict[str, Any]]) -> Iterator[Chec
             yield Check(check="retention", verdict="problem", found=found, fix=fix)
 
 
-def _headroom(bus: Bus, streams: list[dict[str, Any]], account: Account, nodes: list[Node]) -> Iterator[Check]:
+def _headroom(
+    bus: Bus, streams: list[dict[str, Any]], account: Account, nodes: list[Node], of_the_server: float
+) -> Iterator[Check]:
     """Name each store that is nearly full, or else the fullest."""
     stores = {info["config"]["name"]: (info["state"]["bytes"], info["config"]["max_bytes"]) for info in streams}
-    for_runs = (bus.log.stream.name, bus.blobs.stream.name, "the account")
+    for_runs = (bus.log.stream.name, bus.blobs.stream.name, "the account", "the server")
     stores["the account"] = account.stored, account.max_bytes or 0
     for node in (node for node in nodes if node.report):
         stores[node.name] = node.report["storage"], node.report["config"]["max_storage"]
+    if math.isfinite(of_the_server) and not any(node.report for node in nodes):
+        stores["the server"] = account.stored, of_the_server
     if not (shares := {name: used / limit for name, (used, limit) in stores.items() if limit > 0}):
         found = f"{sum(info['state']['bytes'] for info in streams) / 1e6:,.0f} MB used, and no limit is in sight"
         yield Check(check="headroom", verdict="unknown", found=found, fix="give --monitor, to see the server's own.")

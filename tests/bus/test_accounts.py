@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import math
 
 import pytest
 
 from handfast import Mesh, agent
-from handfast.bus.account import read_account
+from handfast.bus.account import probe_the_servers_limit, read_account
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, Refusal
 from handfast.ops.doctor import examine
@@ -146,3 +147,15 @@ async def test_a_cluster_with_no_memory_and_short_queues_works(nats_program, tmp
             assert len(await stack.facts()) == 300
             await assert_that_it_works(stack)
             assert (await configs(stack.mesh, "storage"))["presence"] == "file"
+
+
+@pytest.mark.parametrize("limit", [300_000, 70 * MB, 2**30 - MB, 2**31])
+async def test_a_single_servers_limit_is_found_if_it_is_near_and_no_stream_is_made(nats_program, tmp_path, limit):
+    with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_file_store": limit}) as server:
+        async with Mesh(server.url) as mesh:
+            connection = mesh.bus.connection
+            await mesh.bus.table.stream.change(max_bytes=limit // 4)
+            await mesh.bus.presence.stream.delete()
+            found = await probe_the_servers_limit(connection, account := await read_account(connection, 1))
+            assert found == (pytest.approx(limit * 0.99, rel=0.011) if limit < 2**30 else math.inf)
+            assert (await read_account(connection, 1)).streams == account.streams

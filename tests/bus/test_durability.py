@@ -102,11 +102,13 @@ async def test_the_system_account_shows_it_where_that_exports_its_reports(nats_p
 async def test_a_stream_that_is_not_synced_is_refused(stack, mesh, setting):
     log = mesh.bus.log.stream
     await log.delete()
-    await mesh.bus.connection.api(f"STREAM.CREATE.{log.name}", log.stored_config | setting)
+    await mesh.bus.connection.api(f"STREAM.CREATE.{log.name}", log.stored_config | {"allow_atomic": False} | setting)
     with pytest.raises(BusError, match=f"the stream {log.name} .* can be lost"):
         await start(**stack.settings)
     async with Mesh(**stack.settings, fsync="optional") as accepting:
         assert ("fsync", "problem") in {(check.check, check.verdict) for check in await examine(accepting, [])}
+        await accepting.bus.upgrade()
+        assert (await accepting.bus.log.stream.update(None, 10**7))["config"]["max_bytes"] == 10**7
 
 
 @pytest.mark.soak

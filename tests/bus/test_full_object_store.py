@@ -53,6 +53,7 @@ def attachments(size):
     return Upload(document=Blob(b"x" * size))
 
 
+@pytest.mark.usefixtures("unseen_limit")
 @pytest.mark.parametrize("event", [large_event, attachments])
 @pytest.mark.parametrize("by", ["stream", "account", "server"])
 async def test_a_team_that_may_not_purge_leaves_nothing(nats_program, tmp_path, by, event):

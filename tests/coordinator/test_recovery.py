@@ -149,6 +149,7 @@ async def test_cancelling_a_failed_run_takes_it_off_the_list(handfast_mesh):
         assert await failed_ids(mesh) == []
 
 
+@pytest.mark.usefixtures("unseen_limit")
 async def test_a_server_that_is_full_refuses_new_runs_and_loses_no_accepted_one(nats_program, tmp_path):
     with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_file_store": 1_000_000}) as server:
         async with Stack(tmp_path, url=server.url) as stack:

@@ -3,11 +3,14 @@
 import asyncio
 import random
 
+import pytest
+
 from handfast import Context, agent
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.bus.stream import Stream
 
 from support import Stack, restart, settled, until
+from support.customers import files_with
 from support.events import Ask, Middle
 
 
@@ -43,7 +46,8 @@ async def test_events_of_any_size_keep_their_order_through_a_restart(own_stack, 
     assert await stored_numbers(own_stack) == list(range(400))
 
 
-async def test_a_nearly_full_store_does_not_take_a_small_event_before_a_larger_one(stack, mesh, monkeypatch, caplog):
+@pytest.mark.parametrize("count", [2, 20])
+async def test_a_nearly_full_store_takes_no_small_event_before_a_larger_one(stack, mesh, monkeypatch, caplog, count):
     log, write_in_order = mesh.bus.log.stream, Stream.write_in_order
 
     async def with_room_for_the_small_one(self, messages):
@@ -53,12 +57,12 @@ async def test_a_nearly_full_store_does_not_take_a_small_event_before_a_larger_o
         await write_in_order(self, messages)
 
     monkeypatch.setattr(Stream, "write_in_order", with_room_for_the_small_one)
-    await stack.serve(emitter([450, 1]))
+    await stack.serve(emitter([450, *[1] * (count - 1)]))
     run = await mesh.publish(Ask())
     await until(lambda: "the NATS store is full" in caplog.text)
     await log.change(max_bytes=-1)
     await settled(run)
-    assert await stored_numbers(stack) == [0, 1]
+    assert await stored_numbers(stack) == list(range(count))
 
 
 async def test_events_keep_their_order_on_a_server_that_drops_what_it_cannot_queue(nats_program, tmp_path):
@@ -71,3 +75,27 @@ async def test_events_keep_their_order_on_a_server_that_drops_what_it_cannot_que
                 facts = await stack.facts(run=run.id, kind="out", label="test.middle")
                 assert [int(Middle.model_validate_json(fact.data).text) for fact in facts] == list(range(100))
         assert "Dropping messages" in server.log.read_text()
+
+
+async def test_events_that_went_as_a_batch_are_restored_from_a_backup_and_erased(own_stack, server, tmp_path):
+    @agent(owner="a", emits=[Middle])
+    async def split(ask: Ask, ctx: Context) -> None:
+        for number in range(40):
+            ctx.emit(Middle(text=f"{number} {ask.text}"))
+
+    async with own_stack.service(split):
+        run = await own_stack.mesh.publish(Ask(text="Some-Customer"))
+        await settled(run)
+    assert files_with(tmp_path / "nats", "Nats-Batch-Commit")
+    assert (await own_stack.cli("admin", "backup", str(backup := tmp_path / "backup.zip"))).status == 0
+    assert (await own_stack.cli("erase", run.id, "--yes")).status == 0
+    assert files_with(tmp_path / "nats", "Some-Customer") == []
+
+    await own_stack.mesh.bus.delete_streams()
+    assert (await own_stack.cli("admin", "restore", str(backup))).status == 0
+    restart(server)
+    async with Stack(tmp_path, url=server.url, namespace=own_stack.mesh.settings.namespace) as restored:
+        facts = await restored.facts(kind="out", label="test.middle")
+        assert [Middle.model_validate_json(fact.data).text for fact in facts] == [
+            f"{number} Some-Customer" for number in range(40)
+        ]

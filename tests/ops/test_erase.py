@@ -179,7 +179,7 @@ async def test_a_run_that_waited_in_a_line_is_not_written_to_after_it_is_erased(
     assert {fact.address.run for fact in await stack.facts()} == {run.id for run in others}
 
 
-async def test_at_a_limit_that_cannot_be_seen_an_erase_changes_nothing_and_says_so(nats_program, tmp_path):
+async def test_on_a_server_that_others_have_filled_an_erase_changes_nothing_and_says_so(nats_program, tmp_path):
     with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_file_store": 500_000}) as server:
         async with Stack(tmp_path, url=server.url) as stack:
             await stack.mesh.publish(Ask(), run_id="r")

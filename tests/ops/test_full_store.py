@@ -83,19 +83,23 @@ async def test_runs_with_large_events_have_room_to_finish_too(stack, mesh):
     await asyncio.gather(*(run.result(Answer, 60) for run in runs))
 
 
-@pytest.mark.parametrize("whose", ["account", "node"])
-async def test_room_is_kept_within_the_limit_of_an_account_or_of_a_node_that_is_seen(nats_program, tmp_path, whose):
+@pytest.mark.parametrize("whose", ["account", "node with a monitor", "server without one"])
+async def test_room_is_kept_within_the_limit_of_an_account_or_of_the_server(nats_program, tmp_path, whose):
     monitor, account = f"127.0.0.1:{free_port()}", {"users": [{"user": "u"}], "jetstream": {"max_file": SIZE}}
     config = {"accounts": {"A": account}, "no_auth_user": "u"}
-    if whose == "node":
+    if whose != "account":
         config = {"jetstream": {"max_file_store": SIZE}}
     with EmbeddedServer(nats_program, tmp_path / "nats", http=monitor, **config) as server:
-        async with Stack(tmp_path, url=server.url, monitor=monitor) as stack:
+        async with Stack(tmp_path, url=server.url, **({"monitor": monitor} if "monitor" in whose else {})) as stack:
             await stack.serve(first, second)
             parked = await stack.mesh.publish(Ask(text="park"))
             for _ in range(4):
                 for run in await fill(stack.mesh, Ask(text="x" * 20_000)):
                     await run.result(Answer, 60)
+            if whose == "server without one":
+                [check] = [check for check in await examine(stack.mesh, []) if check.check == "headroom"]
+                assert check.verdict == "problem"
+                assert check.found.startswith("the server is")
             assert await stack.mesh.cancel(parked.id) == 1
             assert (await stack.cli("erase", parked.id, "--yes")).status == 0
 

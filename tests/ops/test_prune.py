@@ -305,6 +305,7 @@ async def test_a_replica_that_was_frozen_writes_nothing_into_a_run_that_has_been
     assert await stack.facts() == []
 
 
+@pytest.mark.usefixtures("unseen_limit")
 async def test_prune_makes_room_in_a_server_that_is_full(nats_program, tmp_path):
     async def fill(write):
         with contextlib.suppress(StoreFull):
