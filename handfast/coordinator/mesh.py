@@ -7,16 +7,14 @@ import contextlib
 import functools
 import getpass
 import logging
-import math
 import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from types import EllipsisType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from handfast.bus.client import Bus
-from handfast.bus.connection import NotPermitted
 from handfast.bus.follow import EarlyViews
 from handfast.bus.paging import checked_in_batches, head
 from handfast.contracts.blobs import Blob
@@ -30,14 +28,14 @@ from handfast.coordinator.attachments import attachments_in
 from handfast.coordinator.baseline import Baseline
 from handfast.coordinator.inbox import Escalation, Inbox
 from handfast.coordinator.recovery import Recovery
-from handfast.coordinator.roster import Roster
+from handfast.coordinator.roster import Retirement, Roster, retire
 from handfast.coordinator.run import Run
 from handfast.coordinator.schedules import ScheduleView, schedule_views, tick_by_hand
 from handfast.coordinator.search import Finder, search_for
 from handfast.coordinator.usage import USUAL_GROUPING, Tally, UsageRow
 from handfast.coordinator.views.audit import Audit, AuditRow
-from handfast.coordinator.views.models import AgentView, Reopened, RunSummary, UseView, moment
-from handfast.coordinator.views.versions import TypeView, VersionView, others_of, type_view, versions
+from handfast.coordinator.views.models import AgentView, ListedRun, Reopened, UseView
+from handfast.coordinator.views.versions import TypeView, VersionView, others_of, type_view, use_view, versions
 from handfast.core.bodies import Decision, Order, Ruling
 from handfast.core.facts import ROOT, matching, run_token
 from handfast.core.lineage import Lineages
@@ -55,12 +53,6 @@ logger = logging.getLogger("handfast")
 
 
 _PING_SECONDS = 2
-
-
-class Retirement(NamedTuple):
-    owed: int
-    """How many steps the agent still owes."""
-    abandoned: int
 
 
 class Mesh:
@@ -256,7 +248,7 @@ class Mesh:
         before: str | None = None,
         failed: bool = False,
         position: int | None = None,
-    ) -> list[RunSummary]:
+    ) -> list[ListedRun]:
         """List the newest runs that match every filter that is given.
 
         Args:
@@ -271,20 +263,16 @@ class Mesh:
             id_prefix: The start of the run's id.
             before: The id of the last run of the previous page.
             failed: List only the runs that have a failure to redrive, latest failure first.
-            position: With `failed`, the `position` of the previous page's last run. It serves as `before` does, even
-                once that run has been redriven.
+            position: The `position` of the previous page's last run. It serves in place of `before`, even once that
+                run has been redriven, pruned or erased.
         """
-        if position is not None and not failed:
-            raise UsageError("only the failed runs are paged by position.")
         catalog = await self.registry.refresh()
         search = search_for(catalog, labels, status, type, waiting_on, code, since, until, id_prefix)
         finder = Finder(self.bus.log, self.index, self._recovery, catalog)
-        if failed:
-            previous = None if before is None or position is not None else await self.run(before).tree()
-            past = await self._recovery.position_of(previous) if previous else position
-            return await finder.failed(search, limit, past, await self.replicas())
-        seq = None if before is None else (await self.run(before).root()).seq
-        return await finder.newest(search, limit, seq, await self.replicas())
+        if position is None and before is not None:
+            last = self.run(before)
+            position = await self._recovery.position_of(await last.tree()) if failed else (await last.root()).seq
+        return await (finder.failed if failed else finder.newest)(search, limit, position, await self.replicas())
 
     async def calls_of(self, agent: str, *, by: str | None, among: int) -> AsyncGenerator[Run]:
         """Yield the runs that began with a call of an agent, newest first, among the latest of its input type."""
@@ -329,20 +317,7 @@ class Mesh:
     async def readers(self) -> list[UseView]:
         """List the calls, reads and published models that the gate protects although no contract declares them."""
         catalog, sightings = await self.registry.refresh(), await self.registry.uses.counting()
-        return [
-            UseView(
-                id=use.id,
-                name=use.user if use.program else catalog.name_of(use.user),
-                program=use.program or None,
-                kind=use.kind,
-                agent=catalog.name_of(use.callee) or None,
-                types=[f"{spec.name}@{spec.version}" for spec in use.models],
-                first_used=moment(one.first),
-                last_used=moment(one.last),
-                protected_until=None if math.isinf(one.lapses_at) else moment(one.lapses_at),
-            )
-            for one, use in ((one, one.use) for one in sightings)
-        ]
+        return [use_view(catalog, sighting) for sighting in sightings]
 
     async def model_of(self, event_type: str, version: int | None = None) -> EventSpec:
         """Return an event type's registered model. Raises NotFound, with the nearest name, if there is none."""
@@ -376,19 +351,7 @@ class Mesh:
         If it owes nothing, its consumers are removed. Otherwise, retire it again once it has finished.
         This also takes a client's name, or an id from `readers`. An agent's former name is gone already.
         """
-        if (registered := await self.registry.retire(agent)) is None:
-            return Retirement(0, 0)
-        roster = Roster(self.bus, self.registry.catalog)
-        abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this") if abandon else 0
-        abandoned += await roster.runs_to_undo(registered) if abandon else 0
-        if not (owed := await roster.backlog(registered, with_undos=not abandon)) and await self.registry.release(
-            registered
-        ):
-            try:
-                await roster.free(registered)
-            except NotPermitted as error:
-                logger.warning("%s is retired, but its consumers stay: %s", agent, error)
-        return Retirement(owed, abandoned)
+        return await retire(self.bus, self.registry, agent, abandon=abandon)
 
     async def flow_versions(self, flow: str) -> list[Contract]:
         """Return the contract of each version of a flow, beginning with version 1."""

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
+from typing import NamedTuple
 
 from handfast.bus.client import Bus
+from handfast.bus.connection import NotPermitted
 from handfast.bus.consumer import Consumer, Purpose, consumers_of
 from handfast.bus.paging import batches, checked_in_batches, each, head
 from handfast.contracts.errors import Failure, Retired
@@ -33,9 +36,35 @@ from handfast.engine.journal import (
 )
 from handfast.engine.stops import interrupt, withdraw
 from handfast.engine.watches import SharedWatch
+from handfast.registry.store import Registry
+
+logger = logging.getLogger("handfast")
 
 _OF_WORK: tuple[Purpose, ...] = ("mail", "calls", "dispatches")
 _OF_WAITS: tuple[Purpose, ...] = ("soon", "parked", "replies")
+
+
+class Retirement(NamedTuple):
+    owed: int
+    """How many steps the agent still owes."""
+    abandoned: int
+
+
+async def retire(bus: Bus, registry: Registry, agent: str, *, abandon: bool) -> Retirement:
+    """End an agent's subscription, and free what it holds on the server if it owes no more steps."""
+    if (registered := await registry.retire(agent)) is None:
+        return Retirement(0, 0)
+    roster, abandoned = Roster(bus, registry.catalog), 0
+    if abandon:
+        abandoned = await roster.abandon(registered, f"{agent} was retired before it handled this")
+        abandoned += await roster.runs_to_undo(registered)
+    owed = await roster.backlog(registered, with_undos=not abandon)
+    if not owed and await registry.release(registered):
+        try:
+            await roster.free(registered)
+        except NotPermitted as error:
+            logger.warning("%s is retired, but its consumers stay: %s", agent, error)
+    return Retirement(owed, abandoned)
 
 
 class Roster:

@@ -15,11 +15,11 @@ from handfast.bus.paging import checked_in_batches, head
 from handfast.contracts.exceptions import UsageError, suggestion
 from handfast.coordinator.recovery import Recovery
 from handfast.coordinator.views.description import summary_view
-from handfast.coordinator.views.models import FailedRun, RunSummary
+from handfast.coordinator.views.models import ListedRun
 from handfast.core.catalog import Catalog
 from handfast.core.labels import checked
 from handfast.core.run import RunTree, Status
-from handfast.core.summary import Search, summarise
+from handfast.core.summary import Search, Summary, summarise
 from handfast.engine.index import RunIndex, with_text
 
 _STATUSES: tuple[str, ...] = get_args(Status)
@@ -67,17 +67,19 @@ class Finder:
     recovery: Recovery
     catalog: Catalog
 
-    async def newest(self, search: Search, limit: int, before: int | None, alive: Counter[str]) -> list[RunSummary]:
+    async def newest(self, search: Search, limit: int, before: int | None, alive: Counter[str]) -> list[ListedRun]:
         if limit < 1:
             raise UsageError(f"the limit is {limit}, and must be 1 or more.")
-        found = head(self.index.find(search, before), limit)
-        return [summary_view(summary, self.catalog, alive, self.log.now()) async for summary in found]
+        return [self._listed(one, one.seq, alive) async for one in head(self.index.find(search, before), limit)]
 
-    async def failed(self, search: Search, limit: int, past: int | None, alive: Counter[str]) -> list[RunSummary]:
-        async def view(found: tuple[RunTree, int]) -> RunSummary | None:
+    async def failed(self, search: Search, limit: int, past: int | None, alive: Counter[str]) -> list[ListedRun]:
+        async def view(found: tuple[RunTree, int]) -> ListedRun | None:
             tree, position = found
             if not (tree.root and search.may_match(summary := await with_text(self.log, summarise(tree), tree.root))):
                 return None
-            return FailedRun(**dict(summary_view(summary, self.catalog, alive, self.log.now())), position=position)
+            return self._listed(summary, position, alive)
 
         return await checked_in_batches(self.recovery.failed_runs(code=search.code, past=past), view, limit)
+
+    def _listed(self, summary: Summary, position: int, alive: Counter[str]) -> ListedRun:
+        return ListedRun(**dict(summary_view(summary, self.catalog, alive, self.log.now())), position=position)

@@ -19,9 +19,8 @@ from handfast.coordinator.times import time_from
 from handfast.coordinator.views.audit import AuditRow
 from handfast.coordinator.views.models import (
     EventView,
-    FailedRun,
+    ListedRun,
     Reopened,
-    RunSummary,
     RunView,
     StepDetail,
     Text,
@@ -52,7 +51,7 @@ class Cancelled(BaseModel):
     """How many steps were open."""
 
 
-@router.get("/runs", response_model=list[FailedRun | RunSummary], openapi_extra=roles(VIEWER))
+@router.get("/runs", response_model=list[ListedRun], openapi_extra=roles(VIEWER))
 async def list_runs(
     request: Request,
     mesh: TheMesh,
@@ -84,8 +83,7 @@ async def list_runs(
         failed=failed,
         position=position,
     )
-    cursor = {"position": attrgetter("position")} if failed else {"before": attrgetter("run_id")}
-    return page(request, found, limit, **cursor)
+    return page(request, found, limit, position=attrgetter("position"))
 
 
 @router.get("/runs/{run_id:text}", response_model=RunView, openapi_extra=roles(VIEWER))

@@ -283,6 +283,16 @@ async def test_lists_are_paged(stack, gateway):
     assert await paged(first.links["next"]["url"], "run_id") == [["r 2&"], ["r 0&"]]
 
 
+async def test_the_next_page_of_runs_follows_one_that_has_any_id_or_has_been_removed(stack, gateway):
+    for run_id in ("oldest", "half \ud800 a pair", "removed", "newest"):
+        await stack.mesh.publish(Ask(), run_id=run_id)
+    first = await gateway.get("/api/runs?limit=2")
+    assert (await stack.cli("erase", "removed", "--yes")).status == 0
+    second = await gateway.get(first.links["next"]["url"].replace("limit=2", "limit=1"))
+    third = await gateway.get(second.links["next"]["url"])
+    assert [run["run_id"] for run in second.json() + third.json()] == ["half \ud800 a pair", "oldest"]
+
+
 async def test_deciding_redriving_and_cancelling_record_who_did(stack, gateway):
     await stack.serve(one := echo())
     asking, failing, cancelled = [await stack.mesh.publish(Ask(text=text)) for text in ("ask", "fail", "ask")]

@@ -205,9 +205,9 @@ class RunSummary(BaseModel):
     labels: dict[str, str]
 
 
-class FailedRun(RunSummary):
+class ListedRun(RunSummary):
     position: int
-    """Its place among the failed runs, for the next page."""
+    """Its place in the list, from which the next page goes on."""
 
 
 class RunView(RunSummary):

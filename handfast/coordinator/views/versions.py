@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from datetime import date, datetime
 
@@ -9,9 +10,11 @@ from pydantic import BaseModel
 
 from handfast.contracts.schema.json_schema import Schema, plain
 from handfast.contracts.schema.outline import outline
+from handfast.coordinator.views.models import UseView, moment
 from handfast.core.catalog import Catalog
 from handfast.core.lineage import Lineage
 from handfast.core.snapshot import Party
+from handfast.core.uses import Sighting
 from handfast.engine.publisher import model_of
 from handfast.registry.gate.calls import links_of
 from handfast.registry.gate.findings import Affected
@@ -139,3 +142,19 @@ def versions(
         )
         for version in sorted({party.spec.version for party in lineage.history})
     ]
+
+
+def use_view(catalog: Catalog, sighting: Sighting) -> UseView:
+    """Return the view of a reader or a writer that no contract declares."""
+    use = sighting.use
+    return UseView(
+        id=use.id,
+        name=use.user if use.program else catalog.name_of(use.user),
+        program=use.program or None,
+        kind=use.kind,
+        agent=catalog.name_of(use.callee) or None,
+        types=[f"{spec.name}@{spec.version}" for spec in use.models],
+        first_used=moment(sighting.first),
+        last_used=moment(sighting.last),
+        protected_until=None if math.isinf(sighting.lapses_at) else moment(sighting.lapses_at),
+    )
