@@ -17,6 +17,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from handfast.bus.connection import Connection
+from handfast.bus.gauge import RoomForSteps
 from handfast.bus.refusals import NotPermitted, Refused, store_full
 from handfast.bus.stream import Stream
 from handfast.contracts.exceptions import BusError, InvalidEvent, StoreFull
@@ -68,6 +69,8 @@ class Blobs:
             allow_msg_ttl=True,
         )
         self._reserved_at = -math.inf
+        self.room_for_steps: RoomForSteps | None = None
+        """Where this stream shares a limit with the log, a step's large data waits for room as its facts do."""
 
     @property
     def largest_body(self) -> int:
@@ -89,13 +92,16 @@ class Blobs:
     def _can_expire(self) -> bool:
         return bool(self.stream.stored_config.get("allow_msg_ttl"))
 
-    async def put(self, folder: str, data: bytes) -> str:
-        """Store data under a new name, and return that. Raises StoreFull, having removed what it had stored."""
+    async def put(self, folder: str, data: bytes, *, is_urgent: bool = False) -> str:
+        """Store data under a new name, and return that. Raises StoreFull, having removed what it had stored.
+
+        Urgent data may use the end of a limit, which steps leave free.
+        """
         name = f"{folder}/{uuid.uuid4().hex}"
-        await self.put_once(name, data, hashlib.sha256(data).hexdigest())
+        await self.put_once(name, data, hashlib.sha256(data).hexdigest(), is_urgent=is_urgent)
         return name
 
-    async def put_once(self, name: str, data: bytes, sha256: str) -> StoredObject | None:
+    async def put_once(self, name: str, data: bytes, sha256: str, *, is_urgent: bool = False) -> StoredObject | None:
         """Store data under a name that only this data can have. Writers that race or crash leave one copy.
 
         The metadata is written first, marked as deleted, so that every writer adds to the same chunks and pruning
@@ -103,6 +109,19 @@ class Blobs:
 
         Return the object, unless another writer has completed it. If the store is full, the chunks are removed.
         """
+        room, is_a_steps = self.room_for_steps, self._connection.patient and not is_urgent
+        if not (room and is_a_steps and room.limit.is_shared and self.stream.stored_config["max_bytes"] <= 0):
+            return await self._put_once(name, data, sha256)
+        await room.take(size := self._stored_size(len(data)))
+        try:
+            return await self._put_once(name, data, sha256)
+        finally:
+            room.release(size)
+
+    def _stored_size(self, size: int) -> int:
+        return size + -(-size // self.largest_body) * _BESIDE_A_CHUNK + _BESIDE_AN_OBJECT
+
+    async def _put_once(self, name: str, data: bytes, sha256: str) -> StoredObject | None:
         begun, has_chunks = None, False
         try:
             while True:
@@ -127,7 +146,7 @@ class Blobs:
 
         Return False if the room that is lacking may be this object's own, since another writer has begun it.
         """
-        needed = size + -(-size // self.largest_body) * _BESIDE_A_CHUNK + _BESIDE_AN_OBJECT
+        needed = self._stored_size(size)
 
         async def look() -> bool:
             info = await self.stream.info()

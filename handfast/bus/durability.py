@@ -87,19 +87,19 @@ def are_all_seen(nodes: list[Node]) -> bool:
     return bool(reports) and len({report["server_id"] for report in reports}) >= max(map(_cluster_size, reports))
 
 
-async def read_nodes(connection: Connection, monitors: list[str]) -> list[Node]:
+async def read_nodes(connection: Connection, monitors: list[str], timeout: float = _MONITOR_TIMEOUT) -> list[Node]:
     """Ask the monitoring ports, or the system account if none is named."""
     if not monitors:
         return await _from_the_system_account(connection)
-    return list(await asyncio.gather(*(_from_a_monitor(connection, url) for url in monitors)))
+    return list(await asyncio.gather(*(_from_a_monitor(connection, url, timeout) for url in monitors)))
 
 
-async def _from_a_monitor(connection: Connection, url: str) -> Node:
+async def _from_a_monitor(connection: Connection, url: str, timeout: float) -> Node:
     import httpx  # This is slow to import, and most processes name no monitoring port.
 
     name = url.rpartition("@")[2]  # What comes before may be a password.
     try:
-        async with asyncio.timeout(_MONITOR_TIMEOUT), httpx.AsyncClient() as client:
+        async with asyncio.timeout(timeout), httpx.AsyncClient() as client:
             report = (await client.get(f"{'' if '://' in url else 'http://'}{url.rstrip('/')}/jsz")).json()
     except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError):
         report = None

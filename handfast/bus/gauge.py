@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -16,12 +17,13 @@ from typing import NamedTuple
 from handfast.bus.account import Account, probe_the_servers_limit, read_account
 from handfast.bus.durability import read_nodes
 from handfast.bus.stream import Stream
-from handfast.contracts.exceptions import BusError
+from handfast.contracts.exceptions import BusError, StoreFull
 
 _TRUSTED_FOR = 1.0
 _SECONDS_BETWEEN_WIDER_LOOKS, _SECONDS_BETWEEN_LOOKS_WHEN_HALF_FULL = 60.0, 10.0
 _BYTES_BETWEEN_WIDER_LOOKS = 64 * 2**20
 _PART = 1 / 8
+_SHARE_FOR_STEPS = 0.95
 
 
 class Fill(NamedTuple):
@@ -36,7 +38,9 @@ class Limit:
     """Reads how full a stream is, by its own limit, or else by that of the account or of the server."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._connection = stream, stream.connection
+        self._stream, self._connection, self._looking = stream, stream.connection, asyncio.Lock()
+        self.is_shared = True
+        """The stream had no size when it was last read, so it shares its room with the others that have none."""
         self._looked_at, self._used_then, self._epoch_then = -math.inf, 0, 0
         """These say when the server's limit was last read, how many bytes the stream had, and over which link."""
         self._of_the_server = math.inf
@@ -46,14 +50,14 @@ class Limit:
     async def fill(self) -> Fill:
         info = await self._stream.info()
         config, used = info["config"], info["state"]["bytes"]
-        if config["max_bytes"] > 0:
+        self.is_shared = config["max_bytes"] <= 0
+        if not self.is_shared:
             return Fill(used, config["max_bytes"])
-        if is_due := self._is_due(used):
-            self._looked_at, self._used_then, self._epoch_then = time.monotonic(), used, self._connection.epoch
-        if is_due or self._has_a_wider_limit:
-            # Only the cluster's own leader answers for the account, and writes go on while there is none.
-            with contextlib.suppress(BusError, TimeoutError):
-                async with asyncio.timeout(_TRUSTED_FOR):
+        async with self._looking:  # Nobody may take the limit for infinite while the first look is under way.
+            if is_due := self._is_due(used):
+                self._looked_at, self._used_then, self._epoch_then = time.monotonic(), used, self._connection.epoch
+            if is_due or self._has_a_wider_limit:
+                with contextlib.suppress(BusError, TimeoutError):
                     return await self._wider_fill(config["num_replicas"], with_the_server=is_due)
         return Fill(used, math.inf)
 
@@ -67,7 +71,9 @@ class Limit:
         )
 
     async def _wider_fill(self, replicas: int, *, with_the_server: bool) -> Fill:
-        account = await read_account(self._connection, replicas)
+        # Only a cluster's own leader answers for the account, and writes go on while there is none.
+        async with asyncio.timeout(_TRUSTED_FOR if self._connection.is_clustered or replicas > 1 else None):
+            account = await read_account(self._connection, replicas)
         if with_the_server:
             self._of_the_server = await self._read_the_servers_limit(account)
         limit = min(account.max_bytes or math.inf, self._of_the_server)
@@ -76,7 +82,7 @@ class Limit:
 
     async def _read_the_servers_limit(self, account: Account) -> float:
         monitors = self._connection.settings.monitors
-        nodes = await read_nodes(self._connection, monitors) if monitors else []
+        nodes = await read_nodes(self._connection, monitors, _TRUSTED_FOR) if monitors else []
         if left := [node.report["config"]["max_storage"] - node.report["storage"] for node in nodes if node.report]:
             return float(account.stored + min(left))
         return await probe_the_servers_limit(self._connection, account)
@@ -87,7 +93,8 @@ class Gauge:
 
     def __init__(self, measure: Callable[[], Awaitable[float]]) -> None:
         self._measure = measure
-        self._free = self._allowance = self._in_flight = self._trusted_until = 0.0
+        self._free = self._allowance = self._trusted_until = 0.0
+        self._taken = self._released = 0
         self._measuring: asyncio.Task[None] | None = None
 
     def take_at_once(self, size: float) -> bool:
@@ -114,21 +121,44 @@ class Gauge:
     def _take(self, size: float) -> bool:
         self._free -= size
         self._allowance -= size
-        self._in_flight += size
+        self._taken += math.ceil(size)
         return True
 
     @property
     def is_idle(self) -> bool:
-        return self._in_flight < 1
+        return self._taken == self._released
 
     def distrust(self) -> None:
         """Look again before the next write."""
         self._trusted_until = -math.inf
 
     def release(self, size: float) -> None:
-        self._in_flight -= size
+        self._released += math.ceil(size)
 
     async def _look(self) -> None:
-        in_flight = self._in_flight  # The server may not count these yet.
-        self._free = await self._measure() - in_flight
+        released = self._released  # The server may count no write that had not ended by now.
+        self._free = await self._measure() - (self._taken - released)
         self._allowance, self._trusted_until = self._free * _PART, time.monotonic() + _TRUSTED_FOR
+
+
+class RoomForSteps:
+    """Has steps wait when they would fill the end of the log's limit, which is for what lets runs end."""
+
+    def __init__(self, log: Stream) -> None:
+        self.limit, self._connection, self._gauge = Limit(log), log.connection, Gauge(self._free)
+        self.release = self._gauge.release
+
+    async def take(self, size: int) -> None:
+        """Set room aside, until `release` is called. A service waits for it, and a client gets StoreFull."""
+        if size and not self._gauge.take_at_once(size) and not await self._gauge.take(size):
+            await self._connection.retry(functools.partial(self._take_or_raise, size))
+
+    async def _take_or_raise(self, size: int) -> None:
+        if not await self._gauge.take(size):
+            raise StoreFull(
+                "the NATS store is full, and nothing stored is lost. Run `handfast prune`, or give it more room with "
+                "`handfast admin streams --max-size` or the server's max_file_store."
+            )
+
+    async def _free(self) -> float:
+        return (await self.limit.fill()).free_below(_SHARE_FOR_STEPS)

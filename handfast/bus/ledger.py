@@ -47,7 +47,7 @@ class Ledger:
         """Append a record if `after` is still the last revision, and return whether it was appended."""
         headers = ""
         if len(record) > self._blobs.largest_body:
-            headers, record = f"{_BLOB}: {await self._blobs.put(BLOB_FOLDER, record)}\r\n", b""
+            headers, record = f"{_BLOB}: {await self._blobs.put(BLOB_FOLDER, record, is_urgent=True)}\r\n", b""
         seq = await self.stream.write(self.subject(key), record, headers, guard=f"{self._prefix}.>", after=after)
         return seq is not None
 

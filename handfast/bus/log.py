@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
@@ -16,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from handfast.bus.attachments import Attachments
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
-from handfast.bus.gauge import Gauge, Limit
+from handfast.bus.gauge import RoomForSteps
 from handfast.bus.recent import RecentFacts
 from handfast.bus.scan import Scanner
 from handfast.bus.stalls import Stalls
@@ -41,8 +40,6 @@ M = TypeVar("M", bound=BaseModel)
 MOST_CONSUMERS = 200_000
 """An agent has four or five consumers, and a join a few more. The server's own default is 1,000 for a stream."""
 _LONGEST_ATTRIBUTE = 4096
-_SHARE_FOR_STEPS = 0.95
-"""Steps fill a limit only so far. The rest is for deciding, cancelling and undoing, which let runs end."""
 _READS_AT_ONCE = 64
 _CACHE_BYTES = 24 * MEGABYTE
 _CACHE_SECONDS = 60
@@ -106,8 +103,8 @@ class Log:
         self._removed_through = 0
         """A fact up to this sequence that this process holds may since have been removed."""
         self._stalls, self._awake_since = stalls, time.monotonic()
-        self.limit = Limit(self.stream)
-        self._room = Gauge(self._free_for_steps)
+        self._room = blobs.room_for_steps = RoomForSteps(self.stream)
+        self.limit = self._room.limit
 
     def hear_of_pruning(self) -> None:
         def heard(message: Received) -> None:
@@ -169,8 +166,7 @@ class Log:
     async def _admit(self, facts: Sequence[Fact]) -> int:
         """Wait until drafts may be written, and return the room that is set aside for them."""
         size = sum(self._room_for(fact) for fact in facts)
-        if size and not self._room.take_at_once(size) and not await self._room.take(size):
-            await self.connection.retry(functools.partial(self._take_room, size))
+        await self._room.take(size)
         try:
             await self._refuse_if_removed(facts)
         except BaseException:
@@ -189,17 +185,8 @@ class Log:
     def _room_for(self, fact: Fact) -> int:
         if fact.address.agent == ROOT or isinstance(fact.entry, Stopped | Decided) or fact.is_undoing:
             return 0
-        return stored_size(0 if self._is_too_large(fact) else len(fact.data or b""))
-
-    async def _take_room(self, size: int) -> None:
-        if not await self._room.take(size):
-            raise StoreFull(
-                "the NATS store is full, and nothing stored is lost. Run `handfast prune`, or give it more room with "
-                "`handfast admin streams --max-size`."
-            )
-
-    async def _free_for_steps(self) -> float:
-        return (await self.limit.fill()).free_below(_SHARE_FOR_STEPS)
+        data = 0 if self._is_too_large(fact) else len(fact.data or b"")
+        return stored_size(data + sum(map(len, fact.attributes.values())))
 
     @contextlib.asynccontextmanager
     async def _admitted(self, facts: Sequence[Fact]) -> AsyncIterator[list[Write]]:
@@ -216,7 +203,8 @@ class Log:
         if self._is_too_large(fact):
             if standing := await self._first_after(journal, after):
                 return Written(standing, False)
-            fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"")
+            is_urgent = not self._room_for(fact)
+            fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"", is_urgent=is_urgent)
             moved, fact.data = fact.data, b""
         elif type(fact.data) is JsonWithBlobs:  # A fact is cached, and must not keep its attachments in memory.
             fact.data = bytes(fact.data)

@@ -1,10 +1,11 @@
 """This module gets data out of the server's files, where removing a message would leave its bytes.
 
-The server keeps data in four places, and each needs something else:
+The server keeps data in five places, and each needs something else:
 
 - A block of messages. Deleting a message by its sequence overwrites it there.
 - A block of the table, which also has the rows that were replaced. It goes once none of its rows is live.
 - A stream's index of subjects, which hold the ids of runs. A purge from the first sequence removes that file.
+- A batch that was staged and never stored whole. The server drops those when the stream stops taking batches.
 - On a cluster, a stream's Raft log. It drops its old blocks once enough entries have followed them.
 """
 
@@ -25,7 +26,10 @@ from typing import Any
 from handfast.bus import copies
 from handfast.bus.client import Bus
 from handfast.bus.connection import Refused
+from handfast.bus.gauge import Limit
 from handfast.bus.stream import Message, Stream
+from handfast.bus.table import Table
+from handfast.bus.versions import QUICK_BATCHES
 from handfast.bus.wire import header
 from handfast.contracts.exceptions import Refusal, StoreFull
 
@@ -146,7 +150,8 @@ async def scrub(bus: Bus) -> None:
     Each live row gets a new revision. The mesh may go on working, and this is safe to interrupt and to repeat.
     """
     began, streams = time.monotonic(), _streams_with_data(bus)
-    await _move_rows_to_new_blocks(bus.table.stream, streams[bus.table.stream], bus.blobs.largest_body)
+    await _drop_staged_batches(bus.log.stream)
+    await _move_rows_to_new_blocks(bus.table, streams[bus.table.stream], bus.blobs.largest_body)
     with_an_old_index = [stream for stream in streams if not await _remove_index(stream, streams[stream])]
     if replicated := [stream for stream in streams if copies.is_replicated(await stream.info())]:
         await _compact_raft_logs({stream: streams[stream] for stream in replicated})
@@ -156,20 +161,28 @@ async def scrub(bus: Bus) -> None:
         await asyncio.sleep(began + _INDEX_WRITTEN_WITHIN + _TIME_TO_WRITE_A_FILE - time.monotonic())
 
 
-async def _move_rows_to_new_blocks(table: Stream, padding: str, largest_body: int) -> None:
+async def _drop_staged_batches(log: Stream) -> None:
+    """Only a stream with one copy stages batches on the disk. Whoever loses one here writes its facts singly."""
+    if log.server_version >= QUICK_BATCHES and not copies.is_replicated(await log.info()):
+        await log.change(allow_atomic=False)
+        await log.change(allow_atomic=True)
+
+
+async def _move_rows_to_new_blocks(table: Table, padding: str, largest_body: int) -> None:
     """Nothing is purged here. The server removes a block by itself when its last row has moved."""
-    end = await _fill_a_block(table, padding, largest_body)
-    await delete(table, end, overwriting=False)
-    while (await table.bounds())[0] < end:
-        async for row in table.walk(">", end=end):
-            await _write_again(table, row)
+    stream = table.stream
+    end = await _fill_a_block(stream, padding, largest_body)
+    await delete(stream, end, overwriting=False)
+    await table.announce_a_move(end)
+    while (await stream.bounds())[0] < end:
+        async for row in stream.walk(">", end=end):
+            await _write_again(stream, row)
 
 
 async def _fill_a_block(table: Stream, subject: str, size: int) -> int:
     """Write one row again and again, which takes the room of only one. Return a sequence in a later block."""
-    info, written, seq = await table.info(), 0, 0
-    if (limit := info["config"]["max_bytes"]) > 0:  # Most of the room is left to the mesh.
-        size = max(min(size, (limit - info["state"]["bytes"]) // 4), _SMALLEST_PADDING)
+    free, written, seq = (await Limit(table).fill()).free_below(1), 0, 0
+    size = int(max(min(size, free / 4), _SMALLEST_PADDING))  # Most of the room is left to the mesh.
     while written <= _LARGEST_BLOCK + size:
         try:
             seq = (await table.connection.jetstream(subject, os.urandom(size), "Nats-TTL: 60s\r\n"))["seq"]

@@ -12,10 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from handfast.bus.connection import Connection, NotPermitted
 from handfast.bus.stream import Message, Stream
-from handfast.contracts.exceptions import StoreFull
+from handfast.contracts.exceptions import Refusal, StoreFull
 
 S = TypeVar("S", bound=BaseModel)
 _LARGEST_VALUE = 500_000
+_MOVED = "moved"
+_NO_POSITION = 1
+"""A listing cannot go on from a place that it reached while rows were moving, and this one is always refused."""
 
 
 class Row(NamedTuple):
@@ -87,12 +90,33 @@ class Table:
         listing = await self.stream.list(self._prefix + pattern)
         return [subject.removeprefix(self._prefix) for subject in listing.subjects], revision
 
-    async def rows(self, pattern: str, *, newest_first: bool = False, past: int | None = None) -> AsyncGenerator[Row]:
-        """`past` is the revision at which an earlier listing ended."""
-        pattern, stream = self._prefix + pattern, self.stream
-        async for message in stream.walk_back(pattern, past) if newest_first else stream.walk(pattern, (past or 0) + 1):
+    async def rows(self, pattern: str, *, past: int | None = None) -> AsyncGenerator[Row]:
+        """Yield rows, oldest first. `past` is the revision at which an earlier listing ended."""
+        async for message in self.stream.walk(self._prefix + pattern, (past or 0) + 1):
             if message.data:
                 yield self._row(message)
+
+    async def newest_first(self, pattern: str, past: int | None = None) -> AsyncGenerator[tuple[Row, int]]:
+        """Yield each row at least once, with the position from which a listing may go on. Raises Refusal."""
+        first, last = await self.stream.bounds()
+        is_moving = await self.check_position(past) > first
+        async for message in self.stream.walk_back(self._prefix + pattern, past or last + 1):
+            if message.data:
+                yield self._row(message), _NO_POSITION if is_moving else message.seq
+        if await self.check_position(past) > first:  # Some rows may have moved away before the walk reached them.
+            async for row in self.rows(pattern, past=last):
+                yield row, _NO_POSITION
+
+    async def announce_a_move(self, through: int) -> None:
+        """Say that every row up to this revision is about to get a new one."""
+        await self.put(_MOVED, b"%d" % through)
+
+    async def check_position(self, position: int | None) -> int:
+        """Raise Refusal if rows have moved since a listing ended there. Return the revision up to which they have."""
+        moved = int((await self.get(_MOVED)).value or 0)
+        if position and position <= moved:
+            raise Refusal("an erasure has reordered this list since the last page. Start from the first page.")
+        return moved
 
     def _row(self, message: Message) -> Row:
         return Row(message.subject.removeprefix(self._prefix), message.data, message.seq)

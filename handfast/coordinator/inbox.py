@@ -90,6 +90,8 @@ class Inbox:
     ) -> list[Escalation]:
         patterns = {row_pattern(INBOX, topic=group, **filters) for group in groups}
         pages = [await checked_in_batches(self._bus.table.rows(one, past=after), self._open, limit) for one in patterns]
+        if after:
+            await self._bus.table.check_position(after)
         return sorted(itertools.chain(*pages), key=lambda escalation: escalation.position or 0)[:limit]
 
     async def count(self, **filters: str | None) -> int:

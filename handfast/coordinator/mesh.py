@@ -264,7 +264,7 @@ class Mesh:
             before: The id of the last run of the previous page.
             failed: List only the runs that have a failure to redrive, latest failure first.
             position: The `position` of the previous page's last run. It serves in place of `before`, even once that
-                run has been redriven, pruned or erased.
+                run has been redriven or removed.
         """
         catalog = await self.registry.refresh()
         search = search_for(catalog, labels, status, type, waiting_on, code, since, until, id_prefix)

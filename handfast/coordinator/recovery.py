@@ -67,7 +67,7 @@ class Recovery:
         open_steps: set[str] = set()
         given = set()
         pattern = row_pattern(FAILURES, topic=code, agent=agent)
-        async for row in self._bus.table.rows(pattern, newest_first=True, past=past):
+        async for row, position in self._bus.table.newest_first(pattern, past):
             address, tree = row_address(row), None
             if address.run not in counting:
                 tree = await self.tree(address.run)
@@ -79,7 +79,7 @@ class Recovery:
                     tree = tree or await self.tree(address.run)
                     # A run with a later failure was on an earlier page.
                     if not (past and tree.failures and (await self._bus.table.get(_latest_key(tree))).revision >= past):
-                        yield tree, row.revision
+                        yield tree, position
             elif address.step not in open_steps:  # The row of an open step may be about to come true.
                 await self._bus.table.remove(row.key)
 

@@ -173,15 +173,15 @@ class RunIndex:
             return summary
         return await with_text(self._log, summary, first) if (first := await self._log.by_seq(summary.seq)) else None
 
-    async def room_needed(self, place: Place, *, exactly: bool) -> float:
-        """Return how many bytes the open runs are expected to add to a place, with the latest runs if `exactly`."""
+    async def room_needed(self, places: Collection[Place], *, exactly: bool) -> float:
+        """Return how many bytes the open runs are expected to add to some places, with the latest runs if `exactly`."""
         if not exactly:
             async with self._lock:
                 await self._read_head()
-                return self.head.needed.get(place, 0)
+                return sum(self.head.needed.get(place, 0) for place in places)
         await self.catch_up(longest_tail=0)
-        latest = (self.head.still_needed_by(run, place) for run in self._changed.values())
-        return self.head.needed.get(place, 0) + sum(latest)
+        latest = (self.head.still_needed_by(run, place) for run in self._changed.values() for place in places)
+        return sum(self.head.needed.get(place, 0) for place in places) + sum(latest)
 
     # Reading the rows.
 

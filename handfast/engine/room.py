@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from handfast.bus.client import Bus
 from handfast.bus.gauge import Gauge, Limit
 from handfast.contracts.exceptions import StoreFull
-from handfast.core.summary import stored_size
+from handfast.core.summary import Place, stored_size
 from handfast.engine.index import RunIndex
 
 SHARE_FOR_RUNS = 0.8
@@ -66,17 +66,22 @@ class Room:
         free = (await self._bus.log.limit.fill()).free_below(SHARE_FOR_RUNS)
         if math.isinf(free) or free <= 0:
             return free
-        needed = await index.room_needed("log", exactly=False)
+        places = self._sharing_with("log")
+        needed = await index.room_needed(places, exactly=False)
         # Each fact that the index has yet to see is taken for the first event of an open run.
         state = (await log.info())["state"]
         facts, size, last = (int(state[name]) for name in ("messages", "bytes", "last_seq"))
         needed += min(last - index.head.through, facts) * size / max(facts, 1) * index.head.highest_growth
         if needed < free / 2:
             return free - needed
-        return free - await index.room_needed("log", exactly=True)
+        return free - await index.room_needed(places, exactly=True)
 
     async def _free_for_blobs(self) -> float:
         if math.isinf(free := (await self._blob_limit.fill()).free_below(SHARE_FOR_RUNS)):
             return free
-        self._needed_for_blobs = await self._index.room_needed("objects", exactly=True)
+        self._needed_for_blobs = await self._index.room_needed(self._sharing_with("objects"), exactly=True)
         return free - self._needed_for_blobs
+
+    def _sharing_with(self, place: Place) -> list[Place]:
+        """Return the places that count against the same limit as this one."""
+        return ["log", "objects"] if self._bus.log.limit.is_shared and self._blob_limit.is_shared else [place]

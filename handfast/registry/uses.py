@@ -95,7 +95,7 @@ class Uses:
             now = bus.log.now()
             row = _parse((await bus.table.get(_key(use))).value) or _Row(first=now, use=use)
             if row.use and len(data := use.model_dump_json().encode()) > bus.blobs.largest_body:
-                row.use, row.blob = None, await bus.blobs.put(BLOB_FOLDER, data)
+                row.use, row.blob = None, await bus.blobs.put(BLOB_FOLDER, data, is_urgent=True)
             row.last, row.process, row.contract = now, self.process, contract
             row.loaded = loaded_models({spec.name for spec in use.own_models}) if use.user != UNNAMED else {}
             kept_for = _CLIENT_ROWS_KEPT_FOR if use.program else None

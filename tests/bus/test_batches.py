@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from handfast import Mesh
+from handfast.bus import scrub
 from handfast.bus.server.embedded import EmbeddedServer
 
 from support.accounts import three_nodes
@@ -65,3 +66,19 @@ async def test_a_server_that_takes_only_short_batches_gets_the_messages_one_at_a
         async with Mesh(server.url) as mesh:
             await (stream := mesh.bus.log.stream).write_in_order(writes(stream, "run", "a"))
             assert await stored(stream, "run") == [(place, "a", False) for place in range(COUNT)]
+
+
+async def test_batches_that_an_erase_interrupts_are_still_stored_once_and_in_order(own_stack):
+    stream = own_stack.mesh.bus.log.stream
+
+    async def interrupt():
+        async with Mesh(**own_stack.settings) as other:
+            for _ in range(40):
+                await scrub._drop_staged_batches(other.bus.log.stream)
+
+    interrupting, runs = asyncio.create_task(interrupt()), 0
+    while not interrupting.done():
+        await stream.write_in_order(writes(stream, runs := runs + 1, "a"))
+    await interrupting
+    for run in range(1, runs + 1):
+        assert [place for place, _, _ in await stored(stream, run)] == list(range(COUNT))

@@ -152,7 +152,11 @@ async def test_a_scrub_that_is_cut_short_at_any_request_is_finished_by_the_next(
                 break
     assert cuts > 20
     assert found_in(server.folder) == {}
-    assert [key for key, _ in await rows(bus.table, ">") if not key.startswith("uses")] == ["test.other", "test.shared"]
+    assert [key for key, _ in await rows(bus.table, ">") if not key.startswith("uses")] == [
+        "moved",
+        "test.other",
+        "test.shared",
+    ]
 
 
 async def test_no_change_of_a_row_is_lost_and_a_line_keeps_its_dispatcher(stack):

@@ -173,7 +173,7 @@ async def test_processes_that_write_the_index_at_once_leave_it_right(stack, mesh
 
 async def test_a_service_keeps_the_index_and_another_takes_that_over(stack, mesh):
     async def is_up_to_date():
-        await mesh.index.room_needed("log", exactly=False)
+        await mesh.index.room_needed(["log"], exactly=False)
         return mesh.index.head.through == (await mesh.bus.log.stream.bounds())[1] and mesh.index.head.keeper
 
     keepers = set()

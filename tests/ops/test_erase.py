@@ -5,10 +5,11 @@ import threading
 
 import pytest
 
-from handfast import AgentError, Event, agent
-from handfast.bus import scrub
+from handfast import AgentError, Escalate, Event, agent
+from handfast.bus import scrub, stream
 from handfast.bus.server.embedded import EmbeddedServer
-from handfast.contracts.exceptions import BusError, StoreFull
+from handfast.contracts.exceptions import BusError, Refusal, StoreFull
+from handfast.engine.journal import FAILURES, row_pattern
 from handfast.ops.doctor import examine
 from handfast.ops.erase import Eraser, erasures
 
@@ -189,3 +190,61 @@ async def test_on_a_server_that_others_have_filled_an_erase_changes_nothing_and_
                         await stack.mesh.bus.table.put(f"{size}.{number}", bytes(size))
             refused = await stack.cli("erase", "r", "--yes")
             assert (refused.status, "no room to record" in refused.err, len(await stack.facts())) == (1, True, 1)
+
+
+async def test_an_erase_clears_a_batch_that_was_staged_and_never_stored(own_stack, tmp_path):
+    mesh = own_stack.mesh
+    await mesh.publish(Ask(), labels={"customer": CUSTOMER})
+    headers = "Nats-Batch-Id: cut-short\r\nNats-Batch-Sequence: 1\r\n"
+    await mesh.bus.connection.request(mesh.bus.log.stream.spare_subject, b"Staged-Text", headers)
+    await until(lambda: files_with(tmp_path / "nats", "Staged-Text"))
+    await erase(mesh, customer=CUSTOMER)
+    assert files_with(tmp_path / "nats", "Staged-Text") == []
+    assert (await mesh.bus.log.stream.info())["config"]["allow_atomic"]
+
+
+async def test_a_list_that_an_erase_reorders_loses_nothing_in_silence(own_stack, monkeypatch):
+    class Broken(AgentError, code="BROKEN"): ...
+
+    @agent(owner="a", errors=[Broken])
+    async def fails(ask: Ask) -> None:
+        raise Broken
+
+    @agent(owner="a", errors={Broken: Escalate("people")})
+    async def asks(left: Left) -> None:
+        raise Broken
+
+    async def failed_ids():
+        first = await mesh.runs(3, failed=True)
+        return [run.run_id for run in first + await mesh.runs(9, failed=True, position=first[-1].position)]
+
+    mesh, ids = own_stack.mesh, [str(number) for number in range(6)]
+    await own_stack.serve(fails, asks)
+    for run_id in reversed(ids):
+        await settled(await mesh.publish(Ask(), run_id=run_id))
+    await mesh.publish(Left())
+    [case], [*_, last] = await until(mesh.inbox), await mesh.runs(3, failed=True)
+
+    write_again, seen = scrub._write_again, []
+
+    async def listing_meanwhile(table, row):
+        await write_again(table, row)
+        if f".{FAILURES}." in row.subject and len(seen) < 4:
+            seen.append({run.run_id for run in await mesh.runs(failed=True)})
+            with pytest.raises(Refusal, match="Start from the first page"):
+                await failed_ids()
+
+    monkeypatch.setattr(scrub, "_write_again", listing_meanwhile)
+    await scrub.scrub(mesh.bus)
+    assert seen == [set(ids)] * 4
+    for next_page in (mesh.runs(failed=True, position=last.position), mesh.inbox(after=case.position)):
+        with pytest.raises(Refusal, match="Start from the first page"):
+            await next_page
+    assert await failed_ids() == ids
+
+    monkeypatch.undo()
+    walk = mesh.bus.table.newest_first(row_pattern(FAILURES))
+    monkeypatch.setattr(stream, "_MOST_IN_A_WINDOW", 2)
+    keys = {(await anext(walk))[0].key}
+    await scrub.scrub(mesh.bus)
+    assert len(keys | {row.key async for row, _ in walk}) == len(ids)

@@ -6,14 +6,17 @@ import itertools
 
 import pytest
 
-from handfast import AgentError, Blob, Escalate, Event, agent
+from handfast import AgentError, Blob, Context, Escalate, Event, agent
+from handfast.bus.account import read_account
+from handfast.bus.connection import Connection
+from handfast.bus.gauge import Gauge
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import StoreFull
 from handfast.ops.doctor import examine
 from handfast.ops.prune import Pruner
 
 from support import Stack, free_port, settled, until
-from support.events import Answer, Ask, Left, Middle
+from support.events import Answer, Ask, Left, Middle, Right
 
 SIZE = 2_000_000
 
@@ -133,6 +136,94 @@ async def test_deciding_cancelling_pruning_and_erasing_work_when_steps_have_fill
         return not await mesh.runs(status="waiting") and not await mesh.runs(status="failed")
 
     await until(all_have_finished)
+
+
+@contextlib.asynccontextmanager
+async def on_a_small_server(program, folder, size=SIZE):
+    with EmbeddedServer(program, folder / "nats", jetstream={"max_file_store": size}) as server:
+        async with Stack(folder, url=server.url) as stack:
+            yield stack
+
+
+@pytest.mark.parametrize(("result", "emitted"), [(20_000, 0), (200_000, 0), (0, 20)])
+async def test_steps_leave_the_end_of_a_servers_limit_free(nats_program, tmp_path, caplog, result, emitted):
+    @agent(owner="a", emits=[Answer])
+    async def greedy(left: Left, ctx: Context) -> Answer:
+        for _ in range(emitted):
+            ctx.emit(Answer(text="x" * 1000))
+        return Answer(text="x" * result)
+
+    async with on_a_small_server(nats_program, tmp_path) as stack:
+        mesh, sizes = stack.mesh, [0]
+        await stack.register(greedy)
+        await stack.serve(first, second)
+        parked = [await mesh.publish(Ask(text="park")) for _ in range(3)]
+        for run in parked:
+            await until(lambda run=run: mesh.inbox(run_id=run.id))
+        await asyncio.gather(*(mesh.publish(Left()) for _ in range(120)))
+        await stack.serve(greedy)
+
+        async def has_stopped_growing():
+            sizes.append((await read_account(mesh.bus.connection, 1)).stored)
+            return "waiting: the NATS store is full" in caplog.text and len(set(sizes[-20:])) == 1
+
+        await until(has_stopped_growing)
+        assert 0.8 < sizes[-1] / SIZE < 0.97
+        await mesh.decide((await mesh.inbox(run_id=parked[0].id))[0].id, reject="no")
+        assert await mesh.cancel(parked[1].id) == 1
+        assert (await stack.cli("erase", parked[2].id, "--yes")).status == 0
+
+
+async def test_small_and_large_runs_are_not_promised_the_same_room_on_a_server(nats_program, tmp_path):
+    @agent(owner="a")
+    async def larger(left: Left) -> Right:
+        return Right(text=left.text * 4)
+
+    async with on_a_small_server(nats_program, tmp_path, 4 * SIZE) as stack:
+        events, runs = (Ask(text="x" * 20_000), Left(text="x" * 140_000)), []
+        async with stack.service(first, second, larger):
+            for event in events:
+                await settled(await stack.mesh.publish(event))
+        for event in events:
+            runs += await fill(stack.mesh, event)
+        await stack.serve(first, second, larger)
+        assert {(await settled(run)).status for run in runs} == {"completed"}
+        assert (await read_account(stack.mesh.bus.connection, 1)).stored < 0.85 * 4 * SIZE
+
+
+async def test_a_servers_limit_is_found_however_long_its_answers_take(nats_program, tmp_path, monkeypatch):
+    api = Connection.api
+
+    async def slowly(self, operation, *request):
+        await asyncio.sleep(0.15 * operation.startswith("STREAM.CREATE"))
+        return await api(self, operation, *request)
+
+    async with on_a_small_server(nats_program, tmp_path) as stack:
+        monkeypatch.setattr(Connection, "api", slowly)
+        fills = await asyncio.gather(*(stack.mesh.bus.log.limit.fill() for _ in range(2)))
+        assert [fill.limit for fill in fills] == pytest.approx([SIZE] * 2, rel=0.02)
+
+
+async def test_room_that_is_taken_while_a_gauge_looks_is_not_given_out_again():
+    stored = 0
+
+    async def free():
+        answer = 1000 - stored
+        await asyncio.sleep(0)
+        return answer
+
+    async def write(turns):
+        nonlocal stored
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        if await gauge.take(300):
+            await asyncio.sleep(0.01)
+            stored += 300
+            gauge.release(300)
+
+    gauge = Gauge(free)
+    await asyncio.gather(*map(write, range(20)))
+    assert stored == 900
 
 
 async def test_attachments_leave_room_for_those_of_the_open_runs(stack, mesh):

@@ -35,7 +35,7 @@ async def test_after_an_erase_no_node_has_the_customers_text(nats_program, tmp_p
             await stack.mesh.decide((await stack.mesh.inbox())[0].id, reject="no")
 
             async def the_team_has_indexed_everything():
-                await stack.mesh.index.room_needed("log", exactly=False)
+                await stack.mesh.index.room_needed(["log"], exactly=False)
                 return stack.mesh.index.head.through == (await stack.mesh.bus.log.stream.bounds())[1]
 
             await until(the_team_has_indexed_everything)

@@ -115,6 +115,7 @@ async def test_no_acknowledged_write_is_lost(old, server):
         assert set(acknowledged) <= {fact.address.run for fact in await new.facts()}
 
 
+@pytest.mark.usefixtures("unseen_limit")
 async def test_a_server_without_room_for_a_copy_keeps_its_log_as_it_was(nats_program, tmp_path, checkout):
     with EmbeddedServer(nats_program, tmp_path / "nats", jetstream={"max_file_store": 3_000_000}) as server:
         new = Stack(tmp_path, url=server.url)
