@@ -38,7 +38,10 @@ class Installation:
         # The user's own handfast settings are left out, so that the trials run with defaults on their own servers.
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("HANDFAST_")}
         self.environment.update(
-            LANGCHAIN_TRACING_V2="false", LANGSMITH_TRACING="false", TEMPORAL_VERSION_CHECK_DISABLED="1"
+            HANDFAST_FSYNC="assumed",
+            LANGCHAIN_TRACING_V2="false",
+            LANGSMITH_TRACING="false",
+            TEMPORAL_VERSION_CHECK_DISABLED="1",
         )
 
     def python_for(self, system: str) -> Path:
