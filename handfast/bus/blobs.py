@@ -109,8 +109,8 @@ class Blobs:
 
         Return the object, unless another writer has completed it. If the store is full, the chunks are removed.
         """
-        room, is_a_steps = self.room_for_steps, self._connection.patient and not is_urgent
-        if not (room and is_a_steps and room.limit.is_shared and self.stream.stored_config["max_bytes"] <= 0):
+        room, is_for_a_step = self.room_for_steps, self._connection.patient and not is_urgent
+        if not (room and is_for_a_step and room.limit.is_shared and self.stream.stored_config["max_bytes"] <= 0):
             return await self._put_once(name, data, sha256)
         await room.take(size := self._stored_size(len(data)))
         try:

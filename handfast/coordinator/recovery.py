@@ -64,13 +64,14 @@ class Recovery:
     ) -> AsyncGenerator[tuple[RunTree, int]]:
         """Each run that has such a failure counting against it, and its position, latest failure first."""
         counting: dict[str, set[str]] = {}
+        read_at: dict[str, int] = {}
         open_steps: set[str] = set()
         given = set()
         pattern = row_pattern(FAILURES, topic=code, agent=agent)
         async for row, position in self._bus.table.newest_first(pattern, past):
             address, tree = row_address(row), None
-            if address.run not in counting:
-                tree = await self.tree(address.run)
+            if row.revision > read_at.get(address.run, 0):  # A row is judged only by facts that were read after it.
+                tree, read_at[address.run] = await self.tree(address.run), row.revision
                 counting[address.run] = {row_key(step.journal[-1]) for step in tree.failures}
                 open_steps |= {step.token for step in tree.steps if step.is_open()}
             if row.key in counting[address.run]:

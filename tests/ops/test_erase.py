@@ -9,7 +9,8 @@ from handfast import AgentError, Escalate, Event, agent
 from handfast.bus import scrub, stream
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, Refusal, StoreFull
-from handfast.engine.journal import FAILURES, row_pattern
+from handfast.coordinator.recovery import Recovery
+from handfast.engine.journal import FAILURES
 from handfast.ops.doctor import examine
 from handfast.ops.erase import Eraser, erasures
 
@@ -243,8 +244,11 @@ async def test_a_list_that_an_erase_reorders_loses_nothing_in_silence(own_stack,
     assert await failed_ids() == ids
 
     monkeypatch.undo()
-    walk = mesh.bus.table.newest_first(row_pattern(FAILURES))
     monkeypatch.setattr(stream, "_MOST_IN_A_WINDOW", 2)
-    keys = {(await anext(walk))[0].key}
+    walk = Recovery(mesh.bus, mesh.registry).failed_runs()
+    found = [await anext(walk)]
+    await mesh.redrive("0")
+    await settled(mesh.run("0"))
     await scrub.scrub(mesh.bus)
-    assert len(keys | {row.key async for row, _ in walk}) == len(ids)
+    assert sorted(tree.root.address.run for tree, _ in found + [one async for one in walk]) == ids
+    assert await failed_ids() == ids
