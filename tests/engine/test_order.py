@@ -361,7 +361,8 @@ async def test_a_deploy_can_add_the_order_under_traffic_and_take_it_away(stack, 
     await until(lambda: len(plain.posted["a"] + ordered.posted["a"]) >= 40)
     assert sorted(plain.posted["a"] + ordered.posted["a"]) == list(range(40))
 
-    _, behind = await publish(mesh, "b", [100, 101])
+    holder, behind = await publish(mesh, "b", [100, 101])
+    await step_when(holder, "post", "failed")
     await waiting_in_line(behind)
     await service.__aexit__()
     await stack.serve(plain)
