@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from handfast.bus.account import Account, probe_the_servers_limit, read_account
 from handfast.bus.durability import read_nodes
+from handfast.bus.refusals import store_full
 from handfast.bus.stream import Stream
-from handfast.contracts.exceptions import BusError, StoreFull
+from handfast.contracts.exceptions import BusError
 
 _TRUSTED_FOR = 1.0
 _SECONDS_BETWEEN_WIDER_LOOKS, _SECONDS_BETWEEN_LOOKS_WHEN_HALF_FULL = 60.0, 10.0
@@ -155,10 +156,7 @@ class RoomForSteps:
 
     async def _take_or_raise(self, size: int) -> None:
         if not await self._gauge.take(size):
-            raise StoreFull(
-                "the NATS store is full, and nothing stored is lost. Run `handfast prune`, or give it more room with "
-                "`handfast admin streams --max-size` or the server's max_file_store."
-            )
+            raise store_full("the room that is left is for deciding, cancelling and erasing")
 
     async def _free(self) -> float:
         return (await self.limit.fill()).free_below(_SHARE_FOR_STEPS)

@@ -14,6 +14,10 @@ _NO_JETSTREAM = (10039, 10076)
 _NO_ROOM = (10002, 10023)
 _NO_ROOM_FOR_A_STREAM = (10028, 10047)
 _STORE_FAILED = 10077
+TO_MAKE_ROOM = (
+    "Run `handfast prune`, or give the store more room with `handfast admin streams --max-size` or the server's "
+    "max_file_store."
+)
 
 
 class Refused(BusError):
@@ -55,10 +59,7 @@ def parse_answer(data: bytes) -> dict[str, Any]:
 
 
 def store_full(why: str) -> StoreFull:
-    return StoreFull(
-        f"the NATS store is full ({why}); nothing stored is lost. Run `handfast prune`, or give it more "
-        "room with `handfast admin streams --max-size` or the server's max_file_store."
-    )
+    return StoreFull(f"the NATS store is full ({why}); nothing stored is lost. {TO_MAKE_ROOM}")
 
 
 def classify(code: int, status: int, description: str) -> BusError:

@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator
 
 from handfast.bus.client import Bus
 from handfast.bus.gauge import Gauge, Limit
+from handfast.bus.refusals import TO_MAKE_ROOM
 from handfast.contracts.exceptions import StoreFull
 from handfast.core.summary import Place, stored_size
 from handfast.engine.index import RunIndex
 
 SHARE_FOR_RUNS = 0.8
 """The stored runs, and what the open ones have yet to add, may take this share of a limit."""
-_FIX = "Run `handfast prune`, or give the store more room with `handfast admin streams --max-size`."
 
 
 class Room:
@@ -51,7 +51,7 @@ class Room:
                 gauge.release(need)
 
     def _is_alone(self, gauge: Gauge) -> bool:
-        """Return whether a run is the only one that would need room in the object store."""
+        """Return whether a run is the only one that would need room within the object store's limit."""
         return gauge is self._blobs and gauge.is_idle and self._needed_for_blobs < self._bus.blobs.largest_body
 
     def _why_not(self, gauge: Gauge, need: float) -> str:
@@ -59,7 +59,8 @@ class Room:
             what = f"the event's {need:,.0f} bytes of large data do not fit in the object store, which is too full"
         else:
             what = "the NATS store is full, and takes no new run"
-        return f"{what}. The room that is left is for the open runs to finish, and nothing stored is lost. {_FIX}"
+        why = "The room that is left is for the open runs to finish, and nothing stored is lost."
+        return f"{what}. {why} {TO_MAKE_ROOM}"
 
     async def _free_in_the_log(self) -> float:
         log, index = self._bus.log.stream, self._index

@@ -52,7 +52,8 @@ async def examine(mesh: Mesh, monitors: list[str], *, fsync: str = "required") -
     account, of_the_server = Account(), math.inf
     with contextlib.suppress(NotPermitted):
         account = await read_account(bus.connection, streams[0]["config"]["num_replicas"])
-        of_the_server = await probe_the_servers_limit(bus.connection, account)
+        if not any(node.report for node in nodes):
+            of_the_server = await probe_the_servers_limit(bus.connection, account)
     checks = [*_versions(bus), *_fsync(bus, nodes, streams, fsync), *_replicas(streams, bus.connection.is_clustered)]
     checks += _limits(bus.lasting_streams, streams)
     checks += _consumers(streams[0], account)
@@ -155,7 +156,7 @@ def _headroom(
     stores["the account"] = account.stored, account.max_bytes or 0
     for node in (node for node in nodes if node.report):
         stores[node.name] = node.report["storage"], node.report["config"]["max_storage"]
-    if math.isfinite(of_the_server) and not any(node.report for node in nodes):
+    if math.isfinite(of_the_server):
         stores["the server"] = account.stored, of_the_server
     if not (shares := {name: used / limit for name, (used, limit) in stores.items() if limit > 0}):
         found = f"{sum(info['state']['bytes'] for info in streams) / 1e6:,.0f} MB used, and no limit is in sight"
