@@ -16,6 +16,7 @@ from handfast.ops.doctor import examine
 from handfast.ops.prune import Pruner
 
 from support import Stack, free_port, settled, until
+from support.accounts import three_nodes
 from support.events import Answer, Ask, Left, Middle, Right
 
 SIZE = 2_000_000
@@ -267,3 +268,18 @@ async def test_a_small_store_with_a_parked_run_takes_ten_times_its_size_and_lose
     assert (answered, pruned) == (set(range(count)), count)
     await mesh.decide((await mesh.inbox())[0].id, result=Middle(text="-1"))
     assert (await settled(parked)).status == "completed"
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seen_by", ["monitors", "a size"])
+async def test_a_cluster_whose_limit_is_seen_refuses_runs_in_time_and_is_pruned(nats_program, tmp_path, seen_by):
+    monitors = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    configs = [{"http": monitor, "jetstream": {"max_file_store": 2 * SIZE}} for monitor in monitors]
+    settings = {"monitor": ",".join(monitors)} if seen_by == "monitors" else {}
+    with three_nodes(nats_program, tmp_path, configs) as (node, *_):
+        async with Stack(tmp_path, url=node.url, **settings) as stack:
+            if seen_by == "a size":
+                await stack.mesh.bus.log.stream.change(max_bytes=SIZE)
+            runs = await fill(stack.mesh, event := Ask(text="x" * 30_000))
+            assert await prune(stack.mesh) == len(runs) > 10
+            await stack.mesh.publish(event)
