@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import math
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from handfast.bus.connection import Connection
-from handfast.bus.refusals import NoRoomForStream, Refused
+from handfast.bus.connection import REQUEST_TIMEOUT, Connection
+from handfast.bus.refusals import NoRoomForStream, Refused, TooFewNodes
 
-_SMALLEST_LIMIT, _PRECISION = 1024, 1.02
+_SMALLEST_LIMIT, _LARGEST_LIMIT, _PRECISION = 1024, 2**60, 1.02
 _FAR_OFF, _MOST_GROWTH = 2**30, 16
 """A limit does not matter yet if it is above this size, and would hold what is stored after that had grown so much."""
 
@@ -81,13 +84,41 @@ async def probe_the_servers_limit(connection: Connection, account: Account) -> f
             return not isinstance(error, NoRoomForStream)
         return True
 
-    low, high = _SMALLEST_LIMIT, max(_FAR_OFF, account.stored * _MOST_GROWTH)
+    high = max(_FAR_OFF, account.stored * _MOST_GROWTH)
     if account.max_bytes is not None or connection.is_clustered or await fits(high):
         return math.inf
+    return await _largest_size(fits, high) + account.reserved
+
+
+async def probe_a_clusters_room(connection: Connection, existing: dict[str, Any]) -> int | None:
+    """Return about how many bytes the node that leads a cluster can still set aside, or None if it does not tell.
+
+    That node checks the size in a change to an existing stream before it looks for nodes to hold the stream. So a
+    request to move one to nodes that do not exist shows whether a size would fit, and changes nothing.
+    """
+    subject = f"$JS.API.STREAM.UPDATE.{existing['name']}"
+    nowhere = existing | {"placement": {"tags": ["handfast-no-such-node"]}}
+
+    async def once(size: int) -> bool:
+        request = nowhere | {"max_bytes": max(existing["max_bytes"], 0) + size}
+        try:
+            await connection.ask_once(subject, json.dumps(request).encode(), REQUEST_TIMEOUT)
+        except (Refused, TooFewNodes) as error:
+            return not isinstance(error, NoRoomForStream)
+        return True
+
+    async def fits(size: int) -> bool:
+        return await connection.retry(functools.partial(once, size))
+
+    return None if await fits(_LARGEST_LIMIT) else await _largest_size(fits, _LARGEST_LIMIT)
+
+
+async def _largest_size(fits: Callable[[int], Awaitable[bool]], high: int) -> int:
+    low = _SMALLEST_LIMIT
     while high > low * _PRECISION:
         middle = math.isqrt(low * high)
         low, high = (middle, high) if await fits(middle) else (low, middle)
-    return low + account.reserved
+    return low
 
 
 async def keep_consumers_within(connection: Connection, config: dict[str, Any]) -> bool:

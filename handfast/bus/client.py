@@ -36,7 +36,10 @@ class Bus:
         """Connect, and create the streams if the server is empty."""
         try:
             await self.connection.open()
-            for stream in self.streams:
+            await self.ledger.stream.ensure()
+            for stream in (self.log.stream, self.blobs.stream):
+                await stream.ensure(sized_beside=self.ledger.stream)
+            for stream in (self.table.stream, self.presence.stream):
                 await stream.ensure()
             self.log.hear_of_pruning()
         except BaseException:

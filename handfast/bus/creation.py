@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from handfast.bus.account import keep_consumers_within, read_account
+from handfast.bus.account import Account, keep_consumers_within, probe_a_clusters_room, read_account
 from handfast.bus.connection import Connection
 from handfast.bus.refusals import NoRoomForStream, NotPermitted, Refused
 from handfast.contracts.exceptions import BusError
@@ -24,9 +24,9 @@ _SIZE_TOO_LARGE = 10122
 WAIT_FOR_THE_UPGRADE = "Wait for `handfast admin upgrade` to end, or run it again if it was interrupted."
 
 _SHARES = {"log": 0.2, "blobs": 0.2, "table": 0.1, "registry": 0.02}
-"""Where sizes are required, a mesh takes about half of the account, and leaves the rest to the user's other streams."""
-_ASSUMED_ACCOUNT = 2**30
-"""An account may have no limit, and a client cannot see the server's."""
+"""Where it needs sizes, a mesh takes about half of the room, and leaves the rest to the user's other streams."""
+_ASSUMED_ROOM = 2**30
+"""This stands in where the account has no limit, and the server's is not known."""
 _PRESENCE_BYTES = 8 * 2**20
 _SMALLEST_IN_MEMORY = 2**20
 SMALLEST_STREAM = 2**16
@@ -34,15 +34,20 @@ _SHRINKING = 8
 
 
 def share_of(stream: str) -> float:
-    """Return the part of an account's room that a stream gets where sizes are required."""
+    """Return the part of the room that a stream gets where it needs a size."""
     return _SHARES[stream.rpartition("_")[2]]
 
 
-async def create_stream(connection: Connection, config: dict[str, Any]) -> None:
-    """Create a stream unless another process does so first. Raises BusError, which says what to change."""
+async def create_stream(connection: Connection, config: dict[str, Any], beside: dict[str, Any] | None = None) -> None:
+    """Create a stream unless another process does so first. Raises BusError, which says what to change.
+
+    `beside` is the configuration of a stream that exists. With it, the new one gets a size on a cluster.
+    """
     name, chosen = config["name"], connection.settings.replicas
     creation = _Creation(connection, config | {"num_replicas": chosen or 3})
     try:
+        if beside and connection.is_clustered:
+            await creation.take_a_share_of_the_cluster(beside)
         while True:
             try:
                 await connection.api(f"STREAM.CREATE.{name}", creation.config)
@@ -71,6 +76,13 @@ class _Creation:
             self.config["max_bytes"] = _PRESENCE_BYTES
         self._wanted = dict(self.config)
 
+    async def take_a_share_of_the_cluster(self, beside: dict[str, Any]) -> None:
+        """Set a size unless the account limits the stream, since a node that reaches its own limit stops answering."""
+        account = await read_account(self._connection, beside["num_replicas"])
+        if account.max_bytes is None and not account.requires_sizes:
+            room = await probe_a_clusters_room(self._connection, beside)
+            self.config["max_bytes"] = self._wanted["max_bytes"] = self._first_size(account, room)
+
     async def adapt_to(self, error: Refused) -> bool:
         """Change the configuration, and return False if nothing is left to try."""
         if error.code in (_NOT_A_CLUSTER, _NO_SUCH_TIER):
@@ -78,7 +90,11 @@ class _Creation:
         if error.code == TOO_MANY_CONSUMERS:
             return await keep_consumers_within(self._connection, self.config)
         if error.code == _SIZE_REQUIRED and "max_bytes" not in self.config:
-            self.config["max_bytes"] = _PRESENCE_BYTES if self.is_presence else await self._first_size()
+            if self.is_presence:
+                self.config["max_bytes"] = _PRESENCE_BYTES
+            else:
+                account = await read_account(self._connection, self.config["num_replicas"])
+                self.config["max_bytes"] = self._first_size(account, account.max_bytes)
             return True
         if error.code == _SIZE_TOO_LARGE or isinstance(error, NoRoomForStream):
             return self._shrink() or self._move_to_disk() or (await self._has_no_tier() and self._keep_one_copy())
@@ -95,9 +111,8 @@ class _Creation:
             return "Make other streams smaller, or give the NATS account or the server's max_file_store more room."
         return ""
 
-    async def _first_size(self) -> int:
-        account = await read_account(self._connection, self.config["num_replicas"])
-        sizes = [int(share_of(self.config["name"]) * (account.max_bytes or _ASSUMED_ACCOUNT))]
+    def _first_size(self, account: Account, room: int | None) -> int:
+        sizes = [int(share_of(self.config["name"]) * (room or _ASSUMED_ROOM))]
         if account.unreserved is not None:
             sizes.append(account.unreserved // 2)
         if account.largest_stream:

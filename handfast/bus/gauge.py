@@ -36,10 +36,13 @@ class Fill(NamedTuple):
 
 
 class Limit:
-    """Reads how full a stream is, by its own limit, or else by that of the account or of the server."""
+    """Reads how full a stream is, by its own limit, or else by that of the account or of the server.
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._connection, self._looking = stream, stream.connection, asyncio.Lock()
+    `others` are the other streams that hold the data of runs.
+    """
+
+    def __init__(self, stream: Stream, *others: Stream) -> None:
+        self._stream, self._others, self._connection, self._looking = stream, others, stream.connection, asyncio.Lock()
         self.is_shared = True
         """The stream had no size when it was last read, so it shares its room with the others that have none."""
         self._looked_at, self._used_then, self._epoch_then = -math.inf, 0, 0
@@ -59,7 +62,7 @@ class Limit:
                 self._looked_at, self._used_then, self._epoch_then = time.monotonic(), used, self._connection.epoch
             if is_due or self._has_a_wider_limit:
                 with contextlib.suppress(BusError, TimeoutError):
-                    return await self._wider_fill(config["num_replicas"], with_the_server=is_due)
+                    return await self._wider_fill(used, config["num_replicas"], with_the_server=is_due)
         return Fill(used, math.inf)
 
     def _is_due(self, used: int) -> bool:
@@ -71,10 +74,13 @@ class Limit:
             or self._connection.epoch != self._epoch_then
         )
 
-    async def _wider_fill(self, replicas: int, *, with_the_server: bool) -> Fill:
+    async def _wider_fill(self, used: int, replicas: int, *, with_the_server: bool) -> Fill:
         # Only a cluster's own leader answers for the account, and writes go on while there is none.
         async with asyncio.timeout(_TRUSTED_FOR if self._connection.is_clustered or replicas > 1 else None):
             account = await read_account(self._connection, replicas)
+            if self._connection.is_clustered:  # Nodes tell each other what an account has stored a second or two late.
+                of_runs = used + sum([(await other.info())["state"]["bytes"] for other in self._others])
+                account = account._replace(stored=max(account.stored, of_runs))
         if with_the_server:
             self._of_the_server = await self._read_the_servers_limit(account)
         limit = min(account.max_bytes or math.inf, self._of_the_server)
@@ -84,8 +90,8 @@ class Limit:
     async def _read_the_servers_limit(self, account: Account) -> float:
         monitors = self._connection.settings.monitors
         nodes = await read_nodes(self._connection, monitors, _TRUSTED_FOR) if monitors else []
-        if left := [node.report["config"]["max_storage"] - node.report["storage"] for node in nodes if node.report]:
-            return float(account.stored + min(left))
+        if reports := [node.report for node in nodes if node.report]:
+            return float(min(one["config"]["max_storage"] - max(one["storage"] - account.stored, 0) for one in reports))
         return await probe_the_servers_limit(self._connection, account)
 
 
@@ -105,13 +111,16 @@ class Gauge:
             self._start_to_look()  # While there is no limit, a busy process need not wait for the answer.
         return size <= self._allowance and self._take(size)
 
-    async def take(self, size: float) -> bool:
-        """Set room aside for a write, and return False if there is not enough."""
+    async def take(self, size: float, *, must_fit: float = math.inf) -> bool:
+        """Set room aside for a write, and return False if there is not enough.
+
+        If only a part `must_fit`, the whole is still set aside, so nobody else gets room meanwhile.
+        """
         if self.take_at_once(size):
             return True
-        self.distrust()
+        self._trusted_until = -math.inf
         await asyncio.shield(self._start_to_look())
-        return size <= self._free and self._take(size)
+        return min(size, must_fit) <= self._free and self._take(size)
 
     def _start_to_look(self) -> asyncio.Task[None]:
         if self._measuring is None or self._measuring.done():
@@ -129,10 +138,6 @@ class Gauge:
     def is_idle(self) -> bool:
         return self._taken == self._released
 
-    def distrust(self) -> None:
-        """Look again before the next write."""
-        self._trusted_until = -math.inf
-
     def release(self, size: float) -> None:
         self._released += math.ceil(size)
 
@@ -145,8 +150,8 @@ class Gauge:
 class RoomForSteps:
     """Has steps wait when they would fill the end of the log's limit, which is for what lets runs end."""
 
-    def __init__(self, log: Stream) -> None:
-        self.limit, self._connection, self._gauge = Limit(log), log.connection, Gauge(self._free)
+    def __init__(self, log: Stream, blobs: Stream) -> None:
+        self.limit, self._connection, self._gauge = Limit(log, blobs), log.connection, Gauge(self._free)
         self.release = self._gauge.release
 
     async def take(self, size: int) -> None:

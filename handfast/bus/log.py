@@ -103,7 +103,7 @@ class Log:
         self._removed_through = 0
         """A fact up to this sequence that this process holds may since have been removed."""
         self._stalls, self._awake_since = stalls, time.monotonic()
-        self._room = blobs.room_for_steps = RoomForSteps(self.stream)
+        self._room = blobs.room_for_steps = RoomForSteps(self.stream, blobs.stream)
         self.limit = self._room.limit
 
     def hear_of_pruning(self) -> None:

@@ -99,9 +99,10 @@ class Stream:
         self.witness: Stream | None = None
         """The messages of that stream refer to this one's. So a node that is behind in it is not read here either."""
 
-    async def ensure(self) -> None:
+    async def ensure(self, *, sized_beside: Stream | None = None) -> None:
         """Create the stream unless it exists. An existing one keeps the limits that its operator gave it.
 
+        With `sized_beside`, a new stream on a cluster gets a size. The cluster's room is measured through that stream.
         Raises BusError if the stream must last, and is seen not to be synced to the disk.
         """
         is_lasting = self._config["storage"] == "file"
@@ -114,9 +115,10 @@ class Stream:
             if error.code != NO_STREAM:
                 raise
             metadata = {"format": FORMAT, **({"identity": uuid.uuid4().hex} if is_lasting else {})}
-            await create_stream(self.connection, self._config | {"metadata": metadata})
+            beside = sized_beside.stored_config if sized_beside else None
+            await create_stream(self.connection, self._config | {"metadata": metadata}, beside)
+            info = await self.connection.retry(self._info_once_created)
             await self.pass_over_sequence_1()
-            info = await self.connection.api(f"STREAM.INFO.{self.name}")
         self._clock_offset, self.stored_config = timestamp(info["ts"]) - time.monotonic(), info["config"]
         metadata = info["config"].get("metadata", {})
         found, self._identity = metadata.get("format"), metadata.get("identity")
@@ -130,6 +132,15 @@ class Stream:
         check_version(self.server_version, self.connection.settings.address)
         if is_lasting:
             durability.check_stream(self.connection, info["config"])
+
+    async def _info_once_created(self) -> dict[str, Any]:
+        """On a cluster, another process takes the name a moment before its stream exists."""
+        try:
+            return await self.connection.api(f"STREAM.INFO.{self.name}")
+        except Refused as error:
+            if error.code == NO_STREAM:
+                raise BusUnavailable(f"{self.name} is being created") from None
+            raise
 
     async def pass_over_sequence_1(self) -> None:
         """While a stream has a message at sequence 1, erasing must wait minutes for the server to rewrite its index."""

@@ -22,27 +22,32 @@ SHARE_FOR_RUNS = 0.8
 
 class Room:
     def __init__(self, bus: Bus, index: RunIndex) -> None:
-        self._bus, self._index, self._blob_limit = bus, index, Limit(bus.blobs.stream)
-        self._needed_for_blobs = 0.0
+        self._bus, self._index, self._blob_limit = bus, index, Limit(bus.blobs.stream, bus.log.stream)
+        self._needed_for_blobs, self._most_for_blobs = 0.0, math.inf
         self._log, self._blobs = Gauge(self._free_in_the_log), Gauge(self._free_for_blobs)
 
     @contextlib.asynccontextmanager
     async def for_a_run(self, run: str, event_type: str, size: int, attached: int) -> AsyncIterator[None]:
         """Hold room while a run's first event is stored. Raises StoreFull, unless the run has begun already."""
-        large, head = size * (size > self._bus.blobs.largest_body), self._index.head
+        large, index = size * (size > self._bus.blobs.largest_body), self._index
         own = {self._log: stored_size(size - large), self._blobs: large + attached}
-        expected = {
-            self._log: head.expected_size("log", event_type, own[self._log]),
-            self._blobs: (large and max(head.expected_size("objects", event_type, large), large)) + attached,
-        }
+
+        def expected(gauge: Gauge) -> float:
+            if gauge is self._log:
+                return index.head.expected_size("log", event_type, own[gauge])
+            return (large and max(index.head.expected_size("objects", event_type, large), large)) + attached
+
         held: dict[Gauge, float] = {}
         try:
-            for gauge, need in expected.items():
-                if not need or await gauge.take(need):
+            for gauge in own:
+                # A refusal has read the index, which may since know a smaller size for runs of this type.
+                if (
+                    not (need := expected(gauge))
+                    or await gauge.take(need)
+                    or (expected(gauge) < need and await gauge.take(need := expected(gauge)))
+                    or (self._may_try_alone(gauge, need) and await gauge.take(need, must_fit=own[gauge]))
+                ):
                     held[gauge] = need
-                elif self._is_alone(gauge) and await gauge.take(own[gauge]):  # Or it could never be admitted.
-                    held[gauge] = own[gauge]
-                    gauge.distrust()
                 elif not await self._bus.log.count(run):
                     raise StoreFull(self._why_not(gauge, own[gauge]))
             yield
@@ -50,9 +55,10 @@ class Room:
             for gauge, need in held.items():
                 gauge.release(need)
 
-    def _is_alone(self, gauge: Gauge) -> bool:
-        """Return whether a run is the only one that would need room within the object store's limit."""
-        return gauge is self._blobs and gauge.is_idle and self._needed_for_blobs < self._bus.blobs.largest_body
+    def _may_try_alone(self, gauge: Gauge, need: float) -> bool:
+        """Return whether not even an empty object store would admit a run, and no other run needs room there."""
+        is_alone = gauge.is_idle and self._needed_for_blobs < self._bus.blobs.largest_body
+        return gauge is self._blobs and need > self._most_for_blobs and is_alone
 
     def _why_not(self, gauge: Gauge, need: float) -> str:
         if gauge is self._blobs:
@@ -75,13 +81,19 @@ class Room:
         needed += min(last - index.head.through, facts) * size / max(facts, 1) * index.head.highest_growth
         if needed < free / 2:
             return free - needed
-        return free - await index.room_needed(places, exactly=True)
+        return await self._free_beside(await index.room_needed(places, exactly=True), self._bus.log.limit)
 
     async def _free_for_blobs(self) -> float:
-        if math.isinf(free := (await self._blob_limit.fill()).free_below(SHARE_FOR_RUNS)):
-            return free
+        self._most_for_blobs = (await self._blob_limit.fill()).limit * SHARE_FOR_RUNS
+        if math.isinf(self._most_for_blobs):
+            return math.inf
         self._needed_for_blobs = await self._index.room_needed(self._sharing_with("objects"), exactly=True)
-        return free - self._needed_for_blobs
+        return await self._free_beside(self._needed_for_blobs, self._blob_limit)
+
+    @staticmethod
+    async def _free_beside(needed: float, limit: Limit) -> float:
+        """The fill is read after the need, or what the steps store in between would count as neither."""
+        return (await limit.fill()).free_below(SHARE_FOR_RUNS) - needed
 
     def _sharing_with(self, place: Place) -> list[Place]:
         """Return the places that count against the same limit as this one."""

@@ -160,7 +160,12 @@ def _headroom(
         stores["the server"] = account.stored, of_the_server
     if not (shares := {name: used / limit for name, (used, limit) in stores.items() if limit > 0}):
         found = f"{sum(info['state']['bytes'] for info in streams) / 1e6:,.0f} MB used, and no limit is in sight"
-        yield Check(check="headroom", verdict="unknown", found=found, fix="give --monitor, to see the server's own.")
+        if bus.connection.is_clustered:
+            found, fix = f"{found}. A node that fills up stops answering", "run `handfast admin streams --max-size`."
+            yield Check(check="headroom", verdict="warning", found=found, fix=fix)
+        else:
+            fix = "give --monitor, to see the server's own."
+            yield Check(check="headroom", verdict="unknown", found=found, fix=fix)
     fix = "run `handfast prune`, or raise `handfast admin streams --max-size`, the account's limit or max_file_store."
     for place, name in enumerate(sorted(shares, key=lambda name: -shares[name])):
         found, verdict = f"{name} is {shares[name]:.0%} full", _verdict(*stores[name])

@@ -159,3 +159,35 @@ async def test_a_single_servers_limit_is_found_if_it_is_near_and_no_stream_is_ma
             found = await probe_the_servers_limit(connection, account := await read_account(connection, 1))
             assert found == (pytest.approx(limit * 0.99, rel=0.011) if limit < 2**30 else math.inf)
             assert (await read_account(connection, 1)).streams == account.streams
+
+
+@contextlib.contextmanager
+def a_cluster_of(program, folder, limit):
+    with three_nodes(program, folder, [{"jetstream": {"max_file_store": limit}}] * 3) as (node, *_):
+        yield node.url
+
+
+@pytest.mark.soak
+async def test_a_new_mesh_on_a_cluster_gets_sizes_and_keeps_what_its_operator_chooses(nats_program, tmp_path):
+    with a_cluster_of(nats_program, tmp_path, 100 * MB) as url:
+        async with Stack(tmp_path, url=url) as stack:
+            sizes = await configs(stack.mesh, "max_bytes")
+            assert (sizes["log"], sizes["registry"], sizes["table"]) == (pytest.approx(20 * MB, rel=0.03), -1, -1)
+            assert 15 * MB < sizes["blobs"] <= 20 * MB
+            assert "placement" not in (await stack.mesh.bus.ledger.stream.info())["config"]
+            await assert_that_it_works(stack)
+            await update_streams(stack.mesh.bus, None, NO_LIMIT)
+        async with Mesh(url) as mesh:
+            assert (await configs(mesh, "max_bytes"))["log"] == -1
+            [check] = [check for check in await examine(mesh, []) if check.check == "headroom"]
+            assert (check.verdict, "--max-size" in check.fix) == ("warning", True)
+
+
+@pytest.mark.soak
+async def test_processes_that_start_at_once_on_a_cluster_take_their_share_once(nats_program, tmp_path):
+    with a_cluster_of(nats_program, tmp_path, 100 * MB) as url:
+        async with contextlib.AsyncExitStack() as cleanup:
+            meshes = await asyncio.gather(*(cleanup.enter_async_context(Mesh(url)) for _ in range(4)))
+            sizes = await configs(meshes[0], "max_bytes")
+        assert 10 * MB < sizes["log"] <= 20 * MB
+        assert 10 * MB < sizes["blobs"] <= 20 * MB

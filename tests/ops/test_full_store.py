@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 
 import pytest
@@ -14,6 +15,7 @@ from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import StoreFull
 from handfast.ops.doctor import examine
 from handfast.ops.prune import Pruner
+from handfast.ops.sizes import NO_LIMIT, update_streams
 
 from support import Stack, free_port, settled, until
 from support.accounts import three_nodes
@@ -56,6 +58,11 @@ async def fill(mesh, event):
             return runs
 
 
+async def accepted(mesh, event, **options):
+    with contextlib.suppress(StoreFull):
+        return await mesh.publish(event, **options)
+
+
 async def prune(mesh):
     return (await Pruner(mesh.bus, mesh.registry, 0, failed_too=False).prune(dry_run=False)).runs
 
@@ -85,6 +92,24 @@ async def test_runs_with_large_events_have_room_to_finish_too(stack, mesh):
     assert len(runs) > 3
     await stack.serve(first, second)
     await asyncio.gather(*(run.result(Answer, 60) for run in runs))
+
+
+async def test_of_runs_that_would_outgrow_an_empty_store_only_one_is_admitted(stack, mesh):
+    await limit(mesh)
+    await stack.register(first, second)
+    assert len(await fill(mesh, Ask(text="x" * 300_000))) == 1
+
+
+async def test_a_large_run_is_refused_while_it_would_fit_only_after_pruning(stack, mesh):
+    await limit(mesh)
+    await stack.serve(first, second)
+    event = Ask(text="x" * 190_000)
+    for _ in range(2):
+        await (await mesh.publish(event)).result(Answer, 60)
+    with pytest.raises(StoreFull, match="object store"):
+        await mesh.publish(event)
+    assert await prune(mesh) == 2
+    await (await mesh.publish(event)).result(Answer, 60)
 
 
 @pytest.mark.parametrize("whose", ["account", "node with a monitor", "server without one"])
@@ -247,12 +272,7 @@ async def test_a_small_store_with_a_parked_run_takes_ten_times_its_size_and_lose
     async def publish():
         while (number := next(numbers)) < count:
             event = Ask(text=f"{number} " + "x" * 20_000)
-
-            async def accepted(event=event, number=number):
-                with contextlib.suppress(StoreFull):
-                    return await mesh.publish(event, run_id=str(number))
-
-            await until(accepted)
+            await until(functools.partial(accepted, mesh, event, run_id=str(number)))
 
     async def prune_on_a_schedule():
         nonlocal pruned
@@ -271,15 +291,22 @@ async def test_a_small_store_with_a_parked_run_takes_ten_times_its_size_and_lose
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("seen_by", ["monitors", "a size"])
-async def test_a_cluster_whose_limit_is_seen_refuses_runs_in_time_and_is_pruned(nats_program, tmp_path, seen_by):
+@pytest.mark.parametrize("seen_by", ["its first sizes", "monitors"])
+async def test_a_cluster_refuses_runs_in_time_and_is_pruned(nats_program, tmp_path, seen_by):
     monitors = [f"127.0.0.1:{free_port()}" for _ in range(3)]
-    configs = [{"http": monitor, "jetstream": {"max_file_store": 2 * SIZE}} for monitor in monitors]
+    configs = [{"http": monitor, "jetstream": {"max_file_store": 4 * SIZE}} for monitor in monitors]
     settings = {"monitor": ",".join(monitors)} if seen_by == "monitors" else {}
     with three_nodes(nats_program, tmp_path, configs) as (node, *_):
         async with Stack(tmp_path, url=node.url, **settings) as stack:
-            if seen_by == "a size":
-                await stack.mesh.bus.log.stream.change(max_bytes=SIZE)
-            runs = await fill(stack.mesh, event := Ask(text="x" * 30_000))
-            assert await prune(stack.mesh) == len(runs) > 10
-            await stack.mesh.publish(event)
+            mesh, runs = stack.mesh, []
+            if seen_by == "monitors":
+                await update_streams(mesh.bus, None, NO_LIMIT)
+            await stack.serve(first, second)
+            parked = await mesh.publish(Ask(text="park"))
+            for event in [Ask(text="x" * 30_000), Ask(text="x" * 140_000)] * 2:
+                runs += await fill(mesh, event)
+                await asyncio.gather(*(run.result(Answer, 60) for run in runs))
+            await mesh.decide((await mesh.inbox())[0].id, result=Middle(text="decided"))
+            assert {(await settled(run)).status for run in (parked, *runs)} == {"completed"}
+            assert await prune(mesh) == 1 + len(runs) > 1
+            await until(lambda: accepted(mesh, Ask(text="x" * 30_000)))
