@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import tenacity
+
 from handfast.bus.account import Account, keep_consumers_within, probe_a_clusters_room, read_account
 from handfast.bus.connection import Connection
 from handfast.bus.refusals import NoRoomForStream, NotPermitted, Refused
@@ -31,6 +33,7 @@ _PRESENCE_BYTES = 8 * 2**20
 _SMALLEST_IN_MEMORY = 2**20
 SMALLEST_STREAM = 2**16
 _SHRINKING = 8
+_ROOM_IS_REPORTED_WITHIN = 15
 
 
 def share_of(stream: str) -> float:
@@ -67,6 +70,17 @@ async def create_stream(connection: Connection, config: dict[str, Any], beside: 
         logger.warning("%s has only one copy, because the NATS account allows no stream with three", name)
 
 
+async def create_again(connection: Connection, operation: str, request: dict[str, Any]) -> dict[str, Any]:
+    """Create or restore a stream that was just deleted. A cluster hears a little later that its room is free."""
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(NoRoomForStream),
+        wait=tenacity.wait_fixed(0.25),
+        stop=tenacity.stop_after_delay(_ROOM_IS_REPORTED_WITHIN if connection.is_clustered else 0),
+        reraise=True,
+    )
+    return await retrying(connection.api, operation, request)
+
+
 class _Creation:
     def __init__(self, connection: Connection, config: dict[str, Any]) -> None:
         self._connection, self.config = connection, config
@@ -77,11 +91,13 @@ class _Creation:
         self._wanted = dict(self.config)
 
     async def take_a_share_of_the_cluster(self, beside: dict[str, Any]) -> None:
-        """Set a size unless the account limits the stream, since a node that reaches its own limit stops answering."""
+        """Set a size, since a node that reaches its own limit stops answering. A hosted account has its own shares."""
         account = await read_account(self._connection, beside["num_replicas"])
-        if account.max_bytes is None and not account.requires_sizes:
-            room = await probe_a_clusters_room(self._connection, beside)
-            self.config["max_bytes"] = self._wanted["max_bytes"] = self._first_size(account, room)
+        if account.requires_sizes and account.max_bytes:
+            return
+        if room := await probe_a_clusters_room(self._connection, beside):
+            room = max(room - max(account.stored - account.reserved, 0), 1)  # A stream with no size sets nothing aside.
+        self.config["max_bytes"] = self._wanted["max_bytes"] = self._first_size(account, room)
 
     async def adapt_to(self, error: Refused) -> bool:
         """Change the configuration, and return False if nothing is left to try."""

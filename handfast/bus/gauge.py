@@ -36,7 +36,7 @@ class Fill(NamedTuple):
 
 
 class Limit:
-    """Reads how full a stream is, by its own limit, or else by that of the account or of the server.
+    """Reads how full a stream is, by its own size and by the limit of the account or of the server.
 
     `others` are the other streams that hold the data of runs.
     """
@@ -55,14 +55,19 @@ class Limit:
         info = await self._stream.info()
         config, used = info["config"], info["state"]["bytes"]
         self.is_shared = config["max_bytes"] <= 0
-        if not self.is_shared:
-            return Fill(used, config["max_bytes"])
+        wider = await self._fill_of_all(used, config["num_replicas"])
+        if self.is_shared:
+            return wider
+        # A stream with no size can take what a server has set aside. The log and the large events halve what is left.
+        return Fill(used, min(config["max_bytes"], used + wider.free_below(1) / 2))
+
+    async def _fill_of_all(self, used: int, replicas: int) -> Fill:
         async with self._looking:  # Nobody may take the limit for infinite while the first look is under way.
             if is_due := self._is_due(used):
                 self._looked_at, self._used_then, self._epoch_then = time.monotonic(), used, self._connection.epoch
             if is_due or self._has_a_wider_limit:
                 with contextlib.suppress(BusError, TimeoutError):
-                    return await self._wider_fill(used, config["num_replicas"], with_the_server=is_due)
+                    return await self._read_the_account(used, replicas, with_the_server=is_due)
         return Fill(used, math.inf)
 
     def _is_due(self, used: int) -> bool:
@@ -74,7 +79,7 @@ class Limit:
             or self._connection.epoch != self._epoch_then
         )
 
-    async def _wider_fill(self, used: int, replicas: int, *, with_the_server: bool) -> Fill:
+    async def _read_the_account(self, used: int, replicas: int, *, with_the_server: bool) -> Fill:
         # Only a cluster's own leader answers for the account, and writes go on while there is none.
         async with asyncio.timeout(_TRUSTED_FOR if self._connection.is_clustered or replicas > 1 else None):
             account = await read_account(self._connection, replicas)
@@ -121,6 +126,17 @@ class Gauge:
         self._trusted_until = -math.inf
         await asyncio.shield(self._start_to_look())
         return min(size, must_fit) <= self._free and self._take(size)
+
+    async def refresh(self) -> None:
+        """Look, unless the last look can still be trusted."""
+        if not self.take_at_once(0):
+            await asyncio.shield(self._start_to_look())
+
+    async def look_again(self) -> None:
+        """Wait for a look that begins after this call."""
+        if self._measuring:
+            await asyncio.wait([self._measuring])
+        await asyncio.shield(self._start_to_look())
 
     def _start_to_look(self) -> asyncio.Task[None]:
         if self._measuring is None or self._measuring.done():

@@ -32,7 +32,6 @@ class Replica(NamedTuple):
 class Presence:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._namespace = connection, connection.settings.namespace
-        self._prune_lock = f"{self._namespace}.alive._prune"
         self.stream = Stream(
             connection,
             f"{self._namespace}_presence",
@@ -71,10 +70,10 @@ class Presence:
         answers = dict(zip(processes, await asyncio.gather(*map(self.answers, processes)), strict=True))
         return [replica for replica in announced if answers[replica.process]]
 
-    async def prune_lock(self) -> tuple[range, int]:
-        """Return the runs' sequences that the prune lock covers, which end at 0 if it is free, and its revision."""
+    async def lock(self, name: str) -> tuple[range, int]:
+        """Return the runs' sequences that a lock covers, which end at 0 if it is free, and its revision."""
         try:
-            message = await self.stream.get(last_by_subj=self._prune_lock)
+            message = await self.stream.get(last_by_subj=self._subject_of_lock(name))
         except Refused as error:
             if error.code == NO_STREAM:
                 return range(0), 0
@@ -84,10 +83,13 @@ class Presence:
         start, stop = header(message.headers, "From") or "", message.data.decode(errors="replace")
         return range(*(int(text) if text.isdecimal() else 0 for text in (start, stop))), message.seq
 
-    async def set_prune_lock(self, runs: range, revision: int) -> int | None:
+    async def set_lock(self, name: str, runs: range, revision: int) -> int | None:
         """Return the new revision, or None if that one no longer stands. The lock is forgotten as a replica is."""
-        subject, start = self._prune_lock, f"From: {runs.start}\r\n"
+        subject, start = self._subject_of_lock(name), f"From: {runs.start}\r\n"
         return await self.stream.write(subject, b"%d" % runs.stop, start, guard=subject, after=revision)
+
+    def _subject_of_lock(self, name: str) -> str:
+        return f"{self._namespace}.alive._{name}"
 
     async def answers(self, process: str) -> bool:
         try:

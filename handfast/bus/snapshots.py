@@ -9,6 +9,7 @@ from typing import IO, Any
 import tenacity
 
 from handfast.bus.connection import Connection
+from handfast.bus.creation import create_again
 from handfast.bus.refusals import NoResponders
 from handfast.bus.wire import Received
 from handfast.contracts.exceptions import BusError
@@ -68,7 +69,7 @@ async def _send(connection: Connection, subject: str, chunk: bytes) -> bytes:
 
 async def restore(connection: Connection, info: dict[str, Any], file: IO[bytes]) -> None:
     """Create a stream from a snapshot, with the `config` in `info`, which need not be the one that it had."""
-    subject = (await connection.api(f"STREAM.RESTORE.{info['config']['name']}", info))["deliver_subject"]
+    subject = (await create_again(connection, f"STREAM.RESTORE.{info['config']['name']}", info))["deliver_subject"]
     while chunk := file.read(min(_CHUNK, connection.client.max_payload)):
         if trouble := await _send(connection, subject, chunk):
             raise BusError(f"the server refused a part of the backup: {trouble.decode(errors='replace')}")

@@ -5,26 +5,31 @@ A run is expected to grow as the completed runs of its type did, which the index
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from handfast.bus.client import Bus
 from handfast.bus.gauge import Gauge, Limit
-from handfast.bus.refusals import TO_MAKE_ROOM
+from handfast.bus.lock import Lock
+from handfast.bus.refusals import TO_MAKE_ROOM, NotPermitted
 from handfast.contracts.exceptions import StoreFull
 from handfast.core.summary import Place, stored_size
 from handfast.engine.index import RunIndex
 
 SHARE_FOR_RUNS = 0.8
 """The stored runs, and what the open ones have yet to add, may take this share of a limit."""
+_LARGE_SHARE = 1 / 64
+"""A few runs above this share of a limit would overfill it, if several processes each admitted one at once."""
 
 
 class Room:
     def __init__(self, bus: Bus, index: RunIndex) -> None:
         self._bus, self._index, self._blob_limit = bus, index, Limit(bus.blobs.stream, bus.log.stream)
-        self._needed_for_blobs, self._most_for_blobs = 0.0, math.inf
+        self._needed_for_blobs, self._our_turn = 0.0, asyncio.Lock()
         self._log, self._blobs = Gauge(self._free_in_the_log), Gauge(self._free_for_blobs)
+        self._limits = {self._log: math.inf, self._blobs: math.inf}
 
     @contextlib.asynccontextmanager
     async def for_a_run(self, run: str, event_type: str, size: int, attached: int) -> AsyncIterator[None]:
@@ -37,28 +42,47 @@ class Room:
                 return index.head.expected_size("log", event_type, own[gauge])
             return (large and max(index.head.expected_size("objects", event_type, large), large)) + attached
 
+        gauges = [gauge for gauge in own if own[gauge]]
+        for gauge in gauges:
+            await gauge.refresh()
+        is_large = any(expected(gauge) > self._limits[gauge] * _LARGE_SHARE for gauge in gauges)
         held: dict[Gauge, float] = {}
-        try:
-            for gauge in own:
-                # A refusal has read the index, which may since know a smaller size for runs of this type.
-                if (
-                    not (need := expected(gauge))
-                    or await gauge.take(need)
-                    or (expected(gauge) < need and await gauge.take(need := expected(gauge)))
-                    or (self._may_try_alone(gauge, need) and await gauge.take(need, must_fit=own[gauge]))
-                ):
-                    held[gauge] = need
-                elif not await self._bus.log.count(run):
-                    raise StoreFull(self._why_not(gauge, own[gauge]))
+        async with self._in_turn(gauges) if is_large else contextlib.nullcontext():
+            try:
+                for gauge in gauges:
+                    # A refusal has read the index, which may since know a smaller size for runs of this type.
+                    if (
+                        await gauge.take(need := expected(gauge))
+                        or (expected(gauge) < need and await gauge.take(need := expected(gauge)))
+                        or (self._may_try_alone(gauge, need) and await gauge.take(need, must_fit=own[gauge]))
+                    ):
+                        held[gauge] = need
+                    elif not await self._bus.log.count(run):
+                        raise StoreFull(self._why_not(gauge, own[gauge]))
+                yield
+            finally:
+                for gauge, need in held.items():
+                    gauge.release(need)
+
+    @contextlib.asynccontextmanager
+    async def _in_turn(self, gauges: Iterable[Gauge]) -> AsyncIterator[None]:
+        """Wait until no other large run is being stored, and read the room that the last one has left.
+
+        A process goes ahead without the lock if its holder is slow, or if its NATS user may not take it.
+        """
+        async with self._our_turn, contextlib.AsyncExitStack() as cleanup:
+            await self._bus.presence.stream.ensure()  # A restart of the server removes it.
+            with contextlib.suppress(NotPermitted):
+                if await (lock := Lock(self._bus.presence, "room")).acquire():
+                    cleanup.push_async_callback(lock.release)
+            for gauge in gauges:
+                await gauge.look_again()
             yield
-        finally:
-            for gauge, need in held.items():
-                gauge.release(need)
 
     def _may_try_alone(self, gauge: Gauge, need: float) -> bool:
         """Return whether not even an empty object store would admit a run, and no other run needs room there."""
         is_alone = gauge.is_idle and self._needed_for_blobs < self._bus.blobs.largest_body
-        return gauge is self._blobs and need > self._most_for_blobs and is_alone
+        return gauge is self._blobs and need > self._limits[gauge] * SHARE_FOR_RUNS and is_alone
 
     def _why_not(self, gauge: Gauge, need: float) -> str:
         if gauge is self._blobs:
@@ -70,7 +94,8 @@ class Room:
 
     async def _free_in_the_log(self) -> float:
         log, index = self._bus.log.stream, self._index
-        free = (await self._bus.log.limit.fill()).free_below(SHARE_FOR_RUNS)
+        fill = await self._bus.log.limit.fill()
+        free, self._limits[self._log] = fill.free_below(SHARE_FOR_RUNS), fill.limit
         if math.isinf(free) or free <= 0:
             return free
         places = self._sharing_with("log")
@@ -84,8 +109,8 @@ class Room:
         return await self._free_beside(await index.room_needed(places, exactly=True), self._bus.log.limit)
 
     async def _free_for_blobs(self) -> float:
-        self._most_for_blobs = (await self._blob_limit.fill()).limit * SHARE_FOR_RUNS
-        if math.isinf(self._most_for_blobs):
+        self._limits[self._blobs] = (await self._blob_limit.fill()).limit
+        if math.isinf(self._limits[self._blobs]):
             return math.inf
         self._needed_for_blobs = await self._index.room_needed(self._sharing_with("objects"), exactly=True)
         return await self._free_beside(self._needed_for_blobs, self._blob_limit)

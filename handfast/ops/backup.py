@@ -23,6 +23,7 @@ from handfast.bus import snapshots
 from handfast.bus.account import read_account
 from handfast.bus.client import Bus
 from handfast.bus.consumer import create_consumer
+from handfast.bus.creation import create_again
 from handfast.bus.stream import Stream, has_been_used
 from handfast.bus.versions import NEW_SNAPSHOTS, OLDEST_SERVER, Version
 from handfast.contracts.exceptions import BusError, Refusal, UsageError
@@ -204,7 +205,7 @@ async def _replace(
                 await stream.delete()
         for stream in replaced:
             with contextlib.suppress(BusError):
-                await bus.connection.api(f"STREAM.CREATE.{stream.name}", configs[stream])
+                await create_again(bus.connection, f"STREAM.CREATE.{stream.name}", configs[stream])
                 await stream.pass_over_sequence_1()
                 await stream.ensure()
         if isinstance(error, BusError):

@@ -106,6 +106,7 @@ class Permissions:
             f"$JS.API.CONSUMER.INFO.{self._log}.*",
             f"$JS.API.STREAM.CREATE.{self._ns}_presence",
             f"$O.{self._ns}_blobs.*.*",
+            f"{self._ns}.alive._room",  # Publishers of large runs take turns through this lock.
             f"{self._ns}.ping.*",
         ]
 

@@ -10,6 +10,7 @@ from handfast import Mesh, agent
 from handfast.bus.account import probe_the_servers_limit, read_account
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, Refusal
+from handfast.ops.backup import back_up, restore
 from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions
 from handfast.ops.sizes import NO_LIMIT, update_streams
@@ -162,8 +163,8 @@ async def test_a_single_servers_limit_is_found_if_it_is_near_and_no_stream_is_ma
 
 
 @contextlib.contextmanager
-def a_cluster_of(program, folder, limit):
-    with three_nodes(program, folder, [{"jetstream": {"max_file_store": limit}}] * 3) as (node, *_):
+def a_cluster_of(program, folder, limit, **config):
+    with three_nodes(program, folder, [config | {"jetstream": {"max_file_store": limit}}] * 3) as (node, *_):
         yield node.url
 
 
@@ -191,3 +192,23 @@ async def test_processes_that_start_at_once_on_a_cluster_take_their_share_once(n
             sizes = await configs(meshes[0], "max_bytes")
         assert 10 * MB < sizes["log"] <= 20 * MB
         assert 10 * MB < sizes["blobs"] <= 20 * MB
+
+
+@pytest.mark.soak
+async def test_a_first_size_fits_the_nodes_when_the_account_allows_more(nats_program, tmp_path):
+    with a_cluster_of(nats_program, tmp_path, 20 * MB, **account(max_file=600 * MB)) as url:
+        async with Mesh(url) as mesh:
+            assert (await configs(mesh, "max_bytes"))["log"] == pytest.approx(4 * MB, rel=0.03)
+
+
+@pytest.mark.soak
+async def test_a_backup_is_restored_on_a_cluster_whose_room_is_nearly_all_set_aside(nats_program, tmp_path, stack):
+    await assert_that_it_works(stack)
+    await back_up(stack.mesh.bus, backup := tmp_path / "backup.zip")
+    with a_cluster_of(nats_program, tmp_path, 100 * MB) as url:
+        async with Mesh(url, namespace=stack.mesh.settings.namespace) as mesh:
+            await update_streams(mesh.bus, None, 45 * MB)
+            await restore(mesh.bus, backup)
+        async with Mesh(url, namespace=stack.mesh.settings.namespace) as mesh:
+            assert [run.status for run in await mesh.runs()] == ["completed"]
+            assert (await configs(mesh, "max_bytes")).items() >= {"log": 45 * MB, "blobs": 45 * MB}.items()

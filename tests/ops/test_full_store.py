@@ -7,7 +7,7 @@ import itertools
 
 import pytest
 
-from handfast import AgentError, Blob, Context, Escalate, Event, agent
+from handfast import AgentError, Blob, Context, Escalate, Event, Mesh, agent
 from handfast.bus.account import read_account
 from handfast.bus.connection import Connection
 from handfast.bus.gauge import Gauge
@@ -94,10 +94,40 @@ async def test_runs_with_large_events_have_room_to_finish_too(stack, mesh):
     await asyncio.gather(*(run.result(Answer, 60) for run in runs))
 
 
-async def test_of_runs_that_would_outgrow_an_empty_store_only_one_is_admitted(stack, mesh):
+@pytest.mark.parametrize("size", [120_000, 150_000, 300_000], ids=["in the log", "large", "too large for any room"])
+async def test_of_runs_that_each_need_most_of_the_room_one_is_admitted_from_many_clients(stack, mesh, size):
     await limit(mesh)
     await stack.register(first, second)
-    assert len(await fill(mesh, Ask(text="x" * 300_000))) == 1
+    async with contextlib.AsyncExitStack() as cleanup:
+        clients = [await cleanup.enter_async_context(Mesh(**stack.settings)) for _ in range(4)]
+        runs = await asyncio.gather(*(accepted(client, Ask(text="x" * size)) for client in clients * 2))
+        [run] = filter(None, runs)
+        await stack.serve(first, second)
+        await run.result(Answer, 60)
+
+
+@pytest.mark.soak
+async def test_a_large_run_is_admitted_after_a_restart_and_after_the_locks_holder_has_died(stack, mesh):
+    await limit(mesh)
+    await mesh.bus.presence.stream.delete()
+    await mesh.publish(Ask(text="x" * 20_000))
+    _, revision = await mesh.bus.presence.lock("room")
+    assert await mesh.bus.presence.set_lock("room", range(1, 1), revision)
+    await mesh.publish(Ask(text="x" * 20_000))
+    assert len(await mesh.runs()) == 2
+
+
+async def test_a_size_does_not_hide_that_another_stream_has_filled_the_server(nats_program, tmp_path):
+    async with on_a_small_server(nats_program, tmp_path, 4 * SIZE) as stack:
+        await limit(mesh := stack.mesh)
+        await mesh.bus.connection.api("STREAM.CREATE.other", {"name": "other", "subjects": ["other"]})
+        for _ in range(70):
+            await mesh.bus.connection.jetstream("other", b"x" * 100_000, "")
+        await stack.register(first, second)
+        runs = await fill(mesh, Ask(text="x" * 20_000))
+        await stack.serve(first, second)
+        assert {(await settled(run)).status for run in runs} == {"completed"}
+        assert len(runs) < 5
 
 
 async def test_a_large_run_is_refused_while_it_would_fit_only_after_pruning(stack, mesh):

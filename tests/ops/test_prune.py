@@ -241,7 +241,7 @@ async def test_two_prunes_do_not_run_at_once(mesh, monkeypatch):
         raise BusError("refused")
 
     await settled(run := await mesh.publish(Ask()))
-    monkeypatch.setattr("handfast.coordinator.prune_lock._LONGEST_WAIT", 0)
+    monkeypatch.setattr("handfast.bus.lock.LONGEST_WAIT", 0)
     monkeypatch.setattr(mesh.bus.log.stream, "purge", refuse)
     with pytest.raises(BusError):
         await prune(mesh)
