@@ -104,7 +104,7 @@ class Room:
         state = (await log.info())["state"]
         facts, size, last = (int(state[name]) for name in ("messages", "bytes", "last_seq"))
         needed += min(last - index.head.through, facts) * size / max(facts, 1) * index.head.highest_growth
-        if needed < free / 2:
+        if needed < free / 2 and not self._our_turn.locked():  # For a large run, an estimate is not enough.
             return free - needed
         return await self._free_beside(await index.room_needed(places, exactly=True), self._bus.log.limit)
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 import math
 
 import pytest
 
 from handfast import Mesh, agent
 from handfast.bus.account import probe_the_servers_limit, read_account
+from handfast.bus.refusals import NoRoomForStream
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, Refusal
 from handfast.ops.backup import back_up, restore
@@ -208,6 +210,14 @@ async def test_a_backup_is_restored_on_a_cluster_whose_room_is_nearly_all_set_as
     with a_cluster_of(nats_program, tmp_path, 100 * MB) as url:
         async with Mesh(url, namespace=stack.mesh.settings.namespace) as mesh:
             await update_streams(mesh.bus, None, 45 * MB)
+            request = json.dumps({"name": "five", "num_replicas": 5, "max_bytes": 20 * MB}).encode()
+
+            async def the_leader_has_heard_of_the_sizes():
+                with pytest.raises(BusError) as refusal:
+                    await mesh.bus.connection.ask_once("$JS.API.STREAM.CREATE.five", request, 10)
+                return isinstance(refusal.value, NoRoomForStream)
+
+            await until(the_leader_has_heard_of_the_sizes)
             await restore(mesh.bus, backup)
         async with Mesh(url, namespace=stack.mesh.settings.namespace) as mesh:
             assert [run.status for run in await mesh.runs()] == ["completed"]
