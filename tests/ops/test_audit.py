@@ -143,7 +143,10 @@ async def test_the_command_verifies_and_writes_no_formula(stack, mesh):
 
 async def replayed(stack, new):
     async def stored():
-        return [await stream.bounds() for stream in stack.mesh.bus.lasting_streams]
+        """The services write the index of runs whenever they like, so it is left out."""
+        table, streams = stack.mesh.bus.table, stack.mesh.bus.lasting_streams
+        rows = [row async for row in table.stream.walk(">") if not row.subject.startswith(table.subject("index."))]
+        return rows, [await stream.bounds() for stream in streams if stream is not table.stream]
 
     await stack.mesh.registry.refresh()
     before = await stored()
