@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from handfast.bus.client import Bus
 from handfast.bus.gauge import Gauge, Limit
@@ -50,12 +50,7 @@ class Room:
         async with self._in_turn(gauges) if is_large else contextlib.nullcontext():
             try:
                 for gauge in gauges:
-                    # A refusal has read the index, which may since know a smaller size for runs of this type.
-                    if (
-                        await gauge.take(need := expected(gauge))
-                        or (expected(gauge) < need and await gauge.take(need := expected(gauge)))
-                        or (self._may_try_alone(gauge, need) and await gauge.take(need, must_fit=own[gauge]))
-                    ):
+                    if (need := await self._take(gauge, expected, own[gauge])) is not None:
                         held[gauge] = need
                     elif not await self._bus.log.count(run):
                         raise StoreFull(self._why_not(gauge, own[gauge]))
@@ -63,6 +58,17 @@ class Room:
             finally:
                 for gauge, need in held.items():
                     gauge.release(need)
+
+    async def _take(self, gauge: Gauge, expected: Callable[[Gauge], float], first_event: float) -> float | None:
+        """Set aside what a run is expected to need and return that amount, or return None if there is no room."""
+        if await gauge.take(need := expected(gauge)):
+            return need
+        # The refusal has read the index, which may since know a smaller size for runs of this type.
+        if expected(gauge) < need and await gauge.take(need := expected(gauge)):
+            return need
+        if self._may_try_alone(gauge, need) and await gauge.take(need, must_fit=first_event):
+            return need
+        return None
 
     @contextlib.asynccontextmanager
     async def _in_turn(self, gauges: Iterable[Gauge]) -> AsyncIterator[None]:

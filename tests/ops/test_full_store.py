@@ -14,6 +14,7 @@ from handfast.bus.gauge import Gauge
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import StoreFull
 from handfast.ops.doctor import examine
+from handfast.ops.permissions import Permissions
 from handfast.ops.prune import Pruner
 from handfast.ops.sizes import NO_LIMIT, update_streams
 
@@ -104,6 +105,38 @@ async def test_of_runs_that_each_need_most_of_the_room_one_is_admitted_from_many
         [run] = filter(None, runs)
         await stack.serve(first, second)
         await run.result(Answer, 60)
+
+
+@contextlib.asynccontextmanager
+async def as_a_publishing_team(program, folder, denied=()):
+    """Yield an unrestricted stack with small streams, and the settings of a user that has generated permissions."""
+    block = Permissions("handfast").of_team([], [], "shop", ["test.ask"])
+    block["publish"]["deny"] = list(denied)
+    users = [{"user": "admin"}, {"user": "shop", "password": "p", "permissions": block}]
+    with EmbeddedServer(program, folder / "nats", authorization={"users": users}, no_auth_user="admin") as server:
+        async with Stack(folder, url=server.url, namespace="handfast") as stack:
+            await limit(stack.mesh)
+            await stack.register(first, second)
+            yield stack, stack.settings | {"nats_user": "shop", "nats_password": "p", "publisher": "shop"}
+
+
+async def test_clients_with_generated_permissions_take_turns_with_large_runs(nats_program, tmp_path):
+    async with as_a_publishing_team(nats_program, tmp_path) as (stack, shop), contextlib.AsyncExitStack() as cleanup:
+        clients = [await cleanup.enter_async_context(Mesh(**shop)) for _ in range(4)]
+        runs = await asyncio.gather(*(accepted(client, Ask(text="x" * 120_000)) for client in clients * 2))
+        [run] = filter(None, runs)
+        await stack.serve(first, second)
+        await run.result(Answer, 60)
+
+
+async def test_a_user_that_may_not_take_the_lock_publishes_large_runs_while_they_have_room(nats_program, tmp_path):
+    async with as_a_publishing_team(nats_program, tmp_path, ["handfast.alive._room"]) as (stack, shop):
+        async with Mesh(**shop) as client:
+            run = await client.publish(event := Ask(text="x" * 120_000))
+            assert await accepted(client, event) is None
+        assert await stack.mesh.bus.presence.lock("room") == (range(0), 0)
+        await stack.serve(first, second)
+        await stack.mesh.run(run.id).result(Answer, 60)
 
 
 @pytest.mark.soak
