@@ -263,6 +263,7 @@ class Effects:
             self._changes += 1
             self._under_way.discard(claim)
             _ENCLOSING.reset(before)
+            claim.compare = None  # A cancelled timer keeps the claim for a while, and must not keep the attempt's data.
 
     def release(self, claim: Claim) -> None:
         """Let the next equal effect take this one's place, and likewise for the effects inside it."""
