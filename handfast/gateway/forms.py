@@ -42,7 +42,7 @@ async def event_in(request: Request, schemas: list[Schema]) -> bytes:
     given, fields = list[bytes](), list[tuple[str, Blob | str]]()
     for part in await _parts_of(request):
         disposition = parse_options_header(part.header(b"content-disposition"))[1]
-        name, content = disposition.get(b"name", b"").decode(errors="replace"), b"".join(part.pieces)
+        name, content = _name(disposition.get(b"name", b"")), b"".join(part.pieces)
         part.pieces.clear()
         if not name:
             raise InvalidEvent("a part of the form has no name. Give each the name of its field.")
@@ -55,6 +55,13 @@ async def event_in(request: Request, schemas: list[Schema]) -> bytes:
     if len(given) > 1:
         raise InvalidEvent(f"the form has {len(given)} parts named {JSON_PART}. Send one.")
     return with_fields(given[0] if given else b"{}", fields, *schemas)
+
+
+def _name(name: bytes) -> str:
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        raise InvalidEvent(f"the name {name!r:.100} in the form is not UTF-8. Send names in UTF-8.") from None
 
 
 def _text(name: str, content: bytes) -> str:
@@ -70,7 +77,7 @@ def _file(name: str, file_name: bytes, content_type: bytes, content: bytes) -> B
     try:
         # Clients send the type for unknown data whenever they have not looked.
         known = None if declared in ("", UNKNOWN_TYPE) else declared
-        return Blob(content, file_name.decode(errors="replace") or "attachment", known)
+        return Blob(content, _name(file_name) or "attachment", known)
     except UsageError as error:
         raise refusal((name[:80],), str(error)) from None
 

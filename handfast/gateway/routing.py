@@ -78,6 +78,10 @@ def _query_parameters(dependant: Dependant) -> Iterator[str]:
 
 def _check_query(request: Request, known: list[str]) -> None:
     """Refuse an unknown parameter. A misspelt filter would otherwise be ignored, and the answer would look right."""
+    try:  # Starlette replaces what it cannot decode, which would make two labels one.
+        unquote(request.scope["query_string"].decode("ascii"), errors="strict")
+    except UnicodeDecodeError:
+        raise InvalidEvent("the query is not percent-encoded UTF-8. Write ü as %C3%BC, for example.") from None
     if not (unknown := [name for name in request.query_params if name not in known][:MOST_PROBLEMS_SHOWN]):
         return
     found = [FieldProblem(path=(name[:80],), kind="unknown", message="is not a query parameter") for name in unknown]

@@ -117,6 +117,24 @@ async def test_a_client_and_a_worker_name_only_the_first_problems(stack):
     assert "lines.1." not in step.model_dump_json()
 
 
+async def test_text_that_is_not_utf_8_is_refused_and_never_taken_for_other_text(gateway, stack):
+    await stack.register(take)
+    cloud_event = {"ce-specversion": "1.0", "ce-source": "shop", "ce-type": type_of(Order).name}
+    path, order = f"/api/events/{type_of(Order).name}", {"lines": []}
+    form = b'--b\r\nContent-Disposition: form-data; name="%b"; filename="%b"\r\n\r\nx\r\n--b--\r\n'
+    as_a_form = {"content-type": "multipart/form-data; boundary=b"}
+    for refused in (
+        await gateway.post(f"{path}?label=customer%3DM%FCller", json=order),
+        await gateway.get("/api/runs?label=customer%3DM%FCller"),
+        await gateway.post(path, json=order, headers=cloud_event | {"ce-id": "M%FCller"}),
+        await gateway.post(path, content=form % (b"M\xfcller", b"a"), headers=as_a_form),
+        await gateway.post(path, content=form % (b"a", b"M\xfcller"), headers=as_a_form),
+    ):
+        assert (refused.status_code, "UTF-8" in refused.json()["detail"]) == (422, True), refused.text
+    await gateway.post(f"{path}?label=customer%3DM%C3%BCller", json=order, headers=cloud_event | {"ce-id": "%C3%BC"})
+    assert [(run.run_id, run.labels) for run in await stack.mesh.runs()] == [("shop#ü", {"customer": "Müller"})]
+
+
 async def test_every_route_refuses_an_unknown_query_parameter_and_names_its_own(gateway):
     described = gateway.app.openapi()["paths"]
     routes = [route for route in iter_route_contexts(gateway.app.routes) if route.path not in (*OPEN_PATHS, "/assets")]
