@@ -9,6 +9,7 @@ meanwhile, because the backup holds the prune lock.
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import uuid
 import zipfile
@@ -19,7 +20,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from handfast.bus import snapshots
+from handfast.bus import copies, snapshots
 from handfast.bus.account import read_account
 from handfast.bus.client import Bus
 from handfast.bus.consumer import create_consumer
@@ -31,6 +32,8 @@ from handfast.coordinator.prune_lock import PruneLock
 from handfast.core.entries import ESCALATION, Cancelled, Failed, Wait
 from handfast.core.facts import matching
 from handfast.engine.journal import add_cancelled_row, add_row
+
+logger = logging.getLogger("handfast")
 
 FORMAT = 1
 
@@ -137,7 +140,18 @@ async def restore(bus: Bus, path: Path) -> Manifest:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     except (zipfile.BadZipFile, zlib.error, KeyError, ValidationError):
         raise UsageError(f"{path} is not a backup that `handfast admin backup` wrote, or is damaged.") from None
+    await _wait_for_the_copies(streams)
     return manifest
+
+
+async def _wait_for_the_copies(streams: list[Stream]) -> None:
+    """On a cluster, one node takes a stream's snapshot, and the others copy it some seconds later."""
+    for stream in streams:
+        if copies.is_replicated(info := await stream.info()):
+            try:
+                await copies.until_every_copy_has(stream, info["state"]["last_seq"])
+            except (Refusal, BusError):
+                logger.warning("cannot confirm that each node has %s. Stop no node until `doctor` passes.", stream.name)
 
 
 def _check(manifest: Manifest, bus: Bus, damaged: str | None) -> None:

@@ -87,8 +87,8 @@ class Permissions:
         return self._block(allow, [], [])
 
     def _scrubbing(self) -> list[str]:
-        """Erasing marks the end of the log, and asks each node how far it has come through a short-lived consumer."""
-        streams = (f"{self._ns}_table", f"OBJ_{self._ns}_blobs")
+        """Erasing marks the end of the log. It and restoring ask each node how far it has come, through a consumer."""
+        streams = (f"{self._ns}_registry", f"{self._ns}_table", f"OBJ_{self._ns}_blobs")
         probes = [f"$JS.API.CONSUMER.{verb}.{stream}.*" for verb in ("CREATE", "DELETE") for stream in streams]
         return [f"{self._ns}.run._scrub", *probes]
 

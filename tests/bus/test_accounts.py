@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 
+import httpx
 import pytest
 
 from handfast import Mesh, agent
@@ -17,7 +18,7 @@ from handfast.ops.doctor import examine
 from handfast.ops.permissions import Permissions
 from handfast.ops.sizes import NO_LIMIT, update_streams
 
-from support import Stack, restart, until
+from support import Stack, free_port, restart, until
 from support.accounts import account, three_nodes, tiered_account
 from support.events import Answer, Ask
 
@@ -201,6 +202,21 @@ async def test_a_first_size_fits_the_nodes_when_the_account_allows_more(nats_pro
     with a_cluster_of(nats_program, tmp_path, 20 * MB, **account(max_file=600 * MB)) as url:
         async with Mesh(url) as mesh:
             assert (await configs(mesh, "max_bytes"))["log"] == pytest.approx(4 * MB, rel=0.03)
+
+
+@pytest.mark.soak
+async def test_every_node_has_the_data_when_a_restore_ends(nats_program, tmp_path, stack):
+    await assert_that_it_works(stack)
+    await stack.mesh.publish(Ask(text="x" * MB))
+    saved = await back_up(stack.mesh.bus, backup := tmp_path / "backup.zip")
+    monitors = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    with three_nodes(nats_program, tmp_path, [{"http": monitor} for monitor in monitors]) as (node, *_):
+        async with Mesh(node.url, namespace=stack.mesh.settings.namespace) as mesh, httpx.AsyncClient() as client:
+            await restore(mesh.bus, backup)
+            for monitor in monitors:
+                [mine] = (await client.get(f"http://{monitor}/jsz?streams=1")).json()["account_details"]
+                copied = {stream["name"]: stream["state"]["last_seq"] for stream in mine["stream_detail"]}
+                assert not [name for name, info in saved.streams.items() if copied[name] < info["state"]["last_seq"]]
 
 
 @pytest.mark.soak
