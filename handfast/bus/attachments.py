@@ -144,6 +144,11 @@ def is_an_attachment(stored: StoredObject) -> bool:
     return str(stored.info["name"]).partition("/")[2].startswith(_PREFIX)
 
 
+def names_in(run_token: str, data: bytes) -> list[str]:
+    """Return the names under which a run would keep the attachments that some JSON seems to refer to."""
+    return [f"{run_token}/{_PREFIX}{blob.sha256}" for _, blob in references_in(data)] if may_refer(data) else []
+
+
 def _name(run_token: str, sha256: str) -> str:
     if not is_run_token(run_token):
         raise UsageError(f"{run_token!r:.80} is not a run's token.")

@@ -32,7 +32,7 @@ _BESIDE_AN_OBJECT = 4096
 """A chunk's subject and headers take less room than the first, and an object's metadata less than the second."""
 _RESERVE_LASTS = 2
 _BETWEEN_TRIES_TO_WITHDRAW = 0.05
-_WRITING, _PRUNING = "being written", "being pruned"
+_WRITING, _PRUNING, _ERASING = "being written", "being pruned", "being erased"
 """An object that `put_once` stores has one of these as its description while its chunks are not all there."""
 
 
@@ -54,6 +54,10 @@ class StoredObject(NamedTuple):
     def is_whole(self) -> bool:
         return not self.info.get("deleted") and "digest" in self.info
 
+    @property
+    def is_being_erased(self) -> bool:
+        return self.info.get("description") == _ERASING
+
 
 class Blobs:
     """This class reads and writes the namespace's object store. A message refers to a large body by its name."""
@@ -69,8 +73,9 @@ class Blobs:
             allow_msg_ttl=True,
         )
         self._reserved_at = -math.inf
-        self.room_for_steps: RoomForSteps | None = None
-        """Where this stream shares a limit with the log, a step's large data waits for room as its facts do."""
+        self.own_room: RoomForSteps | None = None
+        self.room_in_the_log: RoomForSteps | None = None
+        """A step's objects wait for room as its facts do, and for the same room if the two streams share a limit."""
 
     @property
     def largest_body(self) -> int:
@@ -109,8 +114,10 @@ class Blobs:
 
         Return the object, unless another writer has completed it. If the store is full, the chunks are removed.
         """
-        room, is_for_a_step = self.room_for_steps, self._connection.patient and not is_urgent
-        if not (room and is_for_a_step and room.limit.is_shared and self.stream.stored_config["max_bytes"] <= 0):
+        room = self.room_in_the_log
+        if not (room and room.limit.is_shared and self.stream.stored_config["max_bytes"] <= 0):
+            room = self.own_room
+        if is_urgent or not (room and self._connection.patient):
             return await self._put_once(name, data, sha256)
         await room.take(size := self._stored_size(len(data)))
         try:
@@ -267,6 +274,9 @@ class Blobs:
     def chunk_subject(self, stored: StoredObject) -> str:
         return self._chunks(stored.info)
 
+    def metadata_subject(self, stored: StoredObject) -> str:
+        return self._meta(stored.info["name"])
+
     async def last_written(self, names: Iterable[str]) -> list[StoredObject]:
         """Return objects, each with the time at which its metadata or a chunk of it was last written."""
         objects = []
@@ -292,6 +302,10 @@ class Blobs:
             if marked:
                 await self._drop_chunks(info)
                 await self.stream.purge(filter=self._meta(info["name"]), seq=marked + 1)
+
+    async def mark_for_erasing(self, stored: StoredObject) -> int | None:
+        """Keep writers from using an object, and return the mark's sequence. Return None if one has used it since."""
+        return await self._describe(stored.info | {"deleted": True, "description": _ERASING}, stored.seq)
 
     async def withdraw(self, objects: Iterable[StoredObject]) -> None:
         """Remove what a failed upload has stored, with no more permission than it took. Pruning removes any rest."""

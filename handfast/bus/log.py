@@ -21,7 +21,7 @@ from handfast.bus.scan import Scanner
 from handfast.bus.stalls import Stalls
 from handfast.bus.stream import Message, Stream, Write, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
-from handfast.contracts.blobs import JsonWithBlobs
+from handfast.contracts.blobs import JsonWithBlobs, attached_size
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, StoreFull, TooLarge
 from handfast.core import labels
@@ -103,8 +103,9 @@ class Log:
         self._removed_through = 0
         """A fact up to this sequence that this process holds may since have been removed."""
         self._stalls, self._awake_since = stalls, time.monotonic()
-        self._room = blobs.room_for_steps = RoomForSteps(self.stream, blobs.stream)
-        self.limit = self._room.limit
+        self._room = RoomForSteps(self.stream, blobs.stream)
+        blobs.room_in_the_log, blobs.own_room = self._room, RoomForSteps(blobs.stream, self.stream)
+        self.limit, self.limit_of_objects = self._room.limit, blobs.own_room.limit
 
     def hear_of_pruning(self) -> None:
         def heard(message: Received) -> None:
@@ -203,6 +204,8 @@ class Log:
         if self._is_too_large(fact):
             if standing := await self._first_after(journal, after):
                 return Written(standing, False)
+            if attached := attached_size(fact.data):
+                fact.attributes["attachedbytes"] = str(attached)
             is_urgent = not self._room_for(fact)
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"", is_urgent=is_urgent)
             moved, fact.data = fact.data, b""
@@ -277,13 +280,15 @@ class Log:
 
     async def stash(self, run: str, name: str, value: str) -> dict[str, str]:
         """Return the attribute that carries a value of any length. A long one goes through the object store."""
-        longest = self.longest_attribute
-        if len(value) <= longest and len(escape(value)) <= longest:
+        if self.fits_in_a_header(value):
             return {name: value}
         reference = await self._blobs.put(run, value.encode(errors="surrogatepass"))
         if len(value) <= self._stashed.maxsize:
             self._stashed[reference] = value
         return {f"{name}ref": reference}
+
+    def fits_in_a_header(self, value: str) -> bool:
+        return len(value) <= self.longest_attribute and len(escape(value)) <= self.longest_attribute
 
     @property
     def longest_attribute(self) -> int:

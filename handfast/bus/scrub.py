@@ -24,6 +24,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from handfast.bus import copies
+from handfast.bus.blobs import StoredObject
 from handfast.bus.client import Bus
 from handfast.bus.connection import Refused
 from handfast.bus.gauge import Limit
@@ -110,17 +111,24 @@ async def overwrite_objects(bus: Bus, run_tokens: Collection[str], through: int)
 
     An object's metadata goes after its chunks, so a second call finds whatever an interrupted one has left.
     """
-    stream, prefix, runs, count = bus.blobs.stream, _objects(bus), set(run_tokens), 0
-    for subject in (await stream.list(f"{prefix}.M.*")).subjects:
-        if _run_of(subject) not in runs:
-            continue
-        versions = [message async for message in stream.walk(subject)]
-        chunks = [f"{prefix}.C.{nuid}" for nuid in set(filter(None, map(_nuid_in, versions)))]
-        seqs = [chunk.seq for pattern in chunks async for chunk in stream.walk(pattern, end=through)]
-        seqs += [version.seq for version in versions if version.seq <= through]
-        await overwrite(stream, seqs)
-        count += bool(seqs)
-    return count
+    subjects, runs = (await bus.blobs.stream.list(f"{_objects(bus)}.M.*")).subjects, set(run_tokens)
+    return sum([await _overwrite_an_object(bus, one, through) for one in subjects if _run_of(one) in runs])
+
+
+async def overwrite_abandoned(bus: Bus, stored: StoredObject) -> bool:
+    """Overwrite an object that no fact refers to. Return False if an upload has taken it up again since it was read."""
+    mark = await bus.blobs.mark_for_erasing(stored)
+    return mark is not None and await _overwrite_an_object(bus, bus.blobs.metadata_subject(stored), mark)
+
+
+async def _overwrite_an_object(bus: Bus, metadata_subject: str, through: int) -> bool:
+    stream = bus.blobs.stream
+    versions = [message async for message in stream.walk(metadata_subject)]
+    chunks = [f"{_objects(bus)}.C.{nuid}" for nuid in set(filter(None, map(_nuid_in, versions)))]
+    seqs = [chunk.seq for pattern in chunks async for chunk in stream.walk(pattern, end=through)]
+    seqs += [version.seq for version in versions if version.seq <= through]
+    await overwrite(stream, seqs)
+    return bool(seqs)
 
 
 def _objects(bus: Bus) -> str:

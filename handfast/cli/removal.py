@@ -14,10 +14,12 @@ from handfast.coordinator.mesh import Mesh, user_name
 from handfast.coordinator.prune_lock import PruneLock
 from handfast.coordinator.times import age
 from handfast.coordinator.views.models import moment
+from handfast.core.facts import run_token
 from handfast.core.labels import from_pairs
 from handfast.core.summary import Summary
 from handfast.ops.erase import Contents, Eraser, Erasure
 from handfast.ops.erase import erasures as read_erasures
+from handfast.ops.leftovers import abandoned_uploads
 from handfast.ops.prune import MOST_NAMED, Pruner
 from handfast.threads import in_thread
 
@@ -98,12 +100,12 @@ async def erase(
         eraser = Eraser(mesh.bus, mesh.registry)
         is_resumed = not dry_run and await _finish_earlier_erasures(mesh, eraser)
         runs = await eraser.find(run, labels)
-        if run is not None and not runs and not is_resumed:
+        if run is not None and not (runs or is_resumed or run_token(run) in await abandoned_uploads(mesh.bus)):
             raise NotFound(f"there is no run {run!r:.200}. It may have been pruned or erased already.")
         contents = await eraser.contents(runs)
         if dry_run:
             return print_json(contents) if json else _preview(runs, contents, print)
-        if runs:
+        if runs or contents.abandoned_uploads:
             await scrub.refuse_unless_erasable(mesh.bus)
             _preview(runs, contents, say)
             if not (yes or await in_thread(_is_confirmed, "question")):
@@ -155,6 +157,8 @@ def _preview(runs: Sequence[Summary], contents: Contents, write: Callable[[str],
         write(one_line(f"  {one.run_id}  {one.state.type}  {one.state.status}  {local_time(moment(one.at))}").plain)
     if len(runs) > MOST_NAMED:
         write(f"  and {len(runs) - MOST_NAMED} more")
+    if contents.abandoned_uploads:
+        write(f"It would erase {plural(contents.abandoned_uploads, 'upload')} that stopped before a run began.")
     if contents.open_runs:
         write(f"It would first cancel {plural(contents.open_runs, 'open run')}, which runs their undos.")
 

@@ -245,6 +245,11 @@ class JsonWithBlobs(bytes):
         return made
 
 
+def attached_size(data: bytes | None) -> int:
+    """Return how many bytes the attachments of some JSON take in a run, which stores equal ones once."""
+    return sum({blob.sha256: blob.size for blob in data.blobs}.values()) if type(data) is JsonWithBlobs else 0
+
+
 def may_refer(data: bytes) -> bool:
     """Return whether JSON that handfast wrote may hold a reference. Every event is asked, so this must be quick."""
     return data.find(MARK) >= 0

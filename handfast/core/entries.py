@@ -340,6 +340,7 @@ _INHERITED = (
     "undoing",
 )
 _OF_A_JOURNAL = (*_INHERITED, "causationid", "causationagent", "causationseq", "lineage", "hops")
+_REFERENCES = ("dataref", "correlationidref", "metadataref", "labelsref", "emitsref")
 FOLLOWS = "follows"
 """A draft moves this from the attributes that it inherits to its own field, so it is never stored."""
 _ANCESTOR = re.compile(r"([^,=]+)=([A-Za-z0-9-]+)")
@@ -464,6 +465,16 @@ class Fact:
     def is_large(self) -> bool:
         """Whether the data is in the object store."""
         return "dataref" in self.attributes
+
+    @property
+    def objects(self) -> list[str]:
+        """These objects hold the fact's large data and its long attributes."""
+        return [name for attribute in _REFERENCES if (name := self.attributes.get(attribute))]
+
+    @property
+    def attached_bytes(self) -> int:
+        """The attachments of large data take so many bytes. This spares the index from reading that data."""
+        return self._number("attachedbytes")
 
     def _number(self, attribute: str) -> int:
         text = self.attributes.get(attribute, "")

@@ -67,6 +67,11 @@ class Head(BaseModel, frozen=True):
         in_the_log = (sizes for name, sizes in self.usual.items() if name.startswith("log "))
         return max([_USUAL_GROWTH, *(size / max(first, 1) for first, size in in_the_log)])
 
+    @property
+    def most_in_objects(self) -> int:
+        """The completed runs of no type kept more than this in the object store, on average."""
+        return max((size for name, (_, size) in self.usual.items() if name.startswith("objects ")), default=0)
+
     def still_needed_by(self, run: Summary, place: Place) -> float:
         first, size = run.sizes_in(place)
         return 0 if run.state.is_at_rest else max(self.expected_size(place, run.state.type, first) - size, 0)

@@ -54,7 +54,7 @@ class Summary(NamedTuple):
     """This is about how many bytes of the log the run takes, and `first_size` is the same for its first event."""
     first_large: int
     large: int
-    """These are the same for the large data that its facts keep in the object store."""
+    """These are the same for what it keeps in the object store: large data, long attributes and attachments."""
     state: State
     run_id: str | None
     """This is None if the index had no room for the id and the labels, which must then be read from the log."""

@@ -14,11 +14,13 @@ import itertools
 import logging
 import random
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable
 
 from pydantic import ValidationError
 
+from handfast.bus import attachments
 from handfast.bus.client import Bus
 from handfast.bus.connection import NotPermitted
 from handfast.bus.log import Log
@@ -65,19 +67,34 @@ class _Run:
 
     def __init__(self, tree: RunTree) -> None:
         self.tree, self.seqs = tree, set[int]()
-        self.size = self.first_size = self.large = self.first_large = 0
-        self.unmeasured: list[Fact] = []
-        """These facts have their data in the object store, which has yet to be asked for its size."""
+        self.size = self.first_size = 0
+        self.objects: dict[str, int] = {}
+        """This has the size of each thing that the run keeps in the object store, which many facts may refer to."""
+        self.first_objects: list[str] = []
+        self.unmeasured: list[str] = []
+        """The object store has yet to be asked for the size of these."""
 
     def add(self, fact: Fact) -> None:
-        if fact.seq not in self.seqs:
-            self.seqs.add(fact.seq)
-            self.size += (size := stored_size(len(fact.data or b"") + len(fact.attributes.get("metadata", ""))))
-            self.first_size = self.first_size or size
-            fact.data = None
-            if fact.is_large:
-                self.unmeasured.append(fact)
-            self.tree.add(fact)
+        if fact.seq in self.seqs:
+            return
+        self.seqs.add(fact.seq)
+        self.size += (size := stored_size(len(fact.data or b"") + len(fact.attributes.get("metadata", ""))))
+        for name in (*fact.objects, *attachments.names_in(fact.address.run, fact.data or b"")):
+            if name not in self.objects:
+                self.objects[name] = 0
+                self.unmeasured.append(name)
+        if attached := fact.attached_bytes:  # Facts that pass the same attachments on have the same total.
+            self.objects[f"attachments of {attached} bytes"] = attached
+        if not self.first_size:
+            self.first_size, self.first_objects = size, list(self.objects)
+        fact.data = None
+        self.tree.add(fact)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """These are the sizes that `summarise` takes."""
+        first_large = sum(map(self.objects.__getitem__, self.first_objects))
+        return self.first_size, self.size, first_large, sum(self.objects.values())
 
 
 async def with_text(log: Log, summary: Summary, first: Fact) -> Summary:
@@ -99,6 +116,7 @@ class RunIndex:
         self._outlines_through = self._outlines_since = 0
         self._reading_outlines = asyncio.Lock()
         self._row, self.head = Row(_HEAD, b"", 0), Head()
+        self._refused_until = 0.0
         self._first = self._in_doubt = 0
         self._base = self._through = 0
         """The facts after `_base` and up to `_through` are folded into `_changed`, and not yet into the pages."""
@@ -231,8 +249,7 @@ class RunIndex:
                 is_stale = await self._continue_from_the_head()
                 await self._fold(max(min(max(self._through, self._first) + _FACTS_IN_A_ROUND, last), self._through))
                 if self._through - self._base > longest_tail or (is_stale and not longest_tail):
-                    with contextlib.suppress(_Overtaken, StoreFull, NotPermitted):
-                        await self._store()
+                    await self._try_to_store()
                 if self._through >= last:
                     return self._through
 
@@ -274,11 +291,9 @@ class RunIndex:
             if (run := self._open.pop(token, None)) and run.seqs:
                 first = run.tree.root or run.tree.facts[0]
                 while run.unmeasured:
-                    size = await self._bus.blobs.size_of(run.unmeasured[-1].attributes["dataref"]) or 0
-                    run.large += size
-                    run.first_large += size * (run.unmeasured.pop() is first)
-                sizes = run.first_size, run.size, run.first_large, run.large
-                summary = await with_text(self._log, summarise(run.tree, *sizes), first)
+                    run.objects[run.unmeasured[-1]] = await self._bus.blobs.size_of(run.unmeasured[-1]) or 0
+                    run.unmeasured.pop()
+                summary = await with_text(self._log, summarise(run.tree, *run.sizes), first)
                 self._changed[summary.seq] = summary
                 if not summary.state.is_at_rest:
                     self._open[token] = run
@@ -295,6 +310,16 @@ class RunIndex:
         self._open[token] = run
 
     # Writing.
+
+    async def _try_to_store(self) -> None:
+        """The server logs each refusal, so a user who may only read the index seldom tries."""
+        if time.monotonic() < self._refused_until:
+            return
+        try:
+            with contextlib.suppress(_Overtaken, StoreFull):
+                await self._store()
+        except NotPermitted:
+            self._refused_until = time.monotonic() + _SECONDS_AFTER_A_REFUSAL
 
     async def _store(self) -> None:
         """Raises _Overtaken, and then has stored only pages that are right."""

@@ -149,18 +149,24 @@ class Publisher:
         if len(run_id) > LONGEST_ID and not await self._log.count(run_token(run_id)):  # A stored id may be longer.
             raise too_long("the run id", run_id)
         given, metadata = labels.checked(start.labels), metadata_json(start.metadata) if start.metadata else ""
-        attached = sum(blob.size for blob in data.blobs) if type(data) is JsonWithBlobs else 0
-        async with self._room.for_a_run(run_token(run_id), sent.name, len(data), attached):
-            return await self._begin(start, given, metadata, sent, data, model)
+        texts = {"metadata": metadata} if metadata else {}
+        texts |= {"correlationid": run_id} | ({"labels": labels.to_text(given)} if given else {})
+        async with self._room.for_a_run(run_token(run_id), sent.name, data, texts.values()):
+            return await self._begin(start, given, texts, sent, data, model)
 
     async def _begin(
-        self, start: Start, given: labels.Labels, metadata: str, sent: EventType, data: bytes, model: type[Event] | None
+        self,
+        start: Start,
+        given: labels.Labels,
+        texts: dict[str, str],
+        sent: EventType,
+        data: bytes,
+        model: type[Event] | None,
     ) -> Written:
         run_id, token, called = start.run_id, run_token(start.run_id), start.called
-        attributes = await self._log.stash(token, "metadata", metadata) if metadata else {}
-        attributes |= await self._log.stash(token, "correlationid", run_id)
-        if given:
-            attributes |= await self._log.stash(token, "labels", labels.to_text(given))
+        attributes: dict[str, str] = {}
+        for name, text in texts.items():
+            attributes |= await self._log.stash(token, name, text)
         attributes |= run_attributes(start.token_budget)
         entry = Output(
             type=sent.name, version=sent.version, called=self._registry.catalog.log_name(called.name) if called else ""

@@ -14,6 +14,7 @@ from handfast.bus.client import Bus
 from handfast.bus.gauge import Gauge, Limit
 from handfast.bus.lock import Lock
 from handfast.bus.refusals import TO_MAKE_ROOM, NotPermitted
+from handfast.contracts.blobs import attached_size
 from handfast.contracts.exceptions import StoreFull
 from handfast.core.summary import Place, stored_size
 from handfast.engine.index import RunIndex
@@ -22,29 +23,37 @@ SHARE_FOR_RUNS = 0.8
 """The stored runs, and what the open ones have yet to add, may take this share of a limit."""
 _LARGE_SHARE = 1 / 64
 """A few runs above this share of a limit would overfill it, if several processes each admitted one at once."""
+_NEGLIGIBLE = 64
+"""A run that is expected to add no more bytes than this to the object store is admitted even if that is full."""
 
 
 class Room:
     def __init__(self, bus: Bus, index: RunIndex) -> None:
-        self._bus, self._index, self._blob_limit = bus, index, Limit(bus.blobs.stream, bus.log.stream)
+        self._bus, self._index, self._blob_limit = bus, index, bus.log.limit_of_objects
         self._needed_for_blobs, self._our_turn = 0.0, asyncio.Lock()
         self._log, self._blobs = Gauge(self._free_in_the_log), Gauge(self._free_for_blobs)
         self._limits = {self._log: math.inf, self._blobs: math.inf}
+        self._sends_objects = False
+        """This process has published a first event that takes room in the object store."""
 
     @contextlib.asynccontextmanager
-    async def for_a_run(self, run: str, event_type: str, size: int, attached: int) -> AsyncIterator[None]:
-        """Hold room while a run's first event is stored. Raises StoreFull, unless the run has begun already."""
-        large, index = size * (size > self._bus.blobs.largest_body), self._index
-        own = {self._log: stored_size(size - large), self._blobs: large + attached}
+    async def for_a_run(self, run: str, event_type: str, data: bytes, texts: Iterable[str]) -> AsyncIterator[None]:
+        """Hold room while a run's first event is stored. `texts` are the values of its attributes that can be long.
+
+        Raises StoreFull, unless the run has begun already.
+        """
+        own = self._sizes_of(data, texts)
 
         def expected(gauge: Gauge) -> float:
-            if gauge is self._log:
-                return index.head.expected_size("log", event_type, own[gauge])
-            return (large and max(index.head.expected_size("objects", event_type, large), large)) + attached
+            place: Place = "log" if gauge is self._log else "objects"
+            return max(self._index.head.expected_size(place, event_type, max(own[gauge], 1)), own[gauge])
 
-        gauges = [gauge for gauge in own if own[gauge]]
-        for gauge in gauges:
+        if own[self._blobs] and not self._sends_objects:
+            self._sends_objects = True
+            await self._blobs.look_again()
+        for gauge in own:
             await gauge.refresh()
+        gauges = [gauge for gauge in own if own[gauge] or expected(gauge) > _NEGLIGIBLE]
         is_large = any(expected(gauge) > self._limits[gauge] * _LARGE_SHARE for gauge in gauges)
         held: dict[Gauge, float] = {}
         async with self._in_turn(gauges) if is_large else contextlib.nullcontext():
@@ -53,11 +62,19 @@ class Room:
                     if (need := await self._take(gauge, expected, own[gauge])) is not None:
                         held[gauge] = need
                     elif not await self._bus.log.count(run):
-                        raise StoreFull(self._why_not(gauge, own[gauge]))
+                        raise StoreFull(self._why_not(gauge, expected(gauge)))
                 yield
             finally:
                 for gauge, need in held.items():
                     gauge.release(need)
+
+    def _sizes_of(self, data: bytes, texts: Iterable[str]) -> dict[Gauge, int]:
+        """Return what a first event itself takes in the log and in the object store."""
+        sizes = {self._log: stored_size(0), self._blobs: attached_size(data)}
+        sizes[self._blobs if len(data) > self._bus.blobs.largest_body else self._log] += len(data)
+        for text in texts:
+            sizes[self._log if self._bus.log.fits_in_a_header(text) else self._blobs] += len(text)
+        return sizes
 
     async def _take(self, gauge: Gauge, expected: Callable[[Gauge], float], first_event: float) -> float | None:
         """Set aside what a run is expected to need and return that amount, or return None if there is no room."""
@@ -92,34 +109,52 @@ class Room:
 
     def _why_not(self, gauge: Gauge, need: float) -> str:
         if gauge is self._blobs:
-            what = f"the event's {need:,.0f} bytes of large data do not fit in the object store, which is too full"
+            what = f"the run is expected to need {need:,.0f} bytes in the object store, which is too full for that"
         else:
             what = "the NATS store is full, and takes no new run"
         why = "The room that is left is for the open runs to finish, and nothing stored is lost."
         return f"{what}. {why} {TO_MAKE_ROOM}"
 
     async def _free_in_the_log(self) -> float:
-        log, index = self._bus.log.stream, self._index
+        index = self._index
         fill = await self._bus.log.limit.fill()
         free, self._limits[self._log] = fill.free_below(SHARE_FOR_RUNS), fill.limit
         if math.isinf(free) or free <= 0:
             return free
         places = self._sharing_with("log")
         needed = await index.room_needed(places, exactly=False)
-        # Each fact that the index has yet to see is taken for the first event of an open run.
-        state = (await log.info())["state"]
-        facts, size, last = (int(state[name]) for name in ("messages", "bytes", "last_seq"))
-        needed += min(last - index.head.through, facts) * size / max(facts, 1) * index.head.highest_growth
-        if needed < free / 2 and not self._our_turn.locked():  # For a large run, an estimate is not enough.
+        unseen, mean_size = await self._unseen_facts()
+        if self._is_ample(free, needed := needed + unseen * mean_size * index.head.highest_growth):
             return free - needed
         return await self._free_beside(await index.room_needed(places, exactly=True), self._bus.log.limit)
 
     async def _free_for_blobs(self) -> float:
-        self._limits[self._blobs] = (await self._blob_limit.fill()).limit
-        if math.isinf(self._limits[self._blobs]):
-            return math.inf
-        self._needed_for_blobs = await self._index.room_needed(self._sharing_with("objects"), exactly=True)
+        fill = await self._blob_limit.fill()
+        free, self._limits[self._blobs] = fill.free_below(SHARE_FOR_RUNS), fill.limit
+        if math.isinf(free):
+            return free
+        index, places = self._index, self._sharing_with("objects")
+        if not self._sends_objects:  # Nothing but the index shows how large the objects of unseen first events are.
+            needed = await index.room_needed(places, exactly=False)
+            if not (most := index.head.most_in_objects):
+                return free - needed
+            if self._is_ample(free, needed := needed + (await self._unseen_facts())[0] * most):
+                return free - needed
+        self._needed_for_blobs = await index.room_needed(places, exactly=True)
         return await self._free_beside(self._needed_for_blobs, self._blob_limit)
+
+    async def _unseen_facts(self) -> tuple[int, float]:
+        """Return how many facts the index has yet to see, and a fact's mean size.
+
+        An estimate takes each for the first event of an open run.
+        """
+        state = (await self._bus.log.stream.info())["state"]
+        facts, size, last = (int(state[name]) for name in ("messages", "bytes", "last_seq"))
+        return min(last - self._index.head.through, facts), size / max(facts, 1)
+
+    def _is_ample(self, free: float, estimated_need: float) -> bool:
+        """Return whether an estimate is enough. For a large run, it never is."""
+        return estimated_need < free / 2 and not self._our_turn.locked()
 
     @staticmethod
     async def _free_beside(needed: float, limit: Limit) -> float:

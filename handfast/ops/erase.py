@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import itertools
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -55,6 +56,8 @@ class Contents(BaseModel):
     model_turns: int
     threads: int
     inbox_cases: int
+    abandoned_uploads: int
+    """These never became runs, so nothing says whose they are. Every erasure takes them along."""
 
 
 class Erasure(BaseModel):
@@ -125,6 +128,7 @@ class Eraser:
             model_turns=sum(turns for _, turns, _ in counts),
             threads=len({key for _, _, keys in counts for key in keys}),
             inbox_cases=sum(map(leftovers.is_a_case, (key for run in waiting for key in rows.get(run.run, ())))),
+            abandoned_uploads=len(await leftovers.abandoned_uploads(self._bus)),
         )
 
     async def erase(self, runs: Sequence[Summary], by: str, wait: float) -> tuple[Erasure, list[Summary]]:
@@ -141,7 +145,7 @@ class Eraser:
         async with PruneLock(self._bus) as lock:
             await self.finish_what_was_cut_short(lock)
             record.to_do = [run.seq for run in runs]
-            left = await self._carry_out(record, lock) if runs else []
+            left = await self._carry_out(record, lock) if runs or await leftovers.abandoned_uploads(self._bus) else []
         record.is_finished = True
         return Erasure(**dict(record)), left
 
@@ -163,6 +167,9 @@ class Eraser:
         left: list[Summary] = []
         while record.to_do:
             left += await self._erase_a_batch(record, lock)
+        for stored in itertools.chain.from_iterable((await leftovers.abandoned_uploads(self._bus)).values()):
+            lock.check()
+            record.objects += await scrub.overwrite_abandoned(self._bus, stored)
         await leftovers.sweep_the_table(self._bus)
         await self._index.settle()
         await scrub.scrub(self._bus)

@@ -6,6 +6,7 @@ It goes by what is stored and not by a list of removed runs, so it also clears u
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -91,21 +92,32 @@ async def clear_up_after_a_crash(bus: Bus, index: RunIndex, lock: PruneLock) -> 
         await index.remove([run.seq for run in vanished])
 
 
+async def abandoned_uploads(bus: Bus) -> dict[str, list[StoredObject]]:
+    """Return the objects of each run that has no fact, unless an upload may still be adding to them."""
+    return {run: abandoned for run, _, abandoned in await _look_at_the_objects(bus) if abandoned}
+
+
+async def _look_at_the_objects(bus: Bus) -> list[tuple[str, list[StoredObject], list[StoredObject]]]:
+    """Return each run's token, its objects, and those of them that are abandoned."""
+
+    async def look(item: tuple[str, list[str]]) -> tuple[str, list[StoredObject], list[StoredObject]]:
+        run, objects = item[0], await bus.blobs.last_written(item[1])
+        idle = bus.log.now() - max((one.at for one in objects if not one.is_being_erased), default=0)
+        if idle <= attachments.ABANDONED_AFTER or await bus.log.count(run):
+            return run, objects, [one for one in objects if one.is_being_erased]
+        # A publisher that was only held up stores its attachments again, and whatever it had not finished.
+        is_replaceable = (not one.is_whole or attachments.is_an_attachment(one) for one in objects)
+        return run, objects, objects if idle > _ORPHANED_AFTER else list(itertools.compress(objects, is_replaceable))
+
+    return await checked_in_batches(each((await bus.blobs.names_by_run()).items()), look)
+
+
 async def sweep_the_object_store(bus: Bus) -> None:
-    """Remove the objects of runs that have no fact, unless an upload may still be adding to them."""
     blobs, chunks = bus.blobs, await bus.blobs.chunk_subjects()
-
-    async def sweep(item: tuple[str, list[str]]) -> list[StoredObject]:
-        run, objects = item[0], await blobs.last_written(item[1])
-        idle = bus.log.now() - max((stored.at for stored in objects), default=0)
-        if idle > attachments.ABANDONED_AFTER and not await bus.log.count(run):
-            # A publisher that was only held up stores its attachments again, but not its other large data.
-            await blobs.purge(one for one in objects if attachments.is_an_attachment(one) or idle > _ORPHANED_AFTER)
-        return objects
-
-    by_run = await checked_in_batches(each((await blobs.names_by_run()).items()), sweep)
+    found = await _look_at_the_objects(bus)
+    await checked_in_batches(each(abandoned for *_, abandoned in found if abandoned), blobs.purge)
     # A write of release 0.2.0 that was cut short has left chunks that no metadata names.
-    for subject in chunks - {blobs.chunk_subject(stored) for objects in by_run for stored in objects}:
+    for subject in chunks - {blobs.chunk_subject(stored) for _, objects, _ in found for stored in objects}:
         last = await blobs.stream.get(last_by_subj=subject)
         if last and bus.log.now() - last.at > _ORPHANED_AFTER:
             await blobs.stream.purge(filter=subject, seq=last.seq + 1)

@@ -97,7 +97,7 @@ async def test_a_result_that_does_not_fit_waits_for_room_and_takes_none_meanwhil
     await mesh.bus.blobs.stream.change(max_bytes=LIMIT)
     await stack.serve(wordy)
     run = await mesh.publish(Ask())
-    await until(lambda: "bytes do not fit in" in caplog.text)
+    await until(lambda: "waiting: the NATS store is full" in caplog.text)
     assert await bytes_stored(mesh) == 0
     await mesh.bus.blobs.stream.change(max_bytes=-1)
     assert len((await run.result(Answer, 60)).text) == 3_000_000

@@ -1,20 +1,24 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import threading
+from unittest.mock import Mock
 
 import pytest
 
 from handfast import AgentError, Escalate, Event, agent
-from handfast.bus import scrub, stream
+from handfast.bus import attachments, scrub, stream
 from handfast.bus.server.embedded import EmbeddedServer
 from handfast.contracts.exceptions import BusError, Refusal, StoreFull
 from handfast.coordinator.recovery import Recovery
 from handfast.engine.journal import FAILURES
 from handfast.ops.doctor import examine
 from handfast.ops.erase import Eraser, erasures
+from handfast.ops.prune import Pruner
 
 from support import Stack, settled, until
+from support.attachments import stored
 from support.customers import AGENTS, CUSTOMER, files_with, publish_for
 from support.events import Answer, Ask, Left, Middle
 
@@ -53,6 +57,68 @@ async def test_after_an_erase_the_servers_files_have_none_of_the_customers_text(
     assert (await stack.cli("erase", "--label", label, "--yes")).out.startswith("Erased 0 runs")
     assert (await stack.cli("erase", runs[0].id, "--yes")).status == 2
     assert (await stack.cli("erase", "Another-plain", "--yes", "--json")).json["runs"] == 1
+
+
+async def publish_and_die(mesh, monkeypatch, text):
+    """Store two chunks of a large event, and stop as a killed publisher does."""
+    write, allowed = mesh.bus.blobs.stream.write, iter(range(3))
+
+    async def die(*given, **options):
+        if next(allowed, None) is None:
+            raise BusError("died")
+        return await write(*given, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mesh.bus.blobs.stream, "write", die)
+        with pytest.raises(BusError, match="died"):
+            await mesh.publish(Ask(text=text * 100_000), run_id="cut-short")
+
+
+@pytest.mark.parametrize("then", ["erase", "an erase that dies", "prune"])
+async def test_what_a_killed_publisher_left_is_removed_after_a_minute(own_stack, tmp_path, monkeypatch, then):
+    mesh = own_stack.mesh
+    eraser = Eraser(mesh.bus, mesh.registry)
+    await mesh.publish(Ask(text="kept" * 100_000), run_id="kept")
+    await publish_and_die(mesh, monkeypatch, CUSTOMER)
+    assert (await eraser.contents([])).abandoned_uploads == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(attachments, "ABANDONED_AFTER", -1)
+        assert (await eraser.contents([])).abandoned_uploads == 1
+        if then == "prune":
+            await Pruner(mesh.bus, mesh.registry, 3600, failed_too=False).prune(dry_run=False)
+        elif then == "erase":
+            assert (await erase(mesh, customer=CUSTOMER))[0].objects == 1
+        else:
+            patch.setattr(scrub, "overwrite", Mock(side_effect=BusError("died")))
+            with pytest.raises(BusError, match="died"):
+                await erase(mesh, customer=CUSTOMER)
+    if then == "an erase that dies":
+        assert (await own_stack.cli("erase", "cut-short", "--yes")).status == 0
+    assert list(await stored(mesh)) == ["kept"]
+    assert len(await mesh.bus.blobs.chunk_subjects()) == 1
+    assert then == "prune" or files_with(tmp_path / "nats", CUSTOMER) == []
+    assert (await mesh.run("kept").result(Ask)).text == "kept" * 100_000
+
+
+@pytest.mark.parametrize("remover", ["erase", "prune"])
+async def test_a_large_event_arrives_whole_if_its_publisher_was_taken_for_dead(own_stack, monkeypatch, remover):
+    mesh, writes = own_stack.mesh, itertools.count()
+    write = mesh.bus.blobs.stream.write
+
+    async def stand_still(*given, **options):
+        if next(writes) == 2:
+            if remover == "erase":
+                await erase(mesh, customer=CUSTOMER)
+            else:
+                await Pruner(mesh.bus, mesh.registry, 3600, failed_too=False).prune(dry_run=False)
+            assert await stored(mesh) == {}
+        return await write(*given, **options)
+
+    monkeypatch.setattr(attachments, "ABANDONED_AFTER", -1)
+    monkeypatch.setattr(mesh.bus.blobs.stream, "write", stand_still)
+    await mesh.publish(event := Ask(text=os.urandom(200_000).hex()), run_id="slow")
+    assert await mesh.run("slow").result(Ask) == event
+    assert len(await mesh.bus.blobs.chunk_subjects()) == 1
 
 
 @pytest.mark.parametrize("deletes", [0, 2, 9])

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import os
 
 import pytest
 
@@ -20,9 +21,11 @@ from handfast.ops.sizes import NO_LIMIT, update_streams
 
 from support import Stack, free_port, settled, until
 from support.accounts import three_nodes
+from support.attachments import bytes_stored
 from support.events import Answer, Ask, Left, Middle, Right
 
 SIZE = 2_000_000
+FILE = Blob(b"x" * 50_000, name="file")
 
 
 class Risky(AgentError, code="RISKY"): ...
@@ -30,6 +33,12 @@ class Risky(AgentError, code="RISKY"): ...
 
 class Upload(Event, name="test.upload"):
     file: Blob
+    padding: int = 0
+
+
+class Scanned(Event, name="test.scanned"):
+    file: Blob
+    text: str
 
 
 @agent(owner="a", errors={Risky: Escalate("people")})
@@ -125,6 +134,10 @@ async def test_clients_with_generated_permissions_take_turns_with_large_runs(nat
         clients = [await cleanup.enter_async_context(Mesh(**shop)) for _ in range(4)]
         runs = await asyncio.gather(*(accepted(client, Ask(text="x" * 120_000)) for client in clients * 2))
         [run] = filter(None, runs)
+        refusals = (log := tmp_path / "nats" / "nats.log").read_text().count("Violation")
+        for _ in range(5):
+            assert await accepted(clients[0], Ask(text="x" * 120_000)) is None
+        assert log.read_text().count("Violation") == refusals, "a user who may not write the index does not keep trying"
         await stack.serve(first, second)
         await run.result(Answer, 60)
 
@@ -315,14 +328,72 @@ async def test_room_that_is_taken_while_a_gauge_looks_is_not_given_out_again():
     assert stored == 900
 
 
-async def test_attachments_leave_room_for_those_of_the_open_runs(stack, mesh):
-    await limit(mesh)
-    for number in range(7):
-        await mesh.publish(Upload(file=Blob(bytes([number]) * 200_000, name="f")))
-    with pytest.raises(StoreFull, match="object store"):
-        await mesh.publish(Upload(file=Blob(b"x" * 200_000, name="f")))
-    assert (await mesh.bus.blobs.stream.info())["state"]["bytes"] <= 0.8 * SIZE
+@agent(owner="a")
+async def scan(upload: Upload) -> Scanned:
+    return Scanned(file=Blob(os.urandom(200_000), name="scan"), text="x" * upload.padding)
+
+
+@agent(owner="a")
+async def report(left: Left) -> Right:
+    return Right(text="x" * 200_000)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [Upload(file=FILE), Upload(file=FILE, padding=140_000), Left()],
+    ids=["a new attachment", "one in a large result", "a large result of a small event"],
+)
+async def test_accepted_runs_have_room_for_the_objects_that_their_steps_add(stack, mesh, event):
+    await mesh.bus.blobs.stream.change(max_bytes=2 * SIZE)
+    async with stack.service(scan, report), Mesh(**stack.settings) as other:
+        await settled(await other.publish(event))
+        await other.index.catch_up(longest_tail=0)
+    runs = await fill(mesh, event)
+    assert len(runs) > 4
+    await stack.serve(scan, report)
+    assert {(await settled(run)).status for run in runs} == {"completed"}
+    assert 0.6 < await bytes_stored(mesh) / (2 * SIZE) < 0.85
     await mesh.publish(Ask())
+
+
+async def test_a_value_that_only_looks_like_an_attachment_takes_no_room(stack, mesh):
+    class Note(Event, name="test.note"):
+        anything: dict
+
+    @agent(owner="a")
+    async def read(note: Note) -> None: ...
+
+    await limit(mesh)
+    await stack.serve(read)
+    event = Note(anything=FILE.reference() | {"size": 10**9})
+    await settled(await mesh.publish(event))
+    await mesh.index.catch_up(longest_tail=0)
+    assert mesh.index.head.usual["objects test.note"] == (1, 0)
+
+
+async def test_long_metadata_counts_against_the_object_store(stack, mesh):
+    await limit(mesh)
+    while await accepted(mesh, Ask(), metadata={"text": "x" * 20_000}):
+        pass
+    assert 0.6 < await bytes_stored(mesh) / SIZE <= 0.8
+    await mesh.publish(Ask())
+
+
+async def test_steps_leave_room_for_a_large_decision_in_the_object_store(stack, mesh, caplog):
+    await mesh.bus.blobs.stream.change(max_bytes=4 * SIZE)
+    await stack.register(report)
+    await stack.serve(first, second)
+    await mesh.publish(Ask(text="park"))
+    [case] = await until(mesh.inbox)
+    await asyncio.gather(*(mesh.publish(Left()) for _ in range(50)))
+    await stack.serve(report)
+
+    async def is_full():
+        return await bytes_stored(mesh) > 0.9 * 4 * SIZE and "waiting: the NATS store is full" in caplog.text
+
+    await until(is_full)
+    await mesh.decide(case.id, result=Middle(text="x" * 300_000))
+    assert await mesh.inbox() == []
 
 
 async def test_a_small_store_with_a_parked_run_takes_ten_times_its_size_and_loses_nothing(stack, mesh):
