@@ -140,8 +140,8 @@ class Upload:
         await self._attachments.withdraw(self.made)
 
 
-def is_an_attachment(stored: StoredObject) -> bool:
-    return str(stored.info["name"]).partition("/")[2].startswith(_PREFIX)
+def is_an_attachment(name: str) -> bool:
+    return name.partition("/")[2].startswith(_PREFIX)
 
 
 def names_in(run_token: str, data: bytes) -> list[str]:

@@ -194,7 +194,7 @@ class Blobs:
             info |= {"options": {"max_chunk_size": self.largest_body}, "deleted": True, "description": _WRITING}
         if not (seq := await self._describe(info, found.seq if found else 0)):
             return None
-        if found and found.info and found.info is not info:
+        if found and found.info and found.info is not info and not found.is_being_erased:  # Those get overwritten.
             await self._try_to_drop_chunks(found.info)
         return StoredObject(self.stream.now(), seq, info)
 

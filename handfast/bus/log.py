@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from cachetools import LRUCache
 from pydantic import BaseModel, ValidationError
 
-from handfast.bus.attachments import Attachments
+from handfast.bus.attachments import Attachments, Upload
 from handfast.bus.blobs import Blobs
 from handfast.bus.connection import Connection, Listener
 from handfast.bus.gauge import RoomForSteps
@@ -21,7 +21,7 @@ from handfast.bus.scan import Scanner
 from handfast.bus.stalls import Stalls
 from handfast.bus.stream import Message, Stream, Write, timestamp
 from handfast.bus.wire import Received, escape, from_block, header, to_block
-from handfast.contracts.blobs import JsonWithBlobs, attached_size
+from handfast.contracts.blobs import JsonWithBlobs, may_refer
 from handfast.contracts.errors import Failure, ForeignMessage, InvalidInput
 from handfast.contracts.exceptions import BusUnavailable, InvalidEvent, NotFound, StoreFull, TooLarge
 from handfast.core import labels
@@ -156,11 +156,14 @@ class Log:
 
     # Writing.
 
-    async def append(self, fact: Fact, after: int = 0) -> Written:
-        """Add a draft to its journal, if that still ends at sequence `after`. With 0, the journal must be empty."""
+    async def append(self, fact: Fact, after: int = 0, *, upload: Upload | None = None) -> Written:
+        """Add a draft to its journal, if that still ends at sequence `after`. With 0, the journal must be empty.
+
+        `upload` has the attachments of a run's first event, which are confirmed once its large data is stored.
+        """
         size = await self._admit([fact])
         try:
-            return await self._append(fact, after)
+            return await self._append(fact, after, upload)
         finally:
             self._room.release(size)
 
@@ -197,15 +200,15 @@ class Log:
         finally:
             self._room.release(size)
 
-    async def _append(self, fact: Fact, after: int) -> Written:
+    async def _append(self, fact: Fact, after: int, upload: Upload | None = None) -> Written:
         address, moved = fact.address, None
         # A run has one root, whether it was published or began with a call.
         journal = matching(address.run, agent=ROOT) if address.is_root else address.journal
         if self._is_too_large(fact):
             if standing := await self._first_after(journal, after):
                 return Written(standing, False)
-            if attached := attached_size(fact.data):
-                fact.attributes["attachedbytes"] = str(attached)
+            if may_refer(fact.data or b""):
+                fact.attributes["hasattachments"] = "true"
             is_urgent = not self._room_for(fact)
             fact.attributes["dataref"] = await self._blobs.put(address.run, fact.data or b"", is_urgent=is_urgent)
             moved, fact.data = fact.data, b""
@@ -213,6 +216,8 @@ class Log:
             fact.data = bytes(fact.data)
         traces.stamp(address.run, fact.attributes)
         try:
+            if upload:
+                await upload.confirm()
             seq = await self.stream.write(
                 address.subject(self.prefix),
                 fact.data or b"",

@@ -117,8 +117,12 @@ async def overwrite_objects(bus: Bus, run_tokens: Collection[str], through: int)
 
 async def overwrite_abandoned(bus: Bus, stored: StoredObject) -> bool:
     """Overwrite an object that no fact refers to. Return False if an upload has taken it up again since it was read."""
-    mark = await bus.blobs.mark_for_erasing(stored)
-    return mark is not None and await _overwrite_an_object(bus, bus.blobs.metadata_subject(stored), mark)
+    if (mark := await bus.blobs.mark_for_erasing(stored)) is None:
+        return False
+    stream, chunks = bus.blobs.stream, bus.blobs.chunk_subject(stored)
+    while seqs := [chunk.seq async for chunk in stream.walk(chunks)]:  # A writer that wakes up may add some.
+        await overwrite(stream, seqs)
+    return await _overwrite_an_object(bus, bus.blobs.metadata_subject(stored), mark)
 
 
 async def _overwrite_an_object(bus: Bus, metadata_subject: str, through: int) -> bool:

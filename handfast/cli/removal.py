@@ -101,6 +101,11 @@ async def erase(
         is_resumed = not dry_run and await _finish_earlier_erasures(mesh, eraser)
         runs = await eraser.find(run, labels)
         if run is not None and not (runs or is_resumed or run_token(run) in await abandoned_uploads(mesh.bus)):
+            if run_token(run) in await mesh.bus.blobs.names_by_run():
+                raise Refusal(
+                    f"run {run!r:.200} has not begun, but the store has data of an upload for it, which may still be "
+                    "under way. Erase again once that has been idle for a minute, or for an hour if this repeats."
+                )
             raise NotFound(f"there is no run {run!r:.200}. It may have been pruned or erased already.")
         contents = await eraser.contents(runs)
         if dry_run:

@@ -472,9 +472,9 @@ class Fact:
         return [name for attribute in _REFERENCES if (name := self.attributes.get(attribute))]
 
     @property
-    def attached_bytes(self) -> int:
-        """The attachments of large data take so many bytes. This spares the index from reading that data."""
-        return self._number("attachedbytes")
+    def has_attachments_in_large_data(self) -> bool:
+        """This spares the index from reading other large data."""
+        return self.is_large and "hasattachments" in self.attributes
 
     def _number(self, attribute: str) -> int:
         text = self.attributes.get(attribute, "")

@@ -19,7 +19,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from handfast.core.summary import PLACES, Place, Search, State, Summary
+from handfast.core.summary import IN_THE_OBJECT_STORE, PLACES, Place, Search, State, Summary
 
 FORMAT = 1
 FACTS_IN_A_PAGE = 4096
@@ -53,14 +53,18 @@ class Head(BaseModel, frozen=True):
     def expected_size(self, place: Place, event_type: str, first_size: int, runs: int = 1) -> float:
         """Return how large some runs will be in the end, given the size of their first events together.
 
-        Whatever a first event has beyond the usual may be copied a few times, but makes the run no longer. Only the
-        log shows how many times, since the completed runs need not have had any large data.
+        Each adds what the completed runs did on average, however small its first event is. Whatever a first event
+        has beyond the usual may be copied a few times, but makes the run no longer. For large data only the log shows
+        how many times, since the completed runs need not have had any.
         """
         if (usual := self.usual.get(f"{place} {event_type}")) is None:
             return first_size * _USUAL_GROWTH
-        in_the_log = self.usual.get(f"log {event_type}", usual)
-        copies, within = min(in_the_log[1] / max(in_the_log[0], 1), _USUAL_GROWTH), min(first_size, runs * usual[0])
-        return within * usual[1] / max(usual[0], 1) + (first_size - within) * copies
+        first, size = self.usual.get(f"log {event_type}", usual) if place == "objects" else usual
+        copies, beyond = min(size / max(first, 1), _USUAL_GROWTH), max(first_size - runs * usual[0], 0)
+        return first_size + runs * (usual[1] - usual[0]) + beyond * max(copies - 1, 0)
+
+    def knows(self, event_type: str) -> bool:
+        return f"log {event_type}" in self.usual
 
     @property
     def highest_growth(self) -> float:
@@ -70,7 +74,10 @@ class Head(BaseModel, frozen=True):
     @property
     def most_in_objects(self) -> int:
         """The completed runs of no type kept more than this in the object store, on average."""
-        return max((size for name, (_, size) in self.usual.items() if name.startswith("objects ")), default=0)
+        return sum(
+            max((size for name, (_, size) in self.usual.items() if name.startswith(f"{place} ")), default=0)
+            for place in IN_THE_OBJECT_STORE
+        )
 
     def still_needed_by(self, run: Summary, place: Place) -> float:
         first, size = run.sizes_in(place)

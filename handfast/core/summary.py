@@ -15,8 +15,12 @@ from handfast.core.join import waits_only_for_agents
 from handfast.core.run import RunTree, Status
 from handfast.core.step import Step
 
-Place = Literal["log", "objects"]
-PLACES: tuple[Place, ...] = ("log", "objects")
+Place = Literal["log", "objects", "attachments"]
+"""The last two are both in the object store. They grow differently, because a run stores an attachment only once."""
+IN_THE_OBJECT_STORE: tuple[Place, ...] = ("objects", "attachments")
+PLACES: tuple[Place, ...] = ("log", *IN_THE_OBJECT_STORE)
+Sizes = tuple[int, int, int, int, int, int]
+"""For each place, this has what a run's first event takes there and what the whole run takes."""
 _BYTES_BESIDE_THE_DATA = 700
 """This is about what a fact's subject and headers take on disk."""
 
@@ -54,7 +58,10 @@ class Summary(NamedTuple):
     """This is about how many bytes of the log the run takes, and `first_size` is the same for its first event."""
     first_large: int
     large: int
-    """These are the same for what it keeps in the object store: large data, long attributes and attachments."""
+    """These are the same for the large data and the long attributes that its facts keep in the object store."""
+    first_attached: int
+    attached: int
+    """These are the same for its attachments."""
     state: State
     run_id: str | None
     """This is None if the index had no room for the id and the labels, which must then be read from the log."""
@@ -69,7 +76,10 @@ class Summary(NamedTuple):
 
     def sizes_in(self, place: Place) -> tuple[int, int]:
         """Return what the first event and the whole run take there. A small event counts, as its run may grow."""
-        return (self.first_size, self.size) if place == "log" else (max(self.first_large, 1), self.large)
+        if place == "log":
+            return self.first_size, self.size
+        first, size = (self.first_large, self.large) if place == "objects" else (self.first_attached, self.attached)
+        return max(first, 1), size
 
     def with_text(self, token: str, run_id: str, labels: Mapping[str, str]) -> Summary:
         return self._replace(run_id=run_id, labels=labels, token="" if run_token(run_id) == token else token)
@@ -80,12 +90,12 @@ def stored_size(data: int) -> int:
     return data + _BYTES_BESIDE_THE_DATA
 
 
-def summarise(tree: RunTree, first_size: int = 0, size: int = 0, first_large: int = 0, large: int = 0) -> Summary:
+def summarise(tree: RunTree, sizes: Sizes = (0, 0, 0, 0, 0, 0)) -> Summary:
     """Return a run's summary without its id and labels, which may have to be read from the object store."""
     facts = tree.facts
     first, last = tree.root or facts[0], facts[-1]
     state = _state_of(tree) if tree.root else State("", "unhandled")
-    return Summary(first.seq, last.seq, first.at, last.at, first_size, size, first_large, large, state, None, {})
+    return Summary(first.seq, last.seq, first.at, last.at, *sizes, state, None, {})
 
 
 def _state_of(tree: RunTree) -> State:

@@ -15,7 +15,7 @@ import logging
 import random
 import secrets
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable
 
 from pydantic import ValidationError
@@ -41,7 +41,7 @@ from handfast.core.index import (
     page_of,
 )
 from handfast.core.run import RunTree
-from handfast.core.summary import Place, Search, State, Summary, stored_size, summarise
+from handfast.core.summary import Place, Search, Sizes, State, Summary, stored_size, summarise
 from handfast.registry.store import Registry
 
 logger = logging.getLogger("handfast")
@@ -68,33 +68,44 @@ class _Run:
     def __init__(self, tree: RunTree) -> None:
         self.tree, self.seqs = tree, set[int]()
         self.size = self.first_size = 0
-        self.objects: dict[str, int] = {}
-        """This has the size of each thing that the run keeps in the object store, which many facts may refer to."""
-        self.first_objects: list[str] = []
-        self.unmeasured: list[str] = []
-        """The object store has yet to be asked for the size of these."""
+        self._objects: dict[str, int] = {}
+        """This has the size of each of the run's objects, which many facts may refer to."""
+        self._of_the_first: list[str] = []
+        self._unmeasured: deque[tuple[Fact, list[str]]] = deque()
+        """These facts refer to these objects, and the object store has yet to be asked for their sizes."""
 
     def add(self, fact: Fact) -> None:
         if fact.seq in self.seqs:
             return
         self.seqs.add(fact.seq)
         self.size += (size := stored_size(len(fact.data or b"") + len(fact.attributes.get("metadata", ""))))
-        for name in (*fact.objects, *attachments.names_in(fact.address.run, fact.data or b"")):
-            if name not in self.objects:
-                self.objects[name] = 0
-                self.unmeasured.append(name)
-        if attached := fact.attached_bytes:  # Facts that pass the same attachments on have the same total.
-            self.objects[f"attachments of {attached} bytes"] = attached
-        if not self.first_size:
-            self.first_size, self.first_objects = size, list(self.objects)
+        self.first_size = self.first_size or size
+        if names := fact.objects + attachments.names_in(fact.address.run, fact.data or b""):
+            self._unmeasured.append((fact, names))
         fact.data = None
         self.tree.add(fact)
 
-    @property
-    def sizes(self) -> tuple[int, int, int, int]:
-        """These are the sizes that `summarise` takes."""
-        first_large = sum(map(self.objects.__getitem__, self.first_objects))
-        return self.first_size, self.size, first_large, sum(self.objects.values())
+    async def sizes(self, bus: Bus) -> Sizes:
+        while self._unmeasured:
+            fact, names = self._unmeasured[0]
+            if fact.has_attachments_in_large_data:
+                with contextlib.suppress(InvalidEvent):
+                    names = names + attachments.names_in(fact.address.run, await bus.log.data(fact))
+            for name in names:
+                if name not in self._objects:
+                    self._objects[name] = await bus.blobs.size_of(name) or 0
+            if self._unmeasured.popleft()[0] is self.tree.root:
+                self._of_the_first = list(set(names))
+        first_large, first_attached = self._totals(self._of_the_first)
+        large, attached = self._totals(self._objects)
+        return self.first_size, self.size, first_large, large, first_attached, attached
+
+    def _totals(self, names: Iterable[str]) -> list[int]:
+        """Return the size of those objects that are not attachments, and then of those that are."""
+        totals = [0, 0]
+        for name in names:
+            totals[attachments.is_an_attachment(name)] += self._objects[name]
+        return totals
 
 
 async def with_text(log: Log, summary: Summary, first: Fact) -> Summary:
@@ -290,10 +301,7 @@ class RunIndex:
         for count, token in enumerate(runs):
             if (run := self._open.pop(token, None)) and run.seqs:
                 first = run.tree.root or run.tree.facts[0]
-                while run.unmeasured:
-                    run.objects[run.unmeasured[-1]] = await self._bus.blobs.size_of(run.unmeasured[-1]) or 0
-                    run.unmeasured.pop()
-                summary = await with_text(self._log, summarise(run.tree, *run.sizes), first)
+                summary = await with_text(self._log, summarise(run.tree, await run.sizes(self._bus)), first)
                 self._changed[summary.seq] = summary
                 if not summary.state.is_at_rest:
                     self._open[token] = run

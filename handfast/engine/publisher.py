@@ -216,6 +216,7 @@ class Publisher:
                 f"{subject} was already used for a {sent} with other data. If this is that event written in another "
                 "way, it is published already, so do not send it again. Only a new event needs another id or key."
             )
+        await self._log.attachments.keep(address.run, data)  # An earlier try may have died before it confirmed them.
         return written
 
     async def _append_with_attachments(self, fact: Fact, data: bytes) -> Written:
@@ -230,7 +231,7 @@ class Publisher:
         upload = Upload(log.attachments, address.run, data)
         try:
             await upload.store()
-            written = await log.append(fact)
+            written = await log.append(fact, upload=upload)
         except (StoreFull, InvalidEvent):  # After any other error, the fact may yet be stored.
             if not await log.count(address.run):
                 await upload.withdraw()

@@ -16,13 +16,15 @@ from handfast.bus.lock import Lock
 from handfast.bus.refusals import TO_MAKE_ROOM, NotPermitted
 from handfast.contracts.blobs import attached_size
 from handfast.contracts.exceptions import StoreFull
-from handfast.core.summary import Place, stored_size
+from handfast.core.summary import IN_THE_OBJECT_STORE, PLACES, Place, stored_size
 from handfast.engine.index import RunIndex
 
 SHARE_FOR_RUNS = 0.8
 """The stored runs, and what the open ones have yet to add, may take this share of a limit."""
 _LARGE_SHARE = 1 / 64
 """A few runs above this share of a limit would overfill it, if several processes each admitted one at once."""
+_IN_THE_LOG: tuple[Place, ...] = ("log",)
+_FACTS_READ_FOR_A_NEW_TYPE = 2000
 _NEGLIGIBLE = 64
 """A run that is expected to add no more bytes than this to the object store is admitted even if that is full."""
 
@@ -33,6 +35,7 @@ class Room:
         self._needed_for_blobs, self._our_turn = 0.0, asyncio.Lock()
         self._log, self._blobs = Gauge(self._free_in_the_log), Gauge(self._free_for_blobs)
         self._limits = {self._log: math.inf, self._blobs: math.inf}
+        self._types_looked_for, self._looking_for_a_type = set[str](), asyncio.Lock()
         self._sends_objects = False
         """This process has published a first event that takes room in the object store."""
 
@@ -42,17 +45,21 @@ class Room:
 
         Raises StoreFull, unless the run has begun already.
         """
-        own = self._sizes_of(data, texts)
+        sizes = self._sizes_of(data, texts)
+        own = {self._log: sizes["log"], self._blobs: sizes["objects"] + sizes["attachments"]}
 
         def expected(gauge: Gauge) -> float:
-            place: Place = "log" if gauge is self._log else "objects"
-            return max(self._index.head.expected_size(place, event_type, max(own[gauge], 1)), own[gauge])
+            head, places = self._index.head, _IN_THE_LOG if gauge is self._log else IN_THE_OBJECT_STORE
+            return sum(head.expected_size(place, event_type, max(sizes[place], 1)) for place in places)
 
         if own[self._blobs] and not self._sends_objects:
             self._sends_objects = True
             await self._blobs.look_again()
         for gauge in own:
             await gauge.refresh()
+        is_new = not self._index.head.knows(event_type) and event_type not in self._types_looked_for
+        if is_new and math.isfinite(self._limits[self._blobs]):
+            await self._look_for_a_completed_run(event_type)
         gauges = [gauge for gauge in own if own[gauge] or expected(gauge) > _NEGLIGIBLE]
         is_large = any(expected(gauge) > self._limits[gauge] * _LARGE_SHARE for gauge in gauges)
         held: dict[Gauge, float] = {}
@@ -68,13 +75,23 @@ class Room:
                 for gauge, need in held.items():
                     gauge.release(need)
 
-    def _sizes_of(self, data: bytes, texts: Iterable[str]) -> dict[Gauge, int]:
-        """Return what a first event itself takes in the log and in the object store."""
-        sizes = {self._log: stored_size(0), self._blobs: attached_size(data)}
-        sizes[self._blobs if len(data) > self._bus.blobs.largest_body else self._log] += len(data)
+    def _sizes_of(self, data: bytes, texts: Iterable[str]) -> dict[Place, int]:
+        """Return what a first event itself takes in each place."""
+        sizes: dict[Place, int] = {"log": stored_size(0), "objects": 0, "attachments": attached_size(data)}
+        sizes["objects" if len(data) > self._bus.blobs.largest_body else "log"] += len(data)
         for text in texts:
-            sizes[self._log if self._bus.log.fits_in_a_header(text) else self._blobs] += len(text)
+            sizes["log" if self._bus.log.fits_in_a_header(text) else "objects"] += len(text)
         return sizes
+
+    async def _look_for_a_completed_run(self, event_type: str) -> None:
+        """The services may have stopped before they had put the first run of a type in the index."""
+        async with self._looking_for_a_type:
+            if event_type in self._types_looked_for:
+                return
+            if 0 < (await self._unseen_facts())[0] <= _FACTS_READ_FOR_A_NEW_TYPE:
+                await self._index.catch_up(longest_tail=0)
+                await self._blobs.look_again()
+            self._types_looked_for.add(event_type)
 
     async def _take(self, gauge: Gauge, expected: Callable[[Gauge], float], first_event: float) -> float | None:
         """Set aside what a run is expected to need and return that amount, or return None if there is no room."""
@@ -121,7 +138,7 @@ class Room:
         free, self._limits[self._log] = fill.free_below(SHARE_FOR_RUNS), fill.limit
         if math.isinf(free) or free <= 0:
             return free
-        places = self._sharing_with("log")
+        places = self._sharing_with(_IN_THE_LOG)
         needed = await index.room_needed(places, exactly=False)
         unseen, mean_size = await self._unseen_facts()
         if self._is_ample(free, needed := needed + unseen * mean_size * index.head.highest_growth):
@@ -133,7 +150,7 @@ class Room:
         free, self._limits[self._blobs] = fill.free_below(SHARE_FOR_RUNS), fill.limit
         if math.isinf(free):
             return free
-        index, places = self._index, self._sharing_with("objects")
+        index, places = self._index, self._sharing_with(IN_THE_OBJECT_STORE)
         if not self._sends_objects:  # Nothing but the index shows how large the objects of unseen first events are.
             needed = await index.room_needed(places, exactly=False)
             if not (most := index.head.most_in_objects):
@@ -161,6 +178,6 @@ class Room:
         """The fill is read after the need, or what the steps store in between would count as neither."""
         return (await limit.fill()).free_below(SHARE_FOR_RUNS) - needed
 
-    def _sharing_with(self, place: Place) -> list[Place]:
-        """Return the places that count against the same limit as this one."""
-        return ["log", "objects"] if self._bus.log.limit.is_shared and self._blob_limit.is_shared else [place]
+    def _sharing_with(self, places: tuple[Place, ...]) -> tuple[Place, ...]:
+        """Return the places that count against the same limit as these."""
+        return PLACES if self._bus.log.limit.is_shared and self._blob_limit.is_shared else places

@@ -97,11 +97,13 @@ def _binary(request: Request, body: bytes) -> tuple[CloudEvent, bytes]:
 
 def _attribute(header: str) -> str:
     """Read a header as the HTTP binding says: take it out of any quotes, and then decode its percent signs."""
-    text = _text(header)
     try:
+        text = _bytes(header).decode()
         return unquote(email.utils.unquote(text) if text.startswith('"') else text, errors="strict")
     except UnicodeDecodeError:
-        raise InvalidEvent(f"the header value {text!r:.100} is not percent-encoded UTF-8. Write % as %25.") from None
+        raise InvalidEvent(
+            f"the header value {_text(header)!r:.100} is not percent-encoded UTF-8. Write % as %25."
+        ) from None
 
 
 def _structured(_: Request, body: bytes) -> tuple[CloudEvent, bytes]:

@@ -106,7 +106,7 @@ async def _look_at_the_objects(bus: Bus) -> list[tuple[str, list[StoredObject], 
         if idle <= attachments.ABANDONED_AFTER or await bus.log.count(run):
             return run, objects, [one for one in objects if one.is_being_erased]
         # A publisher that was only held up stores its attachments again, and whatever it had not finished.
-        is_replaceable = (not one.is_whole or attachments.is_an_attachment(one) for one in objects)
+        is_replaceable = (not one.is_whole or attachments.is_an_attachment(one.info["name"]) for one in objects)
         return run, objects, objects if idle > _ORPHANED_AFTER else list(itertools.compress(objects, is_replaceable))
 
     return await checked_in_batches(each((await bus.blobs.names_by_run()).items()), look)

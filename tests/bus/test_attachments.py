@@ -151,13 +151,39 @@ async def test_pruning_removes_what_a_dead_upload_left_and_spares_a_slow_one(mes
 async def test_a_publisher_that_stood_still_stores_again_what_was_pruned(mesh, monkeypatch):
     append = mesh.bus.log.append
 
-    async def late(fact):
+    async def late(fact, **_):
         await prune_nothing_by_age(mesh)
         assert await stored(mesh) == {}
         return await append(fact)
 
     monkeypatch.setattr(attachments, "ABANDONED_AFTER", -1)
     monkeypatch.setattr(mesh.bus.log, "append", late)
+    await mesh.publish(Upload(document=PDF), run_id="r")
+    assert await mesh.bus.attachments.get("r", PDF.sha256) == await PDF.read()
+
+
+async def test_attachments_that_were_pruned_during_a_large_event_are_back_before_its_fact(mesh, monkeypatch):
+    put, write = mesh.bus.blobs.put, mesh.bus.log.stream.write
+
+    async def slow(*given, **options):
+        await prune_nothing_by_age(mesh)
+        assert await stored(mesh) == {}
+        return await put(*given, **options)
+
+    async def checked(*given, **options):
+        assert await mesh.bus.attachments.has("r", PDF)
+        return await write(*given, **options)
+
+    monkeypatch.setattr(attachments, "ABANDONED_AFTER", -1)
+    monkeypatch.setattr(mesh.bus.blobs, "put", slow)
+    monkeypatch.setattr(mesh.bus.log.stream, "write", checked)
+    await mesh.publish(Upload(document=PDF, note="x" * 200_000), run_id="r")
+    assert len(await mesh.runs()) == 1
+
+
+async def test_publishing_again_stores_an_attachment_that_the_run_lacks(mesh):
+    await mesh.publish(Upload(document=PDF), run_id="r")
+    await mesh.bus.blobs.stream.purge()
     await mesh.publish(Upload(document=PDF), run_id="r")
     assert await mesh.bus.attachments.get("r", PDF.sha256) == await PDF.read()
 

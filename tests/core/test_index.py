@@ -14,12 +14,12 @@ LABELS = st.dictionaries(st.sampled_from("kl"), TEXT, max_size=2)
 STATES = st.builds(State, st.sampled_from("xy"), st.sampled_from(["waiting", "failed"]), st.sampled_from([(), ("a",)]))
 TIMES = st.integers(0, 9).map(float)
 PAGES = st.lists(st.tuples(TIMES, STATES, TEXT, LABELS), min_size=1, max_size=30).map(
-    lambda runs: [Summary(seq, seq, at, at, 1, 2, 0, 0, *rest) for seq, (at, *rest) in enumerate(runs, 1)]
+    lambda runs: [Summary(seq, seq, at, at, 1, 2, 0, 0, 0, 0, *rest) for seq, (at, *rest) in enumerate(runs, 1)]
 )
 
 
 def summary(seq, run_id, labels=None, state=State("x", "completed"), sizes=(1, 2)):  # noqa: B008
-    return Summary(seq, seq, 1.0, 1.0, *sizes, 0, 0, state, run_id, labels or {})
+    return Summary(seq, seq, 1.0, 1.0, *sizes, 0, 0, 0, 0, state, run_id, labels or {})
 
 
 @given(PAGES)
@@ -64,7 +64,7 @@ def test_open_runs_are_expected_to_grow_as_completed_ones_of_their_type_did():
     page.append(summary(3, "c", state=waiting("new"), sizes=(1, 1)))
     head = Head().with_sizes_of([Outline(encode_outline(page, 10**6))])
     assert head.needed["log"] == 180 + 7
-    assert head.with_sizes_of([]).expected_size("log", "x", 5) == 15
+    assert head.with_sizes_of([]).expected_size("log", "x", 5) == 5 + 20, "a smaller first event makes no step add less"
 
 
 def test_a_first_event_that_is_unusually_large_is_not_expected_to_grow_in_proportion():

@@ -127,6 +127,7 @@ async def test_text_that_is_not_utf_8_is_refused_and_never_taken_for_other_text(
         await gateway.post(f"{path}?label=customer%3DM%FCller", json=order),
         await gateway.get("/api/runs?label=customer%3DM%FCller"),
         await gateway.post(path, json=order, headers=cloud_event | {"ce-id": "M%FCller"}),
+        await gateway.post(path, json=order, headers=cloud_event | {"ce-id": b"M\xfcller"}),
         await gateway.post(path, content=form % (b"M\xfcller", b"a"), headers=as_a_form),
         await gateway.post(path, content=form % (b"a", b"M\xfcller"), headers=as_a_form),
     ):

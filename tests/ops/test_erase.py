@@ -81,6 +81,8 @@ async def test_what_a_killed_publisher_left_is_removed_after_a_minute(own_stack,
     await mesh.publish(Ask(text="kept" * 100_000), run_id="kept")
     await publish_and_die(mesh, monkeypatch, CUSTOMER)
     assert (await eraser.contents([])).abandoned_uploads == 0
+    too_early = await own_stack.cli("erase", "cut-short", "--yes")
+    assert (too_early.status, "data of an upload" in too_early.err) == (1, True)
     with monkeypatch.context() as patch:
         patch.setattr(attachments, "ABANDONED_AFTER", -1)
         assert (await eraser.contents([])).abandoned_uploads == 1
@@ -98,6 +100,23 @@ async def test_what_a_killed_publisher_left_is_removed_after_a_minute(own_stack,
     assert len(await mesh.bus.blobs.chunk_subjects()) == 1
     assert then == "prune" or files_with(tmp_path / "nats", CUSTOMER) == []
     assert (await mesh.run("kept").result(Ask)).text == "kept" * 100_000
+
+
+async def test_a_retry_leaves_an_upload_that_is_being_erased_to_the_erasure(mesh, monkeypatch):
+    blobs, data = mesh.bus.blobs, os.urandom(300_000)
+    await mesh.bus.attachments.put("r", data)
+    [old] = await blobs.last_written((await blobs.names_by_run())["r"])
+    overwrite, overwritten = scrub.overwrite, []
+
+    async def after_a_retry(stream, seqs):
+        await mesh.bus.attachments.put("r", data)
+        overwritten.extend([(await stream.get(seq=seq)).data for seq in seqs])
+        await overwrite(stream, seqs)
+
+    monkeypatch.setattr(scrub, "overwrite", after_a_retry)
+    assert await scrub.overwrite_abandoned(mesh.bus, old)
+    assert b"".join(overwritten).startswith(data)
+    assert await blobs.get(old.info["name"]) == data
 
 
 @pytest.mark.parametrize("remover", ["erase", "prune"])

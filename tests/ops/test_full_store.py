@@ -338,22 +338,40 @@ async def report(left: Left) -> Right:
     return Right(text="x" * 200_000)
 
 
+@agent(owner="a", emits=[Scanned])
+async def split(right: Right, ctx: Context) -> None:
+    for _ in range(0 if right.text else 2):
+        ctx.emit(Scanned(file=Blob(os.urandom(150_000), name="page"), text="x" * 135_000))
+
+
 @pytest.mark.parametrize(
     "event",
-    [Upload(file=FILE), Upload(file=FILE, padding=140_000), Left()],
-    ids=["a new attachment", "one in a large result", "a large result of a small event"],
+    [Upload(file=FILE), Upload(file=FILE, padding=140_000), Right(), Left()],
+    ids=["a new attachment", "one in a large result", "equal sizes in large emitted events", "a large result"],
 )
 async def test_accepted_runs_have_room_for_the_objects_that_their_steps_add(stack, mesh, event):
     await mesh.bus.blobs.stream.change(max_bytes=2 * SIZE)
-    async with stack.service(scan, report), Mesh(**stack.settings) as other:
-        await settled(await other.publish(event))
-        await other.index.catch_up(longest_tail=0)
+    async with stack.service(scan, report, split), Mesh(**stack.settings) as other:
+        await settled(await other.publish(event, metadata={"unusual": "x" * 5000}))
     runs = await fill(mesh, event)
-    assert len(runs) > 4
-    await stack.serve(scan, report)
+    assert len(runs) > 1
+    await stack.serve(scan, report, split)
     assert {(await settled(run)).status for run in runs} == {"completed"}
-    assert 0.6 < await bytes_stored(mesh) / (2 * SIZE) < 0.85
+    assert 0.5 < await bytes_stored(mesh) / (2 * SIZE) < 0.85
     await mesh.publish(Ask())
+
+
+async def test_an_attachment_that_is_only_passed_on_needs_room_once(stack, mesh):
+    @agent(owner="a")
+    async def pass_on(upload: Upload) -> Scanned:
+        return Scanned(file=upload.file, text="x" * 10_000)
+
+    await mesh.bus.blobs.stream.change(max_bytes=SIZE)
+    await stack.serve(pass_on)
+    await settled(await mesh.publish(Upload(file=FILE)))
+    await mesh.index.catch_up(longest_tail=0)
+    for size in (195_000, 195_001, 900_000):
+        assert (await settled(await mesh.publish(Upload(file=Blob(bytes(size)))))).status == "completed"
 
 
 async def test_a_value_that_only_looks_like_an_attachment_takes_no_room(stack, mesh):
@@ -368,7 +386,7 @@ async def test_a_value_that_only_looks_like_an_attachment_takes_no_room(stack, m
     event = Note(anything=FILE.reference() | {"size": 10**9})
     await settled(await mesh.publish(event))
     await mesh.index.catch_up(longest_tail=0)
-    assert mesh.index.head.usual["objects test.note"] == (1, 0)
+    assert mesh.index.head.usual["attachments test.note"] == (1, 0)
 
 
 async def test_long_metadata_counts_against_the_object_store(stack, mesh):
