@@ -11,7 +11,7 @@ test: .venv/tools
 	@$(BIN)/python -m compileall -q handfast tests/support tests/teams
 	$(BIN)/pytest -n 4 --dist worksteal -m "not soak" $(ARGS)
 
-# The tests that start or kill many processes, most of the manual's examples, and more seeds for the random tests.
+# The tests that take long or start many processes, most of the manual's examples, and more seeds for the random tests.
 # The examples' types are checked here too, which needs Node.js. Then examples/claims runs its own tests.
 test-soak: .venv/tools
 	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)

@@ -136,6 +136,7 @@ async def test_limits_that_an_operator_puts_on_running_consumers_are_kept_to(sta
     assert await answers(mesh, 60) == ["00", "11", "22"] * 20
 
 
+@pytest.mark.soak
 async def test_retries_lines_and_joins_work_on_a_busy_server(busy):
     handled = []
 

@@ -130,6 +130,7 @@ async def test_a_row_keeps_the_time_that_it_has_left(mesh):
     await until(has_expired)
 
 
+@pytest.mark.soak
 async def test_a_scrub_that_is_cut_short_at_any_request_is_finished_by_the_next(own_stack, server, monkeypatch):
     mesh, bus = own_stack.mesh, own_stack.mesh.bus
     await store_the_customer(mesh)
@@ -159,6 +160,7 @@ async def test_a_scrub_that_is_cut_short_at_any_request_is_finished_by_the_next(
     ]
 
 
+@pytest.mark.soak
 async def test_no_change_of_a_row_is_lost_and_a_line_keeps_its_dispatcher(stack):
     mesh, table, numbers = stack.mesh, stack.mesh.bus.table, itertools.count()
     await stack.spawn("teams.lines:post")

@@ -138,6 +138,7 @@ async def test_legal_deploys_and_rolls_back_under_load_while_the_old_join_runs(s
     )
 
 
+@pytest.mark.soak
 async def test_each_format_and_an_accepted_finding(stack, teams):
     write(teams, app="print('noise')\n" + RENAMED)
     command = ["check", "app.py", "--against", "../all"]
@@ -169,6 +170,7 @@ async def test_a_package_is_taken_from_the_revision_and_not_from_the_checkout(st
     assert [finding["id"] for finding in done.json["findings"]] == ["breaking:proposal:amount:legal"]
 
 
+@pytest.mark.soak
 async def test_a_baseline_that_cannot_be_read_never_passes(stack, teams):
     git(teams, "init")
     await stack.cli("export", "app.py", "--output", "whole.json", cwd=teams)

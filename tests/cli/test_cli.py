@@ -87,6 +87,7 @@ BAD_INPUT = [
 ]
 
 
+@pytest.mark.soak
 async def test_bad_input_is_named_and_nothing_is_stored(shop):
     results = await asyncio.gather(*(shop.cli("publish", *arguments, stdin=data) for arguments, data, _ in BAD_INPUT))
     for done, (_, _, expected) in zip(results, BAD_INPUT, strict=True):
@@ -162,6 +163,7 @@ async def test_retire_says_what_is_still_owed(shop):
 AGENT = 'from handfast import agent\nfrom support.events import *\n@agent(owner="a")\ndef {}(ask{}) -> None: ...\n'
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("files", "targets", "expected"),
     [
@@ -202,6 +204,7 @@ async def doubt(left: Left) -> Order:
     raise Sour("is \x1b[31mthis fine?")
 
 
+@pytest.mark.soak
 async def test_a_person_finds_and_answers_an_escalation(shop):
     await shop.serve(doubt)
     runs = [await shop.mesh.publish(Left(text="case"), run_id=name) for name in ("-a b", "second", "third")]

@@ -41,6 +41,7 @@ def check_demo(done):
         assert shown in done.out
 
 
+@pytest.mark.soak
 async def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path, nats_program):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

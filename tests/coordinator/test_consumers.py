@@ -26,6 +26,7 @@ async def consumers(mesh):
     return sorted(consumer["name"] for consumer in await mesh.bus.log.stream.consumers())
 
 
+@pytest.mark.soak
 async def test_a_mesh_has_more_consumers_than_the_servers_default_limit(own_stack):
     await own_stack.serve(*(answerer(f"agent{number}") for number in range(210)))
     assert len(await consumers(own_stack.mesh)) > 1000

@@ -112,6 +112,7 @@ async def test_a_result_that_cannot_come_fails_while_other_branches_still_wait(s
     assert (await run.show()).status == "waiting"
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("size", [128 * 1024 - 11, 128 * 1024, 1024 * 1024 - 50, 64 * 1024 * 1024 - 11])
 async def test_a_big_event_goes_through_unseen(stack, mesh, size):
     await stack.serve(echo)

@@ -235,6 +235,7 @@ async def test_a_filter_that_makes_no_sense_is_refused(mesh, filters):
         await mesh.runs(**filters)
 
 
+@pytest.mark.soak
 async def test_the_cli_labels_a_run_and_finds_it(stack):
     await stack.register(echo)
     for run_id, label in (("one", "customer=C=7\x1b"), ("two", "customer=C-8")):

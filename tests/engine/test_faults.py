@@ -16,6 +16,7 @@ async def test_500_runs_give_500_packages_whatever_is_killed(own_stack, server):
     await renew_while_killing(own_stack, server, lambda name: own_stack.spawn(f"teams.renewal:{name}"))
 
 
+@pytest.mark.soak
 async def test_a_killed_replicas_step_moves_on_with_the_same_key(stack, mesh):
     """The time is the promise itself: with default settings, 10 seconds, though the timeout is an hour."""
     replicas = {process.pid: process for process in [await stack.spawn("teams.slow:held") for _ in range(2)]}
@@ -29,6 +30,7 @@ async def test_a_killed_replicas_step_moves_on_with_the_same_key(stack, mesh):
     assert (await stack.agent("held")).replicas == 1
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("name", ["awaits", "blocks_a_thread", "blocks_the_loop"])
 async def test_handlers_that_outlast_the_acknowledgement_wait_run_once(stack, mesh, name):
     await asyncio.gather(*(stack.spawn(f"teams.slow:{name}", ack_wait=1.5) for _ in range(2)))

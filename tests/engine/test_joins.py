@@ -166,6 +166,7 @@ async def test_a_deadline_that_passes_while_the_join_is_down_counts_only_what_ca
         await too_late.result(Answer, timeout=20)
 
 
+@pytest.mark.soak
 async def test_more_triggers_than_there_are_timers_all_meet_their_deadline(stack, mesh):
     await stack.register(left, bidder("gone"))
     await stack.serve(joining(Right, deadline=2))

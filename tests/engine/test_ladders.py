@@ -25,6 +25,7 @@ class Newer(Event, name="test.count", version=2):
     count: int
 
 
+@pytest.mark.soak
 async def test_each_built_in_code_climbs_its_ladder_through_kills(own_stack, server):
     stack, mesh = own_stack, own_stack.mesh
     targets = [f"teams.ladders:{name}" for name in ("faulty", "picky", "late", "starved")]
@@ -62,6 +63,7 @@ async def test_each_built_in_code_climbs_its_ladder_through_kills(own_stack, ser
     assert [(await run.result(Answer, timeout=30)).text for run in runs.values()] == list(events)
 
 
+@pytest.mark.soak
 async def test_a_fallback_and_an_open_breaker_survive_the_death_of_both_services(stack, mesh):
     targets = ["teams.ladders:primary", "teams.ladders:backup"]
     services = await asyncio.gather(*(stack.spawn(target, ack_wait=1) for target in targets))
@@ -93,6 +95,7 @@ async def supervise(stack, done, *targets):
     return len(services) - 1
 
 
+@pytest.mark.soak
 async def test_a_message_that_kills_its_worker_is_set_aside_and_blocks_nothing(stack, mesh):
     await stack.register(ladders.by_default, ladders.neighbour)
     poison = await mesh.publish(Ask(text="poison"), run_id="poison")

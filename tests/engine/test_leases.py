@@ -121,6 +121,7 @@ async def test_a_thread_that_outlives_its_service_holds_its_step_and_its_value(s
     assert seen == ["1 began", "1 ended", "1 began", "1 ended", "2 began", "2 ended"]
 
 
+@pytest.mark.soak
 async def test_a_service_that_has_stopped_is_no_replica_although_its_thread_runs_on(stack, mesh):
     release, began = threading.Event(), threading.Event()
 
@@ -143,6 +144,7 @@ async def test_a_service_that_has_stopped_is_no_replica_although_its_thread_runs
     assert not await mesh.bus.presence.answers(service._heartbeat.process)
 
 
+@pytest.mark.soak
 async def test_a_thread_holds_its_step_while_its_process_closes_resources_and_no_longer(stack, mesh):
     old = await stack.spawn("teams.slow:borrows", drain_timeout=0)
     run = await mesh.publish(Ask())

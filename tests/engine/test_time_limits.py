@@ -139,6 +139,7 @@ def offer(wait_timeout=None, **options):
     return made
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("down_from", ["the start", "the wait"])
 @pytest.mark.parametrize("limit_of", ["wait_timeout", "timeout"])
 async def test_a_flow_that_was_down_counts_the_events_that_came_in_time_and_no_others(stack, mesh, down_from, limit_of):

@@ -764,6 +764,7 @@ async def test_a_nested_flow_that_fails_after_work_that_has_no_undo_is_put_to_a_
     assert await cannot_undo(mesh, run) == asked
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("ladder_of", ["the node", "the nested flow"])
 @pytest.mark.parametrize(
     ("by", "asked", "undone"),

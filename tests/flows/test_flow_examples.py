@@ -50,6 +50,7 @@ async def publish(mesh, event_type, data, **options):
     return await mesh.publish_json(event_type, data.encode(), **options)
 
 
+@pytest.mark.soak
 async def test_a_claim_goes_from_a_person_to_the_model(stack, mesh, provider):
     provider.in_turn(says({"covered": True}))
     await stack.serve(*agents_of("claim"))
@@ -71,6 +72,7 @@ async def test_a_claim_goes_from_a_person_to_the_model(stack, mesh, provider):
     assert len(provider.requests) == 1
 
 
+@pytest.mark.soak
 async def test_a_copied_essay_is_reported_once(stack, mesh, provider, monkeypatch):
     provider.answer = lambda _: says("Well put.")
     await stack.serve(*agents_of("essay"))

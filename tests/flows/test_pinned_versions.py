@@ -146,6 +146,7 @@ def extract(go: Go) -> Claim: ...
 """
 
 
+@pytest.mark.soak
 async def test_a_check_against_git_goes_on_working_after_the_writer_beside_a_flow_has_moved(stack):
     (stack.folder / "pay.json").write_text(json.dumps(paying().document()))
     (stack.folder / "w.py").write_text(WRITER % ("", "amount"))

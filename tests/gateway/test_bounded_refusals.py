@@ -61,6 +61,7 @@ def peak_megabytes(process):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) // 1024
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak of memory from /proc")
 async def test_each_route_refuses_a_large_body_in_few_words_and_little_memory(stack):
     await stack.serve(take, parks)

@@ -130,6 +130,7 @@ async def test_a_publisher_adds_a_later_event_to_its_own_run_once(stack, gateway
     assert [row.published_by for row in await run.audit() if row.kind == "event"] == ["own", "own"]
 
 
+@pytest.mark.soak
 async def test_only_a_viewer_is_told_the_text_of_an_unhandled_exception(stack, gateway):
     @agent(owner="a")
     async def broken(ask: Ask) -> Left:

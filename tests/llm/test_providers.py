@@ -251,6 +251,7 @@ print(*{"pydantic_ai", "openai", "anthropic", "genai_prices", "pypdf", "httpx2"}
     assert (done.returncode, done.stdout.strip()) == (0, ""), done.stderr
 
 
+@pytest.mark.soak
 async def test_the_invoice_example_reads_a_pdf_and_remembers_it_after_a_restart(stack, reach):
     mock, folder = await reach("openai with no prefix"), ROOT / "examples/invoice"
     invoice = {

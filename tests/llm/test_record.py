@@ -99,6 +99,7 @@ async def test_a_redrive_with_a_new_model_keeps_the_tools_that_have_run(stack, m
     assert provider.requests[-1]["messages"][-1]["content"] == "receipt"
 
 
+@pytest.mark.soak
 async def test_usage_is_added_up_by_team_agent_model_and_day_and_outlives_its_runs(stack, mesh, provider, gateway):
     @agent(owner="other")
     async def second(left: Left, ctx: Context) -> None:

@@ -86,6 +86,7 @@ async def test_a_retry_adds_no_turn_twice(stack, mesh, provider, varies):
     assert said(provider.requests[-2]) == ["q first", "re q first", "q 3", "re q 3", "later first"]
 
 
+@pytest.mark.soak
 async def test_a_turn_keeps_its_place_through_a_crash_and_the_next_says_what_it_waits_for(stack, mesh, provider):
     provider.answer = lambda _: lambda _: asyncio.Future()
     first = await stack.spawn("teams.thinking:chatting", ack_wait=1)

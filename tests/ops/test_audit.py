@@ -175,6 +175,7 @@ async def test_replay_shows_what_differs(stack, mesh):
     assert (same.verdict, mended.answered_by, mended.differences[0].before) == ("same", "person", "DOWN")
 
 
+@pytest.mark.soak
 async def test_the_replay_command_tells_failures_apart_and_prints_only_its_report(stack, mesh):
     @agent(owner="a")
     async def worker(ask: Ask) -> Answer:

@@ -140,6 +140,7 @@ async def test_a_large_event_arrives_whole_if_its_publisher_was_taken_for_dead(o
     assert len(await mesh.bus.blobs.chunk_subjects()) == 1
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("deletes", [0, 2, 9])
 @pytest.mark.parametrize("then", ["erase", "prune"])
 async def test_an_erase_that_dies_is_finished_by_the_next_erase_or_prune(

@@ -188,6 +188,7 @@ async def test_a_large_run_is_refused_while_it_would_fit_only_after_pruning(stac
     await (await mesh.publish(event)).result(Answer, 60)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("whose", ["account", "node with a monitor", "server without one"])
 async def test_room_is_kept_within_the_limit_of_an_account_or_of_the_server(nats_program, tmp_path, whose):
     monitor, account = f"127.0.0.1:{free_port()}", {"users": [{"user": "u"}], "jetstream": {"max_file": SIZE}}
@@ -209,6 +210,7 @@ async def test_room_is_kept_within_the_limit_of_an_account_or_of_the_server(nats
             assert (await stack.cli("erase", parked.id, "--yes")).status == 0
 
 
+@pytest.mark.soak
 async def test_deciding_cancelling_pruning_and_erasing_work_when_steps_have_filled_the_store(stack, mesh):
     @agent(owner="a")
     async def greedy(left: Left) -> Answer:
@@ -247,6 +249,7 @@ async def on_a_small_server(program, folder, size=SIZE):
             yield stack
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("result", "emitted"), [(20_000, 0), (200_000, 0), (0, 20)])
 async def test_steps_leave_the_end_of_a_servers_limit_free(nats_program, tmp_path, caplog, result, emitted):
     @agent(owner="a", emits=[Answer])
@@ -397,6 +400,7 @@ async def test_long_metadata_counts_against_the_object_store(stack, mesh):
     await mesh.publish(Ask())
 
 
+@pytest.mark.soak
 async def test_steps_leave_room_for_a_large_decision_in_the_object_store(stack, mesh, caplog):
     await mesh.bus.blobs.stream.change(max_bytes=4 * SIZE)
     await stack.register(report)
@@ -414,6 +418,7 @@ async def test_steps_leave_room_for_a_large_decision_in_the_object_store(stack, 
     assert await mesh.inbox() == []
 
 
+@pytest.mark.soak
 async def test_a_small_store_with_a_parked_run_takes_ten_times_its_size_and_loses_nothing(stack, mesh):
     answered, numbers = set(), itertools.count()
 

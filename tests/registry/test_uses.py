@@ -211,6 +211,7 @@ async def pay(go: Go, ctx: Context) -> None: await ctx.call("sanctions", Asked()
 MODELS = {name: f'class {name}(Event, name="verdict"): {name}: bool = False\n' for name in ("blocked", "hit")}
 
 
+@pytest.mark.soak
 async def test_a_use_outlasts_a_restart_and_ends_when_its_model_has_left_the_code(stack, mesh):
     async def run(branch, *models):
         (stack.folder / "app.py").write_text(BRANCHES % "".join(MODELS[name] for name in models))
@@ -267,6 +268,7 @@ async def pay(go: Go, ctx: Context) -> None: await ctx.call("sanctions", Asked()
 """
 
 
+@pytest.mark.soak
 async def test_a_caller_and_its_callee_may_change_together_if_the_callers_old_model_is_gone(stack, mesh):
     (file := stack.folder / "app.py").write_text(SERVICE % ("blocked", "blocked"))
     process = await stack.spawn(str(file))

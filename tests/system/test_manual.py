@@ -120,7 +120,7 @@ class Reader:
 def with_examples():
     """Each command is a process, so only a few short pages are in `make test`."""
     for page in (page for page in PAGES if "```console" in page.read_text()):
-        is_first = page.name in ("README.md", "agents.md", "testing.md")
+        is_first = page.name in ("README.md", "agents.md")
         yield pytest.param(page, id=page.name, marks=() if is_first else pytest.mark.soak)
 
 
